@@ -1,0 +1,29 @@
+EXTENSION = pg_tandem
+MODULE_big = pg_tandem
+DATA_built = pg_tandem--0.1.sql
+
+# A folder includes only those before it, and its SQL is installed after theirs.
+FOLDERS = base node plan route job apply compare copy stream
+in_folders = $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/$(1))))
+
+SOURCES = $(call in_folders,*.c) src/pg_tandem.c
+HEADER_FILES = $(call in_folders,*.h)
+SCRIPT_PARTS = $(call in_folders,*.sql) src/privileges.sql
+OBJS = $(SOURCES:.c=.o)
+
+REGRESS = $(sort $(basename $(notdir $(wildcard sql/*.sql))))
+
+PG_CPPFLAGS = -Isrc -I$(libpq_srcdir)
+SHLIB_LINK_INTERNAL = $(libpq)
+
+# Nothing here gains from JIT inlining, and bitcode would need clang to build.
+override with_llvm = no
+
+PG_CONFIG ?= pg_config
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)
+
+$(OBJS): $(HEADER_FILES)
+
+$(DATA_built): $(SCRIPT_PARTS)
+	cat $^ > $@

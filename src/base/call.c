@@ -1,0 +1,183 @@
+/*-------------------------------------------------------------------------
+ * call.c
+ *	  Read the arguments and return the rows of a SQL-callable function.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/pg_type.h"
+#include "funcapi.h"
+#include "miscadmin.h"
+#include "utils/array.h"
+#include "utils/builtins.h"
+#include "utils/timestamp.h"
+#include "utils/tuplestore.h"
+
+#include "base/call.h"
+#include "base/compat.h"
+#include "base/settings.h"
+
+void
+arg_require(FunctionCallInfo fcinfo, int n, const char *name)
+{
+	if (PG_ARGISNULL(n))
+		ereport(ERROR,
+				(errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+				 errmsg("argument \"%s\" must not be null", name),
+				 errhint("Give it a value, or leave it out if it has a default.")));
+}
+
+char *
+arg_text(FunctionCallInfo fcinfo, int n, const char *name)
+{
+	arg_require(fcinfo, n, name);
+	return text_to_cstring(PG_GETARG_TEXT_PP(n));
+}
+
+char *
+arg_text_or_null(FunctionCallInfo fcinfo, int n)
+{
+	return PG_ARGISNULL(n) ? NULL : text_to_cstring(PG_GETARG_TEXT_PP(n));
+}
+
+bool
+arg_bool(FunctionCallInfo fcinfo, int n, const char *name)
+{
+	arg_require(fcinfo, n, name);
+	return PG_GETARG_BOOL(n);
+}
+
+int
+arg_int(FunctionCallInfo fcinfo, int n, const char *name, int min, int max)
+{
+	int value;
+
+	arg_require(fcinfo, n, name);
+	value = PG_GETARG_INT32(n);
+	if (value < min || value > max)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("argument \"%s\" is out of range: %d", name, value),
+				 errhint("Give a value between %d and %d.", min, max)));
+	return value;
+}
+
+/* A "workers" argument, where null means the setting. */
+int
+arg_workers(FunctionCallInfo fcinfo, int n)
+{
+	return PG_ARGISNULL(n) ? tandem_workers : arg_int(fcinfo, n, "workers", 1, MAX_WORKERS);
+}
+
+/* The position of a word in a NULL-terminated list, ignoring case, or -1. */
+int
+word_index(const char *word, const char *const *words)
+{
+	for (int i = 0; words[i] != NULL; i++)
+		if (pg_strcasecmp(word, words[i]) == 0)
+			return i;
+	return -1;
+}
+
+int
+arg_word(FunctionCallInfo fcinfo, int n, const char *name, const char *const *words)
+{
+	char *word = arg_text(fcinfo, n, name);
+	int index = word_index(word, words);
+
+	if (index < 0)
+	{
+		StringInfoData choices;
+
+		initStringInfo(&choices);
+		for (int i = 0; words[i] != NULL; i++)
+			appendStringInfo(&choices, "%s\"%s\"", i > 0 ? ", " : "", words[i]);
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("invalid value for argument \"%s\": \"%s\"", name, word),
+				 errhint("Valid values are %s.", choices.data)));
+	}
+	return index;
+}
+
+/* A text array as a list of strings.  Null and empty both give NIL. */
+List *
+arg_text_list(FunctionCallInfo fcinfo, int n, const char *name)
+{
+	Datum *elements;
+	bool *nulls;
+	int count;
+	List *list = NIL;
+
+	if (PG_ARGISNULL(n))
+		return NIL;
+
+	deconstruct_array(PG_GETARG_ARRAYTYPE_P(n), TEXTOID, -1, false, TYPALIGN_INT,
+					  &elements, &nulls, &count);
+	for (int i = 0; i < count; i++)
+	{
+		if (nulls[i])
+			ereport(ERROR,
+					(errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+					 errmsg("argument \"%s\" must not contain nulls", name),
+					 errhint("Remove element %d.", i + 1)));
+		list = lappend(list, TextDatumGetCString(elements[i]));
+	}
+	return list;
+}
+
+/* A non-negative interval.  One that is longer than a century counts as that. */
+int64
+arg_milliseconds(FunctionCallInfo fcinfo, int n, const char *name)
+{
+	const double century = 100.0 * SECS_PER_YEAR * 1000;
+	Interval *span;
+	double ms;
+
+	arg_require(fcinfo, n, name);
+	span = PG_GETARG_INTERVAL_P(n);
+	ms = ((double) span->month * DAYS_PER_MONTH + span->day) * SECS_PER_DAY * 1000 +
+		 (double) span->time / 1000;
+	if (ms < 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("argument \"%s\" must not be negative", name),
+				 errhint("Give an interval such as '10 s' or '2 days'.")));
+	return (int64) Min(ms, century);
+}
+
+/* Unlike InitMaterializedSRF, this is in every version and serves scalar sets too. */
+void
+result_begin(FunctionCallInfo fcinfo)
+{
+	ReturnSetInfo *rsinfo = (ReturnSetInfo *) fcinfo->resultinfo;
+	MemoryContext caller;
+
+	if (rsinfo == NULL || !IsA(rsinfo, ReturnSetInfo) ||
+		!(rsinfo->allowedModes & SFRM_Materialize) || rsinfo->expectedDesc == NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("set-valued function called in context that cannot accept a set")));
+
+	caller = MemoryContextSwitchTo(rsinfo->econtext->ecxt_per_query_memory);
+	rsinfo->returnMode = SFRM_Materialize;
+	rsinfo->setDesc = CreateTupleDescCopy(rsinfo->expectedDesc);
+	rsinfo->setResult = tuplestore_begin_heap((rsinfo->allowedModes & SFRM_Materialize_Random) != 0,
+											  false, work_mem);
+	if (fcinfo->flinfo->fn_extra == NULL)
+	{
+		MemoryContextSwitchTo(fcinfo->flinfo->fn_mcxt);
+		fcinfo->flinfo->fn_extra = TupleDescGetAttInMetadata(CreateTupleDescCopy(rsinfo->setDesc));
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+void
+result_add(FunctionCallInfo fcinfo, char **values)
+{
+	ReturnSetInfo *rsinfo = (ReturnSetInfo *) fcinfo->resultinfo;
+	HeapTuple tuple = BuildTupleFromCStrings(fcinfo->flinfo->fn_extra, values);
+
+	tuplestore_puttuple(rsinfo->setResult, tuple);
+	heap_freetuple(tuple);
+}

@@ -1,0 +1,29 @@
+/*-------------------------------------------------------------------------
+ * call.h
+ *	  Read the arguments and return the rows of a SQL-callable function.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_CALL_H
+#define TANDEM_CALL_H
+
+#include "fmgr.h"
+#include "nodes/pg_list.h"
+
+/* Each takes the argument's name, for the error that bad input gets. */
+extern void arg_require(FunctionCallInfo fcinfo, int n, const char *name);
+extern char *arg_text(FunctionCallInfo fcinfo, int n, const char *name);
+extern char *arg_text_or_null(FunctionCallInfo fcinfo, int n);
+extern bool arg_bool(FunctionCallInfo fcinfo, int n, const char *name);
+extern int arg_int(FunctionCallInfo fcinfo, int n, const char *name, int min, int max);
+extern int arg_workers(FunctionCallInfo fcinfo, int n);
+extern int arg_word(FunctionCallInfo fcinfo, int n, const char *name, const char *const *words);
+extern List *arg_text_list(FunctionCallInfo fcinfo, int n, const char *name);
+extern int64 arg_milliseconds(FunctionCallInfo fcinfo, int n, const char *name);
+
+extern int word_index(const char *word, const char *const *words);
+
+/* Set-returning functions: begin once, then add each row as text, NULL for null. */
+extern void result_begin(FunctionCallInfo fcinfo);
+extern void result_add(FunctionCallInfo fcinfo, char **values);
+
+#endif /* TANDEM_CALL_H */

@@ -1,0 +1,30 @@
+/*-------------------------------------------------------------------------
+ * compat.h
+ *	  Differences between the supported PostgreSQL versions, 14 to 18.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_COMPAT_H
+#define TANDEM_COMPAT_H
+
+#include "access/htup_details.h"
+#include "catalog/pg_foreign_server.h"
+#include "utils/acl.h"
+#include "utils/guc.h"
+
+#if PG_VERSION_NUM < 140000
+#error "pg_tandem needs PostgreSQL 14 or later"
+#endif
+
+#if PG_VERSION_NUM < 150000
+#define MarkGUCPrefixReserved(prefix) EmitWarningsOnPlaceholders(prefix)
+#endif
+
+#if PG_VERSION_NUM >= 160000
+#include "varatt.h"
+#define pg_foreign_server_aclcheck(server, role, mode) \
+	object_aclcheck(ForeignServerRelationId, server, role, mode)
+#define pg_foreign_server_ownercheck(server, role) \
+	object_ownercheck(ForeignServerRelationId, server, role)
+#endif
+
+#endif /* TANDEM_COMPAT_H */

@@ -1,0 +1,222 @@
+/*-------------------------------------------------------------------------
+ * store.c
+ *	  Read and write the extension's own tables.
+ *
+ * Users have no privileges on these tables, so statements run as the owner of
+ * the schema, under pinned settings.  It is for the caller to restrict them to
+ * the rows of the calling role.
+ *
+ * Each statement takes a new snapshot, whatever the isolation level: jobs commit
+ * on their own, and a caller must see them.  A background worker lives outside
+ * transactions, and gets one for each statement or store_begin() block.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/pg_namespace.h"
+#include "catalog/pg_type.h"
+#include "executor/spi.h"
+#include "miscadmin.h"
+#include "pgstat.h"
+#include "utils/builtins.h"
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/syscache.h"
+
+#include "base/compat.h"
+#include "base/store.h"
+#include "base/text.h"
+
+#define MAX_PARAMS 20
+
+typedef struct KeptPlan
+{
+	const char *sql; /* the key is the address */
+	SPIPlanPtr plan;
+} KeptPlan;
+
+static HTAB *kept_plans = NULL;
+
+/* How deep we are in store_begin() blocks of a transaction that we started. */
+static int own_depth = 0;
+
+void
+store_begin(void)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	if (own_depth > 0)
+		own_depth++;
+	else if (!IsTransactionState())
+	{
+		SetCurrentStatementStartTimestamp();
+		StartTransactionCommand();
+		MemoryContextSwitchTo(caller);
+		own_depth = 1;
+	}
+}
+
+void
+store_commit(void)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	if (own_depth > 0 && --own_depth == 0)
+	{
+		CommitTransactionCommand();
+		pgstat_report_stat(false);
+		MemoryContextSwitchTo(caller);
+	}
+}
+
+/* A background worker that catches an error calls this before it goes on. */
+void
+store_abort(void)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	AbortOutOfAnyTransaction();
+	own_depth = 0;
+	MemoryContextSwitchTo(caller);
+}
+
+char *
+store_owner(void)
+{
+	return int_text(GetUserId());
+}
+
+static Oid
+schema_owner(void)
+{
+	HeapTuple tuple = SearchSysCache1(NAMESPACENAME, CStringGetDatum("tandem"));
+	Oid owner;
+
+	if (!HeapTupleIsValid(tuple))
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_SCHEMA),
+				 errmsg("schema \"tandem\" does not exist"),
+				 errhint("Run CREATE EXTENSION pg_tandem and commit it.")));
+	owner = ((Form_pg_namespace) GETSTRUCT(tuple))->nspowner;
+	ReleaseSysCache(tuple);
+	return owner;
+}
+
+static SPIPlanPtr
+plan_for(const char *sql, int nparams)
+{
+	KeptPlan *kept;
+	SPIPlanPtr plan;
+	Oid types[MAX_PARAMS];
+
+	if (kept_plans == NULL)
+	{
+		HASHCTL control = {.keysize = sizeof(char *), .entrysize = sizeof(KeptPlan)};
+
+		kept_plans = hash_create("pg_tandem plans", 32, &control, HASH_ELEM | HASH_BLOBS);
+	}
+	kept = hash_search(kept_plans, &sql, HASH_FIND, NULL);
+	if (kept != NULL)
+		return kept->plan;
+
+	for (int i = 0; i < nparams; i++)
+		types[i] = TEXTOID;
+	plan = SPI_prepare(sql, nparams, types);
+	if (plan == NULL || SPI_keepplan(plan) != 0)
+		elog(ERROR, "could not prepare \"%s\": %s", sql, SPI_result_code_string(SPI_result));
+	kept = hash_search(kept_plans, &sql, HASH_ENTER, NULL);
+	kept->plan = plan;
+	return plan;
+}
+
+static StoreRows *
+copy_result(MemoryContext context)
+{
+	MemoryContext spi = MemoryContextSwitchTo(context);
+	StoreRows *rows = palloc0(sizeof(StoreRows));
+
+	rows->processed = SPI_processed;
+	if (SPI_tuptable != NULL)
+	{
+		rows->count = SPI_tuptable->numvals;
+		rows->width = SPI_tuptable->tupdesc->natts;
+		rows->values = palloc(rows->count * sizeof(char **));
+	}
+	for (int row = 0; row < rows->count; row++)
+	{
+		rows->values[row] = palloc(rows->width * sizeof(char *));
+		for (int column = 0; column < rows->width; column++)
+			rows->values[row][column] = SPI_getvalue(SPI_tuptable->vals[row],
+													 SPI_tuptable->tupdesc, column + 1);
+	}
+	MemoryContextSwitchTo(spi);
+	return rows;
+}
+
+static void
+pin_setting(const char *name, const char *value)
+{
+	(void) set_config_option(name, value, PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+}
+
+StoreRows *
+store_query(const char *sql, int nparams, ...)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	Datum values[MAX_PARAMS];
+	char nulls[MAX_PARAMS];
+	va_list params;
+	Oid role;
+	int security;
+	int nest_level;
+	int status;
+	StoreRows *rows;
+
+	Assert(nparams <= MAX_PARAMS);
+	store_begin();
+
+	/* An abort undoes all of this. */
+	GetUserIdAndSecContext(&role, &security);
+	SetUserIdAndSecContext(schema_owner(), security | SECURITY_LOCAL_USERID_CHANGE);
+	nest_level = NewGUCNestLevel();
+	pin_setting("search_path", "pg_catalog, pg_temp");
+	pin_setting("DateStyle", "ISO");
+	pin_setting("IntervalStyle", "postgres");
+	pin_setting("extra_float_digits", "3");
+	pin_setting("array_nulls", "on");
+	pin_setting("standard_conforming_strings", "on");
+	pin_setting("jit", "off");
+	PushActiveSnapshot(GetTransactionSnapshot());
+	SPI_connect();
+
+	va_start(params, nparams);
+	for (int i = 0; i < nparams; i++)
+	{
+		const char *param = va_arg(params, const char *);
+
+		values[i] = param == NULL ? (Datum) 0 : CStringGetTextDatum(param);
+		nulls[i] = param == NULL ? 'n' : ' ';
+	}
+	va_end(params);
+
+	{
+		SPIPlanPtr plan = plan_for(sql, nparams);
+		Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
+
+		status = SPI_execute_snapshot(plan, values, nulls, snapshot, InvalidSnapshot, false, true, 0);
+		UnregisterSnapshot(snapshot);
+	}
+	if (status < 0)
+		elog(ERROR, "could not run \"%s\": %s", sql, SPI_result_code_string(status));
+	rows = copy_result(caller);
+
+	SPI_finish();
+	PopActiveSnapshot();
+	AtEOXact_GUC(true, nest_level);
+	SetUserIdAndSecContext(role, security);
+	store_commit();
+	MemoryContextSwitchTo(caller);
+	return rows;
+}

@@ -1,0 +1,27 @@
+/*-------------------------------------------------------------------------
+ * text.h
+ *	  Write and read the text forms of names, numbers and arrays.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_TEXT_H
+#define TANDEM_TEXT_H
+
+#include "lib/stringinfo.h"
+#include "nodes/pg_list.h"
+
+extern char *sql_name(const char *name);
+extern char *sql_qualified_name(const char *schema, const char *name);
+extern char *sql_literal(const char *value);
+
+extern char *int_text(int64 value);
+extern int64 text_int(const char *text);
+extern char *size_text(int64 bytes);
+extern char *join_text(const List *strings, const char *separator);
+extern char *valid_text(const char *text);
+
+extern void array_append_text(StringInfo array, const char *element);
+extern char *array_finish(StringInfo array);
+extern char *array_text(const List *strings);
+extern List *array_parse(const char *array);
+
+#endif /* TANDEM_TEXT_H */

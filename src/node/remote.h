@@ -1,0 +1,73 @@
+/*-------------------------------------------------------------------------
+ * remote.h
+ *	  The interruptible layer over libpq.
+ *
+ * A connection belongs to the memory context that was current when it was
+ * opened, and a result to the one that was current when it arrived.  Resetting
+ * the context releases them, so errors leak nothing and PQclear() is never
+ * called; a loop of queries needs a context of its own.  Closing a connection
+ * cancels what it is running.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_REMOTE_H
+#define TANDEM_REMOTE_H
+
+#include "lib/ilist.h"
+#include "libpq-fe.h"
+
+#include "node/node.h"
+
+typedef struct Remote
+{
+	PGconn *conn; /* NULL once closed */
+	const NodeInfo *node;
+	int version;		   /* as server_version_num */
+	char *default_schemas; /* the search path before it was pinned, as an array */
+	bool replica_role;	   /* is session_replication_role "replica"? */
+	bool is_probe;		   /* does it only watch another connection? */
+	MemoryContextCallback release;
+	dlist_node link;
+} Remote;
+
+/* connect.c */
+extern Remote *remote_connect(const NodeInfo *node);
+extern Remote *remote_connect_writer(const NodeInfo *node);
+extern Remote *remote_connect_probe(const Remote *watched);
+extern bool remote_is_usable(Remote *remote);
+extern void remote_close(Remote *remote);
+
+/*
+ * remote.c.  remote_exec() takes any number of statements and returns the last
+ * result; remote_query() takes one, with C strings or NULL as parameters.  Both
+ * raise the remote error, while the "try" forms return it.
+ */
+extern PGresult *remote_exec(Remote *remote, const char *sql);
+extern PGresult *remote_query(Remote *remote, const char *sql, int nparams, ...);
+extern PGresult *remote_query_array(Remote *remote, const char *sql, int nparams, const char *const *params);
+extern PGresult *remote_try(Remote *remote, const char *sql);
+
+/* The same in two steps, so that several nodes can work at once. */
+extern void remote_send(Remote *remote, const char *sql);
+extern void remote_send_query(Remote *remote, const char *sql, int nparams, const char *const *params);
+extern PGresult *remote_finish(Remote *remote);
+extern PGresult *remote_try_finish(Remote *remote);
+extern PGresult *remote_next_result(Remote *remote);
+
+/* COPY.  After the last row, or remote_copy_end(), call remote_finish(). */
+extern int remote_copy_read(Remote *remote, char **row);
+extern void remote_copy_write(Remote *remote, const char *data, int length);
+extern void remote_copy_end(Remote *remote);
+
+extern bool remote_failed(const PGresult *result);
+extern int remote_sqlstate(const PGresult *result);
+extern void remote_raise(Remote *remote, const PGresult *result) __attribute__((noreturn));
+extern bool sqlstate_is_transient(int sqlstate);
+
+/* Fields of a result.  remote_text() makes a copy, and gives NULL for null. */
+extern char *remote_text(const PGresult *result, int row, int column);
+extern int64 remote_int(const PGresult *result, int row, int column);
+extern bool remote_bool(const PGresult *result, int row, int column);
+
+extern void sleep_interruptibly(long milliseconds);
+
+#endif /* TANDEM_REMOTE_H */

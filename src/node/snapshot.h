@@ -1,0 +1,19 @@
+/*-------------------------------------------------------------------------
+ * snapshot.h
+ *	  Read a source as of one moment, from any number of connections.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_SNAPSHOT_H
+#define TANDEM_SNAPSHOT_H
+
+#include "node/table.h"
+
+/* The holder: begin, describe the tables, then lock them.  It must stay open. */
+extern void snapshot_begin(Remote *holder);
+extern char *snapshot_export(Remote *holder);
+extern void snapshot_lock_tables(Remote *holder, List *tables);
+
+/* A reader: begin a transaction under an exported snapshot (or NULL), and lock. */
+extern void snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table);
+
+#endif /* TANDEM_SNAPSHOT_H */

@@ -1,0 +1,84 @@
+/*-------------------------------------------------------------------------
+ * table.h
+ *	  The one description of a table that every job works from.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_TABLE_H
+#define TANDEM_TABLE_H
+
+#include "lib/stringinfo.h"
+
+#include "node/remote.h"
+
+typedef struct TableColumn
+{
+	char *name;
+	char *sql;		 /* the name, quoted */
+	char *type;		 /* as in a cast: qualified, with its modifier */
+	Oid base_type;	 /* the type under any domains, if it is built in */
+	char *collation; /* qualified and quoted; NULL if the type has none */
+	char *binary;	 /* equal where the binary form may travel; NULL if never */
+	char *op_schema; /* key columns: the quoted schema of their operators */
+	bool not_null;
+	bool generated;
+	bool identity_always;
+} TableColumn;
+
+typedef struct TableInfo
+{
+	Oid oid;
+	char *name; /* as format('%I.%I') gives it, for results and messages */
+	char *sql;	/* qualified and always quoted, for statements */
+	char *only; /* "ONLY " and the same, for reads and changes of its own rows */
+	char relkind;
+	bool unlogged;
+	Oid filenode;
+
+	int ncolumns; /* may be zero */
+	TableColumn *columns;
+
+	/* The primary key, else a plain unique index on NOT NULL columns. */
+	int nkeys;				  /* zero if it has neither */
+	int keys[INDEX_MAX_KEYS]; /* positions in "columns", in index order */
+	bool key_deferrable;
+
+	char *predicate; /* which rows count, or NULL for all */
+
+	/* Set by tables_measure(). */
+	int64 pages;
+	int64 heap_bytes;
+	int64 toast_bytes;
+	int64 index_bytes;
+	double tuples; /* an estimate; negative if there is none */
+} TableInfo;
+
+/* table.c.  Lists of tables hold TableInfo. */
+extern List *tables_describe(Remote *remote, List *oids);
+extern List *tables_describe_namesakes(Remote *remote, List *tables);
+extern void tables_measure(Remote *remote, List *tables);
+extern char *tables_oid_array(List *tables);
+extern const TableColumn *table_column(const TableInfo *table, const char *name);
+extern char *table_where(const TableInfo *table, const char *condition);
+extern void table_serialize(StringInfo out, const TableInfo *table);
+extern TableInfo *table_deserialize(StringInfo in);
+
+/* selection.c */
+typedef struct Selection
+{
+	bool whole;		/* was it "every table", less any exclusions? */
+	List *tables;	/* those that hold rows, in name order */
+	List *parents;	/* OIDs of the selected partitioned tables */
+	List *excluded; /* OIDs of the tables that "exclude" took out */
+} Selection;
+
+/* Both lists hold patterns; NIL for "include" means every user table. */
+extern Selection *tables_select(Remote *remote, List *include, List *exclude);
+
+/* One table by its name, without wildcards.  It may be a partitioned one. */
+extern TableInfo *table_find(Remote *remote, const char *name);
+
+/* The "tables" argument of a SQL call, as a list for tables_select(). */
+struct FunctionCallInfoBaseData;
+extern List *arg_tables(struct FunctionCallInfoBaseData *fcinfo, int n);
+
+#endif /* TANDEM_TABLE_H */
