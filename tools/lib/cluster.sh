@@ -1,0 +1,77 @@
+# shellcheck shell=bash
+#
+# Throwaway clusters in a sandbox, which is a directory that holds a private
+# installation.  Cluster NAME lives in $sandbox/NAME: its data, its log and
+# its socket.  It listens on no TCP port, and only its owner reaches the
+# socket, so any number of sandboxes can run side by side.
+
+# The user's libpq settings are about other servers.
+unset PGHOST PGHOSTADDR PGPORT PGUSER PGDATABASE PGSERVICE PGOPTIONS PGDATA PGTARGETSESSIONATTRS
+
+sandbox=
+
+# PostgreSQL refuses to run as root.
+as_server=()
+if ((EUID == 0)); then
+	as_server=(setpriv --reuid=nobody --regid="$(id -g nobody)" --clear-groups)
+fi
+
+# Runs a command as the user who owns the clusters.
+run_as_server()
+{
+	(cd "$sandbox" && exec "${as_server[@]}" env HOME="$sandbox" "$@")
+}
+
+give_to_server()
+{
+	if ((EUID == 0)); then
+		chown -hR nobody: "$@"
+	fi
+}
+
+# open_sandbox DIR: stages the extension in DIR, which must exist.
+open_sandbox()
+{
+	sandbox=$(realpath "$1")
+
+	# The path goes into conninfos and settings, and a socket's has 107 bytes.
+	[[ $sandbox =~ ^[A-Za-z0-9_./+-]{1,70}$ ]] ||
+		die "cannot keep clusters in \"$sandbox\"" "Use a path of at most 70 letters, digits and _./+- characters."
+	chmod 755 "$sandbox"
+	stage "$sandbox"
+	run_as_server "$sandbox/bin/postgres" -V >/dev/null ||
+		die "cannot run $sandbox/bin/postgres" \
+			"The servers' user (nobody, under root) must be able to read $sandbox and the PostgreSQL installation."
+	PATH=$sandbox/bin:$PATH
+}
+
+# start_cluster NAME [SETTING]...: each SETTING is a line for postgresql.conf.
+start_cluster()
+{
+	local home=$sandbox/$1
+
+	mkdir -m 700 "$home"
+	give_to_server "$home"
+	quietly run_as_server initdb -D "$home/data" -U postgres -A trust -E UTF8 --locale=C --no-sync
+	printf '%s\n' "listen_addresses = ''" "unix_socket_directories = '$home'" "port = 5432" "${@:2}" \
+		>>"$home/data/postgresql.conf"
+	quietly run_as_server pg_ctl -D "$home/data" -l "$home/log" -w start ||
+		die "cluster $1 did not start" "$(tail -n 20 "$home/log")"
+}
+
+# conninfo NAME [DATABASE]
+conninfo()
+{
+	echo "host=$sandbox/$1 port=5432 user=postgres dbname=${2:-postgres}"
+}
+
+# Stops every server whose data is in the sandbox, and removes the sandbox.
+remove_sandbox()
+{
+	local pid_file
+
+	while IFS= read -rd '' pid_file; do
+		run_as_server "$sandbox/bin/pg_ctl" -D "${pid_file%/*}" -m immediate -w stop &>/dev/null || true
+	done < <(find "$sandbox" -name base -prune -o -name postmaster.pid -print0)
+	rm -rf "$sandbox"
+}

@@ -1,0 +1,94 @@
+# shellcheck shell=bash
+#
+# Build the extension and stage it in a private copy of a PostgreSQL
+# installation.  Nothing is written to the installation itself.
+
+: "${checkout:?common.sh comes first}"
+
+# Sets pg_config and pg_major, from PG_CONFIG or else the PATH.
+find_postgres()
+{
+	local version
+
+	pg_config=$(command -v "${PG_CONFIG:-pg_config}") ||
+		die "cannot find ${PG_CONFIG:-pg_config}" "Set PG_CONFIG to the pg_config of PostgreSQL 14 or later."
+	pg_config=$(realpath -s "$pg_config")
+	version=$("$pg_config" --version)
+	[[ $version =~ ^PostgreSQL\ ([0-9]+) ]] || die "$pg_config is not a pg_config"
+	pg_major=${BASH_REMATCH[1]}
+	((pg_major >= 14)) ||
+		die "$version is too old" "Set PG_CONFIG to the pg_config of PostgreSQL 14 or later."
+}
+
+# Sets build_dir and make_options.  Each installation and each value of COPT
+# has a directory of its own under build/, which links to the sources, so
+# changing between them needs no "make clean".
+prepare_build()
+{
+	local compiler flags flag usable=()
+
+	build_dir=$checkout/build/$pg_major-$({ "$pg_config"; echo "${CC-} ${COPT-}"; } | cksum | cut -d' ' -f1)
+	make_options=(-s -C "$build_dir" "PG_CONFIG=$pg_config")
+	mkdir -p "$build_dir"
+
+	# conda-forge records a compiler that it does not install, that compiler's
+	# warning options, and a header that only its own C library has.
+	read -r compiler _ < <("$pg_config" --cc)
+	if ! command -v "$compiler" >/dev/null; then
+		read -ra flags < <("$pg_config" --cflags)
+		for flag in "${flags[@]}"; do
+			if [[ $flag != -W* ]] || "${CC:-gcc}" "$flag" -E -x c /dev/null &>/dev/null; then
+				usable+=("$flag")
+			fi
+		done
+		mkdir -p "$build_dir/include"
+		echo '#include <locale.h>' >"$build_dir/include/xlocale.h"
+		make_options+=("CC=${CC:-gcc}" "CFLAGS=${usable[*]} -isystem include ${COPT-}")
+	elif [[ -n ${CC-} ]]; then
+		make_options+=("CC=$CC")
+	fi
+}
+
+# Builds what has changed, then makes the given goals.
+build()
+{
+	prepare_build
+	(
+		flock 9
+		cd "$checkout"
+		find "$build_dir" -type l -delete
+		find Makefile pg_tandem.control src -type f ! -name '*.o' ! -name '*.bc' -printf '%p\n' |
+			while read -r file; do
+				[[ -d $(dirname "$build_dir/$file") ]] || mkdir -p "$(dirname "$build_dir/$file")"
+				ln -s "$checkout/$file" "$build_dir/$file"
+			done
+		make "${make_options[@]}" -j"$(nproc)" "$@"
+	) 9>"$build_dir/lock" >&2 || die "the build failed"
+}
+
+# PostgreSQL finds its share and library directories relative to its own
+# executable, so real copies of the programs that start a server, among links
+# to everything else, are a working installation.  DIR/bin leads to it.
+copy_installation()
+{
+	local root=$1/install option directory program bindir
+
+	bindir=$("$pg_config" --bindir)
+	[[ -x $bindir/postgres ]] || die "there is no PostgreSQL server in $bindir"
+	for option in --bindir --pkglibdir --sharedir; do
+		directory=$("$pg_config" "$option")
+		mkdir -p "$root$directory"
+		cp -rsf "$directory/." "$root$directory/"
+	done
+	for program in postgres initdb pg_ctl pg_config; do
+		cp --remove-destination "$bindir/$program" "$root$bindir/"
+	done
+	ln -s "install$bindir" "$1/bin"
+}
+
+# stage DIR: makes the private installation if need be, and installs into it.
+stage()
+{
+	[[ -e $1/bin ]] || copy_installation "$1"
+	build install "DESTDIR=$1/install"
+}
