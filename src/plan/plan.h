@@ -7,6 +7,7 @@
 #define TANDEM_PLAN_H
 
 #include "node/table.h"
+#include "plan/schedule.h"
 
 /* A whole table, or a range of its pages. */
 typedef struct TablePiece
@@ -32,7 +33,17 @@ typedef struct PlanOptions
  */
 extern List *plan_tables(List *tables, const PlanOptions *options);
 
-/* Remember how long a table took, for the calling role's later plans. */
+/* The same in two steps, for callers that want the simulated run as well. */
+extern Schedule *plan_schedule(List *tables, const PlanOptions *options, int *with_history);
+extern char *piece_predicate(const Piece *piece, const TableInfo *table);
+
+/*
+ * Remember how long a table took, for the calling role's later plans: the time
+ * of all workers on its rows and indexes, added up.  It waits for nobody.
+ */
 extern void durations_save(const char *node, const char *table_name, double seconds);
+
+/* The seconds for each table of a list; negative where none are known. */
+extern double *durations_load(const char *node, List *tables);
 
 #endif /* TANDEM_PLAN_H */
