@@ -12,6 +12,7 @@ SCRIPT_PARTS = $(call in_folders,*.sql) src/privileges.sql
 OBJS = $(SOURCES:.c=.o)
 
 REGRESS = $(sort $(basename $(notdir $(wildcard sql/*.sql))))
+REGRESS_OPTS = --encoding=UTF8 --no-locale
 
 PG_CPPFLAGS = -Isrc -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)
@@ -19,11 +20,28 @@ SHLIB_LINK_INTERNAL = $(libpq)
 # Nothing here gains from JIT inlining, and bitcode would need clang to build.
 override with_llvm = no
 
+# Each of these is a script in tools/.  They install PostgreSQL if it is
+# missing, so they must not depend on PGXS being there.
+TOOLS = test lint format demo bench
+
+ifneq ($(filter-out $(TOOLS),$(or $(MAKECMDGOALS),all)),)
 PG_CONFIG ?= pg_config
 PGXS := $(shell $(PG_CONFIG) --pgxs)
 include $(PGXS)
+endif
 
 $(OBJS): $(HEADER_FILES)
 
 $(DATA_built): $(SCRIPT_PARTS)
 	cat $^ > $@
+
+# A conninfo is data: make must neither expand it nor pass it on in MAKEFLAGS.
+override SOURCE := $(value SOURCE)
+ifneq ($(SOURCE),)
+export SOURCE
+MAKEOVERRIDES =
+endif
+
+.PHONY: $(TOOLS)
+$(TOOLS):
+	@tools/$@

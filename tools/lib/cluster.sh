@@ -10,17 +10,17 @@ unset PGHOST PGHOSTADDR PGPORT PGUSER PGDATABASE PGSERVICE PGOPTIONS PGDATA PGTA
 
 sandbox=
 
-# PostgreSQL refuses to run as root.
-as_server=()
-if ((EUID == 0)); then
-	as_server=(setpriv --reuid=nobody --regid="$(id -g nobody)" --clear-groups)
-fi
-
-# Runs a command as the user who owns the clusters.
+# Runs a command as the user who owns the clusters.  PostgreSQL refuses to be
+# root, and its stand-in cannot read root's home or the programs there.
 run_as_server()
-{
-	(cd "$sandbox" && exec "${as_server[@]}" env HOME="$sandbox" "$@")
-}
+(
+	cd "$sandbox" || exit
+	if ((EUID == 0)); then
+		exec setpriv --reuid=nobody --regid="$(id -g nobody)" --clear-groups \
+			env HOME="$sandbox" PATH="$sandbox/bin:/usr/bin:/bin" "$@"
+	fi
+	exec "$@"
+)
 
 give_to_server()
 {
@@ -45,6 +45,20 @@ open_sandbox()
 	PATH=$sandbox/bin:$PATH
 }
 
+# Opens a sandbox that lasts as long as this script.
+open_temporary_sandbox()
+{
+	sandbox=$(mktemp -d "${TMPDIR:-/tmp}/tandem.XXXXXX")
+	trap remove_sandbox EXIT
+	open_sandbox "$sandbox"
+}
+
+# init_cluster DATA_DIRECTORY
+init_cluster()
+{
+	quietly run_as_server initdb -D "$1" -U postgres -A trust -E UTF8 --locale=C --no-sync
+}
+
 # start_cluster NAME [SETTING]...: each SETTING is a line for postgresql.conf.
 start_cluster()
 {
@@ -52,7 +66,7 @@ start_cluster()
 
 	mkdir -m 700 "$home"
 	give_to_server "$home"
-	quietly run_as_server initdb -D "$home/data" -U postgres -A trust -E UTF8 --locale=C --no-sync
+	init_cluster "$home/data"
 	printf '%s\n' "listen_addresses = ''" "unix_socket_directories = '$home'" "port = 5432" "${@:2}" \
 		>>"$home/data/postgresql.conf"
 	quietly run_as_server pg_ctl -D "$home/data" -l "$home/log" -w start ||
@@ -70,8 +84,9 @@ remove_sandbox()
 {
 	local pid_file
 
+	trap '' INT TERM HUP
 	while IFS= read -rd '' pid_file; do
 		run_as_server "$sandbox/bin/pg_ctl" -D "${pid_file%/*}" -m immediate -w stop &>/dev/null || true
-	done < <(find "$sandbox" -name base -prune -o -name postmaster.pid -print0)
+	done < <(find "$sandbox" -name postmaster.pid -print0 2>/dev/null)
 	rm -rf "$sandbox"
 }

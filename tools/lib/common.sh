@@ -1,11 +1,15 @@
 # shellcheck shell=bash
 #
-# What every tool starts with: strict mode, messages, and a scratch directory
-# that goes away however the tool ends.
+# What every tool starts with: strict mode, messages and checks of its input.
 
 set -euo pipefail
+shopt -s inherit_errexit nullglob
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+
+# What the tools leave for the user to read; git ignores it.
+# shellcheck disable=SC2034
+output=$checkout/output
 
 # A calling make must not hand its goals' variables to the builds started here.
 unset MAKEFLAGS MFLAGS MAKEOVERRIDES MAKELEVEL
@@ -33,10 +37,10 @@ require_count()
 # Runs a command, and shows its output only if it fails.
 quietly()
 {
-	local output
+	local said
 
-	output=$("$@" 2>&1) || {
-		printf '%s\n' "$output" >&2
+	said=$("$@" 2>&1) || {
+		printf '%s\n' "$said" >&2
 		return 1
 	}
 }

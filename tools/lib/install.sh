@@ -57,11 +57,11 @@ build()
 		flock 9
 		cd "$checkout"
 		find "$build_dir" -type l -delete
-		find Makefile pg_tandem.control src -type f ! -name '*.o' ! -name '*.bc' -printf '%p\n' |
-			while read -r file; do
-				[[ -d $(dirname "$build_dir/$file") ]] || mkdir -p "$(dirname "$build_dir/$file")"
-				ln -s "$checkout/$file" "$build_dir/$file"
-			done
+		find Makefile pg_tandem.control src -type f ! -name '*.o' | while read -r file; do
+			link=$build_dir/$file
+			[[ -d ${link%/*} ]] || mkdir -p "${link%/*}"
+			ln -s "$checkout/$file" "$link"
+		done
 		make "${make_options[@]}" -j"$(nproc)" "$@"
 	) 9>"$build_dir/lock" >&2 || die "the build failed"
 }
@@ -83,7 +83,29 @@ copy_installation()
 	for program in postgres initdb pg_ctl pg_config; do
 		cp --remove-destination "$bindir/$program" "$root$bindir/"
 	done
+	is_private "$root" || rewrite_paths "$root" "$root$bindir"/{postgres,initdb,pg_config}
+	is_private "$root" || die "cannot make a private copy of the installation in $bindir"
 	ln -s "install$bindir" "$1/bin"
+}
+
+is_private()
+{
+	[[ $("$1$("$pg_config" --bindir)/pg_config" --sharedir) == "$1"/* ]]
+}
+
+# rewrite_paths ROOT PROGRAM...
+#
+# conda-forge's programs do not look relative to themselves.  conda writes its
+# prefix into them as it installs, in strings padded with zero bytes for that
+# purpose, and we do the same to our copies.
+rewrite_paths()
+{
+	local option
+
+	for option in --pkglibdir --sharedir; do
+		ROOT=$1 DIRECTORY=$("$pg_config" "$option") perl -0777 -pi -e \
+			'my $room = length $ENV{ROOT}; s/\0(\Q$ENV{DIRECTORY}\E)\0{$room}(?=\0)/\0$ENV{ROOT}$1/g' "${@:2}"
+	done
 }
 
 # stage DIR: makes the private installation if need be, and installs into it.

@@ -1,0 +1,110 @@
+# What the TAP tests share: clusters, databases and the judge of their data.
+# docs/testing.md describes the interface.
+
+package TandemTest;
+
+use strict;
+use warnings;
+
+use Carp     qw(croak);
+use Exporter qw(import);
+use PostgreSQL::Test::Cluster;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+use TandemTest::Database;
+use TandemTest::Judge qw(differences same_data);
+use TandemTest::Psql  qw(literal identifier wait_until);
+
+## no critic (ProhibitAutomaticExportation)
+our @EXPORT = qw(
+  new_cluster new_database has_extension case_names skip_without_pagila
+  differences same_data literal identifier wait_until
+);
+## use critic
+
+# PostgreSQL::Test::Utils has cleared the variable by the time this runs.
+INIT
+{
+	$ENV{PGUSER} = 'postgres';    ## no critic (RequireLocalizedPunctuationVars)
+}
+
+# Returns a running PostgreSQL::Test::Cluster.  Unlike that module's own, it
+# keeps the stock limits and wal_level, and does not log statements, whose
+# passwords would hide one that the extension wrote.
+#
+# Copies of the template share a system identifier, as physical clones do.
+# "initdb => [options]" makes a cluster of its own instead.
+sub new_cluster
+{
+	my ($name, %given) = @_;
+	my $initdb   = delete $given{initdb};
+	my $cluster  = PostgreSQL::Test::Cluster->new($name);
+	my %settings = (
+		fsync                   => 'off',
+		restart_after_crash     => 'off',
+		log_line_prefix         => '%m [%p] %b %q%a ',
+		listen_addresses        => '',
+		unix_socket_directories => $cluster->host,
+		port                    => $cluster->port,
+		%given);
+
+	if ($initdb)
+	{
+		system_or_bail(qw(initdb -U postgres -A trust -E UTF8 --locale=C --no-sync -D), $cluster->data_dir, @$initdb);
+	}
+	else
+	{
+		my $template = $ENV{TANDEM_TEMPLATE} or croak 'run the tests with "make test"';
+
+		system_or_bail('cp', '-a', $template, $cluster->data_dir);
+	}
+	mkdir $_ for $cluster->backup_dir, $cluster->archive_dir;
+	$cluster->append_conf('postgresql.conf', "$_ = " . literal($settings{$_})) for sort keys %settings;
+	$cluster->start;
+	return $cluster;
+}
+
+# Creates a database, unless it is "postgres", and returns its
+# TandemTest::Database.  $options is the rest of CREATE DATABASE.
+sub new_database
+{
+	my ($cluster, $name, $options) = @_;
+
+	if ($name ne 'postgres')
+	{
+		TandemTest::Database->new($cluster, dbname => 'postgres')
+		  ->query('CREATE DATABASE ' . identifier($name) . ' ' . ($options // ''));
+	}
+	return TandemTest::Database->new($cluster, dbname => $name);
+}
+
+# Is the extension installed?  It needs no cluster, as one cannot start with a
+# missing library in shared_preload_libraries.
+sub has_extension
+{
+	my ($name)     = @_;
+	my ($sharedir) = run_command([ 'pg_config', '--sharedir' ]);
+
+	return -f "$sharedir/extension/$name.control";
+}
+
+# The names of all cases, or of those with a "changes" or a "drift" script.
+sub case_names
+{
+	my ($script) = @_;
+	my $suffix = defined $script ? ".$script.sql" : '.sql';
+
+	return map { m{^t/cases/(\w+)\Q$suffix\E$} } sort glob 't/cases/*.sql';
+}
+
+# Leaves the enclosing SKIP block if Pagila is absent.
+sub skip_without_pagila
+{
+	my $directory = TandemTest::Database::pagila_directory();
+
+	skip("Pagila is not in $directory", 1) if !-d $directory;
+	return;
+}
+
+1;

@@ -1,0 +1,164 @@
+# One database of a test cluster, as one role reaches it.
+
+package TandemTest::Database;
+
+use strict;
+use warnings;
+
+use Carp qw(croak);
+use Test::More;
+
+use TandemTest::Psql qw(literal wait_until);
+
+our @CARP_NOT = qw(TandemTest TandemTest::Psql);
+
+sub pagila_directory
+{
+	return '../shared/data/pagila';
+}
+
+sub new
+{
+	my ($class, $cluster, %keywords) = @_;
+
+	return bless {
+		cluster  => $cluster,
+		keywords => { host => $cluster->host, port => $cluster->port, user => 'postgres', %keywords },
+	}, $class;
+}
+
+sub cluster
+{
+	my ($self) = @_;
+
+	return $self->{cluster};
+}
+
+sub name
+{
+	my ($self) = @_;
+
+	return $self->{keywords}{dbname};
+}
+
+# The same database with other libpq keywords, such as user and password.
+sub with
+{
+	my ($self, %keywords) = @_;
+
+	return ref($self)->new($self->{cluster}, %{ $self->{keywords} }, %keywords);
+}
+
+# Values are quoted only if they must be, so a plain conninfo can stand between
+# single quotes in SQL.
+sub conninfo
+{
+	my ($self) = @_;
+	my @pairs;
+
+	for my $keyword (sort keys %{ $self->{keywords} })
+	{
+		my $value = $self->{keywords}{$keyword};
+
+		$value = q{'} . ($value =~ s/(['\\])/\\$1/gr) . q{'} if $value !~ m{\A[\w./-]+\z};
+		push @pairs, "$keyword=$value";
+	}
+	return join ' ', @pairs;
+}
+
+# An open session, as a TandemTest::Psql.
+sub session
+{
+	my ($self) = @_;
+
+	return TandemTest::Psql->new($self->conninfo);
+}
+
+# A session that is running $sql.
+sub background
+{
+	my ($self, $sql) = @_;
+
+	return $self->session->submit($sql);
+}
+
+# Runs SQL that may fail.  Returns { ok, out, err, sqlstate }.
+sub attempt
+{
+	my ($self, $sql) = @_;
+
+	return $self->background($sql)->finish;
+}
+
+# Runs SQL and returns its rows, one a line with | between the columns.
+sub query
+{
+	my ($self, $sql) = @_;
+	my $result = $self->attempt($sql);
+
+	croak "$result->{err}\nwhile running: $sql" if !$result->{ok};
+	return $result->{out};
+}
+
+# A test: the SQL fails with this SQLSTATE, and the error, with its detail and
+# hint, matches the pattern.  Returns the error's text.
+sub fails
+{
+	my ($self, $sql, $sqlstate, $pattern, $name) = @_;
+	my $result = $self->attempt($sql);
+	my ($error) = $result->{err} =~ /^psql:[^\n]*?: ((?:ERROR|FATAL):  .*)/ms;
+
+	local $Test::Builder::Level = $Test::Builder::Level + 1;
+	ok($result->{sqlstate} eq $sqlstate && ($error // '') =~ $pattern, $name)
+	  or diag("expected SQLSTATE $sqlstate and $pattern, but got:\n", $result->{ok} ? 'no error' : $result->{err});
+	return $error;
+}
+
+# Waits until the query returns $expected, or true.  Dies if it never does.
+sub wait_for
+{
+	my ($self, $sql, $expected) = @_;
+	my $result;
+
+	$expected //= 't';
+	return wait_until(
+		sub { "\"$expected\" from: $sql\nlast result: $result->{out}$result->{err}" },
+		sub {
+			$result = $self->attempt($sql);
+			$result->{ok} && $result->{out} eq $expected;
+		});
+}
+
+# Registers another TandemTest::Database with the extension in this one.
+sub add_node
+{
+	my ($self, $name, $database) = @_;
+
+	$self->query('SELECT tandem.add_node(' . literal($name) . ', ' . literal($database->conninfo) . ')');
+	return $self;
+}
+
+sub run_files
+{
+	my ($self, @paths) = @_;
+
+	$self->query('\include ' . literal($_)) for @paths;
+	return $self;
+}
+
+# Loads the named cases, or all.
+sub load_cases
+{
+	my ($self, @names) = @_;
+
+	return $self->run_files(map { "t/cases/$_.sql" } @names ? @names : TandemTest::case_names());
+}
+
+sub load_pagila
+{
+	my ($self) = @_;
+
+	return $self->run_files(map { pagila_directory() . "/pagila-$_.sql" } qw(schema data));
+}
+
+1;

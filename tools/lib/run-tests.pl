@@ -1,0 +1,155 @@
+# Runs the named pg_regress tests and TAP files, explains each failure, and
+# prints the totals.  tools/test prepares the directory and the environment.
+#
+# A pg_regress file counts as one test, as does each TAP assertion.  A TAP file
+# that dies adds one failure, and one that is skipped whole adds one skip.
+
+use strict;
+use warnings;
+
+use File::Basename qw(basename);
+use File::Path     qw(make_path);
+use IPC::Run       qw(run);
+use List::Util     qw(max min);
+use TAP::Harness;
+
+my $LOG_LINES  = 25;
+my $DIFF_LINES = 200;
+my $LOG_DIR    = 'tmp_check/log';
+
+my %total = (passed => 0, failed => 0, skipped => 0);
+
+sub lines_of
+{
+	my ($path) = @_;
+
+	open my $file, '<', $path or return;
+	my @lines = <$file>;
+	close $file;
+	return @lines;
+}
+
+sub show_lines
+{
+	my ($path, $part, @lines) = @_;
+
+	return if !@lines;
+	print "\n--- $ENV{TANDEM_RESULTS}/", $path =~ s{^tmp_check/}{}r, " ($part)\n";
+	print map { s/^(.{300}).+/$1.../r } @lines;
+	return;
+}
+
+sub show_log_end
+{
+	my ($path) = @_;
+	my @lines = lines_of($path);
+
+	show_lines($path, 'end', @lines[ max(0, @lines - $LOG_LINES) .. $#lines ]);
+	return;
+}
+
+sub start_regress_server
+{
+	my ($data, $log) = @_;
+	my $options = "-F -h '' -k $ENV{TMPDIR} -p 5432";
+
+	return run([ 'cp', '-a', $ENV{TANDEM_TEMPLATE}, $data ])
+	  && run([ 'pg_ctl', '-s', '-w', '-D', $data, '-l', $log, '-o', $options, 'start' ]);
+}
+
+sub run_regress
+{
+	my (@names) = @_;
+	my ($data, $log) = ('regress_data', "$LOG_DIR/regress.log");
+	my $said = '';
+
+	if (start_regress_server($data, $log))
+	{
+		run(
+			[
+				$ENV{PG_REGRESS},      '--bindir=',
+				"--host=$ENV{TMPDIR}", '--port=5432',
+				'--user=postgres',     '--dbname=contrib_regression',
+				@names
+			],
+			'>&', \$said);
+		run([ 'pg_ctl', '-s', '-w', '-D', $data, '-m', 'immediate', 'stop' ]);
+	}
+
+	my $failed = 0;
+	for my $name (@names)
+	{
+		# The second form is that of PostgreSQL 16 and later.
+		my $ok = $said =~ /^test \Q$name\E +\.\.\. ok /m || $said =~ /^ok \d+ +- \Q$name\E /m;
+
+		print "sql/$name.sql .. ", $ok ? 'ok' : 'FAILED', "\n";
+		$failed++ if !$ok;
+	}
+	$total{passed} += @names - $failed;
+	$total{failed} += $failed;
+	return if !$failed;
+
+	my @diffs = lines_of('regression.diffs');
+	print $said if !@diffs;
+	show_lines('regression.diffs', 'start', @diffs[ 0 .. min($#diffs, $DIFF_LINES - 1) ]);
+	show_log_end($log);
+	return;
+}
+
+sub count_tap_file
+{
+	my ($path, $parser) = @_;
+	my $broke = $parser->parse_errors || ($parser->wait && !$parser->failed);
+
+	$total{passed}  += $parser->passed - $parser->skipped;
+	$total{failed}  += $parser->failed + ($broke ? 1 : 0);
+	$total{skipped} += $parser->skipped + ($parser->skip_all ? 1 : 0);
+	if ($broke || $parser->failed)
+	{
+		my $name = basename($path, '.pl');
+
+		show_log_end($_) for "$LOG_DIR/regress_log_$name", glob "$LOG_DIR/${name}_*.log";
+	}
+	return;
+}
+
+sub run_tap
+{
+	my (@paths) = @_;
+	my (%parsers, %skips);
+	my $harness = TAP::Harness->new({ jobs => $ENV{JOBS}, timer => 1, failures => 1 });
+
+	$harness->callback(
+		made_parser => sub {
+			my ($parser, $test) = @_;
+			my $path = $test->[0];
+
+			$parsers{$path} = $parser;
+			$parser->callback(
+				test => sub {
+					my ($result) = @_;
+
+					$skips{ "$path: skipped: " . $result->explanation } = 1 if $result->has_skip;
+				});
+		});
+
+	# A file that bails out makes the harness die.
+	my $finished = eval { $harness->runtests(@paths); 1 };
+	print $@ if !$finished;
+
+	count_tap_file($_, $parsers{$_}) for grep { $parsers{$_} } @paths;
+	$total{failed}++ if !$finished && !$total{failed};
+	print "$_\n" for sort keys %skips;
+	return;
+}
+
+STDOUT->autoflush(1);
+make_path($LOG_DIR);
+
+my @regress = grep { !/\.pl$/ } @ARGV;
+my @tap     = grep { /\.pl$/ } @ARGV;
+run_regress(@regress) if @regress;
+run_tap(@tap)         if @tap;
+
+print "\n$total{passed} passed, $total{failed} failed", $total{skipped} ? ", $total{skipped} skipped" : '', "\n";
+exit($total{failed} ? 1 : 0);
