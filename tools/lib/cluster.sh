@@ -5,6 +5,8 @@
 # its socket.  It listens on no TCP port, and only its owner reaches the
 # socket, so any number of sandboxes can run side by side.
 
+: "${checkout:?common.sh comes first}"
+
 # The user's libpq settings are about other servers.
 unset PGHOST PGHOSTADDR PGPORT PGUSER PGDATABASE PGSERVICE PGOPTIONS PGDATA PGTARGETSESSIONATTRS
 
@@ -89,4 +91,42 @@ remove_sandbox()
 		run_as_server "$sandbox/bin/pg_ctl" -D "${pid_file%/*}" -m immediate -w stop &>/dev/null || true
 	done < <(find "$sandbox" -name postmaster.pid -print0 2>/dev/null)
 	rm -rf "$sandbox"
+}
+
+# sql CONNINFO [PSQL_ARGUMENT]...: prints bare rows, and fails on an error.
+sql()
+{
+	psql -XAtq -v ON_ERROR_STOP=1 -d "$@"
+}
+
+# fresh_database CLUSTER NAME
+fresh_database()
+{
+	sql "$(conninfo "$1")" -c 'SET client_min_messages = warning' \
+		-c "DROP DATABASE IF EXISTS $2 WITH (FORCE)" -c "CREATE DATABASE $2"
+}
+
+# generate_shop CLUSTER MEGABYTES: makes the database "shop".
+generate_shop()
+{
+	echo "Generating a shop of about $2 MB ..."
+	fresh_database "$1" shop
+	sql "$(conninfo "$1" shop)" -v "megabytes=$2" -f "$checkout/tools/lib/shop.sql"
+}
+
+# make_control CLUSTER SOURCE TARGET
+#
+# Makes the database "control", which holds the extension and knows the two
+# conninfos as the nodes "shop" and "new".  A conninfo may hold a password, so
+# it reaches psql by the environment and not by the command line.
+make_control()
+{
+	fresh_database "$1" control
+	SHOP=$2 NEW=$3 sql "$(conninfo "$1" control)" >/dev/null <<-'END'
+		\set shop `printenv SHOP`
+		\set new `printenv NEW`
+		SET log_min_error_statement = panic;
+		CREATE EXTENSION pg_tandem;
+		SELECT tandem.add_node('shop', :'shop'), tandem.add_node('new', :'new');
+	END
 }
