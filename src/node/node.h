@@ -6,9 +6,14 @@
 #ifndef TANDEM_NODE_H
 #define TANDEM_NODE_H
 
-#include "nodes/pg_list.h"
+#include "foreign/foreign.h"
+#include "lib/stringinfo.h"
 
 #define LOCAL_NODE "local"
+#define WRAPPER_NAME "tandem"
+
+/* Each role keeps its settings for the local node in a server of its own. */
+#define LOCAL_SERVER_PREFIX "local:"
 
 typedef struct NodeInfo
 {
@@ -22,7 +27,15 @@ typedef struct NodeInfo
 
 /* Needs a transaction.  Raises an error unless the calling role may use the node. */
 extern NodeInfo *node_lookup(const char *name);
+
+/* For register.c, which writes what node.c reads. */
 extern char *node_server_name(const char *name);
+extern ForeignServer *node_server(const char *name, bool missing_ok);
+extern bool server_is_ours(const ForeignServer *server);
+extern bool libpq_option_exists(const char *keyword);
+extern bool libpq_option_is_secret(const char *keyword);
+extern const char *option_value(List *options, const char *keyword);
+extern void conninfo_append(StringInfo conninfo, const char *keyword, const char *value);
 
 /* Higher layers say what is using a node, such as "job 7", or return NULL. */
 typedef char *(*NodeUserCallback)(const char *name);

@@ -22,6 +22,7 @@ typedef struct Remote
 	PGconn *conn; /* NULL once closed */
 	const NodeInfo *node;
 	int version;		   /* as server_version_num */
+	int pid;			   /* of its server process */
 	char *default_schemas; /* the search path before it was pinned, as an array */
 	bool replica_role;	   /* is session_replication_role "replica"? */
 	bool is_probe;		   /* does it only watch another connection? */
@@ -30,6 +31,8 @@ typedef struct Remote
 } Remote;
 
 /* connect.c */
+extern const char *remote_application_name;
+
 extern Remote *remote_connect(const NodeInfo *node);
 extern Remote *remote_connect_writer(const NodeInfo *node);
 extern Remote *remote_connect_probe(const Remote *watched);

@@ -13,7 +13,7 @@ extern void snapshot_begin(Remote *holder);
 extern char *snapshot_export(Remote *holder);
 extern void snapshot_lock_tables(Remote *holder, List *tables);
 
-/* A reader: begin a transaction under an exported snapshot (or NULL), and lock. */
+/* A reader: begin a transaction under an exported snapshot, and lock.  Either may be NULL. */
 extern void snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table);
 
 #endif /* TANDEM_SNAPSHOT_H */

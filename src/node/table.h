@@ -6,6 +6,7 @@
 #ifndef TANDEM_TABLE_H
 #define TANDEM_TABLE_H
 
+#include "fmgr.h"
 #include "lib/stringinfo.h"
 
 #include "node/remote.h"
@@ -27,6 +28,8 @@ typedef struct TableColumn
 typedef struct TableInfo
 {
 	Oid oid;
+	char *schema;
+	char *relname;
 	char *name; /* as format('%I.%I') gives it, for results and messages */
 	char *sql;	/* qualified and always quoted, for statements */
 	char *only; /* "ONLY " and the same, for reads and changes of its own rows */
@@ -42,7 +45,8 @@ typedef struct TableInfo
 	int keys[INDEX_MAX_KEYS]; /* positions in "columns", in index order */
 	bool key_deferrable;
 
-	char *predicate; /* which rows count, or NULL for all */
+	char *predicate;	/* which rows count, or NULL for all */
+	bool of_extension; /* is it an extension's configuration table? */
 
 	/* Set by tables_measure(). */
 	int64 pages;
@@ -73,12 +77,12 @@ typedef struct Selection
 
 /* Both lists hold patterns; NIL for "include" means every user table. */
 extern Selection *tables_select(Remote *remote, List *include, List *exclude);
+extern Selection *tables_select_any(Remote *remote, List *include, List *exclude);
 
 /* One table by its name, without wildcards.  It may be a partitioned one. */
 extern TableInfo *table_find(Remote *remote, const char *name);
 
 /* The "tables" argument of a SQL call, as a list for tables_select(). */
-struct FunctionCallInfoBaseData;
-extern List *arg_tables(struct FunctionCallInfoBaseData *fcinfo, int n);
+extern List *arg_tables(FunctionCallInfo fcinfo, int n);
 
 #endif /* TANDEM_TABLE_H */

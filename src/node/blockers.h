@@ -1,0 +1,23 @@
+/*-------------------------------------------------------------------------
+ * blockers.h
+ *	  Name the sessions that a connection is waiting for.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_BLOCKERS_H
+#define TANDEM_BLOCKERS_H
+
+#include "node/remote.h"
+
+/*
+ * Told who is in the way, and which of them are processes of this server.  By
+ * default a wait for our own session is an error, and any other a notice.
+ */
+typedef void (*BlockersHook)(const Remote *remote, const char *who, List *local_pids);
+extern BlockersHook blockers_hook;
+
+extern bool blockers_look(Remote *remote);
+extern char *blockers_of_tables(Remote *remote, const char *oids);
+extern char *blockers_victims(Remote *remote);
+extern void blockers_refuse_own(const char *what) __attribute__((noreturn));
+
+#endif /* TANDEM_BLOCKERS_H */

@@ -1,0 +1,324 @@
+/*-------------------------------------------------------------------------
+ * connect.c
+ *	  Open and close connections to nodes.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include <signal.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "commands/defrem.h"
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "storage/fd.h"
+#include "storage/ipc.h"
+#include "storage/latch.h"
+#include "utils/timestamp.h"
+#include "utils/wait_event.h"
+
+#include "base/text.h"
+#include "node/remote.h"
+
+#define DEFAULT_CONNECT_TIMEOUT_S 10
+#define PROBE_CONNECT_TIMEOUT_S 2
+#define CANCEL_TIMEOUT_MS 300
+
+const char *remote_application_name = "pg_tandem";
+
+static dlist_head open_remotes = DLIST_STATIC_INIT(open_remotes);
+
+/* A peer that went silent is noticed in about a minute.  A node may override these. */
+static const char *const default_options[][2] = {
+	{"keepalives", "1"},
+	{"keepalives_idle", "30"},
+	{"keepalives_interval", "10"},
+	{"keepalives_count", "3"}};
+
+/* Everything that changes how values read, or that cuts work short. */
+static const char pinned_settings[] =
+	"SET search_path = pg_catalog, pg_temp;"
+	"SET lock_timeout = 0;"
+	"SET idle_in_transaction_session_timeout = 0;"
+	"SET idle_session_timeout = 0;"
+	"SET DateStyle = 'ISO, YMD';"
+	"SET IntervalStyle = postgres;"
+	"SET TimeZone = 'UTC';"
+	"SET extra_float_digits = 3;"
+	"SET bytea_output = hex;"
+	"SET lc_monetary = 'C';"
+	"SET array_nulls = on;"
+	"SET xmloption = content;"
+	"SET standard_conforming_strings = on;"
+	"SET quote_all_identifiers = off;"
+	"SET transform_null_equals = off;"
+	"SET gin_fuzzy_search_limit = 0;"
+	"SET row_security = off;"
+	"SET default_transaction_isolation = 'read committed';"
+	"SET client_min_messages = error;"
+	/* The parallelism is ours, and a range of pages must cost only its pages. */
+	"SET max_parallel_workers_per_gather = 0;"
+	"SET synchronize_seqscans = off;"
+	"SET enable_tidscan = on;"
+	"SET jit = off;"
+	/* If we vanish, the node must notice and give up our locks. */
+	"SET tcp_keepalives_idle = 30;"
+	"SET tcp_keepalives_interval = 10;"
+	"SET tcp_keepalives_count = 3;"
+	"SELECT set_config('client_connection_check_interval', '1s', false) WHERE version() ~ 'linux';";
+
+/*
+ * Ask the node to stop the running statement.  PQcancel() can block for as long
+ * as TCP likes, so it runs in a child process that we stop waiting for.
+ */
+static void
+cancel_statement(PGconn *conn)
+{
+	PGcancel *cancel = PQgetCancel(conn);
+	pid_t child = cancel == NULL ? -1 : fork();
+
+	if (child == 0)
+	{
+		char message[256];
+
+		_exit(!PQcancel(cancel, message, sizeof(message)));
+	}
+	for (int waited = 0; child > 0 && waitpid(child, NULL, WNOHANG) == 0; waited++)
+	{
+		if (waited == CANCEL_TIMEOUT_MS)
+			kill(child, SIGKILL);
+		pg_usleep(1000);
+	}
+	if (cancel != NULL)
+		PQfreeCancel(cancel);
+}
+
+void
+remote_close(Remote *remote)
+{
+	if (remote->conn == NULL)
+		return;
+	if (PQtransactionStatus(remote->conn) == PQTRANS_ACTIVE)
+		cancel_statement(remote->conn);
+	PQfinish(remote->conn);
+	remote->conn = NULL;
+	dlist_delete(&remote->link);
+	ReleaseExternalFD();
+}
+
+static void
+release_remote(void *remote)
+{
+	remote_close(remote);
+}
+
+static void
+close_all(int code, Datum arg)
+{
+	while (!dlist_is_empty(&open_remotes))
+		remote_close(dlist_head_element(Remote, link, &open_remotes));
+}
+
+static void
+ignore_notice(void *arg, const char *message)
+{
+}
+
+static Remote *
+start_connection(const NodeInfo *node)
+{
+	static bool exit_hook_set = false;
+	int room = lengthof(default_options) + list_length(node->options) + 3;
+	const char **keywords = palloc0(room * sizeof(char *));
+	const char **values = palloc0(room * sizeof(char *));
+	Remote *remote = palloc0(sizeof(Remote));
+	int count = 0;
+	ListCell *cell;
+
+	for (; count < (int) lengthof(default_options); count++)
+	{
+		keywords[count] = default_options[count][0];
+		values[count] = default_options[count][1];
+	}
+	foreach(cell, node->options)
+	{
+		keywords[count] = lfirst_node(DefElem, cell)->defname;
+		values[count++] = defGetString(lfirst(cell));
+	}
+	keywords[count] = "application_name";
+	values[count++] = remote_application_name;
+	keywords[count] = "client_encoding";
+	values[count++] = GetDatabaseEncodingName();
+
+	if (!exit_hook_set)
+		on_proc_exit(close_all, 0);
+	exit_hook_set = true;
+	if (!AcquireExternalFD())
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_RESOURCES),
+				 errmsg("could not connect to node \"%s\"", node->name),
+				 errdetail("There are too many open files on the local server."),
+				 errhint("Raise max_files_per_process.")));
+	remote->conn = PQconnectStartParams(keywords, values, false);
+	if (remote->conn == NULL)
+	{
+		ReleaseExternalFD();
+		ereport(ERROR, (errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory")));
+	}
+	remote->node = node;
+	remote->release.func = release_remote;
+	remote->release.arg = remote;
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, &remote->release);
+	dlist_push_head(&open_remotes, &remote->link);
+	PQsetNoticeProcessor(remote->conn, ignore_notice, NULL);
+	return remote;
+}
+
+/* Drive the connection until it is made.  Returns why it was not, or NULL. */
+static const char *
+complete_connection(Remote *remote, int timeout_s)
+{
+	TimestampTz deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), timeout_s * 1000L);
+	PostgresPollingStatusType status = PGRES_POLLING_WRITING;
+
+	while (status != PGRES_POLLING_OK)
+	{
+		long left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
+		int wanted = status == PGRES_POLLING_READING ? WL_SOCKET_READABLE : WL_SOCKET_WRITEABLE;
+		int events;
+
+		if (status == PGRES_POLLING_FAILED || PQstatus(remote->conn) == CONNECTION_BAD)
+			return valid_text(pchomp(PQerrorMessage(remote->conn)));
+		if (left <= 0)
+			return psprintf("Host \"%s\" did not answer within %d seconds.", PQhost(remote->conn), timeout_s);
+
+		events = WaitLatchOrSocket(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH | wanted,
+								   PQsocket(remote->conn), left, PG_WAIT_EXTENSION);
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+		if (events & wanted)
+			status = PQconnectPoll(remote->conn);
+	}
+	PQsetnonblocking(remote->conn, 1);
+	return NULL;
+}
+
+static const char *
+cure_for(const NodeInfo *node)
+{
+	if (strcmp(node->name, LOCAL_NODE) == 0)
+		return "Give the calling role's password with tandem.alter_node('local', 'password=...'), and check pg_hba.conf.";
+	return "Check the node's host, database, user and password; tandem.alter_node() changes them.";
+}
+
+static void
+refuse_without_password(const NodeInfo *node, const char *detail)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_S_R_E_PROHIBITED_SQL_STATEMENT_ATTEMPTED),
+			 errmsg("a password is required to connect to node \"%s\"", node->name),
+			 errdetail_internal("%s", detail),
+			 errhint("%s", cure_for(node))));
+}
+
+static void
+pin_settings(Remote *remote)
+{
+	StringInfoData sql;
+	PGresult *result;
+
+	initStringInfo(&sql);
+	appendStringInfo(&sql, "SET statement_timeout = 0;%s"
+						   "SELECT pg_catalog.current_schemas(false), pg_catalog.pg_backend_pid();%s",
+					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "", pinned_settings);
+
+	/* With no encoding of our own, text still needs one to get between two nodes. */
+	if (GetDatabaseEncoding() == PG_SQL_ASCII)
+		appendStringInfoString(&sql, "SELECT set_config('client_encoding', 'UTF8', false)"
+									 " WHERE getdatabaseencoding() NOT IN ('SQL_ASCII', 'MULE_INTERNAL')");
+
+	remote_send(remote, sql.data);
+	do
+	{
+		result = remote_next_result(remote);
+		if (remote_failed(result))
+			remote_raise(remote, result);
+	} while (PQresultStatus(result) != PGRES_TUPLES_OK);
+	remote->default_schemas = remote_text(result, 0, 0);
+	remote->pid = remote_int(result, 0, 1);
+	(void) remote_finish(remote);
+}
+
+Remote *
+remote_connect(const NodeInfo *node)
+{
+	const char *password = option_value(node->options, "password");
+	int64 timeout = text_int(option_value(node->options, "connect_timeout"));
+	const char *failure;
+	Remote *remote;
+
+	/* Without one, libpq would look in the .pgpass of the server's account. */
+	if (node->password_required && (password == NULL || *password == '\0'))
+		refuse_without_password(node, "A role that is not a superuser must give the node a password.");
+
+	remote = start_connection(node);
+	failure = complete_connection(remote, timeout > 0 ? Min(timeout, SECS_PER_DAY) : DEFAULT_CONNECT_TIMEOUT_S);
+	if (failure != NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION),
+				 errmsg("could not connect to node \"%s\"", node->name),
+				 errdetail_internal("%s", failure),
+				 errhint("%s", cure_for(node))));
+	if (node->password_required && !PQconnectionUsedPassword(remote->conn))
+		refuse_without_password(node, "The node did not ask for one, and only a superuser may use a trusted connection.");
+
+	remote->version = PQserverVersion(remote->conn);
+	if (remote->version < 140000)
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("node \"%s\" runs PostgreSQL %d", node->name, remote->version / 10000),
+				 errhint("pg_tandem needs PostgreSQL 14 or later on every node.")));
+	pin_settings(remote);
+	return remote;
+}
+
+/* A connection whose commits are flushed, and that fires no ordinary trigger if it may. */
+Remote *
+remote_connect_writer(const NodeInfo *node)
+{
+	Remote *remote = remote_connect(node);
+	PGresult *result;
+
+	(void) remote_exec(remote, "SET check_function_bodies = off;"
+							   "SELECT set_config('synchronous_commit', 'local', false)"
+							   " WHERE current_setting('synchronous_commit') = 'off'");
+	result = remote_try(remote, "SET session_replication_role = replica");
+	if (remote_failed(result) && remote_sqlstate(result) != ERRCODE_INSUFFICIENT_PRIVILEGE)
+		remote_raise(remote, result);
+	remote->replica_role = !remote_failed(result);
+	return remote;
+}
+
+/* A second connection to the same node, with nothing pinned; NULL if there is none to be had. */
+Remote *
+remote_connect_probe(const Remote *watched)
+{
+	Remote *probe = start_connection(watched->node);
+
+	probe->is_probe = true;
+	if (complete_connection(probe, PROBE_CONNECT_TIMEOUT_S) != NULL ||
+		(watched->node->password_required && !PQconnectionUsedPassword(probe->conn)))
+		return NULL;
+	return probe;
+}
+
+/* Is an idle connection still there?  The second read finds the end after a last message. */
+bool
+remote_is_usable(Remote *remote)
+{
+	for (int reads = 0; reads < 2; reads++)
+		if (remote == NULL || remote->conn == NULL || !PQconsumeInput(remote->conn))
+			return false;
+	return PQstatus(remote->conn) == CONNECTION_OK;
+}

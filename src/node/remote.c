@@ -1,0 +1,323 @@
+/*-------------------------------------------------------------------------
+ * remote.c
+ *	  Run statements and COPY on a node without ever blocking an interrupt.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "storage/latch.h"
+#include "utils/timestamp.h"
+#include "utils/wait_event.h"
+
+#include "base/text.h"
+#include "node/blockers.h"
+#include "node/remote.h"
+
+#define MAX_PARAMS 16
+
+/* A wait that lasts is looked into, first soon and then ever more rarely. */
+#define FIRST_PROBE_MS 1500
+#define LONGEST_PROBE_MS 20000
+#define PROBE_ANSWER_MS 3000
+
+typedef struct Wait
+{
+	TimestampTz next_probe; /* zero until we really wait */
+	long interval;
+} Wait;
+
+/* Wait for the socket and read what arrived.  Returns false if the connection is lost. */
+static bool
+wait_for_socket(Remote *remote, Wait *wait, bool writing)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	int events;
+
+	if (PQsocket(remote->conn) < 0)
+		return false;
+	if (wait->next_probe == 0)
+	{
+		wait->interval = remote->is_probe ? PROBE_ANSWER_MS : FIRST_PROBE_MS;
+		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
+	}
+	else if (now >= wait->next_probe)
+	{
+		if (remote->is_probe)
+			return false;
+		wait->interval = blockers_look(remote) ? FIRST_PROBE_MS : Min(wait->interval * 2, LONGEST_PROBE_MS);
+		now = GetCurrentTimestamp();
+		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
+	}
+
+	events = WaitLatchOrSocket(MyLatch,
+							   WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH | WL_SOCKET_READABLE |
+								   (writing ? WL_SOCKET_WRITEABLE : 0),
+							   PQsocket(remote->conn),
+							   TimestampDifferenceMilliseconds(now, wait->next_probe), PG_WAIT_EXTENSION);
+	if (events & WL_LATCH_SET)
+		ResetLatch(MyLatch);
+	CHECK_FOR_INTERRUPTS();
+	return !(events & WL_SOCKET_READABLE) || PQconsumeInput(remote->conn);
+}
+
+static bool
+flush(Remote *remote)
+{
+	Wait wait = {0};
+	int status;
+
+	while ((status = PQflush(remote->conn)) == 1)
+		if (!wait_for_socket(remote, &wait, true))
+			return false;
+	return status == 0;
+}
+
+static void
+release_result(void *result)
+{
+	PQclear(result);
+}
+
+/* Hand a result to the current memory context. */
+static PGresult *
+adopt(PGresult *result)
+{
+	MemoryContextCallback *callback;
+
+	if (result == NULL)
+		return NULL;
+	callback = palloc(sizeof(MemoryContextCallback));
+	callback->func = release_result;
+	callback->arg = result;
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, callback);
+	return result;
+}
+
+/* The connection's own error, in the form of a result. */
+static PGresult *
+connection_failure(Remote *remote)
+{
+	return adopt(PQmakeEmptyPGresult(remote->conn, PGRES_FATAL_ERROR));
+}
+
+bool
+remote_failed(const PGresult *result)
+{
+	ExecStatusType status = PQresultStatus(result);
+
+	return status == PGRES_FATAL_ERROR || status == PGRES_BAD_RESPONSE;
+}
+
+int
+remote_sqlstate(const PGresult *result)
+{
+	const char *code = PQresultErrorField(result, PG_DIAG_SQLSTATE);
+
+	if (code == NULL || strlen(code) != 5)
+		return ERRCODE_CONNECTION_FAILURE;
+	return MAKE_SQLSTATE(code[0], code[1], code[2], code[3], code[4]);
+}
+
+/* Might the same work succeed if it is simply done again? */
+bool
+sqlstate_is_transient(int sqlstate)
+{
+	switch (sqlstate)
+	{
+		case ERRCODE_ADMIN_SHUTDOWN:
+		case ERRCODE_CRASH_SHUTDOWN:
+		case ERRCODE_CANNOT_CONNECT_NOW:
+		case ERRCODE_TOO_MANY_CONNECTIONS:
+		case ERRCODE_T_R_SERIALIZATION_FAILURE:
+		case ERRCODE_T_R_DEADLOCK_DETECTED:
+			return true;
+		case ERRCODE_PROTOCOL_VIOLATION: /* as bad binary COPY data is reported */
+			return false;
+		default:
+			return ERRCODE_TO_CATEGORY(sqlstate) == ERRCODE_CONNECTION_EXCEPTION;
+	}
+}
+
+/* Raise a node's error as ours, with its SQLSTATE, detail and hint. */
+void
+remote_raise(Remote *remote, const PGresult *result)
+{
+	char *message = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
+	char *detail = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_DETAIL));
+	char *hint = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_HINT));
+	char *context = valid_text(PQresultErrorField(result, PG_DIAG_CONTEXT));
+
+	if (message == NULL)
+	{
+		message = "connection lost";
+		detail = valid_text(pchomp(PQerrorMessage(remote->conn)));
+	}
+	ereport(ERROR,
+			(errcode(remote_sqlstate(result)),
+			 errmsg("node \"%s\": %s", remote->node->name, message),
+			 detail ? errdetail_internal("%s", detail) : 0,
+			 hint ? errhint("%s", hint) : 0,
+			 context ? errcontext("%s", context) : 0));
+	pg_unreachable();
+}
+
+/* The next result, or NULL after the last.  A lost connection gives a failed one. */
+PGresult *
+remote_next_result(Remote *remote)
+{
+	Wait wait = {0};
+
+	while (PQisBusy(remote->conn))
+		if (!wait_for_socket(remote, &wait, false))
+			return connection_failure(remote);
+	return adopt(PQgetResult(remote->conn));
+}
+
+/* The first failure, else the start of a COPY, else the last result. */
+PGresult *
+remote_try_finish(Remote *remote)
+{
+	PGresult *kept = NULL;
+	PGresult *result;
+
+	while ((result = remote_next_result(remote)) != NULL)
+	{
+		ExecStatusType status = PQresultStatus(result);
+
+		if (kept == NULL || !remote_failed(kept))
+			kept = result;
+		if (status == PGRES_COPY_IN || status == PGRES_COPY_OUT || status == PGRES_COPY_BOTH ||
+			(remote_failed(result) && PQresultErrorField(result, PG_DIAG_SQLSTATE) == NULL))
+			break;
+	}
+	return kept != NULL ? kept : connection_failure(remote);
+}
+
+PGresult *
+remote_finish(Remote *remote)
+{
+	PGresult *result = remote_try_finish(remote);
+
+	if (remote_failed(result))
+		remote_raise(remote, result);
+	return result;
+}
+
+void
+remote_send(Remote *remote, const char *sql)
+{
+	if (!PQsendQuery(remote->conn, sql) || !flush(remote))
+		remote_raise(remote, connection_failure(remote));
+}
+
+void
+remote_send_query(Remote *remote, const char *sql, int nparams, const char *const *params)
+{
+	if (!PQsendQueryParams(remote->conn, sql, nparams, NULL, params, NULL, NULL, 0) || !flush(remote))
+		remote_raise(remote, connection_failure(remote));
+}
+
+PGresult *
+remote_try(Remote *remote, const char *sql)
+{
+	if (!PQsendQuery(remote->conn, sql) || !flush(remote))
+		return connection_failure(remote);
+	return remote_try_finish(remote);
+}
+
+PGresult *
+remote_exec(Remote *remote, const char *sql)
+{
+	remote_send(remote, sql);
+	return remote_finish(remote);
+}
+
+PGresult *
+remote_query_array(Remote *remote, const char *sql, int nparams, const char *const *params)
+{
+	remote_send_query(remote, sql, nparams, params);
+	return remote_finish(remote);
+}
+
+PGresult *
+remote_query(Remote *remote, const char *sql, int nparams, ...)
+{
+	const char *params[MAX_PARAMS];
+	va_list args;
+
+	Assert(nparams <= MAX_PARAMS);
+	va_start(args, nparams);
+	for (int i = 0; i < nparams; i++)
+		params[i] = va_arg(args, const char *);
+	va_end(args);
+	return remote_query_array(remote, sql, nparams, params);
+}
+
+/* The length of the next row, which is for PQfreemem(); -1 after the last. */
+int
+remote_copy_read(Remote *remote, char **row)
+{
+	Wait wait = {0};
+	int length;
+
+	while ((length = PQgetCopyData(remote->conn, row, true)) == 0)
+	{
+		/* There is usually more in the socket, and then no need to wait. */
+		if (!PQconsumeInput(remote->conn))
+			break;
+		if ((length = PQgetCopyData(remote->conn, row, true)) != 0 || !wait_for_socket(remote, &wait, false))
+			break;
+	}
+	if (length == 0 || length < -1)
+		remote_raise(remote, connection_failure(remote));
+	return length;
+}
+
+/* Returns when the socket has taken all of it, so that libpq's buffer stays small. */
+void
+remote_copy_write(Remote *remote, const char *data, int length)
+{
+	CHECK_FOR_INTERRUPTS();
+	if (PQputCopyData(remote->conn, data, length) != 1 || !flush(remote))
+		remote_raise(remote, connection_failure(remote));
+}
+
+void
+remote_copy_end(Remote *remote)
+{
+	if (PQputCopyEnd(remote->conn, NULL) != 1 || !flush(remote))
+		remote_raise(remote, connection_failure(remote));
+}
+
+char *
+remote_text(const PGresult *result, int row, int column)
+{
+	return PQgetisnull(result, row, column) ? NULL : pstrdup(PQgetvalue(result, row, column));
+}
+
+int64
+remote_int(const PGresult *result, int row, int column)
+{
+	return text_int(PQgetvalue(result, row, column));
+}
+
+bool
+remote_bool(const PGresult *result, int row, int column)
+{
+	return *PQgetvalue(result, row, column) == 't';
+}
+
+void
+sleep_interruptibly(long milliseconds)
+{
+	TimestampTz end = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), milliseconds);
+	long left;
+
+	while ((left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), end)) > 0)
+	{
+		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, left, PG_WAIT_EXTENSION);
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+}
