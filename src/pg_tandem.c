@@ -8,6 +8,7 @@
 #include "fmgr.h"
 
 #include "base/settings.h"
+#include "job/job.h"
 
 PG_MODULE_MAGIC;
 
@@ -17,4 +18,5 @@ void
 _PG_init(void)
 {
 	settings_define();
+	node_register_user(job_using_node);
 }

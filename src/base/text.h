@@ -13,6 +13,7 @@ extern char *sql_name(const char *name);
 extern char *sql_qualified_name(const char *schema, const char *name);
 extern char *sql_literal(const char *value);
 
+#define bool_text(value) ((value) ? "true" : "false")
 extern char *int_text(int64 value);
 extern int64 text_int(const char *text);
 extern char *size_text(int64 bytes);

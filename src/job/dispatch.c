@@ -1,0 +1,190 @@
+/*-------------------------------------------------------------------------
+ * dispatch.c
+ *	  The coordinator's part in running tasks: start workers, and replace lost ones.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "job/queue.h"
+#include "node/blockers.h"
+
+#define SUPERVISE_INTERVAL_MS 500
+#define SOURCE_CHECK_INTERVAL_MS 2000
+
+/* Beyond this, workers are not replaced, and the coordinator does what they leave. */
+#define MAX_REPLACEMENTS 20
+
+typedef struct Crew
+{
+	Job *job;
+	Queue *queue;
+	int size;
+	BackgroundWorkerHandle **handles; /* by worker number - 1; NULL where there is none */
+	int replacements;
+} Crew;
+
+static bool
+launch_worker(Crew *crew, int number)
+{
+	MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(crew->handles));
+
+	crew->handles[number - 1] = process_launch("tandem_worker_main", "pg_tandem worker",
+											   psprintf("pg_tandem worker %d of job %s", number, crew->job->id_text),
+											   queue_segment(crew->queue), number);
+	MemoryContextSwitchTo(caller);
+	return crew->handles[number - 1] != NULL;
+}
+
+static void
+launch_crew(Crew *crew)
+{
+	int started = 0;
+
+	while (started < crew->size && launch_worker(crew, started + 1))
+		started++;
+	if (started == crew->size)
+		return;
+	job_say(crew->job, NOTICE,
+			started == 0 ? "no background worker slot is free, so the coordinator works alone"
+						 : psprintf("using %d of %d workers, as no more background worker slots are free",
+									started, crew->size),
+			"Raise max_worker_processes for more.");
+}
+
+static void
+stop_crew(int code, Datum arg)
+{
+	Crew *crew = (Crew *) DatumGetPointer(arg);
+
+	for (int i = 0; i < crew->size; i++)
+		if (crew->handles[i] != NULL)
+			TerminateBackgroundWorker(crew->handles[i]);
+	for (int i = 0; i < crew->size; i++)
+		if (crew->handles[i] != NULL)
+			process_await_stop(crew->handles[i]);
+}
+
+/* Deal with the workers that have ended, and return how many are at work. */
+static int
+tend_crew(Crew *crew)
+{
+	int alive = 0;
+
+	for (int number = 1; number <= crew->size; number++)
+	{
+		BackgroundWorkerHandle **handle = &crew->handles[number - 1];
+
+		if (*handle != NULL && process_has_stopped(*handle))
+		{
+			*handle = NULL;
+			queue_raise_failure(crew->queue);
+			queue_release_runs(crew->queue, number);
+
+			/* A worker ends by itself only when no run is free. */
+			if (queue_free_runs(crew->queue) > 0 && crew->replacements++ < MAX_REPLACEMENTS)
+			{
+				job_say(crew->job, NOTICE, psprintf("worker %d was lost, and its work is done again", number), NULL);
+				(void) launch_worker(crew, number);
+			}
+		}
+		alive += *handle != NULL;
+	}
+	return alive;
+}
+
+static void
+check_snapshot(Job *job)
+{
+	if (job->snapshot != NULL && !remote_is_usable(job->preflight->source))
+		ereport(ERROR,
+				(errcode(ERRCODE_CONNECTION_FAILURE),
+				 errmsg("lost the snapshot on node \"%s\"", job->source->name),
+				 errdetail("The connection that held it has ended.")));
+}
+
+/* DDL that waits for our locks makes the application queue behind it, so say who it is. */
+static void
+warn_of_victims(Job *job)
+{
+	char *victim = job->snapshot != NULL ? blockers_victims(job->preflight->source) : NULL;
+
+	if (victim != NULL)
+		job_say(job, WARNING, psprintf("the job holds up node \"%s\": %s", job->source->name, victim),
+				"Statements on that table queue behind it. Cancel that statement, or the job.");
+}
+
+static void
+show_phase(Job *job)
+{
+	(void) store_query("UPDATE tandem.job j SET phase = k.phase"
+					   " FROM (SELECT phase FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'running'"
+					   "  ORDER BY stage, step, work DESC LIMIT 1) k"
+					   " WHERE job_id = $1::bigint AND j.phase <> k.phase",
+					   1, job->id_text);
+}
+
+static void
+supervise(Crew *crew)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	MemoryContext scratch = AllocSetContextCreate(caller, "pg_tandem supervise", ALLOCSET_SMALL_SIZES);
+	TimestampTz checked_at = GetCurrentTimestamp();
+
+	MemoryContextSwitchTo(scratch);
+	for (;;)
+	{
+		check_snapshot(crew->job);
+		if (tend_crew(crew) == 0)
+			break;
+		if (TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), SOURCE_CHECK_INTERVAL_MS))
+		{
+			show_phase(crew->job);
+			warn_of_victims(crew->job);
+			checked_at = GetCurrentTimestamp();
+
+			/* That may have waited on the latch, and taken a worker's farewell. */
+			continue;
+		}
+		MemoryContextReset(scratch);
+		wait_for_latch(SUPERVISE_INTERVAL_MS);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+}
+
+/* Run the pending tasks up to a stage.  "alone" saves starting workers for serial work. */
+void
+job_run_tasks(Job *job, int last_stage, bool alone)
+{
+	MemoryContext caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem dispatch",
+																	   ALLOCSET_DEFAULT_SIZES));
+	Crew *crew = palloc0(sizeof(Crew));
+
+	crew->job = job;
+	crew->queue = queue_create(job, last_stage);
+	if (crew->queue != NULL)
+	{
+		crew->size = alone ? 0 : Min(text_int(option_value(job->options, "workers")), queue_free_runs(crew->queue));
+		crew->handles = palloc0(crew->size * sizeof(BackgroundWorkerHandle *));
+
+		PG_ENSURE_ERROR_CLEANUP(stop_crew, PointerGetDatum(crew));
+		{
+			launch_crew(crew);
+			supervise(crew);
+		}
+		PG_END_ENSURE_ERROR_CLEANUP(stop_crew, PointerGetDatum(crew));
+
+		worker_run(job, crew->queue, 0);
+		if (!queue_is_finished(crew->queue))
+			elog(ERROR, "tasks of job %s were left undone", job->id_text);
+		dsm_detach(queue_segment(crew->queue));
+	}
+	MemoryContextDelete(MemoryContextSwitchTo(caller));
+}

@@ -1,0 +1,138 @@
+/*-------------------------------------------------------------------------
+ * job.h
+ *	  Jobs: work that a coordinator and its workers do in the background.
+ *
+ * A call starts a coordinator, which records the job and calls its kind's run().
+ * That stores tasks and has them carried out by workers, which call run_task().
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_JOB_H
+#define TANDEM_JOB_H
+
+#include "datatype/timestamp.h"
+#include "fmgr.h"
+
+#include "node/preflight.h"
+
+typedef struct Job Job;
+
+/*
+ * A task may start when all tasks of earlier stages are done, and all tasks of
+ * its table and stage that have an earlier step.
+ */
+#define MAX_TASK_STEPS 4
+
+typedef struct Task
+{
+	int number; /* from 1, in the order of job_add_task() */
+	int stage;
+	int step;
+	bool chained; /* does it follow the task before it, on the same worker? */
+	const char *phase;
+	int bucket;			   /* of the plan, or 0 */
+	int table_no;		   /* from 1, or 0 for none */
+	const char *predicate; /* these three are the kind's to interpret */
+	const char *sql;
+	bool optional;
+	int64 work;			  /* its weight in the job's percentage */
+	int64 expected_bytes; /* "bytes" when it is about done */
+
+	/* While it runs. */
+	TablePair *pair;
+	int64 rows;
+	int64 bytes;
+	TimestampTz reported_at;
+} Task;
+
+/* Whoever carries out tasks: a worker process, or the coordinator as number 0. */
+typedef struct Worker
+{
+	Job *job;
+	int number;
+	MemoryContext connections;
+	Remote *source;
+	Remote *target;
+} Worker;
+
+typedef struct JobKind
+{
+	const char *name;
+	bool writes;			/* to the target */
+	bool tables_fail_alone; /* does the job go on when a task fails? */
+
+	/* Add the kind's findings; NULL if it is no purpose of tandem.preflight(). */
+	void (*preflight)(Preflight *preflight, List *options);
+	void (*run)(Job *job);
+	void (*run_task)(Worker *worker, Task *task);
+} JobKind;
+
+struct Job
+{
+	int64 id;
+	char *id_text;
+	const JobKind *kind;
+	NodeInfo *source;
+	NodeInfo *target;
+	List *options; /* DefElem; see option_value() */
+	char *token;
+	bool planned; /* were its tables and tasks stored, by an earlier run? */
+	char *phase;  /* the last that was recorded */
+	int ntasks;
+
+	/* What run() gives the workers. */
+	Preflight *preflight; /* the coordinator's only */
+	char *snapshot;		  /* NULL when there is none */
+	List *pairs;		  /* by table_no - 1; the coordinator's only */
+};
+
+/* What a job that loads tables does with those that already hold rows. */
+typedef enum IfExists
+{
+	IF_EXISTS_ERROR,
+	IF_EXISTS_TRUNCATE,
+	IF_EXISTS_APPEND
+} IfExists;
+
+/* record.c */
+extern const char *const if_exists_words[];
+
+extern void job_register_kind(const JobKind *kind);
+extern List *job_kinds(void);
+extern Job *job_load(int64 id);
+extern void job_add_table(Job *job, int table_no, const char *name, bool created);
+extern void job_add_task(Job *job, Task *task);
+extern void job_set_planned(Job *job);
+extern void job_set_phase(Job *job, const char *phase);
+extern void job_fail_table(Job *job, int table_no, const char *error);
+extern void job_say(Job *job, int level, const char *message, const char *hint);
+extern void job_say_warnings(Job *job, const Preflight *preflight);
+extern List *options_add(List *options, const char *name, const char *value);
+extern List *options_add_list(List *options, const char *name, List *strings);
+extern bool option_bool(List *options, const char *name);
+
+/* liveness.c */
+extern bool job_claim(int64 id);
+extern bool job_is_alive(int64 id);
+extern char *job_using_node(const char *node);
+
+/* coordinator.c */
+extern Preflight *job_preflight(Job *job);
+extern void job_under_way(void);
+extern Remote *job_target(Job *job);
+extern void job_release_snapshot(Job *job);
+
+/* dispatch.c */
+extern void job_run_tasks(Job *job, int last_stage, bool alone);
+
+/* worker.c */
+extern Remote *worker_source(Worker *worker);
+extern Remote *worker_target(Worker *worker);
+extern void task_report_progress(Worker *worker, Task *task);
+
+/* launch.c */
+extern int64 job_start(const char *kind, const char *source, const char *target, List *options, bool wait);
+
+/* control.c */
+extern char *arg_job(FunctionCallInfo fcinfo, int n);
+
+#endif /* TANDEM_JOB_H */

@@ -1,0 +1,163 @@
+
+CREATE TABLE tandem.job (
+	job_id bigserial PRIMARY KEY,
+	owner regrole NOT NULL,
+	kind text NOT NULL,
+	source text NOT NULL,
+	target text NOT NULL,
+	options jsonb NOT NULL,
+	-- names what the job keeps on the target, where other hosts' jobs may be too
+	token text NOT NULL DEFAULT replace(gen_random_uuid()::text, '-', ''),
+	-- stays "running" if the coordinator dies; tandem.job_state() tells
+	state text NOT NULL DEFAULT 'running' CHECK (state IN ('running', 'done', 'failed', 'cancelled')),
+	phase text,
+	planned boolean NOT NULL DEFAULT false,
+	pid integer,
+	started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+	finished_at timestamptz,
+	-- the time between runs, if it was resumed
+	paused interval NOT NULL DEFAULT '0',
+	error text,
+	error_code text,
+	error_detail text,
+	error_hint text,
+	-- the processes of this server that the job was last seen waiting for
+	blocker_pids integer[],
+	blocked_at timestamptz
+);
+COMMENT ON TABLE tandem.job IS 'internal: see the view jobs';
+
+CREATE TABLE tandem.job_table (
+	job_id bigint REFERENCES tandem.job ON DELETE CASCADE,
+	table_no integer,
+	table_name text NOT NULL,
+	created boolean NOT NULL DEFAULT false,
+	missing bigint,
+	extra bigint,
+	changed bigint,
+	unsettled bigint,
+	error text,
+	PRIMARY KEY (job_id, table_no)
+);
+COMMENT ON TABLE tandem.job_table IS 'internal: see the view job_tables';
+
+-- The columns up to "expected_bytes" are those of struct Task.
+CREATE TABLE tandem.job_task (
+	job_id bigint REFERENCES tandem.job ON DELETE CASCADE,
+	task_no integer,
+	stage integer NOT NULL,
+	step integer NOT NULL,
+	chained boolean NOT NULL,
+	phase text NOT NULL,
+	bucket integer,
+	table_no integer,
+	predicate text,
+	sql text,
+	optional boolean NOT NULL,
+	work bigint NOT NULL,
+	expected_bytes bigint NOT NULL,
+	state text NOT NULL DEFAULT 'pending' CHECK (state IN ('pending', 'running', 'done', 'failed')),
+	worker integer,
+	rows bigint NOT NULL DEFAULT 0,
+	bytes bigint NOT NULL DEFAULT 0,
+	started_at timestamptz,
+	finished_at timestamptz,
+	PRIMARY KEY (job_id, task_no)
+);
+COMMENT ON TABLE tandem.job_task IS 'internal: see the view job_tasks';
+
+CREATE TABLE tandem.job_message (
+	job_id bigint REFERENCES tandem.job ON DELETE CASCADE,
+	message_no bigserial,
+	level text NOT NULL CHECK (level IN ('notice', 'warning')),
+	message text NOT NULL,
+	hint text,
+	happened_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+	PRIMARY KEY (job_id, message_no)
+);
+COMMENT ON TABLE tandem.job_message IS 'internal: see the view job_messages';
+
+SELECT pg_extension_config_dump(name, '')
+FROM unnest('{tandem.job, tandem.job_job_id_seq, tandem.job_table, tandem.job_task,
+			  tandem.job_message, tandem.job_message_message_no_seq}'::regclass[]) name;
+
+CREATE FUNCTION tandem.job_state(job_id bigint, recorded text) RETURNS text
+AS 'MODULE_PATHNAME', 'tandem_job_state' LANGUAGE C STRICT;
+COMMENT ON FUNCTION tandem.job_state IS 'internal: the recorded state, or "interrupted" if the job''s processes died';
+
+-- A job's "elapsed" is the time that it ran; that of an interrupted one ends with its last task.
+CREATE VIEW tandem.jobs WITH (security_barrier) AS
+SELECT j.job_id, j.kind, j.source, j.target, s.state, j.phase,
+	CASE WHEN s.state = 'done' THEN 100.0 ELSE least(round(100 * t.share, 1), 99.9) END AS percent,
+	t.rows, t.bytes,
+	(t.bytes / nullif(extract(epoch FROM e.elapsed), 0))::bigint AS bytes_per_second,
+	CASE WHEN s.state = 'running' AND t.share > 0.001
+		THEN make_interval(secs => ceil(extract(epoch FROM e.elapsed) * (1 - t.share) / t.share)) END AS eta,
+	j.started_at, j.finished_at, j.error, e.elapsed
+FROM tandem.job j,
+	LATERAL (SELECT tandem.job_state(j.job_id, j.state) AS state) s,
+	LATERAL (SELECT coalesce(sum(k.rows), 0)::bigint AS rows, coalesce(sum(k.bytes), 0)::bigint AS bytes,
+			max(greatest(k.started_at, k.finished_at)) AS last_sign,
+			coalesce(sum(k.work * CASE k.state WHEN 'pending' THEN 0
+				WHEN 'running' THEN least(k.bytes::numeric / greatest(k.expected_bytes, 1), 0.95) ELSE 1 END)
+				/ nullif(sum(k.work), 0), 0) AS share
+		FROM tandem.job_task k WHERE k.job_id = j.job_id) t,
+	LATERAL (SELECT greatest(CASE s.state WHEN 'running' THEN clock_timestamp()
+			ELSE coalesce(j.finished_at, t.last_sign) END - j.started_at - j.paused, '0') AS elapsed) e
+WHERE pg_has_role(j.owner, 'USAGE');
+COMMENT ON VIEW tandem.jobs IS 'the jobs of the current role, with their progress';
+
+CREATE VIEW tandem.job_tables WITH (security_barrier) AS
+SELECT t.job_id, t.table_name,
+	CASE WHEN t.error IS NOT NULL THEN 'failed'
+		WHEN coalesce(k.done, j.state = 'done') THEN 'done'
+		WHEN k.elapsed IS NULL THEN 'pending'
+		ELSE replace(tandem.job_state(j.job_id, j.state), 'failed', 'cancelled') END AS state,
+	coalesce(k.rows, 0) AS rows, coalesce(k.bytes, 0) AS bytes, k.elapsed,
+	t.missing, t.extra, t.changed, t.error, t.unsettled
+FROM tandem.job j JOIN tandem.job_table t USING (job_id)
+	LEFT JOIN (SELECT job_id, table_no, bool_and(state = 'done') AS done,
+			sum(rows)::bigint AS rows, sum(bytes)::bigint AS bytes,
+			max(coalesce(finished_at, started_at)) - min(started_at) AS elapsed
+		FROM tandem.job_task GROUP BY job_id, table_no) k USING (job_id, table_no)
+WHERE pg_has_role(j.owner, 'USAGE');
+COMMENT ON VIEW tandem.job_tables IS 'what each job did with each of its tables';
+
+CREATE VIEW tandem.job_tasks WITH (security_barrier) AS
+SELECT k.job_id, k.worker, k.phase, k.bucket, t.table_name, k.predicate,
+	CASE k.state WHEN 'running' THEN tandem.job_state(j.job_id, j.state) ELSE k.state END AS state,
+	k.rows, k.bytes, k.started_at, k.finished_at
+FROM tandem.job j JOIN tandem.job_task k USING (job_id) LEFT JOIN tandem.job_table t USING (job_id, table_no)
+WHERE pg_has_role(j.owner, 'USAGE');
+COMMENT ON VIEW tandem.job_tasks IS 'the units of work of each job; worker 0 is the coordinator';
+
+CREATE VIEW tandem.job_messages WITH (security_barrier) AS
+SELECT m.job_id, m.level, m.message, m.hint, m.happened_at
+FROM tandem.job j JOIN tandem.job_message m USING (job_id)
+WHERE pg_has_role(j.owner, 'USAGE');
+COMMENT ON VIEW tandem.job_messages IS 'what each job left out, waited for or had to repeat';
+
+GRANT SELECT ON tandem.jobs, tandem.job_tables, tandem.job_tasks, tandem.job_messages TO PUBLIC;
+
+CREATE FUNCTION tandem.preflight(
+	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,
+	purpose text DEFAULT 'copy', if_exists text DEFAULT 'error', owners boolean DEFAULT true)
+RETURNS TABLE (level text, object text, problem text, hint text)
+AS 'MODULE_PATHNAME', 'tandem_preflight' LANGUAGE C;
+COMMENT ON FUNCTION tandem.preflight IS 'lists what would stop a job or surprise its user; writes nothing';
+
+CREATE FUNCTION tandem.wait(job_id bigint, timeout interval DEFAULT NULL) RETURNS SETOF tandem.jobs
+AS 'MODULE_PATHNAME', 'tandem_wait' LANGUAGE C ROWS 1;
+COMMENT ON FUNCTION tandem.wait IS 'waits for a job to end, or for the timeout';
+
+CREATE FUNCTION tandem.cancel(job_id bigint) RETURNS SETOF tandem.jobs
+AS 'MODULE_PATHNAME', 'tandem_cancel' LANGUAGE C ROWS 1;
+COMMENT ON FUNCTION tandem.cancel IS 'stops a running job, which can then be resumed';
+
+CREATE FUNCTION tandem.resume(job_id bigint, wait boolean DEFAULT true) RETURNS SETOF tandem.jobs
+AS 'MODULE_PATHNAME', 'tandem_resume' LANGUAGE C ROWS 1;
+COMMENT ON FUNCTION tandem.resume IS 'goes on with a failed, cancelled or interrupted job';
+
+CREATE FUNCTION tandem.purge(older_than interval DEFAULT '30 days') RETURNS bigint
+AS 'MODULE_PATHNAME', 'tandem_purge' LANGUAGE C;
+COMMENT ON FUNCTION tandem.purge IS 'forgets old jobs, and returns how many';

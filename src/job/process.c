@@ -1,0 +1,172 @@
+/*-------------------------------------------------------------------------
+ * process.c
+ *	  What coordinators and workers have in common as background processes.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "storage/latch.h"
+#include "storage/lwlock.h"
+#include "storage/condition_variable.h"
+#include "utils/memutils.h"
+#include "utils/wait_event.h"
+
+#include "base/compat.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "job/internal.h"
+#include "node/blockers.h"
+
+#define STOP_TIMEOUT_MS 3000
+
+static Job *served_job = NULL;
+
+/* Returns NULL if the server has no slot free. */
+BackgroundWorkerHandle *
+process_launch(const char *function, const char *type, const char *name, dsm_segment *segment, int number)
+{
+	BackgroundWorker process = {
+		.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_BACKEND_DATABASE_CONNECTION,
+		.bgw_start_time = BgWorkerStart_RecoveryFinished,
+		.bgw_restart_time = BGW_NEVER_RESTART,
+		.bgw_library_name = "pg_tandem",
+		.bgw_main_arg = UInt32GetDatum(dsm_segment_handle(segment)),
+		.bgw_notify_pid = MyProcPid};
+	BackgroundWorkerHandle *handle;
+
+	strlcpy(process.bgw_function_name, function, BGW_MAXLEN);
+	strlcpy(process.bgw_type, type, BGW_MAXLEN);
+	strlcpy(process.bgw_name, name, BGW_MAXLEN);
+	memcpy(process.bgw_extra, &number, sizeof(number));
+	return RegisterDynamicBackgroundWorker(&process, &handle) ? handle : NULL;
+}
+
+bool
+process_has_stopped(BackgroundWorkerHandle *handle)
+{
+	pid_t pid;
+
+	return GetBackgroundWorkerPid(handle, &pid) == BGWH_STOPPED;
+}
+
+/* For cleanup paths: it neither raises an error nor waits for ever. */
+void
+process_await_stop(BackgroundWorkerHandle *handle)
+{
+	for (int waited = 0; waited < STOP_TIMEOUT_MS && !process_has_stopped(handle); waited += 2)
+		pg_usleep(2000);
+}
+
+/* Returns NULL if whoever started this process has gone away since. */
+dsm_segment *
+process_attach(Datum handle)
+{
+	BackgroundWorkerUnblockSignals();
+	return dsm_attach(DatumGetUInt32(handle));
+}
+
+void
+process_connect(Oid database, Oid role)
+{
+	/* The role's and the database's defaults are meant for sessions, not for us. */
+	static const char *const settings[][2] = {
+		{"search_path", "pg_catalog, pg_temp"},
+		{"default_transaction_isolation", "read committed"},
+		{"default_transaction_read_only", "off"},
+		{"lock_timeout", "0"},
+		{"transaction_timeout", "0"},
+		{"synchronous_commit", "local"},
+		{"quote_all_identifiers", "off"}};
+
+	BackgroundWorkerInitializeConnectionByOid(database, role, 0);
+	for (int i = 0; i < (int) lengthof(settings); i++)
+		if (GetConfigOption(settings[i][0], true, false) != NULL)
+			SetConfigOption(settings[i][0], settings[i][1], PGC_SUSET, PGC_S_OVERRIDE);
+	MemoryContextSwitchTo(AllocSetContextCreate(TopMemoryContext, "pg_tandem job", ALLOCSET_DEFAULT_SIZES));
+}
+
+/* Whoever waits for the job reads this, and knows whether the blocker is itself. */
+static void
+record_blockers(const Remote *remote, const char *who, List *local_pids)
+{
+	StringInfoData pids;
+	ListCell *cell;
+
+	initStringInfo(&pids);
+	foreach(cell, local_pids)
+		array_append_text(&pids, int_text(lfirst_int(cell)));
+	if (local_pids != NIL)
+		(void) store_query("UPDATE tandem.job SET blocker_pids = $2::int[], blocked_at = clock_timestamp()"
+						   " WHERE job_id = $1::bigint",
+						   2, served_job->id_text, array_finish(&pids));
+	job_say(served_job, NOTICE, psprintf("waiting on node \"%s\" for %s", remote->node->name, who), NULL);
+}
+
+/* From now on this process works for a job, here and on the nodes. */
+void
+process_serve(Job *job)
+{
+	served_job = job;
+	blockers_hook = record_blockers;
+	remote_application_name = psprintf("pg_tandem job %s (%.8s)", job->id_text, job->token);
+	SetConfigOption("application_name", remote_application_name, PGC_USERSET, PGC_S_OVERRIDE);
+}
+
+/* In PG_CATCH: take the error, and clean up so that the process can go on. */
+ErrorData *
+process_catch(MemoryContext context)
+{
+	ErrorData *error;
+
+	MemoryContextSwitchTo(context);
+	error = CopyErrorData();
+	FlushErrorState();
+	LWLockReleaseAll();
+	ConditionVariableCancelSleep();
+	store_abort();
+
+	/* The context says where on the node it happened, as "COPY t, line 7". */
+	if (error->context != NULL && error->detail == NULL)
+		error->detail = error->context;
+	return error;
+}
+
+static void
+copy_clipped(char *to, int size, const char *from)
+{
+	if (from == NULL)
+		from = "";
+	strlcpy(to, from, pg_mbcliplen(from, strlen(from), size - 1) + 1);
+}
+
+void
+shared_error_set(SharedError *shared, const ErrorData *error)
+{
+	copy_clipped(shared->message, sizeof(shared->message), error->message);
+	copy_clipped(shared->detail, sizeof(shared->detail), error->detail);
+	copy_clipped(shared->hint, sizeof(shared->hint), error->hint);
+	pg_write_barrier();
+	shared->sqlstate = error->sqlerrcode;
+}
+
+void
+shared_error_raise(const SharedError *shared)
+{
+	pg_read_barrier();
+	ereport(ERROR,
+			(errcode(shared->sqlstate),
+			 errmsg_internal("%s", shared->message),
+			 *shared->detail ? errdetail_internal("%s", shared->detail) : 0,
+			 *shared->hint ? errhint("%s", shared->hint) : 0));
+	pg_unreachable();
+}
+
+void
+wait_for_latch(long milliseconds)
+{
+	(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, milliseconds, PG_WAIT_EXTENSION);
+	ResetLatch(MyLatch);
+	CHECK_FOR_INTERRUPTS();
+}

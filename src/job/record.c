@@ -1,0 +1,167 @@
+/*-------------------------------------------------------------------------
+ * record.c
+ *	  A job's rows in the extension's tables.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "commands/defrem.h"
+#include "nodes/makefuncs.h"
+#include "utils/memutils.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "job/job.h"
+#include "node/node.h"
+
+const char *const if_exists_words[] = {"error", "truncate", "append", NULL};
+
+static List *kinds = NIL;
+
+void
+job_register_kind(const JobKind *kind)
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+	kinds = lappend(kinds, unconstify(JobKind *, kind));
+	MemoryContextSwitchTo(caller);
+}
+
+List *
+job_kinds(void)
+{
+	return kinds;
+}
+
+static const JobKind *
+find_kind(const char *name)
+{
+	ListCell *cell;
+
+	foreach(cell, kinds)
+		if (strcmp(((JobKind *) lfirst(cell))->name, name) == 0)
+			return lfirst(cell);
+	elog(ERROR, "unknown kind of job \"%s\"", name);
+}
+
+List *
+options_add(List *options, const char *name, const char *value)
+{
+	return lappend(options, makeDefElem(pstrdup(name), (Node *) makeString(pstrdup(value)), -1));
+}
+
+/* Read it back with array_parse(). */
+List *
+options_add_list(List *options, const char *name, List *strings)
+{
+	return strings == NIL ? options : options_add(options, name, array_text(strings));
+}
+
+bool
+option_bool(List *options, const char *name)
+{
+	const char *value = option_value(options, name);
+
+	return value != NULL && strcmp(value, "true") == 0;
+}
+
+Job *
+job_load(int64 id)
+{
+	Job *job = palloc0(sizeof(Job));
+	StoreRows *rows;
+	StoreRows *options;
+
+	job->id = id;
+	job->id_text = int_text(id);
+	store_begin();
+	rows = store_query("SELECT kind, source, target, token, planned, phase,"
+					   "  (SELECT max(task_no) FROM tandem.job_task k WHERE k.job_id = j.job_id)"
+					   " FROM tandem.job j WHERE job_id = $1::bigint",
+					   1, job->id_text);
+	if (rows->count == 0)
+		elog(ERROR, "job %s has vanished", job->id_text);
+	job->kind = find_kind(rows->values[0][0]);
+	job->source = node_lookup(rows->values[0][1]);
+	job->target = node_lookup(rows->values[0][2]);
+	job->token = rows->values[0][3];
+	job->planned = *rows->values[0][4] == 't';
+	job->phase = rows->values[0][5];
+	job->ntasks = text_int(rows->values[0][6]);
+
+	options = store_query("SELECT key, value FROM tandem.job, jsonb_each_text(options) WHERE job_id = $1::bigint",
+						  1, job->id_text);
+	for (int row = 0; row < options->count; row++)
+		job->options = options_add(job->options, options->values[row][0], options->values[row][1]);
+	store_commit();
+	return job;
+}
+
+/* A plan is stored in one store_begin() block that ends with job_set_planned(). */
+void
+job_add_table(Job *job, int table_no, const char *name, bool created)
+{
+	(void) store_query("INSERT INTO tandem.job_table (job_id, table_no, table_name, created)"
+					   " VALUES ($1::bigint, $2::int, $3, $4::bool)",
+					   4, job->id_text, int_text(table_no), name, bool_text(created));
+}
+
+void
+job_add_task(Job *job, Task *task)
+{
+	Assert(task->step < MAX_TASK_STEPS && (task->step == 0 || task->table_no > 0));
+	task->number = ++job->ntasks;
+	(void) store_query("INSERT INTO tandem.job_task VALUES ($1::bigint, $2::int, $3::int, $4::int, $5::bool, $6,"
+					   " nullif($7::int, 0), nullif($8::int, 0), $9, $10, $11::bool, $12::bigint, $13::bigint)",
+					   13, job->id_text, int_text(task->number), int_text(task->stage), int_text(task->step),
+					   bool_text(task->chained), task->phase, int_text(task->bucket), int_text(task->table_no),
+					   task->predicate, task->sql, bool_text(task->optional), int_text(task->work),
+					   int_text(task->expected_bytes));
+}
+
+void
+job_set_planned(Job *job)
+{
+	(void) store_query("UPDATE tandem.job SET planned = true WHERE job_id = $1::bigint", 1, job->id_text);
+}
+
+void
+job_set_phase(Job *job, const char *phase)
+{
+	(void) store_query("UPDATE tandem.job SET phase = $2 WHERE job_id = $1::bigint", 2, job->id_text, phase);
+}
+
+/* A table keeps its first error. */
+void
+job_fail_table(Job *job, int table_no, const char *error)
+{
+	(void) store_query("UPDATE tandem.job_table SET error = $3"
+					   " WHERE job_id = $1::bigint AND table_no = $2::int AND error IS NULL",
+					   3, job->id_text, int_text(table_no), error);
+}
+
+/* Record a NOTICE or a WARNING, once, and have a waiting caller print it. */
+void
+job_say(Job *job, int level, const char *message, const char *hint)
+{
+	(void) store_query("INSERT INTO tandem.job_message (job_id, level, message, hint) SELECT $1::bigint, $2, $3, $4"
+					   " WHERE $3 NOT IN (SELECT message FROM tandem.job_message WHERE job_id = $1::bigint"
+					   "  ORDER BY message_no DESC LIMIT 20)",
+					   4, job->id_text, level == WARNING ? "warning" : "notice", message, hint);
+}
+
+void
+job_say_warnings(Job *job, const Preflight *preflight)
+{
+	ListCell *cell;
+
+	store_begin();
+	foreach(cell, preflight->findings)
+	{
+		const Finding *finding = lfirst(cell);
+
+		if (!finding->is_error)
+			job_say(job, WARNING, finding->problem, finding->hint);
+	}
+	store_commit();
+}

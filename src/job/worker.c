@@ -1,0 +1,225 @@
+/*-------------------------------------------------------------------------
+ * worker.c
+ *	  Carry out a job's tasks, and repeat those that lose their connection.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include <signal.h>
+
+#include "miscadmin.h"
+#include "pgstat.h"
+#include "tcop/tcopprot.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/compat.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "job/queue.h"
+
+PGDLLEXPORT void tandem_worker_main(Datum segment_handle);
+
+/* With the delay doubling up to its limit, a node may be away for about a minute. */
+#define MAX_ATTEMPTS 18
+#define FIRST_DELAY_MS 100
+#define LONGEST_DELAY_MS 5000
+
+#define PROGRESS_INTERVAL_MS 500
+
+Remote *
+worker_source(Worker *worker)
+{
+	if (worker->source == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(worker->connections);
+
+		worker->source = remote_connect(worker->job->source);
+		MemoryContextSwitchTo(caller);
+	}
+	return worker->source;
+}
+
+Remote *
+worker_target(Worker *worker)
+{
+	if (worker->target == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(worker->connections);
+		Job *job = worker->job;
+
+		worker->target = job->kind->writes ? remote_connect_writer(job->target) : remote_connect(job->target);
+		MemoryContextSwitchTo(caller);
+	}
+	return worker->target;
+}
+
+static void
+record_task(Worker *worker, Task *task, const char *state)
+{
+	(void) store_query("UPDATE tandem.job_task SET state = $3, rows = $4::bigint, bytes = $5::bigint,"
+					   "  finished_at = CASE WHEN $3 <> 'running' THEN clock_timestamp() END"
+					   " WHERE job_id = $1::bigint AND task_no = $2::int",
+					   5, worker->job->id_text, int_text(task->number), state, int_text(task->rows),
+					   int_text(task->bytes));
+	task->reported_at = GetCurrentTimestamp();
+}
+
+/* Cheap enough to call for every buffer. */
+void
+task_report_progress(Worker *worker, Task *task)
+{
+	MemoryContext caller;
+
+	if (!TimestampDifferenceExceeds(task->reported_at, GetCurrentTimestamp(), PROGRESS_INTERVAL_MS))
+		return;
+	caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem progress", ALLOCSET_SMALL_SIZES));
+	record_task(worker, task, "running");
+	MemoryContextDelete(MemoryContextSwitchTo(caller));
+}
+
+static Task *
+begin_task(Worker *worker, const Queue *queue, int number)
+{
+	Task *task = palloc0(sizeof(Task));
+	char **row = store_query("UPDATE tandem.job_task SET state = 'running', worker = $3::int,"
+							 "  started_at = clock_timestamp(), finished_at = NULL, rows = 0, bytes = 0"
+							 " WHERE job_id = $1::bigint AND task_no = $2::int"
+							 " RETURNING stage, step, phase, table_no, predicate, sql, optional, expected_bytes",
+							 3, worker->job->id_text, int_text(number), int_text(worker->number))
+					 ->values[0];
+
+	task->number = number;
+	task->stage = text_int(row[0]);
+	task->step = text_int(row[1]);
+	task->phase = row[2];
+	task->table_no = text_int(row[3]);
+	task->predicate = row[4];
+	task->sql = row[5];
+	task->optional = *row[6] == 't';
+	task->expected_bytes = text_int(row[7]);
+	task->pair = queue_pair(queue, task->table_no);
+	task->reported_at = GetCurrentTimestamp();
+	pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", task->phase, task->pair ? task->pair->source->name : ""));
+	return task;
+}
+
+/* Returns the error, or NULL.  After one the nodes are left, which rolls back the task. */
+static ErrorData *
+attempt_task(Worker *worker, Task *task)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	MemoryContext attempt = AllocSetContextCreate(caller, "pg_tandem attempt", ALLOCSET_DEFAULT_SIZES);
+	ErrorData *volatile error = NULL;
+
+	task->rows = task->bytes = 0;
+	PG_TRY();
+	{
+		MemoryContextSwitchTo(attempt);
+		worker->job->kind->run_task(worker, task);
+	}
+	PG_CATCH();
+	{
+		error = process_catch(caller);
+		MemoryContextReset(worker->connections);
+		worker->source = worker->target = NULL;
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(attempt);
+
+	if (error != NULL && job_was_cancelled())
+		ReThrowError(error);
+	return error;
+}
+
+static void
+run_task(Worker *worker, Task *task)
+{
+	Job *job = worker->job;
+	long delay = FIRST_DELAY_MS;
+	ErrorData *error;
+
+	for (int attempt = 1; (error = attempt_task(worker, task)) != NULL; attempt++)
+	{
+		if (!sqlstate_is_transient(error->sqlerrcode) || attempt == MAX_ATTEMPTS)
+			break;
+		job_say(job, NOTICE, psprintf("trying again after an error: %s", error->message), NULL);
+		sleep_interruptibly(delay);
+		delay = Min(delay * 2, LONGEST_DELAY_MS);
+	}
+	if (error == NULL)
+	{
+		record_task(worker, task, "done");
+		return;
+	}
+
+	task->rows = task->bytes = 0;
+	store_begin();
+	record_task(worker, task, "failed");
+	job_fail_table(job, task->table_no, error->message);
+	store_commit();
+	if (job->kind->tables_fail_alone && task->pair != NULL)
+		return;
+
+	error->message = task->pair ? psprintf("table %s: %s", task->pair->source->name, error->message)
+								: psprintf("%s: %s", task->phase, error->message);
+	ReThrowError(error);
+}
+
+/* Work until the queue has nothing left for us.  A task that fails for good raises its error. */
+void
+worker_run(Job *job, Queue *queue, int number)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	MemoryContext per_task = AllocSetContextCreate(caller, "pg_tandem task", ALLOCSET_DEFAULT_SIZES);
+	Worker worker = {job, number, AllocSetContextCreate(caller, "pg_tandem connections", ALLOCSET_SMALL_SIZES)};
+	int task_number;
+
+	while ((task_number = queue_next_task(queue, number)) != 0)
+	{
+		MemoryContextSwitchTo(per_task);
+		run_task(&worker, begin_task(&worker, queue, task_number));
+		queue_finish_task(queue);
+		pgstat_report_activity(STATE_IDLE, NULL);
+		MemoryContextSwitchTo(caller);
+		MemoryContextReset(per_task);
+	}
+	MemoryContextDelete(per_task);
+	MemoryContextDelete(worker.connections);
+}
+
+void
+tandem_worker_main(Datum segment_handle)
+{
+	dsm_segment *segment;
+	MemoryContext context;
+	Queue *queue;
+	Job *job;
+	int number;
+
+	/* A worker that is told to stop just goes; the coordinator gives its work to another. */
+	pqsignal(SIGINT, die);
+	pqsignal(SIGTERM, die);
+	segment = process_attach(segment_handle);
+	if (segment == NULL)
+		return;
+	memcpy(&number, MyBgworkerEntry->bgw_extra, sizeof(number));
+	queue = queue_attach(segment);
+	job = queue_join(queue);
+	process_serve(job);
+
+	/* A task's row only shows progress.  The coordinator's next commit flushes it. */
+	SetConfigOption("synchronous_commit", "off", PGC_SUSET, PGC_S_OVERRIDE);
+
+	context = CurrentMemoryContext;
+	PG_TRY();
+	{
+		worker_run(job, queue, number);
+	}
+	PG_CATCH();
+	{
+		queue_fail(queue, process_catch(context));
+	}
+	PG_END_TRY();
+}

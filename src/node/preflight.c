@@ -1,0 +1,278 @@
+/*-------------------------------------------------------------------------
+ * preflight.c
+ *	  The checks that every kind of job makes before it writes anything.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/pg_class.h"
+#include "utils/builtins.h"
+
+#include "base/text.h"
+#include "node/preflight.h"
+#include "node/snapshot.h"
+
+/* An error lists this many of the other problems; tandem.preflight() has them all. */
+#define LISTED_PROBLEMS 8
+
+Finding *
+finding_make(int sqlstate, const char *object, const char *problem, const char *hint)
+{
+	Finding *finding = palloc(sizeof(Finding));
+
+	*finding = (Finding){true, sqlstate, object, problem, hint};
+	return finding;
+}
+
+void
+preflight_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint)
+{
+	preflight->findings = lappend(preflight->findings, finding_make(sqlstate, object, problem, hint));
+}
+
+void
+preflight_warning(Preflight *preflight, const char *object, const char *problem, const char *hint)
+{
+	preflight_error(preflight, ERRCODE_WARNING, object, problem, hint);
+	((Finding *) llast(preflight->findings))->is_error = false;
+}
+
+/* Raise the first error, if there is one. */
+void
+preflight_raise(const Preflight *preflight)
+{
+	const Finding *first = NULL;
+	StringInfoData others;
+	int count = 0;
+	ListCell *cell;
+
+	initStringInfo(&others);
+	foreach(cell, preflight->findings)
+	{
+		const Finding *finding = lfirst(cell);
+
+		if (!finding->is_error)
+			continue;
+		if (first == NULL)
+			first = finding;
+		else if (++count <= LISTED_PROBLEMS)
+			appendStringInfo(&others, "%s%s", count > 1 ? "; " : "", finding->problem);
+	}
+	if (count > LISTED_PROBLEMS)
+		appendStringInfo(&others, "; and %d more, which tandem.preflight() lists", count - LISTED_PROBLEMS);
+	if (first != NULL)
+		ereport(ERROR,
+				(errcode(first->sqlstate),
+				 errmsg_internal("%s", first->problem),
+				 count > 0 ? errdetail("Preflight also found that %s.", others.data) : 0,
+				 first->hint ? errhint("%s", first->hint) : 0));
+}
+
+/*
+ * Names and addresses prove nothing, and a physical clone shares the system
+ * identifier.  But an advisory lock is seen in exactly one live database.
+ *
+ * A standby of the target is as bad: emptying the target would empty it too.
+ */
+static void
+refuse_same_database(Preflight *preflight)
+{
+	static const char lineage_sql[] =
+		"SELECT pg_is_in_recovery(), concat_ws('/', system_identifier, timeline_id, d.oid)"
+		" FROM pg_control_system(), pg_control_checkpoint(), pg_database d WHERE datname = current_database()";
+	const char *source = preflight->source->node->name;
+	const char *target = preflight->target->node->name;
+	const char *relation = NULL;
+	int64 key;
+
+	if (!pg_strong_random(&key, sizeof(key)))
+		elog(ERROR, "could not generate a random number");
+	(void) remote_query(preflight->source, "SELECT pg_advisory_xact_lock($1::bigint)", 1, int_text(key));
+	if (!remote_bool(remote_query(preflight->target, "SELECT pg_try_advisory_xact_lock($1::bigint)", 1, int_text(key)), 0, 0))
+		relation = "the same database as";
+	else if (preflight->writes && remote_bool(remote_exec(preflight->source, "SELECT pg_is_in_recovery()"), 0, 0))
+	{
+		PGresult *ours = remote_exec(preflight->source, lineage_sql);
+		PGresult *theirs = remote_exec(preflight->target, lineage_sql);
+
+		if (!remote_bool(theirs, 0, 0) && strcmp(PQgetvalue(ours, 0, 1), PQgetvalue(theirs, 0, 1)) == 0)
+			relation = "the primary of";
+	}
+	if (relation != NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("target \"%s\" is %s source \"%s\"", target, relation, source),
+				 errhint("Check the host, port and dbname of both in the view tandem.nodes.")));
+}
+
+static void
+refuse_read_only_target(Preflight *preflight)
+{
+	if (remote_bool(remote_exec(preflight->target, "SELECT current_setting('transaction_read_only')::bool"), 0, 0))
+		ereport(ERROR,
+				(errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
+				 errmsg("target \"%s\" is read-only", preflight->target->node->name),
+				 errhint("It is a standby, or has default_transaction_read_only on.")));
+}
+
+/* Give a fault to each pair whose table on one node the role may not use in full. */
+static void
+check_access(Preflight *preflight, bool on_target, const char *privilege)
+{
+	Remote *remote = on_target ? preflight->target : preflight->source;
+	PGresult *result = remote_query(
+		remote,
+		"SELECT position, permitted, current_user FROM ("
+		"  SELECT w.position, row_security_active(c.oid) AS restricted,"
+		"   has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(c.oid, $2) AS permitted"
+		"  FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) JOIN pg_class c USING (oid)) t"
+		" WHERE restricted OR NOT permitted",
+		2, tables_oid_array(pairs_side(preflight->pairs, on_target)), privilege);
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		TablePair *pair = list_nth(preflight->pairs, remote_int(result, row, 0) - 1);
+		const char *name = pair->source->name;
+		const char *role = PQgetvalue(result, row, 2);
+
+		if (pair->fault != NULL)
+			continue;
+		if (remote_bool(result, row, 1))
+			pair->fault = finding_make(ERRCODE_INSUFFICIENT_PRIVILEGE, name,
+									   psprintf("row security hides rows of table %s from role \"%s\" on node \"%s\"",
+												name, role, remote->node->name),
+									   "Connect as a role with BYPASSRLS, or exclude the table.");
+		else
+			pair->fault = finding_make(ERRCODE_INSUFFICIENT_PRIVILEGE, name,
+									   psprintf("role \"%s\" lacks the %s privilege on table %s on node \"%s\"",
+												role, privilege, name, remote->node->name),
+									   "Grant it, with USAGE on the schema, or exclude the table.");
+	}
+}
+
+void
+preflight_check_target_tables(Preflight *preflight, const char *privilege)
+{
+	check_access(preflight, true, privilege);
+}
+
+/* Describe the target's tables, or do so again after they were created. */
+void
+preflight_pair_tables(Preflight *preflight)
+{
+	List *targets = tables_describe_namesakes(preflight->target, pairs_side(preflight->pairs, false));
+	ListCell *pair_cell;
+	ListCell *target_cell;
+
+	forboth(pair_cell, preflight->pairs, target_cell, targets)
+	{
+		TablePair *pair = lfirst(pair_cell);
+		TableInfo *target = lfirst(target_cell);
+
+		pair->target = target;
+		if (target == NULL)
+			continue;
+		if (pair->source->of_extension)
+			target->predicate = pair->source->predicate;
+		if (pair->fault == NULL && target->relkind != RELKIND_RELATION && target->relkind != RELKIND_PARTITIONED_TABLE)
+			pair->fault = finding_make(ERRCODE_WRONG_OBJECT_TYPE, target->name,
+									   psprintf("%s on node \"%s\" is not a table", target->name, preflight->target->node->name),
+									   "Drop or rename it there, or exclude the table.");
+	}
+}
+
+/*
+ * Connect, take the source's snapshot, and pair the selected tables.  What
+ * concerns one table is left as that pair's fault, for the job to judge.
+ */
+Preflight *
+preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude, bool writes)
+{
+	Preflight *preflight = palloc0(sizeof(Preflight));
+	List *readable = NIL;
+	ListCell *cell;
+
+	preflight->writes = writes;
+	preflight->source = remote_connect(source);
+	preflight->target = writes ? remote_connect_writer(target) : remote_connect(target);
+	snapshot_begin(preflight->source);
+	preflight->snapshot = snapshot_export(preflight->source);
+	refuse_same_database(preflight);
+	if (writes)
+		refuse_read_only_target(preflight);
+
+	preflight->selection = tables_select(preflight->source, include, exclude);
+	foreach(cell, preflight->selection->tables)
+	{
+		TablePair *pair = palloc0(sizeof(TablePair));
+
+		pair->source = lfirst(cell);
+		preflight->pairs = lappend(preflight->pairs, pair);
+	}
+
+	check_access(preflight, false, "SELECT");
+	foreach(cell, preflight->pairs)
+		if (((TablePair *) lfirst(cell))->fault == NULL)
+			readable = lappend(readable, ((TablePair *) lfirst(cell))->source);
+	snapshot_lock_tables(preflight->source, readable);
+	tables_measure(preflight->source, readable);
+
+	preflight_pair_tables(preflight);
+	return preflight;
+}
+
+/* The TableInfo, or NULL, of one side of each pair. */
+List *
+pairs_side(List *pairs, bool target)
+{
+	List *tables = NIL;
+	ListCell *cell;
+
+	foreach(cell, pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		tables = lappend(tables, target ? pair->target : pair->source);
+	}
+	return tables;
+}
+
+/* The source's columns that the target does not generate.  It must have them all. */
+List *
+pair_written_columns(const TablePair *pair)
+{
+	List *columns = NIL;
+
+	for (int i = 0; i < pair->source->ncolumns; i++)
+		if (!table_column(pair->target, pair->source->columns[i].name)->generated)
+			columns = lappend(columns, &pair->source->columns[i]);
+	return columns;
+}
+
+bool
+pair_allows_binary(const TablePair *pair)
+{
+	ListCell *cell;
+
+	foreach(cell, pair_written_columns(pair))
+	{
+		const TableColumn *ours = lfirst(cell);
+		const TableColumn *theirs = table_column(pair->target, ours->name);
+
+		if (ours->binary == NULL || theirs->binary == NULL || strcmp(ours->binary, theirs->binary) != 0)
+			return false;
+	}
+	return true;
+}
+
+/* The quoted names of a list of TableColumn, with commas. */
+char *
+column_list(List *columns)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, columns)
+		names = lappend(names, ((TableColumn *) lfirst(cell))->sql);
+	return join_text(names, ", ");
+}

@@ -1,0 +1,54 @@
+/*-------------------------------------------------------------------------
+ * preflight.h
+ *	  What a job finds out about its two nodes before it writes anything.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_PREFLIGHT_H
+#define TANDEM_PREFLIGHT_H
+
+#include "node/table.h"
+
+typedef struct Finding
+{
+	bool is_error; /* else a warning */
+	int sqlstate;
+	const char *object;
+	const char *problem;
+	const char *hint;
+} Finding;
+
+/* A source table and the relation of the same name on the target. */
+typedef struct TablePair
+{
+	TableInfo *source;
+	TableInfo *target; /* NULL if there is none */
+	Finding *fault;	   /* why it cannot be worked on, or NULL */
+} TablePair;
+
+typedef struct Preflight
+{
+	Remote *source; /* holds the snapshot, and locks on the readable tables */
+	Remote *target;
+	bool writes; /* will the job write to the target? */
+	char *snapshot;
+	Selection *selection;
+	List *pairs; /* a TablePair for each table of the selection */
+	List *findings;
+} Preflight;
+
+extern Preflight *preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
+								  bool writes);
+extern void preflight_pair_tables(Preflight *preflight);
+extern void preflight_check_target_tables(Preflight *preflight, const char *privilege);
+
+extern Finding *finding_make(int sqlstate, const char *object, const char *problem, const char *hint);
+extern void preflight_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint);
+extern void preflight_warning(Preflight *preflight, const char *object, const char *problem, const char *hint);
+extern void preflight_raise(const Preflight *preflight);
+
+extern List *pairs_side(List *pairs, bool target);
+extern List *pair_written_columns(const TablePair *pair);
+extern bool pair_allows_binary(const TablePair *pair);
+extern char *column_list(List *columns);
+
+#endif /* TANDEM_PREFLIGHT_H */
