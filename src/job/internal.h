@@ -6,6 +6,7 @@
 #ifndef TANDEM_INTERNAL_H
 #define TANDEM_INTERNAL_H
 
+#include "port/atomics.h"
 #include "postmaster/bgworker.h"
 #include "storage/dsm.h"
 
@@ -26,9 +27,9 @@ typedef struct Request
 	Oid database;
 	Oid role;
 	int caller_pid;
-	int64 job_id;	/* given to resume a job, else set when it is recorded */
-	bool recorded;	/* is the job's row ours, and committed? */
-	bool under_way; /* has it passed preflight? */
+	int64 job_id;	   /* given to resume a job, else set when it is recorded */
+	bool recorded;	   /* is the job's row ours, and committed? */
+	bool under_way;	   /* has it passed preflight? */
 	SharedError error; /* why it was not recorded */
 	char bindir[MAXPGPATH];
 	char strings[FLEXIBLE_ARRAY_MEMBER]; /* kind, source, target, options */

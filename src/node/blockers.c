@@ -17,8 +17,8 @@
 #include "node/blockers.h"
 
 /* Describes the process "p.pid".  Its statement is left out: it may hold a password. */
-#define WHO \
-	"CASE WHEN coalesce(p.pid, 0) = 0 THEN 'a prepared transaction'" \
+#define WHO                                                                                \
+	"CASE WHEN coalesce(p.pid, 0) = 0 THEN 'a prepared transaction'"                       \
 	" ELSE format('process %%s (%%s)', p.pid, (SELECT concat_ws(', ', 'role ' || usename," \
 	"  nullif(application_name, ''), state) FROM pg_stat_activity a WHERE a.pid = p.pid)) END"
 

@@ -45,7 +45,7 @@ typedef struct TableInfo
 	int keys[INDEX_MAX_KEYS]; /* positions in "columns", in index order */
 	bool key_deferrable;
 
-	char *predicate;	/* which rows count, or NULL for all */
+	char *predicate;   /* which rows count, or NULL for all */
 	bool of_extension; /* is it an extension's configuration table? */
 
 	/* Set by tables_measure(). */
