@@ -77,9 +77,12 @@ CREATE TABLE tandem.job_message (
 );
 COMMENT ON TABLE tandem.job_message IS 'internal: see the view job_messages';
 
-SELECT pg_extension_config_dump(name, '')
-FROM unnest('{tandem.job, tandem.job_job_id_seq, tandem.job_table, tandem.job_task,
-			  tandem.job_message, tandem.job_message_message_no_seq}'::regclass[]) name;
+SELECT pg_extension_config_dump('tandem.job', '');
+SELECT pg_extension_config_dump('tandem.job_job_id_seq', '');
+SELECT pg_extension_config_dump('tandem.job_table', '');
+SELECT pg_extension_config_dump('tandem.job_task', '');
+SELECT pg_extension_config_dump('tandem.job_message', '');
+SELECT pg_extension_config_dump('tandem.job_message_message_no_seq', '');
 
 CREATE FUNCTION tandem.job_state(job_id bigint, recorded text) RETURNS text
 AS 'MODULE_PATHNAME', 'tandem_job_state' LANGUAGE C STRICT;

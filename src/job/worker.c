@@ -173,9 +173,10 @@ worker_run(Job *job, Queue *queue, int number)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext per_task = AllocSetContextCreate(caller, "pg_tandem task", ALLOCSET_DEFAULT_SIZES);
-	Worker worker = {job, number, AllocSetContextCreate(caller, "pg_tandem connections", ALLOCSET_SMALL_SIZES)};
+	Worker worker = {.job = job, .number = number};
 	int task_number;
 
+	worker.connections = AllocSetContextCreate(caller, "pg_tandem connections", ALLOCSET_SMALL_SIZES);
 	while ((task_number = queue_next_task(queue, number)) != 0)
 	{
 		MemoryContextSwitchTo(per_task);
