@@ -2,10 +2,12 @@
  * schedule.c
  *	  Cut work into pieces and order them, so that the workers end together.
  *
- * The tables are put in one order, which never changes afterwards.  Simulated
- * runs show which of them are still going while workers fall idle, and those
- * get a limit on the size of their segments.  Since estimates err, the pieces
- * also shrink towards the end of the list.  Small ones then share buckets.
+ * The tables are put in one order, and idle workers take the next bucket of it.
+ * A run then exceeds the ideal by no more than what the last worker took, less
+ * its share of the work that was left at that moment.  So no bucket may be much
+ * above half a worker's share of what is left: pieces start large and taper to
+ * LAST_PIECES.  That splits whatever would reach into the tail, with about
+ * seven cuts per worker at most, and leaves room for estimates that err.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -20,22 +22,11 @@
 #define MAX_BUCKET (10.0 * 1024 * 1024 * 1024)
 
 /* Fractions of the ideal duration. */
-#define LAST_PIECES (1.0 / 25)
+#define LAST_PIECES (1.0 / 30)
 #define BUCKET (1.0 / 50)
-#define NEGLIGIBLE_TAIL (1.0 / 50)
-
-#define TAIL_ROUNDS 3
 
 /* A remainder up to this part of a segment is not worth another cut. */
 #define CUT_SLACK 0.25
-
-typedef struct Planner
-{
-	Schedule *schedule;
-	int *order;		/* the tables, as they are to start */
-	double *limits; /* for each table, the size of its segments */
-	int capacity;	/* of schedule->pieces */
-} Planner;
 
 static double
 table_work(const Workload *table)
@@ -91,27 +82,23 @@ order_tables(Schedule *schedule)
 	return order;
 }
 
+/* The size for a piece or bucket that starts when this much work is left. */
+static double
+tapered_size(const Schedule *schedule, double left)
+{
+	return Max(left / (2 * schedule->workers), schedule->ideal * LAST_PIECES);
+}
+
 /*
  * An urgent table's load must end while there is still time for its indexes.
- * The best that cuts can do for that is to give every worker a segment.
+ * The most that cuts can do for that is to give every worker a segment.
  */
-static double *
-initial_limits(const Schedule *schedule, const int *order)
+static double
+urgent_size(const Schedule *schedule, const Workload *table, double left)
 {
-	double *limits = palloc(schedule->ntables * sizeof(double));
-	double starts_at = 0;
+	double spare = left / schedule->workers - table->indexes;
 
-	for (int i = 0; i < schedule->ntables; i++)
-	{
-		const Workload *table = &schedule->tables[order[i]];
-		double spare = schedule->ideal - starts_at - table->indexes;
-
-		limits[order[i]] = table->load;
-		if (is_urgent(schedule, order[i]))
-			limits[order[i]] = Max(spare / 2, table->load / schedule->workers);
-		starts_at += table_work(table) / schedule->workers;
-	}
-	return limits;
+	return Max(spare / 2, table->load / schedule->workers);
 }
 
 /* Into how many equal segments of about "limit" the rest of a load is cut. */
@@ -125,97 +112,48 @@ segment_count(const Workload *table, double rest, double limit)
 	return Min(most, ceil(rest / limit - CUT_SLACK));
 }
 
-/* Add a piece, in a bucket of its own. */
 static void
-add_piece(Planner *planner, Piece piece)
+add_piece(Schedule *schedule, Piece piece)
 {
-	Schedule *schedule = planner->schedule;
-
-	if (schedule->npieces == planner->capacity)
+	if (schedule->npieces == schedule->capacity)
 	{
-		planner->capacity += planner->capacity / 2 + 1;
-		schedule->pieces = repalloc(schedule->pieces, planner->capacity * sizeof(Piece));
+		schedule->capacity += schedule->capacity / 2 + 1;
+		schedule->pieces = repalloc(schedule->pieces, schedule->capacity * sizeof(Piece));
 	}
-	piece.bucket = schedule->npieces + 1;
 	schedule->pieces[schedule->npieces++] = piece;
 }
 
-/* "later" is the work that follows this table's load, or negative for no taper. */
+/* "left" is the work of this table and of all that follow it. */
 static void
-cut_table(Planner *planner, int number, double later)
+cut_table(Schedule *schedule, int number, double left)
 {
-	Schedule *schedule = planner->schedule;
 	const Workload *table = &schedule->tables[number];
+	double largest = is_urgent(schedule, number) ? urgent_size(schedule, table, left) : table->load;
 	Piece piece = {.table = number};
 	double rest = table->load;
 
 	while (piece.to < 1)
 	{
-		double limit = planner->limits[number];
-		double count;
-
-		if (later >= 0)
-			limit = Min(limit, Max((rest + later) / (2 * schedule->workers),
-								   schedule->ideal * LAST_PIECES));
-		count = schedule->workers == 1 ? 1 : segment_count(table, rest, limit);
+		double size = Min(largest, tapered_size(schedule, left - (table->load - rest)));
+		double count = schedule->workers == 1 ? 1 : segment_count(table, rest, size);
 
 		/* Whole bytes, so that rounding leaves no segment under the minimum. */
 		rest -= floor(rest / count);
 		piece.segment++;
 		piece.from = piece.to;
 		piece.to = count == 1 ? 1 : 1 - rest / table->load;
-		add_piece(planner, piece);
+		add_piece(schedule, piece);
 	}
 	for (int i = 1; i <= piece.segment; i++)
 		schedule->pieces[schedule->npieces - i].segments = piece.segment;
 }
 
-static void
-cut_tables(Planner *planner, bool taper)
-{
-	Schedule *schedule = planner->schedule;
-	double left = schedule->ideal * schedule->workers;
-
-	schedule->npieces = 0;
-	for (int i = 0; i < schedule->ntables; i++)
-	{
-		const Workload *table = &schedule->tables[planner->order[i]];
-
-		CHECK_FOR_INTERRUPTS();
-		left = Max(left - table_work(table), 0);
-		cut_table(planner, planner->order[i], taper ? left + table->indexes : -1);
-	}
-}
-
 /*
- * Limit each table that reaches into the tail to what it gets done before the
- * tail starts, but to no less than "least".  Returns false if there is no tail
- * to speak of.
+ * A bucket takes pieces while it is below the bucket size, but only one segment
+ * of a table, and nothing that would undo the taper.
  */
-static bool
-split_tail(Planner *planner, double least)
-{
-	Schedule *schedule = planner->schedule;
-
-	cut_tables(planner, false);
-	schedule_simulate(schedule);
-	if (schedule->ends_at - schedule->tail_starts_at <= schedule->ideal * NEGLIGIBLE_TAIL)
-		return false;
-
-	for (int i = 0; i < schedule->npieces; i++)
-	{
-		const Piece *piece = &schedule->pieces[i];
-		double *limit = &planner->limits[piece->table];
-
-		if (piece->run.ends_at > schedule->tail_starts_at)
-			*limit = Min(*limit, Max(schedule->tail_starts_at - piece->run.starts_at, least));
-	}
-	return true;
-}
-
-/* A bucket takes pieces while it is below its size, but one segment of a table. */
 static void
-fill_buckets(Schedule *schedule)
+fill_buckets(Schedule *schedule, double left)
 {
 	double filled = 0;
 
@@ -223,14 +161,19 @@ fill_buckets(Schedule *schedule)
 	for (int i = 0; i < schedule->npieces; i++)
 	{
 		Piece *piece = &schedule->pieces[i];
+		double work = piece_work(schedule, piece);
 
-		if (i == 0 || filled >= schedule->bucket_size || piece->segment > 1)
+		if (i == 0 || filled >= schedule->bucket_size || piece->segment > 1 ||
+			filled + work > tapered_size(schedule, left))
 		{
 			schedule->nbuckets++;
 			filled = 0;
 		}
 		piece->bucket = schedule->nbuckets;
-		filled += piece_work(schedule, piece);
+		filled += work;
+		left -= work;
+		if (piece->segment == piece->segments)
+			left -= schedule->tables[piece->table].indexes;
 	}
 }
 
@@ -238,27 +181,31 @@ Schedule *
 schedule_make(const Workload *tables, int ntables, int workers)
 {
 	Schedule *schedule = palloc0(sizeof(Schedule));
-	Planner planner = {.schedule = schedule, .capacity = ntables};
+	double total = 0;
+	double left;
+	int *order;
 
+	for (int i = 0; i < ntables; i++)
+		total += table_work(&tables[i]);
 	schedule->tables = tables;
 	schedule->ntables = ntables;
 	schedule->workers = workers;
+	schedule->ideal = total / workers;
+	schedule->capacity = ntables;
 	schedule->pieces = palloc(ntables * sizeof(Piece));
-	schedule->index_runs = palloc0(ntables * sizeof(Placement));
+
+	order = order_tables(schedule);
+	left = total;
 	for (int i = 0; i < ntables; i++)
-		schedule->ideal += table_work(&tables[i]) / workers;
+	{
+		CHECK_FOR_INTERRUPTS();
+		cut_table(schedule, order[i], left);
+		left -= table_work(&tables[order[i]]);
+	}
+	pfree(order);
 
-	planner.order = order_tables(schedule);
-	planner.limits = initial_limits(schedule, planner.order);
-	for (int round = 1; round <= TAIL_ROUNDS; round++)
-		if (!split_tail(&planner, ldexp(schedule->ideal, -round)))
-			break;
-	cut_tables(&planner, true);
-	fill_buckets(schedule);
+	fill_buckets(schedule, total);
 	schedule_simulate(schedule);
-
-	pfree(planner.order);
-	pfree(planner.limits);
 	return schedule;
 }
 

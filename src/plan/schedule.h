@@ -46,6 +46,7 @@ typedef struct Schedule
 
 	Piece *pieces; /* in bucket order; a table's segments are adjacent */
 	int npieces;
+	int capacity;
 	int nbuckets;
 	double bucket_size;
 

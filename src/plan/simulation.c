@@ -98,6 +98,7 @@ schedule_simulate(Schedule *schedule)
 	Queue loaded = queue_make(schedule->ntables);
 	int next = 0;
 
+	schedule->index_runs = palloc0(schedule->ntables * sizeof(Placement));
 	for (int slot = 0; slot < schedule->workers; slot++)
 		queue_add(&slots, slot, 0);
 
