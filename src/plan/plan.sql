@@ -23,3 +23,15 @@ RETURNS TABLE (bucket integer, slot integer, table_name text, segment integer, s
 LANGUAGE c STABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'tandem_simulate';
 COMMENT ON FUNCTION tandem.simulate IS 'plans the work on tables of the given sizes, without reading any';
 
+CREATE FUNCTION tandem.plan(tables text[] DEFAULT NULL, source text DEFAULT 'local',
+	exclude text[] DEFAULT NULL, workers integer DEFAULT NULL, use_history boolean DEFAULT true)
+RETURNS TABLE (bucket integer, slot integer, table_name text, segment integer, segments integer,
+	bytes bigint, starts_at bigint, ends_at bigint, predicate text)
+LANGUAGE c AS 'MODULE_PATHNAME', 'tandem_plan';
+COMMENT ON FUNCTION tandem.plan IS 'lists the pieces in which a node''s tables would be copied';
+
+CREATE FUNCTION tandem.explain_plan(tables text[] DEFAULT NULL, source text DEFAULT 'local',
+	exclude text[] DEFAULT NULL, workers integer DEFAULT NULL, use_history boolean DEFAULT true)
+RETURNS SETOF text
+LANGUAGE c AS 'MODULE_PATHNAME', 'tandem_explain_plan';
+COMMENT ON FUNCTION tandem.explain_plan IS 'summarizes the plan for a node''s tables, with a timeline';

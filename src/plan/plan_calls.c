@@ -20,6 +20,8 @@
 #define MAX_SIMULATED_TABLES 1000000
 
 PG_FUNCTION_INFO_V1(tandem_simulate);
+PG_FUNCTION_INFO_V1(tandem_plan);
+PG_FUNCTION_INFO_V1(tandem_explain_plan);
 
 /* simulate() has no column for the predicate, and so ignores it. */
 static void
@@ -113,5 +115,75 @@ tandem_simulate(PG_FUNCTION_ARGS)
 		done[piece->run.slot] += bytes;
 		add_piece_row(fcinfo, piece, list_nth(names, piece->table), bytes, starts_at, starts_at + bytes, NULL);
 	}
+	return (Datum) 0;
+}
+
+/* What plan() and explain_plan() have in common: their arguments, and the work. */
+static Schedule *
+schedule_for_call(FunctionCallInfo fcinfo, List **tables, int *with_history)
+{
+	List *include = arg_tables(fcinfo, 0);
+	NodeInfo *node = node_lookup(arg_text(fcinfo, 1, "source"));
+	List *exclude = arg_text_list(fcinfo, 2, "exclude");
+	PlanOptions options = {.workers = arg_workers(fcinfo, 3), .build_indexes = true};
+	Remote *remote;
+
+	if (arg_bool(fcinfo, 4, "use_history"))
+		options.history_node = node->name;
+
+	remote = remote_connect(node);
+	snapshot_begin(remote);
+	*tables = tables_select(remote, include, exclude)->tables;
+	snapshot_lock_tables(remote, *tables);
+	tables_measure(remote, *tables);
+	remote_exec(remote, "COMMIT");
+	remote_close(remote);
+
+	return plan_schedule(*tables, &options, with_history);
+}
+
+Datum
+tandem_plan(PG_FUNCTION_ARGS)
+{
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	List *tables;
+	int with_history;
+	Schedule *schedule = schedule_for_call(fcinfo, &tables, &with_history);
+
+	result_begin(fcinfo);
+	for (int i = 0; i < schedule->npieces; i++)
+	{
+		const Piece *piece = &schedule->pieces[i];
+		const TableInfo *table = list_nth(tables, piece->table);
+
+		add_piece_row(fcinfo, piece, table->name, piece_bytes(piece, table->heap_bytes + table->toast_bytes),
+					  (int64) piece->run.starts_at, (int64) piece->run.ends_at, piece_predicate(piece, table));
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+	return (Datum) 0;
+}
+
+Datum
+tandem_explain_plan(PG_FUNCTION_ARGS)
+{
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	List *tables;
+	int with_history;
+	Schedule *schedule = schedule_for_call(fcinfo, &tables, &with_history);
+	List *lines = explain_schedule(schedule, tables, with_history);
+	ListCell *cell;
+
+	result_begin(fcinfo);
+	foreach(cell, lines)
+	{
+		char *line = lfirst(cell);
+
+		result_add(fcinfo, &line);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
 	return (Datum) 0;
 }
