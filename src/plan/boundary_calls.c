@@ -1,0 +1,154 @@
+/*-------------------------------------------------------------------------
+ * boundary_calls.c
+ *	  The SQL functions create_boundaries() and predicates().
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "utils/memutils.h"
+
+#include "base/call.h"
+#include "base/text.h"
+#include "node/snapshot.h"
+#include "plan/boundaries.h"
+
+/* With this many runs or more in a part, one more or less hardly matters. */
+#define RUNS_PER_PART 8
+
+PG_FUNCTION_INFO_V1(tandem_create_boundaries);
+PG_FUNCTION_INFO_V1(tandem_predicates);
+
+/* Connect, and leave the table locked in a remote transaction. */
+static Remote *
+open_table(const char *source, const char *table_name, TableInfo **table)
+{
+	Remote *remote = remote_connect(node_lookup(source));
+
+	snapshot_begin(remote);
+	*table = table_find(remote, table_name);
+	snapshot_lock_tables(remote, list_make1(*table));
+	return remote;
+}
+
+Datum
+tandem_create_boundaries(PG_FUNCTION_ARGS)
+{
+	char *table_name = arg_text(fcinfo, 0, "table_name");
+	int count = arg_int(fcinfo, 1, "keys", 1, MAX_KEYS);
+	List *columns = arg_text_list(fcinfo, 2, "key_columns");
+	char *source = arg_text(fcinfo, 3, "source");
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem boundaries", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Remote *remote;
+	TableInfo *table;
+	KeyOrder *order;
+	List *keys;
+	ListCell *cell;
+
+	PreventCommandIfReadOnly("create_boundaries()");
+	if (!PG_ARGISNULL(2) && columns == NIL)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("argument \"key_columns\" must not be empty"),
+				 errhint("Name a column, or leave the argument out to use the table's key.")));
+
+	remote = open_table(source, table_name, &table);
+	order = key_order_make(remote, table, columns, KEYS_PORTABLE);
+	keys = boundaries_sample(remote, order, count);
+	remote_exec(remote, "COMMIT");
+	if (!boundaries_save(remote->node->name, order, keys))
+		ereport(ERROR,
+				(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+				 errmsg("could not store the boundary keys of table %s", table->name),
+				 errdetail("Another transaction has locked tandem.boundary_sets."),
+				 errhint("Try again when it has ended.")));
+
+	result_begin(fcinfo);
+	foreach(cell, keys)
+	{
+		char *values[] = {int_text(foreach_current_index(cell) + 1), key_array_text(order, lfirst(cell))};
+
+		result_add(fcinfo, values);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+	return (Datum) 0;
+}
+
+/* The columns of the stored keys if the table still has them all, else NIL. */
+static List *
+usable_stored_columns(const char *node, const TableInfo *table)
+{
+	List *columns = boundaries_stored_columns(node, table);
+	ListCell *cell;
+
+	foreach(cell, columns)
+		if (table_column(table, lfirst(cell)) == NULL)
+			return NIL;
+	return columns;
+}
+
+/* The default, unless the parts need a number of runs that they divide. */
+static int
+keys_for_parts(int parts)
+{
+	if (parts * RUNS_PER_PART <= DEFAULT_KEYS + 1)
+		return DEFAULT_KEYS;
+	return (DEFAULT_KEYS / parts + 1) * parts - 1;
+}
+
+static void
+add_predicates(FunctionCallInfo fcinfo, const KeyOrder *order, List *keys, int parts)
+{
+	int runs = list_length(keys) + 1;
+	char **low = NULL;
+
+	for (int part = 1; part <= parts; part++)
+	{
+		int runs_so_far = (part * runs + parts / 2) / parts;
+		char **high = part == parts ? NULL : list_nth(keys, runs_so_far - 1);
+		char *values[] = {int_text(part), key_range_predicate(order, low, high)};
+
+		CHECK_FOR_INTERRUPTS();
+		result_add(fcinfo, values);
+		low = high;
+	}
+}
+
+Datum
+tandem_predicates(PG_FUNCTION_ARGS)
+{
+	char *table_name = arg_text(fcinfo, 0, "table_name");
+	int parts = arg_int(fcinfo, 1, "partitions", 1, MAX_KEYS + 1);
+	char *source = arg_text(fcinfo, 2, "source");
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem boundaries", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	TableInfo *table;
+	Remote *remote = open_table(source, table_name, &table);
+	KeyOrder *order = key_order_make(remote, table, usable_stored_columns(remote->node->name, table), KEYS_READABLE);
+	List *keys = boundaries_load(remote, order);
+
+	if (keys == NIL)
+	{
+		keys = boundaries_sample(remote, order, keys_for_parts(parts));
+		if (!XactReadOnly)
+			(void) boundaries_save(remote->node->name, order, keys);
+	}
+	remote_exec(remote, "COMMIT");
+
+	if (parts > list_length(keys) + 1)
+	{
+		ereport(NOTICE,
+				(errmsg("table %s has boundary keys for only %d of %d parts",
+						table->name, list_length(keys) + 1, parts),
+				 errhint("If it has enough distinct keys, create_boundaries() can store more.")));
+		parts = list_length(keys) + 1;
+	}
+	result_begin(fcinfo);
+	add_predicates(fcinfo, order, keys, parts);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+	return (Datum) 0;
+}

@@ -1,0 +1,123 @@
+/*-------------------------------------------------------------------------
+ * key_sample.c
+ *	  Find keys that cut a table into equal runs, without sorting all of it.
+ *
+ * The node sorts a bounded number of rows and returns only the keys.  The
+ * planner's statistics play no part: they may be stale or absent, and know
+ * nothing of the table's predicate.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "plan/boundaries.h"
+
+/* About how many rows are sorted.  A table with no more is read exactly. */
+#define SAMPLE_ROWS 100000.0
+
+/*
+ * From how many pages they come.  Where neighbours have similar keys, it is
+ * this number that decides how even the runs are.
+ */
+#define SAMPLE_PAGES 30000.0
+
+/* Rows are counted on this many pages, or on more until this many are seen. */
+#define PROBE_PAGES 1000.0
+#define PROBE_ROWS 1000
+
+static double
+count_pages(Remote *remote, const TableInfo *table)
+{
+	PGresult *result = remote_query(remote,
+									"SELECT sum(pg_relation_size(relid)) / current_setting('block_size')::int "
+									"FROM (SELECT relid FROM pg_partition_tree($1::oid) UNION SELECT $1::oid) tree",
+									1, int_text(table->oid));
+
+	return (double) Max(remote_int(result, 0, 0), 1);
+}
+
+/* FROM and WHERE for a fraction of the pages, and a fraction of the rows on them. */
+static char *
+sample_clauses(const TableInfo *table, double of_pages, double of_rows)
+{
+	return psprintf("FROM %s%s%s",
+					table->only,
+					of_pages < 1 ? psprintf(" TABLESAMPLE SYSTEM (%g)", 100 * of_pages) : "",
+					table_where(table, of_rows < 1 ? psprintf("random() < %g", of_rows) : NULL));
+}
+
+static double
+estimate_rows(Remote *remote, const TableInfo *table, double pages)
+{
+	double fraction = PROBE_PAGES / pages;
+
+	for (;;)
+	{
+		char *sql = psprintf("SELECT count(*) %s", sample_clauses(table, fraction, 1));
+		int64 seen = remote_int(remote_exec(remote, sql), 0, 0);
+
+		if (fraction >= 1 || seen >= PROBE_ROWS)
+			return (double) seen / Min(fraction, 1);
+		fraction *= 10;
+	}
+}
+
+static char *
+choose_sample(Remote *remote, const TableInfo *table)
+{
+	double pages = count_pages(remote, table);
+	double rows = estimate_rows(remote, table, pages);
+	double of_pages;
+
+	if (rows <= SAMPLE_ROWS)
+		return sample_clauses(table, 1, 1);
+	of_pages = Min(Max(SAMPLE_PAGES / pages, SAMPLE_ROWS / rows), 1);
+	return sample_clauses(table, of_pages, SAMPLE_ROWS / (rows * of_pages));
+}
+
+/*
+ * Key i is the row that has floor(i * total / runs) rows before it, so a row is
+ * a key if that holds for the least i that reaches it.  After the key's values
+ * comes its rank, which is the same for keys that the order takes as equal.
+ */
+static char *
+keys_query(const KeyOrder *order, const char *sample, int runs)
+{
+	List *columns = NIL;
+	List *aliases = NIL;
+	char *key;
+
+	for (int i = 0; i < order->ncolumns; i++)
+	{
+		columns = lappend(columns, order->columns[i].sql);
+		aliases = lappend(aliases, psprintf("c%d", i));
+	}
+	key = join_text(aliases, ", ");
+
+	return psprintf("SELECT %s, rank FROM ("
+					"  SELECT *, rank() OVER w, row_number() OVER w - 1 AS earlier, count(*) OVER () AS total"
+					"  FROM (SELECT %s %s) sample (%s) WINDOW w AS (ORDER BY %s)) ranked "
+					"WHERE greatest((earlier * %d + total - 1) / total, 1) * total / %d = earlier "
+					"ORDER BY earlier",
+					key, join_text(columns, ", "), sample, key, key, runs, runs);
+}
+
+List *
+boundaries_sample(Remote *remote, const KeyOrder *order, int count)
+{
+	PGresult *result = remote_exec(remote, keys_query(order, choose_sample(remote, order->table), count + 1));
+	List *keys = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		char **key;
+
+		if (row > 0 && remote_int(result, row, order->ncolumns) == remote_int(result, row - 1, order->ncolumns))
+			continue;
+		key = palloc(order->ncolumns * sizeof(char *));
+		for (int i = 0; i < order->ncolumns; i++)
+			key[i] = remote_text(result, row, i);
+		keys = lappend(keys, key);
+	}
+	return keys;
+}
