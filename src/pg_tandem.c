@@ -8,7 +8,7 @@
 #include "fmgr.h"
 
 #include "base/settings.h"
-#include "job/job.h"
+#include "copy/copy.h"
 
 PG_MODULE_MAGIC;
 
@@ -19,4 +19,5 @@ _PG_init(void)
 {
 	settings_define();
 	node_register_user(job_using_node);
+	job_register_kind(&copy_kind);
 }

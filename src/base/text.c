@@ -90,6 +90,17 @@ join_text(const List *strings, const char *separator)
 	return joined.data;
 }
 
+bool
+list_has_text(const List *strings, const char *string)
+{
+	ListCell *cell;
+
+	foreach(cell, strings)
+		if (strcmp(lfirst(cell), string) == 0)
+			return true;
+	return false;
+}
+
 /* A copy of foreign text, with "?" for each byte that this database cannot hold. */
 char *
 valid_text(const char *text)
@@ -151,6 +162,18 @@ array_text(const List *strings)
 	initStringInfo(&array);
 	foreach(cell, strings)
 		array_append_text(&array, lfirst(cell));
+	return array_finish(&array);
+}
+
+char *
+array_of_oids(const List *oids)
+{
+	StringInfoData array;
+	ListCell *cell;
+
+	initStringInfo(&array);
+	foreach(cell, oids)
+		array_append_text(&array, int_text(lfirst_oid(cell)));
 	return array_finish(&array);
 }
 

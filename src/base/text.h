@@ -18,11 +18,13 @@ extern char *int_text(int64 value);
 extern int64 text_int(const char *text);
 extern char *size_text(int64 bytes);
 extern char *join_text(const List *strings, const char *separator);
+extern bool list_has_text(const List *strings, const char *string);
 extern char *valid_text(const char *text);
 
 extern void array_append_text(StringInfo array, const char *element);
 extern char *array_finish(StringInfo array);
 extern char *array_text(const List *strings);
+extern char *array_of_oids(const List *oids);
 extern List *array_parse(const char *array);
 
 #endif /* TANDEM_TEXT_H */

@@ -31,9 +31,10 @@ typedef struct Task
 	const char *phase;
 	int bucket;			   /* of the plan, or 0 */
 	int table_no;		   /* from 1, or 0 for none */
-	const char *predicate; /* these three are the kind's to interpret */
+	const char *predicate; /* these four are the kind's to interpret */
 	const char *sql;
-	bool optional;
+	const char *label;
+	bool flag;
 	int64 work;			  /* its weight in the job's percentage */
 	int64 expected_bytes; /* "bytes" when it is about done */
 
@@ -76,7 +77,6 @@ struct Job
 	List *options; /* DefElem; see option_value() */
 	char *token;
 	bool planned; /* were its tables and tasks stored, by an earlier run? */
-	char *phase;  /* the last that was recorded */
 	int ntasks;
 
 	/* What run() gives the workers. */
@@ -102,6 +102,7 @@ extern Job *job_load(int64 id);
 extern void job_add_table(Job *job, int table_no, const char *name, bool created);
 extern void job_add_task(Job *job, Task *task);
 extern void job_set_planned(Job *job);
+extern void job_set_option(Job *job, const char *name, const char *value);
 extern void job_set_phase(Job *job, const char *phase);
 extern void job_fail_table(Job *job, int table_no, const char *error);
 extern void job_say(Job *job, int level, const char *message, const char *hint);

@@ -75,7 +75,7 @@ job_load(int64 id)
 	job->id = id;
 	job->id_text = int_text(id);
 	store_begin();
-	rows = store_query("SELECT kind, source, target, token, planned, phase,"
+	rows = store_query("SELECT kind, source, target, token, planned,"
 					   "  (SELECT max(task_no) FROM tandem.job_task k WHERE k.job_id = j.job_id)"
 					   " FROM tandem.job j WHERE job_id = $1::bigint",
 					   1, job->id_text);
@@ -86,8 +86,7 @@ job_load(int64 id)
 	job->target = node_lookup(rows->values[0][2]);
 	job->token = rows->values[0][3];
 	job->planned = *rows->values[0][4] == 't';
-	job->phase = rows->values[0][5];
-	job->ntasks = text_int(rows->values[0][6]);
+	job->ntasks = text_int(rows->values[0][5]);
 
 	options = store_query("SELECT key, value FROM tandem.job, jsonb_each_text(options) WHERE job_id = $1::bigint",
 						  1, job->id_text);
@@ -112,10 +111,10 @@ job_add_task(Job *job, Task *task)
 	Assert(task->step < MAX_TASK_STEPS && (task->step == 0 || task->table_no > 0));
 	task->number = ++job->ntasks;
 	(void) store_query("INSERT INTO tandem.job_task VALUES ($1::bigint, $2::int, $3::int, $4::int, $5::bool, $6,"
-					   " nullif($7::int, 0), nullif($8::int, 0), $9, $10, $11::bool, $12::bigint, $13::bigint)",
-					   13, job->id_text, int_text(task->number), int_text(task->stage), int_text(task->step),
+					   " nullif($7::int, 0), nullif($8::int, 0), $9, $10, $11, $12::bool, $13::bigint, $14::bigint)",
+					   14, job->id_text, int_text(task->number), int_text(task->stage), int_text(task->step),
 					   bool_text(task->chained), task->phase, int_text(task->bucket), int_text(task->table_no),
-					   task->predicate, task->sql, bool_text(task->optional), int_text(task->work),
+					   task->predicate, task->sql, task->label, bool_text(task->flag), int_text(task->work),
 					   int_text(task->expected_bytes));
 }
 
@@ -123,6 +122,15 @@ void
 job_set_planned(Job *job)
 {
 	(void) store_query("UPDATE tandem.job SET planned = true WHERE job_id = $1::bigint", 1, job->id_text);
+}
+
+/* Options also carry what one run of a job must leave for the next. */
+void
+job_set_option(Job *job, const char *name, const char *value)
+{
+	job->options = options_add(job->options, name, value);
+	(void) store_query("UPDATE tandem.job SET options = options || jsonb_build_object($2, $3) WHERE job_id = $1::bigint",
+					   3, job->id_text, name, value);
 }
 
 void

@@ -85,7 +85,7 @@ begin_task(Worker *worker, const Queue *queue, int number)
 	char **row = store_query("UPDATE tandem.job_task SET state = 'running', worker = $3::int,"
 							 "  started_at = clock_timestamp(), finished_at = NULL, rows = 0, bytes = 0"
 							 " WHERE job_id = $1::bigint AND task_no = $2::int"
-							 " RETURNING stage, step, phase, table_no, predicate, sql, optional, expected_bytes",
+							 " RETURNING stage, step, phase, table_no, predicate, sql, label, flag, expected_bytes",
 							 3, worker->job->id_text, int_text(number), int_text(worker->number))
 					 ->values[0];
 
@@ -96,8 +96,9 @@ begin_task(Worker *worker, const Queue *queue, int number)
 	task->table_no = text_int(row[3]);
 	task->predicate = row[4];
 	task->sql = row[5];
-	task->optional = *row[6] == 't';
-	task->expected_bytes = text_int(row[7]);
+	task->label = row[6];
+	task->flag = *row[7] == 't';
+	task->expected_bytes = text_int(row[8]);
 	task->pair = queue_pair(queue, task->table_no);
 	task->reported_at = GetCurrentTimestamp();
 	pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", task->phase, task->pair ? task->pair->source->name : ""));

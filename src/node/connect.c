@@ -101,6 +101,7 @@ remote_close(Remote *remote)
 		return;
 	if (PQtransactionStatus(remote->conn) == PQTRANS_ACTIVE)
 		cancel_statement(remote->conn);
+	PQfreemem(remote->copy_row);
 	PQfinish(remote->conn);
 	remote->conn = NULL;
 	dlist_delete(&remote->link);

@@ -254,23 +254,26 @@ remote_query(Remote *remote, const char *sql, int nparams, ...)
 	return remote_query_array(remote, sql, nparams, params);
 }
 
-/* The length of the next row, which is for PQfreemem(); -1 after the last. */
+/* The length of the next row, or -1 after the last.  The row lasts until the next call. */
 int
 remote_copy_read(Remote *remote, char **row)
 {
 	Wait wait = {0};
 	int length;
 
-	while ((length = PQgetCopyData(remote->conn, row, true)) == 0)
+	PQfreemem(remote->copy_row);
+	remote->copy_row = NULL;
+	while ((length = PQgetCopyData(remote->conn, &remote->copy_row, true)) == 0)
 	{
 		/* There is usually more in the socket, and then no need to wait. */
 		if (!PQconsumeInput(remote->conn))
 			break;
-		if ((length = PQgetCopyData(remote->conn, row, true)) != 0 || !wait_for_socket(remote, &wait, false))
+		if ((length = PQgetCopyData(remote->conn, &remote->copy_row, true)) != 0 || !wait_for_socket(remote, &wait, false))
 			break;
 	}
 	if (length == 0 || length < -1)
 		remote_raise(remote, connection_failure(remote));
+	*row = remote->copy_row;
 	return length;
 }
 

@@ -26,6 +26,7 @@ typedef struct Remote
 	char *default_schemas; /* the search path before it was pinned, as an array */
 	bool replica_role;	   /* is session_replication_role "replica"? */
 	bool is_probe;		   /* does it only watch another connection? */
+	char *copy_row;		   /* the last that was read */
 	MemoryContextCallback release;
 	dlist_node link;
 } Remote;

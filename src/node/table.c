@@ -169,26 +169,23 @@ List *
 tables_describe(Remote *remote, List *oids)
 {
 	MemoryContext scratch;
-	StringInfoData array;
+	char *array = array_of_oids(oids);
 	List *tables = NIL;
 	bool any = false;
 	ListCell *cell;
 
-	initStringInfo(&array);
 	foreach(cell, oids)
 	{
-		array_append_text(&array, int_text(lfirst_oid(cell)));
 		tables = lappend(tables, NULL);
 		any |= OidIsValid(lfirst_oid(cell));
 	}
 	if (!any)
 		return tables;
-	array_finish(&array);
 
 	scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem describe", ALLOCSET_SMALL_SIZES);
-	read_tables(tables, query_in(scratch, remote, tables_sql, array.data));
-	read_columns(tables, query_in(scratch, remote, columns_sql, array.data));
-	read_keys(tables, query_in(scratch, remote, keys_sql, array.data));
+	read_tables(tables, query_in(scratch, remote, tables_sql, array));
+	read_columns(tables, query_in(scratch, remote, columns_sql, array));
+	read_keys(tables, query_in(scratch, remote, keys_sql, array));
 	MemoryContextDelete(scratch);
 	return tables;
 }

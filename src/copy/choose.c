@@ -1,0 +1,341 @@
+/*-------------------------------------------------------------------------
+ * choose.c
+ *	  Decide which entries of the dump to create on the target.
+ *
+ * A copy of the whole database wants all that is not left out.  A copy of some
+ * tables wants those, what they need, and their parts.  Of what is wanted, it
+ * creates what the target lacks; a table that is there keeps its definition.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/pg_attrdef.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_extension.h"
+#include "catalog/pg_foreign_server.h"
+#include "catalog/pg_namespace.h"
+#include "miscadmin.h"
+
+#include "base/text.h"
+#include "copy/copy.h"
+
+/* Is it an index, a comment or the like, which has no life of its own? */
+bool
+entry_is_part(const DumpEntry *entry)
+{
+	return !OidIsValid(entry->catalog) || OidIsValid(entry->owner_oid);
+}
+
+static bool
+is_table(const DumpEntry *entry)
+{
+	return entry->catalog == RelationRelationId &&
+		   (entry->kind == RELKIND_RELATION || entry->kind == RELKIND_PARTITIONED_TABLE);
+}
+
+static bool
+is_foreign_key(const DumpEntry *entry)
+{
+	return entry->catalog == ConstraintRelationId && entry->kind == CONSTRAINT_FOREIGN;
+}
+
+static void
+report_left_out(CopyPlan *plan, const char *label, const char *why, const char *hint)
+{
+	preflight_warning(plan->preflight, label, psprintf("%s is left out: %s", label, why), hint);
+}
+
+/* Want an entry with all that it depends on. */
+static void
+need(DumpEntry *entry)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	if (entry == NULL || entry->needed)
+		return;
+	entry->needed = entry->wanted = true;
+	foreach(cell, entry->dependencies)
+		need(lfirst(cell));
+}
+
+/* Does it depend, however remotely, on a table that is not going to be there? */
+static bool
+lacks_table(const DumpEntry *entry, int depth)
+{
+	ListCell *cell;
+
+	if (entry->left_out || (is_table(entry) && !entry->wanted && !entry->exists))
+		return true;
+	if (entry->wanted || entry->exists || depth > 32)
+		return false;
+	foreach(cell, entry->dependencies)
+		if (lacks_table(lfirst(cell), depth + 1))
+			return true;
+	return false;
+}
+
+/* Is this entry one of an extension that we leave out?  Its members are not in the dump to tell. */
+static bool
+belongs_to_schema(const DumpEntry *entry, const char *schema)
+{
+	return entry_is_part(entry) && entry->owner == NULL &&
+		   (strstr(entry->heading, psprintf("; Schema: %s; Owner: ", schema)) != NULL ||
+			strstr(entry->heading, psprintf("Name: SCHEMA %s; Type: ", schema)) != NULL ||
+			strstr(entry->heading, psprintf("Name: FOREIGN DATA WRAPPER %s; Type: ", schema)) != NULL);
+}
+
+static void
+leave_out_extension(CopyPlan *plan, DumpEntry *extension, const char *schema)
+{
+	ListCell *cell;
+
+	extension->left_out = true;
+	foreach(cell, plan->entries)
+		if (belongs_to_schema(lfirst(cell), schema))
+			((DumpEntry *) lfirst(cell))->left_out = true;
+}
+
+static void
+leave_out_always(CopyPlan *plan)
+{
+	bool whole = plan->preflight->selection->whole;
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+		const char *extension = entry->catalog == ExtensionRelationId && entry->identity ? entry->identity : "";
+
+		if (strcmp(extension, "pg_tandem") == 0)
+		{
+			leave_out_extension(plan, entry, "tandem");
+			plan->left_out_ours = whole;
+		}
+		else if (strcmp(extension, "pg_cron") == 0)
+		{
+			leave_out_extension(plan, entry, "cron");
+			if (whole)
+				report_left_out(plan, "extension pg_cron", "its jobs must not run twice",
+								"Create it and schedule the jobs when the target takes over.");
+		}
+		else if (entry_starts_with(entry, "CREATE USER MAPPING "))
+			entry->left_out = true;
+	}
+}
+
+/* These are never in the dump, or never taken from it. */
+static void
+report_connections(CopyPlan *plan)
+{
+	PGresult *result = remote_exec(
+		plan->preflight->source,
+		"SELECT format('publication %I', pubname) FROM pg_publication"
+		" UNION ALL SELECT format('subscription %I', subname) FROM pg_subscription"
+		"  WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())"
+		" UNION ALL SELECT format('user mapping for %I on server %I', usename, m.srvname) FROM pg_user_mappings m"
+		"  JOIN pg_foreign_server s ON s.oid = srvid JOIN pg_foreign_data_wrapper w ON w.oid = srvfdw"
+		"  WHERE fdwname <> '" WRAPPER_NAME "'");
+
+	for (int row = 0; row < PQntuples(result); row++)
+		report_left_out(plan, remote_text(result, row, 0), "it ties the database to another",
+						"Create it on the target if it is wanted there.");
+}
+
+/* What depends on something that is left out is left out too. */
+static void
+spread_left_out(CopyPlan *plan)
+{
+	for (bool changed = true; changed;)
+	{
+		ListCell *cell;
+		ListCell *dependency;
+
+		changed = false;
+		foreach(cell, plan->entries)
+		{
+			DumpEntry *entry = lfirst(cell);
+			bool with_owner = !entry->needed && entry->owner != NULL && entry->owner->left_out;
+			bool out = with_owner || entry->needs_hidden;
+
+			if (entry->left_out)
+				continue;
+			foreach(dependency, entry->dependencies)
+			{
+				DumpEntry *other = lfirst(dependency);
+
+				out |= other->left_out && !(is_table(other) && other->exists);
+			}
+			if (!out)
+				continue;
+			entry->left_out = changed = true;
+			if (OidIsValid(entry->catalog) && entry->catalog != ForeignServerRelationId && !with_owner &&
+				(plan->preflight->selection->whole || (entry->owner != NULL && entry->owner->wanted)))
+				report_left_out(plan, entry_label(entry), "it depends on something that is not copied", NULL);
+		}
+	}
+}
+
+/* Add the parts of what is wanted, as long as they bring in no other table. */
+static void
+want_parts(CopyPlan *plan)
+{
+	for (bool changed = true; changed;)
+	{
+		ListCell *cell;
+		ListCell *dependency;
+
+		changed = false;
+		foreach(cell, plan->entries)
+		{
+			DumpEntry *entry = lfirst(cell);
+			bool take = entry->owner != NULL ? entry->owner->wanted : !OidIsValid(entry->catalog) && entry->dependencies != NIL;
+
+			if (entry->wanted || entry->left_out || !take)
+				continue;
+			foreach(dependency, entry->dependencies)
+				take &= entry->owner != NULL ? !lacks_table(lfirst(dependency), 0) : ((DumpEntry *) lfirst(dependency))->wanted;
+			if (!take)
+				continue;
+			changed = entry->wanted = true;
+			foreach(dependency, entry->dependencies)
+			{
+				DumpEntry *other = lfirst(dependency);
+
+				/* A table that is merely referred to stays as it is. */
+				if (!is_table(other) && (other->owner == NULL || !is_table(other->owner) || other->kind == RELKIND_SEQUENCE))
+					need(other);
+			}
+		}
+	}
+}
+
+/* Will a dependency be on the target?  A key of an existing table may have another name there. */
+static bool
+will_exist(const DumpEntry *dependency, const DumpEntry *entry)
+{
+	return dependency->create || dependency->exists ||
+		   (OidIsValid(entry->catalog) && dependency->owner != NULL && dependency->owner->exists);
+}
+
+static bool
+should_create(const CopyPlan *plan, const DumpEntry *entry)
+{
+	bool any_created = entry->dependencies == NIL;
+	ListCell *cell;
+
+	if (!entry->wanted || entry->left_out || entry->statements == NIL)
+		return false;
+
+	/* The schema "public" is always there, and its entry only sets the owner. */
+	if (entry->catalog == NamespaceRelationId && !entry_starts_with(entry, "CREATE "))
+		return plan->preflight->selection->whole;
+	if (entry->exists)
+		return false;
+	if (entry->owner != NULL && !entry->owner->create)
+		return entry->kind == RELKIND_SEQUENCE && !entry->owner->exists;
+	if (!entry_is_part(entry))
+		return true;
+
+	foreach(cell, entry->dependencies)
+	{
+		DumpEntry *dependency = lfirst(cell);
+
+		any_created |= dependency->create || (dependency->oid == PG_PUBLIC_NAMESPACE && plan->preflight->selection->whole);
+		if (!will_exist(dependency, entry))
+			return false;
+	}
+	return any_created;
+}
+
+static void
+decide_creation(CopyPlan *plan)
+{
+	for (bool changed = true; changed;)
+	{
+		ListCell *cell;
+		ListCell *dependency;
+
+		changed = false;
+		foreach(cell, plan->entries)
+		{
+			DumpEntry *entry = lfirst(cell);
+
+			if (!entry->create && should_create(plan, entry))
+				entry->create = changed = true;
+
+			/* A new table or default may draw on the sequence of a table that is there without it. */
+			if (entry->create || (entry->owner != NULL && entry->owner->create))
+				foreach(dependency, entry->dependencies)
+				{
+					DumpEntry *other = lfirst(dependency);
+
+					if (other->catalog == RelationRelationId && other->kind == RELKIND_SEQUENCE &&
+						!other->exists && !other->create && !other->left_out)
+						other->create = changed = true;
+				}
+		}
+	}
+}
+
+static void
+report_outcome(CopyPlan *plan, const List *selected)
+{
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (entry->owner != NULL && entry->owner->create && !entry->create && !entry->left_out)
+			report_left_out(plan, entry_label(entry), "it depends on something that is not copied",
+							is_foreign_key(entry) ? "Copy the referenced table too, or add the constraint later." : NULL);
+		else if (entry->create && is_table(entry) && entry->kind == RELKIND_RELATION && !list_member_ptr(selected, entry))
+			preflight_warning(plan->preflight, entry->identity,
+							  psprintf("table %s is created without its rows: a selected table needs it", entry->identity),
+							  "Select it too, to have its rows.");
+	}
+}
+
+void
+schema_choose(CopyPlan *plan)
+{
+	Selection *selection = plan->preflight->selection;
+	List *oids = list_copy(selection->parents);
+	List *selected = NIL;
+	ListCell *cell;
+
+	foreach(cell, selection->tables)
+		oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
+	foreach(cell, oids)
+	{
+		selected = lappend(selected, schema_entry(plan, RelationRelationId, lfirst_oid(cell)));
+		need(llast(selected));
+	}
+	leave_out_always(plan);
+
+	if (selection->whole)
+	{
+		/* A default's sequence is needed even if the table that owns it is excluded. */
+		foreach(cell, plan->entries)
+			if (((DumpEntry *) lfirst(cell))->catalog == AttrDefaultRelationId &&
+				((DumpEntry *) lfirst(cell))->owner != NULL && ((DumpEntry *) lfirst(cell))->owner->needed)
+				need(lfirst(cell));
+		foreach(cell, selection->excluded)
+		{
+			DumpEntry *entry = schema_entry(plan, RelationRelationId, lfirst_oid(cell));
+
+			if (entry != NULL && !entry->needed)
+				entry->left_out = true;
+		}
+		foreach(cell, plan->entries)
+			((DumpEntry *) lfirst(cell))->wanted = true;
+		report_connections(plan);
+	}
+	spread_left_out(plan);
+	if (!selection->whole)
+		want_parts(plan);
+	decide_creation(plan);
+	report_outcome(plan, selected);
+}

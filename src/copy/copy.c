@@ -1,0 +1,240 @@
+/*-------------------------------------------------------------------------
+ * copy.c
+ *	  tandem.copy(), and the course of a copy job.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/call.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "copy/copy.h"
+#include "plan/plan.h"
+
+PG_FUNCTION_INFO_V1(tandem_copy);
+
+/* With more tables than this, a copy claims their schemas instead. */
+#define MAX_TABLE_CLAIMS 100
+#define CLAIM_ATTEMPTS 20
+#define CLAIM_RETRY_MS 100
+
+Datum
+tandem_copy(PG_FUNCTION_ARGS)
+{
+	char *target = arg_text(fcinfo, 0, "target");
+	char *source = arg_text(fcinfo, 2, "source");
+	List *options = options_add_list(NIL, "tables", arg_tables(fcinfo, 1));
+	int64 id;
+
+	options = options_add_list(options, "exclude", arg_text_list(fcinfo, 3, "exclude"));
+	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 4)));
+	options = options_add(options, "if_exists", if_exists_words[arg_word(fcinfo, 5, "if_exists", if_exists_words)]);
+	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 6, "owners")));
+	id = job_start(copy_kind.name, source, target, options, arg_bool(fcinfo, 7, "wait"));
+
+	result_begin(fcinfo);
+	result_add(fcinfo, store_query("SELECT job_id, state, (SELECT count(*) FROM tandem.job_table t WHERE t.job_id = j.job_id),"
+								   " rows, bytes, elapsed FROM tandem.jobs j WHERE job_id = $1::bigint",
+								   1, int_text(id))
+						   ->values[0]);
+	return (Datum) 0;
+}
+
+/* Two copies into one empty table would both pass preflight, and double its rows. */
+static void
+claim_target_tables(Job *job)
+{
+	List *pairs = job->preflight->pairs;
+	bool few = list_length(pairs) <= MAX_TABLE_CLAIMS;
+	List *schemas = NIL;
+	List *tables = NIL;
+	ListCell *cell;
+
+	foreach(cell, pairs)
+	{
+		schemas = lappend(schemas, ((TablePair *) lfirst(cell))->source->schema);
+		tables = lappend(tables, ((TablePair *) lfirst(cell))->source->sql);
+	}
+
+	/* The session of a run that has just ended may take a moment to go. */
+	for (int attempt = 0; attempt < CLAIM_ATTEMPTS; attempt++)
+	{
+		if (remote_bool(remote_query(job_target(job),
+									 "SELECT coalesce(bool_and(CASE WHEN shared"
+									 "  THEN pg_try_advisory_lock_shared(hashtext('pg_tandem copy'), hashtext(name))"
+									 "  ELSE pg_try_advisory_lock(hashtext('pg_tandem copy'), hashtext(name)) END), true)"
+									 " FROM (SELECT unnest($1::text[]), false UNION SELECT unnest($2::text[]), true) c(name, shared)",
+									 2, array_text(few ? tables : schemas), array_text(few ? schemas : NIL)),
+						0, 0))
+			return;
+		(void) remote_exec(job_target(job), "SELECT pg_advisory_unlock_all()");
+		sleep_interruptibly(CLAIM_RETRY_MS);
+	}
+	ereport(ERROR,
+			(errcode(ERRCODE_OBJECT_IN_USE),
+			 errmsg("another copy is loading the same tables on node \"%s\"", job->target->name),
+			 errhint("Wait for it to end.")));
+}
+
+static void
+plan_job(Job *job)
+{
+	CopyPlan *plan = copy_check(job->preflight, job->options);
+
+	preflight_raise(job->preflight);
+	copy_store_tasks(job, plan);
+	if (plan->left_out_ours)
+		job_say(job, NOTICE, "extension pg_tandem and its nodes are left out", NULL);
+}
+
+static void
+say_new_warnings(Job *job)
+{
+	job_say_warnings(job, job->preflight);
+	job->preflight->findings = NIL;
+}
+
+static void
+create_schema(Job *job)
+{
+	Preflight *preflight = job->preflight;
+	bool has_unlogged = false;
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		has_unlogged |= pair->target != NULL ? pair->target->unlogged : pair->source->unlogged;
+	}
+	job_set_phase(job, "schema");
+	markers_create(job, has_unlogged);
+	job_run_tasks(job, STAGE_SCHEMA, true);
+
+	/* What is worth a warning here has had one. */
+	(void) job_target(job);
+	preflight_pair_tables(preflight);
+	copy_check_pairs(preflight, preflight->pairs);
+	preflight_raise(preflight);
+	preflight->findings = NIL;
+}
+
+static void
+save_durations(Job *job)
+{
+	StoreRows *tables = store_query("SELECT table_name, extract(epoch FROM sum(finished_at - started_at))"
+									" FROM tandem.job_task JOIN tandem.job_table USING (job_id, table_no)"
+									" WHERE job_id = $1::bigint AND stage = $2::int GROUP BY table_name"
+									" HAVING bool_and(coalesce(finished_at >= started_at, false))",
+									2, job->id_text, int_text(STAGE_ROWS));
+
+	store_begin();
+	for (int row = 0; row < tables->count; row++)
+		durations_save(job->source->name, tables->values[row][0], strtod(tables->values[row][1], NULL));
+	store_commit();
+}
+
+static void
+do_tasks(Job *job, bool append)
+{
+	Preflight *preflight = job->preflight;
+
+	job->pairs = preflight->pairs;
+	create_schema(job);
+
+	job_set_phase(job, PHASE_ROWS);
+	job_run_tasks(job, STAGE_ROWS, false);
+	if (option_bool(job->options, OPTION_MIXED))
+		job_say(job, WARNING, "tables that were finished before the job was resumed are as of an earlier snapshot", NULL);
+	job_release_snapshot(job);
+
+	job_set_phase(job, "sequences");
+	(void) job_target(job);
+	sequences_copy(preflight, append);
+	say_new_warnings(job);
+
+	job_set_phase(job, "constraints");
+	job_run_tasks(job, STAGE_STATISTICS, false);
+	if (markers_show_crash(job))
+		ereport(ERROR,
+				(errcode(ERRCODE_CRASH_SHUTDOWN),
+				 errmsg("node \"%s\" crashed during the copy, which emptied its unlogged tables", job->target->name)));
+}
+
+static void
+run_copy(Job *job)
+{
+	bool append = word_index(option_value(job->options, "if_exists"), if_exists_words) == IF_EXISTS_APPEND;
+
+	(void) job_preflight(job);
+	if (!option_bool(job->options, OPTION_COMPLETE))
+	{
+		if (!append)
+			claim_target_tables(job);
+		if (job->planned)
+			copy_resume(job);
+		else
+			plan_job(job);
+		say_new_warnings(job);
+		job_under_way();
+
+		do_tasks(job, append);
+		save_durations(job);
+		job_set_option(job, OPTION_COMPLETE, "true");
+	}
+	markers_drop(job);
+}
+
+/* May a statement that is allowed to fail do so for this reason? */
+static bool
+is_forgivable(int sqlstate)
+{
+	int category = ERRCODE_TO_CATEGORY(sqlstate);
+
+	return !sqlstate_is_transient(sqlstate) && sqlstate != ERRCODE_UNIQUE_VIOLATION &&
+		   category != ERRCODE_INSUFFICIENT_RESOURCES && category != ERRCODE_OPERATOR_INTERVENTION &&
+		   category != ERRCODE_SYSTEM_ERROR && category != ERRCODE_INTERNAL_ERROR;
+}
+
+static void
+run_statements(Worker *worker, Task *task)
+{
+	PGresult *result;
+
+	marker_begin(worker, task, psprintf("%s;\nCOMMIT", task->sql));
+	result = remote_try_finish(worker->target);
+	if (task->label != NULL && remote_failed(result) && is_forgivable(remote_sqlstate(result)))
+	{
+		job_say(worker->job, WARNING,
+				psprintf("%s is left out: %s", task->label, valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
+				NULL);
+		(void) remote_exec(worker->target, "ROLLBACK");
+		marker_begin(worker, task, "COMMIT");
+		result = remote_try_finish(worker->target);
+	}
+	(void) marker_is_new(worker, task, result);
+}
+
+static void
+run_copy_task(Worker *worker, Task *task)
+{
+	if (strcmp(task->phase, PHASE_ROWS) == 0)
+		copy_rows(worker, task);
+	else if (strcmp(task->phase, PHASE_LARGE_OBJECTS) == 0)
+		copy_large_objects(worker, task);
+	else
+		run_statements(worker, task);
+}
+
+static void
+preflight_copy(Preflight *preflight, List *options)
+{
+	(void) copy_check(preflight, options);
+}
+
+const JobKind copy_kind = {
+	.name = "copy",
+	.writes = true,
+	.preflight = preflight_copy,
+	.run = run_copy,
+	.run_task = run_copy_task};

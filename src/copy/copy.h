@@ -1,0 +1,97 @@
+/*-------------------------------------------------------------------------
+ * copy.h
+ *	  The copy job.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_COPY_H
+#define TANDEM_COPY_H
+
+#include "copy/dump.h"
+#include "job/job.h"
+
+typedef enum CopyStage
+{
+	STAGE_SCHEMA = 1,  /* what must be there before the rows, in order */
+	STAGE_ROWS,		   /* rows, large objects, and each table's indexes */
+	STAGE_CONSTRAINTS, /* the rest of the schema up to its last foreign key, in order */
+	STAGE_VALIDATE,	   /* foreign keys of big tables */
+	STAGE_FINISH,	   /* the rest of the schema, grants, materialized views, in order */
+	STAGE_STATISTICS   /* those that depend on more than their own table */
+} CopyStage;
+
+/*
+ * Tasks of these phases carry data.  A task of rows has "flag" set if it is the
+ * only one of a table that the job created, and runs its "sql" after the rows.
+ *
+ * Any other task only runs its "sql" on the target.  If it has a "label", it
+ * may fail, and what the label names is then reported as left out.
+ */
+#define PHASE_ROWS "rows"
+#define PHASE_LARGE_OBJECTS "large objects"
+
+/* Below this, a table with its indexes and statistics is one task and one commit. */
+#define SMALL_TABLE_BYTES (INT64CONST(8) * 1024 * 1024)
+
+/* Job options that one run leaves for the next. */
+#define OPTION_MIXED "mixed"	   /* the target holds rows of more than one snapshot */
+#define OPTION_COMPLETE "complete" /* only the markers are left to drop */
+
+/* What preflight works out for a new copy. */
+typedef struct CopyPlan
+{
+	Preflight *preflight;
+	IfExists if_exists;
+	bool owners;
+	List *entries;		 /* DumpEntry; NIL if the schema is not copied */
+	struct HTAB *by_oid; /* see schema_entry() */
+	char *empty_sql;	 /* empties the target's tables, or NULL */
+	List *object_ranges; /* predicates that divide the large objects */
+	int64 object_bytes;
+	bool left_out_ours; /* does the source have pg_tandem? */
+} CopyPlan;
+
+extern const JobKind copy_kind;
+
+/* check.c */
+extern CopyPlan *copy_check(Preflight *preflight, List *options);
+extern void copy_check_pairs(Preflight *preflight, List *pairs);
+extern List *pairs_with_rows(Remote *target, List *pairs);
+
+/* schema.c */
+extern void schema_read(CopyPlan *plan);
+extern DumpEntry *schema_entry(const CopyPlan *plan, Oid catalog, Oid oid);
+
+/* choose.c */
+extern void schema_choose(CopyPlan *plan);
+extern bool entry_is_part(const DumpEntry *entry);
+
+/* needs.c */
+extern void schema_check_needs(CopyPlan *plan);
+
+/* tasks.c */
+extern void copy_store_tasks(Job *job, CopyPlan *plan);
+
+/* marker.c */
+extern char *marker_table(const Job *job);
+extern void markers_create(Job *job, bool has_unlogged);
+extern bool markers_show_crash(Job *job);
+extern void markers_drop(Job *job);
+extern void marker_begin(Worker *worker, const Task *task, const char *sql);
+extern bool marker_is_new(Worker *worker, Task *task, const PGresult *result);
+extern void marker_commit(Worker *worker, const Task *task, const char *sql);
+
+/* rows.c */
+extern void copy_rows(Worker *worker, Task *task);
+
+/* largeobjects.c */
+extern void large_objects_check(CopyPlan *plan);
+extern void copy_large_objects(Worker *worker, Task *task);
+
+/* sequences.c */
+extern void sequences_check(Preflight *preflight);
+extern void sequences_copy(Preflight *preflight, bool only_forward);
+
+/* resume.c */
+extern void copy_resume(Job *job);
+
+#endif /* TANDEM_COPY_H */

@@ -1,0 +1,200 @@
+/*-------------------------------------------------------------------------
+ * dump.c
+ *	  Have pg_dump and pg_restore write out the source's schema.
+ *
+ * pg_restore only turns the archive into a script.  We run the statements
+ * ourselves, so that each is part of a task: in order or in parallel, counted
+ * once, and interruptible.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "storage/fd.h"
+
+#include "base/call.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "copy/dump.h"
+#include "copy/program.h"
+#include "node/blockers.h"
+
+#define LOCK_TIMEOUT "2000"
+
+/* What pg_dump does not pin by itself, and would show in defaults and bounds. */
+#define PINNED_OPTIONS                                                            \
+	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC"          \
+	" -c bytea_output=hex -c quote_all_identifiers=off -c idle_session_timeout=0" \
+	" -c statement_timeout=0 -c jit=off"
+
+typedef struct ScratchFile
+{
+	File file;
+	MemoryContextCallback release;
+} ScratchFile;
+
+static char *
+program_path(const char *name)
+{
+	char *directory = pstrdup(*tandem_bindir ? tandem_bindir : my_exec_path);
+
+	if (*tandem_bindir == '\0')
+		get_parent_directory(directory);
+	return psprintf("%s/%s", directory, name);
+}
+
+/* Why no schema can be copied between these nodes, or NULL if one can. */
+char *
+dump_obstacle(Remote *source, Remote *target)
+{
+	ProgramResult *result = program_run(list_make2(program_path("pg_dump"), "--version"), NIL);
+	const char *version = strstr(result->output.data, ") ");
+	int major;
+
+	if (!result->succeeded || version == NULL)
+		return psprintf("pg_dump cannot be used: %s", valid_text(pchomp(result->errors.data)));
+	major = text_int(version + 2);
+	if (source->version / 10000 <= major && major <= target->version / 10000)
+		return NULL;
+	return psprintf("pg_dump %d cannot take a schema from PostgreSQL %d to PostgreSQL %d",
+					major, source->version / 10000, target->version / 10000);
+}
+
+static void
+close_scratch_file(void *scratch)
+{
+	FileClose(((ScratchFile *) scratch)->file);
+}
+
+/* A private file that goes away with the current memory context, or after a crash. */
+static char *
+scratch_file(const char *content)
+{
+	ScratchFile *scratch = palloc(sizeof(ScratchFile));
+	char *path;
+	FILE *stream;
+
+	scratch->file = OpenTemporaryFile(true);
+	scratch->release = (MemoryContextCallback){.func = close_scratch_file, .arg = scratch};
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, &scratch->release);
+	path = pstrdup(FilePathName(scratch->file));
+
+	stream = fopen(path, "w");
+	if (stream == NULL || (fputs(content, stream) < 0) + (fclose(stream) != 0) > 0)
+		ereport(ERROR, (errcode_for_file_access(), errmsg("could not write to file \"%s\": %m", path)));
+	return path;
+}
+
+/*
+ * How pg_dump gets to the very server that holds the snapshot.  Secrets go by
+ * the environment or a private file, as anyone can read a command line.
+ */
+static char *
+conninfo_for_program(Remote *source, List **environment)
+{
+	static const char *const replaced[] = {"host", "hostaddr", "port", "options", "service", "servicefile",
+										   "application_name", "client_encoding", NULL};
+	PQconninfoOption *options = PQconninfo(source->conn);
+	const char *own_options = PQoptions(source->conn);
+	StringInfoData conninfo;
+	StringInfoData secrets;
+
+	initStringInfo(&conninfo);
+	initStringInfo(&secrets);
+	for (PQconninfoOption *option = options; option != NULL && option->keyword != NULL; option++)
+	{
+		const char *keyword = option->keyword;
+
+		/* The program's libpq may be older, so say nothing that need not be said. */
+		if (option->val == NULL || *option->val == '\0' || word_index(keyword, replaced) >= 0 ||
+			(option_value(source->node->options, keyword) == NULL && option_value(source->node->options, "service") == NULL))
+			continue;
+		if (strcmp(keyword, "password") == 0)
+			*environment = lappend(*environment, psprintf("PGPASSWORD=%s", option->val));
+		else if (!libpq_option_is_secret(keyword))
+			conninfo_append(&conninfo, keyword, option->val);
+		else if (strpbrk(option->val, "\r\n") == NULL)
+			appendStringInfo(&secrets, "%s=%s\n", keyword, option->val);
+	}
+	PQconninfoFree(options);
+
+	conninfo_append(&conninfo, "host", PQhost(source->conn));
+	conninfo_append(&conninfo, "hostaddr", PQhostaddr(source->conn));
+	conninfo_append(&conninfo, "port", PQport(source->conn));
+	conninfo_append(&conninfo, "application_name", remote_application_name);
+	conninfo_append(&conninfo, "options", psprintf("%s " PINNED_OPTIONS, own_options ? own_options : ""));
+	if (secrets.len > 0)
+	{
+		conninfo_append(&conninfo, "service", "node");
+		*environment = lappend(*environment, psprintf("PGSERVICEFILE=%s", scratch_file(psprintf("[node]\n%s", secrets.data))));
+	}
+	return conninfo.data;
+}
+
+static void
+raise_program_failure(Remote *source, const char *name, const ProgramResult *result)
+{
+	const char *errors = valid_text(pchomp(result->errors.data));
+	char *blocker = strstr(errors, "LOCK TABLE") ? blockers_of_tables(source, NULL) : NULL;
+
+	if (blocker != NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+				 errmsg("could not read the schema of node \"%s\"", source->node->name),
+				 errdetail_internal("%s", blocker),
+				 errhint("Try again when that transaction has ended. If it is the calling one, COMMIT first.")));
+	ereport(ERROR,
+			(errcode(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION),
+			 errmsg("%s could not read the schema of node \"%s\"", name, source->node->name),
+			 errdetail_internal("%s", errors),
+			 errhint("Remove the cause, or create the tables on the target and name them in \"tables\".")));
+}
+
+static List *
+read_section(Remote *source, char *archive, bool after_data, bool owners)
+{
+	/* --verbose adds each entry's id, OID and dependencies to its heading. */
+	List *arguments = list_make5(program_path("pg_restore"), "--verbose", "--file=-",
+								 after_data ? "--section=post-data" : "--section=pre-data", archive);
+	ProgramResult *result;
+
+	if (!owners)
+		arguments = list_insert_nth(arguments, 1, "--no-owner");
+	result = program_run(arguments, NIL);
+	if (!result->succeeded)
+		raise_program_failure(source, "pg_restore", result);
+	return script_parse(result->output.data, after_data);
+}
+
+/* The entries of the whole database, in an order that can be restored, less some tables. */
+List *
+dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owners)
+{
+	static const char *const flags[] = {"--format=custom", "--compress=0", "--schema-only", "--no-password",
+										"--no-sync", "--no-publications", "--no-subscriptions",
+										"--exclude-schema=tandem_meta", ("--lock-wait-timeout=" LOCK_TIMEOUT)};
+	char *archive = scratch_file("");
+	List *environment = NIL;
+	List *arguments = list_make5(program_path("pg_dump"),
+								 psprintf("--dbname=%s", conninfo_for_program(source, &environment)),
+								 psprintf("--snapshot=%s", snapshot),
+								 psprintf("--encoding=%s", PQparameterStatus(source->conn, "client_encoding")),
+								 psprintf("--file=%s", archive));
+	ProgramResult *result;
+	List *entries;
+	ListCell *cell;
+
+	for (int i = 0; i < (int) lengthof(flags); i++)
+		arguments = lappend(arguments, pstrdup(flags[i]));
+	if (!owners)
+		arguments = lappend(arguments, "--no-privileges");
+	foreach(cell, hidden_tables)
+		arguments = lappend(arguments, psprintf("--exclude-table=%s", (char *) lfirst(cell)));
+
+	result = program_run(arguments, environment);
+	if (!result->succeeded)
+		raise_program_failure(source, "pg_dump", result);
+	entries = read_section(source, archive, false, owners);
+	return list_concat(entries, read_section(source, archive, true, owners));
+}

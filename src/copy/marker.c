@@ -1,0 +1,111 @@
+/*-------------------------------------------------------------------------
+ * marker.c
+ *	  Make each task of a copy count once.
+ *
+ * A task commits a row in the job's table on the target together with its work,
+ * so that table is the truth about what is done, whatever crashed.  The row is
+ * inserted first: a repeat of the task then waits for an earlier attempt whose
+ * commit is still in flight, and fails on the key if that succeeded.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "copy/copy.h"
+
+#define META_SCHEMA "tandem_meta"
+
+/* Jobs share the schema, which the first creates and the last drops. */
+#define LOCK_SCHEMA "SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
+
+char *
+marker_table(const Job *job)
+{
+	return psprintf(META_SCHEMA ".copy_%s", job->token);
+}
+
+/*
+ * A crash of the target empties its unlogged tables but keeps their markers.
+ * It also empties the witness, which is unlogged too.
+ */
+static char *
+witness_table(const Job *job)
+{
+	return psprintf("%s_witness", marker_table(job));
+}
+
+void
+markers_create(Job *job, bool has_unlogged)
+{
+	Remote *target = job_target(job);
+	StringInfoData sql;
+
+	initStringInfo(&sql);
+	if (remote_bool(remote_exec(target, "BEGIN;" LOCK_SCHEMA "SELECT NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "')"), 0, 0))
+		appendStringInfoString(&sql, "CREATE SCHEMA " META_SCHEMA ";");
+	appendStringInfo(&sql, "CREATE TABLE IF NOT EXISTS %s (task_no integer PRIMARY KEY,"
+						   " rows bigint NOT NULL DEFAULT 0, bytes bigint NOT NULL DEFAULT 0, large_objects oid[]);",
+					 marker_table(job));
+	if (has_unlogged)
+		appendStringInfo(&sql, "CREATE UNLOGGED TABLE IF NOT EXISTS %s (); INSERT INTO %s DEFAULT VALUES;",
+						 witness_table(job), witness_table(job));
+	appendStringInfoString(&sql, "COMMIT");
+	(void) remote_exec(target, sql.data);
+}
+
+/* Has the target lost the rows of unlogged tables since markers_create()? */
+bool
+markers_show_crash(Job *job)
+{
+	Remote *target = job_target(job);
+
+	return remote_bool(remote_query(target, "SELECT to_regclass($1) IS NOT NULL", 1, witness_table(job)), 0, 0) &&
+		   PQntuples(remote_exec(target, psprintf("SELECT FROM %s", witness_table(job)))) == 0;
+}
+
+void
+markers_drop(Job *job)
+{
+	Remote *target = job_target(job);
+
+	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS %s, %s", marker_table(job), witness_table(job)));
+
+	/* This fails, rightly, if the schema is in use or not ours. */
+	(void) remote_try(target, LOCK_SCHEMA "DROP SCHEMA " META_SCHEMA);
+}
+
+/* Send the start of a task's transaction, and more SQL.  Pass its result to marker_is_new(). */
+void
+marker_begin(Worker *worker, const Task *task, const char *sql)
+{
+	remote_send(worker_target(worker),
+				psprintf("BEGIN; INSERT INTO %s VALUES (%d);\n%s", marker_table(worker->job), task->number, sql));
+}
+
+/* Returns false, with the task's counts set, if it was done before. */
+bool
+marker_is_new(Worker *worker, Task *task, const PGresult *result)
+{
+	const char *schema = PQresultErrorField(result, PG_DIAG_SCHEMA_NAME);
+	PGresult *marker;
+
+	if (!remote_failed(result))
+		return true;
+	if (remote_sqlstate(result) != ERRCODE_UNIQUE_VIOLATION || schema == NULL || strcmp(schema, META_SCHEMA) != 0)
+		remote_raise(worker->target, result);
+
+	marker = remote_exec(worker->target, psprintf("ROLLBACK; SELECT rows, bytes FROM %s WHERE task_no = %d",
+												  marker_table(worker->job), task->number));
+	task->rows = remote_int(marker, 0, 0);
+	task->bytes = remote_int(marker, 0, 1);
+	return false;
+}
+
+/* Record the task's counts, run more SQL, and commit. */
+void
+marker_commit(Worker *worker, const Task *task, const char *sql)
+{
+	(void) remote_exec(worker->target,
+					   psprintf("UPDATE %s SET rows = " INT64_FORMAT ", bytes = " INT64_FORMAT " WHERE task_no = %d;\n%s;\nCOMMIT",
+								marker_table(worker->job), task->rows, task->bytes, task->number, sql));
+}

@@ -1,0 +1,165 @@
+/*-------------------------------------------------------------------------
+ * program.c
+ *	  Run another program, interruptibly.
+ *
+ * No shell is involved, so arguments need no quoting.  The program is killed if
+ * we are interrupted.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "storage/pmsignal.h"
+
+#include "base/text.h"
+#include "copy/program.h"
+
+#define POLL_MS 100
+#define READ_SIZE 65536
+#define STOP_TIMEOUT_MS 500
+
+extern char **environ;
+
+typedef struct Child
+{
+	pid_t pid;		 /* zero once it is reaped */
+	int pipes[2][2]; /* for its output and its errors; -1 where closed */
+} Child;
+
+static void
+close_end(int *fd)
+{
+	if (*fd >= 0)
+		close(*fd);
+	*fd = -1;
+}
+
+/* On SIGTERM pg_dump cancels its query before it goes. */
+static void
+stop_child(int code, Datum arg)
+{
+	Child *child = (Child *) DatumGetPointer(arg);
+
+	for (int i = 0; i < 4; i++)
+		close_end(&child->pipes[i / 2][i % 2]);
+	if (child->pid == 0)
+		return;
+	kill(child->pid, SIGTERM);
+	for (int waited = 0; waitpid(child->pid, NULL, WNOHANG) == 0; waited++)
+	{
+		if (waited == STOP_TIMEOUT_MS)
+			kill(child->pid, SIGKILL);
+		pg_usleep(1000);
+	}
+	child->pid = 0;
+}
+
+static char **
+to_vector(List *strings)
+{
+	char **vector = palloc0((list_length(strings) + 1) * sizeof(char *));
+
+	for (int i = 0; i < list_length(strings); i++)
+		vector[i] = list_nth(strings, i);
+	return vector;
+}
+
+/* Returns an errno, or zero. */
+static int
+spawn(Child *child, List *arguments, List *environment)
+{
+	posix_spawn_file_actions_t actions;
+	char **argv = to_vector(arguments);
+	int status;
+
+	/* The first of two equal names counts. */
+	environment = list_copy(environment);
+	for (char **variable = environ; *variable != NULL; variable++)
+		environment = lappend(environment, *variable);
+
+	for (int i = 0; i < 2; i++)
+	{
+		if (pipe(child->pipes[i]) != 0)
+			return errno;
+		(void) fcntl(child->pipes[i][0], F_SETFD, FD_CLOEXEC);
+	}
+	posix_spawn_file_actions_init(&actions);
+	posix_spawn_file_actions_adddup2(&actions, child->pipes[0][1], STDOUT_FILENO);
+	posix_spawn_file_actions_adddup2(&actions, child->pipes[1][1], STDERR_FILENO);
+	status = posix_spawn(&child->pid, argv[0], &actions, NULL, argv, to_vector(environment));
+	posix_spawn_file_actions_destroy(&actions);
+	if (status != 0)
+		child->pid = 0;
+	close_end(&child->pipes[0][1]);
+	close_end(&child->pipes[1][1]);
+	return status;
+}
+
+/* A signal ends poll(), and the short timeout covers one that comes just before it. */
+static void
+collect(Child *child, ProgramResult *result)
+{
+	StringInfo buffers[] = {&result->output, &result->errors};
+	int status;
+
+	while (child->pipes[0][0] >= 0 || child->pipes[1][0] >= 0)
+	{
+		struct pollfd fds[] = {{child->pipes[0][0], POLLIN, 0}, {child->pipes[1][0], POLLIN, 0}};
+
+		(void) poll(fds, lengthof(fds), POLL_MS);
+		CHECK_FOR_INTERRUPTS();
+		if (!PostmasterIsAlive())
+			proc_exit(1);
+		for (int i = 0; i < (int) lengthof(fds); i++)
+		{
+			ssize_t length;
+
+			if (fds[i].revents == 0)
+				continue;
+			enlargeStringInfo(buffers[i], READ_SIZE);
+			length = read(fds[i].fd, buffers[i]->data + buffers[i]->len, READ_SIZE);
+			if (length > 0)
+				buffers[i]->len += length;
+			else if (length == 0 || errno != EINTR)
+				close_end(&child->pipes[i][0]);
+			buffers[i]->data[buffers[i]->len] = '\0';
+		}
+	}
+	while (waitpid(child->pid, &status, 0) < 0)
+		if (errno != EINTR)
+			elog(ERROR, "could not wait for a child process: %m");
+	child->pid = 0;
+	result->succeeded = WIFEXITED(status) && WEXITSTATUS(status) == 0;
+}
+
+ProgramResult *
+program_run(List *arguments, List *environment)
+{
+	ProgramResult *result = palloc0(sizeof(ProgramResult));
+	Child *child = palloc(sizeof(Child));
+
+	*child = (Child){0, {{-1, -1}, {-1, -1}}};
+	initStringInfo(&result->output);
+	initStringInfo(&result->errors);
+
+	PG_ENSURE_ERROR_CLEANUP(stop_child, PointerGetDatum(child));
+	{
+		int failure = spawn(child, arguments, environment);
+
+		if (failure == 0)
+			collect(child, result);
+		else
+			appendStringInfo(&result->errors, "could not run \"%s\": %s", (char *) linitial(arguments), strerror(failure));
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(stop_child, PointerGetDatum(child));
+	stop_child(0, PointerGetDatum(child));
+	return result;
+}

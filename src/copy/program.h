@@ -1,0 +1,22 @@
+/*-------------------------------------------------------------------------
+ * program.h
+ *	  Run another program, interruptibly.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_PROGRAM_H
+#define TANDEM_PROGRAM_H
+
+#include "lib/stringinfo.h"
+#include "nodes/pg_list.h"
+
+typedef struct ProgramResult
+{
+	bool succeeded;
+	StringInfoData output;
+	StringInfoData errors;
+} ProgramResult;
+
+/* "arguments" starts with the path; "environment" holds additions, as NAME=value. */
+extern ProgramResult *program_run(List *arguments, List *environment);
+
+#endif /* TANDEM_PROGRAM_H */

@@ -1,0 +1,167 @@
+/*-------------------------------------------------------------------------
+ * resume.c
+ *	  Find out where an earlier run of a copy ended, and clear what cannot be kept.
+ *
+ * The earlier snapshot is gone, and page ranges mean nothing under another.  So a
+ * table is kept only if all its rows had arrived.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/call.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "copy/copy.h"
+
+/* Put the job's tables back under their numbers.  Both lists are in name order. */
+static void
+match_tables(Job *job)
+{
+	Preflight *preflight = job->preflight;
+	StoreRows *stored = store_query("SELECT table_name FROM tandem.job_table WHERE job_id = $1::bigint ORDER BY table_no",
+									1, job->id_text);
+	List *pairs = NIL;
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+		const char *name = pair->source->name;
+
+		if (list_length(pairs) < stored->count && strcmp(name, stored->values[list_length(pairs)][0]) == 0)
+			pairs = lappend(pairs, pair);
+		else
+			preflight_warning(preflight, name, psprintf("table %s is left out: it is newer than the job", name),
+							  "Copy it with a call of its own.");
+	}
+	if (list_length(pairs) < stored->count)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_TABLE),
+				 errmsg("table %s no longer exists on node \"%s\"", stored->values[list_length(pairs)][0], job->source->name),
+				 errhint("Start a new copy with if_exists => 'truncate'.")));
+	preflight->pairs = pairs;
+	preflight->selection->tables = pairs_side(pairs, false);
+}
+
+/* The target's markers decide which tasks are done; our rows may lag behind them. */
+static void
+adopt_markers(Job *job)
+{
+	Remote *target = job_target(job);
+	PGresult *markers;
+
+	if (!remote_bool(remote_query(target, "SELECT to_regclass($1) IS NOT NULL", 1, marker_table(job)), 0, 0))
+	{
+		if (store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'done' LIMIT 1", 1, job->id_text)->count > 0)
+			ereport(ERROR,
+					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					 errmsg("node \"%s\" has no record of the job", job->target->name),
+					 errdetail("Table %s is gone, or the node is another database now.", marker_table(job)),
+					 errhint("Start a new copy.")));
+		return;
+	}
+
+	/* The lock waits for what earlier workers may still have in flight. */
+	markers = remote_exec(target, psprintf("BEGIN; LOCK %s; COMMIT;"
+										   "SELECT array_agg(task_no), array_agg(rows), array_agg(bytes) FROM %s",
+										   marker_table(job), marker_table(job)));
+	(void) store_query("UPDATE tandem.job_task k SET state = CASE WHEN m.task_no IS NULL THEN 'pending' ELSE 'done' END,"
+					   "  rows = coalesce(m.rows, 0), bytes = coalesce(m.bytes, 0)"
+					   " FROM tandem.job_task t LEFT JOIN unnest($2::int[], $3::bigint[], $4::bigint[]) m(task_no, rows, bytes) USING (task_no)"
+					   " WHERE t.job_id = $1::bigint AND (k.job_id, k.task_no) = (t.job_id, t.task_no)"
+					   "  AND (k.state = 'done') = (m.task_no IS NULL)",
+					   4, job->id_text, remote_text(markers, 0, 0), remote_text(markers, 0, 1), remote_text(markers, 0, 2));
+}
+
+/* Undo some tasks on the target, in one transaction with their markers. */
+static void
+undo_tasks(Job *job, const char *numbers, const char *undo_sql)
+{
+	(void) remote_exec(job_target(job), psprintf("%s; DELETE FROM %s WHERE task_no = ANY (%s)",
+												 undo_sql, marker_table(job), sql_literal(numbers)));
+	(void) store_query("UPDATE tandem.job_task SET state = 'pending', rows = 0, bytes = 0, finished_at = NULL"
+					   " WHERE job_id = $1::bigint AND task_no = ANY ($2::int[])",
+					   2, job->id_text, numbers);
+}
+
+/* Empty the tables that were partly loaded.  Those not begun must still be empty. */
+static void
+restart_unfinished_tables(Job *job)
+{
+	StoreRows *tables = store_query("SELECT table_no, created, array_agg(task_no) FILTER (WHERE state = 'done')"
+									" FROM tandem.job_task JOIN tandem.job_table USING (job_id, table_no)"
+									" WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "'"
+									" GROUP BY table_no, created HAVING bool_or(state <> 'done')",
+									1, job->id_text);
+	List *untouched = NIL;
+	ListCell *cell;
+
+	for (int row = 0; row < tables->count; row++)
+	{
+		char **table = tables->values[row];
+		TablePair *pair = list_nth(job->preflight->pairs, text_int(table[0]) - 1);
+
+		/* A table that was there before may be referred to, which TRUNCATE would mind. */
+		if (table[2] != NULL)
+			undo_tasks(job, table[2], psprintf("%s %s%s", *table[1] == 't' ? "TRUNCATE" : "DELETE FROM", pair->target->only, table_where(pair->target, NULL)));
+		else
+			untouched = lappend(untouched, pair);
+	}
+	foreach(cell, pairs_with_rows(job_target(job), untouched))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("table %s on node \"%s\" has rows that the job did not copy",
+						((TablePair *) lfirst(cell))->target->name, job->target->name),
+				 errhint("Empty it and resume again, or start a new copy with if_exists => 'truncate'.")));
+}
+
+static void
+restart_large_objects(Job *job)
+{
+	StoreRows *tasks = store_query("SELECT task_no FROM tandem.job_task WHERE job_id = $1::bigint"
+								   " AND phase = '" PHASE_LARGE_OBJECTS "' AND state = 'done'",
+								   1, job->id_text);
+
+	for (int row = 0; row < tasks->count; row++)
+		undo_tasks(job, psprintf("{%s}", tasks->values[row][0]),
+				   psprintf("SELECT count(lo_unlink(oid)) FROM pg_largeobject_metadata"
+							" WHERE oid IN (SELECT unnest(large_objects) FROM %s WHERE task_no = %s)",
+							marker_table(job), tasks->values[row][0]));
+}
+
+void
+copy_resume(Job *job)
+{
+	Preflight *preflight = job->preflight;
+	bool append = word_index(option_value(job->options, "if_exists"), if_exists_words) == IF_EXISTS_APPEND;
+	char **progress;
+	bool mixed;
+
+	match_tables(job);
+	adopt_markers(job);
+	progress = store_query("SELECT coalesce(bool_or(state = 'done') FILTER (WHERE carries), false),"
+						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE carries), false),"
+						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE stage = $2::int), false)"
+						   " FROM tandem.job_task, LATERAL (SELECT phase IN ('" PHASE_ROWS "', '" PHASE_LARGE_OBJECTS "') AS carries) c"
+						   " WHERE job_id = $1::bigint",
+						   2, job->id_text, int_text(STAGE_SCHEMA))
+				   ->values[0];
+	if (*progress[2] == 't')
+		return;
+	copy_check_pairs(preflight, preflight->pairs);
+	preflight_raise(preflight);
+
+	mixed = *progress[0] == 't' && (*progress[1] == 't' || markers_show_crash(job));
+	if (append && mixed)
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("a copy with if_exists => 'append' cannot be resumed once it has added rows"),
+				 errdetail("Its snapshot is gone, and its rows cannot be told from those that were there."),
+				 errhint("The view tandem.job_tasks shows what was added.")));
+	if (mixed)
+		job_set_option(job, OPTION_MIXED, "true");
+	if (option_bool(job->options, OPTION_MIXED))
+		restart_large_objects(job);
+	if (!append)
+		restart_unfinished_tables(job);
+}

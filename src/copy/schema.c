@@ -1,0 +1,229 @@
+/*-------------------------------------------------------------------------
+ * schema.c
+ *	  Dump the source's schema, and find out what each entry is.
+ *
+ * Entries are told apart by their OIDs and the catalogs, never by their names.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/objectaddress.h"
+#include "catalog/pg_class.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_type.h"
+#include "utils/hsearch.h"
+
+#include "base/text.h"
+#include "copy/copy.h"
+
+typedef struct EntryKey
+{
+	Oid catalog; /* zero: "oid" is the entry's id */
+	Oid oid;
+} EntryKey;
+
+typedef struct EntrySlot
+{
+	EntryKey key;
+	DumpEntry *entry;
+} EntrySlot;
+
+/*
+ * pg_dump locks every table that it describes.  One that we do not copy must
+ * not stop us by being unreadable, or by being locked.
+ */
+static const char hidden_sql[] =
+	"SELECT c.oid, nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+	" WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$)'"
+	"  AND c.oid NOT IN (SELECT unnest($1::oid[] || $2::oid[]))"
+	"  AND c.oid NOT IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e')"
+	"  AND (NOT has_schema_privilege(n.oid, 'USAGE') OR NOT has_table_privilege(c.oid, 'SELECT')"
+	"   OR (NOT relhassubclass AND c.oid IN (SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock'"
+	"    AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))))";
+
+/* The "kind" of an identity column's sequence is 'N', as it cannot exist alone. */
+static const char facts_sql[] =
+	"SELECT (pg_identify_object(w.catalog, w.oid, 0)).identity,"
+	"  CASE w.catalog"
+	"   WHEN 'pg_class'::regclass THEN coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = w.oid), s.refobjid)"
+	"   WHEN 'pg_constraint'::regclass THEN coalesce(nullif(k.conrelid, 0), k.contypid)"
+	"   WHEN 'pg_trigger'::regclass THEN (SELECT tgrelid FROM pg_trigger WHERE oid = w.oid)"
+	"   WHEN 'pg_rewrite'::regclass THEN (SELECT ev_class FROM pg_rewrite WHERE oid = w.oid)"
+	"   WHEN 'pg_policy'::regclass THEN (SELECT polrelid FROM pg_policy WHERE oid = w.oid)"
+	"   WHEN 'pg_attrdef'::regclass THEN (SELECT adrelid FROM pg_attrdef WHERE oid = w.oid)"
+	"   WHEN 'pg_statistic_ext'::regclass THEN (SELECT stxrelid FROM pg_statistic_ext WHERE oid = w.oid) END,"
+	"  CASE WHEN s.deptype = 'i' THEN 'N' ELSE coalesce(c.relkind, k.contype) END, c.relispopulated, k.conrelid = 0,"
+	"  CASE WHEN k.contype = 'f' AND k.convalidated"
+	"    AND (SELECT bool_and(relkind = 'r') FROM pg_class WHERE oid IN (k.conrelid, k.confrelid))"
+	"   THEN format('ALTER TABLE ONLY %s VALIDATE CONSTRAINT %I', k.conrelid::regclass, k.conname) END,"
+	"  (w.catalog, w.oid) IN ("
+	"   SELECT CASE WHEN r.rulename = '_RETURN' THEN refclassid ELSE classid END,"
+	"    CASE WHEN r.rulename = '_RETURN' THEN r.ev_class ELSE objid END"
+	"   FROM pg_depend LEFT JOIN pg_rewrite r ON classid = r.tableoid AND objid = r.oid"
+	"   WHERE refclassid = 'pg_class'::regclass AND refobjid = ANY ($3::oid[]))"
+	" FROM unnest($1::oid[], $2::oid[]) WITH ORDINALITY w(catalog, oid, position)"
+	"  LEFT JOIN pg_class c ON (c.tableoid, c.oid) = (w.catalog, w.oid)"
+	"  LEFT JOIN pg_constraint k ON (k.tableoid, k.oid) = (w.catalog, w.oid)"
+	"  LEFT JOIN LATERAL (SELECT refobjid, deptype FROM pg_depend WHERE c.relkind = 'S' AND classid = w.catalog"
+	"   AND objid = w.oid AND refclassid = w.catalog AND deptype IN ('a', 'i') LIMIT 1) s ON true"
+	" ORDER BY w.position";
+
+DumpEntry *
+schema_entry(const CopyPlan *plan, Oid catalog, Oid oid)
+{
+	EntryKey key = {catalog, oid};
+	EntrySlot *slot = plan->by_oid ? hash_search(plan->by_oid, &key, HASH_FIND, NULL) : NULL;
+
+	return slot != NULL ? slot->entry : NULL;
+}
+
+static void
+index_entry(CopyPlan *plan, Oid catalog, Oid oid, DumpEntry *entry)
+{
+	EntryKey key = {catalog, oid};
+
+	((EntrySlot *) hash_search(plan->by_oid, &key, HASH_ENTER, NULL))->entry = entry;
+}
+
+/* Index the entries, resolve their dependencies, and return those that are objects. */
+static List *
+link_entries(CopyPlan *plan)
+{
+	HASHCTL control = {.keysize = sizeof(EntryKey), .entrysize = sizeof(EntrySlot), .hcxt = CurrentMemoryContext};
+	List *objects = NIL;
+	ListCell *cell;
+	ListCell *id;
+
+	plan->by_oid = hash_create("pg_tandem dump entries", 1024, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		index_entry(plan, InvalidOid, entry->id, entry);
+		if (OidIsValid(entry->catalog))
+		{
+			index_entry(plan, entry->catalog, entry->oid, entry);
+			objects = lappend(objects, entry);
+		}
+	}
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		foreach(id, entry->dependency_ids)
+		{
+			DumpEntry *dependency = schema_entry(plan, InvalidOid, lfirst_int(id));
+
+			if (dependency != NULL && dependency != entry)
+				entry->dependencies = lappend(entry->dependencies, dependency);
+		}
+	}
+	return objects;
+}
+
+static void
+read_facts(CopyPlan *plan, List *objects, const char *catalogs, const char *hidden)
+{
+	StringInfoData oids;
+	PGresult *result;
+	ListCell *cell;
+
+	initStringInfo(&oids);
+	foreach(cell, objects)
+		array_append_text(&oids, int_text(((DumpEntry *) lfirst(cell))->oid));
+	result = remote_query(plan->preflight->source, facts_sql, 3, catalogs, array_finish(&oids), hidden);
+
+	foreach(cell, objects)
+	{
+		DumpEntry *entry = lfirst(cell);
+		int row = foreach_current_index(cell);
+
+		entry->identity = remote_text(result, row, 0);
+		entry->owner_oid = remote_int(result, row, 1);
+		entry->kind = *PQgetvalue(result, row, 2);
+		entry->populated = remote_bool(result, row, 3);
+		entry->owner = schema_entry(plan, remote_bool(result, row, 4) ? TypeRelationId : RelationRelationId, entry->owner_oid);
+		entry->validation = remote_text(result, row, 5);
+		entry->needs_hidden = remote_bool(result, row, 6);
+	}
+}
+
+/*
+ * pg_dump has a serial column's sequence depend on its table.  But the sequence
+ * can serve other tables without that one; only OWNED BY cannot.
+ */
+static void
+free_owned_sequences(CopyPlan *plan)
+{
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+		DumpEntry *first = entry->dependencies != NIL ? linitial(entry->dependencies) : NULL;
+
+		if (entry->catalog == RelationRelationId && entry->kind == RELKIND_SEQUENCE)
+			entry->dependencies = list_delete_ptr(entry->dependencies, entry->owner);
+		else if (!OidIsValid(entry->catalog) && entry_starts_with(entry, "ALTER SEQUENCE ") &&
+				 first != NULL && first->owner != NULL)
+			entry->dependencies = lappend(entry->dependencies, first->owner);
+	}
+}
+
+/* An object exists on the target if one of its catalog has the same identity. */
+static void
+find_existing(CopyPlan *plan, List *objects, const char *catalogs)
+{
+	Remote *target = plan->preflight->target;
+	StringInfoData identities;
+	PGresult *result;
+	ListCell *cell;
+
+	initStringInfo(&identities);
+	foreach(cell, objects)
+		array_append_text(&identities, ((DumpEntry *) lfirst(cell))->identity);
+
+	result = remote_query(target,
+						  "SELECT string_agg(format('SELECT tableoid, oid FROM %s WHERE oid >= %s', oid::regclass,"
+						  "  CASE WHEN relname IN ('pg_namespace', 'pg_extension') THEN 0 ELSE 16384 END), ' UNION ALL ')"
+						  " FROM pg_class WHERE oid IN (SELECT unnest($1::oid[])) AND has_table_privilege(oid, 'SELECT')",
+						  1, catalogs);
+	if (PQgetisnull(result, 0, 0))
+		return;
+	result = remote_query(target,
+						  psprintf("WITH there AS MATERIALIZED ("
+								   "  SELECT catalog, (pg_identify_object(catalog, oid, 0)).identity FROM (%s) o(catalog, oid))"
+								   " SELECT position FROM unnest($1::oid[], $2::text[]) WITH ORDINALITY w(catalog, identity, position)"
+								   " WHERE (catalog, identity) IN (TABLE there)",
+								   PQgetvalue(result, 0, 0)),
+						  2, catalogs, array_finish(&identities));
+	for (int row = 0; row < PQntuples(result); row++)
+		((DumpEntry *) list_nth(objects, remote_int(result, row, 0) - 1))->exists = true;
+}
+
+void
+schema_read(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	PGresult *hidden = remote_query(preflight->source, hidden_sql, 2, tables_oid_array(preflight->selection->tables),
+									array_of_oids(preflight->selection->parents));
+	List *hidden_oids = NIL;
+	List *hidden_names = NIL;
+	List *catalogs = NIL;
+	List *objects;
+	ListCell *cell;
+
+	for (int row = 0; row < PQntuples(hidden); row++)
+	{
+		hidden_oids = lappend_oid(hidden_oids, remote_int(hidden, row, 0));
+		hidden_names = lappend(hidden_names, sql_qualified_name(PQgetvalue(hidden, row, 1), PQgetvalue(hidden, row, 2)));
+	}
+	plan->entries = dump_schema(preflight->source, preflight->snapshot, hidden_names, plan->owners);
+
+	objects = link_entries(plan);
+	foreach(cell, objects)
+		catalogs = lappend_oid(catalogs, ((DumpEntry *) lfirst(cell))->catalog);
+	read_facts(plan, objects, array_of_oids(catalogs), array_of_oids(hidden_oids));
+	free_owned_sequences(plan);
+	find_existing(plan, objects, array_of_oids(catalogs));
+}

@@ -1,0 +1,464 @@
+/*-------------------------------------------------------------------------
+ * tasks.c
+ *	  Turn a copy's plan into tasks.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/pg_class.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_extension.h"
+#include "catalog/pg_namespace.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "copy/copy.h"
+#include "plan/plan.h"
+
+/* A transaction holds a lock on each object that it creates. */
+#define ENTRIES_PER_TASK 200
+
+/* In the job's percentage, a statement weighs as much as this many bytes. */
+#define STATEMENT_WORK 100000
+
+/* What follows the rows of one table. */
+typedef struct TableWork
+{
+	TableInfo *table;
+	bool created;
+	List *indexes;	   /* DumpEntry: indexes, and the constraints that have one */
+	bool analyze_last; /* do its statistics cover children or extended statistics? */
+	DumpEntry *root;   /* a partitioned table whose ANALYZE covers it */
+	List *validations; /* statements */
+} TableWork;
+
+typedef struct Builder
+{
+	Job *job;
+	CopyPlan *plan;
+	int ntables;
+	TableWork *tables;
+
+	/* The serial task that is being filled. */
+	CopyStage stage;
+	StringInfoData sql;
+	int entries;
+	bool stage_has_task;
+} Builder;
+
+static bool
+is_small(const TableInfo *table)
+{
+	return table->heap_bytes + table->toast_bytes < SMALL_TABLE_BYTES;
+}
+
+static bool
+is_grant(const DumpEntry *entry)
+{
+	return !OidIsValid(entry->catalog) &&
+		   (entry_starts_with(entry, "GRANT ") || entry_starts_with(entry, "REVOKE ") ||
+			entry_starts_with(entry, "SET SESSION AUTHORIZATION "));
+}
+
+static bool
+is_index(const DumpEntry *entry)
+{
+	if (entry->catalog == ConstraintRelationId)
+		return entry->kind == CONSTRAINT_PRIMARY || entry->kind == CONSTRAINT_UNIQUE || entry->kind == CONSTRAINT_EXCLUSION;
+	return entry->catalog == RelationRelationId &&
+		   (entry->kind == RELKIND_INDEX || entry->kind == RELKIND_PARTITIONED_INDEX);
+}
+
+/* Does it touch something that we did not create, or cannot own?  Then we may lack the right. */
+static bool
+is_optional(const DumpEntry *entry)
+{
+	const DumpEntry *subject = entry->dependencies != NIL ? linitial(entry->dependencies) : NULL;
+
+	if (OidIsValid(entry->catalog))
+		return entry->exists;
+	return subject == NULL || subject->catalog == ExtensionRelationId ||
+		   (subject->catalog == NamespaceRelationId && subject->exists);
+}
+
+/* Attached before it has its own indexes, a partition would get the existing parent's under other names. */
+static bool
+joins_existing_parent(const DumpEntry *entry)
+{
+	ListCell *cell;
+
+	if (OidIsValid(entry->catalog) || entry->after_data)
+		return false;
+	foreach(cell, entry->dependencies)
+		if (((DumpEntry *) lfirst(cell))->kind == RELKIND_PARTITIONED_TABLE && ((DumpEntry *) lfirst(cell))->exists)
+			return true;
+	return false;
+}
+
+/* Some statements of an entry, under the settings that they expect. */
+static void
+append_statements(StringInfo sql, DumpEntry *entry, List *statements)
+{
+	entry->scheduled = true;
+	if (statements == NIL)
+		return;
+	if (entry->catalog == RelationRelationId || is_index(entry))
+		appendStringInfo(sql, "SET LOCAL default_tablespace = %s;\n", entry->tablespace);
+	if (entry->catalog == RelationRelationId && entry->access_method != NULL && !is_index(entry))
+		appendStringInfo(sql, "SET LOCAL default_table_access_method = %s;\n", entry->access_method);
+	appendStringInfo(sql, "%s;\n", join_text(statements, ";\n"));
+}
+
+static void
+add_serial_task(Builder *builder, const char *phase, const char *sql, int statements, const char *optional_label)
+{
+	job_add_task(builder->job, &(Task){.stage = builder->stage,
+									   .chained = builder->stage_has_task,
+									   .phase = phase,
+									   .sql = sql,
+									   .label = optional_label,
+									   .work = (int64) statements * STATEMENT_WORK});
+	builder->stage_has_task = true;
+}
+
+static void
+flush_entries(Builder *builder)
+{
+	if (builder->entries > 0)
+		add_serial_task(builder, builder->stage == STAGE_SCHEMA ? "schema" : "constraints",
+						builder->sql.data, builder->entries, NULL);
+	resetStringInfo(&builder->sql);
+	builder->entries = 0;
+}
+
+static void
+begin_stage(Builder *builder, CopyStage stage)
+{
+	flush_entries(builder);
+	builder->stage = stage;
+	builder->stage_has_task = false;
+}
+
+static void
+add_entry(Builder *builder, DumpEntry *entry)
+{
+	if (!entry->create || entry->scheduled)
+		return;
+	if (is_optional(entry) || builder->entries == ENTRIES_PER_TASK)
+		flush_entries(builder);
+	append_statements(&builder->sql, entry, entry->statements);
+	builder->entries++;
+	if (is_optional(entry))
+	{
+		add_serial_task(builder, "schema", builder->sql.data, 1, entry_label(entry));
+		builder->entries = 0;
+		flush_entries(builder);
+	}
+}
+
+static TableWork *
+work_of(const DumpEntry *entry)
+{
+	return entry->owner != NULL ? entry->owner->work : NULL;
+}
+
+static bool
+waits_for_later_entry(const DumpEntry *entry)
+{
+	ListCell *cell;
+
+	foreach(cell, entry->dependencies)
+		if (((DumpEntry *) lfirst(cell))->after_data && !is_index(lfirst(cell)))
+			return true;
+	return false;
+}
+
+static void
+gather_table_work(Builder *builder)
+{
+	CopyPlan *plan = builder->plan;
+	List *tables = plan->preflight->selection->tables;
+	PGresult *result = remote_query(plan->preflight->source,
+									"SELECT relhassubclass OR c.oid IN (SELECT stxrelid FROM pg_statistic_ext),"
+									"  pg_partition_root(c.oid)::oid"
+									" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) JOIN pg_class c USING (oid)"
+									" ORDER BY position",
+									1, tables_oid_array(tables));
+	ListCell *cell;
+
+	builder->ntables = list_length(tables);
+	builder->tables = palloc0(builder->ntables * sizeof(TableWork));
+	for (int i = 0; i < builder->ntables; i++)
+	{
+		TableWork *work = &builder->tables[i];
+		DumpEntry *entry;
+
+		work->table = list_nth(tables, i);
+		entry = schema_entry(plan, RelationRelationId, work->table->oid);
+		work->created = entry != NULL && entry->create;
+		work->analyze_last = remote_bool(result, i, 0);
+		work->root = schema_entry(plan, RelationRelationId, remote_int(result, i, 1));
+		if (work->root != NULL && !work->root->create)
+			work->root = NULL;
+		if (entry != NULL)
+			entry->work = work;
+	}
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (entry->create && is_index(entry) && work_of(entry) != NULL && !waits_for_later_entry(entry))
+			work_of(entry)->indexes = lappend(work_of(entry)->indexes, entry);
+	}
+}
+
+static void
+append_analyze(StringInfo sql, const TableWork *work)
+{
+	if (!work->analyze_last && work->root == NULL)
+		appendStringInfo(sql, "ANALYZE %s;\n", work->table->sql);
+}
+
+/*
+ * ADD CONSTRAINT locks the table against its other index builds.  So the index
+ * is built first, and made a constraint when all are there.
+ */
+static List *
+index_then_constraint(Builder *builder, const DumpEntry *entry)
+{
+	PGresult *result = remote_query(
+		builder->plan->preflight->source,
+		"SELECT pg_get_indexdef(conindid), format('ALTER TABLE ONLY %s ADD CONSTRAINT %I %s USING INDEX %I',"
+		"  conrelid::regclass, conname, CASE contype WHEN 'p' THEN 'PRIMARY KEY' ELSE 'UNIQUE' END, relname)"
+		"  || CASE WHEN condeferred THEN ' INITIALLY DEFERRED' WHEN condeferrable THEN ' DEFERRABLE' ELSE '' END"
+		" FROM pg_constraint k JOIN pg_class x ON x.oid = conindid JOIN pg_am a ON a.oid = relam"
+		" WHERE k.oid = $1::oid AND contype IN ('p', 'u') AND amname = 'btree'",
+		1, int_text(entry->oid));
+
+	if (PQntuples(result) == 0)
+		return NIL;
+	return list_concat(list_make2(remote_text(result, 0, 0), remote_text(result, 0, 1)),
+					   list_copy_tail(entry->statements, 1));
+}
+
+/* A task for each index of a big table, and then one for what needs the table to itself. */
+static void
+add_index_tasks(Builder *builder, int table_no)
+{
+	TableWork *work = &builder->tables[table_no - 1];
+	Task task = {.stage = STAGE_ROWS, .table_no = table_no};
+	StringInfoData rest;
+	ListCell *cell;
+
+	initStringInfo(&rest);
+	foreach(cell, work->indexes)
+	{
+		DumpEntry *entry = lfirst(cell);
+		List *statements = entry->catalog == RelationRelationId ? entry->statements : index_then_constraint(builder, entry);
+		StringInfoData build;
+
+		if (statements == NIL)
+		{
+			append_statements(&rest, entry, entry->statements);
+			continue;
+		}
+		initStringInfo(&build);
+		append_statements(&build, entry, list_make1(linitial(statements)));
+		append_statements(&rest, entry, list_copy_tail(statements, 1));
+		task.step = 1;
+		task.phase = "indexes";
+		task.sql = build.data;
+		task.work = work->table->index_bytes / list_length(work->indexes);
+		job_add_task(builder->job, &task);
+	}
+	append_analyze(&rest, work);
+	task.step = 2;
+	task.phase = "statistics";
+	task.sql = rest.data;
+	task.work = SMALL_TABLE_BYTES;
+	if (rest.len > 0)
+		job_add_task(builder->job, &task);
+}
+
+static void
+add_piece_task(Builder *builder, const TablePiece *piece, bool chained)
+{
+	TableWork *work = &builder->tables[piece->table];
+	int64 bytes = (int64) ((double) (work->table->heap_bytes + work->table->toast_bytes) * piece->share);
+	StringInfoData sql;
+	ListCell *cell;
+
+	initStringInfo(&sql);
+	if (piece->segments == 1 && is_small(work->table))
+	{
+		foreach(cell, work->indexes)
+			append_statements(&sql, lfirst(cell), ((DumpEntry *) lfirst(cell))->statements);
+		append_analyze(&sql, work);
+	}
+	job_add_task(builder->job, &(Task){.stage = STAGE_ROWS,
+									   .chained = chained,
+									   .phase = PHASE_ROWS,
+									   .bucket = piece->bucket,
+									   .table_no = piece->table + 1,
+									   .predicate = piece->predicate,
+									   .sql = sql.data,
+									   .flag = work->created && piece->segments == 1,
+									   .work = bytes + STATEMENT_WORK,
+									   .expected_bytes = bytes});
+}
+
+static void
+add_data_tasks(Builder *builder, List *pieces)
+{
+	List *ranges = builder->plan->object_ranges;
+	int bucket = 0;
+	ListCell *cell;
+
+	foreach(cell, ranges)
+		job_add_task(builder->job, &(Task){.stage = STAGE_ROWS,
+										   .phase = PHASE_LARGE_OBJECTS,
+										   .predicate = lfirst(cell),
+										   .work = builder->plan->object_bytes / list_length(ranges),
+										   .expected_bytes = builder->plan->object_bytes / list_length(ranges)});
+	foreach(cell, pieces)
+	{
+		TablePiece *piece = lfirst(cell);
+
+		add_piece_task(builder, piece, piece->bucket == bucket);
+		bucket = piece->bucket;
+	}
+	foreach(cell, pieces)
+	{
+		TablePiece *piece = lfirst(cell);
+
+		if (piece->segment == 1 && (piece->segments > 1 || !is_small(builder->tables[piece->table].table)))
+			add_index_tasks(builder, piece->table + 1);
+	}
+}
+
+/*
+ * Adding a foreign key locks both tables, so they are added in order.  Those of
+ * big tables are added NOT VALID, and validated side by side.
+ */
+static void
+add_constraint_tasks(Builder *builder)
+{
+	List *entries = builder->plan->entries;
+	int last_key = -1;
+	ListCell *cell;
+
+	begin_stage(builder, STAGE_CONSTRAINTS);
+	foreach(cell, entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+		TableWork *work = work_of(entry);
+
+		if (joins_existing_parent(entry))
+			add_entry(builder, entry);
+		if (!entry->create || entry->catalog != ConstraintRelationId || entry->kind != CONSTRAINT_FOREIGN)
+			continue;
+		last_key = foreach_current_index(cell);
+		if (entry->validation != NULL && work != NULL && !is_small(work->table))
+		{
+			linitial(entry->statements) = psprintf("%s NOT VALID", (char *) linitial(entry->statements));
+			work->validations = lappend(work->validations, entry->validation);
+		}
+	}
+	for (int i = 0; i <= last_key; i++)
+		if (!is_grant(list_nth(entries, i)))
+			add_entry(builder, list_nth(entries, i));
+
+	begin_stage(builder, STAGE_VALIDATE);
+	for (int i = 0; i < builder->ntables; i++)
+		if (builder->tables[i].validations != NIL)
+			job_add_task(builder->job, &(Task){.stage = STAGE_VALIDATE,
+											   .phase = "constraints",
+											   .table_no = i + 1,
+											   .sql = join_text(builder->tables[i].validations, ";\n"),
+											   .work = builder->tables[i].table->heap_bytes / 8});
+}
+
+/* Grants come late, as one may take away what we need; a refresh needs them. */
+static void
+add_finishing_tasks(Builder *builder)
+{
+	ListCell *cell;
+
+	begin_stage(builder, STAGE_FINISH);
+	foreach(cell, builder->plan->entries)
+		if (!is_grant(lfirst(cell)))
+			add_entry(builder, lfirst(cell));
+	foreach(cell, builder->plan->entries)
+		add_entry(builder, lfirst(cell));
+	flush_entries(builder);
+
+	foreach(cell, builder->plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		/* A view's functions may rely on the search path that its users have. */
+		if (entry->catalog == RelationRelationId && entry->kind == RELKIND_MATVIEW && entry->populated &&
+			(entry->create || (entry->exists && entry->wanted && !entry->left_out)))
+			add_serial_task(builder, "materialized views",
+							psprintf("SET LOCAL search_path TO DEFAULT; REFRESH MATERIALIZED VIEW %s; ANALYZE %s",
+									 entry->identity, entry->identity),
+							1, psprintf("the content of %s", entry_label(entry)));
+	}
+}
+
+static void
+add_statistics_tasks(Builder *builder)
+{
+	Task task = {.stage = STAGE_STATISTICS, .phase = "statistics", .work = STATEMENT_WORK};
+	List *roots = NIL;
+
+	for (int i = 0; i < builder->ntables; i++)
+	{
+		TableWork *work = &builder->tables[i];
+
+		if (work->root != NULL ? list_member_ptr(roots, work->root) : !work->analyze_last)
+			continue;
+		roots = lappend(roots, work->root);
+		task.table_no = work->root != NULL ? 0 : i + 1;
+		task.sql = psprintf("ANALYZE %s", work->root != NULL ? work->root->identity : work->table->sql);
+		job_add_task(builder->job, &task);
+	}
+}
+
+void
+copy_store_tasks(Job *job, CopyPlan *plan)
+{
+	Builder builder = {.job = job, .plan = plan};
+	PlanOptions options = {.workers = text_int(option_value(job->options, "workers")),
+						   .build_indexes = true,
+						   .history_node = job->source->name};
+	List *pieces = plan_tables(plan->preflight->selection->tables, &options);
+	ListCell *cell;
+
+	initStringInfo(&builder.sql);
+	gather_table_work(&builder);
+
+	store_begin();
+	for (int i = 0; i < builder.ntables; i++)
+		job_add_table(job, i + 1, builder.tables[i].table->name, builder.tables[i].created);
+
+	/* Rows are only thrown away once the schema has proved to fit. */
+	begin_stage(&builder, STAGE_SCHEMA);
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (!entry->after_data && !is_grant(entry) && !joins_existing_parent(entry))
+			add_entry(&builder, entry);
+	}
+	flush_entries(&builder);
+	if (plan->empty_sql != NULL)
+		add_serial_task(&builder, "truncate", plan->empty_sql, 1, NULL);
+
+	add_data_tasks(&builder, pieces);
+	add_constraint_tasks(&builder);
+	add_finishing_tasks(&builder);
+	add_statistics_tasks(&builder);
+	job_set_planned(job);
+	store_commit();
+}
