@@ -39,8 +39,8 @@ SELECT format('CREATE TABLE %I AS SELECT * FROM pg_temp.sales(%s)',
 
 VACUUM (FREEZE, ANALYZE);
 
-SELECT format('%s tables, %s rows, %s; "orders" has %s%% of the bytes.',
-              count(*), sum(reltuples::bigint), pg_size_pretty(sum(pg_total_relation_size(oid))),
+SELECT format('%s tables, %s; "orders" has %s%% of the bytes.',
+              count(*), pg_size_pretty(sum(pg_total_relation_size(oid))),
               round(100 * pg_total_relation_size('orders') / sum(pg_total_relation_size(oid))))
   FROM pg_class
  WHERE relkind = 'r' AND relnamespace = 'public'::regnamespace;
