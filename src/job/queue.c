@@ -78,6 +78,13 @@ tables_offset(int nentries)
 	return MAXALIGN(sizeof(Shared)) + MAXALIGN(nentries * sizeof(Entry));
 }
 
+/* A process that is terminated in its sleep would otherwise do this after the segment has gone. */
+static void
+stop_sleeping(dsm_segment *segment, Datum arg)
+{
+	ConditionVariableCancelSleep();
+}
+
 Queue *
 queue_attach(dsm_segment *segment)
 {
@@ -89,6 +96,7 @@ queue_attach(dsm_segment *segment)
 	queue->entries = (Entry *) (base + MAXALIGN(sizeof(Shared)));
 	queue->tables = (TableSlot *) (base + tables_offset(queue->shared->nentries));
 	queue->current = -1;
+	on_dsm_detach(segment, stop_sleeping, 0);
 	return queue;
 }
 
