@@ -25,7 +25,7 @@
 #define MAX_LANE_HEIGHT 26
 #define LABEL_HEIGHT 16
 #define AXIS_HEIGHT 22
-#define MAX_TICKS 5
+#define MAX_TICKS 6
 
 #define RATE_SLICES 100
 #define RATE_HEIGHT 140
