@@ -74,7 +74,7 @@ static const char style[] =
 	"td.name{font:13px ui-monospace,monospace;min-width:11em}\n"
 	".number{text-align:right}td.number{white-space:nowrap;min-width:0;font-variant-numeric:tabular-nums}\n"
 	"@media(max-width:520px){body{padding:16px 8px}section{padding:12px}dl{gap:8px}"
-	"table,td.name{font-size:12px}th,td{padding-right:8px}}\n";
+	"table,td.name{font-size:12px}th,td{padding-right:8px}text.x:nth-of-type(even){display:none}}\n";
 
 /* Call from _PG_init(), with a constant for the kind. */
 void
