@@ -14,7 +14,7 @@ $$;
 CREATE FUNCTION pg_temp.task(id bigint, number int, worker int, phase text, table_no int, state text,
 							 start float8, stop float8, rows bigint DEFAULT 0, bytes bigint DEFAULT 0)
 RETURNS void LANGUAGE sql AS $$
-	INSERT INTO tandem.job_task (job_id, task_no, stage, step, chained, phase, table_no, optional, work,
+	INSERT INTO tandem.job_task (job_id, task_no, stage, step, chained, phase, table_no, flag, work,
 								 expected_bytes, state, worker, rows, bytes, started_at, finished_at)
 	VALUES (id, number, 0, 0, false, phase, table_no, false, 1, 1, state, worker, rows, bytes,
 			pg_temp.at(start), pg_temp.at(stop))
@@ -92,7 +92,7 @@ SELECT page !~ '<x', page ~ '^[\n -~]*$' FROM tandem.report(6) page;
 CALL pg_temp.job(7, 'failed', 25000);
 INSERT INTO tandem.job_table (job_id, table_no, table_name, error)
 SELECT 7, n, 'public.t' || n, 'no luck' FROM generate_series(1, 100000) n;
-INSERT INTO tandem.job_task (job_id, task_no, stage, step, chained, phase, table_no, optional, work,
+INSERT INTO tandem.job_task (job_id, task_no, stage, step, chained, phase, table_no, flag, work,
 							 expected_bytes, state, worker, rows, bytes, started_at, finished_at)
 SELECT 7, n + 1, 0, 0, false, 'phase ' || n % 3, n + 1, false, 1, 1, 'done', 1 + n % 4, 1, 100,
 	pg_temp.at(n / 4), pg_temp.at(n / 4 + 1)
