@@ -115,6 +115,27 @@ restart_unfinished_tables(Job *job)
 				 errhint("Empty it and resume again, or start a new copy with if_exists => 'truncate'.")));
 }
 
+/* Load again what a crash has emptied.  The indexes that came with the rows are still there. */
+static void
+restart_unlogged_tables(Job *job)
+{
+	StoreRows *tables = store_query("SELECT table_no, array_agg(task_no) FROM tandem.job_task"
+									" WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "' AND state = 'done' GROUP BY table_no",
+									1, job->id_text);
+
+	for (int row = 0; row < tables->count; row++)
+	{
+		TableInfo *table = ((TablePair *) list_nth(job->preflight->pairs, text_int(tables->values[row][0]) - 1))->target;
+
+		if (!table->unlogged)
+			continue;
+		(void) store_query("UPDATE tandem.job_task SET sql = '', flag = false"
+						   " WHERE job_id = $1::bigint AND task_no = ANY ($2::int[])",
+						   2, job->id_text, tables->values[row][1]);
+		undo_tasks(job, tables->values[row][1], psprintf("DELETE FROM %s%s", table->only, table_where(table, NULL)));
+	}
+}
+
 static void
 restart_large_objects(Job *job)
 {
@@ -162,6 +183,8 @@ copy_resume(Job *job)
 		job_set_option(job, OPTION_MIXED, "true");
 	if (option_bool(job->options, OPTION_MIXED))
 		restart_large_objects(job);
+	if (markers_show_crash(job))
+		restart_unlogged_tables(job);
 	if (!append)
 		restart_unfinished_tables(job);
 }
