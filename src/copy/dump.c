@@ -22,6 +22,9 @@
 
 #define LOCK_TIMEOUT "2000"
 
+/* The pid of the snapshot's holder tells one pg_dump from another. */
+#define DUMP_APPLICATION_NAME "pg_tandem dump for process %d"
+
 /* What pg_dump does not pin by itself, and would show in defaults and bounds. */
 #define PINNED_OPTIONS                                                            \
 	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC"          \
@@ -48,7 +51,7 @@ program_path(const char *name)
 char *
 dump_obstacle(Remote *source, Remote *target)
 {
-	ProgramResult *result = program_run(list_make2(program_path("pg_dump"), "--version"), NIL);
+	ProgramResult *result = program_run(list_make2(program_path("pg_dump"), "--version"), NIL, NULL, NULL);
 	const char *version = strstr(result->output.data, ") ");
 	int major;
 
@@ -122,7 +125,7 @@ conninfo_for_program(Remote *source, List **environment)
 	conninfo_append(&conninfo, "host", PQhost(source->conn));
 	conninfo_append(&conninfo, "hostaddr", PQhostaddr(source->conn));
 	conninfo_append(&conninfo, "port", PQport(source->conn));
-	conninfo_append(&conninfo, "application_name", remote_application_name);
+	conninfo_append(&conninfo, "application_name", psprintf(DUMP_APPLICATION_NAME, source->pid));
 	conninfo_append(&conninfo, "options", psprintf("%s " PINNED_OPTIONS, own_options ? own_options : ""));
 	if (secrets.len > 0)
 	{
@@ -161,18 +164,30 @@ read_section(Remote *source, char *archive, bool after_data, bool owners)
 
 	if (!owners)
 		arguments = list_insert_nth(arguments, 1, "--no-owner");
-	result = program_run(arguments, NIL);
+	result = program_run(arguments, NIL, NULL, NULL);
 	if (!result->succeeded)
 		raise_program_failure(source, "pg_restore", result);
 	return script_parse(result->output.data, after_data);
+}
+
+/* LOCK_TIMEOUT only covers tables.  For the lock of a view, say, pg_dump would wait for ever. */
+static void
+watch_dump(void *source)
+{
+	char *pid_sql = psprintf("(SELECT min(pid) FROM pg_stat_activity WHERE application_name = '" DUMP_APPLICATION_NAME "')",
+							 ((Remote *) source)->pid);
+
+	(void) blockers_look_at(source, pid_sql);
+	pfree(pid_sql);
 }
 
 /* The entries of the whole database, in an order that can be restored, less some tables. */
 List *
 dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owners)
 {
-	static const char *const flags[] = {"--format=custom", "--compress=0", "--schema-only", "--no-password",
-										"--no-sync", "--no-publications", "--no-subscriptions",
+	/* Even with --schema-only, pg_dump would read extensions' sequences, which the role may not. */
+	static const char *const flags[] = {"--format=custom", "--compress=0", "--schema-only", "--exclude-table-data=*.*",
+										"--no-password", "--no-sync", "--no-publications", "--no-subscriptions",
 										"--exclude-schema=tandem_meta", ("--lock-wait-timeout=" LOCK_TIMEOUT)};
 	char *archive = scratch_file("");
 	List *environment = NIL;
@@ -192,7 +207,7 @@ dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owne
 	foreach(cell, hidden_tables)
 		arguments = lappend(arguments, psprintf("--exclude-table=%s", (char *) lfirst(cell)));
 
-	result = program_run(arguments, environment);
+	result = program_run(arguments, environment, watch_dump, source);
 	if (!result->succeeded)
 		raise_program_failure(source, "pg_dump", result);
 	entries = read_section(source, archive, false, owners);

@@ -18,11 +18,13 @@
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/pmsignal.h"
+#include "utils/timestamp.h"
 
 #include "base/text.h"
 #include "copy/program.h"
 
 #define POLL_MS 100
+#define WATCH_INTERVAL_MS 1500
 #define READ_SIZE 65536
 #define STOP_TIMEOUT_MS 500
 
@@ -105,9 +107,10 @@ spawn(Child *child, List *arguments, List *environment)
 
 /* A signal ends poll(), and the short timeout covers one that comes just before it. */
 static void
-collect(Child *child, ProgramResult *result)
+collect(Child *child, ProgramResult *result, ProgramWatcher watcher, void *arg)
 {
 	StringInfo buffers[] = {&result->output, &result->errors};
+	TimestampTz watched_at = GetCurrentTimestamp();
 	int status;
 
 	while (child->pipes[0][0] >= 0 || child->pipes[1][0] >= 0)
@@ -118,6 +121,11 @@ collect(Child *child, ProgramResult *result)
 		CHECK_FOR_INTERRUPTS();
 		if (!PostmasterIsAlive())
 			proc_exit(1);
+		if (watcher != NULL && TimestampDifferenceExceeds(watched_at, GetCurrentTimestamp(), WATCH_INTERVAL_MS))
+		{
+			watcher(arg);
+			watched_at = GetCurrentTimestamp();
+		}
 		for (int i = 0; i < (int) lengthof(fds); i++)
 		{
 			ssize_t length;
@@ -141,7 +149,7 @@ collect(Child *child, ProgramResult *result)
 }
 
 ProgramResult *
-program_run(List *arguments, List *environment)
+program_run(List *arguments, List *environment, ProgramWatcher watcher, void *arg)
 {
 	ProgramResult *result = palloc0(sizeof(ProgramResult));
 	Child *child = palloc(sizeof(Child));
@@ -155,7 +163,7 @@ program_run(List *arguments, List *environment)
 		int failure = spawn(child, arguments, environment);
 
 		if (failure == 0)
-			collect(child, result);
+			collect(child, result, watcher, arg);
 		else
 			appendStringInfo(&result->errors, "could not run \"%s\": %s", (char *) linitial(arguments), strerror(failure));
 	}

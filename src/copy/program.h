@@ -16,7 +16,10 @@ typedef struct ProgramResult
 	StringInfoData errors;
 } ProgramResult;
 
+/* Called every second or two while the program runs.  An error ends the program. */
+typedef void (*ProgramWatcher)(void *arg);
+
 /* "arguments" starts with the path; "environment" holds additions, as NAME=value. */
-extern ProgramResult *program_run(List *arguments, List *environment);
+extern ProgramResult *program_run(List *arguments, List *environment, ProgramWatcher watcher, void *arg);
 
 #endif /* TANDEM_PROGRAM_H */

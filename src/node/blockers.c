@@ -49,6 +49,16 @@ tell_session(const Remote *remote, const char *who, List *local_pids)
 bool
 blockers_look(Remote *remote)
 {
+	char pid[16];
+
+	snprintf(pid, sizeof(pid), "%d", remote->pid);
+	return blockers_look_at(remote, pid);
+}
+
+/* The same for another process of the connection's node, whose pid an SQL expression gives. */
+bool
+blockers_look_at(Remote *remote, const char *pid_sql)
+{
 	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem probe", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	int64 our_start = PgStartTime + (int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY;
@@ -61,12 +71,12 @@ blockers_look(Remote *remote)
 		result = remote_try(
 			probe,
 			psprintf("SET search_path = pg_catalog, pg_temp;"
-					 "WITH RECURSIVE p(pid) AS (SELECT unnest(pg_blocking_pids(%d))"
+					 "WITH RECURSIVE p(pid) AS (SELECT unnest(pg_blocking_pids(%s))"
 					 "  UNION SELECT unnest(pg_blocking_pids(pid)) FROM p)"
 					 " SELECT pid, " WHO ", extract(epoch FROM pg_postmaster_start_time()) * 1000000 = " INT64_FORMAT
 					 " FROM p WHERE pid NOT IN (SELECT pid FROM pg_stat_activity"
 					 "  WHERE application_name = current_setting('application_name')) ORDER BY pid",
-					 remote->pid, our_start));
+					 pid_sql, our_start));
 	for (int row = 0; row < PQntuples(result); row++)
 	{
 		names = lappend(names, valid_text(PQgetvalue(result, row, 1)));

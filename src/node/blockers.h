@@ -16,6 +16,7 @@ typedef void (*BlockersHook)(const Remote *remote, const char *who, List *local_
 extern BlockersHook blockers_hook;
 
 extern bool blockers_look(Remote *remote);
+extern bool blockers_look_at(Remote *remote, const char *pid_sql);
 extern char *blockers_of_tables(Remote *remote, const char *oids);
 extern char *blockers_victims(Remote *remote);
 extern void blockers_refuse_own(const char *what) __attribute__((noreturn));
