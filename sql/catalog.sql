@@ -1,0 +1,59 @@
+-- What the install script makes: all of it is described, and none of it is open to everybody.
+CREATE EXTENSION pg_tandem;
+
+CREATE TEMPORARY VIEW members AS
+SELECT classid, objid, o.type, o.schema, o.identity
+FROM pg_depend, pg_identify_object(classid, objid, 0) o
+WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'pg_tandem');
+
+-- The checks below have something to look at.
+SELECT type, count(*) > 0 AS found FROM members
+WHERE type IN ('foreign-data wrapper', 'function', 'schema', 'table', 'view') GROUP BY type ORDER BY type;
+
+-- Objects without a comment.  Row types, array types and serial columns' sequences come with their owners.
+SELECT type, identity FROM members m
+WHERE NOT EXISTS (SELECT FROM pg_description WHERE (classoid, objoid, objsubid) = (classid, objid, 0))
+	AND NOT EXISTS (SELECT FROM pg_depend d WHERE (d.classid, d.objid) = (m.classid, m.objid) AND deptype IN ('i', 'a'));
+
+-- Objects outside the schema.
+SELECT type, identity FROM members WHERE schema IS DISTINCT FROM 'tandem' ORDER BY type;
+
+-- Functions that everybody may call.
+SELECT identity FROM members WHERE classid = 'pg_proc'::regclass AND has_function_privilege('public', objid, 'EXECUTE');
+
+-- Functions that run as their owner under the caller's search path.
+SELECT oid::regprocedure FROM pg_proc
+WHERE pronamespace = 'tandem'::regnamespace AND prosecdef AND coalesce(proconfig::text, '') !~ 'search_path=';
+
+SELECT has_schema_privilege('public', 'tandem', 'USAGE, CREATE') AS schema_is_open,
+	has_foreign_data_wrapper_privilege('public', 'tandem', 'USAGE') AS wrapper_is_open;
+
+-- Tables that an admitted role reaches directly, with no policy to keep it to its own rows.
+SELECT oid::regclass FROM pg_class
+WHERE relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND NOT relrowsecurity
+	AND has_table_privilege('public', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE');
+
+-- Tables whose rows pg_dump would lose.
+SELECT c.oid::regclass FROM pg_class c, pg_extension
+WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND c.oid <> ALL (extconfig);
+
+-- Users' scripts rely on these names.
+\pset format unaligned
+SELECT proname, pg_get_function_arguments(oid), pg_get_function_result(oid) FROM pg_proc
+WHERE pronamespace = 'tandem'::regnamespace
+	AND proname IN ('add_node', 'alter_node', 'drop_node', 'preflight', 'copy', 'wait', 'cancel', 'resume', 'purge')
+ORDER BY proname;
+SELECT attrelid::regclass::text, string_agg(attname, ', ' ORDER BY attnum) FROM pg_attribute
+WHERE attrelid = ANY ('{tandem.nodes, tandem.jobs, tandem.job_tables, tandem.job_tasks, tandem.job_messages}'::regclass[])
+GROUP BY 1 ORDER BY 1;
+\pset format aligned
+
+DROP VIEW members;
+DROP EXTENSION pg_tandem;
+SELECT to_regnamespace('tandem') IS NULL AS schema_is_gone;
+
+-- A schema that somebody else prepared is not adopted.
+CREATE SCHEMA tandem;
+\set VERBOSITY sqlstate
+CREATE EXTENSION pg_tandem;
+DROP SCHEMA tandem;

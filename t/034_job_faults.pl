@@ -1,0 +1,137 @@
+# A task counts once, whatever is lost.  The tables have no key, so nothing else would refuse a row twice.
+
+use strict;
+use warnings;
+
+use TandemTest;
+use TandemTest::Jobs
+  qw(new_target start_copy job_state messages_of close_gate await_gate open_gate await_no_processes);
+use Test::More;
+
+my $home   = new_cluster('home');
+my $away   = new_cluster('away');
+my $source = new_database($home, 'source');
+my $tables = 'CREATE TABLE items (id int, note text); CREATE TABLE others (id int);';
+
+$source->query(<<"SQL");
+CREATE EXTENSION pg_tandem;
+$tables
+INSERT INTO items SELECT n, repeat(md5(n::text), 30) FROM generate_series(1, 2000) n;
+INSERT INTO others SELECT n % 10 FROM generate_series(1, 100) n;
+SQL
+
+# Returns a target, its gate, and a job that has loaded "others" and stands at the gate with part of "items".
+sub held_job
+{
+	my ($name, @arguments) = @_;
+	my $target = new_target($source, $away, $name, $tables);
+	my $gate   = close_gate($target, 'items', 'NEW.id = 100');
+	my $job    = start_copy($source, $target, 'workers => 2', @arguments);
+
+	await_gate($target);
+	$source->wait_for("SELECT rows FROM tandem.job_tables WHERE job_id = $job AND table_name = 'public.others'", 100);
+	return ($target, $gate, $job);
+}
+
+sub ends_level
+{
+	my ($target, $call, $name) = @_;
+
+	local $Test::Builder::Level = $Test::Builder::Level + 1;
+	is($source->query("SELECT state, rows FROM tandem.$call"), 'done|2100', $name);
+
+	# The time at the gate must not shape the next plan.
+	$source->query('DELETE FROM tandem.durations');
+	same_data($source, $target, name => '... and each row is there once');
+	is($target->query(q{SELECT to_regnamespace('tandem_meta')}), '', '... and no markers remain');
+	return;
+}
+
+my ($target, $gate, $job) = held_job('worker_lost');
+my $backend = await_gate($target);
+$source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'pg_tandem worker'});
+await_gate($target, $backend);
+open_gate($gate);
+ends_level($target, "wait($job)", 'a terminated worker is replaced');
+like(messages_of($source, $job), qr/worker \d was lost/, '... which the job records');
+
+($target, $gate, $job) = held_job('writer_lost');
+$backend = await_gate($target);
+$target->query("SELECT pg_terminate_backend($backend)");
+await_gate($target, $backend);
+open_gate($gate);
+ends_level($target, "wait($job)", 'a terminated backend of the target is replaced');
+
+($target, $gate, $job) = held_job('reader_lost');
+is($source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'active' AND query ~ '^COPY .*items'}),
+	't', 'the source is still sending');
+open_gate($gate);
+ends_level($target, "wait($job)", 'a terminated backend of the source is replaced');
+
+($target, $gate, $job) = held_job('target_crashed');
+$away->stop('immediate');
+open_gate($gate);
+$away->start;
+ends_level($target, "wait($job)", 'a job outlives a crash of the target');
+
+# A crash empties unlogged tables, but not the markers that say they are loaded.
+$source->query('ALTER TABLE others SET UNLOGGED; CREATE INDEX ON others (id)');
+$target = new_target($source, $away, 'unlogged_lost', 'CREATE TABLE items (id int, note text)');
+$gate   = close_gate($target, 'items', 'NEW.id = 100');
+$job    = start_copy($source, $target, 'workers => 2');
+await_gate($target);
+$target->wait_for('SELECT count(*) FROM others', 100);
+$away->stop('immediate');
+open_gate($gate);
+$away->start;
+$source->fails("SELECT tandem.wait($job)", '57P02', qr/emptied its unlogged tables/, 'a crash that empties a table fails the job');
+ends_level($target, "resume($job)", 'resuming loads the table again');
+$source->query('ALTER TABLE others SET LOGGED');
+
+# A commit that waits for a synchronous standby has happened, but its worker has not heard so.
+$target = new_target($source, $away, 'answer_lost', $tables . 'ALTER DATABASE answer_lost SET synchronous_commit = local;');
+$target->query(<<'SQL');
+CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN SET LOCAL synchronous_commit = on; RETURN NEW; END';
+CREATE TRIGGER stall BEFORE INSERT ON items FOR EACH ROW WHEN (NEW.id = 1) EXECUTE FUNCTION stall();
+ALTER TABLE items ENABLE ALWAYS TRIGGER stall;
+ALTER SYSTEM SET synchronous_standby_names = 'absent';
+SQL
+$away->restart;
+$job = start_copy($source, $target, q{if_exists => 'append'});
+$target->wait_for(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'});
+ends_level($target, "wait($job)", 'a commit whose answer was lost is not repeated');
+$target->query('ALTER SYSTEM RESET synchronous_standby_names');
+$away->restart;
+
+($target, $gate, $job) = held_job('coordinator_lost');
+$source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'pg_tandem coordinator'});
+ok(await_no_processes($source, $target), 'the workers go with their coordinator');
+is($source->query("SELECT state FROM tandem.wait($job)"), 'interrupted', '... and the job is interrupted');
+open_gate($gate);
+$source->query('UPDATE items SET note = NULL WHERE id % 2 = 0');
+ends_level($target, "resume($job)", 'an unfinished table starts again under a new snapshot');
+like(messages_of($source, $job), qr/^warning\|.*earlier snapshot/m, '... and the job warns of the finished ones');
+
+($target, $gate, $job) = held_job('host_crashed');
+$home->stop('immediate');
+ok(await_no_processes($target), 'the target notices a crash of the job\'s server');
+open_gate($gate);
+$home->start;
+is(job_state($source, $job), 'interrupted', '... which interrupts the job');
+ends_level($target, "resume($job)", 'it is resumed after the crash');
+
+($target, $gate, $job) = held_job('snapshot_lost');
+$source->query(<<'SQL');
+SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = 'others'::regclass AND mode = 'AccessShareLock'
+SQL
+$source->fails("SELECT tandem.wait($job)", '08006', qr/lost the snapshot on node "local"/, 'a lost snapshot fails the job');
+open_gate($gate);
+ends_level($target, "resume($job)", 'it is resumed with another');
+
+($target, $gate, $job) = held_job('appended', q{if_exists => 'append'});
+$source->query("SELECT tandem.cancel($job)");
+open_gate($gate);
+$source->fails("SELECT tandem.resume($job)", '0A000', qr/append/, 'a job that appends cannot take a new snapshot');
+is($target->query('SELECT count(*) FROM others'), 100, '... and leaves what it had loaded');
+
+done_testing();

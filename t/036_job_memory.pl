@@ -1,0 +1,48 @@
+# A process's memory does not grow with the data, even when the target is slower than the source.
+
+use strict;
+use warnings;
+
+use List::Util              qw(max);
+use PostgreSQL::Test::Utils qw(slurp_file);
+use TandemTest;
+use TandemTest::Jobs qw(new_target start_copy close_gate await_gate open_gate);
+use Test::More;
+
+plan skip_all => 'there is no /proc to tell the memory of a process' if !-r '/proc/self/status';
+
+my $cluster = new_cluster('main');
+my $source  = new_database($cluster, 'source');
+my $items   = 'CREATE UNLOGGED TABLE items (id int, note text);';
+
+$source->query("CREATE EXTENSION pg_tandem; $items");
+
+# The largest private memory among the job's processes, in kB, when the target has come to a row.
+sub memory_at
+{
+	my ($name, $row, $settled) = @_;
+	my $target = new_target($source, $cluster, $name, $items);
+	my $gate   = close_gate($target, 'items', "NEW.id = $row");
+	my $job    = start_copy($source, $target, 'workers => 1');
+
+	await_gate($target);
+	$source->wait_for($settled) if $settled;
+
+	my @pids   = split /\n/, $source->query(q{SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'pg\_tandem%'});
+	my $memory = max map { slurp_file("/proc/$_/status") =~ /^RssAnon:\s*(\d+)/m } @pids;
+
+	open_gate($gate);
+	$source->query("SELECT tandem.wait($job)");
+	return $memory;
+}
+
+$source->query(q{INSERT INTO items SELECT n, repeat('x', 100) FROM generate_series(1, 10000) n});
+my $small = memory_at('small', 10_000);
+cmp_ok($small, '>', 0, 'the memory can be read');
+
+$source->query(q{INSERT INTO items SELECT n, repeat('x', 100) FROM generate_series(10001, 600000) n});
+cmp_ok(memory_at('large', 600_000), '<', $small + 8192, 'sixty times the rows take no more memory');
+cmp_ok(memory_at('stalled', 1, q{SELECT count(*) > 0 FROM pg_stat_activity WHERE wait_event = 'ClientWrite'}),
+	'<', $small + 8192, 'a target that stalls makes the source wait');
+
+done_testing();
