@@ -79,7 +79,7 @@ scratch_file(const char *content)
 	FILE *stream;
 
 	scratch->file = OpenTemporaryFile(true);
-	scratch->release = (MemoryContextCallback){.func = close_scratch_file, .arg = scratch};
+	scratch->release = (MemoryContextCallback) {.func = close_scratch_file, .arg = scratch};
 	MemoryContextRegisterResetCallback(CurrentMemoryContext, &scratch->release);
 	path = pstrdup(FilePathName(scratch->file));
 

@@ -154,7 +154,7 @@ program_run(List *arguments, List *environment, ProgramWatcher watcher, void *ar
 	ProgramResult *result = palloc0(sizeof(ProgramResult));
 	Child *child = palloc(sizeof(Child));
 
-	*child = (Child){0, {{-1, -1}, {-1, -1}}};
+	*child = (Child) {0, {{-1, -1}, {-1, -1}}};
 	initStringInfo(&result->output);
 	initStringInfo(&result->errors);
 

@@ -112,12 +112,12 @@ append_statements(StringInfo sql, DumpEntry *entry, List *statements)
 static void
 add_serial_task(Builder *builder, const char *phase, const char *sql, int statements, const char *optional_label)
 {
-	job_add_task(builder->job, &(Task){.stage = builder->stage,
-									   .chained = builder->stage_has_task,
-									   .phase = phase,
-									   .sql = sql,
-									   .label = optional_label,
-									   .work = (int64) statements * STATEMENT_WORK});
+	job_add_task(builder->job, &(Task) {.stage = builder->stage,
+										.chained = builder->stage_has_task,
+										.phase = phase,
+										.sql = sql,
+										.label = optional_label,
+										.work = (int64) statements * STATEMENT_WORK});
 	builder->stage_has_task = true;
 }
 
@@ -295,16 +295,16 @@ add_piece_task(Builder *builder, const TablePiece *piece, bool chained)
 			append_statements(&sql, lfirst(cell), ((DumpEntry *) lfirst(cell))->statements);
 		append_analyze(&sql, work);
 	}
-	job_add_task(builder->job, &(Task){.stage = STAGE_ROWS,
-									   .chained = chained,
-									   .phase = PHASE_ROWS,
-									   .bucket = piece->bucket,
-									   .table_no = piece->table + 1,
-									   .predicate = piece->predicate,
-									   .sql = sql.data,
-									   .flag = work->created && piece->segments == 1,
-									   .work = bytes + STATEMENT_WORK,
-									   .expected_bytes = bytes});
+	job_add_task(builder->job, &(Task) {.stage = STAGE_ROWS,
+										.chained = chained,
+										.phase = PHASE_ROWS,
+										.bucket = piece->bucket,
+										.table_no = piece->table + 1,
+										.predicate = piece->predicate,
+										.sql = sql.data,
+										.flag = work->created && piece->segments == 1,
+										.work = bytes + STATEMENT_WORK,
+										.expected_bytes = bytes});
 }
 
 static void
@@ -315,11 +315,11 @@ add_data_tasks(Builder *builder, List *pieces)
 	ListCell *cell;
 
 	foreach(cell, ranges)
-		job_add_task(builder->job, &(Task){.stage = STAGE_ROWS,
-										   .phase = PHASE_LARGE_OBJECTS,
-										   .predicate = lfirst(cell),
-										   .work = builder->plan->object_bytes / list_length(ranges),
-										   .expected_bytes = builder->plan->object_bytes / list_length(ranges)});
+		job_add_task(builder->job, &(Task) {.stage = STAGE_ROWS,
+											.phase = PHASE_LARGE_OBJECTS,
+											.predicate = lfirst(cell),
+											.work = builder->plan->object_bytes / list_length(ranges),
+											.expected_bytes = builder->plan->object_bytes / list_length(ranges)});
 	foreach(cell, pieces)
 	{
 		TablePiece *piece = lfirst(cell);
@@ -371,11 +371,11 @@ add_constraint_tasks(Builder *builder)
 	begin_stage(builder, STAGE_VALIDATE);
 	for (int i = 0; i < builder->ntables; i++)
 		if (builder->tables[i].validations != NIL)
-			job_add_task(builder->job, &(Task){.stage = STAGE_VALIDATE,
-											   .phase = "constraints",
-											   .table_no = i + 1,
-											   .sql = join_text(builder->tables[i].validations, ";\n"),
-											   .work = builder->tables[i].table->heap_bytes / 8});
+			job_add_task(builder->job, &(Task) {.stage = STAGE_VALIDATE,
+												.phase = "constraints",
+												.table_no = i + 1,
+												.sql = join_text(builder->tables[i].validations, ";\n"),
+												.work = builder->tables[i].table->heap_bytes / 8});
 }
 
 /* Grants come late, as one may take away what we need; a refresh needs them. */

@@ -272,7 +272,7 @@ list_node(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server
 		if (!libpq_option_is_secret(option->defname))
 			conninfo_append(&conninfo, option->defname, defGetString(option));
 	}
-	result_add(fcinfo, (char *[]){node->name, conninfo.data, node->external_id, node->node_group});
+	result_add(fcinfo, (char *[]) {node->name, conninfo.data, node->external_id, node->node_group});
 }
 
 /* The rows of the view "nodes": those that the calling role may use. */

@@ -20,7 +20,7 @@ finding_make(int sqlstate, const char *object, const char *problem, const char *
 {
 	Finding *finding = palloc(sizeof(Finding));
 
-	*finding = (Finding){true, sqlstate, object, problem, hint};
+	*finding = (Finding) {true, sqlstate, object, problem, hint};
 	return finding;
 }
 

@@ -94,7 +94,7 @@ add_column(KeyOrder *order, const char *name)
 					 errmsg("key column \"%s\" of table %s is named twice", name, order->table->name),
 					 errhint("Name each column once.")));
 	order->columns[order->ncolumns++] =
-		(OrderColumn){.name = column->name, .sql = column->sql, .not_null = column->not_null};
+		(OrderColumn) {.name = column->name, .sql = column->sql, .not_null = column->not_null};
 }
 
 static void

@@ -82,7 +82,7 @@ run_bucket(Schedule *schedule, int next, int slot, double *now, Queue *loaded)
 		Piece *piece = &schedule->pieces[next];
 		double *loaded_at = &loaded->ready_at[piece->table];
 
-		piece->run = (Placement){slot, *now, *now + piece_work(schedule, piece)};
+		piece->run = (Placement) {slot, *now, *now + piece_work(schedule, piece)};
 		*now = piece->run.ends_at;
 		*loaded_at = Max(*loaded_at, *now);
 		if (piece->segment == piece->segments && schedule->tables[piece->table].indexes > 0)
@@ -114,7 +114,7 @@ schedule_simulate(Schedule *schedule)
 			double start = Max(now, loaded.ready_at[table]);
 
 			now = start + schedule->tables[table].indexes;
-			schedule->index_runs[table] = (Placement){slot, start, now};
+			schedule->index_runs[table] = (Placement) {slot, start, now};
 		}
 		else
 			next = run_bucket(schedule, next, slot, &now, &loaded);
