@@ -80,12 +80,14 @@ open_gate($gate);
 is($source->query("SELECT state FROM tandem.wait($job)"), 'done', 'a copy ends under writes');
 same_data($before, $busy, name => 'the target is the source as it was at the start');
 
-# The second worker finishes the other segments, and then sleeps until the first has done.
+# The second worker finishes the other segments, and then sleeps until the table can be analyzed.
+$source->query('DROP STATISTICS orders_both');
 my $halted = new_target($source, $cluster, 'halted', $tables);
 $gate = close_gate($halted, 'orders', 'NEW.id = 1');
 $job  = start_copy($source, $halted, q{'{orders}', workers => 2});
 await_gate($halted);
 $source->wait_for("SELECT count(*) $segments AND job_id = $job AND state <> 'done'", 1);
+$source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_tandem worker' AND wait_event = 'Extension'}, 2);
 is($source->query("SELECT state FROM tandem.cancel($job)"), 'cancelled', 'a job stops while a worker waits for another');
 cmp_ok($halted->query('SELECT count(*) FROM orders'), '>', 0, '... with some segments loaded');
 open_gate($gate);
