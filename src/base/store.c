@@ -138,12 +138,14 @@ copy_result(MemoryContext context)
 	StoreRows *rows = palloc0(sizeof(StoreRows));
 
 	rows->processed = SPI_processed;
-	if (SPI_tuptable != NULL)
+	if (SPI_tuptable == NULL)
 	{
-		rows->count = SPI_tuptable->numvals;
-		rows->width = SPI_tuptable->tupdesc->natts;
-		rows->values = palloc(rows->count * sizeof(char **));
+		MemoryContextSwitchTo(spi);
+		return rows;
 	}
+	rows->count = SPI_tuptable->numvals;
+	rows->width = SPI_tuptable->tupdesc->natts;
+	rows->values = palloc(rows->count * sizeof(char **));
 	for (int row = 0; row < rows->count; row++)
 	{
 		rows->values[row] = palloc(rows->width * sizeof(char *));
