@@ -23,8 +23,12 @@ SELECT * FROM tandem.nodes ORDER BY name;
 SELECT srvname, srvoptions, umoptions FROM pg_foreign_server JOIN pg_user_mapping ON umserver = pg_foreign_server.oid
 ORDER BY srvname;
 
--- alter_node changes only what is given, and a new conninfo replaces all of the old one.
+-- alter_node changes only what is given.  A conninfo amends the old one, unless it says where the node is.
 SELECT tandem.alter_node('uri', node_group => 'depots');
+SELECT * FROM tandem.nodes WHERE name = 'uri';
+SELECT umoptions FROM pg_user_mappings WHERE srvname = 'uri';
+SELECT tandem.alter_node('uri', 'password=new');
+SELECT tandem.alter_node('uri', 'port=5434 connect_timeout=3');
 SELECT * FROM tandem.nodes WHERE name = 'uri';
 SELECT umoptions FROM pg_user_mappings WHERE srvname = 'uri';
 SELECT tandem.alter_node('uri', 'host=/elsewhere dbname=depot');

@@ -175,13 +175,19 @@ drop_object(Oid catalog, Oid oid)
 	CommandCounterIncrement();
 }
 
+/* With "merge", the old mapping's other options stay. */
 static void
-replace_mapping(const ForeignServer *server, List *options)
+replace_mapping(const ForeignServer *server, List *options, bool merge)
 {
 	CreateUserMappingStmt *statement = makeNode(CreateUserMappingStmt);
 	Oid old = GetSysCacheOid2(USERMAPPINGUSERSERVER, Anum_pg_user_mapping_oid,
 							  ObjectIdGetDatum(GetUserId()), ObjectIdGetDatum(server->serverid));
+	ListCell *cell;
 
+	if (OidIsValid(old) && merge)
+		foreach(cell, GetUserMapping(GetUserId(), server->serverid)->options)
+			if (option_value(options, lfirst_node(DefElem, cell)->defname) == NULL)
+				options = lappend(options, lfirst(cell));
 	if (OidIsValid(old))
 		drop_object(UserMappingRelationId, old);
 	statement->user = current_role_spec();
@@ -191,18 +197,30 @@ replace_mapping(const ForeignServer *server, List *options)
 	CommandCounterIncrement();
 }
 
-/* Apply the arguments that add_node() and alter_node() share. */
+static bool
+names_a_database(List *options)
+{
+	return option_value(options, "host") != NULL || option_value(options, "hostaddr") != NULL ||
+		   option_value(options, "dbname") != NULL || option_value(options, "service") != NULL;
+}
+
+/*
+ * Apply the arguments that add_node() and alter_node() share.  A connection
+ * string that says where the node is replaces the old one; any other amends it.
+ */
 static void
-set_options(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server)
+set_options(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server, bool is_new)
 {
 	AlterForeignServerStmt *statement = makeNode(AlterForeignServerStmt);
 	char *conninfo = arg_text_or_null(fcinfo, 1);
 	List *added = NIL;
 	List *mapping = NIL;
+	bool replace;
 	ListCell *cell;
 
 	if (conninfo != NULL)
 		parse_conninfo(name, conninfo, &added, &mapping);
+	replace = is_new || names_a_database(added);
 	for (int i = 0; node_options[i] != NULL; i++)
 		if (!PG_ARGISNULL(2 + i))
 			added = lappend(added, make_option(node_options[i], arg_text_or_null(fcinfo, 2 + i)));
@@ -211,7 +229,7 @@ set_options(FunctionCallInfo fcinfo, const char *name, const ForeignServer *serv
 	{
 		char *keyword = lfirst_node(DefElem, cell)->defname;
 
-		if (option_value(added, keyword) != NULL || (conninfo != NULL && libpq_option_exists(keyword)))
+		if (option_value(added, keyword) != NULL || (replace && libpq_option_exists(keyword)))
 			statement->options = lappend(statement->options,
 										 makeDefElemExtended(NULL, keyword, NULL, DEFELEM_DROP, -1));
 	}
@@ -220,8 +238,8 @@ set_options(FunctionCallInfo fcinfo, const char *name, const ForeignServer *serv
 	AlterForeignServer(statement);
 	CommandCounterIncrement();
 
-	if (conninfo != NULL)
-		replace_mapping(server, mapping);
+	if (replace || mapping != NIL)
+		replace_mapping(server, mapping, !replace);
 }
 
 static void
@@ -278,7 +296,7 @@ tandem_add_node(PG_FUNCTION_ARGS)
 	arg_require(fcinfo, 1, "conninfo");
 	check_new_name(name);
 	create_server(name);
-	set_options(fcinfo, name, node_server(name, false));
+	set_options(fcinfo, name, node_server(name, false), true);
 	PG_RETURN_VOID();
 }
 
@@ -290,7 +308,7 @@ tandem_alter_node(PG_FUNCTION_ARGS)
 	PreventCommandIfReadOnly("tandem.alter_node()");
 	if (strcmp(name, LOCAL_NODE) == 0 && node_server(name, true) == NULL)
 		create_server(name);
-	set_options(fcinfo, name, server_to_change(name));
+	set_options(fcinfo, name, server_to_change(name), false);
 	PG_RETURN_VOID();
 }
 
