@@ -76,6 +76,7 @@ $job = last_job($source);
 is($source->query("SELECT state, error ~ 'small' FROM tandem.jobs WHERE job_id = $job"), 'failed|t', '... and its record outlives that');
 is($source->query("SELECT table_name FROM tandem.job_tables WHERE job_id = $job AND state = 'failed' AND error ~ 'small'"),
 	'public.items', '... with the table');
+cmp_ok($source->query("SELECT percent FROM tandem.jobs WHERE job_id = $job"), '<', 80, '... whose work does not count as done');
 $source->fails("SELECT tandem.wait($job)", '23514', qr/"small"/, 'wait raises it again');
 $strict->query('ALTER TABLE items DROP CONSTRAINT small');
 is($source->query("SELECT state, error FROM tandem.resume($job)"), 'done|', 'a failed job can be resumed');

@@ -102,8 +102,8 @@ FROM tandem.job j,
 	LATERAL (SELECT tandem.job_state(j.job_id, j.state) AS state) s,
 	LATERAL (SELECT coalesce(sum(k.rows), 0)::bigint AS rows, coalesce(sum(k.bytes), 0)::bigint AS bytes,
 			max(greatest(k.started_at, k.finished_at)) AS last_sign,
-			coalesce(sum(k.work * CASE k.state WHEN 'pending' THEN 0
-				WHEN 'running' THEN least(k.bytes::numeric / greatest(k.expected_bytes, 1), 0.95) ELSE 1 END)
+			coalesce(sum(k.work * CASE k.state WHEN 'done' THEN 1
+				WHEN 'running' THEN least(k.bytes::numeric / greatest(k.expected_bytes, 1), 0.95) ELSE 0 END)
 				/ nullif(sum(k.work), 0), 0) AS share
 		FROM tandem.job_task k WHERE k.job_id = j.job_id) t,
 	LATERAL (SELECT greatest(CASE s.state WHEN 'running' THEN clock_timestamp()
