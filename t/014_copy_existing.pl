@@ -32,7 +32,7 @@ $source->fails(q{SELECT tandem.copy('filled', '{parents}', if_exists => 'truncat
 	'2BP01', qr/children/, 'truncate does not reach a table that was not selected');
 is($target->query($counts), '1|1', '... and both keep their rows');
 
-copy_to($source, $target, q{if_exists => 'TRUNCATE'});
+unlike(copy_to($source, $target, q{if_exists => 'TRUNCATE'}), qr/WARNING/, 'equal tables are worth no warning');
 same_data($source, $target, definitions => 1, name => 'truncate replaces the rows');
 
 $target = new_target($source, $cluster, 'appended', $tables . $old_rows . q{SELECT setval('parents_id_seq', 900)});
@@ -75,6 +75,24 @@ CREATE TABLE parents (id bigint, name varchar(20), size numeric, added text DEFA
 SQL
 copy_to($source, $target, q{'{parents}'});
 is($target->query('SELECT * FROM parents WHERE id = 3'), '3|parent 3|-3|default', 'other types and more columns are filled');
+
+$source->query(<<'SQL');
+CREATE INDEX by_name ON parents (name);
+CREATE INDEX by_size ON parents (size);
+CREATE TRIGGER quiet BEFORE UPDATE ON parents FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger();
+SQL
+$target = new_target($source, $cluster, 'bare', <<'SQL');
+CREATE TABLE parents (id serial CONSTRAINT renamed PRIMARY KEY, name text, size int);
+CREATE INDEX renamed_too ON parents (size);
+CREATE TABLE children (id int, parent int);
+SQL
+is_deeply(
+	[ copy_to($source, $target) =~ /WARNING: .* table (\S+) .* lacks (.*)/g ],
+	[
+		'public.children' => 'constraint children_parent_fkey, constraint children_pkey',
+		'public.parents'  => 'index by_name, trigger quiet'
+	],
+	'one warning for each table names what it lacks');
 
 $target = new_target($source, $cluster, 'lookalike', 'CREATE TABLE parents (id int, name text, size real)');
 copy_to($source, $target, q{'{parents}'});

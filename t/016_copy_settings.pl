@@ -4,7 +4,7 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to close_gate await_gate open_gate start_copy);
+use TandemTest::Jobs qw(new_target copy_to is_untouched close_gate await_gate open_gate start_copy);
 use Test::More;
 
 my $cluster = new_cluster('main');
@@ -87,6 +87,23 @@ same_data($latin1, $back, definitions => 1, name => 'UTF8 becomes LATIN1');
 $utf8->query(q{INSERT INTO "größe" VALUES ('雪')});
 $control->fails(q{SELECT tandem.copy('back', source => 'utf8', if_exists => 'truncate')},
 	'22P05', qr/größe.*no equivalent/, 'a character that the target lacks is an error');
+
+my $unfit = new_database($cluster, 'unfit', $in_latin1);
+$control->add_node(unfit => $unfit);
+for my $case (
+	[ 'TABLE "雪"',  '()',               'table public."雪"' ],
+	[ 'DOMAIN "雪"', 'int',              'domain public."雪"' ],
+	[ 'SEQUENCE "雪"', '',               'sequence public."雪"' ],
+	[ 'VIEW snow',   q{AS SELECT '雪'}, 'view public.snow' ])
+{
+	my ($object, $definition, $label) = @$case;
+
+	$utf8->query("CREATE $object $definition");
+	$control->fails(q{SELECT tandem.copy('unfit', source => 'utf8')},
+		'22P05', qr/\Q$label\E has a character that encoding LATIN1/, 'a definition that the target cannot spell is named');
+	$utf8->query("DROP $object");
+}
+ok(is_untouched($unfit), '... before anything is written');
 
 my $narrow = new_database($cluster, 'narrow', $in_latin1);
 $narrow->query('CREATE EXTENSION pg_tandem');

@@ -32,7 +32,9 @@ $source->fails(q{SELECT tandem.copy('target', source => 'nowhere')}, '08001', qr
 is($source->query(q{SELECT level, object FROM tandem.preflight('nowhere')}), 'error|nowhere', '... is a row of preflight');
 
 $source->add_node(misspelt => $target->with(dbname => 'tagret'));
-$source->fails(q{SELECT tandem.copy('misspelt')}, '08001', qr/database "tagret" does not exist/, 'a wrong database');
+$source->fails(q{SELECT tandem.copy('misspelt')}, '08001', qr/database "tagret" does not exist.*Create the database/s, 'a wrong database');
+like($source->query(q{SELECT problem FROM tandem.preflight('nowhere')}),
+	qr/\Acould not connect to node "nowhere"\. Connection to server [^\n\t]*\z/, 'preflight gives the cause on one line');
 ok(is_untouched($target), 'none of these wrote anything');
 
 # A server that takes the connection and never answers.

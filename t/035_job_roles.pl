@@ -59,7 +59,7 @@ for my $case ([ bare => $spare, 'must give' ], [ sham => as_role(postgres => $sp
 }
 $alice->query(q{SELECT tandem.alter_node('local', 'user=postgres password=any')});
 $alice->fails(q{SELECT tandem.copy('spare')}, '2F003', qr/node "local".*did not ask/s, '... also to "local"');
-$alice->query(q{SELECT tandem.alter_node('local', 'password=alice-word')});
+$alice->query(q{SELECT tandem.alter_node('local', 'user=alice password=alice-word')});
 $alice->fails(q{SELECT tandem.purge(); SET tandem.bindir = '/nowhere'}, '42501', qr/tandem\.bindir/, 'it cannot pick programs');
 
 $source->query('CREATE TABLE salaries AS SELECT 1 AS id');
@@ -79,6 +79,13 @@ as_role(alice => $made)->query($tables);
 $alice->fails(q{SELECT tandem.copy('made')}, '42501', qr/children_parent_fkey.*session_replication_role/s,
 	'a foreign key that it cannot suspend is refused');
 as_role(alice => $made)->query('ALTER TABLE children DROP CONSTRAINT children_parent_fkey');
+$made->query('ALTER TABLE parents OWNER TO postgres; GRANT ALL ON parents TO alice');
+$alice->fails(q{SELECT tandem.copy('made')}, '42501', qr/sequence public\.parents_id_seq .* may not be set/,
+	'a sequence that it may not set is refused');
+$made->query('GRANT UPDATE ON parents_id_seq TO alice');
+$alice->fails(q{SELECT tandem.copy('made', if_exists => 'append')}, '42501', qr/UPDATE and SELECT/, '... or, to append, read');
+is($made->query('SELECT count(*) FROM parents'), 0, '... before any row is written');
+
 my $gate = close_gate($made, 'children', 'true');
 my $job  = start_copy($alice, $made);
 await_gate($made);

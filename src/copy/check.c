@@ -174,6 +174,47 @@ check_triggers(Preflight *preflight, List *existing)
 	}
 }
 
+/* The indexes, constraints and triggers of the tables $1.  A definition leaves out the name. */
+#define PARTS_SQL                                                                                                           \
+	"SELECT position, label, definition FROM unnest($1::oid[]) WITH ORDINALITY w(relid, position), LATERAL ("               \
+	" SELECT format('constraint %I', conname), pg_get_constraintdef(oid) FROM pg_constraint"                                \
+	"  WHERE conrelid = relid AND contype IN ('p', 'u', 'x', 'f', 'c')"                                                     \
+	" UNION ALL SELECT format('index %I', relname), indisunique || substring(pg_get_indexdef(indexrelid) FROM ' USING .*')" \
+	"  FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = relid AND NOT EXISTS ("                         \
+	"   SELECT FROM pg_constraint WHERE conrelid = relid AND conindid = indexrelid AND contype <> 'f')"                     \
+	" UNION ALL SELECT format('trigger %I', tgname), NULL FROM pg_trigger WHERE tgrelid = relid AND NOT tgisinternal"       \
+	") p(label, definition)"
+
+/* A table that is there keeps its definition, so say what it will go without. */
+static void
+check_lacking_parts(Preflight *preflight, List *existing)
+{
+	PGresult *ours = remote_query(preflight->source, PARTS_SQL " ORDER BY 1, 2", 1, tables_oid_array(pairs_side(existing, false)));
+	PGresult *theirs = remote_query(preflight->target, PARTS_SQL " ORDER BY 1", 1, tables_oid_array(pairs_side(existing, true)));
+	int row = 0;
+	int other = 0;
+
+	for (int position = 1; position <= list_length(existing); position++)
+	{
+		const char *name = ((TablePair *) list_nth(existing, position - 1))->target->name;
+		List *known = NIL;
+		List *lacking = NIL;
+
+		/* A part counts as there under its own name, or with its definition under any. */
+		for (; other < PQntuples(theirs) && remote_int(theirs, other, 0) == position; other++)
+			known = lappend(lappend(known, PQgetvalue(theirs, other, 1)), PQgetvalue(theirs, other, 2));
+		for (; row < PQntuples(ours) && remote_int(ours, row, 0) == position; row++)
+			if (!list_has_text(known, PQgetvalue(ours, row, 1)) &&
+				(PQgetisnull(ours, row, 2) || !list_has_text(known, PQgetvalue(ours, row, 2))))
+				lacking = lappend(lacking, PQgetvalue(ours, row, 1));
+		if (lacking != NIL)
+			preflight_warning(preflight, name,
+							  psprintf("table %s on node \"%s\" keeps its definition, which lacks %s", name,
+									   preflight->target->node->name, join_text(lacking, ", ")),
+							  "Add them there, or drop the table so that the copy creates it.");
+	}
+}
+
 static void
 check_existing_tables(CopyPlan *plan)
 {
@@ -195,6 +236,7 @@ check_existing_tables(CopyPlan *plan)
 		return;
 
 	check_triggers(preflight, existing);
+	check_lacking_parts(preflight, existing);
 	if (plan->if_exists == IF_EXISTS_TRUNCATE)
 		plan_emptying(plan, existing);
 	else if (plan->if_exists == IF_EXISTS_ERROR)
@@ -267,7 +309,7 @@ copy_check(Preflight *preflight, List *options)
 
 	check_existing_tables(plan);
 	check_may_create(plan);
-	sequences_check(preflight);
+	sequences_check(preflight, plan->if_exists == IF_EXISTS_APPEND);
 	large_objects_check(plan);
 	check_schema(plan);
 	schema_check_needs(plan);

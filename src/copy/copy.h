@@ -88,7 +88,7 @@ extern void large_objects_check(CopyPlan *plan);
 extern void copy_large_objects(Worker *worker, Task *task);
 
 /* sequences.c */
-extern void sequences_check(Preflight *preflight);
+extern void sequences_check(Preflight *preflight, bool only_forward);
 extern void sequences_copy(Preflight *preflight, bool only_forward);
 
 /* resume.c */

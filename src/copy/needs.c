@@ -170,9 +170,24 @@ check_tablespaces(CopyPlan *plan)
 						  "Create it there first, to keep them apart.");
 }
 
+static void
+check_spelling(CopyPlan *plan)
+{
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (entry->create)
+			(void) preflight_check_spelling(plan->preflight, entry_label(entry), join_text(entry->statements, ";"));
+	}
+}
+
 void
 schema_check_needs(CopyPlan *plan)
 {
+	check_spelling(plan);
 	check_roles(plan);
 	check_extensions(plan);
 	check_tablespaces(plan);

@@ -181,7 +181,11 @@ find_existing(CopyPlan *plan, List *objects, const char *catalogs)
 
 	initStringInfo(&identities);
 	foreach(cell, objects)
-		array_append_text(&identities, ((DumpEntry *) lfirst(cell))->identity);
+	{
+		const char *identity = ((DumpEntry *) lfirst(cell))->identity;
+
+		array_append_text(&identities, remote_can_spell(target, identity) ? identity : NULL);
+	}
 
 	result = remote_query(target,
 						  "SELECT string_agg(format('SELECT tableoid, oid FROM %s WHERE oid >= %s', oid::regclass,"

@@ -32,10 +32,20 @@ static const char sequences_sql[] =
 	"   OR c.oid IN (SELECT unnest(extconfig) FROM pg_extension WHERE extname NOT IN ('pg_tandem', 'pg_cron')))"
 	" ORDER BY nspname, relname";
 
+/* The target's sequence for the source's "name", "owner" and "owner_column". */
+#define COUNTERPART                                                                       \
+	"coalesce((SELECT pg_get_serial_sequence(owner, attname)::regclass FROM pg_attribute" \
+	" WHERE attrelid = to_regclass(owner) AND attname = owner_column), to_regclass(name))"
+
+/* Returns the sequences that the role may not set, or may not read if it has to. */
+static const char forbidden_sql[] =
+	"SELECT seqrelid::regclass FROM unnest($1::text[], $2::text[], $3::name[]) w(name, owner, owner_column)"
+	" JOIN pg_sequence ON seqrelid = " COUNTERPART
+	" WHERE NOT has_sequence_privilege(seqrelid, 'UPDATE') OR ($4 AND NOT has_sequence_privilege(seqrelid, 'SELECT, USAGE'))";
+
 /* Returns the sequences that the target lacks. */
 static const char level_sql[] =
-	"WITH s AS MATERIALIZED (SELECT w.*, coalesce((SELECT pg_get_serial_sequence(owner, attname)::regclass"
-	"    FROM pg_attribute WHERE attrelid = to_regclass(owner) AND attname = owner_column), to_regclass(name)) AS oid"
+	"WITH s AS MATERIALIZED (SELECT w.*, " COUNTERPART " AS oid"
 	"  FROM unnest($1::text[], $2::text[], $3::name[], $4::bigint[], $5::bool[]) w(name, owner, owner_column, value, called))"
 	" SELECT array_agg(name) FILTER (WHERE q.seqrelid IS NULL), count(CASE WHEN q.seqrelid IS NULL THEN NULL"
 	"  WHEN NOT $6 THEN setval(s.oid, value, called)"
@@ -52,8 +62,30 @@ list_sequences(Preflight *preflight)
 						array_of_oids(selection->parents), bool_text(selection->whole));
 }
 
+static void
+check_target_sequences(Preflight *preflight, const PGresult *sequences, bool only_forward)
+{
+	List *columns[3] = {NIL};
+	PGresult *result;
+
+	for (int row = 0; row < PQntuples(sequences); row++)
+		if (preflight_check_spelling(preflight, psprintf("sequence %s", PQgetvalue(sequences, row, 0)),
+									 psprintf("%s %s %s", PQgetvalue(sequences, row, 0), PQgetvalue(sequences, row, 1),
+											  PQgetvalue(sequences, row, 2))))
+			for (int i = 0; i < (int) lengthof(columns); i++)
+				columns[i] = lappend(columns[i], remote_text(sequences, row, i));
+
+	result = remote_query(preflight->target, forbidden_sql, 4, array_text(columns[0]), array_text(columns[1]),
+						  array_text(columns[2]), bool_text(only_forward));
+	for (int row = 0; row < PQntuples(result); row++)
+		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
+						psprintf("sequence %s on node \"%s\" may not be set", PQgetvalue(result, row, 0),
+								 preflight->target->node->name),
+						only_forward ? "Grant UPDATE and SELECT on it." : "Grant UPDATE on it.");
+}
+
 void
-sequences_check(Preflight *preflight)
+sequences_check(Preflight *preflight, bool only_forward)
 {
 	PGresult *sequences = list_sequences(preflight);
 
@@ -63,6 +95,7 @@ sequences_check(Preflight *preflight)
 							psprintf("sequence %s on node \"%s\" may not be read", PQgetvalue(sequences, row, 0),
 									 preflight->source->node->name),
 							"Grant SELECT on it.");
+	check_target_sequences(preflight, sequences, only_forward);
 }
 
 static void

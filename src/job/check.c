@@ -42,15 +42,31 @@ add_finding(FunctionCallInfo fcinfo, const Finding *finding)
 	result_add(fcinfo, (char **) row);
 }
 
+/* The message and its detail as sentences on one line. */
+static char *
+problem_of_error(const ErrorData *error)
+{
+	StringInfoData problem;
+
+	initStringInfo(&problem);
+	appendStringInfo(&problem, "%s%s", error->message, error->detail ? ". " : "");
+	for (const char *c = error->detail; c != NULL && *c != '\0'; c++)
+	{
+		if (*c != '\n' && *c != '\t')
+			appendStringInfoChar(&problem, c == error->detail ? (char) pg_ascii_toupper((unsigned char) *c) : *c);
+		else if (problem.data[problem.len - 1] != ' ')
+			appendStringInfoChar(&problem, ' ');
+	}
+	return problem.data;
+}
+
 /* An error that ended the checks, such as a node that cannot be reached, as a finding. */
 static Finding *
 finding_of_error(const ErrorData *error, const NodeInfo *source, const NodeInfo *target)
 {
 	bool of_source = strstr(error->message, psprintf("node \"%s\"", source->name)) != NULL;
 
-	return finding_make(error->sqlerrcode, of_source ? source->name : target->name,
-						error->detail ? psprintf("%s: %s", error->message, error->detail) : error->message,
-						error->hint);
+	return finding_make(error->sqlerrcode, of_source ? source->name : target->name, problem_of_error(error), error->hint);
 }
 
 Datum

@@ -213,6 +213,17 @@ cure_for(const NodeInfo *node)
 	return "Check the node's host, database, user and password; tandem.alter_node() changes them.";
 }
 
+/* libpq gives no SQLSTATE for a refused connection, so only the English message is known. */
+static const char *
+cure_for_failure(const Remote *remote, const char *failure)
+{
+	const char *database = PQdb(remote->conn);
+
+	if (database != NULL && strstr(failure, psprintf("database \"%s\" does not exist", database)) != NULL)
+		return "Create the database there, or correct its name with tandem.alter_node().";
+	return cure_for(remote->node);
+}
+
 static void
 refuse_without_password(const NodeInfo *node, const char *detail)
 {
@@ -270,7 +281,7 @@ remote_connect(const NodeInfo *node)
 				(errcode(ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION),
 				 errmsg("could not connect to node \"%s\"", node->name),
 				 errdetail_internal("%s", failure),
-				 errhint("%s", cure_for(node))));
+				 errhint("%s", cure_for_failure(remote, failure))));
 	if (node->password_required && !PQconnectionUsedPassword(remote->conn))
 		refuse_without_password(node, "The node did not ask for one, and only a superuser may use a trusted connection.");
 

@@ -37,6 +37,19 @@ preflight_warning(Preflight *preflight, const char *object, const char *problem,
 	((Finding *) llast(preflight->findings))->is_error = false;
 }
 
+/* Returns false, with an error, if the target's encoding lacks a character of an object's text. */
+bool
+preflight_check_spelling(Preflight *preflight, const char *object, const char *text)
+{
+	if (remote_can_spell(preflight->target, text))
+		return true;
+	preflight_error(preflight, ERRCODE_UNTRANSLATABLE_CHARACTER, object,
+					psprintf("%s has a character that encoding %s of node \"%s\" lacks", object,
+							 PQparameterStatus(preflight->target->conn, "server_encoding"), preflight->target->node->name),
+					"Create the target database with the source's encoding, or select tables that do not need it.");
+	return false;
+}
+
 /* Raise the first error, if there is one. */
 void
 preflight_raise(const Preflight *preflight)
@@ -217,6 +230,10 @@ preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, L
 	snapshot_lock_tables(preflight->source, readable);
 	tables_measure(preflight->source, readable);
 
+	foreach(cell, preflight->selection->tables)
+		(void) preflight_check_spelling(preflight, psprintf("table %s", ((TableInfo *) lfirst(cell))->name),
+										((TableInfo *) lfirst(cell))->name);
+	preflight_raise(preflight);
 	preflight_pair_tables(preflight);
 	return preflight;
 }

@@ -44,6 +44,7 @@ extern void preflight_check_target_tables(Preflight *preflight, const char *priv
 extern Finding *finding_make(int sqlstate, const char *object, const char *problem, const char *hint);
 extern void preflight_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint);
 extern void preflight_warning(Preflight *preflight, const char *object, const char *problem, const char *hint);
+extern bool preflight_check_spelling(Preflight *preflight, const char *object, const char *text);
 extern void preflight_raise(const Preflight *preflight);
 
 extern List *pairs_side(List *pairs, bool target);

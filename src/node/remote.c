@@ -5,6 +5,7 @@
  */
 #include "postgres.h"
 
+#include "common/string.h"
 #include "miscadmin.h"
 #include "storage/latch.h"
 #include "utils/timestamp.h"
@@ -291,6 +292,19 @@ remote_copy_end(Remote *remote)
 {
 	if (PQputCopyEnd(remote->conn, NULL) != 1 || !flush(remote))
 		remote_raise(remote, connection_failure(remote));
+}
+
+/* Does the node's encoding have all these characters?  Not for use in a transaction. */
+bool
+remote_can_spell(Remote *remote, const char *text)
+{
+	const char *encoding = PQparameterStatus(remote->conn, "server_encoding");
+
+	if (text == NULL || pg_is_ascii(text) || strcmp(encoding, "UTF8") == 0 ||
+		strcmp(encoding, PQparameterStatus(remote->conn, "client_encoding")) == 0)
+		return true;
+	return remote_sqlstate(remote_try(remote, psprintf("SELECT WHERE %s = ''", sql_literal(text)))) !=
+		   ERRCODE_UNTRANSLATABLE_CHARACTER;
 }
 
 char *
