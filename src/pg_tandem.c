@@ -8,7 +8,9 @@
 #include "fmgr.h"
 
 #include "base/settings.h"
+#include "compare/mend.h"
 #include "copy/copy.h"
+#include "job/report.h"
 
 PG_MODULE_MAGIC;
 
@@ -20,4 +22,7 @@ _PG_init(void)
 	settings_define();
 	node_register_user(job_using_node);
 	job_register_kind(&copy_kind);
+	job_register_kind(&compare_kind);
+	job_register_kind(&repair_kind);
+	report_register_section(compare_kind.name, compare_report_section);
 }

@@ -75,6 +75,27 @@ size_text(int64 bytes)
 }
 
 char *
+hex_text(const void *bytes, Size size)
+{
+	char *text = palloc(2 * size + 1);
+
+	text[hex_encode(bytes, size, text)] = '\0';
+	return text;
+}
+
+/* The text may start with the "\x" of a bytea. */
+void *
+hex_bytes(const char *text, Size *size)
+{
+	const char *digits = *text == '\\' ? text + 2 : text;
+	Size length = strlen(digits);
+	char *bytes = palloc(length / 2);
+
+	*size = hex_decode(digits, length, bytes);
+	return bytes;
+}
+
+char *
 join_text(const List *strings, const char *separator)
 {
 	StringInfoData joined;

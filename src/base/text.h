@@ -17,6 +17,8 @@ extern char *sql_literal(const char *value);
 extern char *int_text(int64 value);
 extern int64 text_int(const char *text);
 extern char *size_text(int64 bytes);
+extern char *hex_text(const void *bytes, Size size);
+extern void *hex_bytes(const char *text, Size *size);
 extern char *join_text(const List *strings, const char *separator);
 extern bool list_has_text(const List *strings, const char *string);
 extern char *valid_text(const char *text);

@@ -8,6 +8,7 @@
 #include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "compare/mend.h"
 #include "copy/copy.h"
 #include "plan/plan.h"
 
@@ -135,7 +136,7 @@ save_durations(Job *job)
 }
 
 static void
-do_tasks(Job *job, bool append)
+do_tasks(Job *job, bool append, List *stale_tables)
 {
 	Preflight *preflight = job->preflight;
 
@@ -145,10 +146,14 @@ do_tasks(Job *job, bool append)
 	job_set_phase(job, PHASE_ROWS);
 	job_run_tasks(job, STAGE_ROWS, false);
 	if (option_bool(job->options, OPTION_MIXED))
-		job_say(job, WARNING, "tables that were finished before the job was resumed are as of an earlier snapshot", NULL);
+	{
+		level_tables(job, stale_tables);
+		job_set_option(job, OPTION_MIXED, "false");
+	}
 	job_release_snapshot(job);
 
 	job_set_phase(job, "sequences");
+	(void) job_source(job);
 	(void) job_target(job);
 	sequences_copy(preflight, append);
 	say_new_warnings(job);
@@ -165,6 +170,7 @@ static void
 run_copy(Job *job)
 {
 	bool append = word_index(option_value(job->options, "if_exists"), if_exists_words) == IF_EXISTS_APPEND;
+	List *stale_tables = NIL;
 
 	(void) job_preflight(job);
 	if (!option_bool(job->options, OPTION_COMPLETE))
@@ -172,13 +178,13 @@ run_copy(Job *job)
 		if (!append)
 			claim_target_tables(job);
 		if (job->planned)
-			copy_resume(job);
+			stale_tables = copy_resume(job);
 		else
 			plan_job(job);
 		say_new_warnings(job);
 		job_under_way();
 
-		do_tasks(job, append);
+		do_tasks(job, append, stale_tables);
 		save_durations(job);
 		job_set_option(job, OPTION_COMPLETE, "true");
 	}
@@ -218,7 +224,9 @@ run_statements(Worker *worker, Task *task)
 static void
 run_copy_task(Worker *worker, Task *task)
 {
-	if (strcmp(task->phase, PHASE_ROWS) == 0)
+	if (task->stage == STAGE_COMPARE)
+		repair_run_task(worker, task);
+	else if (strcmp(task->phase, PHASE_ROWS) == 0)
 		copy_rows(worker, task);
 	else if (strcmp(task->phase, PHASE_LARGE_OBJECTS) == 0)
 		copy_large_objects(worker, task);

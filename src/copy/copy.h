@@ -92,6 +92,6 @@ extern void sequences_check(Preflight *preflight, bool only_forward);
 extern void sequences_copy(Preflight *preflight, bool only_forward);
 
 /* resume.c */
-extern void copy_resume(Job *job);
+extern List *copy_resume(Job *job);
 
 #endif /* TANDEM_COPY_H */

@@ -3,7 +3,8 @@
  *	  Find out where an earlier run of a copy ended, and clear what cannot be kept.
  *
  * The earlier snapshot is gone, and page ranges mean nothing under another.  So a
- * table is kept only if all its rows had arrived.
+ * table is kept only if all its rows had arrived, and is then compared and
+ * repaired under the new snapshot.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -11,34 +12,34 @@
 #include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "compare/mend.h"
 #include "copy/copy.h"
 
-/* Put the job's tables back under their numbers.  Both lists are in name order. */
+/* Put the job's tables back under their numbers. */
 static void
 match_tables(Job *job)
 {
 	Preflight *preflight = job->preflight;
-	StoreRows *stored = store_query("SELECT table_name FROM tandem.job_table WHERE job_id = $1::bigint ORDER BY table_no",
-									1, job->id_text);
-	List *pairs = NIL;
+	List *pairs = job_match_pairs(job->id_text, preflight->pairs);
 	ListCell *cell;
 
-	foreach(cell, preflight->pairs)
+	foreach(cell, pairs)
+		if (lfirst(cell) == NULL)
+			ereport(ERROR,
+					(errcode(ERRCODE_UNDEFINED_TABLE),
+					 errmsg("table %s no longer exists on node \"%s\"",
+							store_query("SELECT table_name FROM tandem.job_table WHERE job_id = $1::bigint AND table_no = $2::int",
+										2, job->id_text, int_text(foreach_current_index(cell) + 1))
+								->values[0][0],
+							job->source->name),
+					 errhint("Start a new copy with if_exists => 'truncate'.")));
+	foreach(cell, list_difference_ptr(preflight->pairs, pairs))
 	{
-		TablePair *pair = lfirst(cell);
-		const char *name = pair->source->name;
+		const char *name = ((TablePair *) lfirst(cell))->source->name;
 
-		if (list_length(pairs) < stored->count && strcmp(name, stored->values[list_length(pairs)][0]) == 0)
-			pairs = lappend(pairs, pair);
-		else
-			preflight_warning(preflight, name, psprintf("table %s is left out: it is newer than the job", name),
-							  "Copy it with a call of its own.");
+		preflight_warning(preflight, name, psprintf("table %s is left out: it is newer than the job", name),
+						  "Copy it with a call of its own.");
 	}
-	if (list_length(pairs) < stored->count)
-		ereport(ERROR,
-				(errcode(ERRCODE_UNDEFINED_TABLE),
-				 errmsg("table %s no longer exists on node \"%s\"", stored->values[list_length(pairs)][0], job->source->name),
-				 errhint("Start a new copy with if_exists => 'truncate'.")));
 	preflight->pairs = pairs;
 	preflight->selection->tables = pairs_side(pairs, false);
 }
@@ -150,7 +151,21 @@ restart_large_objects(Job *job)
 							marker_table(job), tasks->values[row][0]));
 }
 
-void
+static List *
+finished_tables(Job *job)
+{
+	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_task WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "'"
+									" GROUP BY table_no HAVING bool_and(state = 'done') ORDER BY table_no",
+									1, job->id_text);
+	List *numbers = NIL;
+
+	for (int row = 0; row < tables->count; row++)
+		numbers = lappend_int(numbers, text_int(tables->values[row][0]));
+	return numbers;
+}
+
+/* Returns the numbers of the tables whose rows are from an earlier snapshot. */
+List *
 copy_resume(Job *job)
 {
 	Preflight *preflight = job->preflight;
@@ -159,6 +174,7 @@ copy_resume(Job *job)
 	bool mixed;
 
 	match_tables(job);
+	level_tables(job, NIL);
 	adopt_markers(job);
 	progress = store_query("SELECT coalesce(bool_or(state = 'done') FILTER (WHERE carries), false),"
 						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE carries), false),"
@@ -168,7 +184,7 @@ copy_resume(Job *job)
 						   2, job->id_text, int_text(STAGE_SCHEMA))
 				   ->values[0];
 	if (*progress[2] == 't')
-		return;
+		return NIL;
 	copy_check_pairs(preflight, preflight->pairs);
 	preflight_raise(preflight);
 
@@ -187,4 +203,5 @@ copy_resume(Job *job)
 		restart_unlogged_tables(job);
 	if (!append)
 		restart_unfinished_tables(job);
+	return finished_tables(job);
 }

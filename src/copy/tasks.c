@@ -440,7 +440,7 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 
 	store_begin();
 	for (int i = 0; i < builder.ntables; i++)
-		job_add_table(job, i + 1, builder.tables[i].table->name, builder.tables[i].created);
+		job_add_table(job, i + 1, builder.tables[i].table->name, builder.tables[i].created, false);
 
 	/* Rows are only thrown away once the schema has proved to fit. */
 	begin_stage(&builder, STAGE_SCHEMA);

@@ -70,6 +70,7 @@ job_preflight(Job *job)
 									 array_parse(option_value(job->options, "exclude")),
 									 job->kind->writes);
 	job->snapshot = job->preflight->snapshot;
+	job->target_snapshot = job->preflight->target_snapshot;
 	return job->preflight;
 }
 
@@ -87,13 +88,30 @@ job_target(Job *job)
 	return preflight->target;
 }
 
-/* Stop holding back the source's VACUUM and DDL. */
+/* The same for the source, once the snapshot is released. */
+Remote *
+job_source(Job *job)
+{
+	Preflight *preflight = job->preflight;
+
+	Assert(job->snapshot == NULL);
+	if (!remote_is_usable(preflight->source))
+	{
+		remote_close(preflight->source);
+		preflight->source = remote_connect(job->source);
+	}
+	return preflight->source;
+}
+
+/* Stop holding back the nodes' VACUUM and DDL.  A connection that is lost has let go already. */
 void
 job_release_snapshot(Job *job)
 {
-	job->snapshot = NULL;
-	if (remote_failed(remote_try(job->preflight->source, "COMMIT")))
-		job->preflight->source = remote_connect(job->source);
+	if (job->snapshot != NULL)
+		(void) remote_try(job->preflight->source, "COMMIT");
+	if (job->target_snapshot != NULL)
+		(void) remote_try(job->preflight->target, "COMMIT");
+	job->snapshot = job->target_snapshot = NULL;
 }
 
 static int64

@@ -100,13 +100,20 @@ tend_crew(Crew *crew)
 }
 
 static void
-check_snapshot(Job *job)
+check_holder(const char *snapshot, Remote *holder)
 {
-	if (job->snapshot != NULL && !remote_is_usable(job->preflight->source))
+	if (snapshot != NULL && !remote_is_usable(holder))
 		ereport(ERROR,
 				(errcode(ERRCODE_CONNECTION_FAILURE),
-				 errmsg("lost the snapshot on node \"%s\"", job->source->name),
+				 errmsg("lost the snapshot on node \"%s\"", holder->node->name),
 				 errdetail("The connection that held it has ended.")));
+}
+
+static void
+check_snapshots(Job *job)
+{
+	check_holder(job->snapshot, job->preflight->source);
+	check_holder(job->target_snapshot, job->preflight->target);
 }
 
 /* DDL that waits for our locks makes the application queue behind it, so say who it is. */
@@ -140,7 +147,7 @@ supervise(Crew *crew)
 	MemoryContextSwitchTo(scratch);
 	for (;;)
 	{
-		check_snapshot(crew->job);
+		check_snapshots(crew->job);
 		if (tend_crew(crew) == 0)
 			break;
 		if (TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), SOURCE_CHECK_INTERVAL_MS))
@@ -182,6 +189,10 @@ job_run_tasks(Job *job, int last_stage, bool alone)
 		PG_END_ENSURE_ERROR_CLEANUP(stop_crew, PointerGetDatum(crew));
 
 		worker_run(job, crew->queue, 0);
+
+		/* Tables that fail alone must not take the blame for a lost snapshot. */
+		if (job->kind->tables_fail_alone)
+			check_snapshots(job);
 		if (!queue_is_finished(crew->queue))
 			elog(ERROR, "tasks of job %s were left undone", job->id_text);
 		dsm_detach(queue_segment(crew->queue));

@@ -50,6 +50,7 @@ typedef struct Worker
 {
 	Job *job;
 	int number;
+	struct Queue *queue;
 	MemoryContext connections;
 	Remote *source;
 	Remote *target;
@@ -80,9 +81,10 @@ struct Job
 	int ntasks;
 
 	/* What run() gives the workers. */
-	Preflight *preflight; /* the coordinator's only */
-	char *snapshot;		  /* NULL when there is none */
-	List *pairs;		  /* by table_no - 1; the coordinator's only */
+	Preflight *preflight;  /* the coordinator's only */
+	char *snapshot;		   /* NULL when there is none */
+	char *target_snapshot; /* likewise */
+	List *pairs;		   /* by table_no - 1; the coordinator's only */
 };
 
 /* What a job that loads tables does with those that already hold rows. */
@@ -99,7 +101,8 @@ extern const char *const if_exists_words[];
 extern void job_register_kind(const JobKind *kind);
 extern List *job_kinds(void);
 extern Job *job_load(int64 id);
-extern void job_add_table(Job *job, int table_no, const char *name, bool created);
+extern void job_add_table(Job *job, int table_no, const char *name, bool created, bool open);
+extern List *job_match_pairs(const char *job_id, List *pairs);
 extern void job_add_task(Job *job, Task *task);
 extern void job_set_planned(Job *job);
 extern void job_set_option(Job *job, const char *name, const char *value);
@@ -119,6 +122,7 @@ extern char *job_using_node(const char *node);
 /* coordinator.c */
 extern Preflight *job_preflight(Job *job);
 extern void job_under_way(void);
+extern Remote *job_source(Job *job);
 extern Remote *job_target(Job *job);
 extern void job_release_snapshot(Job *job);
 
@@ -128,6 +132,7 @@ extern void job_run_tasks(Job *job, int last_stage, bool alone);
 /* worker.c */
 extern Remote *worker_source(Worker *worker);
 extern Remote *worker_target(Worker *worker);
+extern TablePair *worker_pair(const Worker *worker, int table_no);
 extern void task_report_progress(Worker *worker, Task *task);
 
 /* launch.c */

@@ -32,6 +32,8 @@ CREATE TABLE tandem.job_table (
 	table_no integer,
 	table_name text NOT NULL,
 	created boolean NOT NULL DEFAULT false,
+	-- its tasks so far may be done, and more still to come
+	open boolean NOT NULL DEFAULT false,
 	missing bigint,
 	extra bigint,
 	changed bigint,
@@ -114,7 +116,7 @@ COMMENT ON VIEW tandem.jobs IS 'the jobs of the current role, with their progres
 CREATE VIEW tandem.job_tables WITH (security_barrier) AS
 SELECT t.job_id, t.table_name,
 	CASE WHEN t.error IS NOT NULL THEN 'failed'
-		WHEN coalesce(k.done, j.state = 'done') THEN 'done'
+		WHEN coalesce(k.done, j.state = 'done' OR t.missing IS NOT NULL) AND NOT t.open THEN 'done'
 		WHEN k.elapsed IS NULL THEN 'pending'
 		ELSE replace(tandem.job_state(j.job_id, j.state), 'failed', 'cancelled') END AS state,
 	coalesce(k.rows, 0) AS rows, coalesce(k.bytes, 0) AS bytes, k.elapsed,

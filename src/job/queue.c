@@ -50,6 +50,7 @@ typedef struct Shared
 	Oid role;
 	int64 job_id;
 	char snapshot[NAMEDATALEN];
+	char target_snapshot[NAMEDATALEN];
 	int nentries;
 	int ntables;
 	pg_atomic_uint32 unfinished[MAX_STAGES];
@@ -159,12 +160,11 @@ queue_create(Job *job, int last_stage)
 		return NULL;
 
 	initStringInfo(&descriptions);
-	for (int i = 0; i < tasks->count; i++)
+	for (int table_no = 1; table_no <= ntables; table_no++)
 	{
-		int table_no = text_int(tasks->values[i][3]);
-		TablePair *pair = table_no > 0 && table_no <= ntables ? list_nth(job->pairs, table_no - 1) : NULL;
+		TablePair *pair = list_nth(job->pairs, table_no - 1);
 
-		if (pair == NULL || pair->target == NULL || offsets[table_no] != 0)
+		if (pair == NULL || pair->target == NULL)
 			continue;
 		offsets[table_no] = fixed + descriptions.len;
 		table_serialize(&descriptions, pair->source);
@@ -179,6 +179,7 @@ queue_create(Job *job, int last_stage)
 	shared->role = GetUserId();
 	shared->job_id = job->id;
 	strlcpy(shared->snapshot, job->snapshot ? job->snapshot : "", sizeof(shared->snapshot));
+	strlcpy(shared->target_snapshot, job->target_snapshot ? job->target_snapshot : "", sizeof(shared->target_snapshot));
 	shared->nentries = tasks->count;
 	shared->ntables = ntables;
 	for (int stage = 0; stage < MAX_STAGES; stage++)
@@ -214,6 +215,7 @@ queue_join(Queue *queue)
 	process_connect(queue->shared->database, queue->shared->role);
 	job = job_load(queue->shared->job_id);
 	job->snapshot = *queue->shared->snapshot ? queue->shared->snapshot : NULL;
+	job->target_snapshot = *queue->shared->target_snapshot ? queue->shared->target_snapshot : NULL;
 	return job;
 }
 

@@ -98,11 +98,35 @@ job_load(int64 id)
 
 /* A plan is stored in one store_begin() block that ends with job_set_planned(). */
 void
-job_add_table(Job *job, int table_no, const char *name, bool created)
+job_add_table(Job *job, int table_no, const char *name, bool created, bool open)
 {
-	(void) store_query("INSERT INTO tandem.job_table (job_id, table_no, table_name, created)"
-					   " VALUES ($1::bigint, $2::int, $3, $4::bool)",
-					   4, job->id_text, int_text(table_no), name, bool_text(created));
+	(void) store_query("INSERT INTO tandem.job_table (job_id, table_no, table_name, created, open)"
+					   " VALUES ($1::bigint, $2::int, $3, $4::bool, $5::bool)",
+					   5, job->id_text, int_text(table_no), name, bool_text(created), bool_text(open));
+}
+
+/* Put pairs in the order of a job's table numbers, with NULL for each table that none is. */
+List *
+job_match_pairs(const char *job_id, List *pairs)
+{
+	List *names = NIL;
+	List *matched = NIL;
+	StoreRows *rows;
+	ListCell *cell;
+
+	foreach(cell, pairs)
+		names = lappend(names, ((TablePair *) lfirst(cell))->source->name);
+	rows = store_query("SELECT table_no, position FROM tandem.job_table"
+					   " LEFT JOIN unnest($2::text[]) WITH ORDINALITY p(table_name, position) USING (table_name)"
+					   " WHERE job_id = $1::bigint ORDER BY table_no",
+					   2, job_id, array_text(names));
+	for (int row = 0; row < rows->count; row++)
+	{
+		while (list_length(matched) < text_int(rows->values[row][0]) - 1)
+			matched = lappend(matched, NULL);
+		matched = lappend(matched, rows->values[row][1] != NULL ? list_nth(pairs, text_int(rows->values[row][1]) - 1) : NULL);
+	}
+	return matched;
 }
 
 void

@@ -54,6 +54,12 @@ worker_target(Worker *worker)
 	return worker->target;
 }
 
+TablePair *
+worker_pair(const Worker *worker, int table_no)
+{
+	return queue_pair(worker->queue, table_no);
+}
+
 static void
 record_task(Worker *worker, Task *task, const char *state)
 {
@@ -79,7 +85,7 @@ task_report_progress(Worker *worker, Task *task)
 }
 
 static Task *
-begin_task(Worker *worker, const Queue *queue, int number)
+begin_task(Worker *worker, int number)
 {
 	Task *task = palloc0(sizeof(Task));
 	char **row = store_query("UPDATE tandem.job_task SET state = 'running', worker = $3::int,"
@@ -99,7 +105,7 @@ begin_task(Worker *worker, const Queue *queue, int number)
 	task->label = row[6];
 	task->flag = *row[7] == 't';
 	task->expected_bytes = text_int(row[8]);
-	task->pair = queue_pair(queue, task->table_no);
+	task->pair = worker_pair(worker, task->table_no);
 	task->reported_at = GetCurrentTimestamp();
 	pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", task->phase, task->pair ? task->pair->source->name : ""));
 	return task;
@@ -174,14 +180,14 @@ worker_run(Job *job, Queue *queue, int number)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext per_task = AllocSetContextCreate(caller, "pg_tandem task", ALLOCSET_DEFAULT_SIZES);
-	Worker worker = {.job = job, .number = number};
+	Worker worker = {.job = job, .number = number, .queue = queue};
 	int task_number;
 
 	worker.connections = AllocSetContextCreate(caller, "pg_tandem connections", ALLOCSET_SMALL_SIZES);
 	while ((task_number = queue_next_task(queue, number)) != 0)
 	{
 		MemoryContextSwitchTo(per_task);
-		run_task(&worker, begin_task(&worker, queue, task_number));
+		run_task(&worker, begin_task(&worker, task_number));
 		queue_finish_task(queue);
 		pgstat_report_activity(STATE_IDLE, NULL);
 		MemoryContextSwitchTo(caller);

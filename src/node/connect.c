@@ -36,25 +36,28 @@ static const char *const default_options[][2] = {
 	{"keepalives_interval", "10"},
 	{"keepalives_count", "3"}};
 
-/* Everything that changes how values read, or that cuts work short. */
+/* Everything that changes how values read. */
+const char remote_value_settings[] =
+	"SET search_path = pg_catalog, pg_temp;\n"
+	"SET DateStyle = 'ISO, YMD';\n"
+	"SET IntervalStyle = postgres;\n"
+	"SET TimeZone = 'UTC';\n"
+	"SET extra_float_digits = 3;\n"
+	"SET bytea_output = hex;\n"
+	"SET lc_monetary = 'C';\n"
+	"SET array_nulls = on;\n"
+	"SET xmloption = content;\n"
+	"SET standard_conforming_strings = on;\n"
+	"SET row_security = off;";
+
+/* Whatever else would change a result, or cut work short. */
 static const char pinned_settings[] =
-	"SET search_path = pg_catalog, pg_temp;"
 	"SET lock_timeout = 0;"
 	"SET idle_in_transaction_session_timeout = 0;"
 	"SET idle_session_timeout = 0;"
-	"SET DateStyle = 'ISO, YMD';"
-	"SET IntervalStyle = postgres;"
-	"SET TimeZone = 'UTC';"
-	"SET extra_float_digits = 3;"
-	"SET bytea_output = hex;"
-	"SET lc_monetary = 'C';"
-	"SET array_nulls = on;"
-	"SET xmloption = content;"
-	"SET standard_conforming_strings = on;"
 	"SET quote_all_identifiers = off;"
 	"SET transform_null_equals = off;"
 	"SET gin_fuzzy_search_limit = 0;"
-	"SET row_security = off;"
 	"SET default_transaction_isolation = 'read committed';"
 	"SET client_min_messages = error;"
 	/* The parallelism is ours, and a range of pages must cost only its pages. */
@@ -242,8 +245,8 @@ pin_settings(Remote *remote)
 
 	initStringInfo(&sql);
 	appendStringInfo(&sql, "SET statement_timeout = 0;%s"
-						   "SELECT pg_catalog.current_schemas(false), pg_catalog.pg_backend_pid();%s",
-					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "", pinned_settings);
+						   "SELECT pg_catalog.current_schemas(false), pg_catalog.pg_backend_pid();%s%s",
+					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "", remote_value_settings, pinned_settings);
 
 	/* With no encoding of our own, text still needs one to get between two nodes. */
 	if (GetDatabaseEncoding() == PG_SQL_ASCII)

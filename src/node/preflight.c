@@ -9,6 +9,7 @@
 #include "utils/builtins.h"
 
 #include "base/text.h"
+#include "node/blockers.h"
 #include "node/preflight.h"
 #include "node/snapshot.h"
 
@@ -194,6 +195,57 @@ preflight_pair_tables(Preflight *preflight)
 	}
 }
 
+/* The tables of one side of the pairs that have no fault. */
+static List *
+sound_tables(Preflight *preflight, bool on_target)
+{
+	List *tables = NIL;
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		if (pair->fault == NULL && (!on_target || pair->target != NULL))
+			tables = lappend(tables, on_target ? pair->target : pair->source);
+	}
+	return tables;
+}
+
+/* A job that only reads can do without a table that somebody keeps locked. */
+static void
+fault_locked_tables(Preflight *preflight, bool on_target)
+{
+	Remote *remote = on_target ? preflight->target : preflight->source;
+	List *locked = snapshot_find_locked(remote, sound_tables(preflight, on_target));
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+		TableInfo *table = on_target ? pair->target : pair->source;
+		char *blocker;
+
+		if (pair->fault == NULL && table != NULL && list_member_oid(locked, table->oid) &&
+			(blocker = blockers_of_tables(remote, tables_oid_array(list_make1(table)))) != NULL)
+			pair->fault = finding_make(ERRCODE_LOCK_NOT_AVAILABLE, table->name,
+									   psprintf("table %s is locked on node \"%s\". %s", table->name, remote->node->name, blocker),
+									   "Try again when that transaction has ended. If it is the calling one, COMMIT first.");
+	}
+}
+
+static void
+hold_tables(Preflight *preflight, bool on_target)
+{
+	Remote *remote = on_target ? preflight->target : preflight->source;
+
+	check_access(preflight, on_target, "SELECT");
+	if (!preflight->writes)
+		fault_locked_tables(preflight, on_target);
+	snapshot_lock_tables(remote, sound_tables(preflight, on_target));
+	tables_measure(remote, sound_tables(preflight, on_target));
+}
+
 /*
  * Connect, take the source's snapshot, and pair the selected tables.  What
  * concerns one table is left as that pair's fault, for the job to judge.
@@ -202,7 +254,6 @@ Preflight *
 preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude, bool writes)
 {
 	Preflight *preflight = palloc0(sizeof(Preflight));
-	List *readable = NIL;
 	ListCell *cell;
 
 	preflight->writes = writes;
@@ -212,9 +263,17 @@ preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, L
 	preflight->snapshot = snapshot_export(preflight->source);
 	refuse_same_database(preflight);
 	if (writes)
+	{
 		refuse_read_only_target(preflight);
-
-	preflight->selection = tables_select(preflight->source, include, exclude);
+		preflight->selection = tables_select(preflight->source, include, exclude);
+	}
+	else
+	{
+		snapshot_begin(preflight->target);
+		preflight->target_snapshot = snapshot_export(preflight->target);
+		preflight->selection = tables_select_on_both(preflight->source, preflight->target, include, exclude,
+													 &preflight->target_selection);
+	}
 	foreach(cell, preflight->selection->tables)
 	{
 		TablePair *pair = palloc0(sizeof(TablePair));
@@ -223,18 +282,15 @@ preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, L
 		preflight->pairs = lappend(preflight->pairs, pair);
 	}
 
-	check_access(preflight, false, "SELECT");
-	foreach(cell, preflight->pairs)
-		if (((TablePair *) lfirst(cell))->fault == NULL)
-			readable = lappend(readable, ((TablePair *) lfirst(cell))->source);
-	snapshot_lock_tables(preflight->source, readable);
-	tables_measure(preflight->source, readable);
+	hold_tables(preflight, false);
 
 	foreach(cell, preflight->selection->tables)
 		(void) preflight_check_spelling(preflight, psprintf("table %s", ((TableInfo *) lfirst(cell))->name),
 										((TableInfo *) lfirst(cell))->name);
 	preflight_raise(preflight);
 	preflight_pair_tables(preflight);
+	if (!writes)
+		hold_tables(preflight, true);
 	return preflight;
 }
 
@@ -264,6 +320,20 @@ pair_written_columns(const TablePair *pair)
 		if (!table_column(pair->target, pair->source->columns[i].name)->generated)
 			columns = lappend(columns, &pair->source->columns[i]);
 	return columns;
+}
+
+/* Do both tables have a key, on the same columns? */
+bool
+pair_shares_key(const TablePair *pair)
+{
+	ListCell *cell;
+
+	if (pair->source->nkeys == 0 || pair->source->nkeys != pair->target->nkeys)
+		return false;
+	foreach(cell, table_key_columns(pair->source))
+		if (!list_member_ptr(table_key_columns(pair->target), table_column(pair->target, ((TableColumn *) lfirst(cell))->name)))
+			return false;
+	return true;
 }
 
 bool

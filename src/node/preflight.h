@@ -34,6 +34,10 @@ typedef struct Preflight
 	Selection *selection;
 	List *pairs; /* a TablePair for each table of the selection */
 	List *findings;
+
+	/* A job that only reads holds a snapshot of the target too. */
+	char *target_snapshot;
+	Selection *target_selection;
 } Preflight;
 
 extern Preflight *preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
@@ -49,6 +53,7 @@ extern void preflight_raise(const Preflight *preflight);
 
 extern List *pairs_side(List *pairs, bool target);
 extern List *pair_written_columns(const TablePair *pair);
+extern bool pair_shares_key(const TablePair *pair);
 extern bool pair_allows_binary(const TablePair *pair);
 extern char *column_list(List *columns);
 

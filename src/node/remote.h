@@ -33,6 +33,7 @@ typedef struct Remote
 
 /* connect.c */
 extern const char *remote_application_name;
+extern const char remote_value_settings[];
 
 extern Remote *remote_connect(const NodeInfo *node);
 extern Remote *remote_connect_writer(const NodeInfo *node);

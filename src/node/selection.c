@@ -78,8 +78,9 @@ name_pattern_in_error(void *text)
 	errcontext("table pattern \"%s\"", (const char *) text);
 }
 
+/* A pattern must match one of the candidates, or one of those "elsewhere". */
 static List *
-find_matches(Remote *remote, List *candidates, const char *text, bool wildcards, bool missing_ok)
+find_matches(Remote *remote, List *candidates, const char *text, bool wildcards, List *elsewhere)
 {
 	Pattern *pattern = pattern_parse(text, wildcards);
 	ErrorContextCallback context = {error_context_stack, name_pattern_in_error, unconstify(char *, text)};
@@ -98,7 +99,9 @@ find_matches(Remote *remote, List *candidates, const char *text, bool wildcards,
 	error_context_stack = context.previous;
 	CHECK_FOR_INTERRUPTS();
 
-	if (matches == NIL && !missing_ok)
+	if (matches == NIL && elsewhere != NIL)
+		(void) find_matches(remote, elsewhere, text, wildcards, NIL);
+	else if (matches == NIL)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_TABLE),
 				 errmsg("no table on node \"%s\" matches \"%s\"", remote->node->name, text),
@@ -123,20 +126,19 @@ mark_tree(Candidate *candidate, bool exclude)
 }
 
 static void
-mark_matches(Remote *remote, List *candidates, List *patterns, bool exclude, bool missing_ok)
+mark_matches(Remote *remote, List *candidates, List *patterns, bool exclude, List *elsewhere)
 {
 	ListCell *pattern;
 	ListCell *match;
 
 	foreach(pattern, patterns)
-		foreach(match, find_matches(remote, candidates, lfirst(pattern), true, missing_ok))
+		foreach(match, find_matches(remote, candidates, lfirst(pattern), true, elsewhere))
 			mark_tree(lfirst(match), exclude);
 }
 
 static Selection *
-select_tables(Remote *remote, List *include, List *exclude, bool missing_ok)
+select_tables(Remote *remote, List *candidates, List *include, List *exclude, List *elsewhere)
 {
-	List *candidates = read_candidates(remote);
 	Selection *selection = palloc0(sizeof(Selection));
 	List *leaves = NIL;
 	List *oids = NIL;
@@ -144,8 +146,8 @@ select_tables(Remote *remote, List *include, List *exclude, bool missing_ok)
 	ListCell *described;
 
 	selection->whole = include == NIL;
-	mark_matches(remote, candidates, include, false, missing_ok);
-	mark_matches(remote, candidates, exclude, true, missing_ok);
+	mark_matches(remote, candidates, include, false, elsewhere);
+	mark_matches(remote, candidates, exclude, true, elsewhere);
 
 	foreach(cell, candidates)
 	{
@@ -182,20 +184,28 @@ select_tables(Remote *remote, List *include, List *exclude, bool missing_ok)
 Selection *
 tables_select(Remote *remote, List *include, List *exclude)
 {
-	return select_tables(remote, include, exclude, false);
+	return select_tables(remote, read_candidates(remote), include, exclude, NIL);
 }
 
-/* The same, except that a pattern need not match anything. */
+/* The same on two nodes, where a pattern need only match on one.  Bare names resolve by the first's search path. */
 Selection *
-tables_select_any(Remote *remote, List *include, List *exclude)
+tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other)
 {
-	return select_tables(remote, include, exclude, true);
+	List *ours = read_candidates(remote);
+	List *theirs;
+	Selection *selection;
+
+	other->default_schemas = remote->default_schemas;
+	theirs = read_candidates(other);
+	selection = select_tables(remote, ours, include, exclude, theirs);
+	*on_other = select_tables(other, theirs, include, exclude, ours);
+	return selection;
 }
 
 TableInfo *
 table_find(Remote *remote, const char *name)
 {
-	Candidate *match = linitial(find_matches(remote, read_candidates(remote), name, false, false));
+	Candidate *match = linitial(find_matches(remote, read_candidates(remote), name, false, NIL));
 	TableInfo *table = linitial(tables_describe(remote, list_make1_oid(match->oid)));
 
 	if (table == NULL)

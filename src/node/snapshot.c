@@ -64,6 +64,28 @@ lock_or_name_blocker(Remote *remote, const char *sql, const char *undo, List *ta
 			 errhint("Try again when that transaction has ended. If it is the calling one, COMMIT first.")));
 }
 
+/* The OIDs of those tables that snapshot_lock_tables() would fail on. */
+List *
+snapshot_find_locked(Remote *holder, List *tables)
+{
+	List *locked = NIL;
+	PGresult *result;
+
+	for (int attempt = 1;; attempt++)
+	{
+		result = remote_query(holder,
+							  "SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock' AND relation = ANY ($1::oid[])"
+							  " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+							  1, tables_oid_array(tables));
+		if (PQntuples(result) == 0 || attempt == LOCK_ATTEMPTS)
+			break;
+		sleep_interruptibly(LOCK_RETRY_MS);
+	}
+	for (int row = 0; row < PQntuples(result); row++)
+		locked = lappend_oid(locked, remote_int(result, row, 0));
+	return locked;
+}
+
 void
 snapshot_lock_tables(Remote *holder, List *tables)
 {

@@ -11,6 +11,7 @@
 /* The holder: begin, describe the tables, then lock them.  It must stay open. */
 extern void snapshot_begin(Remote *holder);
 extern char *snapshot_export(Remote *holder);
+extern List *snapshot_find_locked(Remote *holder, List *tables);
 extern void snapshot_lock_tables(Remote *holder, List *tables);
 
 /* A reader: begin a transaction under an exported snapshot, and lock.  Either may be NULL. */

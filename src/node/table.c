@@ -263,6 +263,27 @@ table_column(const TableInfo *table, const char *name)
 	return NULL;
 }
 
+/* These two give lists of TableColumn. */
+List *
+table_all_columns(const TableInfo *table)
+{
+	List *columns = NIL;
+
+	for (int i = 0; i < table->ncolumns; i++)
+		columns = lappend(columns, &table->columns[i]);
+	return columns;
+}
+
+List *
+table_key_columns(const TableInfo *table)
+{
+	List *columns = NIL;
+
+	for (int i = 0; i < table->nkeys; i++)
+		columns = lappend(columns, &table->columns[table->keys[i]]);
+	return columns;
+}
+
 /* " WHERE ..." for the table's predicate and another condition, either of which may be NULL. */
 char *
 table_where(const TableInfo *table, const char *condition)

@@ -62,6 +62,8 @@ extern List *tables_describe_namesakes(Remote *remote, List *tables);
 extern void tables_measure(Remote *remote, List *tables);
 extern char *tables_oid_array(List *tables);
 extern const TableColumn *table_column(const TableInfo *table, const char *name);
+extern List *table_all_columns(const TableInfo *table);
+extern List *table_key_columns(const TableInfo *table);
 extern char *table_where(const TableInfo *table, const char *condition);
 extern void table_serialize(StringInfo out, const TableInfo *table);
 extern TableInfo *table_deserialize(StringInfo in);
@@ -77,7 +79,7 @@ typedef struct Selection
 
 /* Both lists hold patterns; NIL for "include" means every user table. */
 extern Selection *tables_select(Remote *remote, List *include, List *exclude);
-extern Selection *tables_select_any(Remote *remote, List *include, List *exclude);
+extern Selection *tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other);
 
 /* One table by its name, without wildcards.  It may be a partitioned one. */
 extern TableInfo *table_find(Remote *remote, const char *name);

@@ -22,7 +22,7 @@ column_names_text(const KeyOrder *order)
 
 /* Returns false, having stored nothing, if another transaction has locked the store. */
 bool
-boundaries_save(const char *node, const KeyOrder *order, List *keys)
+boundaries_save(const char *node, const KeyOrder *order, List *keys, int wanted)
 {
 	List *texts = NIL;
 	ListCell *cell;
@@ -37,28 +37,41 @@ boundaries_save(const char *node, const KeyOrder *order, List *keys)
 				"    SELECT ctid FROM tandem.boundary_sets"
 				"    WHERE source = $1 AND table_name = $2 AND owner = $3::oid"
 				"    FOR UPDATE SKIP LOCKED))) "
-				"INSERT INTO tandem.boundary_sets (source, table_name, owner, key_columns, keys) "
-				"SELECT $1, $2, $3::oid, $4::text[], coalesce(jsonb_agg(key::text[] ORDER BY n), '[]') "
+				"INSERT INTO tandem.boundary_sets (source, table_name, owner, key_columns, keys, wanted) "
+				"SELECT $1, $2, $3::oid, $4::text[], coalesce(jsonb_agg(key::text[] ORDER BY n), '[]'), $6::int "
 				"FROM unnest($5::text[]) WITH ORDINALITY given (key, n)",
-				5, node, order->table->name, store_owner(), column_names_text(order), array_text(texts));
+				6, node, order->table->name, store_owner(), column_names_text(order), array_text(texts), int_text(wanted));
 	store_commit();
 	return true;
 }
 
-/* The names of the columns that the stored keys are on, or NIL. */
+/*
+ * The names of the columns that the stored keys are on, and how many keys were
+ * asked for.  NIL and DEFAULT_KEYS if there are none, or a column is gone.
+ */
 List *
-boundaries_stored_columns(const char *node, const TableInfo *table)
+boundaries_stored_columns(const char *node, const TableInfo *table, int *wanted)
 {
 	StoreRows *rows;
+	List *columns;
+	ListCell *cell;
 
+	*wanted = DEFAULT_KEYS;
 	if (!notebook_open("boundary_sets", AccessShareLock))
 		return NIL;
-	rows = store_query("SELECT key_columns FROM tandem.boundary_sets "
+	rows = store_query("SELECT key_columns, wanted FROM tandem.boundary_sets "
 					   "WHERE source = $1 AND table_name = $2 AND owner = $3::oid "
 					   "ORDER BY sampled_at DESC LIMIT 1",
 					   3, node, table->name, store_owner());
 	store_commit();
-	return rows->count == 0 ? NIL : array_parse(rows->values[0][0]);
+	if (rows->count == 0)
+		return NIL;
+	columns = array_parse(rows->values[0][0]);
+	foreach(cell, columns)
+		if (table_column(table, lfirst(cell)) == NULL)
+			return NIL;
+	*wanted = text_int(rows->values[0][1]);
+	return columns;
 }
 
 static List *

@@ -85,8 +85,8 @@ extern List *boundaries_sample(Remote *remote, const KeyOrder *order, int count)
  * boundaries_load() needs a remote transaction.  It gives NIL unless the keys
  * are on the same columns, and still valid and ascending on that connection.
  */
-extern List *boundaries_stored_columns(const char *node, const TableInfo *table);
+extern List *boundaries_stored_columns(const char *node, const TableInfo *table, int *wanted);
 extern List *boundaries_load(Remote *remote, const KeyOrder *order);
-extern bool boundaries_save(const char *node, const KeyOrder *order, List *keys);
+extern bool boundaries_save(const char *node, const KeyOrder *order, List *keys, int wanted);
 
 #endif /* TANDEM_BOUNDARIES_H */

@@ -6,6 +6,8 @@ CREATE TABLE tandem.boundary_sets (
 	table_name text COLLATE "C" NOT NULL,
 	key_columns text[] NOT NULL,
 	keys jsonb NOT NULL,
+	-- how many were asked for; a small table has fewer, until it grows
+	wanted integer NOT NULL,
 	sampled_at timestamptz NOT NULL DEFAULT clock_timestamp(),
 	owner regrole NOT NULL
 );

@@ -58,7 +58,7 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 	order = key_order_make(remote, table, columns, KEYS_PORTABLE);
 	keys = boundaries_sample(remote, order, count);
 	remote_exec(remote, "COMMIT");
-	if (!boundaries_save(remote->node->name, order, keys))
+	if (!boundaries_save(remote->node->name, order, keys, count))
 		ereport(ERROR,
 				(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 				 errmsg("could not store the boundary keys of table %s", table->name),
@@ -75,19 +75,6 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 	return (Datum) 0;
-}
-
-/* The columns of the stored keys if the table still has them all, else NIL. */
-static List *
-usable_stored_columns(const char *node, const TableInfo *table)
-{
-	List *columns = boundaries_stored_columns(node, table);
-	ListCell *cell;
-
-	foreach(cell, columns)
-		if (table_column(table, lfirst(cell)) == NULL)
-			return NIL;
-	return columns;
 }
 
 /* The default, unless the parts need a number of runs that they divide. */
@@ -127,14 +114,15 @@ tandem_predicates(PG_FUNCTION_ARGS)
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	TableInfo *table;
 	Remote *remote = open_table(source, table_name, &table);
-	KeyOrder *order = key_order_make(remote, table, usable_stored_columns(remote->node->name, table), KEYS_READABLE);
+	int wanted;
+	KeyOrder *order = key_order_make(remote, table, boundaries_stored_columns(remote->node->name, table, &wanted), KEYS_READABLE);
 	List *keys = boundaries_load(remote, order);
 
 	if (keys == NIL)
 	{
 		keys = boundaries_sample(remote, order, keys_for_parts(parts));
 		if (!XactReadOnly)
-			(void) boundaries_save(remote->node->name, order, keys);
+			(void) boundaries_save(remote->node->name, order, keys, keys_for_parts(parts));
 	}
 	remote_exec(remote, "COMMIT");
 

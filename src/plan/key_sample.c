@@ -9,6 +9,8 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_class.h"
+
 #include "base/text.h"
 #include "plan/boundaries.h"
 
@@ -21,8 +23,13 @@
  */
 #define SAMPLE_PAGES 30000.0
 
+/* About how many rows are looked up one by one, and on how many pages lines are counted first. */
+#define PROBED_ROWS 12000
+#define PROBED_ROWS_PER_KEY 100
+#define LINE_PAGES 200.0
+
 /* Rows are counted on this many pages, or on more until this many are seen. */
-#define PROBE_PAGES 1000.0
+#define PROBE_PAGES 500.0
 #define PROBE_ROWS 1000
 
 static double
@@ -62,15 +69,40 @@ estimate_rows(Remote *remote, const TableInfo *table, double pages)
 	}
 }
 
+/*
+ * Far cheaper than reading whole pages is to look up single rows: a line at
+ * random on each of many evenly spread pages.  Returns NULL for a table so
+ * sparse that most would miss.
+ */
 static char *
-choose_sample(Remote *remote, const TableInfo *table)
+probing_clauses(Remote *remote, const TableInfo *table, double pages, double rows, int count)
+{
+	char *sql = psprintf("SELECT (ctid::text::point)[1] FROM %s TABLESAMPLE SYSTEM (%g) ORDER BY substr(tidsend(ctid), 5) DESC LIMIT 1",
+						 table->only, Min(100 * LINE_PAGES / pages, 100));
+	PGresult *highest = remote_exec(remote, sql);
+	double lines = PQntuples(highest) > 0 ? (double) remote_int(highest, 0, 0) : 0;
+	double probes = Max(PROBED_ROWS, PROBED_ROWS_PER_KEY * count) * lines * pages / rows;
+
+	if (lines == 0 || probes > SAMPLE_ROWS)
+		return NULL;
+	return psprintf("FROM %s%s", table->only,
+					table_where(table, psprintf("ctid = ANY (ARRAY(SELECT format('(%%s,%%s)', ((i + random()) * %g - 0.5)::bigint,"
+												" (random() * %.0f + 0.5)::int)::tid FROM generate_series(0, %.0f) i))",
+												pages / probes, lines, probes - 1)));
+}
+
+static char *
+choose_sample(Remote *remote, const TableInfo *table, int count)
 {
 	double pages = count_pages(remote, table);
 	double rows = estimate_rows(remote, table, pages);
 	double of_pages;
+	char *clauses;
 
 	if (rows <= SAMPLE_ROWS)
 		return sample_clauses(table, 1, 1);
+	if (table->relkind == RELKIND_RELATION && (clauses = probing_clauses(remote, table, pages, rows, count)) != NULL)
+		return clauses;
 	of_pages = Min(Max(SAMPLE_PAGES / pages, SAMPLE_ROWS / rows), 1);
 	return sample_clauses(table, of_pages, SAMPLE_ROWS / (rows * of_pages));
 }
@@ -105,7 +137,7 @@ keys_query(const KeyOrder *order, const char *sample, int runs)
 List *
 boundaries_sample(Remote *remote, const KeyOrder *order, int count)
 {
-	PGresult *result = remote_exec(remote, keys_query(order, choose_sample(remote, order->table), count + 1));
+	PGresult *result = remote_exec(remote, keys_query(order, choose_sample(remote, order->table, count), count + 1));
 	List *keys = NIL;
 
 	for (int row = 0; row < PQntuples(result); row++)

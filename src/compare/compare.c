@@ -1,0 +1,184 @@
+/*-------------------------------------------------------------------------
+ * compare.c
+ *	  tandem.compare(), and the course of a compare job.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/call.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "compare/compare.h"
+
+PG_FUNCTION_INFO_V1(tandem_compare);
+
+#define MAX_RECHECKS 1000
+#define MAX_KEPT_DIFFERENCES 1000000
+
+/* The columns of the view "comparisons" that fail_on_difference reads. */
+enum
+{
+	RESULT_EQUAL = 2,
+	RESULT_MISSING = 5,
+	RESULT_EXTRA,
+	RESULT_CHANGED
+};
+
+static void
+raise_difference(const char *id, const char *source, const char *target, char **result)
+{
+	char **failed = store_query("SELECT count(*), min(error) FROM tandem.job_table WHERE job_id = $1::bigint AND error IS NOT NULL",
+								1, id)
+						->values[0];
+
+	ereport(ERROR,
+			(errcode(ERRCODE_DATA_EXCEPTION),
+			 errmsg("compare job %s: node \"%s\" differs from node \"%s\"", id, target, source),
+			 errdetail("Rows missing: %s, extra: %s, changed: %s.%s", result[RESULT_MISSING], result[RESULT_EXTRA], result[RESULT_CHANGED],
+					   failed[1] ? psprintf(" Tables that could not be compared: %s (%s).", failed[0], failed[1]) : ""),
+			 errhint("The views tandem.job_tables and tandem.differences show where; tandem.repair(%s) mends the rows.", id)));
+}
+
+Datum
+tandem_compare(PG_FUNCTION_ARGS)
+{
+	char *target = arg_text(fcinfo, 0, "target");
+	char *source = arg_text(fcinfo, 2, "source");
+	bool fail_on_difference = arg_bool(fcinfo, 9, "fail_on_difference");
+	bool wait = arg_bool(fcinfo, 10, "wait");
+	List *options = options_add_list(NIL, "tables", arg_tables(fcinfo, 1));
+	char **result;
+	char *id;
+
+	options = options_add_list(options, "exclude", arg_text_list(fcinfo, 3, "exclude"));
+	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 4)));
+	options = options_add(options, "mode", mode_words[arg_word(fcinfo, 5, "mode", mode_words)]);
+	options = options_add(options, "max_differences", int_text(arg_int(fcinfo, 6, "max_differences", 0, MAX_KEPT_DIFFERENCES)));
+	options = options_add(options, "rechecks", int_text(arg_int(fcinfo, 7, "rechecks", 0, MAX_RECHECKS)));
+	options = options_add(options, "recheck_delay", int_text(arg_milliseconds(fcinfo, 8, "recheck_delay")));
+	if (fail_on_difference && !wait)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("a compare that does not wait cannot fail on a difference"),
+				 errhint("Leave out one of the two arguments. The view tandem.comparisons has the verdict later.")));
+
+	id = int_text(job_start(compare_kind.name, source, target, options, wait));
+	result = store_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint", 1, id)->values[0];
+	if (fail_on_difference && result[RESULT_EQUAL] != NULL && *result[RESULT_EQUAL] == 'f')
+		raise_difference(id, source, target, result);
+	result_begin(fcinfo);
+	result_add(fcinfo, result);
+	return (Datum) 0;
+}
+
+static void
+preflight_compare(Preflight *preflight, List *options)
+{
+	ListCell *cell;
+
+	compare_check_pairs(preflight);
+	foreach(cell, preflight->pairs)
+		if (((TablePair *) lfirst(cell))->fault != NULL)
+			preflight->findings = lappend(preflight->findings, ((TablePair *) lfirst(cell))->fault);
+	preflight->findings = list_concat(preflight->findings, compare_target_only_tables(preflight));
+}
+
+/* The table's number, and whether it still wants a verdict.  It is added if the job does not have it yet. */
+static int
+enlist_table(Job *job, const char *name, const Finding *fault, bool *open)
+{
+	StoreRows *found = !job->planned ? NULL
+									 : store_query("SELECT table_no, open FROM tandem.job_table WHERE job_id = $1::bigint AND table_name = $2",
+												   2, job->id_text, name);
+	bool is_new = found == NULL || found->count == 0;
+	int table_no = is_new ? list_length(job->pairs) + 1 : text_int(found->values[0][0]);
+
+	*open = is_new || *found->values[0][1] == 't';
+	if (is_new)
+	{
+		job_add_table(job, table_no, name, false, true);
+		job->pairs = lappend(job->pairs, NULL);
+	}
+	if (*open)
+		(void) store_query("UPDATE tandem.job_table SET error = $3 WHERE job_id = $1::bigint AND table_no = $2::int"
+						   " AND error IS DISTINCT FROM $3",
+						   3, job->id_text, int_text(table_no), fault != NULL ? fault->problem : NULL);
+	*open &= fault == NULL;
+	return table_no;
+}
+
+/* Record the tables, fill job->pairs, and return the numbers of those to read. */
+static List *
+enlist_tables(Job *job)
+{
+	Preflight *preflight = job->preflight;
+	List *lone = compare_target_only_tables(preflight);
+	List *numbers = NIL;
+	ListCell *cell;
+	bool open;
+
+	store_begin();
+	job->pairs = job_match_pairs(job->id_text, NIL);
+
+	/* Whatever an earlier run left open and is not found again keeps this error. */
+	(void) store_query("UPDATE tandem.job_table SET error = format('table %s no longer exists', table_name)"
+					   " WHERE job_id = $1::bigint AND open",
+					   1, job->id_text);
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+		int table_no = enlist_table(job, pair->source->name, pair->fault, &open);
+
+		if (!open)
+			continue;
+		lfirst(list_nth_cell(job->pairs, table_no - 1)) = pair;
+		numbers = lappend_int(numbers, table_no);
+	}
+	foreach(cell, lone)
+		(void) enlist_table(job, ((Finding *) lfirst(cell))->object, lfirst(cell), &open);
+	job_set_planned(job);
+	store_commit();
+	return numbers;
+}
+
+static void
+warn_of_failed_tables(Job *job)
+{
+	StoreRows *failed = store_query("SELECT table_name, error, count(*) OVER () FROM tandem.job_table"
+									" WHERE job_id = $1::bigint AND error IS NOT NULL ORDER BY table_no LIMIT 10",
+									1, job->id_text);
+
+	for (int row = 0; row < failed->count; row++)
+		job_say(job, WARNING, psprintf("table %s could not be compared: %s", failed->values[row][0], failed->values[row][1]),
+				row == 9 ? psprintf("The view tandem.job_tables has all %s of them.", failed->values[row][2]) : NULL);
+}
+
+static void
+run_compare(Job *job)
+{
+	Preflight *preflight = job_preflight(job);
+	List *numbers;
+
+	compare_check_pairs(preflight);
+	job_say_warnings(job, preflight);
+	if (job->planned)
+		compare_forget_rounds(job);
+	numbers = enlist_tables(job);
+	if (job->pairs == NIL)
+		job_say(job, WARNING, "neither node has a table to compare", NULL);
+	job_set_option(job, "digest", digest_words[digest_choose(preflight->source, preflight->target, DIGEST_C)]);
+	job_under_way();
+
+	compare_under_snapshots(job, numbers);
+	job_release_snapshot(job);
+	compare_recheck(job);
+	compare_tally(job);
+	warn_of_failed_tables(job);
+}
+
+const JobKind compare_kind = {
+	.name = "compare",
+	.tables_fail_alone = true,
+	.preflight = preflight_compare,
+	.run = run_compare,
+	.run_task = compare_run_task};

@@ -1,0 +1,110 @@
+
+-- What one round of a compare leaves for the next; empty once it is done.
+CREATE TABLE tandem.compare_scratch (
+	job_id bigint NOT NULL REFERENCES tandem.job ON DELETE CASCADE,
+	table_no integer NOT NULL,
+	task_no integer NOT NULL,
+	-- NULL for the sums of a range, else the part that the listed rows belong to
+	part integer,
+	data bytea NOT NULL,
+	chunk_id uuid PRIMARY KEY DEFAULT gen_random_uuid()
+);
+ALTER TABLE tandem.compare_scratch ALTER data SET STORAGE EXTERNAL;
+CREATE INDEX ON tandem.compare_scratch (job_id, table_no, part);
+COMMENT ON TABLE tandem.compare_scratch IS 'internal: sums and row hashes of running compares';
+
+-- Every row that may differ, in batches.  After the last round: every row that does.
+CREATE TABLE tandem.suspect_batch (
+	job_id bigint REFERENCES tandem.job ON DELETE CASCADE,
+	table_no integer,
+	part integer,
+	batch_no integer,
+	round integer NOT NULL,
+	-- changes with whatever gives "identities" their meaning
+	shape bigint NOT NULL,
+	-- a key as an array literal, or the hash of a row without one
+	identities text[] NOT NULL,
+	-- four numbers for each, as in struct Suspect
+	history bigint[] NOT NULL,
+	missing bigint NOT NULL,
+	extra bigint NOT NULL,
+	changed bigint NOT NULL,
+	unsettled bigint NOT NULL,
+	PRIMARY KEY (job_id, table_no, part, batch_no)
+);
+COMMENT ON TABLE tandem.suspect_batch IS 'internal: all the differences of a compare, for its repair';
+
+CREATE TABLE tandem.difference (
+	job_id bigint NOT NULL REFERENCES tandem.job ON DELETE CASCADE,
+	table_no integer NOT NULL,
+	part integer NOT NULL,
+	batch_no integer NOT NULL,
+	kind text NOT NULL CHECK (kind IN ('missing', 'extra', 'changed')),
+	key jsonb,
+	columns text[],
+	source_row jsonb,
+	target_row jsonb
+);
+CREATE INDEX ON tandem.difference (job_id, table_no, part, batch_no);
+COMMENT ON TABLE tandem.difference IS 'internal: see the view differences';
+
+SELECT pg_extension_config_dump('tandem.compare_scratch', '');
+SELECT pg_extension_config_dump('tandem.suspect_batch', '');
+SELECT pg_extension_config_dump('tandem.difference', '');
+
+CREATE VIEW tandem.differences WITH (security_barrier) AS
+SELECT d.job_id, t.table_name, d.kind, d.key, d.columns, d.source_row, d.target_row
+FROM tandem.job j JOIN tandem.job_table t USING (job_id) JOIN tandem.difference d USING (job_id, table_no)
+WHERE pg_has_role(j.owner, 'USAGE');
+COMMENT ON VIEW tandem.differences IS 'the rows that a compare found to differ, up to max_differences a table';
+
+-- Only a finished compare of readable tables can say "equal".
+CREATE VIEW tandem.comparisons WITH (security_barrier) AS
+SELECT j.job_id, j.state,
+	CASE WHEN t.failed OR t.missing + t.extra + t.changed > 0 THEN false
+		WHEN j.state = 'done' AND NOT t.open AND t.unsettled = 0 THEN true END AS equal,
+	t.tables, j.rows, t.missing, t.extra, t.changed, t.unsettled, j.elapsed
+FROM tandem.jobs j,
+	LATERAL (SELECT count(*) AS tables, count(error) > 0 AS failed, count(*) FILTER (WHERE open) > 0 AS open,
+			coalesce(sum(missing), 0)::bigint AS missing, coalesce(sum(extra), 0)::bigint AS extra,
+			coalesce(sum(changed), 0)::bigint AS changed, coalesce(sum(unsettled), 0)::bigint AS unsettled
+		FROM tandem.job_table t WHERE t.job_id = j.job_id) t
+WHERE j.kind = 'compare';
+COMMENT ON VIEW tandem.comparisons IS 'the verdict of each compare, as tandem.compare() returns it';
+
+CREATE VIEW tandem.repairs WITH (security_barrier) AS
+SELECT j.job_id, j.state, t.inserted, t.updated, t.deleted, j.elapsed
+FROM tandem.jobs j,
+	LATERAL (SELECT coalesce(sum(missing), 0)::bigint AS inserted, coalesce(sum(changed), 0)::bigint AS updated,
+			coalesce(sum(extra), 0)::bigint AS deleted
+		FROM tandem.job_table t WHERE t.job_id = j.job_id) t
+WHERE j.kind = 'repair';
+COMMENT ON VIEW tandem.repairs IS 'the outcome of each repair, as tandem.repair() returns it';
+
+GRANT SELECT ON tandem.differences, tandem.comparisons, tandem.repairs TO PUBLIC;
+
+CREATE FUNCTION tandem.compare(
+	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,
+	workers integer DEFAULT NULL, mode text DEFAULT 'rows', max_differences integer DEFAULT 1000,
+	rechecks integer DEFAULT 3, recheck_delay interval DEFAULT '1 s',
+	fail_on_difference boolean DEFAULT false, wait boolean DEFAULT true)
+RETURNS SETOF tandem.comparisons AS 'MODULE_PATHNAME', 'tandem_compare' LANGUAGE C ROWS 1;
+COMMENT ON FUNCTION tandem.compare IS 'finds the rows in which two databases differ';
+
+CREATE FUNCTION tandem.repair(job_id bigint, wait boolean DEFAULT true)
+RETURNS SETOF tandem.repairs AS 'MODULE_PATHNAME', 'tandem_repair' LANGUAGE C ROWS 1;
+COMMENT ON FUNCTION tandem.repair IS 'makes the target match wherever a compare found differences';
+
+CREATE FUNCTION tandem.repair_script(job_id bigint)
+RETURNS SETOF text AS 'MODULE_PATHNAME', 'tandem_repair_script' LANGUAGE C;
+COMMENT ON FUNCTION tandem.repair_script IS 'the same repair as lines of SQL for psql on the target; changes nothing';
+
+-- Another database's compare calls these two, so their results are a contract.
+CREATE FUNCTION tandem.digest_sums(query text, bits integer)
+RETURNS bytea AS 'MODULE_PATHNAME', 'tandem_digest_sums' LANGUAGE C STRICT STABLE;
+COMMENT ON FUNCTION tandem.digest_sums IS 'internal: the count of a query''s rows, and the sums of their hashes by group';
+
+CREATE FUNCTION tandem.digest_rows(query text, groups bytea)
+RETURNS TABLE (hash bigint, relation oid, place tid)
+AS 'MODULE_PATHNAME', 'tandem_digest_rows' LANGUAGE C STRICT STABLE;
+COMMENT ON FUNCTION tandem.digest_rows IS 'internal: the hashes of those rows of a query that are in some groups';

@@ -1,0 +1,247 @@
+/*-------------------------------------------------------------------------
+ * examine.c
+ *	  Judge the rows whose hashes have no twin, and look at them again.
+ *
+ * A row that differs is only drift if it holds still.  When neither node's version
+ * changed since the last look, and the target has caught up with the source in
+ * between, lag cannot explain it.  A row that goes on changing is unsettled.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "compare/suspects.h"
+
+typedef struct Examiner
+{
+	Worker *worker;
+	Task *task;
+	Comparison *comparison;
+	Observer *source;
+	Observer *target;
+	int round;
+	int last_round;
+	MemoryContext batch_context;
+} Examiner;
+
+static Examiner *
+begin_examining(Worker *worker, Task *task, int round)
+{
+	Examiner *examiner = palloc0(sizeof(Examiner));
+	Comparison *comparison = comparison_make(task->pair, worker->job->options);
+	bool searches = round > 0 && !comparison->keyed && comparison->mode != MODE_COUNT;
+	GroupSet *groups = searches ? batches_groups(worker->job->id_text, task->table_no) : NULL;
+
+	scan_begin(worker, task);
+	examiner->worker = worker;
+	examiner->task = task;
+	examiner->comparison = comparison;
+	examiner->source = observer_open(comparison, worker->source, task->pair->source, groups);
+	examiner->target = observer_open(comparison, worker->target, task->pair->target, groups);
+	examiner->round = round;
+	examiner->last_round = text_int(option_value(worker->job->options, "rechecks"));
+	examiner->batch_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem batch", ALLOCSET_DEFAULT_SIZES);
+	return examiner;
+}
+
+/* Has the target changed to what the source was at the last look?  Then it only lags. */
+static bool
+follows_source(const Examiner *examiner, const Suspect *suspect, const Sighting *target)
+{
+	return examiner->comparison->keyed && examiner->round > 0 && target->hash == suspect->source_hash;
+}
+
+/* Note a new look at a suspect, and return whether it is too restless to judge. */
+static bool
+note_versions(const Examiner *examiner, Suspect *suspect, const Sighting *source, const Sighting *target)
+{
+	/* The snapshots of the first look may be hours old. */
+	bool counts = examiner->round > 1 || (examiner->round == 1 && examiner->last_round == 1);
+	bool changed = counts && (source->version != suspect->source_version || target->version != suspect->target_version);
+
+	/* Without a key the first look only knows the surplus. */
+	if (counts && examiner->round == 1 && !examiner->comparison->keyed)
+		changed = source->version - target->version != suspect->source_version - suspect->target_version;
+
+	suspect->changes += changed;
+	suspect->source_hash = source->hash;
+	suspect->source_version = source->version;
+	suspect->target_version = target->version;
+	return changed || suspect->changes > 1;
+}
+
+/* Keep the suspects that still differ.  The last round also gives the verdict. */
+static void
+judge(Examiner *examiner, Batch *batch, const Sighting *source, const Sighting *target)
+{
+	bool last = examiner->round == examiner->last_round;
+	List *differences = NIL;
+	int kept = 0;
+
+	for (int i = 0; i < batch->count; i++)
+	{
+		Suspect *suspect = &batch->suspects[i];
+		int64 surplus = source[i].copies - target[i].copies;
+		bool restless;
+
+		if ((surplus == 0 && source[i].hash == target[i].hash) || follows_source(examiner, suspect, &target[i]))
+			continue;
+		restless = note_versions(examiner, suspect, &source[i], &target[i]);
+
+		/* The task's flag says that the target could not be seen to catch up. */
+		if (last && (restless || examiner->task->flag))
+		{
+			batch->unsettled += Max(Max(surplus, -surplus), 1);
+			continue;
+		}
+		batch->suspects[kept++] = *suspect;
+		if (last)
+		{
+			Difference *difference = palloc(sizeof(Difference));
+
+			*difference = (Difference) {&source[i], &target[i]};
+			differences = lappend(differences, difference);
+			batch->missing += Max(surplus, 0);
+			batch->extra += Max(-surplus, 0);
+			batch->changed += surplus == 0;
+		}
+	}
+	batch->count = kept;
+	batch->round = examiner->round;
+	batch->shape = comparison_shape(examiner->comparison);
+
+	if (last && examiner->comparison->mode != MODE_COUNT)
+		differences_save(examiner->worker->job, examiner->comparison, batch, differences, examiner->source, examiner->target);
+	batch_save(batch);
+}
+
+static Sighting *
+sighting_of(const Listed *entry)
+{
+	Sighting *sighting = palloc0(sizeof(Sighting));
+
+	sighting->copies = sighting->version = Max(entry->surplus, -entry->surplus);
+	sighting->relation = int_text(entry->relation);
+	sighting->place = psprintf("(%u,%u)", ItemPointerGetBlockNumber(&entry->place), ItemPointerGetOffsetNumber(&entry->place));
+	return sighting;
+}
+
+static void
+examine_keyless(Examiner *examiner, Batch *batch, const Listed *entries, int count)
+{
+	Sighting *source = palloc0(count * sizeof(Sighting));
+	Sighting *target = palloc0(count * sizeof(Sighting));
+
+	for (int i = 0; i < count; i++)
+	{
+		batch->suspects[batch->count++].identity = int_text(entries[i].hash);
+		(entries[i].surplus > 0 ? source : target)[i] = *sighting_of(&entries[i]);
+	}
+	judge(examiner, batch, source, target);
+}
+
+/*
+ * The entries are all of one node.  A changed row has one on each, perhaps under
+ * keys that are spelled differently, and it is the source's that counts.
+ */
+static void
+examine_keyed(Examiner *examiner, Batch *batch, const Listed *entries, int count)
+{
+	bool of_source = entries[0].surplus > 0;
+	Observer *other = of_source ? examiner->target : examiner->source;
+	List *listed = NIL;
+	Sighting *here;
+	Sighting *there;
+
+	for (int i = 0; i < count; i++)
+		listed = lappend(listed, sighting_of(&entries[i]));
+	here = observer_identify(of_source ? examiner->source : examiner->target, listed, batch);
+	observer_ask(other, batch);
+	there = observer_answer(other, batch);
+	for (int i = 0; i < count && !of_source; i++)
+		if (there[i].copies > 0)
+			there[i] = here[i];
+	judge(examiner, batch, of_source ? here : there, of_source ? there : here);
+}
+
+static void
+examine_batch(Examiner *examiner, Batch *batch)
+{
+	Sighting *target;
+
+	observer_ask(examiner->target, batch);
+	observer_ask(examiner->source, batch);
+	target = observer_answer(examiner->target, batch);
+	judge(examiner, batch, observer_answer(examiner->source, batch), target);
+}
+
+/* By node, and then in the order of the heap. */
+static int
+compare_places(const void *a, const void *b)
+{
+	const Listed *first = a;
+	const Listed *second = b;
+
+	if ((first->surplus > 0) != (second->surplus > 0))
+		return first->surplus > 0 ? -1 : 1;
+	return ItemPointerCompare(unconstify(ItemPointerData *, &first->place), unconstify(ItemPointerData *, &second->place));
+}
+
+/* The task's label is the part to examine. */
+void
+examine_part(Worker *worker, Task *task)
+{
+	Examiner *examiner = begin_examining(worker, task, 0);
+	bool keyed = examiner->comparison->keyed;
+	int part = text_int(task->label);
+	int count;
+	Listed *entries = scan_load_part(worker->job, task->table_no, part, &count);
+	MemoryContext caller = MemoryContextSwitchTo(examiner->batch_context);
+
+	if (keyed)
+		qsort(entries, count, sizeof(Listed), compare_places);
+	for (int first = 0, end, number = 1; first < count; first = end, number++)
+	{
+		Batch *batch = batch_make(worker->job->id_text, task->table_no, part, number);
+
+		for (end = first; end < Min(count, first + BATCH_SUSPECTS); end++)
+			if (keyed && (entries[end].surplus > 0) != (entries[first].surplus > 0))
+				break;
+		(keyed ? examine_keyed : examine_keyless)(examiner, batch, entries + first, end - first);
+		MemoryContextReset(examiner->batch_context);
+	}
+	if (examiner->comparison->mode == MODE_COUNT)
+	{
+		Batch *batch = batch_make(worker->job->id_text, task->table_no, part, 1);
+
+		batch->suspects[batch->count++].identity = "0";
+		examine_batch(examiner, batch);
+	}
+	MemoryContextSwitchTo(caller);
+	scan_end(worker);
+}
+
+/* The task's label is the round, and its sql the part to recheck; NULL for all. */
+void
+examine_again(Worker *worker, Task *task)
+{
+	Examiner *examiner = begin_examining(worker, task, text_int(task->label));
+	MemoryContext caller = MemoryContextSwitchTo(examiner->batch_context);
+	int only_part = task->sql != NULL ? text_int(task->sql) : ANY_PART;
+	int part = 0;
+	int number = 0;
+	Batch *batch;
+
+	while ((batch = batch_next(worker->job->id_text, task->table_no, only_part, &part, &number)) != NULL)
+	{
+		/* An earlier attempt at the task may have got this far. */
+		if (batch->round < examiner->round)
+			examine_batch(examiner, batch);
+		MemoryContextReset(examiner->batch_context);
+	}
+	MemoryContextSwitchTo(caller);
+	scan_end(worker);
+}

@@ -1,0 +1,73 @@
+/*-------------------------------------------------------------------------
+ * pairs.c
+ *	  Find the tables that cannot be compared, because a node lacks them or a column.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "compare/compare.h"
+
+static Finding *
+find_lone_column(const TableInfo *table, const TableInfo *other, const Remote *other_node)
+{
+	for (int i = 0; i < table->ncolumns; i++)
+		if (table_column(other, table->columns[i].name) == NULL)
+			return finding_make(ERRCODE_UNDEFINED_COLUMN, table->name,
+								psprintf("table %s on node \"%s\" has no column %s", table->name, other_node->node->name,
+										 table->columns[i].sql),
+								"Give both tables the same columns, or exclude the table.");
+	return NULL;
+}
+
+static Finding *
+lone_table(const TableInfo *table, const Remote *other_node)
+{
+	return finding_make(ERRCODE_UNDEFINED_TABLE, table->name,
+						psprintf("table %s does not exist on node \"%s\"", table->name, other_node->node->name),
+						"Create it there, or exclude it.");
+}
+
+/* Give a fault to each pair that cannot be compared, and warn of those that lose their key. */
+void
+compare_check_pairs(Preflight *preflight)
+{
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		if (pair->fault == NULL && pair->target == NULL)
+			pair->fault = lone_table(pair->source, preflight->target);
+		if (pair->fault == NULL)
+			pair->fault = find_lone_column(pair->source, pair->target, preflight->target);
+		if (pair->fault == NULL)
+			pair->fault = find_lone_column(pair->target, pair->source, preflight->source);
+
+		if (pair->fault == NULL && pair->source->nkeys > 0 && !pair_shares_key(pair))
+			preflight_warning(preflight, pair->source->name,
+							  psprintf("table %s has another key on node \"%s\", or none", pair->source->name, preflight->target->node->name),
+							  "It is compared without one, so a changed row counts as one missing and one extra.");
+	}
+}
+
+/* A Finding for each table that the patterns select on the target only. */
+List *
+compare_target_only_tables(Preflight *preflight)
+{
+	List *tables = preflight->target_selection->tables;
+	List *findings = NIL;
+	PGresult *result;
+
+	/* The partitions of a table that is compared as a whole are covered. */
+	result = remote_query(preflight->target,
+						  "SELECT position FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position)"
+						  " WHERE w.oid NOT IN (SELECT unnest($2::oid[]))"
+						  "  AND NOT EXISTS (SELECT FROM pg_partition_ancestors(w.oid) WHERE relid = ANY ($2::oid[]))"
+						  " ORDER BY position",
+						  2, tables_oid_array(tables), tables_oid_array(pairs_side(preflight->pairs, true)));
+	for (int row = 0; row < PQntuples(result); row++)
+		findings = lappend(findings, lone_table(list_nth(tables, remote_int(result, row, 0) - 1), preflight->source));
+	return findings;
+}

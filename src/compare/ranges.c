@@ -1,0 +1,234 @@
+/*-------------------------------------------------------------------------
+ * ranges.c
+ *	  Divide the tables of a compare into ranges, and keep their boundary keys fresh.
+ *
+ * Ranges of keys hold the same rows on both nodes, so only those that differ are
+ * read again.  But they are read through the index, which pays only where the heap
+ * is in the same order.  Other tables are read by ranges of pages.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "catalog/pg_class.h"
+#include "port/pg_bitutils.h"
+
+#include "base/call.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "compare/compare.h"
+#include "plan/boundaries.h"
+#include "plan/plan.h"
+
+#define MIN_CORRELATION "0.95"
+#define ROWS_PER_GROUP 16
+#define GUESSED_ROWS_PER_PAGE 50
+
+/* In the job's percentage, opening a table weighs as much as this many bytes. */
+#define TABLE_WORK 100000
+
+/* How one table is divided. */
+typedef struct Division
+{
+	int table_no;
+	TablePair *pair;
+	int bits;
+	bool refreshes; /* must a task sample its keys? */
+	KeyOrder *order;
+	List *keys; /* NIL for ranges of pages */
+} Division;
+
+static List *
+sample_and_save(Remote *source, const KeyOrder *order, int wanted)
+{
+	List *keys = boundaries_sample(source, order, wanted);
+
+	(void) boundaries_save(source->node->name, order, keys, wanted);
+	return keys;
+}
+
+/* Sample a keyed table's boundary keys anew, as many and on the same columns as before. */
+void
+ranges_refresh(Remote *source, const TableInfo *table)
+{
+	int wanted;
+	List *columns = boundaries_stored_columns(source->node->name, table, &wanted);
+
+	(void) sample_and_save(source, key_order_make(source, table, columns, KEYS_PORTABLE), wanted);
+}
+
+/*
+ * How a node sorts the key, as a text to compare with the other node's; NULL if
+ * its heap is in another order.  A copy that was never analyzed gets the benefit
+ * of the doubt.  Only built-in types are known to sort alike everywhere.
+ */
+static char *
+heap_order(Remote *remote, const TableInfo *table, bool must_know)
+{
+	StringInfoData order;
+	ListCell *cell;
+	PGresult *result = remote_query(
+		remote,
+		"SELECT coalesce((SELECT abs(correlation) > " MIN_CORRELATION " FROM pg_stats"
+		"   WHERE schemaname = $1 AND tablename = $2 AND attname = $3 AND NOT inherited), NOT $4::bool),"
+		"  (SELECT concat_ws(' ', encoding, datcollate, to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale',"
+		"    to_jsonb(d) ->> 'datcollversion') FROM pg_database d WHERE datname = current_database())",
+		4, table->schema, table->relname, table->columns[table->keys[0]].name, bool_text(must_know));
+
+	if (!remote_bool(result, 0, 0) || table->relkind != RELKIND_RELATION)
+		return NULL;
+	initStringInfo(&order);
+	foreach(cell, table_key_columns(table))
+	{
+		TableColumn *column = lfirst(cell);
+		const char *collation = column->collation;
+
+		if (!OidIsValid(column->base_type))
+			return NULL;
+		if (collation != NULL && strcmp(collation, "pg_catalog.\"default\"") == 0)
+			collation = PQgetvalue(result, 0, 1);
+		else if (collation != NULL && strcmp(collation, "pg_catalog.\"C\"") != 0)
+			return NULL;
+		appendStringInfo(&order, "%s %u %s;", column->sql, column->base_type, collation ? collation : "");
+	}
+	return order.data;
+}
+
+/* Use the stored keys if they serve, sampling them first if there are none. */
+static void
+choose_keys(Job *job, Division *division, int segments)
+{
+	Remote *source = job->preflight->source;
+	TableInfo *table = division->pair->source;
+	char *ours = pair_shares_key(division->pair) ? heap_order(source, table, true) : NULL;
+	char *theirs = ours != NULL ? heap_order(job->preflight->target, division->pair->target, false) : NULL;
+	int wanted;
+
+	if (theirs == NULL || strcmp(ours, theirs) != 0)
+		return;
+	division->order = key_order_make(source, table, NIL, KEYS_PORTABLE);
+	if (boundaries_stored_columns(source->node->name, table, &wanted) != NIL)
+		division->keys = boundaries_load(source, division->order);
+	else
+	{
+		division->keys = sample_and_save(source, division->order, Min(Max(wanted, 4 * segments), MAX_KEYS));
+		division->refreshes = false;
+	}
+	if (list_length(division->keys) + 1 < segments)
+		division->keys = NIL;
+}
+
+/* The key at which a segment ends; NULL before the first and after the last. */
+static char **
+end_key(const Division *division, const int *end_runs, int segment, int segments)
+{
+	return segment == 0 || segment == segments ? NULL : list_nth(division->keys, end_runs[segment] - 1);
+}
+
+/* Replace the page ranges of a table's pieces by key ranges of about the same shares. */
+static void
+cut_by_keys(const Division *division, List *pieces)
+{
+	int segments = list_length(pieces);
+	int runs = list_length(division->keys) + 1;
+	double *shares = palloc0((segments + 1) * sizeof(double));
+	int *end_runs = palloc0((segments + 1) * sizeof(int));
+	ListCell *cell;
+
+	foreach(cell, pieces)
+		shares[((TablePiece *) lfirst(cell))->segment] = ((TablePiece *) lfirst(cell))->share;
+	for (int segment = 1; segment <= segments; segment++)
+	{
+		shares[segment] += shares[segment - 1];
+		end_runs[segment] = Max((int) rint(shares[segment] * runs), end_runs[segment - 1] + 1);
+		end_runs[segment] = Min(end_runs[segment], runs - (segments - segment));
+	}
+	foreach(cell, pieces)
+	{
+		TablePiece *piece = lfirst(cell);
+
+		piece->predicate = key_range_predicate(division->order, end_key(division, end_runs, piece->segment - 1, segments),
+											   end_key(division, end_runs, piece->segment, segments));
+	}
+}
+
+/* A table for the planner, as big as the bigger of the two. */
+static TableInfo *
+measure_of(const TablePair *pair, CompareMode mode)
+{
+	TableInfo *table = palloc(sizeof(TableInfo));
+
+	*table = pair->target->pages > pair->source->pages ? *pair->target : *pair->source;
+	if (mode != MODE_ROWS)
+		table->toast_bytes = 0;
+	if (table->tuples <= 0)
+		table->tuples = Max(pair->source->tuples, (double) table->pages * GUESSED_ROWS_PER_PAGE);
+	return table;
+}
+
+static void
+divide(Job *job, Division *division, const TableInfo *measure, List *pieces)
+{
+	int segments = list_length(pieces);
+	double groups = measure->tuples / segments / ROWS_PER_GROUP;
+
+	division->bits = Min(Max(pg_leftmost_one_pos64((uint64) groups + 1) + 1, MIN_GROUP_BITS), MAX_GROUP_BITS);
+	division->refreshes = job->kind == &compare_kind && division->pair->source->nkeys > 0;
+	if (segments > 1 && division->refreshes)
+		choose_keys(job, division, segments);
+	if (division->keys != NIL)
+		cut_by_keys(division, pieces);
+}
+
+/* Store the digest tasks of some of the job's tables. */
+void
+ranges_add_tasks(Job *job, List *table_numbers)
+{
+	int count = list_length(table_numbers);
+	Division *divisions = palloc0(count * sizeof(Division));
+	List **pieces_of = palloc0(count * sizeof(List *));
+	PlanOptions options = {.workers = text_int(option_value(job->options, "workers"))};
+	const char *mode = option_value(job->options, "mode");
+	List *measures = NIL;
+	List *pieces;
+	int bucket = 0;
+	ListCell *cell;
+
+	for (int i = 0; i < count; i++)
+	{
+		divisions[i].table_no = list_nth_int(table_numbers, i);
+		divisions[i].pair = list_nth(job->pairs, divisions[i].table_no - 1);
+		measures = lappend(measures, measure_of(divisions[i].pair, mode != NULL ? word_index(mode, mode_words) : MODE_ROWS));
+	}
+	pieces = plan_tables(measures, &options);
+	foreach(cell, pieces)
+		pieces_of[((TablePiece *) lfirst(cell))->table] = lappend(pieces_of[((TablePiece *) lfirst(cell))->table], lfirst(cell));
+	for (int i = 0; i < count; i++)
+		divide(job, &divisions[i], list_nth(measures, i), pieces_of[i]);
+
+	store_begin();
+	for (int i = 0; i < count; i++)
+		if (divisions[i].refreshes && list_length(pieces_of[i]) > 1)
+			job_add_task(job, &(Task) {.stage = STAGE_COMPARE, .phase = PHASE_BOUNDARIES, .table_no = divisions[i].table_no, .work = TABLE_WORK});
+	foreach(cell, pieces)
+	{
+		TablePiece *piece = lfirst(cell);
+		Division *division = &divisions[piece->table];
+		TableInfo *measure = list_nth(measures, piece->table);
+		int64 bytes = (int64) ((double) (measure->heap_bytes + measure->toast_bytes) * piece->share);
+
+		job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
+								   .chained = piece->bucket == bucket,
+								   .phase = PHASE_DIGEST,
+								   .bucket = piece->bucket,
+								   .table_no = division->table_no,
+								   .predicate = piece->predicate,
+								   .label = int_text(division->bits),
+								   .flag = division->refreshes && piece->segments == 1,
+								   .work = bytes + TABLE_WORK,
+								   .expected_bytes = bytes});
+		bucket = piece->bucket;
+	}
+	store_commit();
+}

@@ -1,0 +1,330 @@
+/*-------------------------------------------------------------------------
+ * rounds.c
+ *	  The coordinator's part in a compare: from each round's outcome to the next one's tasks.
+ *
+ * A table is "open" until its verdict is in.  Only a complete set of ranges whose
+ * sums cancel, or the last round, can close it.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "port/pg_bitutils.h"
+#include "utils/memutils.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "compare/lag.h"
+#include "compare/suspects.h"
+#include "node/snapshot.h"
+
+/* One task examines about this many listed rows, which it holds in memory. */
+#define PART_ENTRIES 200000
+
+/* So few tasks are done sooner than workers start. */
+#define TASKS_WORTH_WORKERS 2
+
+/* A follower that has stalled once gets this long in each later round. */
+#define SECOND_PATIENCE_MS 2000
+
+#define LATER_ROUND_WORK 100000
+
+/* The sums by which a range differs, as scan_digest() left them. */
+static uint64 *
+load_sums(const char *chunk_id)
+{
+	Size size;
+
+	return hex_bytes(store_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch WHERE chunk_id = $1::uuid",
+								 1, chunk_id)
+						 ->values[0][0],
+					 &size);
+}
+
+/* The ranges of a table that differ: (chunk, predicate, bits, work, rows on the source). */
+static StoreRows *
+differing_ranges(const Job *job, int table_no)
+{
+	return store_query("SELECT chunk_id, predicate, label, work, rows FROM tandem.compare_scratch s"
+					   " JOIN tandem.job_task USING (job_id, task_no)"
+					   " WHERE job_id = $1::bigint AND s.table_no = $2::int AND part IS NULL ORDER BY task_no",
+					   2, job->id_text, int_text(table_no));
+}
+
+/* Add up the ranges' differences, and find how many rows they have on both nodes together. */
+static uint64 *
+total_sums(const StoreRows *ranges, uint64 groups, int64 *rows)
+{
+	uint64 *total = palloc0((1 + groups) * sizeof(uint64));
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+	*rows = 0;
+	for (int row = 0; row < ranges->count; row++)
+	{
+		uint64 *sums = load_sums(ranges->values[row][0]);
+
+		for (uint64 i = 0; i <= groups; i++)
+			total[i] += sums[i];
+		*rows += 2 * text_int(ranges->values[row][4]) - (int64) sums[0];
+		MemoryContextReset(scratch);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+	return total;
+}
+
+/* Have each range list the groups that differ both in it and in the whole table. */
+static void
+add_narrow_tasks(Job *job, int table_no, const StoreRows *ranges, const uint64 *total, uint64 groups, double listed)
+{
+	int part_bits = pg_ceil_log2_64((uint64) (listed / PART_ENTRIES) + 1);
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+	for (int row = 0; row < ranges->count; row++)
+	{
+		uint64 *sums = load_sums(ranges->values[row][0]);
+		GroupSet set = {groups, palloc0(groups / 8)};
+		bool any = false;
+
+		for (uint64 group = 0; group < groups; group++)
+			if (total[1 + group] != 0 && sums[1 + group] != 0)
+			{
+				group_set_add(&set, group);
+				any = true;
+			}
+		if (any)
+			job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
+									   .phase = PHASE_NARROW,
+									   .table_no = table_no,
+									   .predicate = ranges->values[row][1],
+									   .sql = hex_text(set.bits, groups / 8),
+									   .label = int_text(part_bits),
+									   .work = text_int(ranges->values[row][3]) / 8});
+		MemoryContextReset(scratch);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+}
+
+static void
+add_examine_task(Job *job, int table_no, const char *part)
+{
+	job_add_task(job, &(Task) {.stage = STAGE_COMPARE, .phase = PHASE_EXAMINE, .table_no = table_no, .label = part, .work = LATER_ROUND_WORK});
+}
+
+/* Returns whether the table is equal.  If not, it gets its next tasks, provided "go_on". */
+static bool
+weigh_sums(Job *job, int table_no, bool go_on)
+{
+	StoreRows *ranges = differing_ranges(job, table_no);
+	uint64 groups = ranges->count > 0 ? UINT64CONST(1) << text_int(ranges->values[0][2]) : 0;
+	uint64 differing = 0;
+	int64 rows;
+	uint64 *total = total_sums(ranges, groups, &rows);
+
+	for (uint64 group = 0; group < groups; group++)
+		differing += total[1 + group] != 0;
+	if (differing == 0 && total[0] == 0)
+		return true;
+
+	if (!go_on)
+		return false;
+	if (differing > 0)
+		add_narrow_tasks(job, table_no, ranges, total, groups, (double) rows * (double) differing / (double) groups);
+	else if (comparison_make(list_nth(job->pairs, table_no - 1), job->options)->mode == MODE_COUNT)
+		add_examine_task(job, table_no, "0");
+	else
+		job_fail_table(job, table_no, "the row counts differ although the sums of the hashes agree");
+	return false;
+}
+
+/* Close the tables whose digests are complete and agree. */
+static void
+weigh_digests(Job *job, bool go_on)
+{
+	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_table JOIN tandem.job_task USING (job_id, table_no)"
+									" WHERE job_id = $1::bigint AND open AND error IS NULL AND phase = '" PHASE_DIGEST "'"
+									" GROUP BY table_no HAVING bool_and(state = 'done') ORDER BY table_no",
+									1, job->id_text);
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem table", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+	store_begin();
+	for (int row = 0; row < tables->count; row++)
+	{
+		if (weigh_sums(job, text_int(tables->values[row][0]), go_on))
+			(void) store_query("UPDATE tandem.job_table SET open = false, missing = 0, extra = 0, changed = 0, unsettled = 0"
+							   " WHERE job_id = $1::bigint AND table_no = $2::int",
+							   2, job->id_text, tables->values[row][0]);
+		MemoryContextReset(scratch);
+	}
+	store_commit();
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+}
+
+/* The snapshots of an earlier run are gone, so only the tables that it found equal can be kept. */
+void
+compare_forget_rounds(Job *job)
+{
+	store_begin();
+	weigh_digests(job, false);
+	(void) store_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint", 1, job->id_text);
+	(void) store_query("WITH open AS (SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND open),"
+					   " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint AND table_no IN (TABLE open)),"
+					   " differences AS (DELETE FROM tandem.difference WHERE job_id = $1::bigint AND table_no IN (TABLE open))"
+					   " DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND stage = $2::int"
+					   "  AND (table_no IN (TABLE open) OR state <> 'done')",
+					   2, job->id_text, int_text(STAGE_COMPARE));
+	store_commit();
+}
+
+static void
+run_round(Job *job, const char *phase, int tasks_before)
+{
+	if (job->ntasks == tasks_before)
+		return;
+	job_set_phase(job, phase);
+	job_run_tasks(job, STAGE_COMPARE, job->ntasks - tasks_before < TASKS_WORTH_WORKERS);
+}
+
+/* The parts of sound tables that have rows in the store: (table, part). */
+#define PARTS_IN(relation)                                                                            \
+	"SELECT DISTINCT table_no, part FROM " relation " JOIN tandem.job_table USING (job_id, table_no)" \
+	" WHERE job_id = $1::bigint AND open AND error IS NULL AND part IS NOT NULL ORDER BY 1, 2"
+
+/*
+ * The first three rounds, for some of job->pairs.  The preflight's two
+ * connections must hold the job's snapshots, and locks on those tables.
+ */
+void
+compare_under_snapshots(Job *job, List *table_numbers)
+{
+	StoreRows *parts;
+	int before = job->ntasks;
+
+	ranges_add_tasks(job, table_numbers);
+	run_round(job, PHASE_DIGEST, before);
+
+	before = job->ntasks;
+	weigh_digests(job, true);
+	run_round(job, PHASE_NARROW, before);
+
+	before = job->ntasks;
+	store_begin();
+	parts = store_query(PARTS_IN("tandem.compare_scratch"), 1, job->id_text);
+	for (int row = 0; row < parts->count; row++)
+		add_examine_task(job, text_int(parts->values[row][0]), parts->values[row][1]);
+	store_commit();
+	run_round(job, PHASE_EXAMINE, before);
+
+	/* The sums stay while their table is open: without them it would pass for equal on resuming. */
+	(void) store_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part IS NOT NULL", 1, job->id_text);
+}
+
+/* Returns the link if its follower lags still, else NULL. */
+static const Follower *
+await_follower(Job *job, const Follower *link, Remote *leader, Remote *follower, bool stalled_before, bool last)
+{
+	if (link == NULL || follower_catch_up(link, leader, follower, stalled_before ? SECOND_PATIENCE_MS : LAG_PATIENCE_MS))
+		return NULL;
+	if (last)
+		job_say(job, WARNING,
+				psprintf("node \"%s\" is not catching up with node \"%s\", so rows that differ count as unsettled",
+						 follower->node->name, leader->node->name),
+				"See to its replication, or pass rechecks => 0 to take the differences as they are.");
+	return link;
+}
+
+static void
+add_recheck_tasks(Job *job, const StoreRows *parts, int round, const Follower *slow_target, const Follower *slow_source)
+{
+	store_begin();
+	for (int row = 0; row < parts->count; row++)
+	{
+		int table_no = text_int(parts->values[row][0]);
+		TablePair *pair = list_nth(job->pairs, table_no - 1);
+		bool keyed = comparison_make(pair, job->options)->keyed;
+
+		/* A table without a key is read whole, so one task takes all its parts. */
+		if (!keyed && row > 0 && text_int(parts->values[row - 1][0]) == table_no)
+			continue;
+		job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
+								   .phase = PHASE_RECHECK,
+								   .table_no = table_no,
+								   .sql = keyed ? parts->values[row][1] : NULL,
+								   .label = int_text(round),
+								   .flag = follower_has_table(slow_target, pair->target->oid) ||
+										   follower_has_table(slow_source, pair->source->oid),
+								   .work = LATER_ROUND_WORK});
+	}
+	store_commit();
+}
+
+/* Call it once the snapshots are released.  Either node may be the one that follows. */
+void
+compare_recheck(Job *job)
+{
+	int rounds = text_int(option_value(job->options, "rechecks"));
+	const Follower *slow_target = NULL;
+	const Follower *slow_source = NULL;
+
+	for (int round = 1; round <= rounds; round++)
+	{
+		StoreRows *parts = store_query(PARTS_IN("tandem.suspect_batch"), 1, job->id_text);
+		int before = job->ntasks;
+		Remote *source;
+		Remote *target;
+
+		if (parts->count == 0)
+			break;
+		job_set_phase(job, PHASE_RECHECK);
+		sleep_interruptibly(text_int(option_value(job->options, "recheck_delay")));
+
+		source = job_source(job);
+		target = job_target(job);
+		slow_target = await_follower(job, follower_find(source, target), source, target, slow_target != NULL, round == rounds);
+		slow_source = await_follower(job, follower_find(target, source), target, source, slow_source != NULL, round == rounds);
+		add_recheck_tasks(job, parts, round, slow_target, slow_source);
+		run_round(job, PHASE_RECHECK, before);
+	}
+}
+
+/* Close every table that is left, with the counts of its last round. */
+void
+compare_tally(Job *job)
+{
+	store_begin();
+	differences_trim(job);
+	(void) store_query("WITH failed AS (SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND error IS NOT NULL),"
+					   " scratch AS (DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND table_no NOT IN (TABLE failed)),"
+					   " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint AND table_no IN (TABLE failed))"
+					   " DELETE FROM tandem.difference WHERE job_id = $1::bigint AND table_no IN (TABLE failed)",
+					   1, job->id_text);
+	(void) store_query("UPDATE tandem.job_table t SET open = false, (missing, extra, changed, unsettled) = ("
+					   "  SELECT coalesce(sum(missing), 0), coalesce(sum(extra), 0), coalesce(sum(changed), 0), coalesce(sum(unsettled), 0)"
+					   "  FROM tandem.suspect_batch b WHERE (b.job_id, b.table_no) = (t.job_id, t.table_no))"
+					   " WHERE job_id = $1::bigint AND open AND error IS NULL",
+					   1, job->id_text);
+	store_commit();
+}
+
+void
+compare_run_task(Worker *worker, Task *task)
+{
+	if (strcmp(task->phase, PHASE_DIGEST) == 0)
+		scan_digest(worker, task);
+	else if (strcmp(task->phase, PHASE_NARROW) == 0)
+		scan_narrow(worker, task);
+	else if (strcmp(task->phase, PHASE_EXAMINE) == 0)
+		examine_part(worker, task);
+	else if (strcmp(task->phase, PHASE_RECHECK) == 0)
+		examine_again(worker, task);
+	else
+	{
+		snapshot_read_table(worker_source(worker), worker->job->snapshot, task->pair->source);
+		ranges_refresh(worker->source, task->pair->source);
+		(void) remote_exec(worker->source, "COMMIT");
+	}
+}
