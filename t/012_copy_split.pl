@@ -53,6 +53,12 @@ is($target->query('SELECT count(*) FROM pg_stats_ext WHERE n_distinct IS NOT NUL
 is($source->query('SELECT table_name FROM tandem.durations ORDER BY 1'),
 	"public.customers\npublic.lines\npublic.orders", 'the durations are kept for later plans');
 
+$source->query('UPDATE tandem.durations SET seconds = 1000');
+is($source->query(<<'SQL'), "public.customers|f|f\npublic.lines|f|f\npublic.orders|t|t", 'no duration makes a segment of under 8 MB');
+SELECT table_name, count(*) > 1, min(bytes) >= 8 * 1024 * 1024 FROM tandem.plan(workers => 16) GROUP BY 1 ORDER BY 1
+SQL
+$source->query('DELETE FROM tandem.durations');
+
 my $tables = <<'SQL';
 CREATE TABLE customers (id int, name text);
 CREATE TABLE orders (id int PRIMARY KEY, code text, customer int, amount int, note text);

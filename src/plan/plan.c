@@ -113,8 +113,11 @@ plan_schedule(List *tables, const PlanOptions *options, int *with_history)
 	for (int i = 0; i < count; i++)
 	{
 		const TableInfo *table = list_nth(tables, i);
+		double places = (double) Max(table->pages * places_per_page(table), 1);
+		double bytes = (double) Max(table->heap_bytes + table->toast_bytes, 1);
 
-		workloads[i].grain = workloads[i].load / (double) Max(table->pages * places_per_page(table), 1);
+		/* A duration can make a small table much work, but not worth cutting finer. */
+		workloads[i].grain = ceil(workloads[i].load * Max(1 / places, MIN_SEGMENT / bytes));
 		if (!options->build_indexes)
 			workloads[i].indexes = 0;
 	}

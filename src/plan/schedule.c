@@ -18,7 +18,6 @@
 
 #include "plan/schedule.h"
 
-#define MIN_SEGMENT (8.0 * 1024 * 1024)
 #define MAX_BUCKET (10.0 * 1024 * 1024 * 1024)
 
 /* Fractions of the ideal duration. */

@@ -11,6 +11,9 @@
 /* What a piece costs before its first byte: locks, round trips, a commit. */
 #define PIECE_OVERHEAD (256.0 * 1024)
 
+/* No segment has less work than this, or fewer bytes of its table. */
+#define MIN_SEGMENT (8.0 * 1024 * 1024)
+
 typedef struct Workload
 {
 	double load;	/* work that may be cut */
