@@ -39,9 +39,6 @@ sub ends_level
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
 	is($source->query("SELECT state, rows FROM tandem.$call"), 'done|2100', $name);
-
-	# The time at the gate must not shape the next plan.
-	$source->query('DELETE FROM tandem.durations');
 	same_data($source, $target, name => '... and each row is there once');
 	is($target->query(q{SELECT to_regnamespace('tandem_meta')}), '', '... and no markers remain');
 	return;
@@ -110,7 +107,6 @@ is($source->query("SELECT state FROM tandem.wait($job)"), 'interrupted', '... an
 open_gate($gate);
 $source->query('UPDATE items SET note = NULL WHERE id % 2 = 0');
 ends_level($target, "resume($job)", 'an unfinished table starts again under a new snapshot');
-like(messages_of($source, $job), qr/^warning\|.*earlier snapshot/m, '... and the job warns of the finished ones');
 
 ($target, $gate, $job) = held_job('host_crashed');
 $home->stop('immediate');
@@ -133,5 +129,32 @@ $source->query("SELECT tandem.cancel($job)");
 open_gate($gate);
 $source->fails("SELECT tandem.resume($job)", '0A000', qr/append/, 'a job that appends cannot take a new snapshot');
 is($target->query('SELECT count(*) FROM others'), 100, '... and leaves what it had loaded');
+
+# These tables are finished when the job stops, and then change on the source.
+$source->query(<<'SQL');
+CREATE TABLE keyed (id int PRIMARY KEY, note text);
+INSERT INTO keyed SELECT n, 'first' FROM generate_series(1, 100) n;
+CREATE TABLE referring (id int REFERENCES keyed);
+INSERT INTO referring SELECT generate_series(1, 50);
+SQL
+$target = new_target($source, $away, 'levelled', 'CREATE TABLE items (id int, note text)');
+$gate   = close_gate($target, 'items', 'NEW.id = 100');
+$job    = start_copy($source, $target, 'workers => 4');
+await_gate($target);
+$source->wait_for("SELECT count(*) FROM tandem.job_tables WHERE job_id = $job AND state = 'done'", 3);
+$source->query("SELECT tandem.cancel($job)");
+open_gate($gate);
+$source->query(<<'SQL');
+UPDATE keyed SET note = 'second' WHERE id % 10 = 0;
+DELETE FROM keyed WHERE id > 90;
+INSERT INTO keyed VALUES (101, 'new');
+INSERT INTO referring VALUES (101);
+UPDATE others SET id = -1 WHERE id = 1;
+DELETE FROM others WHERE ctid IN (SELECT ctid FROM others WHERE id = 2 LIMIT 3);
+INSERT INTO others VALUES (3), (NULL);
+DELETE FROM items WHERE id > 1500;
+SQL
+is($source->query("SELECT state FROM tandem.resume($job)"), 'done', 'a job is resumed after its finished tables changed');
+same_data($source, $target, name => '... and ends as one snapshot, with a key or without');
 
 done_testing();
