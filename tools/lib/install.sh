@@ -13,6 +13,11 @@ find_postgres()
 	pg_config=$(command -v "${PG_CONFIG:-pg_config}") ||
 		die "cannot find ${PG_CONFIG:-pg_config}" "Set PG_CONFIG to the pg_config of PostgreSQL 14 or later."
 	pg_config=$(realpath -s "$pg_config")
+
+	# A sandbox on the PATH has no headers.  It stands for what it was made from.
+	if [[ -f ${pg_config%/bin/pg_config}/built-with ]]; then
+		pg_config=$(<"${pg_config%/bin/pg_config}/built-with")
+	fi
 	version=$("$pg_config" --version)
 	[[ $version =~ ^PostgreSQL\ ([0-9]+) ]] || die "$pg_config is not a pg_config"
 	pg_major=${BASH_REMATCH[1]}
