@@ -16,6 +16,16 @@
 #define FREEZE_MIN_BYTES (INT64CONST(512) * 1024)
 
 /*
+ * libpq shows the target's error only when the COPY is ended.  So a long one is
+ * ended and begun again, in the same transaction, after this many bytes.
+ */
+#define STATEMENT_BYTES (INT64CONST(256) * 1024 * 1024)
+
+/* The signature, no flags and no extension; and a field count of -1. */
+static const char binary_header[] = "PGCOPY\n\377\r\n\0\0\0\0\0\0\0\0\0";
+static const char binary_trailer[] = "\377\377";
+
+/*
  * Rows travel in the source's encoding, whatever this database can hold.  A
  * query is converted as a whole on arrival, so the setting only affects the data.
  */
@@ -45,27 +55,70 @@ copy_out_sql(const Task *task, List *columns, const char *format)
 					table_where(table, task->predicate), format);
 }
 
+static bool
+should_freeze(const Task *task)
+{
+	return task->flag && task->expected_bytes >= FREEZE_MIN_BYTES;
+}
+
 static char *
 copy_in_sql(const Task *task, List *columns, const char *format)
 {
-	const TableInfo *table = task->pair->target;
-	bool freeze = task->flag && task->expected_bytes >= FREEZE_MIN_BYTES;
-
-	return psprintf("%sCOPY %s%s FROM STDIN (FORMAT %s, FREEZE %s)",
-					freeze ? psprintf("TRUNCATE %s; ", table->only) : "", table->sql,
-					columns != NIL ? psprintf(" (%s)", column_list(columns)) : "", format, bool_text(freeze));
+	return psprintf("COPY %s%s FROM STDIN (FORMAT %s, FREEZE %s)", task->pair->target->sql,
+					columns != NIL ? psprintf(" (%s)", column_list(columns)) : "", format, bool_text(should_freeze(task)));
 }
 
-static void
-relay(Worker *worker, Task *task)
+/* The count of the COPY that has just ended; then the rest of its query is awaited. */
+static int64
+finish_copy(Remote *remote)
+{
+	PGresult *result = remote_next_result(remote);
+	int64 rows = text_int(PQcmdTuples(result));
+
+	for (; result != NULL; result = remote_next_result(remote))
+		if (remote_failed(result))
+			remote_raise(remote, result);
+	return rows;
+}
+
+/* Between two rows, go on in a new COPY.  Returns the count of the old one. */
+static int64
+restart_copy(Remote *target, const char *copy_in, bool binary)
+{
+	int64 rows;
+
+	if (binary)
+		remote_copy_write(target, binary_trailer, sizeof(binary_trailer) - 1);
+	remote_copy_end(target);
+	rows = finish_copy(target);
+	(void) remote_exec(target, copy_in);
+	if (binary)
+		remote_copy_write(target, binary_header, sizeof(binary_header) - 1);
+	return rows;
+}
+
+/* Returns how many rows the target took before the COPY that is left open. */
+static int64
+relay(Worker *worker, Task *task, const char *copy_in, bool binary)
 {
 	char *buffer = palloc(BUFFER_BYTES);
+	int64 restart_at = STATEMENT_BYTES;
+	int64 written = 0;
 	int used = 0;
 	char *row;
 	int length;
 
 	while ((length = remote_copy_read(worker->source, &row)) >= 0)
 	{
+		if (task->bytes >= restart_at)
+		{
+			remote_copy_write(worker->target, buffer, used);
+			task->bytes += used;
+			used = 0;
+			written += restart_copy(worker->target, copy_in, binary);
+			restart_at = task->bytes + STATEMENT_BYTES;
+		}
+
 		/* A row can be far larger than the buffer. */
 		for (int at = 0; at < length;)
 		{
@@ -85,19 +138,7 @@ relay(Worker *worker, Task *task)
 	}
 	remote_copy_write(worker->target, buffer, used);
 	task->bytes += used;
-}
-
-/* The count of the COPY that has just ended; then the rest of its query is awaited. */
-static int64
-finish_copy(Remote *remote)
-{
-	PGresult *result = remote_next_result(remote);
-	int64 rows = text_int(PQcmdTuples(result));
-
-	for (; result != NULL; result = remote_next_result(remote))
-		if (remote_failed(result))
-			remote_raise(remote, result);
-	return rows;
+	return written;
 }
 
 void
@@ -106,11 +147,13 @@ copy_rows(Worker *worker, Task *task)
 	Remote *source = worker_source(worker);
 	Remote *target = worker_target(worker);
 	List *columns = pair_written_columns(task->pair);
-	const char *format = pair_allows_binary(task->pair) ? "binary" : "text";
+	bool binary = pair_allows_binary(task->pair);
+	const char *format = binary ? "binary" : "text";
 	const char *encoding = pstrdup(PQparameterStatus(source->conn, "server_encoding"));
+	const char *copy_in = in_encoding(target, encoding, copy_in_sql(task, columns, format));
 	int64 written;
 
-	marker_begin(worker, task, in_encoding(target, encoding, copy_in_sql(task, columns, format)));
+	marker_begin(worker, task, should_freeze(task) ? psprintf("TRUNCATE %s; %s", task->pair->target->only, copy_in) : copy_in);
 	snapshot_read_table(source, worker->job->snapshot, task->pair->source);
 	if (!marker_is_new(worker, task, remote_try_finish(target)))
 	{
@@ -119,12 +162,12 @@ copy_rows(Worker *worker, Task *task)
 	}
 
 	(void) remote_exec(source, psprintf("%s; COMMIT", in_encoding(source, encoding, copy_out_sql(task, columns, format))));
-	relay(worker, task);
+	written = relay(worker, task, copy_in, binary);
 
 	/* An error also ends the source's rows, so its verdict comes first. */
 	task->rows = finish_copy(source);
 	remote_copy_end(target);
-	written = finish_copy(target);
+	written += finish_copy(target);
 	if (written != task->rows)
 		ereport(ERROR,
 				(errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
