@@ -114,7 +114,8 @@ CREATE TABLE heirs () INHERITS (parents);
 INSERT INTO parents VALUES (900);
 INSERT INTO heirs VALUES (901);
 SQL
-copy_to($source, $target, q{'{parents}', if_exists => 'truncate'});
-is($target->query('SELECT id FROM parents WHERE id >= 900'), 901, 'truncate spares a table that only inherits');
+like(copy_to($source, $target, q{'{parents}', if_exists => 'truncate'}),
+	qr/WARNING: .*public\.heirs, which only node "inherited" has, is emptied/, 'truncate names a child that only the target has');
+is($target->query('SELECT count(*) FROM parents'), 10, '... and leaves none of its rows');
 
 done_testing();

@@ -83,4 +83,48 @@ ok($end->{ok} ? $queued->query('TABLE later') eq '1' : $end->{err} =~ /55P03.*aw
   or diag($end->{err});
 ok($ddl->finish->{ok}, '... whose statement then runs');
 
+# Claims are advisory locks of the coordinator's session on the target.
+my $claimed = new_target($source, $cluster, 'claimed', 'CREATE TABLE items (id int)');
+my $claims  = q{FROM pg_locks WHERE locktype = 'advisory' AND classid = hashtext('pg_tandem copy')::oid AND mode = 'ExclusiveLock'};
+$gate = close_gate($claimed, 'items', 'true');
+$job  = start_copy($source, $claimed, q{'{items}'});
+await_gate($claimed);
+$pid = $claimed->query("SELECT pid $claims");
+$claimed->query("SELECT pg_terminate_backend($pid)");
+$claimed->wait_for("SELECT count(*) $claims AND pid <> $pid", 1);
+$source->fails(q{SELECT tandem.copy('claimed', '{items}')}, '55006', qr/another copy/, 'a job that loses its claims takes them again');
+open_gate($gate);
+is($source->query("SELECT state, rows FROM tandem.wait($job)"), 'done|100', '... and ends');
+
+# The coordinator creates the schema itself, and here waits for the type of the same name.
+my $slow = new_target($source, $cluster, 'slow');
+$holder = $slow->session;
+$holder->query('BEGIN; CREATE TYPE later AS ENUM ()');
+$job = start_copy($source, $slow);
+$ddl = $source->background('TRUNCATE later');
+ok(wait_until('a warning', sub { messages_of($source, $job) =~ /^warning\|the job holds up .*public\.later/m }),
+	'a job says whom it holds up while it creates the schema');
+$source->query("SELECT tandem.cancel($job)");
+$_->finish for $holder, $ddl;
+
+# The index's function waits wherever somebody holds its lock.
+$source->query(<<'SQL');
+CREATE FUNCTION slowly(id int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+  AS 'BEGIN IF id = 1 THEN PERFORM pg_advisory_xact_lock_shared(1); END IF; RETURN id; END';
+CREATE TABLE big (id serial, note text);
+INSERT INTO big (note) SELECT repeat('x', 1000) FROM generate_series(1, 9000);
+CREATE INDEX ON big (slowly(id));
+SQL
+my $indexing = new_target($source, $cluster, 'indexing');
+$holder = $indexing->session;
+$holder->query('SELECT pg_advisory_lock(1)');
+$job = start_copy($source, $indexing, q{'{big}'});
+$indexing->wait_for(q{SELECT count(*) FROM pg_stat_progress_create_index}, 1);
+$source->query('TRUNCATE big RESTART IDENTITY');
+ok($source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE datname = 'source' AND state = 'idle in transaction'}, 0),
+	'the source is free of locks and snapshot while indexes are built');
+$holder->finish;
+is($source->query("SELECT state, rows FROM tandem.wait($job)"), 'done|9000', '... and the job ends');
+is($indexing->query(q{SELECT nextval('big_id_seq')}), 9001, '... with a sequence that fits its rows');
+
 done_testing();

@@ -4,7 +4,7 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to start_copy last_job close_gate await_gate open_gate await_no_processes);
+use TandemTest::Jobs qw(new_target copy_to start_copy last_job messages_of close_gate await_gate open_gate await_no_processes);
 use Test::More;
 
 # Without logical replication's launcher, all the slots are ours.
@@ -49,9 +49,13 @@ my $job       = start_copy($source, $last, q{'{t1}'});
 await_gate($last);
 new_target($source, $cluster, 'none');
 $source->fails(q{SELECT tandem.copy('none')}, '53400', qr/All 3 .* slots.*max_worker_processes/s, 'no slot at all is an error');
-is($source->query("SELECT state FROM tandem.cancel($job)"), 'cancelled', 'a coordinator that works alone can be cancelled');
+my $ddl = $source->background('TRUNCATE t1');
+ok(wait_until('a warning', sub { messages_of($source, $job) =~ /^warning\|the job holds up/m }),
+	'a coordinator that works alone says whom it holds up');
+is($source->query("SELECT state FROM tandem.cancel($job)"), 'cancelled', '... and can be cancelled');
 
 open_gate($_) for $gate, $last_gate;
+$ddl->finish;
 ok(await_no_processes($source), 'every slot comes free again');
 
 done_testing();

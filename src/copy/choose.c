@@ -15,6 +15,7 @@
 #include "catalog/pg_extension.h"
 #include "catalog/pg_foreign_server.h"
 #include "catalog/pg_namespace.h"
+#include "catalog/pg_rewrite.h"
 #include "miscadmin.h"
 
 #include "base/text.h"
@@ -38,6 +39,13 @@ static bool
 is_foreign_key(const DumpEntry *entry)
 {
 	return entry->catalog == ConstraintRelationId && entry->kind == CONSTRAINT_FOREIGN;
+}
+
+/* To break a cycle, pg_dump makes a view of nulls first, and this rule gives it its query. */
+static bool
+is_view_rule(const DumpEntry *entry)
+{
+	return entry->catalog == RewriteRelationId && entry->owner != NULL && entry_starts_with(entry, "CREATE OR REPLACE VIEW ");
 }
 
 static void
@@ -170,6 +178,11 @@ spread_left_out(CopyPlan *plan)
 			if (!out)
 				continue;
 			entry->left_out = changed = true;
+			if (is_view_rule(entry) && !with_owner && !entry->owner->needed)
+			{
+				entry = entry->owner;
+				entry->left_out = true;
+			}
 			if (OidIsValid(entry->catalog) && entry->catalog != ForeignServerRelationId && !with_owner &&
 				(plan->preflight->selection->whole || (entry->owner != NULL && entry->owner->wanted)))
 				report_left_out(plan, entry_label(entry), "it depends on something that is not copied", NULL);
@@ -279,6 +292,7 @@ decide_creation(CopyPlan *plan)
 	}
 }
 
+/* What an existing plain table lacks is told by check.c, which needs no dump. */
 static void
 report_outcome(CopyPlan *plan, const List *selected)
 {
@@ -291,6 +305,10 @@ report_outcome(CopyPlan *plan, const List *selected)
 		if (entry->owner != NULL && entry->owner->create && !entry->create && !entry->left_out)
 			report_left_out(plan, entry_label(entry), "it depends on something that is not copied",
 							is_foreign_key(entry) ? "Copy the referenced table too, or add the constraint later." : NULL);
+		else if (entry->owner != NULL && entry->owner->exists && entry->owner->kind != RELKIND_RELATION &&
+				 entry->wanted && !entry->exists && !entry->create && !entry->left_out && entry->statements != NIL)
+			report_left_out(plan, entry_label(entry), psprintf("%s exists, and keeps its definition", entry_label(entry->owner)),
+							"Add it on the target, or drop the object there so that the copy creates it.");
 		else if (entry->create && is_table(entry) && entry->kind == RELKIND_RELATION && !list_member_ptr(selected, entry))
 			preflight_warning(plan->preflight, entry->identity,
 							  psprintf("table %s is created without its rows: a selected table needs it", entry->identity),

@@ -60,7 +60,7 @@ claim_target_tables(Job *job)
 	/* The session of a run that has just ended may take a moment to go. */
 	for (int attempt = 0; attempt < CLAIM_ATTEMPTS; attempt++)
 	{
-		if (remote_bool(remote_query(job_target(job),
+		if (remote_bool(remote_query(job->preflight->target,
 									 "SELECT coalesce(bool_and(CASE WHEN shared"
 									 "  THEN pg_try_advisory_lock_shared(hashtext('pg_tandem copy'), hashtext(name))"
 									 "  ELSE pg_try_advisory_lock(hashtext('pg_tandem copy'), hashtext(name)) END), true)"
@@ -68,7 +68,7 @@ claim_target_tables(Job *job)
 									 2, array_text(few ? tables : schemas), array_text(few ? schemas : NIL)),
 						0, 0))
 			return;
-		(void) remote_exec(job_target(job), "SELECT pg_advisory_unlock_all()");
+		(void) remote_exec(job->preflight->target, "SELECT pg_advisory_unlock_all()");
 		sleep_interruptibly(CLAIM_RETRY_MS);
 	}
 	ereport(ERROR,
@@ -86,6 +86,8 @@ plan_job(Job *job)
 	copy_store_tasks(job, plan);
 	if (plan->left_out_ours)
 		job_say(job, NOTICE, "extension pg_tandem and its nodes are left out", NULL);
+	if (job->preflight->selection->whole)
+		database_report(job, plan->owners);
 }
 
 static void
@@ -135,8 +137,25 @@ save_durations(Job *job)
 	store_commit();
 }
 
+static bool
+job_appends(const Job *job)
+{
+	return word_index(option_value(job->options, "if_exists"), if_exists_words) == IF_EXISTS_APPEND;
+}
+
+/* The sequences are read before the locks go, lest a TRUNCATE that waits for them restart one. */
 static void
-do_tasks(Job *job, bool append, List *stale_tables)
+leave_source(Job *job)
+{
+	job->after_first_steps = NULL;
+	job_set_phase(job, "sequences");
+	sequences_copy(job->preflight, job_appends(job), markers_created_sequences(job));
+	say_new_warnings(job);
+	job_release_snapshot(job);
+}
+
+static void
+do_tasks(Job *job, List *stale_tables)
 {
 	Preflight *preflight = job->preflight;
 
@@ -144,19 +163,16 @@ do_tasks(Job *job, bool append, List *stale_tables)
 	create_schema(job);
 
 	job_set_phase(job, PHASE_ROWS);
+	if (!option_bool(job->options, OPTION_MIXED))
+		job->after_first_steps = leave_source;
 	job_run_tasks(job, STAGE_ROWS, false);
 	if (option_bool(job->options, OPTION_MIXED))
 	{
 		level_tables(job, stale_tables);
 		job_set_option(job, OPTION_MIXED, "false");
 	}
-	job_release_snapshot(job);
-
-	job_set_phase(job, "sequences");
-	(void) job_source(job);
-	(void) job_target(job);
-	sequences_copy(preflight, append);
-	say_new_warnings(job);
+	if (job->snapshot != NULL)
+		leave_source(job);
 
 	job_set_phase(job, "constraints");
 	job_run_tasks(job, STAGE_STATISTICS, false);
@@ -169,14 +185,16 @@ do_tasks(Job *job, bool append, List *stale_tables)
 static void
 run_copy(Job *job)
 {
-	bool append = word_index(option_value(job->options, "if_exists"), if_exists_words) == IF_EXISTS_APPEND;
 	List *stale_tables = NIL;
 
 	(void) job_preflight(job);
 	if (!option_bool(job->options, OPTION_COMPLETE))
 	{
-		if (!append)
+		if (!job_appends(job))
+		{
 			claim_target_tables(job);
+			job->claim_target = claim_target_tables;
+		}
 		if (job->planned)
 			stale_tables = copy_resume(job);
 		else
@@ -184,7 +202,7 @@ run_copy(Job *job)
 		say_new_warnings(job);
 		job_under_way();
 
-		do_tasks(job, append, stale_tables);
+		do_tasks(job, stale_tables);
 		save_durations(job);
 		job_set_option(job, OPTION_COMPLETE, "true");
 	}

@@ -57,6 +57,10 @@ extern CopyPlan *copy_check(Preflight *preflight, List *options);
 extern void copy_check_pairs(Preflight *preflight, List *pairs);
 extern List *pairs_with_rows(Remote *target, List *pairs);
 
+/* database.c */
+extern void database_check(Preflight *preflight);
+extern void database_report(Job *job, bool grants);
+
 /* schema.c */
 extern void schema_read(CopyPlan *plan);
 extern DumpEntry *schema_entry(const CopyPlan *plan, Oid catalog, Oid oid);
@@ -74,6 +78,9 @@ extern void copy_store_tasks(Job *job, CopyPlan *plan);
 /* marker.c */
 extern char *marker_table(const Job *job);
 extern void markers_create(Job *job, bool has_unlogged);
+extern char *marker_created_sql(const Job *job, int task_number, List *names);
+extern char *markers_created_sequences(Job *job);
+extern void markers_check_unfinished(Preflight *preflight);
 extern bool markers_show_crash(Job *job);
 extern void markers_drop(Job *job);
 extern void marker_begin(Worker *worker, const Task *task, const char *sql);
@@ -88,8 +95,8 @@ extern void large_objects_check(CopyPlan *plan);
 extern void copy_large_objects(Worker *worker, Task *task);
 
 /* sequences.c */
-extern void sequences_check(Preflight *preflight, bool only_forward);
-extern void sequences_copy(Preflight *preflight, bool only_forward);
+extern void sequences_check(Preflight *preflight, bool append);
+extern void sequences_copy(Preflight *preflight, bool append, const char *created);
 
 /* resume.c */
 extern List *copy_resume(Job *job);

@@ -47,34 +47,37 @@ column_as_array(const PGresult *result, int column)
 	return array_finish(&array);
 }
 
-/* An OID that both nodes use for a large object, or NULL. */
-static char *
-find_collision(Preflight *preflight)
+/* How many large objects only the target has.  "collision" gets an OID that both use, or NULL. */
+static int64
+survey_target(Preflight *preflight, char **collision)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext scratch = AllocSetContextCreate(caller, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
 	char *after = "0";
-	char *collision = NULL;
+	int64 own = 0;
 
-	while (after != NULL && collision == NULL)
+	*collision = NULL;
+	while (after != NULL)
 	{
 		PGresult *theirs;
 		PGresult *common;
 
 		MemoryContextSwitchTo(scratch);
 		theirs = remote_query(preflight->target,
-							  "SELECT array_agg(oid), max(oid) FROM (SELECT oid FROM pg_largeobject_metadata"
+							  "SELECT array_agg(oid), max(oid), count(*) FROM (SELECT oid FROM pg_largeobject_metadata"
 							  " WHERE oid > $1::oid ORDER BY oid LIMIT " OIDS_PER_FETCH ") t",
 							  1, after);
-		common = remote_query(preflight->source, "SELECT min(oid) FROM pg_largeobject_metadata WHERE oid = ANY ($1::oid[])",
+		common = remote_query(preflight->source, "SELECT min(oid), count(*) FROM pg_largeobject_metadata WHERE oid = ANY ($1::oid[])",
 							  1, remote_text(theirs, 0, 0));
 		MemoryContextSwitchTo(caller);
 		after = remote_text(theirs, 0, 1);
-		collision = remote_text(common, 0, 0);
+		own += remote_int(theirs, 0, 2) - remote_int(common, 0, 1);
+		if (*collision == NULL)
+			*collision = remote_text(common, 0, 0);
 		MemoryContextReset(scratch);
 	}
 	MemoryContextDelete(scratch);
-	return collision;
+	return own;
 }
 
 /* Divide the source's large objects into ranges, if they are to be copied. */
@@ -84,6 +87,7 @@ large_objects_check(CopyPlan *plan)
 	Preflight *preflight = plan->preflight;
 	PGresult *result;
 	List *starts;
+	int64 own;
 	char *oid;
 
 	if (!preflight->selection->whole)
@@ -112,7 +116,13 @@ large_objects_check(CopyPlan *plan)
 		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, psprintf("large object %s", oid),
 						psprintf("large object %s on node \"%s\" may not be read", oid, preflight->source->node->name),
 						"Grant SELECT on the large objects, or name the tables to copy without them.");
-	if (starts != NIL && plan->if_exists != IF_EXISTS_TRUNCATE && (oid = find_collision(preflight)) != NULL)
+
+	own = survey_target(preflight, &oid);
+	if (own > 0 && plan->if_exists != IF_EXISTS_APPEND)
+		preflight_warning(preflight, "large objects",
+						  psprintf("node \"%s\" keeps the large objects that only it has: " INT64_FORMAT, preflight->target->node->name, own),
+						  "Remove them with lo_unlink() or vacuumlo, if they are not wanted.");
+	if (oid != NULL && plan->if_exists != IF_EXISTS_TRUNCATE)
 		preflight_error(preflight, ERRCODE_DUPLICATE_OBJECT, psprintf("large object %s", oid),
 						psprintf("large object %s already exists on node \"%s\"", oid, preflight->target->node->name),
 						"Pass if_exists => 'truncate' to replace it, or name the tables to copy without large objects.");

@@ -44,13 +44,85 @@ markers_create(Job *job, bool has_unlogged)
 	if (remote_bool(remote_exec(target, "BEGIN;" LOCK_SCHEMA "SELECT NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "')"), 0, 0))
 		appendStringInfoString(&sql, "CREATE SCHEMA " META_SCHEMA ";");
 	appendStringInfo(&sql, "CREATE TABLE IF NOT EXISTS %s (task_no integer PRIMARY KEY,"
-						   " rows bigint NOT NULL DEFAULT 0, bytes bigint NOT NULL DEFAULT 0, large_objects oid[]);",
+						   " rows bigint NOT NULL DEFAULT 0, bytes bigint NOT NULL DEFAULT 0, large_objects oid[], created oid[]);",
 					 marker_table(job));
+
+	/* These are for markers_check_unfinished(), which any role may run. */
+	appendStringInfo(&sql, "COMMENT ON TABLE %s IS 'copy job %s'; GRANT SELECT (created) ON %s TO PUBLIC;",
+					 marker_table(job), job->id_text, marker_table(job));
 	if (has_unlogged)
 		appendStringInfo(&sql, "CREATE UNLOGGED TABLE IF NOT EXISTS %s (); INSERT INTO %s DEFAULT VALUES;",
 						 witness_table(job), witness_table(job));
 	appendStringInfoString(&sql, "COMMIT");
 	(void) remote_exec(target, sql.data);
+}
+
+/* The statement with which a task records the relations that it has created. */
+char *
+marker_created_sql(const Job *job, int task_number, List *names)
+{
+	return psprintf("UPDATE %s SET created = ARRAY(SELECT to_regclass(unnest(%s::text[]))::oid) WHERE task_no = %d;\n",
+					marker_table(job), sql_literal(array_text(names)), task_number);
+}
+
+/* The sequences that the job has created on the target, as an array of OIDs. */
+char *
+markers_created_sequences(Job *job)
+{
+	return remote_text(remote_exec(job_target(job),
+								   psprintf("SELECT ARRAY(SELECT seqrelid FROM %s, unnest(created) c(oid)"
+											" JOIN pg_sequence ON seqrelid = c.oid)",
+											marker_table(job))),
+					   0, 0);
+}
+
+/*
+ * Keys, triggers, row security and grants come after the rows.  A new copy would
+ * take the tables of an unfinished one as the user's, and leave them without.
+ */
+void
+markers_check_unfinished(Preflight *preflight)
+{
+	const char *node = preflight->target->node->name;
+	const char *tables = tables_oid_array(pairs_side(preflight->pairs, true));
+	PGresult *jobs = remote_exec(preflight->target,
+								 "SELECT format('%I.%I', nspname, relname), obj_description(c.oid, 'pg_class')"
+								 " FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid"
+								 " WHERE nspname = '" META_SCHEMA "' AND relname ~ '^copy_[0-9a-f]+$' AND attname = 'created'"
+								 "  AND has_schema_privilege(n.oid, 'USAGE') AND has_column_privilege(c.oid, attnum, 'SELECT')");
+
+	for (int row = 0; row < PQntuples(jobs); row++)
+	{
+		char *markers = remote_text(jobs, row, 0);
+		const char *job = PQgetvalue(jobs, row, 1);
+		PGresult *made;
+		char *table;
+
+		remote_send_query(preflight->target,
+						  psprintf("SELECT min(c.oid::regclass::text), count(created) > 0"
+								   " FROM %s LEFT JOIN unnest(created) m(oid) ON true LEFT JOIN pg_class c"
+								   "  ON c.oid = m.oid AND c.oid IN (SELECT unnest($1::oid[]))",
+								   markers),
+						  1, &tables);
+		made = remote_try_finish(preflight->target);
+
+		/* The job may have finished just now. */
+		if (remote_failed(made) && remote_sqlstate(made) == ERRCODE_UNDEFINED_TABLE)
+			continue;
+		if (remote_failed(made))
+			remote_raise(preflight->target, made);
+		table = remote_text(made, 0, 0);
+		if (table != NULL)
+			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table,
+							psprintf("table %s on node \"%s\" was created by %s, which has not finished it", table, node, job),
+							psprintf("Go on with that job by tandem.resume(), or drop the tables that it created. "
+									 "To use them without the keys, triggers and grants that they may lack, drop %s.",
+									 markers));
+		else if (preflight->selection->whole && remote_bool(made, 0, 1))
+			preflight_warning(preflight, markers,
+							  psprintf("%s is unfinished on node \"%s\": what remains of its objects may lack their grants", job, node),
+							  psprintf("Drop those objects and %s, or copy into a new database.", markers));
+	}
 }
 
 /* Has the target lost the rows of unlogged tables since markers_create()? */

@@ -15,6 +15,8 @@
 #include "compare/mend.h"
 #include "copy/copy.h"
 
+#define START_ANEW "Drop the tables that the job created, and start a new copy."
+
 /* Put the job's tables back under their numbers. */
 static void
 match_tables(Job *job)
@@ -32,7 +34,7 @@ match_tables(Job *job)
 										2, job->id_text, int_text(foreach_current_index(cell) + 1))
 								->values[0][0],
 							job->source->name),
-					 errhint("Start a new copy with if_exists => 'truncate'.")));
+					 errhint("%s", START_ANEW)));
 	foreach(cell, list_difference_ptr(preflight->pairs, pairs))
 	{
 		const char *name = ((TablePair *) lfirst(cell))->source->name;
@@ -58,7 +60,7 @@ adopt_markers(Job *job)
 					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 					 errmsg("node \"%s\" has no record of the job", job->target->name),
 					 errdetail("Table %s is gone, or the node is another database now.", marker_table(job)),
-					 errhint("Start a new copy.")));
+					 errhint("%s", START_ANEW)));
 		return;
 	}
 
@@ -85,6 +87,19 @@ undo_tasks(Job *job, const char *numbers, const char *undo_sql)
 					   2, job->id_text, numbers);
 }
 
+static void
+refuse_other_rows(Job *job, List *pairs)
+{
+	List *occupied = pairs_with_rows(job_target(job), pairs);
+
+	if (occupied != NIL)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("table %s on node \"%s\" has rows that the job did not copy",
+						((TablePair *) linitial(occupied))->target->name, job->target->name),
+				 errhint("Empty it and resume again.")));
+}
+
 /* Empty the tables that were partly loaded.  Those not begun must still be empty. */
 static void
 restart_unfinished_tables(Job *job)
@@ -95,7 +110,6 @@ restart_unfinished_tables(Job *job)
 									" GROUP BY table_no, created HAVING bool_or(state <> 'done')",
 									1, job->id_text);
 	List *untouched = NIL;
-	ListCell *cell;
 
 	for (int row = 0; row < tables->count; row++)
 	{
@@ -108,12 +122,26 @@ restart_unfinished_tables(Job *job)
 		else
 			untouched = lappend(untouched, pair);
 	}
-	foreach(cell, pairs_with_rows(job_target(job), untouched))
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("table %s on node \"%s\" has rows that the job did not copy",
-						((TablePair *) lfirst(cell))->target->name, job->target->name),
-				 errhint("Empty it and resume again, or start a new copy with if_exists => 'truncate'.")));
+	refuse_other_rows(job, untouched);
+}
+
+/* While the schema is unfinished no table is begun.  Those that are there must be empty, or about to be. */
+static void
+check_tables_before_rows(Job *job)
+{
+	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND (created OR NOT EXISTS ("
+									" SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND phase = 'truncate' AND state <> 'done'))",
+									1, job->id_text);
+	List *existing = NIL;
+
+	for (int row = 0; row < tables->count; row++)
+	{
+		TablePair *pair = list_nth(job->preflight->pairs, text_int(tables->values[row][0]) - 1);
+
+		if (pair->target != NULL && pair->fault == NULL)
+			existing = lappend(existing, pair);
+	}
+	refuse_other_rows(job, existing);
 }
 
 /* Load again what a crash has emptied.  The indexes that came with the rows are still there. */
@@ -183,8 +211,16 @@ copy_resume(Job *job)
 						   " WHERE job_id = $1::bigint",
 						   2, job->id_text, int_text(STAGE_SCHEMA))
 				   ->values[0];
+
+	/* A table that the job created may have been given rows since, which FREEZE would truncate. */
+	if (append)
+		(void) store_query("UPDATE tandem.job_task SET flag = false WHERE job_id = $1::bigint AND flag", 1, job->id_text);
 	if (*progress[2] == 't')
+	{
+		if (!append)
+			check_tables_before_rows(job);
 		return NIL;
+	}
 	copy_check_pairs(preflight, preflight->pairs);
 	preflight_raise(preflight);
 

@@ -15,7 +15,8 @@
 /*
  * The sequences that the selected tables own or draw on and, for a whole
  * database, those that no table owns.  One that a column owns comes with that
- * column, as the target may have another name for it.
+ * column, as the target may have another name for it.  One that was dropped after
+ * the snapshot has no file.
  */
 static const char sequences_sql[] =
 	"WITH ours AS (SELECT unnest($1::oid[] || $2::oid[]) AS oid),"
@@ -26,7 +27,7 @@ static const char sequences_sql[] =
 	" FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
 	"  LEFT JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = (c.tableoid, c.oid, c.tableoid) AND d.deptype IN ('a', 'i')"
 	"  LEFT JOIN pg_attribute a ON (a.attrelid, a.attnum) = (d.refobjid, d.refobjsubid)"
-	" WHERE relkind = 'S' AND nspname !~ '^(pg_|information_schema$|tandem_meta$)'"
+	" WHERE relkind = 'S' AND pg_relation_filenode(c.oid) IS NOT NULL AND nspname !~ '^(pg_|information_schema$|tandem_meta$)'"
 	"  AND (d.refobjid IN (TABLE ours) OR c.oid IN (TABLE used) OR ($3 AND d.refobjid IS NULL))"
 	"  AND (c.oid NOT IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e')"
 	"   OR c.oid IN (SELECT unnest(extconfig) FROM pg_extension WHERE extname NOT IN ('pg_tandem', 'pg_cron')))"
@@ -37,21 +38,35 @@ static const char sequences_sql[] =
 	"coalesce((SELECT pg_get_serial_sequence(owner, attname)::regclass FROM pg_attribute" \
 	" WHERE attrelid = to_regclass(owner) AND attname = owner_column), to_regclass(name))"
 
-/* Returns the sequences that the role may not set, or may not read if it has to. */
-static const char forbidden_sql[] =
-	"SELECT seqrelid::regclass FROM unnest($1::text[], $2::text[], $3::name[]) w(name, owner, owner_column)"
-	" JOIN pg_sequence ON seqrelid = " COUNTERPART
-	" WHERE NOT has_sequence_privilege(seqrelid, 'UPDATE') OR ($4 AND NOT has_sequence_privilege(seqrelid, 'SELECT, USAGE'))";
+/*
+ * For each sequence: the target's, whether it may only move forward, and whether
+ * the role may do that.  It may go back if the job created it ($5), or replaces
+ * ($6) the rows of every table that draws on it.  Short of a whole database
+ * ($7), a domain or the like may lead to tables that we know nothing of.
+ */
+static const char counterparts_sql[] =
+	"WITH s AS MATERIALIZED (SELECT position, " COUNTERPART " AS oid"
+	"  FROM unnest($1::text[], $2::text[], $3::name[]) WITH ORDINALITY w(name, owner, owner_column, position)),"
+	" users AS (SELECT s.oid, refobjid AS relid FROM s JOIN pg_depend ON (classid, objid, refclassid) ="
+	"   ('pg_class'::regclass, s.oid, 'pg_class'::regclass) AND deptype IN ('a', 'i')"
+	"  UNION SELECT s.oid, adrelid FROM s JOIN pg_depend ON (refclassid, refobjid) = ('pg_class'::regclass, s.oid)"
+	"   LEFT JOIN pg_attrdef a ON (classid, objid) = (a.tableoid, a.oid) WHERE adrelid IS NOT NULL OR NOT $7),"
+	" replaced AS (SELECT coalesce(t.relid, w.oid) FROM unnest($4::oid[]) w(oid) LEFT JOIN pg_partition_tree(w.oid) t ON true),"
+	" shared AS (SELECT u.oid FROM users u LEFT JOIN pg_partition_tree(u.relid) t ON true"
+	"  WHERE isleaf IS NOT false AND (coalesce(t.relid, u.relid) IN (TABLE replaced)) IS NOT true)"
+	" SELECT seqrelid::regclass, only_forward, has_sequence_privilege(seqrelid, 'UPDATE')"
+	"  AND (NOT only_forward OR has_sequence_privilege(seqrelid, 'SELECT')), sign(seqincrement)"
+	" FROM s LEFT JOIN pg_sequence ON seqrelid = s.oid, LATERAL (SELECT s.oid <> ALL ($5::oid[])"
+	"  AND (NOT $6 OR s.oid IN (TABLE shared)) AS only_forward) f ORDER BY position";
 
-/* Returns the sequences that the target lacks. */
-static const char level_sql[] =
-	"WITH s AS MATERIALIZED (SELECT w.*, " COUNTERPART " AS oid"
-	"  FROM unnest($1::text[], $2::text[], $3::name[], $4::bigint[], $5::bool[]) w(name, owner, owner_column, value, called))"
-	" SELECT array_agg(name) FILTER (WHERE q.seqrelid IS NULL), count(CASE WHEN q.seqrelid IS NULL THEN NULL"
-	"  WHEN NOT $6 THEN setval(s.oid, value, called)"
-	"  WHEN coalesce(sign(seqincrement) * (value::numeric - pg_sequence_last_value(s.oid)) > 0, called)"
-	"   THEN setval(s.oid, value, called) END)"
-	" FROM s LEFT JOIN pg_sequence q ON q.seqrelid = s.oid";
+/* "columns" are the first three of list_sequences(). */
+static PGresult *
+find_counterparts(Preflight *preflight, List **columns, bool append, const char *created)
+{
+	return remote_query(preflight->target, counterparts_sql, 7, array_text(columns[0]), array_text(columns[1]),
+						array_text(columns[2]), tables_oid_array(pairs_side(preflight->pairs, true)), created,
+						bool_text(!append), bool_text(preflight->selection->whole));
+}
 
 static PGresult *
 list_sequences(Preflight *preflight)
@@ -63,7 +78,7 @@ list_sequences(Preflight *preflight)
 }
 
 static void
-check_target_sequences(Preflight *preflight, const PGresult *sequences, bool only_forward)
+check_target_sequences(Preflight *preflight, const PGresult *sequences, bool append)
 {
 	List *columns[3] = {NIL};
 	PGresult *result;
@@ -75,17 +90,17 @@ check_target_sequences(Preflight *preflight, const PGresult *sequences, bool onl
 			for (int i = 0; i < (int) lengthof(columns); i++)
 				columns[i] = lappend(columns[i], remote_text(sequences, row, i));
 
-	result = remote_query(preflight->target, forbidden_sql, 4, array_text(columns[0]), array_text(columns[1]),
-						  array_text(columns[2]), bool_text(only_forward));
+	result = find_counterparts(preflight, columns, append, "{}");
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
-						psprintf("sequence %s on node \"%s\" may not be set", PQgetvalue(result, row, 0),
-								 preflight->target->node->name),
-						only_forward ? "Grant UPDATE and SELECT on it." : "Grant UPDATE on it.");
+		if (!PQgetisnull(result, row, 0) && !remote_bool(result, row, 2))
+			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
+							psprintf("sequence %s on node \"%s\" may not be set", PQgetvalue(result, row, 0),
+									 preflight->target->node->name),
+							remote_bool(result, row, 1) ? "Grant UPDATE and SELECT on it." : "Grant UPDATE on it.");
 }
 
 void
-sequences_check(Preflight *preflight, bool only_forward)
+sequences_check(Preflight *preflight, bool append)
 {
 	PGresult *sequences = list_sequences(preflight);
 
@@ -95,39 +110,59 @@ sequences_check(Preflight *preflight, bool only_forward)
 							psprintf("sequence %s on node \"%s\" may not be read", PQgetvalue(sequences, row, 0),
 									 preflight->source->node->name),
 							"Grant SELECT on it.");
-	check_target_sequences(preflight, sequences, only_forward);
+	check_target_sequences(preflight, sequences, append);
 }
 
 static void
-level_some(Preflight *preflight, const PGresult *sequences, int first, int end, bool only_forward)
+level_some(Preflight *preflight, const PGresult *sequences, const PGresult *targets, int first, int end)
 {
-	List *columns[5] = {NIL};
 	List *reads = NIL;
+	List *writes = NIL;
 	PGresult *values;
-	ListCell *cell;
 
 	for (int row = first; row < end; row++)
 		reads = lappend(reads, psprintf("SELECT last_value, is_called, %d FROM %s", row, PQgetvalue(sequences, row, 0)));
 	values = remote_exec(preflight->source, psprintf("%s ORDER BY 3", join_text(reads, " UNION ALL ")));
-	for (int row = first; row < end; row++)
-		for (int i = 0; i < (int) lengthof(columns); i++)
-			columns[i] = lappend(columns[i], i < 3 ? remote_text(sequences, row, i) : remote_text(values, row - first, i - 3));
 
-	values = remote_query(preflight->target, level_sql, 6, array_text(columns[0]), array_text(columns[1]),
-						  array_text(columns[2]), array_text(columns[3]), array_text(columns[4]), bool_text(only_forward));
-	foreach(cell, array_parse(remote_text(values, 0, 0)))
-		preflight_warning(preflight, lfirst(cell),
-						  psprintf("the position of sequence %s is left out: node \"%s\" has no such sequence",
-								   (char *) lfirst(cell), preflight->target->node->name),
-						  NULL);
+	for (int row = first; row < end; row++)
+	{
+		const char *target = remote_text(targets, row, 0);
+		const char *value = sql_literal(PQgetvalue(values, row - first, 0));
+		const char *called = bool_text(remote_bool(values, row - first, 1));
+		const char *condition = "";
+
+		if (target == NULL)
+		{
+			preflight_warning(preflight, remote_text(sequences, row, 0),
+							  psprintf("the position of sequence %s is left out: node \"%s\" has no such sequence",
+									   PQgetvalue(sequences, row, 0), preflight->target->node->name),
+							  NULL);
+			continue;
+		}
+
+		/* Only the sequence itself shows a position that was set and not yet used. */
+		if (remote_bool(targets, row, 1))
+			condition = psprintf(" FROM %s WHERE (%d * (last_value - %s::numeric), is_called) < (0, %s)",
+								 target, (int) remote_int(targets, row, 3), value, called);
+		writes = lappend(writes, psprintf("SELECT setval(%s, %s, %s)%s", sql_literal(target), value, called, condition));
+	}
+	if (writes != NIL)
+		(void) remote_exec(preflight->target, join_text(writes, " UNION ALL "));
 }
 
-/* "only_forward" is for a target with rows of its own, whose sequences may be further on. */
+/* "created" is an array of the OIDs of those that the job made on the target. */
 void
-sequences_copy(Preflight *preflight, bool only_forward)
+sequences_copy(Preflight *preflight, bool append, const char *created)
 {
 	PGresult *sequences = list_sequences(preflight);
+	List *columns[3] = {NIL};
+	PGresult *targets;
+
+	for (int row = 0; row < PQntuples(sequences); row++)
+		for (int i = 0; i < (int) lengthof(columns); i++)
+			columns[i] = lappend(columns[i], remote_text(sequences, row, i));
+	targets = find_counterparts(preflight, columns, append, created);
 
 	for (int first = 0; first < PQntuples(sequences); first += SEQUENCES_PER_QUERY)
-		level_some(preflight, sequences, first, Min(first + SEQUENCES_PER_QUERY, PQntuples(sequences)), only_forward);
+		level_some(preflight, sequences, targets, first, Min(first + SEQUENCES_PER_QUERY, PQntuples(sequences)));
 }

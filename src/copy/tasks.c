@@ -43,6 +43,7 @@ typedef struct Builder
 	CopyStage stage;
 	StringInfoData sql;
 	int entries;
+	List *relations; /* the names of those that it creates */
 	bool stage_has_task;
 } Builder;
 
@@ -124,10 +125,13 @@ add_serial_task(Builder *builder, const char *phase, const char *sql, int statem
 static void
 flush_entries(Builder *builder)
 {
+	if (builder->entries > 0 && builder->stage == STAGE_SCHEMA)
+		appendStringInfoString(&builder->sql, marker_created_sql(builder->job, builder->job->ntasks + 1, builder->relations));
 	if (builder->entries > 0)
 		add_serial_task(builder, builder->stage == STAGE_SCHEMA ? "schema" : "constraints",
 						builder->sql.data, builder->entries, NULL);
 	resetStringInfo(&builder->sql);
+	builder->relations = NIL;
 	builder->entries = 0;
 }
 
@@ -148,6 +152,8 @@ add_entry(Builder *builder, DumpEntry *entry)
 		flush_entries(builder);
 	append_statements(&builder->sql, entry, entry->statements);
 	builder->entries++;
+	if (entry->catalog == RelationRelationId && entry->identity != NULL)
+		builder->relations = lappend(builder->relations, entry->identity);
 	if (is_optional(entry))
 	{
 		add_serial_task(builder, "schema", builder->sql.data, 1, entry_label(entry));

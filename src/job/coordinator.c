@@ -82,8 +82,21 @@ job_target(Job *job)
 
 	if (!remote_is_usable(preflight->target))
 	{
+		MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(preflight));
+		int lost_pid = preflight->target->pid;
+
 		remote_close(preflight->target);
 		preflight->target = job->kind->writes ? remote_connect_writer(job->target) : remote_connect(job->target);
+		MemoryContextSwitchTo(caller);
+		if (job->claim_target != NULL)
+		{
+			/* If only the network failed, our old session is still there with its locks. */
+			(void) remote_try(preflight->target,
+							  psprintf("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = %d"
+									   " AND pid <> pg_backend_pid() AND application_name = current_setting('application_name')",
+									   lost_pid));
+			job->claim_target(job);
+		}
 	}
 	return preflight->target;
 }
@@ -201,6 +214,7 @@ coordinate(void)
 
 	job = job_load(id);
 	process_serve(job);
+	dispatch_begin(job);
 	job->kind->run(job);
 }
 

@@ -16,7 +16,8 @@
 #include "node/blockers.h"
 
 #define SUPERVISE_INTERVAL_MS 500
-#define SOURCE_CHECK_INTERVAL_MS 2000
+#define PHASE_INTERVAL_MS 2000
+#define TEND_INTERVAL_MS 1000
 
 /* Beyond this, workers are not replaced, and the coordinator does what they leave. */
 #define MAX_REPLACEMENTS 20
@@ -29,6 +30,8 @@ typedef struct Crew
 	BackgroundWorkerHandle **handles; /* by worker number - 1; NULL where there is none */
 	int replacements;
 } Crew;
+
+static Job *coordinated_job = NULL;
 
 static bool
 launch_worker(Crew *crew, int number)
@@ -120,11 +123,60 @@ check_snapshots(Job *job)
 static void
 warn_of_victims(Job *job)
 {
-	char *victim = job->snapshot != NULL ? blockers_victims(job->preflight->source) : NULL;
+	Remote *source = job->preflight->source;
+	char *victim;
 
+	if (job->snapshot == NULL || PQtransactionStatus(source->conn) != PQTRANS_INTRANS || !remote_is_usable(source))
+		return;
+	victim = blockers_victims(source);
 	if (victim != NULL)
 		job_say(job, WARNING, psprintf("the job holds up node \"%s\": %s", job->source->name, victim),
 				"Statements on that table queue behind it. Cancel that statement, or the job.");
+}
+
+/* Claims go with their connection.  A target that is away is left to the tasks, which wait for it. */
+static void
+renew_claims(Job *job)
+{
+	Remote *target = job->preflight->target;
+	Remote *probe;
+
+	if (job->claim_target == NULL || job->target_snapshot != NULL || target->conn == NULL ||
+		PQtransactionStatus(target->conn) == PQTRANS_ACTIVE || remote_is_usable(target))
+		return;
+	probe = remote_connect_probe(target);
+	if (probe == NULL)
+		return;
+	remote_close(probe);
+	(void) job_target(job);
+}
+
+/*
+ * Look after the coordinator's own connections, if that is due.  This is called
+ * wherever a coordinator spends time, even in a wait for one of those, which is
+ * then left alone.  In a worker it does nothing.
+ */
+void
+dispatch_tend_nodes(void)
+{
+	static TimestampTz tended_at = 0;
+	MemoryContext caller;
+
+	if (coordinated_job == NULL || coordinated_job->preflight == NULL ||
+		!TimestampDifferenceExceeds(tended_at, GetCurrentTimestamp(), TEND_INTERVAL_MS))
+		return;
+	tended_at = GetCurrentTimestamp();
+	caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem tend", ALLOCSET_SMALL_SIZES));
+	warn_of_victims(coordinated_job);
+	renew_claims(coordinated_job);
+	MemoryContextDelete(MemoryContextSwitchTo(caller));
+}
+
+void
+dispatch_begin(Job *job)
+{
+	coordinated_job = job;
+	long_wait_hook = dispatch_tend_nodes;
 }
 
 static void
@@ -148,17 +200,18 @@ supervise(Crew *crew)
 	for (;;)
 	{
 		check_snapshots(crew->job);
-		if (tend_crew(crew) == 0)
-			break;
-		if (TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), SOURCE_CHECK_INTERVAL_MS))
+		if (crew->job->after_first_steps != NULL && queue_first_steps_are_done(crew->queue))
+			crew->job->after_first_steps(crew->job);
+		dispatch_tend_nodes();
+		if (TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), PHASE_INTERVAL_MS))
 		{
 			show_phase(crew->job);
-			warn_of_victims(crew->job);
 			checked_at = GetCurrentTimestamp();
-
-			/* That may have waited on the latch, and taken a worker's farewell. */
-			continue;
 		}
+
+		/* This comes last, as the above may have waited on the latch and taken a worker's farewell. */
+		if (tend_crew(crew) == 0)
+			break;
 		MemoryContextReset(scratch);
 		wait_for_latch(SUPERVISE_INTERVAL_MS);
 	}

@@ -51,6 +51,10 @@ extern void wait_for_latch(long milliseconds);
 /* coordinator.c */
 extern bool job_was_cancelled(void);
 
+/* dispatch.c */
+extern void dispatch_begin(Job *job);
+extern void dispatch_tend_nodes(void);
+
 /* launch.c */
 extern void job_restart(int64 id, bool wait);
 

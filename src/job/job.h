@@ -85,6 +85,10 @@ struct Job
 	char *snapshot;		   /* NULL when there is none */
 	char *target_snapshot; /* likewise */
 	List *pairs;		   /* by table_no - 1; the coordinator's only */
+
+	/* What run() may ask the coordinator to call. */
+	void (*claim_target)(Job *job);		 /* on a new connection to the target, for the locks of the lost one */
+	void (*after_first_steps)(Job *job); /* when only tasks of later steps are left to run; it resets this */
 };
 
 /* What a job that loads tables does with those that already hold rows. */

@@ -71,6 +71,7 @@ struct Queue
 	int current;	 /* the entry in hand, or -1 */
 	int first_free;	 /* no run before it is free ... */
 	uint32 releases; /* ... unless this has changed */
+	int first_load;	 /* all entries of step 0 before it are done */
 };
 
 static Size
@@ -265,6 +266,15 @@ bool
 queue_is_finished(const Queue *queue)
 {
 	return current_stage(queue) == MAX_STAGES;
+}
+
+bool
+queue_first_steps_are_done(Queue *queue)
+{
+	while (queue->first_load < queue->shared->nentries &&
+		   (queue->entries[queue->first_load].step > 0 || queue->entries[queue->first_load].done))
+		queue->first_load++;
+	return queue->first_load == queue->shared->nentries;
 }
 
 static bool

@@ -16,6 +16,7 @@ extern dsm_segment *queue_segment(const Queue *queue);
 extern int queue_free_runs(const Queue *queue);
 extern void queue_release_runs(Queue *queue, int worker);
 extern bool queue_is_finished(const Queue *queue);
+extern bool queue_first_steps_are_done(Queue *queue);
 extern void queue_raise_failure(const Queue *queue);
 
 /* A worker's side. */

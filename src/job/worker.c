@@ -81,6 +81,7 @@ task_report_progress(Worker *worker, Task *task)
 		return;
 	caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem progress", ALLOCSET_SMALL_SIZES));
 	record_task(worker, task, "running");
+	dispatch_tend_nodes();
 	MemoryContextDelete(MemoryContextSwitchTo(caller));
 }
 
@@ -189,6 +190,9 @@ worker_run(Job *job, Queue *queue, int number)
 		MemoryContextSwitchTo(per_task);
 		run_task(&worker, begin_task(&worker, task_number));
 		queue_finish_task(queue);
+		if (job->after_first_steps != NULL && queue_first_steps_are_done(queue))
+			job->after_first_steps(job);
+		dispatch_tend_nodes();
 		pgstat_report_activity(STATE_IDLE, NULL);
 		MemoryContextSwitchTo(caller);
 		MemoryContextReset(per_task);

@@ -25,6 +25,7 @@
 static void tell_session(const Remote *remote, const char *who, List *local_pids);
 
 BlockersHook blockers_hook = tell_session;
+void (*long_wait_hook)(void) = NULL;
 
 void
 blockers_refuse_own(const char *what)
@@ -85,6 +86,8 @@ blockers_look_at(Remote *remote, const char *pid_sql)
 	}
 	if (names != NIL)
 		blockers_hook(remote, join_text(names, " and "), local_pids);
+	if (long_wait_hook != NULL)
+		long_wait_hook();
 
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);

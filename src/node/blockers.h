@@ -15,6 +15,9 @@
 typedef void (*BlockersHook)(const Remote *remote, const char *who, List *local_pids);
 extern BlockersHook blockers_hook;
 
+/* If set, called whenever a wait is looked into, whoever is in the way. */
+extern void (*long_wait_hook)(void);
+
 extern bool blockers_look(Remote *remote);
 extern bool blockers_look_at(Remote *remote, const char *pid_sql);
 extern char *blockers_of_tables(Remote *remote, const char *oids);

@@ -1,0 +1,77 @@
+/*-------------------------------------------------------------------------
+ * database.c
+ *	  Report how the two databases themselves differ, which a copy does not change.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "copy/copy.h"
+
+/* The column for a locale of ICU differs between versions, and 14 has none. */
+static const char locale_sql[] =
+	"SELECT pg_encoding_to_char(encoding), coalesce(j ->> 'datlocale', j ->> 'daticulocale', datcollate::text), datctype"
+	" FROM pg_database d, to_jsonb(d) j WHERE datname = current_database()";
+
+/* Each row is a name to show, and a text to compare.  A setting's value may be a secret. */
+static const char settings_sql[] =
+	"SELECT name, name || setting FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) setting,"
+	"  concat(split_part(setting, '=', 1), ' for ' || nullif(setrole, 0)::regrole) name"
+	" WHERE datname = current_database() ORDER BY 1";
+
+static const char grants_sql[] =
+	"SELECT DISTINCT name, name FROM pg_database, aclexplode(coalesce(datacl, acldefault('d', datdba))),"
+	"  format('%s for %s', privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')) name"
+	" WHERE datname = current_database() AND grantee <> datdba ORDER BY 1";
+
+void
+database_check(Preflight *preflight)
+{
+	static const char *const properties[][2] = {
+		{"encoding", "Text is converted, and a character that the target lacks fails the copy."},
+		{"collation", "Text may sort differently there."},
+		{"character classification", "Upper and lower case may differ there."}};
+	PGresult *ours = remote_exec(preflight->source, locale_sql);
+	PGresult *theirs = remote_exec(preflight->target, locale_sql);
+	const char *node = preflight->target->node->name;
+
+	for (int i = 0; i < (int) lengthof(properties); i++)
+		if (strcmp(PQgetvalue(ours, 0, i), PQgetvalue(theirs, 0, i)) != 0)
+			preflight_warning(preflight, node,
+							  psprintf("the %s is %s on the source but %s on node \"%s\"", properties[i][0],
+									   PQgetvalue(ours, 0, i), PQgetvalue(theirs, 0, i), node),
+							  properties[i][1]);
+}
+
+/* Name the rows of a query that one node has and the other lacks. */
+static void
+say_surplus(Job *job, Remote *remote, Remote *other, const char *sql, const char *what, const char *hint)
+{
+	PGresult *has = remote_exec(remote, sql);
+	PGresult *others = remote_exec(other, sql);
+	List *known = NIL;
+	List *surplus = NIL;
+
+	for (int row = 0; row < PQntuples(others); row++)
+		known = lappend(known, PQgetvalue(others, row, 1));
+	for (int row = 0; row < PQntuples(has); row++)
+		if (!list_has_text(known, PQgetvalue(has, row, 1)))
+			surplus = lappend(surplus, PQgetvalue(has, row, 0));
+	if (surplus != NIL)
+		job_say(job, NOTICE, psprintf("%s: %s", what, join_text(surplus, ", ")), hint);
+}
+
+void
+database_report(Job *job, bool grants)
+{
+	Remote *source = job->preflight->source;
+	Remote *target = job_target(job);
+
+	say_surplus(job, source, target, settings_sql, "settings of the database are left out",
+				"Set them on the target with ALTER DATABASE or ALTER ROLE.");
+	if (!grants)
+		return;
+	say_surplus(job, source, target, grants_sql, "grants on the database are left out", "GRANT them on the target.");
+	say_surplus(job, target, source, grants_sql, "the target database has grants that the source has not",
+				"REVOKE them there, if they are not wanted.");
+}
