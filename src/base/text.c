@@ -69,6 +69,22 @@ text_int(const char *text)
 }
 
 char *
+lsn_text(uint64 lsn)
+{
+	return psprintf("%X/%X", (uint32) (lsn >> 32), (uint32) lsn);
+}
+
+/* A position that a server printed.  Null gives the invalid one. */
+uint64
+text_lsn(const char *text)
+{
+	char *slash;
+	uint64 high = text == NULL ? 0 : strtoul(text, &slash, 16);
+
+	return text == NULL || *slash != '/' ? 0 : high << 32 | strtoul(slash + 1, NULL, 16);
+}
+
+char *
 size_text(int64 bytes)
 {
 	return TextDatumGetCString(DirectFunctionCall1(pg_size_pretty, Int64GetDatum(bytes)));

@@ -16,6 +16,8 @@ extern char *sql_literal(const char *value);
 #define bool_text(value) ((value) ? "true" : "false")
 extern char *int_text(int64 value);
 extern int64 text_int(const char *text);
+extern char *lsn_text(uint64 lsn);
+extern uint64 text_lsn(const char *text);
 extern char *size_text(int64 bytes);
 extern char *hex_text(const void *bytes, Size size);
 extern void *hex_bytes(const char *text, Size *size);

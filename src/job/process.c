@@ -11,9 +11,9 @@
 #include "storage/lwlock.h"
 #include "storage/condition_variable.h"
 #include "utils/memutils.h"
-#include "utils/wait_event.h"
 
 #include "base/compat.h"
+#include "base/fiber.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "job/internal.h"
@@ -166,7 +166,5 @@ shared_error_raise(const SharedError *shared)
 void
 wait_for_latch(long milliseconds)
 {
-	(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, milliseconds, PG_WAIT_EXTENSION);
-	ResetLatch(MyLatch);
-	CHECK_FOR_INTERRUPTS();
+	(void) wait_for_event(PGINVALID_SOCKET, 0, milliseconds);
 }

@@ -12,12 +12,13 @@
 #include "commands/defrem.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
+#include "nodes/makefuncs.h"
 #include "storage/fd.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
 #include "utils/timestamp.h"
-#include "utils/wait_event.h"
 
+#include "base/fiber.h"
 #include "base/text.h"
 #include "node/remote.h"
 
@@ -102,7 +103,7 @@ remote_close(Remote *remote)
 {
 	if (remote->conn == NULL)
 		return;
-	if (PQtransactionStatus(remote->conn) == PQTRANS_ACTIVE)
+	if (PQtransactionStatus(remote->conn) == PQTRANS_ACTIVE && !remote->is_streaming)
 		cancel_statement(remote->conn);
 	PQfreemem(remote->copy_row);
 	PQfinish(remote->conn);
@@ -197,10 +198,7 @@ complete_connection(Remote *remote, int timeout_s)
 		if (left <= 0)
 			return psprintf("Host \"%s\" did not answer within %d seconds.", PQhost(remote->conn), timeout_s);
 
-		events = WaitLatchOrSocket(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH | wanted,
-								   PQsocket(remote->conn), left, PG_WAIT_EXTENSION);
-		ResetLatch(MyLatch);
-		CHECK_FOR_INTERRUPTS();
+		events = wait_for_event(PQsocket(remote->conn), wanted, left);
 		if (events & wanted)
 			status = PQconnectPoll(remote->conn);
 	}
@@ -312,6 +310,20 @@ remote_connect_writer(const NodeInfo *node)
 	if (remote_failed(result) && remote_sqlstate(result) != ERRCODE_INSUFFICIENT_PRIVILEGE)
 		remote_raise(remote, result);
 	remote->replica_role = !remote_failed(result);
+	return remote;
+}
+
+/* A connection for replication commands, and for SQL without parameters. */
+Remote *
+remote_connect_walsender(const NodeInfo *node)
+{
+	NodeInfo *copy = palloc(sizeof(NodeInfo));
+	Remote *remote;
+
+	*copy = *node;
+	copy->options = lappend(list_copy(node->options), makeDefElem("replication", (Node *) makeString("database"), -1));
+	remote = remote_connect(copy);
+	remote->node = node;
 	return remote;
 }
 

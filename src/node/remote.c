@@ -9,8 +9,8 @@
 #include "miscadmin.h"
 #include "storage/latch.h"
 #include "utils/timestamp.h"
-#include "utils/wait_event.h"
 
+#include "base/fiber.h"
 #include "base/text.h"
 #include "node/blockers.h"
 #include "node/remote.h"
@@ -51,14 +51,8 @@ wait_for_socket(Remote *remote, Wait *wait, bool writing)
 		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
 	}
 
-	events = WaitLatchOrSocket(MyLatch,
-							   WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH | WL_SOCKET_READABLE |
-								   (writing ? WL_SOCKET_WRITEABLE : 0),
-							   PQsocket(remote->conn),
-							   TimestampDifferenceMilliseconds(now, wait->next_probe), PG_WAIT_EXTENSION);
-	if (events & WL_LATCH_SET)
-		ResetLatch(MyLatch);
-	CHECK_FOR_INTERRUPTS();
+	events = wait_for_event(PQsocket(remote->conn), WL_SOCKET_READABLE | (writing ? WL_SOCKET_WRITEABLE : 0),
+							TimestampDifferenceMilliseconds(now, wait->next_probe));
 	return !(events & WL_SOCKET_READABLE) || PQconsumeInput(remote->conn);
 }
 
@@ -163,6 +157,21 @@ remote_raise(Remote *remote, const PGresult *result)
 	pg_unreachable();
 }
 
+/* Raise the error of a libpq call that has just failed. */
+void
+remote_raise_lost(Remote *remote)
+{
+	remote_raise(remote, connection_failure(remote));
+}
+
+/* Send what libpq has buffered. */
+void
+remote_flush(Remote *remote)
+{
+	if (!flush(remote))
+		remote_raise_lost(remote);
+}
+
 /* The next result, or NULL after the last.  A lost connection gives a failed one. */
 PGresult *
 remote_next_result(Remote *remote)
@@ -209,14 +218,14 @@ void
 remote_send(Remote *remote, const char *sql)
 {
 	if (!PQsendQuery(remote->conn, sql) || !flush(remote))
-		remote_raise(remote, connection_failure(remote));
+		remote_raise_lost(remote);
 }
 
 void
 remote_send_query(Remote *remote, const char *sql, int nparams, const char *const *params)
 {
 	if (!PQsendQueryParams(remote->conn, sql, nparams, NULL, params, NULL, NULL, 0) || !flush(remote))
-		remote_raise(remote, connection_failure(remote));
+		remote_raise_lost(remote);
 }
 
 PGresult *
@@ -273,7 +282,7 @@ remote_copy_read(Remote *remote, char **row)
 			break;
 	}
 	if (length == 0 || length < -1)
-		remote_raise(remote, connection_failure(remote));
+		remote_raise_lost(remote);
 	*row = remote->copy_row;
 	return length;
 }
@@ -284,14 +293,14 @@ remote_copy_write(Remote *remote, const char *data, int length)
 {
 	CHECK_FOR_INTERRUPTS();
 	if (PQputCopyData(remote->conn, data, length) != 1 || !flush(remote))
-		remote_raise(remote, connection_failure(remote));
+		remote_raise_lost(remote);
 }
 
 void
 remote_copy_end(Remote *remote)
 {
 	if (PQputCopyEnd(remote->conn, NULL) != 1 || !flush(remote))
-		remote_raise(remote, connection_failure(remote));
+		remote_raise_lost(remote);
 }
 
 /* Does the node's encoding have all these characters?  Not for use in a transaction. */
@@ -332,9 +341,5 @@ sleep_interruptibly(long milliseconds)
 	long left;
 
 	while ((left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), end)) > 0)
-	{
-		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, left, PG_WAIT_EXTENSION);
-		ResetLatch(MyLatch);
-		CHECK_FOR_INTERRUPTS();
-	}
+		(void) wait_for_event(PGINVALID_SOCKET, 0, left);
 }

@@ -25,6 +25,7 @@ typedef struct Remote
 	int pid;			   /* of its server process */
 	char *default_schemas; /* the search path before it was pinned, as an array */
 	bool replica_role;	   /* is session_replication_role "replica"? */
+	bool is_streaming;	   /* then closing it is enough to end its work */
 	bool is_probe;		   /* does it only watch another connection? */
 	char *copy_row;		   /* the last that was read */
 	MemoryContextCallback release;
@@ -37,6 +38,7 @@ extern const char remote_value_settings[];
 
 extern Remote *remote_connect(const NodeInfo *node);
 extern Remote *remote_connect_writer(const NodeInfo *node);
+extern Remote *remote_connect_walsender(const NodeInfo *node);
 extern Remote *remote_connect_probe(const Remote *watched);
 extern bool remote_is_usable(Remote *remote);
 extern void remote_close(Remote *remote);
@@ -54,6 +56,7 @@ extern PGresult *remote_try(Remote *remote, const char *sql);
 /* The same in two steps, so that several nodes can work at once. */
 extern void remote_send(Remote *remote, const char *sql);
 extern void remote_send_query(Remote *remote, const char *sql, int nparams, const char *const *params);
+extern void remote_flush(Remote *remote);
 extern PGresult *remote_finish(Remote *remote);
 extern PGresult *remote_try_finish(Remote *remote);
 extern PGresult *remote_next_result(Remote *remote);
@@ -66,6 +69,7 @@ extern void remote_copy_end(Remote *remote);
 extern bool remote_failed(const PGresult *result);
 extern int remote_sqlstate(const PGresult *result);
 extern void remote_raise(Remote *remote, const PGresult *result) __attribute__((noreturn));
+extern void remote_raise_lost(Remote *remote) __attribute__((noreturn));
 extern bool sqlstate_is_transient(int sqlstate);
 
 /* Fields of a result.  remote_text() makes a copy, and gives NULL for null. */

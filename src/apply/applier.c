@@ -1,0 +1,196 @@
+/*-------------------------------------------------------------------------
+ * applier.c
+ *	  A session that applies changes: its tables, and its transactions.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+
+#include "apply/applier.h"
+#include "base/text.h"
+
+/* Prepared statements take memory on the target, and tables can be many. */
+#define MAX_STATEMENTS 2000
+
+#define COMMIT_PARAMS (6 + COUNTERS)
+
+static void
+make_table_cache(Applier *applier)
+{
+	HASHCTL control = {.keysize = sizeof(ChangeTable *), .entrysize = sizeof(ApplyTable), .hcxt = applier->tables_context};
+
+	applier->tables = hash_create("pg_tandem apply tables", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	applier->last_table = NULL;
+	applier->statements_made = 0;
+	applier->commit.prepared = false;
+}
+
+Applier *
+applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options)
+{
+	Applier *applier = palloc0(sizeof(Applier));
+
+	applier->target = target;
+	applier->ledger = ledger;
+	applier->options = *options;
+	applier->commit = (Statement) {.name = "commit", .sql = ledger_commit_sql(ledger->token), .nparams = COMMIT_PARAMS};
+	applier->tables_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem apply tables", ALLOCSET_DEFAULT_SIZES);
+	make_table_cache(applier);
+
+	/* Each row is found through its key, whatever the statistics said when the statement was planned. */
+	(void) remote_exec(target, "SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off;"
+							   "SET enable_hashjoin = off; SET enable_mergejoin = off; SET enable_bitmapscan = off");
+	return applier;
+}
+
+/*
+ * Between transactions: describe each table anew when it is next needed.  It
+ * must be called before any ChangeTable that was seen is freed.
+ */
+void
+applier_forget_tables(Applier *applier)
+{
+	if (hash_get_num_entries(applier->tables) == 0)
+		return;
+	MemoryContextReset(applier->tables_context);
+	make_table_cache(applier);
+	(void) remote_exec(applier->target, "DEALLOCATE ALL");
+}
+
+ApplyTable *
+applier_table(Applier *applier, const ChangeTable *source)
+{
+	ApplyTable *table = applier->last_table;
+	Member *member;
+	bool known;
+
+	if (table != NULL && table->source == source)
+		return table;
+	table = hash_search(applier->tables, &source, HASH_ENTER, &known);
+	if (!known)
+	{
+		member = ledger_member(applier->ledger, source->name);
+		*table = (ApplyTable) {.source = source};
+		if (member != NULL && member->joined && member->source_oid == source->oid)
+		{
+			MemoryContext caller = MemoryContextSwitchTo(applier->tables_context);
+
+			table->member = member;
+			apply_table_describe(applier, table);
+			MemoryContextSwitchTo(caller);
+		}
+	}
+	return applier->last_table = table;
+}
+
+bool
+applier_follows(Applier *applier, const ChangeTable *table)
+{
+	return applier_table(applier, table)->member != NULL;
+}
+
+/* Puts BEGIN into the pipeline if need be. */
+void
+applier_begin(Applier *applier)
+{
+	if (!applier->in_transaction)
+		pipeline_sql(applier, "BEGIN");
+	applier->in_transaction = true;
+}
+
+void
+applier_count(Applier *applier, const ApplyTable *table, Counter counter)
+{
+	Member *member = table->member;
+
+	if (!member->touched)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(applier));
+
+		applier->touched = lappend(applier->touched, member);
+		MemoryContextSwitchTo(caller);
+	}
+	member->touched = true;
+	member->uncommitted[counter]++;
+}
+
+static void
+end_transaction(Applier *applier, bool committed)
+{
+	ListCell *cell;
+
+	foreach(cell, applier->touched)
+	{
+		Member *member = lfirst(cell);
+
+		for (int i = 0; committed && i < COUNTERS; i++)
+			member->counts[i] += member->uncommitted[i];
+		memset(member->uncommitted, 0, sizeof(member->uncommitted));
+		member->unreported |= committed;
+		member->touched = false;
+	}
+	list_free(applier->touched);
+	applier->touched = NIL;
+	applier->in_transaction = false;
+	if (applier->statements_made > MAX_STATEMENTS)
+		applier_forget_tables(applier);
+}
+
+static void
+send_position(Applier *applier, Position position)
+{
+	Position old = applier->ledger->position;
+	const char *params[COMMIT_PARAMS] = {lsn_text(old.lsn), int_text(old.partial_changes), lsn_text(position.lsn),
+										 lsn_text(position.partial_commit), int_text(position.partial_changes)};
+	ListCell *cell;
+
+	for (int column = -1; column < COUNTERS; column++)
+	{
+		List *values = NIL;
+
+		foreach(cell, applier->touched)
+		{
+			Member *member = lfirst(cell);
+
+			values = lappend(values, column < 0 ? member->name : int_text(member->uncommitted[column]));
+		}
+		params[6 + column] = array_text(values);
+	}
+	pipeline_send(applier, &applier->commit, params, NULL, ANY_COUNT);
+}
+
+/* Commit what was applied, if anything, with a new position.  After a failure, roll back. */
+Failure *
+applier_commit(Applier *applier, Position position)
+{
+	Failure *failure;
+
+	applier_begin(applier);
+	applier->last_count = 0;
+	send_position(applier, position);
+	pipeline_sql(applier, "COMMIT");
+	if ((failure = pipeline_sync(applier)) == NULL)
+	{
+		applier->ledger->position = position;
+		end_transaction(applier, true);
+	}
+	else if (applier->last_count == 0 && !sqlstate_is_about_size(failure->sqlstate))
+	{
+		/* It is the ledger that failed.  A new session reads it, and finds out why. */
+		ereport(ERROR,
+				(errcode(failure->sqlstate == ERRCODE_INSUFFICIENT_PRIVILEGE ? failure->sqlstate : ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("could not move the position on node \"%s\": %s", applier->target->node->name,
+						failure->sqlstate == ERRCODE_DIVISION_BY_ZERO ? "it is not where it was" : failure->message)));
+	}
+	return failure;
+}
+
+void
+applier_rollback(Applier *applier)
+{
+	if (PQtransactionStatus(applier->target->conn) != PQTRANS_IDLE)
+		(void) remote_exec(applier->target, "ROLLBACK");
+	end_transaction(applier, false);
+}

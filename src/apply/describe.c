@@ -1,0 +1,152 @@
+/*-------------------------------------------------------------------------
+ * describe.c
+ *	  Work out how the changes of a source table are written to the target's.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/pg_class.h"
+
+#include "apply/applier.h"
+#include "base/text.h"
+
+/*
+ * Text is cast to a column's type without its domain or modifier, and then
+ * assigned.  A cast to varchar(5) would cut a value that assignment refuses.
+ */
+static const char types_sql[] =
+	"WITH RECURSIVE layers(attnum, type) AS ("
+	"  SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped"
+	"  UNION ALL SELECT attnum, typbasetype FROM layers JOIN pg_type t ON t.oid = type AND typtype = 'd')"
+	" SELECT format_type(type, -1) FROM layers JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum";
+
+/* Foreign keys act through triggers. */
+static const char watchers_sql[] =
+	"WITH tree AS (SELECT $1::oid AS oid UNION SELECT relid FROM pg_partition_tree($1::oid)),"
+	" active AS (SELECT ARRAY['A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END]::\"char\"[] AS states)"
+	" SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid IN (TABLE tree) AND tgenabled = ANY (states))"
+	"  OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_enabled = ANY (states)),"
+	" (SELECT count(*) FROM pg_index WHERE indrelid = $1::oid AND (indisunique OR indisexclusion)) FROM active";
+
+static int
+source_position(const ChangeTable *source, const char *name)
+{
+	for (int i = 0; i < source->ncolumns; i++)
+		if (strcmp(source->columns[i], name) == 0)
+			return i;
+	return -1;
+}
+
+static void
+find_target(Applier *applier, ApplyTable *table)
+{
+	const ChangeTable *source = table->source;
+	TableInfo named = {.schema = source->schema, .relname = source->relname};
+
+	table->target = linitial(tables_describe_namesakes(applier->target, list_make1(&named)));
+	if (table->target == NULL || (table->target->relkind != RELKIND_RELATION && table->target->relkind != RELKIND_PARTITIONED_TABLE))
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_TABLE),
+				 errmsg("table %s does not exist on node \"%s\"", source->name, applier->target->node->name),
+				 errhint("Use tandem.resync() to copy it again, or tandem.alter_stream() to drop it from the stream.")));
+}
+
+static void
+match_columns(Applier *applier, ApplyTable *table)
+{
+	const ChangeTable *source = table->source;
+	PGresult *types = remote_query(applier->target, types_sql, 1, int_text(table->target->oid));
+
+	if (PQntuples(types) != table->target->ncolumns)
+		ereport(ERROR, (errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg("table %s is being altered", source->name)));
+	table->columns = palloc(source->ncolumns * sizeof(TableColumn *));
+	table->types = palloc(source->ncolumns * sizeof(char *));
+	for (int i = 0; i < source->ncolumns; i++)
+	{
+		const TableColumn *column = table_column(table->target, source->columns[i]);
+
+		if (column == NULL)
+			ereport(ERROR,
+					(errcode(ERRCODE_UNDEFINED_COLUMN),
+					 errmsg("table %s on node \"%s\" has no column %s", source->name, applier->target->node->name,
+							sql_name(source->columns[i])),
+					 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
+		table->columns[i] = column;
+		table->types[i] = remote_text(types, column - table->target->columns, 0);
+		table->has_identity_column |= column->identity_always;
+	}
+}
+
+static Match
+match_by_operators(Applier *applier, const ApplyTable *table, List *names)
+{
+	Match match = {.ncolumns = list_length(names), .columns = palloc(list_length(names) * sizeof(int))};
+
+	for (int n = 0; n < match.ncolumns; n++)
+		if ((match.columns[n] = source_position(table->source, list_nth(names, n))) < 0)
+			return (Match) {0};
+	if (names != NIL)
+		match.order = key_order_make(applier->target, table->target, names, KEYS_PORTABLE);
+	return match;
+}
+
+/* By the target's key where the replica identity covers it, else by the identity. */
+static void
+choose_matches(Applier *applier, ApplyTable *table)
+{
+	const ChangeTable *source = table->source;
+	List *names = NIL;
+	bool covered;
+	ListCell *cell;
+
+	foreach(cell, table->target->key_deferrable ? NIL : table_key_columns(table->target))
+		names = lappend(names, ((TableColumn *) lfirst(cell))->name);
+	table->key = match_by_operators(applier, table, names);
+	covered = table->key.unique = table->key.ncolumns > 0;
+	for (int n = 0; n < table->key.ncolumns; n++)
+		covered &= source->in_identity[table->key.columns[n]];
+
+	if (covered)
+		table->identity = table->key;
+	else if (source->full_identity)
+	{
+		table->identity = (Match) {.ncolumns = source->ncolumns, .columns = palloc(source->ncolumns * sizeof(int))};
+		for (int i = 0; i < source->ncolumns; i++)
+			table->identity.columns[i] = i;
+	}
+	else
+	{
+		names = NIL;
+		for (int i = 0; i < source->ncolumns; i++)
+			if (source->in_identity[i])
+				names = lappend(names, source->columns[i]);
+		table->identity = match_by_operators(applier, table, names);
+	}
+}
+
+/* Could the target refuse a row that the source took?  Then it must see every version of each. */
+static bool
+is_stricter(Applier *applier, const ApplyTable *table)
+{
+	ListCell *cell;
+
+	foreach(cell, table_checks(applier->target, table->target->oid))
+		if (!list_has_text(table->source->checks, lfirst(cell)))
+			return true;
+	return false;
+}
+
+void
+apply_table_describe(Applier *applier, ApplyTable *table)
+{
+	PGresult *watchers;
+
+	find_target(applier, table);
+	match_columns(applier, table);
+	choose_matches(applier, table);
+
+	watchers = remote_query(applier->target, watchers_sql, 2, int_text(table->target->oid), bool_text(applier->target->replica_role));
+	table->watched = remote_bool(watchers, 0, 0);
+	table->collapsible = table->identity.unique && remote_int(watchers, 0, 1) == 1 && !table->watched &&
+						 table->target->relkind == RELKIND_RELATION && !is_stricter(applier, table);
+}

@@ -1,0 +1,182 @@
+/*-------------------------------------------------------------------------
+ * ledger.c
+ *	  A destination's record on its target: its position, its tables and their counters.
+ *
+ * They are committed with the rows, so they are right whatever crashes.  The
+ * position moves by compare-and-set, which fences off a writer that should no
+ * longer be one.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "apply/apply.h"
+#include "base/text.h"
+
+#define POSITION_TABLE META_SCHEMA ".stream_%s"
+#define MEMBERS_TABLE META_SCHEMA ".stream_%s_tables"
+#define COUNTER_COLUMNS "inserts, updates, deletes, duplicate_inserts, missing_updates, missing_deletes, skipped"
+
+/* Jobs and streams share the schema, which the first creates and the last drops. */
+#define LOCK_SCHEMA "SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
+
+#define CLAIM_KEY "hashtext('pg_tandem stream') & 2147483647, hashtext($1) & 2147483647"
+
+/* Begin a transaction in which the schema exists. */
+void
+meta_begin(Remote *target)
+{
+	if (PQntuples(remote_exec(target, "BEGIN;" LOCK_SCHEMA "SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "'")) == 0)
+		(void) remote_exec(target, "CREATE SCHEMA " META_SCHEMA);
+}
+
+/* This fails, rightly, if the schema is in use or not ours. */
+void
+meta_drop_schema(Remote *target)
+{
+	(void) remote_try(target, LOCK_SCHEMA "DROP SCHEMA " META_SCHEMA);
+}
+
+void
+ledger_create(Remote *target, const char *token)
+{
+	meta_begin(target);
+	(void) remote_exec(target,
+					   psprintf("CREATE TABLE IF NOT EXISTS " POSITION_TABLE " (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),"
+								" position pg_lsn NOT NULL, partial_commit pg_lsn NOT NULL DEFAULT '0/0', partial_changes bigint NOT NULL DEFAULT 0);"
+								"CREATE TABLE IF NOT EXISTS " MEMBERS_TABLE " (table_name text COLLATE \"C\" PRIMARY KEY,"
+								" source_oid oid NOT NULL, joined boolean NOT NULL,"
+								" inserts bigint NOT NULL DEFAULT 0, updates bigint NOT NULL DEFAULT 0, deletes bigint NOT NULL DEFAULT 0,"
+								" duplicate_inserts bigint NOT NULL DEFAULT 0, missing_updates bigint NOT NULL DEFAULT 0,"
+								" missing_deletes bigint NOT NULL DEFAULT 0, skipped bigint NOT NULL DEFAULT 0) WITH (fillfactor = 50);"
+								"COMMIT",
+								token, token));
+}
+
+/*
+ * Become the one session that applies changes.  An earlier one that lingers is
+ * ended, and waited for: its last commit may still succeed.
+ */
+void
+ledger_claim(Remote *target, const char *token)
+{
+	(void) remote_query(target,
+						"SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)"
+						" WHERE locktype = 'advisory' AND granted AND (classid::bigint, objid::bigint) = (" CLAIM_KEY ")"
+						"  AND usename = current_user AND datname = current_database() AND pid <> pg_backend_pid()",
+						1, token);
+	(void) remote_query(target, "SELECT pg_advisory_lock(" CLAIM_KEY ")", 1, token);
+}
+
+static int
+compare_members(const ListCell *a, const ListCell *b)
+{
+	return strcmp(((Member *) lfirst(a))->name, ((Member *) lfirst(b))->name);
+}
+
+/* The position is invalid if the target has none. */
+Ledger *
+ledger_read(Remote *target, const char *token)
+{
+	Ledger *ledger = palloc0(sizeof(Ledger));
+	PGresult *result = remote_query(target, "SELECT to_regclass($1) IS NOT NULL AND to_regclass($2) IS NOT NULL",
+									2, psprintf(POSITION_TABLE, token), psprintf(MEMBERS_TABLE, token));
+
+	ledger->token = pstrdup(token);
+	if (!remote_bool(result, 0, 0))
+		return ledger;
+
+	result = remote_exec(target, psprintf("SELECT position, partial_commit, partial_changes FROM " POSITION_TABLE, token));
+	if (PQntuples(result) > 0)
+		ledger->position = (Position) {text_lsn(PQgetvalue(result, 0, 0)), text_lsn(PQgetvalue(result, 0, 1)), remote_int(result, 0, 2)};
+
+	result = remote_exec(target, psprintf("SELECT table_name, source_oid, joined, " COUNTER_COLUMNS " FROM " MEMBERS_TABLE, token));
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		Member *member = palloc0(sizeof(Member));
+
+		member->name = remote_text(result, row, 0);
+		member->source_oid = remote_int(result, row, 1);
+		member->joined = remote_bool(result, row, 2);
+		for (int i = 0; i < COUNTERS; i++)
+			member->counts[i] = remote_int(result, row, 3 + i);
+		member->unreported = true;
+		ledger->members = lappend(ledger->members, member);
+	}
+	list_sort(ledger->members, compare_members);
+	return ledger;
+}
+
+Member *
+ledger_member(const Ledger *ledger, const char *name)
+{
+	int low = 0;
+	int high = list_length(ledger->members);
+
+	while (low < high)
+	{
+		int middle = low + (high - low) / 2;
+		Member *member = list_nth(ledger->members, middle);
+		int order = strcmp(name, member->name);
+
+		if (order == 0)
+			return member;
+		if (order < 0)
+			high = middle;
+		else
+			low = middle + 1;
+	}
+	return NULL;
+}
+
+/* The tables are the source's TableInfo.  Their counters stay. */
+void
+ledger_set_members(Remote *target, const char *token, List *tables, bool joined)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, tables)
+		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
+	(void) remote_query(target,
+						psprintf("INSERT INTO " MEMBERS_TABLE " SELECT *, $3::bool FROM unnest($1::text[], $2::oid[])"
+								 " ON CONFLICT (table_name) DO UPDATE SET source_oid = excluded.source_oid, joined = excluded.joined",
+								 token),
+						3, array_text(names), tables_oid_array(tables), bool_text(joined));
+}
+
+/* An invalid position removes it, after which nothing can be applied, and no table is joined. */
+void
+ledger_set_position(Remote *target, const char *token, XLogRecPtr lsn)
+{
+	(void) remote_exec(target, psprintf("DELETE FROM " POSITION_TABLE "; %s", token,
+										XLogRecPtrIsInvalid(lsn)
+											? psprintf("UPDATE " MEMBERS_TABLE " SET joined = false", token)
+											: psprintf("INSERT INTO " POSITION_TABLE " (position) VALUES ('%s')", token, lsn_text(lsn))));
+}
+
+void
+ledger_drop(Remote *target, const char *token)
+{
+	ledger_claim(target, token);
+	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " MEMBERS_TABLE, token, token));
+	meta_drop_schema(target);
+}
+
+/*
+ * Parameters: the old position and its partial changes, the three parts of the
+ * new one, the tables' names, and an array of increments for each counter.  If
+ * the position is not the old one, it fails with a division by zero.
+ */
+char *
+ledger_commit_sql(const char *token)
+{
+	return psprintf("WITH moved AS (UPDATE " POSITION_TABLE " SET position = $3, partial_commit = $4, partial_changes = $5"
+					"  WHERE position = $1 AND partial_changes = $2 RETURNING 1),"
+					" counted AS (UPDATE " MEMBERS_TABLE " t SET (" COUNTER_COLUMNS ") = (t.inserts + c.inserts, t.updates + c.updates,"
+					"  t.deletes + c.deletes, t.duplicate_inserts + c.duplicate_inserts, t.missing_updates + c.missing_updates,"
+					"  t.missing_deletes + c.missing_deletes, t.skipped + c.skipped)"
+					"  FROM unnest($6::text[], $7::bigint[], $8::bigint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[],"
+					"   $13::bigint[]) c(table_name, " COUNTER_COLUMNS ") WHERE t.table_name = c.table_name)"
+					" SELECT 1 / count(*) FROM moved",
+					token, token);
+}

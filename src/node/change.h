@@ -1,0 +1,67 @@
+/*-------------------------------------------------------------------------
+ * change.h
+ *	  A change to a row, as a source reports it.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_CHANGE_H
+#define TANDEM_CHANGE_H
+
+#include "access/xlogdefs.h"
+#include "nodes/pg_list.h"
+
+/* A source table as it was when a change was made. */
+typedef struct ChangeTable
+{
+	Oid oid;
+	char *schema;
+	char *relname;
+	char *name; /* as format('%I.%I') gives it */
+	bool full_identity;
+	int ncolumns;
+	char **columns;
+	bool *in_identity;
+
+	/* As they are now. */
+	List *family; /* its name, and those of its ancestors */
+	List *checks; /* the definitions of what could refuse a row */
+} ChangeTable;
+
+#define VALUE_NULL (-1)
+#define VALUE_ABSENT (-2) /* unchanged and out of line, or not part of the identity */
+
+typedef struct Value
+{
+	const char *text; /* NULL unless it has one */
+	int length;
+} Value;
+
+#define value_is_known(value) ((value).length != VALUE_ABSENT)
+#define values_are_equal(a, b) \
+	((a).length == (b).length && ((a).length < 0 || memcmp((a).text, (b).text, (a).length) == 0))
+
+typedef enum ChangeKind
+{
+	CHANGE_INSERT,
+	CHANGE_UPDATE,
+	CHANGE_DELETE,
+	CHANGE_TRUNCATE
+} ChangeKind;
+
+typedef struct Change
+{
+	ChangeKind kind;
+
+	/* Make it so: an insert replaces a row that is there, and a delete may find none. */
+	bool lenient;
+
+	int ntables; /* one, but for a truncate */
+	const ChangeTable **tables;
+
+	/* An update that leaves the identity alone has one array for both. */
+	Value *old_row;
+	Value *new_row;
+
+	XLogRecPtr lsn;
+} Change;
+
+#endif /* TANDEM_CHANGE_H */

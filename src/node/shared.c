@@ -1,0 +1,84 @@
+/*-------------------------------------------------------------------------
+ * shared.c
+ *	  One connection that the fibers of a process take turns on.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "base/store.h"
+#include "node/shared.h"
+
+#define WAIT_MS 1000
+
+/* For a background process, between transactions.  It sees what alter_node() has changed. */
+NodeInfo *
+node_lookup_now(const char *name)
+{
+	NodeInfo *node;
+
+	store_begin();
+	node = node_lookup(name);
+	store_commit();
+	return node;
+}
+
+SharedRemote *
+shared_make(const char *node_name)
+{
+	SharedRemote *shared = palloc0(sizeof(SharedRemote));
+
+	shared->node_name = pstrdup(node_name);
+	shared->context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem shared connection", ALLOCSET_SMALL_SIZES);
+	return shared;
+}
+
+/* Wait for our turn, and connect if need be.  Return it outside any transaction. */
+Remote *
+shared_borrow(SharedRemote *shared)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	while (shared->holder != NULL)
+	{
+		MemoryContextSwitchTo(GetMemoryChunkContext(shared));
+		shared->waiters = list_append_unique_ptr(shared->waiters, fiber_current());
+		MemoryContextSwitchTo(caller);
+		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
+	}
+	shared->waiters = list_delete_ptr(shared->waiters, fiber_current());
+	shared->holder = fiber_current();
+
+	if (!remote_is_usable(shared->remote))
+	{
+		shared->remote = NULL;
+		MemoryContextReset(shared->context);
+		MemoryContextSwitchTo(shared->context);
+		shared->remote = remote_connect(node_lookup_now(shared->node_name));
+		MemoryContextSwitchTo(caller);
+	}
+	return shared->remote;
+}
+
+void
+shared_return(SharedRemote *shared)
+{
+	ListCell *cell;
+
+	shared->holder = NULL;
+	foreach(cell, shared->waiters)
+		fiber_wake(lfirst(cell));
+}
+
+/* A fiber that has caught an error calls this, whether or not it had the connection. */
+void
+shared_abandon(SharedRemote *shared)
+{
+	shared->waiters = list_delete_ptr(shared->waiters, fiber_current());
+	if (shared->holder != fiber_current())
+		return;
+	shared->remote = NULL;
+	MemoryContextReset(shared->context);
+	shared_return(shared);
+}
