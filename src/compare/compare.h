@@ -16,6 +16,7 @@
 
 #include "storage/itemptr.h"
 
+#include "base/store.h"
 #include "compare/digest.h"
 #include "job/job.h"
 
@@ -57,12 +58,15 @@ extern void scan_end(Worker *worker);
 extern void scan_digest(Worker *worker, Task *task);
 extern void scan_narrow(Worker *worker, Task *task);
 extern Listed *scan_load_part(const Job *job, int table_no, int part, int *count);
+extern void scan_save_balance(const Worker *worker, const Task *task, uint64 balance);
+extern StoreRows *scan_unbalanced_tables(const Job *job);
 
 /* examine.c */
 extern void examine_part(Worker *worker, Task *task);
 extern void examine_again(Worker *worker, Task *task);
 
 /* pairs.c */
+extern bool pair_keys_match(const TablePair *pair);
 extern void compare_check_pairs(Preflight *preflight);
 extern List *compare_target_only_tables(Preflight *preflight);
 

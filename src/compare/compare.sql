@@ -1,10 +1,10 @@
 
--- What one round of a compare leaves for the next; empty once it is done.
+-- What one round of a compare leaves for the next.
 CREATE TABLE tandem.compare_scratch (
 	job_id bigint NOT NULL REFERENCES tandem.job ON DELETE CASCADE,
 	table_no integer NOT NULL,
 	task_no integer NOT NULL,
-	-- NULL for the sums of a range, else the part that the listed rows belong to
+	-- NULL for the sums of a range, -1 for a balance, else the part that the listed rows belong to
 	part integer,
 	data bytea NOT NULL,
 	chunk_id uuid PRIMARY KEY DEFAULT gen_random_uuid()

@@ -15,10 +15,12 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "access/tableam.h"
 #include "catalog/pg_type.h"
 #include "executor/spi.h"
 #include "funcapi.h"
 #include "port/pg_bswap.h"
+#include "tcop/pquery.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -38,14 +40,50 @@ PG_FUNCTION_INFO_V1(tandem_digest_rows);
 #define TAG_NULL (-1)
 #define TAG_HASHED (-2)
 
+/*
+ * Rows are hashed a few at a time.  Reading an image that was only just written
+ * stalls the processor, and so does each lone visit to the sums.
+ */
+#define PENDING_ROWS 64
+#define PENDING_BYTES 8192
+
+/* Integers of any width hash alike, and so do all NaNs, as they print alike. */
+typedef enum Form
+{
+	FORM_INT1,
+	FORM_INT2,
+	FORM_INT4,
+	FORM_INT8,
+	FORM_FLOAT4,
+	FORM_FLOAT8,
+	FORM_FIXED,
+	FORM_VARIABLE
+} Form;
+
+typedef struct Column
+{
+	Form form;
+	int length;
+} Column;
+
+typedef struct PendingRow
+{
+	char *end; /* of its image */
+	uint64 hash;
+	Oid relation;
+	ItemPointerData place;
+} PendingRow;
+
 typedef struct Hasher
 {
 	DestReceiver receiver;
 	MemoryContext scratch;
 	int ncolumns;
-	int16 *lengths; /* typlen */
-	Oid *types;		/* of those that are passed by value; else InvalidOid */
-	char *image;
+	Column *columns;
+
+	char *images;
+	int npending;
+	PendingRow pending[PENDING_ROWS];
 
 	/* Either the sums ... */
 	uint64 count;
@@ -57,23 +95,14 @@ typedef struct Hasher
 	ReturnSetInfo *result;
 } Hasher;
 
-/* Integers of any width hash alike, and so do all NaNs, as they print alike. */
-static inline int64
-scalar_image(Datum value, int16 length, Oid type)
+static void
+refuse_query(const char *detail)
 {
-	if ((type == FLOAT8OID && isnan(DatumGetFloat8(value))) || (type == FLOAT4OID && isnan(DatumGetFloat4(value))))
-		return -1;
-	switch (length)
-	{
-		case 1:
-			return DatumGetUInt8(value);
-		case 2:
-			return DatumGetInt16(value);
-		case 4:
-			return DatumGetInt32(value);
-		default:
-			return DatumGetInt64(value);
-	}
+	ereport(ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("invalid request for a digest"),
+			 errdetail_internal("%s", detail),
+			 errhint("This function is for tandem.compare() to call.")));
 }
 
 static inline char *
@@ -84,13 +113,16 @@ put_tagged(char *image, int16 tag, const void *bytes, size_t length)
 	return image + sizeof(tag) + length;
 }
 
+/* Left to inline a memcpy that it knows to be short, GCC picks a slow instruction. */
+static void *(*volatile const copy_bytes)(void *, const void *, size_t) = memcpy;
+
 static inline char *
 put_bytes(char *image, const char *bytes, size_t length)
 {
 	XXH128_hash_t hash;
 
 	if (length <= MAX_INLINE_BYTES)
-		return put_tagged(image, (int16) length, bytes, length);
+		return (char *) copy_bytes(put_tagged(image, (int16) length, "", 0), bytes, length) + length;
 	hash = XXH3_128bits(bytes, length);
 	return put_tagged(image, TAG_HASHED, &hash, sizeof(hash));
 }
@@ -107,68 +139,107 @@ put_toasted(Hasher *hasher, char *image, Datum value)
 	return image;
 }
 
-static inline uint64
-hash_row(Hasher *hasher, TupleTableSlot *slot)
+static inline char *
+put_number(char *image, int64 number)
 {
-	char *image = hasher->image;
+	return put_tagged(image, sizeof(number), &number, sizeof(number));
+}
 
-	slot_getallattrs(slot);
-	for (int i = 0; i < hasher->ncolumns; i++)
+static inline char *
+put_value(Hasher *hasher, char *image, const Column *column, Datum value)
+{
+	switch (column->form)
 	{
-		Datum value = slot->tts_values[i];
-		int16 length = hasher->lengths[i];
-
-		if (slot->tts_isnull[i])
-			image = put_tagged(image, TAG_NULL, "", 0);
-		else if (hasher->types[i] != InvalidOid)
-		{
-			int64 scalar = scalar_image(value, length, hasher->types[i]);
-
-			image = put_tagged(image, sizeof(scalar), &scalar, sizeof(scalar));
-		}
-		else if (length > 0)
-			image = put_bytes(image, DatumGetPointer(value), length);
-		else if (VARATT_IS_EXTERNAL(DatumGetPointer(value)) || VARATT_IS_COMPRESSED(DatumGetPointer(value)))
-			image = put_toasted(hasher, image, value);
-		else
-			image = put_bytes(image, VARDATA_ANY(DatumGetPointer(value)), VARSIZE_ANY_EXHDR(DatumGetPointer(value)));
+		case FORM_INT1:
+			return put_number(image, DatumGetUInt8(value));
+		case FORM_INT2:
+			return put_number(image, DatumGetInt16(value));
+		case FORM_INT4:
+			return put_number(image, DatumGetInt32(value));
+		case FORM_INT8:
+			return put_number(image, DatumGetInt64(value));
+		case FORM_FLOAT4:
+			return put_number(image, isnan(DatumGetFloat4(value)) ? -1 : DatumGetInt32(value));
+		case FORM_FLOAT8:
+			return put_number(image, isnan(DatumGetFloat8(value)) ? -1 : DatumGetInt64(value));
+		case FORM_FIXED:
+			return put_bytes(image, DatumGetPointer(value), column->length);
+		case FORM_VARIABLE:
+			break;
 	}
-	return XXH3_64bits(hasher->image, image - hasher->image);
-}
-
-static bool
-receive_for_sums(TupleTableSlot *slot, DestReceiver *self)
-{
-	Hasher *hasher = (Hasher *) self;
-	uint64 hash = hash_row(hasher, slot);
-
-	hasher->count++;
-	hasher->sums[hash_group(hash, hasher->groups)] += hash;
-	return true;
-}
-
-static bool
-receive_for_rows(TupleTableSlot *slot, DestReceiver *self)
-{
-	Hasher *hasher = (Hasher *) self;
-	uint64 hash = hash_row(hasher, slot);
-	int n = hasher->ncolumns;
-
-	if (group_set_has(&hasher->wanted, hash))
-		tuplestore_putvalues(hasher->result->setResult, hasher->result->setDesc,
-							 (Datum[]) {Int64GetDatum(hash), slot->tts_values[n], slot->tts_values[n + 1]},
-							 (bool[]) {false, slot->tts_isnull[n], slot->tts_isnull[n + 1]});
-	return true;
+	if (VARATT_IS_EXTERNAL(DatumGetPointer(value)) || VARATT_IS_COMPRESSED(DatumGetPointer(value)))
+		return put_toasted(hasher, image, value);
+	return put_bytes(image, VARDATA_ANY(DatumGetPointer(value)), VARSIZE_ANY_EXHDR(DatumGetPointer(value)));
 }
 
 static void
-refuse_query(const char *detail)
+hash_pending(Hasher *hasher)
 {
-	ereport(ERROR,
-			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-			 errmsg("invalid request for a digest"),
-			 errdetail_internal("%s", detail),
-			 errhint("This function is for tandem.compare() to call.")));
+	PendingRow *end = hasher->pending + hasher->npending;
+	char *image = hasher->images;
+
+	for (PendingRow *row = hasher->pending; row < end; image = row++->end)
+		row->hash = XXH3_64bits(image, row->end - image);
+	for (PendingRow *row = hasher->pending; row < end; row++)
+	{
+		if (hasher->result == NULL)
+			hasher->sums[hash_group(row->hash, hasher->groups)] += row->hash;
+		else if (group_set_has(&hasher->wanted, row->hash))
+			tuplestore_putvalues(hasher->result->setResult, hasher->result->setDesc,
+								 (Datum[]) {Int64GetDatum(row->hash), ObjectIdGetDatum(row->relation), PointerGetDatum(&row->place)},
+								 (bool[]) {false, false, false});
+	}
+	hasher->count += hasher->npending;
+	hasher->npending = 0;
+}
+
+static bool
+receive_row(TupleTableSlot *slot, DestReceiver *self)
+{
+	Hasher *hasher = (Hasher *) self;
+	PendingRow *row = &hasher->pending[hasher->npending++];
+	char *image = row == hasher->pending ? hasher->images : row[-1].end;
+	const Column *columns = hasher->columns;
+	const Datum *values = slot->tts_values;
+	const bool *nulls = slot->tts_isnull;
+	int n = hasher->ncolumns;
+
+	slot_getallattrs(slot);
+	for (int i = 0; i < n; i++)
+		image = nulls[i] ? put_tagged(image, TAG_NULL, "", 0) : put_value(hasher, image, &columns[i], values[i]);
+	row->end = image;
+	if (hasher->result != NULL)
+	{
+		if (nulls[n] || nulls[n + 1])
+			refuse_query("A row's tableoid or ctid is null.");
+		row->relation = DatumGetObjectId(values[n]);
+		row->place = *(ItemPointer) DatumGetPointer(values[n + 1]);
+	}
+	if (hasher->npending == PENDING_ROWS || image - hasher->images >= PENDING_BYTES)
+		hash_pending(hasher);
+	return true;
+}
+
+static Form
+form_of(Form_pg_attribute column)
+{
+	Oid type = getBaseType(column->atttypid);
+
+	if (column->attlen < -1)
+		refuse_query("A column is of a pseudo-type.");
+	if (!column->attbyval)
+		return column->attlen > 0 ? FORM_FIXED : FORM_VARIABLE;
+	switch (column->attlen)
+	{
+		case 1:
+			return FORM_INT1;
+		case 2:
+			return FORM_INT2;
+		case 4:
+			return type == FLOAT4OID ? FORM_FLOAT4 : FORM_INT4;
+		default:
+			return type == FLOAT8OID ? FORM_FLOAT8 : FORM_INT8;
+	}
 }
 
 static void
@@ -182,18 +253,16 @@ start_receiving(DestReceiver *self, int operation, TupleDesc columns)
 		refuse_query("The query must end with the columns tableoid and ctid.");
 
 	hasher->ncolumns = n;
-	hasher->lengths = palloc(n * sizeof(int16));
-	hasher->types = palloc(n * sizeof(Oid));
-	hasher->image = palloc(n * (sizeof(int16) + MAX_INLINE_BYTES));
+	hasher->columns = palloc(n * sizeof(Column));
+	hasher->images = palloc(PENDING_BYTES + n * (sizeof(int16) + MAX_INLINE_BYTES));
 	for (int i = 0; i < n; i++)
-	{
-		Form_pg_attribute column = TupleDescAttr(columns, i);
+		hasher->columns[i] = (Column) {form_of(TupleDescAttr(columns, i)), TupleDescAttr(columns, i)->attlen};
+}
 
-		if (column->attlen < -1)
-			refuse_query("A column is of a pseudo-type.");
-		hasher->lengths[i] = column->attlen;
-		hasher->types[i] = column->attbyval ? getBaseType(column->atttypid) : InvalidOid;
-	}
+static void
+finish_receiving(DestReceiver *self)
+{
+	hash_pending((Hasher *) self);
 }
 
 static void
@@ -201,19 +270,43 @@ do_nothing(DestReceiver *self)
 {
 }
 
+/*
+ * Unlike a sequential scan, one of a range of pages would pass a large table
+ * through all of shared_buffers, which is slower and evicts everybody's pages.
+ * The executor goes on with a scan that it finds begun.
+ */
 static void
-run_query(Hasher *hasher, text *query, bool (*receive)(TupleTableSlot *, DestReceiver *))
+scan_through_ring(Portal portal)
 {
-	SPIExecuteOptions options = {.read_only = true, .dest = &hasher->receiver};
-	int status;
+	ScanState *scan = (ScanState *) portal->queryDesc->planstate;
+	ResourceOwner caller = CurrentResourceOwner;
+	Relation table;
 
-	hasher->receiver = (DestReceiver) {receive, start_receiving, do_nothing, do_nothing, DestNone};
+	if (!IsA(scan, TidRangeScanState) || scan->ss_currentScanDesc != NULL)
+		return;
+	table = scan->ss_currentRelation;
+	CurrentResourceOwner = portal->resowner;
+	scan->ss_currentScanDesc = table->rd_tableam->scan_begin(table, scan->ps.state->es_snapshot, 0, NULL, NULL,
+															 SO_TYPE_TIDRANGESCAN | SO_ALLOW_PAGEMODE | SO_ALLOW_STRAT);
+	CurrentResourceOwner = caller;
+}
+
+static void
+run_query(Hasher *hasher, text *query)
+{
+	SPIParseOpenOptions options = {.cursorOptions = CURSOR_OPT_NO_SCROLL, .read_only = true};
+	Portal portal;
+
+	hasher->receiver = (DestReceiver) {receive_row, start_receiving, finish_receiving, do_nothing, DestNone};
 	hasher->scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem digest", ALLOCSET_DEFAULT_SIZES);
 
 	SPI_connect();
-	status = SPI_execute_extended(text_to_cstring(query), &options);
-	if (status < 0 || hasher->image == NULL)
+	portal = SPI_cursor_parse_open(NULL, text_to_cstring(query), &options);
+	if (portal->strategy != PORTAL_ONE_SELECT)
 		refuse_query("The query must be a SELECT.");
+	scan_through_ring(portal);
+	(void) PortalRunFetch(portal, FETCH_FORWARD, FETCH_ALL, &hasher->receiver);
+	SPI_cursor_close(portal);
 	SPI_finish();
 	MemoryContextDelete(hasher->scratch);
 }
@@ -228,7 +321,7 @@ tandem_digest_sums(PG_FUNCTION_ARGS)
 	bytea *result = palloc(VARHDRSZ + size);
 
 	hasher.sums = numbers + 1;
-	run_query(&hasher, PG_GETARG_TEXT_PP(0), receive_for_sums);
+	run_query(&hasher, PG_GETARG_TEXT_PP(0));
 	numbers[0] = hasher.count;
 	for (uint64 i = 0; i <= hasher.groups; i++)
 		numbers[i] = pg_hton64(numbers[i]);
@@ -248,6 +341,6 @@ tandem_digest_rows(PG_FUNCTION_ARGS)
 		refuse_query("The number of groups must be a power of two.");
 	result_begin(fcinfo);
 	hasher.result = (ReturnSetInfo *) fcinfo->resultinfo;
-	run_query(&hasher, PG_GETARG_TEXT_PP(0), receive_for_rows);
+	run_query(&hasher, PG_GETARG_TEXT_PP(0));
 	return (Datum) 0;
 }

@@ -15,7 +15,7 @@
 
 #include "base/call.h"
 #include "base/text.h"
-#include "compare/digest.h"
+#include "compare/compare.h"
 
 const char *const digest_words[] = {"c", "sql", "portable", NULL};
 const char *const mode_words[] = {"rows", "keys", "count", NULL};
@@ -279,7 +279,7 @@ comparison_make(const TablePair *pair, List *options)
 	comparison->pair = pair;
 	comparison->mode = mode != NULL ? word_index(mode, mode_words) : MODE_ROWS;
 	comparison->method = word_index(option_value(options, "digest"), digest_words);
-	comparison->keyed = comparison->mode != MODE_COUNT && pair_shares_key(pair);
+	comparison->keyed = comparison->mode != MODE_COUNT && pair_keys_match(pair);
 	comparison->columns = comparison->keyed && comparison->mode == MODE_KEYS ? table_key_columns(table) : table_all_columns(table);
 	return comparison;
 }

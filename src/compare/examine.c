@@ -9,6 +9,7 @@
  */
 #include "postgres.h"
 
+#include "common/hashfn.h"
 #include "utils/memutils.h"
 
 #include "base/store.h"
@@ -24,6 +25,7 @@ typedef struct Examiner
 	Observer *target;
 	int round;
 	int last_round;
+	uint64 balance; /* see note_match() */
 	MemoryContext batch_context;
 } Examiner;
 
@@ -144,6 +146,20 @@ examine_keyless(Examiner *examiner, Batch *batch, const Listed *entries, int cou
 }
 
 /*
+ * Two rows that have one key and two hashes are each listed, so they are matched
+ * twice, and cancel in the table's balance.  What does not cancel is a key that
+ * is not unique after all, whose second row would pass unseen: an index may be
+ * corrupt, and nothing checks a deferrable key for a replica's writes.
+ */
+static void
+note_match(Examiner *examiner, const Sighting *source, const Sighting *target)
+{
+	char *places = psprintf("%s%s%s%s", source->relation, source->place, target->relation, target->place);
+
+	examiner->balance ^= hash_bytes_extended((unsigned char *) places, strlen(places), 0);
+}
+
+/*
  * The entries are all of one node.  A changed row has one on each, perhaps under
  * keys that are spelled differently, and it is the source's that counts.
  */
@@ -161,9 +177,17 @@ examine_keyed(Examiner *examiner, Batch *batch, const Listed *entries, int count
 	here = observer_identify(of_source ? examiner->source : examiner->target, listed, batch);
 	observer_ask(other, batch);
 	there = observer_answer(other, batch);
-	for (int i = 0; i < count && !of_source; i++)
-		if (there[i].copies > 0)
+	for (int i = 0; i < count; i++)
+	{
+		/* Nothing can cancel a row that is there twice. */
+		if (entries[i].surplus != (of_source ? 1 : -1))
+			examiner->balance ^= entries[i].hash;
+		if (there[i].copies == 0)
+			continue;
+		note_match(examiner, of_source ? &here[i] : &there[i], of_source ? &there[i] : &here[i]);
+		if (!of_source)
 			there[i] = here[i];
+	}
 	judge(examiner, batch, of_source ? here : there, of_source ? there : here);
 }
 
@@ -222,6 +246,7 @@ examine_part(Worker *worker, Task *task)
 	}
 	MemoryContextSwitchTo(caller);
 	scan_end(worker);
+	scan_save_balance(worker, task, examiner->balance);
 }
 
 /* The task's label is the round, and its sql the part to recheck; NULL for all. */

@@ -18,9 +18,10 @@ typedef struct Follower
 	List *tables; /* ... and the OIDs that their tables have on it */
 } Follower;
 
-/* Neither connection may be in a transaction. */
 extern Follower *follower_find(Remote *leader, Remote *follower);
 extern bool follower_has_table(const Follower *link, Oid table);
+
+/* Neither connection may be in a transaction. */
 extern bool follower_catch_up(const Follower *link, Remote *leader, Remote *follower, long patience_ms);
 
 #endif /* TANDEM_LAG_H */

@@ -284,7 +284,8 @@ survey_table(Mender *mender, MendTable *table, bool stage)
 	int number = 0;
 	Batch *batch;
 
-	table->key = comparison->keyed ? observer_key(target) : NULL;
+	if (stage && comparison->keyed)
+		table->key = observer_key(target);
 	caller = MemoryContextSwitchTo(scratch);
 	for (; (batch = batch_next(mender->compare_job, table->table_no, ANY_PART, &part, &number)) != NULL; MemoryContextReset(scratch))
 	{
@@ -340,13 +341,32 @@ await_subscription(Mender *mender)
 	mender->present = present;
 }
 
+/* One side of the group's tables. */
+static List *
+tables_of(const Mender *mender, bool target)
+{
+	List *pairs = NIL;
+	ListCell *cell;
+
+	foreach(cell, mender->tables)
+		pairs = lappend(pairs, unconstify(TablePair *, ((MendTable *) lfirst(cell))->comparison->pair));
+	return pairs_side(pairs, target);
+}
+
+static void
+begin_reading_source(const Mender *mender, Remote *remote, const char *snapshot)
+{
+	snapshot_read_table(remote, snapshot, NULL);
+	snapshot_lock_tables(remote, tables_of(mender, false));
+}
+
 static void
 check_nothing_moved(Mender *mender, List *staged)
 {
 	ListCell *cell;
 
 	(void) remote_exec(mender->present, "COMMIT");
-	snapshot_begin(mender->present);
+	begin_reading_source(mender, mender->present, NULL);
 	foreach(cell, staged)
 	{
 		MendTable *table = lfirst(cell);
@@ -359,23 +379,39 @@ check_nothing_moved(Mender *mender, List *staged)
 	}
 }
 
+static void
+apply_changes(Mender *mender, List *staged)
+{
+	char *sql = mend_prepare_changes(mender, staged);
+	PGresult *result;
+
+	if (mender->present == NULL || mender->script != NULL)
+	{
+		mender_emit(mender, sql);
+		return;
+	}
+
+	/* If the subscription got to a row first, our failure is only a reason to try again. */
+	result = remote_try(mender->target, sql);
+	check_nothing_moved(mender, staged);
+	if (remote_failed(result))
+		remote_raise(mender->target, result);
+}
+
 void
 mend(Mender *mender)
 {
-	List *sources = NIL;
 	List *staged = NIL;
 	ListCell *cell;
 
-	foreach(cell, mender->tables)
-		sources = lappend(sources, ((MendTable *) lfirst(cell))->comparison->pair->source);
-	snapshot_read_table(mender->source, mender->snapshot, NULL);
-	snapshot_lock_tables(mender->source, sources);
+	begin_reading_source(mender, mender->source, mender->snapshot);
 	await_subscription(mender);
 
 	/* A row that somebody changes after we saw it then fails our statement, which is tried again. */
 	(void) remote_exec(mender->target, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+	snapshot_lock_tables(mender->target, tables_of(mender, true));
 	if (mender->present != NULL)
-		snapshot_begin(mender->present);
+		begin_reading_source(mender, mender->present, NULL);
 
 	foreach(cell, mender->tables)
 	{
@@ -386,9 +422,7 @@ mend(Mender *mender)
 			staged = lappend(staged, table);
 	}
 	if (staged != NIL)
-		mend_emit_changes(mender, staged);
-	if (mender->present != NULL && mender->script == NULL)
-		check_nothing_moved(mender, staged);
+		apply_changes(mender, staged);
 
 	(void) remote_exec(mender->target, "COMMIT");
 	(void) remote_exec(mender->source, "COMMIT");

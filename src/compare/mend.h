@@ -53,7 +53,7 @@ extern void mender_emit(Mender *mender, const char *sql);
 
 /* mend_sql.c */
 extern char *mend_staging_sql(const MendTable *table);
-extern void mend_emit_changes(Mender *mender, List *tables);
+extern char *mend_prepare_changes(Mender *mender, List *tables);
 
 /* repair.c */
 extern const JobKind repair_kind;

@@ -6,8 +6,9 @@
  * at a statement's end, so no order of tables is needed, and cycles are no matter.
  *
  * Where session_replication_role can be set, no foreign key acts or objects, so we
- * look for orphans ourselves.  Where it cannot, one could cascade; that shows in
- * the transaction's statistics, and undoes the repair.
+ * look for orphans ourselves.  Where it cannot, or a key's triggers are enabled
+ * for replicas, one could cascade; that shows in the transaction's statistics, and
+ * undoes the repair.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -52,9 +53,10 @@ enum
 
 /* The leaves of some tables and of those that a foreign key would change along; NULL if there are none such. */
 static const char cascades_sql[] =
-	"WITH ours AS (SELECT unnest($1::oid[]) AS oid),"
-	" children AS (SELECT conrelid AS oid FROM pg_constraint WHERE contype = 'f' AND confrelid IN (TABLE ours)"
-	"  AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')))"
+	"WITH ours AS (SELECT coalesce(relid::oid, w.oid) AS oid FROM unnest($1::oid[]) w(oid) LEFT JOIN pg_partition_tree(w.oid) ON true),"
+	" children AS (SELECT conrelid AS oid FROM pg_constraint k WHERE contype = 'f' AND confrelid IN (TABLE ours)"
+	"  AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))"
+	"  AND (NOT $2::bool OR EXISTS (SELECT FROM pg_trigger WHERE tgconstraint = k.oid AND tgenabled IN ('A', 'R'))))"
 	" SELECT array_agg(DISTINCT coalesce(relid, t.oid::regclass)) FROM (TABLE ours UNION TABLE children) t"
 	"  LEFT JOIN LATERAL pg_partition_tree(t.oid) ON true WHERE EXISTS (TABLE children)";
 
@@ -262,7 +264,7 @@ cascade_meter(Mender *mender, List *tables)
 
 	foreach(cell, tables)
 		targets = lappend(targets, unconstify(TableInfo *, target_of(lfirst(cell))));
-	watched = remote_text(remote_query(mender->target, cascades_sql, 1, tables_oid_array(targets)), 0, 0);
+	watched = remote_text(remote_query(mender->target, cascades_sql, 2, tables_oid_array(targets), bool_text(mender->target->replica_role)), 0, 0);
 	if (watched == NULL)
 		return NULL;
 	return psprintf("(SELECT sum(pg_stat_get_xact_tuples_deleted(t) + pg_stat_get_xact_tuples_updated(t)) FROM unnest(%s::regclass[]) t)",
@@ -300,10 +302,11 @@ dollar_quoted(const char *text)
 	return psprintf("%s\n%s%s", tag, text, tag);
 }
 
-void
-mend_emit_changes(Mender *mender, List *tables)
+/* Emit what must come first, and return the statement that changes the tables. */
+char *
+mend_prepare_changes(Mender *mender, List *tables)
 {
-	char *meter = mender->target->replica_role ? NULL : cascade_meter(mender, tables);
+	char *meter = cascade_meter(mender, tables);
 	const char *name = target_of(linitial(tables))->name;
 	StringInfoData orphan_checks;
 	StringInfoData block;
@@ -338,5 +341,5 @@ mend_emit_changes(Mender *mender, List *tables)
 												 psprintf("the repair of table %s, or of one tied to it, would cascade to other rows", name),
 												 "Repair the referring tables along with it, or let the role set session_replication_role."));
 	appendStringInfo(&block, "%sEND ", orphan_checks.data);
-	mender_emit(mender, psprintf("DO %s;", dollar_quoted(block.data)));
+	return psprintf("DO %s;", dollar_quoted(block.data));
 }

@@ -109,6 +109,7 @@ ask_by_key(Observer *observer, const Batch *batch)
 		foreach(cell, array_parse(batch->suspects[i].identity))
 			array_append_text(&values[foreach_current_index(cell)], lfirst(cell));
 
+	/* The other node's integers may be wider. */
 	for (int n = 0; n < key->ncolumns; n++)
 	{
 		const OrderColumn *column = &key->columns[n];
@@ -116,7 +117,8 @@ ask_by_key(Observer *observer, const Batch *batch)
 		params[n] = array_finish(&values[n]);
 		arrays = lappend(arrays, psprintf("$%d::text[]", n + 1));
 		aliases = lappend(aliases, psprintf("k%d", n));
-		conditions = lappend(conditions, psprintf("%s %s " GIVEN ".k%d::%s", column->sql, column->operators[KEY_EQUAL], n, column->type));
+		conditions = lappend(conditions, psprintf("%s %s " GIVEN ".k%d::%s", column->sql, column->operators[KEY_EQUAL], n,
+												  column->is_integer ? "bigint" : column->type));
 	}
 	remote_send_query(observer->remote,
 					  psprintf("SELECT " GIVEN ".position, r.* FROM unnest(%s) WITH ORDINALITY " GIVEN "(%s, position),"

@@ -5,6 +5,8 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_type.h"
+
 #include "base/text.h"
 #include "compare/compare.h"
 
@@ -28,6 +30,45 @@ lone_table(const TableInfo *table, const Remote *other_node)
 						"Create it there, or exclude it.");
 }
 
+/* Types of one family take the same values as equal. */
+static Oid
+equality_family(const TableColumn *column)
+{
+	if (column->base_type == INT2OID || column->base_type == INT4OID)
+		return INT8OID;
+	return column->base_type == VARCHAROID ? TEXTOID : column->base_type;
+}
+
+/* The built-in collations are deterministic, so for equality they are all one. */
+static const char *
+equality_collation(const TableColumn *column)
+{
+	static const char built_in[] = "pg_catalog.";
+
+	return column->collation == NULL || strncmp(column->collation, built_in, strlen(built_in)) == 0 ? "" : column->collation;
+}
+
+/* Can rows be matched by key?  Not if two keys on one node may be one on the other. */
+bool
+pair_keys_match(const TablePair *pair)
+{
+	ListCell *cell;
+
+	if (!pair_shares_key(pair))
+		return false;
+	foreach(cell, table_key_columns(pair->source))
+	{
+		const TableColumn *ours = lfirst(cell);
+		const TableColumn *theirs = table_column(pair->target, ours->name);
+
+		if (equality_family(ours) != equality_family(theirs) ||
+			(!OidIsValid(ours->base_type) && strcmp(ours->type, theirs->type) != 0) ||
+			strcmp(equality_collation(ours), equality_collation(theirs)) != 0)
+			return false;
+	}
+	return true;
+}
+
 /* Give a fault to each pair that cannot be compared, and warn of those that lose their key. */
 void
 compare_check_pairs(Preflight *preflight)
@@ -45,7 +86,7 @@ compare_check_pairs(Preflight *preflight)
 		if (pair->fault == NULL)
 			pair->fault = find_lone_column(pair->target, pair->source, preflight->source);
 
-		if (pair->fault == NULL && pair->source->nkeys > 0 && !pair_shares_key(pair))
+		if (pair->fault == NULL && pair->source->nkeys > 0 && !pair_keys_match(pair))
 			preflight_warning(preflight, pair->source->name,
 							  psprintf("table %s has another key on node \"%s\", or none", pair->source->name, preflight->target->node->name),
 							  "It is compared without one, so a changed row counts as one missing and one extra.");

@@ -2,9 +2,10 @@
  * ranges.c
  *	  Divide the tables of a compare into ranges, and keep their boundary keys fresh.
  *
- * Ranges of keys hold the same rows on both nodes, so only those that differ are
- * read again.  But they are read through the index, which pays only where the heap
- * is in the same order.  Other tables are read by ranges of pages.
+ * Every range is read as a range of pages: even an index that is in the heap's order
+ * takes nearly twice as long.  But where the heaps are in the order of the key, each
+ * is cut where it has the boundary keys.  The two nodes' ranges then hold much the
+ * same rows, however bloated one is, and only those that differ are read again.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -22,6 +23,7 @@
 #include "plan/plan.h"
 
 #define MIN_CORRELATION "0.95"
+#define END_OF_HEAP "(4294967294,0)"
 #define ROWS_PER_GROUP 16
 #define GUESSED_ROWS_PER_PAGE 50
 
@@ -36,7 +38,11 @@ typedef struct Division
 	int bits;
 	bool refreshes; /* must a task sample its keys? */
 	KeyOrder *order;
-	List *keys; /* NIL for ranges of pages */
+	List *keys; /* NIL to cut both nodes at the same pages */
+
+	/* With keys: for each node, the ctids at which its segments meet. */
+	PGresult *source_cuts;
+	PGresult *target_cuts;
 } Division;
 
 static List *
@@ -70,7 +76,7 @@ heap_order(Remote *remote, const TableInfo *table, bool must_know)
 	ListCell *cell;
 	PGresult *result = remote_query(
 		remote,
-		"SELECT coalesce((SELECT abs(correlation) > " MIN_CORRELATION " FROM pg_stats"
+		"SELECT coalesce((SELECT correlation > " MIN_CORRELATION " FROM pg_stats"
 		"   WHERE schemaname = $1 AND tablename = $2 AND attname = $3 AND NOT inherited), NOT $4::bool),"
 		"  (SELECT concat_ws(' ', encoding, datcollate, to_jsonb(d) ->> 'daticulocale', to_jsonb(d) ->> 'datlocale',"
 		"    to_jsonb(d) ->> 'datcollversion') FROM pg_database d WHERE datname = current_database())",
@@ -101,7 +107,7 @@ choose_keys(Job *job, Division *division, int segments)
 {
 	Remote *source = job->preflight->source;
 	TableInfo *table = division->pair->source;
-	char *ours = pair_shares_key(division->pair) ? heap_order(source, table, true) : NULL;
+	char *ours = pair_keys_match(division->pair) ? heap_order(source, table, true) : NULL;
 	char *theirs = ours != NULL ? heap_order(job->preflight->target, division->pair->target, false) : NULL;
 	int wanted;
 
@@ -126,9 +132,48 @@ end_key(const Division *division, const int *end_runs, int segment, int segments
 	return segment == 0 || segment == segments ? NULL : list_nth(division->keys, end_runs[segment] - 1);
 }
 
+/*
+ * Where a node has the keys that end the segments, in ascending order so that any
+ * answer divides its table.  A median is not misled by a row that was moved.
+ */
+static PGresult *
+find_cuts(Remote *remote, const TableInfo *table, const Division *division, const int *end_runs, int segments)
+{
+	char *key = column_list(table_key_columns(division->pair->source));
+	List *cuts = NIL;
+
+	for (int segment = 1; segment < segments; segment++)
+	{
+		char *from_key = key_range_predicate(division->order, end_key(division, end_runs, segment, segments), NULL);
+
+		cuts = lappend(cuts, psprintf("((SELECT ctid FROM (SELECT ctid FROM %s%s ORDER BY %s LIMIT 9) near ORDER BY 1 OFFSET 4 LIMIT 1))",
+									  table->only, table_where(table, from_key), key));
+	}
+	return remote_exec(remote, psprintf("SELECT coalesce(column1, '" END_OF_HEAP "') FROM (VALUES %s) cuts ORDER BY 1", join_text(cuts, ", ")));
+}
+
+static char *
+between_cuts(const PGresult *cuts, int segment)
+{
+	char *from = psprintf("ctid >= '%s'::tid", segment > 1 ? PQgetvalue(cuts, segment - 2, 0) : "(0,0)");
+
+	return segment <= PQntuples(cuts) ? psprintf("%s AND ctid < '%s'::tid", from, PQgetvalue(cuts, segment - 1, 0)) : from;
+}
+
+/* What scan.c takes as a task's sql: the range on the source and on the target, as an array. */
+static char *
+ranges_of(const Division *division, const TablePiece *piece)
+{
+	char *same = piece->predicate != NULL ? piece->predicate : "true";
+
+	if (division->keys == NIL)
+		return array_text(list_make2(same, same));
+	return array_text(list_make2(between_cuts(division->source_cuts, piece->segment), between_cuts(division->target_cuts, piece->segment)));
+}
+
 /* Replace the page ranges of a table's pieces by key ranges of about the same shares. */
 static void
-cut_by_keys(const Division *division, List *pieces)
+cut_by_keys(Job *job, Division *division, List *pieces)
 {
 	int segments = list_length(pieces);
 	int runs = list_length(division->keys) + 1;
@@ -151,6 +196,8 @@ cut_by_keys(const Division *division, List *pieces)
 		piece->predicate = key_range_predicate(division->order, end_key(division, end_runs, piece->segment - 1, segments),
 											   end_key(division, end_runs, piece->segment, segments));
 	}
+	division->source_cuts = find_cuts(job->preflight->source, division->pair->source, division, end_runs, segments);
+	division->target_cuts = find_cuts(job->preflight->target, division->pair->target, division, end_runs, segments);
 }
 
 /* A table for the planner, as big as the bigger of the two. */
@@ -178,7 +225,7 @@ divide(Job *job, Division *division, const TableInfo *measure, List *pieces)
 	if (segments > 1 && division->refreshes)
 		choose_keys(job, division, segments);
 	if (division->keys != NIL)
-		cut_by_keys(division, pieces);
+		cut_by_keys(job, division, pieces);
 }
 
 /* Store the digest tasks of some of the job's tables. */
@@ -224,6 +271,7 @@ ranges_add_tasks(Job *job, List *table_numbers)
 								   .bucket = piece->bucket,
 								   .table_no = division->table_no,
 								   .predicate = piece->predicate,
+								   .sql = ranges_of(division, piece),
 								   .label = int_text(division->bits),
 								   .flag = division->refreshes && piece->segments == 1,
 								   .work = bytes + TABLE_WORK,

@@ -5,11 +5,13 @@
  */
 #include "postgres.h"
 
+#include "mb/pg_wchar.h"
 #include "utils/memutils.h"
 
 #include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "compare/lag.h"
 #include "compare/mend.h"
 #include "node/snapshot.h"
 
@@ -81,6 +83,40 @@ warn_of_triggers(Preflight *preflight)
 														  : "The role may not set session_replication_role.");
 }
 
+/* mend() can only look after a subscription of the target to the source. */
+static void
+check_other_subscriptions(Preflight *preflight)
+{
+	const char *source = preflight->source->node->name;
+	const char *target = preflight->target->node->name;
+	Follower *forward = follower_find(preflight->source, preflight->target);
+	Follower *backward = follower_find(preflight->target, preflight->source);
+	PGresult *fed = remote_query(preflight->target,
+								 "SELECT DISTINCT position FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position), pg_subscription_rel"
+								 " WHERE srrelid = w.oid OR srrelid IN (SELECT pg_partition_ancestors(w.oid))",
+								 1, tables_oid_array(pairs_side(preflight->pairs, true)));
+	ListCell *cell;
+
+	foreach(cell, pairs_side(preflight->pairs, false))
+	{
+		TableInfo *table = lfirst(cell);
+
+		if (backward != NULL && !backward->is_standby && follower_has_table(backward, table->oid))
+			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
+							psprintf("source \"%s\" subscribes to table %s of target \"%s\"", source, table->name, target),
+							"The repaired rows would come back and stop the subscription. Compare with the publisher as the source.");
+	}
+	for (int row = 0; row < PQntuples(fed); row++)
+	{
+		TableInfo *table = ((TablePair *) list_nth(preflight->pairs, remote_int(fed, row, 0) - 1))->target;
+
+		if (!follower_has_table(forward, table->oid))
+			preflight_warning(preflight, table->name,
+							  psprintf("table %s on node \"%s\" has a subscription whose slot is not on node \"%s\"", table->name, target, source),
+							  "Its lag cannot be seen, and rows that are repaired ahead of it would stop it.");
+	}
+}
+
 /* Check the tables, and return their pairs by the compare's numbers.  Adds "digest" to the options. */
 static List *
 prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **options)
@@ -94,7 +130,10 @@ prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **o
 	foreach(cell, numbers)
 		preflight->pairs = lappend(preflight->pairs, list_nth(pairs, lfirst_int(cell) - 1));
 	if (list_member_ptr(preflight->pairs, NULL))
-		elog(ERROR, "a table of job %s was not selected by its own name", compare->id_text);
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("a table that job %s compared has been replaced on node \"%s\"", compare->id_text, compare->source->name),
+				 errhint("Compare again.")));
 
 	for (int i = 0; i < (int) lengthof(privileges); i++)
 		preflight_check_target_tables(preflight, privileges[i]);
@@ -103,6 +142,8 @@ prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **o
 	foreach(cell, preflight->pairs)
 		if (((TablePair *) lfirst(cell))->fault != NULL)
 			preflight->findings = lappend(preflight->findings, ((TablePair *) lfirst(cell))->fault);
+	preflight_raise(preflight);
+	check_other_subscriptions(preflight);
 	preflight_raise(preflight);
 	warn_of_triggers(preflight);
 
@@ -259,6 +300,9 @@ write_script(FunctionCallInfo fcinfo, Job *compare, List *numbers, List *names)
 		ereport(WARNING, (errmsg_internal("%s", ((Finding *) lfirst(cell))->problem)));
 	(void) remote_exec(preflight->source, "COMMIT");
 
+	/* The lines reach a file in the caller's encoding, and psql would read it in the target's. */
+	add_lines(fcinfo, psprintf("SET client_encoding = '%s';",
+							   pg_get_client_encoding() != PG_SQL_ASCII ? pg_get_client_encoding_name() : GetDatabaseEncodingName()));
 	add_lines(fcinfo, remote_value_settings);
 	add_lines(fcinfo, "BEGIN;");
 	if (preflight->target->replica_role)
@@ -315,6 +359,18 @@ forget_levelling(Job *job)
 					   2, job->id_text, int_text(STAGE_COMPARE));
 }
 
+static void
+raise_failed_table(Job *job)
+{
+	StoreRows *failed = store_query("SELECT table_name, error FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NOT NULL",
+									1, job->id_text);
+
+	if (failed->count > 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_DATA_EXCEPTION),
+				 errmsg("table %s: %s", failed->values[0][0], failed->values[0][1])));
+}
+
 /*
  * Make some tables of a job that writes hold exactly the rows of its snapshot.
  * Nothing else may be changing them.  The job's kind passes tasks of
@@ -351,6 +407,7 @@ level_tables(Job *job, List *table_numbers)
 	job_set_option(job, "digest", digest_words[digest_choose(preflight->source, preflight->target, DIGEST_C)]);
 
 	compare_under_snapshots(job, table_numbers);
+	raise_failed_table(job);
 	compare_tally(job);
 	job->target_snapshot = NULL;
 	(void) remote_exec(preflight->target, "COMMIT");

@@ -40,11 +40,11 @@ load_sums(const char *chunk_id)
 					 &size);
 }
 
-/* The ranges of a table that differ: (chunk, predicate, bits, work, rows on the source). */
+/* The ranges of a table that differ: (chunk, predicate, bits, work, rows on the source, sql). */
 static StoreRows *
 differing_ranges(const Job *job, int table_no)
 {
-	return store_query("SELECT chunk_id, predicate, label, work, rows FROM tandem.compare_scratch s"
+	return store_query("SELECT chunk_id, predicate, label, work, rows, sql FROM tandem.compare_scratch s"
 					   " JOIN tandem.job_task USING (job_id, task_no)"
 					   " WHERE job_id = $1::bigint AND s.table_no = $2::int AND part IS NULL ORDER BY task_no",
 					   2, job->id_text, int_text(table_no));
@@ -98,7 +98,7 @@ add_narrow_tasks(Job *job, int table_no, const StoreRows *ranges, const uint64 *
 									   .phase = PHASE_NARROW,
 									   .table_no = table_no,
 									   .predicate = ranges->values[row][1],
-									   .sql = hex_text(set.bits, groups / 8),
+									   .sql = array_text(lappend(array_parse(ranges->values[row][5]), hex_text(set.bits, groups / 8))),
 									   .label = int_text(part_bits),
 									   .work = text_int(ranges->values[row][3]) / 8});
 		MemoryContextReset(scratch);
@@ -202,6 +202,7 @@ void
 compare_under_snapshots(Job *job, List *table_numbers)
 {
 	StoreRows *parts;
+	StoreRows *unbalanced;
 	int before = job->ntasks;
 
 	ranges_add_tasks(job, table_numbers);
@@ -218,6 +219,11 @@ compare_under_snapshots(Job *job, List *table_numbers)
 		add_examine_task(job, text_int(parts->values[row][0]), parts->values[row][1]);
 	store_commit();
 	run_round(job, PHASE_EXAMINE, before);
+
+	unbalanced = scan_unbalanced_tables(job);
+	for (int row = 0; row < unbalanced->count; row++)
+		job_fail_table(job, text_int(unbalanced->values[row][0]),
+					   "its rows cannot be matched, as a node has a key twice or an index is corrupt");
 
 	/* The sums stay while their table is open: without them it would pass for equal on resuming. */
 	(void) store_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part IS NOT NULL", 1, job->id_text);

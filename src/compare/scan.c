@@ -18,6 +18,9 @@
 
 #define BUFFER_ENTRIES (256 * 1024)
 
+/* The part under which the store has the balances of examined parts. */
+#define BALANCE_PART "-1"
+
 /* Of binary COPY: the header, and a row of (bigint, oid, tid). */
 #define COPY_HEADER_BYTES 19
 #define COPY_ROW_BYTES (2 + 3 * 4 + 8 + 4 + 6)
@@ -70,21 +73,23 @@ clear_scratch(const Worker *worker, const Task *task)
 }
 
 /*
- * The task's label is the number of group bits.  If the nodes differ, it leaves
- * the difference of their counts, followed by the differences of their sums.
+ * The task's sql is an array of the source's range and the target's, and its label
+ * the number of group bits.  If the nodes differ, it leaves the difference of their
+ * counts, followed by the differences of their sums.
  */
 void
 scan_digest(Worker *worker, Task *task)
 {
 	Comparison *comparison = comparison_make(task->pair, worker->job->options);
+	List *ranges = array_parse(task->sql);
 	int bits = text_int(task->label);
 	int length = 1 + (1 << bits);
 	uint64 *numbers = palloc0(length * sizeof(uint64));
 	uint64 any = 0;
 
 	scan_begin(worker, task);
-	remote_send(worker->source, digest_sums_sql(comparison, task->pair->source, task->predicate, bits));
-	remote_send(worker->target, digest_sums_sql(comparison, task->pair->target, task->predicate, bits));
+	remote_send(worker->source, digest_sums_sql(comparison, task->pair->source, linitial(ranges), bits));
+	remote_send(worker->target, digest_sums_sql(comparison, task->pair->target, lsecond(ranges), bits));
 	task->rows = digest_add_sums(comparison, remote_finish(worker->source), numbers + 1, bits, 1);
 	numbers[0] = task->rows - digest_add_sums(comparison, remote_finish(worker->target), numbers + 1, bits, -1);
 	task->bytes = task->expected_bytes;
@@ -184,23 +189,24 @@ read_listing(Lister *lister, Remote *remote, int sign)
 	(void) remote_finish(remote);
 }
 
-/* The task's sql is the set of groups to list, and its label the number of bits that pick a part. */
+/* The task's sql has the groups to list after the two ranges.  Its label is the number of bits that pick a part. */
 void
 scan_narrow(Worker *worker, Task *task)
 {
 	static const char copy[] = "SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary)";
 	Comparison *comparison = comparison_make(task->pair, worker->job->options);
 	Lister lister = {worker, task, text_int(task->label), palloc(BUFFER_ENTRIES * sizeof(Listed)), 0};
+	List *ranges = array_parse(task->sql);
 	GroupSet set;
 	Size size;
 
-	set.bits = hex_bytes(task->sql, &size);
+	set.bits = hex_bytes(lthird(ranges), &size);
 	set.groups = size * 8;
 	clear_scratch(worker, task);
 
 	scan_begin(worker, task);
-	remote_send(worker->source, psprintf(copy, digest_rows_sql(comparison, task->pair->source, task->predicate, &set)));
-	remote_send(worker->target, psprintf(copy, digest_rows_sql(comparison, task->pair->target, task->predicate, &set)));
+	remote_send(worker->source, psprintf(copy, digest_rows_sql(comparison, task->pair->source, linitial(ranges), &set)));
+	remote_send(worker->target, psprintf(copy, digest_rows_sql(comparison, task->pair->target, lsecond(ranges), &set)));
 	read_listing(&lister, worker->source, 1);
 	read_listing(&lister, worker->target, -1);
 	scan_end(worker);
@@ -235,4 +241,25 @@ scan_load_part(const Job *job, int table_no, int part, int *count)
 	MemoryContextDelete(scratch);
 	*count = cancel_twins((Listed *) entries, used / sizeof(Listed));
 	return (Listed *) entries;
+}
+
+/* See note_match(). */
+void
+scan_save_balance(const Worker *worker, const Task *task, uint64 balance)
+{
+	if (balance == 0)
+		return;
+	store_begin();
+	clear_scratch(worker, task);
+	save_scratch(worker, task, BALANCE_PART, &balance, sizeof(balance));
+	store_commit();
+}
+
+/* The numbers of the tables whose balances do not cancel. */
+StoreRows *
+scan_unbalanced_tables(const Job *job)
+{
+	return store_query("SELECT table_no FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part = " BALANCE_PART
+					   " GROUP BY table_no HAVING bit_xor(('x' || encode(data, 'hex'))::bit(64)::bigint) <> 0",
+					   1, job->id_text);
 }

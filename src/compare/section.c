@@ -14,9 +14,14 @@ static const ReportColumn table_columns[] = {
 static const ReportColumn row_columns[] = {
 	{"Table", COLUMN_NAME}, {"Kind", COLUMN_TEXT}, {"Key", COLUMN_TEXT}, {"On the source", COLUMN_TEXT}, {"On the target", COLUMN_TEXT}};
 
-/* Of a changed row, only the columns that differ are shown. */
-#define SHOWN(row) \
-	"left(coalesce((SELECT jsonb_object_agg(c, " row " -> c) FROM unnest(columns) c), " row ")::text, 300)"
+/* The tables take turns at the hundred places.  Of a changed row, only the columns that differ are shown. */
+static const char differences_sql[] =
+	"SELECT table_name, kind, left(key::text, 300),"
+	"  left(coalesce((SELECT jsonb_object_agg(c, source_row -> c) FROM unnest(columns) c), source_row)::text, 300),"
+	"  left(coalesce((SELECT jsonb_object_agg(c, target_row -> c) FROM unnest(columns) c), target_row)::text, 300), total"
+	" FROM (SELECT *, count(*) OVER () AS total FROM tandem.difference WHERE job_id = $1::bigint"
+	"  ORDER BY row_number() OVER (PARTITION BY table_no ORDER BY key), table_no LIMIT 100) d"
+	" JOIN tandem.job_table USING (job_id, table_no) ORDER BY table_no, key";
 
 void
 compare_report_section(StringInfo page, const char *job_id)
@@ -33,11 +38,5 @@ compare_report_section(StringInfo page, const char *job_id)
 						   " ORDER BY missing + extra + changed DESC, table_no LIMIT 50",
 						   1, job_id),
 			   "job_tables");
-	html_table(page, "Differences", row_columns, lengthof(row_columns),
-			   store_query("SELECT table_name, kind, left(key::text, 300), " SHOWN("source_row") ", " SHOWN("target_row") ", total"
-																														  " FROM (SELECT *, count(*) OVER () AS total FROM tandem.difference WHERE job_id = $1::bigint"
-																														  "  ORDER BY row_number() OVER (PARTITION BY table_no ORDER BY key), table_no LIMIT 100) d"
-																														  " JOIN tandem.job_table USING (job_id, table_no) ORDER BY table_no, key",
-						   1, job_id),
-			   "differences");
+	html_table(page, "Differences", row_columns, lengthof(row_columns), store_query(differences_sql, 1, job_id), "differences");
 }
