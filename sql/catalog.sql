@@ -41,10 +41,12 @@ WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace AND relkin
 \pset format unaligned
 SELECT proname, pg_get_function_arguments(oid), pg_get_function_result(oid) FROM pg_proc
 WHERE pronamespace = 'tandem'::regnamespace
-	AND proname IN ('add_node', 'alter_node', 'drop_node', 'preflight', 'copy', 'wait', 'cancel', 'resume', 'purge')
+	AND proname IN ('add_node', 'alter_node', 'drop_node', 'preflight', 'copy', 'wait', 'cancel', 'resume', 'purge',
+		'compare', 'repair', 'repair_script', 'digest_sums', 'digest_rows')
 ORDER BY proname;
 SELECT attrelid::regclass::text, string_agg(attname, ', ' ORDER BY attnum) FROM pg_attribute
-WHERE attrelid = ANY ('{tandem.nodes, tandem.jobs, tandem.job_tables, tandem.job_tasks, tandem.job_messages}'::regclass[])
+WHERE attrelid = ANY ('{tandem.nodes, tandem.jobs, tandem.job_tables, tandem.job_tasks, tandem.job_messages,
+	tandem.comparisons, tandem.repairs, tandem.differences}'::regclass[])
 GROUP BY 1 ORDER BY 1;
 \pset format aligned
 

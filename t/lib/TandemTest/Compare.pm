@@ -1,0 +1,86 @@
+# What the tests of compare and repair share.
+
+package TandemTest::Compare;
+
+use strict;
+use warnings;
+
+use Carp     qw(croak);
+use Exporter qw(import);
+
+use TandemTest       qw(new_database);
+use TandemTest::Jobs qw(new_target last_job);
+use TandemTest::Psql qw(literal);
+
+our @EXPORT_OK = qw(new_source new_targets compare_call verdict repair run_script digest_of table_counts);
+
+# Makes a database with the extension, and runs $sql in it.
+sub new_source
+{
+	my ($cluster, $name, $sql) = @_;
+	my $source = new_database($cluster, $name);
+
+	$source->query('CREATE EXTENSION pg_tandem;' . ($sql // ''));
+	return $source;
+}
+
+# Makes a target for each digest, named for it: "c" has the extension, and "sql" does not.
+sub new_targets
+{
+	my ($host, $cluster, $sql) = @_;
+
+	return (new_target($host, $cluster, 'c', "CREATE EXTENSION pg_tandem; $sql"), new_target($host, $cluster, 'sql', $sql));
+}
+
+sub compare_call
+{
+	my ($target, @arguments) = @_;
+
+	push @arguments, q{recheck_delay => '0'} if !grep { /^recheck_delay/ } @arguments;
+	return 'tandem.compare(' . join(', ', literal(ref $target ? $target->name : $target), @arguments) . ')';
+}
+
+# Compares, and returns equal|missing|extra|changed|unsettled.
+sub verdict
+{
+	my ($host, @call) = @_;
+
+	return $host->query('SELECT equal, missing, extra, changed, unsettled FROM ' . compare_call(@call));
+}
+
+# Repairs from a job, or the last one, and returns inserted|deleted|updated: the order of a verdict.
+sub repair
+{
+	my ($host, $job) = @_;
+
+	return $host->query('SELECT inserted, deleted, updated FROM tandem.repair(' . ($job // last_job($host)) . ')');
+}
+
+# Has psql run the repair script of a job, or the last one.  Returns what attempt() does.
+sub run_script
+{
+	my ($host, $target, $job) = @_;
+
+	return $target->attempt($host->query('SELECT tandem.repair_script(' . ($job // last_job($host)) . ')'));
+}
+
+# The digest that the last job used.
+sub digest_of
+{
+	my ($host) = @_;
+
+	return $host->query(q{SELECT options ->> 'digest' FROM tandem.job ORDER BY job_id DESC LIMIT 1});
+}
+
+# { table_name => 'state|missing|extra|changed' } of the last job.
+sub table_counts
+{
+	my ($host) = @_;
+	my $rows = $host->query('SELECT table_name, state, missing, extra, changed FROM tandem.job_tables'
+		  . ' WHERE job_id = (SELECT max(job_id) FROM tandem.jobs)');
+
+	croak 'the last job has no tables' if $rows eq '';
+	return { map { split /[|]/, $_, 2 } split /\n/, $rows };
+}
+
+1;
