@@ -57,6 +57,7 @@ typedef struct GroupSet
 extern const char *const digest_words[];
 extern const char *const mode_words[];
 
+extern GroupSet *group_set_make(uint64 groups);
 extern DigestMethod digest_choose(Remote *source, Remote *target, DigestMethod best);
 extern Comparison *comparison_make(const TablePair *pair, List *options);
 extern int64 comparison_shape(const Comparison *comparison);

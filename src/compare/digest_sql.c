@@ -211,6 +211,15 @@ digest_add_sums(const Comparison *comparison, const PGresult *result, uint64 *su
 	return count;
 }
 
+GroupSet *
+group_set_make(uint64 groups)
+{
+	GroupSet *set = palloc(sizeof(GroupSet));
+
+	*set = (GroupSet) {groups, palloc0(groups / 8)};
+	return set;
+}
+
 /* A query for (hash, relation, place) of the rows in some groups. */
 char *
 digest_rows_sql(const Comparison *comparison, const TableInfo *table, const char *range, const GroupSet *set)

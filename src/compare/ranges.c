@@ -27,6 +27,10 @@
 #define ROWS_PER_GROUP 16
 #define GUESSED_ROWS_PER_PAGE 50
 
+/* A GROUP BY is slow once its groups outgrow the processor's cache, so only large tables get more. */
+#define CACHED_SQL_GROUPS 4000.0
+#define TABLE_ROWS_PER_SQL_GROUP 1024
+
 /* In the job's percentage, opening a table weighs as much as this many bytes. */
 #define TABLE_WORK 100000
 
@@ -220,6 +224,8 @@ divide(Job *job, Division *division, const TableInfo *measure, List *pieces)
 	int segments = list_length(pieces);
 	double groups = measure->tuples / segments / ROWS_PER_GROUP;
 
+	if (word_index(option_value(job->options, "digest"), digest_words) != DIGEST_C)
+		groups = Min(groups, Max(CACHED_SQL_GROUPS, measure->tuples / TABLE_ROWS_PER_SQL_GROUP));
 	division->bits = Min(Max(pg_leftmost_one_pos64((uint64) groups + 1) + 1, MIN_GROUP_BITS), MAX_GROUP_BITS);
 	division->refreshes = job->kind == &compare_kind && division->pair->source->nkeys > 0;
 	if (segments > 1 && division->refreshes)

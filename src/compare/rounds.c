@@ -50,22 +50,20 @@ differing_ranges(const Job *job, int table_no)
 					   2, job->id_text, int_text(table_no));
 }
 
-/* Add up the ranges' differences, and find how many rows they have on both nodes together. */
+/* Add up the ranges' differences. */
 static uint64 *
-total_sums(const StoreRows *ranges, uint64 groups, int64 *rows)
+total_sums(const StoreRows *ranges, uint64 groups)
 {
 	uint64 *total = palloc0((1 + groups) * sizeof(uint64));
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 
-	*rows = 0;
 	for (int row = 0; row < ranges->count; row++)
 	{
 		uint64 *sums = load_sums(ranges->values[row][0]);
 
 		for (uint64 i = 0; i <= groups; i++)
 			total[i] += sums[i];
-		*rows += 2 * text_int(ranges->values[row][4]) - (int64) sums[0];
 		MemoryContextReset(scratch);
 	}
 	MemoryContextSwitchTo(caller);
@@ -75,36 +73,41 @@ total_sums(const StoreRows *ranges, uint64 groups, int64 *rows)
 
 /* Have each range list the groups that differ both in it and in the whole table. */
 static void
-add_narrow_tasks(Job *job, int table_no, const StoreRows *ranges, const uint64 *total, uint64 groups, double listed)
+add_narrow_tasks(Job *job, int table_no, const StoreRows *ranges, const uint64 *total, uint64 groups)
 {
-	int part_bits = pg_ceil_log2_64((uint64) (listed / PART_ENTRIES) + 1);
+	GroupSet **sets = palloc0(ranges->count * sizeof(GroupSet *));
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	double listed = 0;
 
 	for (int row = 0; row < ranges->count; row++)
 	{
+		MemoryContext caller = MemoryContextSwitchTo(scratch);
 		uint64 *sums = load_sums(ranges->values[row][0]);
-		GroupSet set = {groups, palloc0(groups / 8)};
-		bool any = false;
+		int64 rows_on_both = 2 * text_int(ranges->values[row][4]) - (int64) sums[0];
 
+		MemoryContextSwitchTo(caller);
 		for (uint64 group = 0; group < groups; group++)
-			if (total[1 + group] != 0 && sums[1 + group] != 0)
-			{
-				group_set_add(&set, group);
-				any = true;
-			}
-		if (any)
+		{
+			if (total[1 + group] == 0 || sums[1 + group] == 0)
+				continue;
+			if (sets[row] == NULL)
+				sets[row] = group_set_make(groups);
+			group_set_add(sets[row], group);
+			listed += (double) rows_on_both / (double) groups;
+		}
+		MemoryContextReset(scratch);
+	}
+	MemoryContextDelete(scratch);
+
+	for (int row = 0; row < ranges->count; row++)
+		if (sets[row] != NULL)
 			job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
 									   .phase = PHASE_NARROW,
 									   .table_no = table_no,
 									   .predicate = ranges->values[row][1],
-									   .sql = array_text(lappend(array_parse(ranges->values[row][5]), hex_text(set.bits, groups / 8))),
-									   .label = int_text(part_bits),
+									   .sql = array_text(lappend(array_parse(ranges->values[row][5]), hex_text(sets[row]->bits, groups / 8))),
+									   .label = int_text(pg_ceil_log2_64((uint64) (listed / PART_ENTRIES) + 1)),
 									   .work = text_int(ranges->values[row][3]) / 8});
-		MemoryContextReset(scratch);
-	}
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
 }
 
 static void
@@ -120,8 +123,7 @@ weigh_sums(Job *job, int table_no, bool go_on)
 	StoreRows *ranges = differing_ranges(job, table_no);
 	uint64 groups = ranges->count > 0 ? UINT64CONST(1) << text_int(ranges->values[0][2]) : 0;
 	uint64 differing = 0;
-	int64 rows;
-	uint64 *total = total_sums(ranges, groups, &rows);
+	uint64 *total = total_sums(ranges, groups);
 
 	for (uint64 group = 0; group < groups; group++)
 		differing += total[1 + group] != 0;
@@ -131,7 +133,7 @@ weigh_sums(Job *job, int table_no, bool go_on)
 	if (!go_on)
 		return false;
 	if (differing > 0)
-		add_narrow_tasks(job, table_no, ranges, total, groups, (double) rows * (double) differing / (double) groups);
+		add_narrow_tasks(job, table_no, ranges, total, groups);
 	else if (comparison_make(list_nth(job->pairs, table_no - 1), job->options)->mode == MODE_COUNT)
 		add_examine_task(job, table_no, "0");
 	else

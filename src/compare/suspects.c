@@ -96,13 +96,12 @@ batch_save(const Batch *batch)
 GroupSet *
 batches_groups(const char *job_id, int table_no)
 {
-	GroupSet *set = palloc(sizeof(GroupSet));
+	GroupSet *set = group_set_make(SEARCH_GROUPS);
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem groups", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller;
 	int part = 0;
 	int number = 0;
 
-	*set = (GroupSet) {SEARCH_GROUPS, palloc0(SEARCH_GROUPS / 8)};
 	caller = MemoryContextSwitchTo(scratch);
 	for (Batch *batch; (batch = batch_next(job_id, table_no, ANY_PART, &part, &number)) != NULL; MemoryContextReset(scratch))
 		for (int i = 0; i < batch->count; i++)
