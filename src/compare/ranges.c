@@ -218,20 +218,28 @@ measure_of(const TablePair *pair, CompareMode mode)
 	return table;
 }
 
+/* "spread" is the number of ranges among which the table's differences can be told apart. */
+static int
+group_bits(const Job *job, double rows, int spread)
+{
+	double groups = rows / spread / ROWS_PER_GROUP;
+
+	if (word_index(option_value(job->options, "digest"), digest_words) != DIGEST_C)
+		groups = Min(groups, Max(CACHED_SQL_GROUPS, rows / TABLE_ROWS_PER_SQL_GROUP));
+	return Min(Max(pg_leftmost_one_pos64((uint64) groups + 1) + 1, MIN_GROUP_BITS), MAX_GROUP_BITS);
+}
+
 static void
 divide(Job *job, Division *division, const TableInfo *measure, List *pieces)
 {
 	int segments = list_length(pieces);
-	double groups = measure->tuples / segments / ROWS_PER_GROUP;
 
-	if (word_index(option_value(job->options, "digest"), digest_words) != DIGEST_C)
-		groups = Min(groups, Max(CACHED_SQL_GROUPS, measure->tuples / TABLE_ROWS_PER_SQL_GROUP));
-	division->bits = Min(Max(pg_leftmost_one_pos64((uint64) groups + 1) + 1, MIN_GROUP_BITS), MAX_GROUP_BITS);
 	division->refreshes = job->kind == &compare_kind && division->pair->source->nkeys > 0;
 	if (segments > 1 && division->refreshes)
 		choose_keys(job, division, segments);
 	if (division->keys != NIL)
 		cut_by_keys(job, division, pieces);
+	division->bits = group_bits(job, measure->tuples, division->keys != NIL ? segments : 1);
 }
 
 /* Store the digest tasks of some of the job's tables. */
