@@ -11,6 +11,7 @@
 #include "compare/mend.h"
 #include "copy/copy.h"
 #include "job/report.h"
+#include "stream/stream.h"
 
 PG_MODULE_MAGIC;
 
@@ -24,5 +25,9 @@ _PG_init(void)
 	job_register_kind(&copy_kind);
 	job_register_kind(&compare_kind);
 	job_register_kind(&repair_kind);
+	job_register_kind(&stream_kind);
+	job_aligner = &stream_aligner;
+	node_register_user(stream_using_node);
+	launcher_register();
 	report_register_section(compare_kind.name, compare_report_section);
 }

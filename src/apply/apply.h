@@ -33,6 +33,7 @@ typedef struct Member
 {
 	char *name;
 	Oid source_oid;
+	Oid epoch; /* changes when the table is published anew, which leaves a gap */
 	bool joined;
 	int64 counts[COUNTERS];		 /* committed */
 	int64 uncommitted[COUNTERS]; /* in the open transaction */
@@ -140,7 +141,7 @@ extern void ledger_create(Remote *target, const char *token);
 extern void ledger_claim(Remote *target, const char *token);
 extern Ledger *ledger_read(Remote *target, const char *token);
 extern Member *ledger_member(const Ledger *ledger, const char *name);
-extern void ledger_set_members(Remote *target, const char *token, List *tables, bool joined);
+extern void ledger_set_members(Remote *target, const char *token, List *members, bool joined);
 extern void ledger_set_position(Remote *target, const char *token, XLogRecPtr lsn);
 extern void ledger_drop(Remote *target, const char *token);
 extern char *ledger_commit_sql(const char *token);

@@ -44,7 +44,7 @@ ledger_create(Remote *target, const char *token)
 					   psprintf("CREATE TABLE IF NOT EXISTS " POSITION_TABLE " (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),"
 								" position pg_lsn NOT NULL, partial_commit pg_lsn NOT NULL DEFAULT '0/0', partial_changes bigint NOT NULL DEFAULT 0);"
 								"CREATE TABLE IF NOT EXISTS " MEMBERS_TABLE " (table_name text COLLATE \"C\" PRIMARY KEY,"
-								" source_oid oid NOT NULL, joined boolean NOT NULL,"
+								" source_oid oid NOT NULL, epoch oid NOT NULL, joined boolean NOT NULL,"
 								" inserts bigint NOT NULL DEFAULT 0, updates bigint NOT NULL DEFAULT 0, deletes bigint NOT NULL DEFAULT 0,"
 								" duplicate_inserts bigint NOT NULL DEFAULT 0, missing_updates bigint NOT NULL DEFAULT 0,"
 								" missing_deletes bigint NOT NULL DEFAULT 0, skipped bigint NOT NULL DEFAULT 0) WITH (fillfactor = 50);"
@@ -89,16 +89,17 @@ ledger_read(Remote *target, const char *token)
 	if (PQntuples(result) > 0)
 		ledger->position = (Position) {text_lsn(PQgetvalue(result, 0, 0)), text_lsn(PQgetvalue(result, 0, 1)), remote_int(result, 0, 2)};
 
-	result = remote_exec(target, psprintf("SELECT table_name, source_oid, joined, " COUNTER_COLUMNS " FROM " MEMBERS_TABLE, token));
+	result = remote_exec(target, psprintf("SELECT table_name, source_oid, epoch, joined, " COUNTER_COLUMNS " FROM " MEMBERS_TABLE, token));
 	for (int row = 0; row < PQntuples(result); row++)
 	{
 		Member *member = palloc0(sizeof(Member));
 
 		member->name = remote_text(result, row, 0);
 		member->source_oid = remote_int(result, row, 1);
-		member->joined = remote_bool(result, row, 2);
+		member->epoch = remote_int(result, row, 2);
+		member->joined = remote_bool(result, row, 3);
 		for (int i = 0; i < COUNTERS; i++)
-			member->counts[i] = remote_int(result, row, 3 + i);
+			member->counts[i] = remote_int(result, row, 4 + i);
 		member->unreported = true;
 		ledger->members = lappend(ledger->members, member);
 	}
@@ -128,20 +129,29 @@ ledger_member(const Ledger *ledger, const char *name)
 	return NULL;
 }
 
-/* The tables are the source's TableInfo.  Their counters stay. */
+/* Their counters stay as the target has them. */
 void
-ledger_set_members(Remote *target, const char *token, List *tables, bool joined)
+ledger_set_members(Remote *target, const char *token, List *members, bool joined)
 {
 	List *names = NIL;
+	List *oids = NIL;
+	List *epochs = NIL;
 	ListCell *cell;
 
-	foreach(cell, tables)
-		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
+	foreach(cell, members)
+	{
+		Member *member = lfirst(cell);
+
+		names = lappend(names, member->name);
+		oids = lappend_oid(oids, member->source_oid);
+		epochs = lappend_oid(epochs, member->epoch);
+	}
 	(void) remote_query(target,
-						psprintf("INSERT INTO " MEMBERS_TABLE " SELECT *, $3::bool FROM unnest($1::text[], $2::oid[])"
-								 " ON CONFLICT (table_name) DO UPDATE SET source_oid = excluded.source_oid, joined = excluded.joined",
+						psprintf("INSERT INTO " MEMBERS_TABLE " SELECT *, $4::bool FROM unnest($1::text[], $2::oid[], $3::oid[])"
+								 " ON CONFLICT (table_name) DO UPDATE"
+								 " SET source_oid = excluded.source_oid, epoch = excluded.epoch, joined = excluded.joined",
 								 token),
-						3, array_text(names), tables_oid_array(tables), bool_text(joined));
+						4, array_text(names), array_of_oids(oids), array_of_oids(epochs), bool_text(joined));
 }
 
 /* An invalid position removes it, after which nothing can be applied, and no table is joined. */

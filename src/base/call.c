@@ -16,6 +16,7 @@
 #include "base/call.h"
 #include "base/compat.h"
 #include "base/settings.h"
+#include "base/text.h"
 
 void
 arg_require(FunctionCallInfo fcinfo, int n, const char *name)
@@ -144,6 +145,21 @@ arg_milliseconds(FunctionCallInfo fcinfo, int n, const char *name)
 				 errmsg("argument \"%s\" must not be negative", name),
 				 errhint("Give an interval such as '10 s' or '2 days'.")));
 	return (int64) Min(ms, century);
+}
+
+/* A size such as '32 MB', in bytes. */
+int64
+arg_size(FunctionCallInfo fcinfo, int n, const char *name, int64 min, int64 max)
+{
+	char *text = arg_text(fcinfo, n, name);
+	int64 size = DatumGetInt64(DirectFunctionCall1(pg_size_bytes, PG_GETARG_DATUM(n)));
+
+	if (size < min || size > max)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				 errmsg("argument \"%s\" is out of range: %s", name, text),
+				 errhint("Give a size between %s and %s.", size_text(min), size_text(max))));
+	return size;
 }
 
 /* Unlike InitMaterializedSRF, this is in every version and serves scalar sets too. */

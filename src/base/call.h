@@ -18,6 +18,7 @@ extern int arg_int(FunctionCallInfo fcinfo, int n, const char *name, int min, in
 extern int arg_workers(FunctionCallInfo fcinfo, int n);
 extern int arg_word(FunctionCallInfo fcinfo, int n, const char *name, const char *const *words);
 extern List *arg_text_list(FunctionCallInfo fcinfo, int n, const char *name);
+extern int64 arg_size(FunctionCallInfo fcinfo, int n, const char *name, int64 min, int64 max);
 extern int64 arg_milliseconds(FunctionCallInfo fcinfo, int n, const char *name);
 
 extern int word_index(const char *word, const char *const *words);

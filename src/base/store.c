@@ -14,6 +14,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "access/xlog.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_type.h"
 #include "executor/spi.h"
@@ -42,6 +43,9 @@ static HTAB *kept_plans = NULL;
 /* How deep we are in store_begin() blocks of a transaction that we started. */
 static int own_depth = 0;
 
+/* Where the last of our own transactions that wrote anything ends. */
+static XLogRecPtr last_commit = InvalidXLogRecPtr;
+
 void
 store_begin(void)
 {
@@ -66,6 +70,7 @@ store_commit(void)
 	if (own_depth > 0 && --own_depth == 0)
 	{
 		CommitTransactionCommand();
+		last_commit = Max(last_commit, XactLastCommitEnd);
 		pgstat_report_stat(false);
 		MemoryContextSwitchTo(caller);
 	}
@@ -80,6 +85,12 @@ store_abort(void)
 	AbortOutOfAnyTransaction();
 	own_depth = 0;
 	MemoryContextSwitchTo(caller);
+}
+
+void
+store_flush(void)
+{
+	XLogFlush(last_commit);
 }
 
 char *

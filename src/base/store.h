@@ -26,6 +26,9 @@ extern void store_begin(void);
 extern void store_commit(void);
 extern void store_abort(void);
 
+/* Make all that this process has committed durable, whatever synchronous_commit says. */
+extern void store_flush(void);
+
 /* The calling role, as a parameter for an "owner" column: write $1::oid. */
 extern char *store_owner(void);
 

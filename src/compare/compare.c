@@ -159,6 +159,9 @@ run_compare(Job *job)
 	Preflight *preflight = job_preflight(job);
 	List *numbers;
 
+	/* A stream's destination is seen at the very moment of the source's snapshot. */
+	if (job->alignment != NULL)
+		job_set_option(job, "rechecks", "0");
 	compare_check_pairs(preflight);
 	job_say_warnings(job, preflight);
 	if (job->planned)

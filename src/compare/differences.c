@@ -5,53 +5,16 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_type.h"
-#include "common/jsonapi.h"
 #include "utils/json.h"
 #include "utils/memutils.h"
 
+#include "base/json.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/suspects.h"
 
 /* Rows are stored when this many bytes of them have gathered. */
 #define FLUSH_BYTES (1024 * 1024)
-
-/*
- * A value is shown as its text, as to_jsonb() would hide some differences and
- * fail on some values.  Only what JSON holds exactly is given its JSON type.
- */
-static void
-append_value(StringInfo json, const TableColumn *column, const char *value)
-{
-	switch (value != NULL ? column->base_type : InvalidOid)
-	{
-		case BOOLOID:
-			appendStringInfoString(json, bool_text(*value == 't'));
-			return;
-		case JSONBOID:
-			appendStringInfoString(json, value);
-			return;
-		case INT2OID:
-		case INT4OID:
-		case INT8OID:
-		case NUMERICOID:
-		case FLOAT4OID:
-		case FLOAT8OID:
-			if (IsValidJsonNumber(value, strlen(value)) && strcmp(value, "-0") != 0)
-			{
-				appendStringInfoString(json, value);
-				return;
-			}
-			break;
-		default:
-			break;
-	}
-	if (value == NULL)
-		appendStringInfoString(json, "null");
-	else
-		escape_json(json, value);
-}
 
 /* A column's value in a row that was fetched with all the source's columns. */
 static const char *
@@ -78,7 +41,7 @@ append_object(StringInfo json, const Comparison *comparison, const char *name, c
 			appendStringInfoChar(json, ',');
 		escape_json(json, column->name);
 		appendStringInfoChar(json, ':');
-		append_value(json, of_target ? table_column(comparison->pair->target, column->name) : column, value_of(comparison, row, column));
+		json_append_value(json, (of_target ? table_column(comparison->pair->target, column->name) : column)->base_type, value_of(comparison, row, column));
 	}
 	appendStringInfoChar(json, '}');
 }

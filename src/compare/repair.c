@@ -232,7 +232,10 @@ run_repair(Job *job)
 	job->pairs = prepare_repair(job_preflight(job), compare, numbers, &options);
 	job_set_option(job, "digest", option_value(options, "digest"));
 	job_say_warnings(job, job->preflight);
-	job_release_snapshot(job);
+
+	/* A stream's destination is held at the snapshot, and must get the rows as of it. */
+	if (job->alignment == NULL)
+		job_release_snapshot(job);
 
 	if (!job->planned)
 	{
@@ -339,6 +342,12 @@ tandem_repair_script(PG_FUNCTION_ARGS)
 	List *names;
 	List *numbers = differing_tables(compare->id_text, &names);
 
+	if (job_aligner->is_destination(compare->source->name, compare->target->name))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("cannot write a repair script for node \"%s\"", compare->target->name),
+				 errdetail("It is the destination of a stream, which rows written out of turn would stop."),
+				 errhint("Use tandem.repair(), which holds the stream meanwhile.")));
 	result_begin(fcinfo);
 	add_lines(fcinfo, psprintf("-- pg_tandem: the repair of compare job %s, for its target", compare->id_text));
 	if (numbers != NIL)

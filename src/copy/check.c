@@ -376,7 +376,7 @@ check_existing_tables(CopyPlan *plan)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (pair->target != NULL && pair->fault == NULL)
+		if (pair->target != NULL && pair->fault == NULL && !pair->levelled)
 			existing = lappend(existing, pair);
 	}
 	if (existing != NIL)
@@ -453,6 +453,9 @@ copy_check(Preflight *preflight, List *options)
 	plan->preflight = preflight;
 	plan->if_exists = word_index(option_value(options, "if_exists"), if_exists_words);
 	plan->owners = option_bool(options, "owners");
+
+	/* Those of a destination that is levelled wait for its cutover. */
+	plan->without_large_objects = option_value(options, "level") != NULL;
 
 	/* pg_dump would only stumble over a table that we cannot read. */
 	foreach(cell, preflight->pairs)

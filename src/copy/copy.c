@@ -77,11 +77,44 @@ claim_target_tables(Job *job)
 			 errhint("Wait for it to end.")));
 }
 
+/* A stream's job may name tables that hold older rows of the source's, and only need levelling. */
+static void
+mark_levelled_tables(Job *job)
+{
+	List *names = array_parse(option_value(job->options, "level"));
+	ListCell *cell;
+
+	foreach(cell, names != NIL ? job->preflight->pairs : NIL)
+	{
+		TablePair *pair = lfirst(cell);
+
+		pair->levelled = pair->target != NULL && list_has_text(names, pair->source->name);
+		if (pair->levelled && !option_bool(job->options, OPTION_MIXED))
+			job_set_option(job, OPTION_MIXED, "true");
+	}
+}
+
+/* The tables that have nothing left to load, so that their rows are not from this run's snapshot. */
+static List *
+stale_tables(Job *job)
+{
+	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint EXCEPT SELECT table_no FROM tandem.job_task"
+									" WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "' AND state <> 'done' ORDER BY 1",
+									1, job->id_text);
+	List *numbers = NIL;
+
+	for (int row = 0; row < tables->count; row++)
+		numbers = lappend_int(numbers, text_int(tables->values[row][0]));
+	return numbers;
+}
+
 static void
 plan_job(Job *job)
 {
-	CopyPlan *plan = copy_check(job->preflight, job->options);
+	CopyPlan *plan;
 
+	mark_levelled_tables(job);
+	plan = copy_check(job->preflight, job->options);
 	preflight_raise(job->preflight);
 	copy_store_tasks(job, plan);
 	if (plan->left_out_ours)
@@ -155,8 +188,9 @@ leave_source(Job *job)
 }
 
 static void
-do_tasks(Job *job, List *stale_tables)
+do_tasks(Job *job)
 {
+	List *stale = stale_tables(job);
 	Preflight *preflight = job->preflight;
 
 	job->pairs = preflight->pairs;
@@ -168,7 +202,7 @@ do_tasks(Job *job, List *stale_tables)
 	job_run_tasks(job, STAGE_ROWS, false);
 	if (option_bool(job->options, OPTION_MIXED))
 	{
-		level_tables(job, stale_tables);
+		level_tables(job, stale);
 		job_set_option(job, OPTION_MIXED, "false");
 	}
 	if (job->snapshot != NULL)
@@ -185,8 +219,9 @@ do_tasks(Job *job, List *stale_tables)
 static void
 run_copy(Job *job)
 {
-	List *stale_tables = NIL;
-
+	/* Its destination is streaming by now, and no longer the job's. */
+	if (option_bool(job->options, OPTION_COMPLETE))
+		job->options = options_add(job->options, "purpose", "");
 	(void) job_preflight(job);
 	if (!option_bool(job->options, OPTION_COMPLETE))
 	{
@@ -196,14 +231,16 @@ run_copy(Job *job)
 			job->claim_target = claim_target_tables;
 		}
 		if (job->planned)
-			stale_tables = copy_resume(job);
+			copy_resume(job);
 		else
 			plan_job(job);
 		say_new_warnings(job);
 		job_under_way();
 
-		do_tasks(job, stale_tables);
+		do_tasks(job);
 		save_durations(job);
+		if (job->alignment != NULL)
+			job_aligner->finish_load(job);
 		job_set_option(job, OPTION_COMPLETE, "true");
 	}
 	markers_drop(job);

@@ -42,6 +42,7 @@ typedef struct CopyPlan
 	Preflight *preflight;
 	IfExists if_exists;
 	bool owners;
+	bool without_large_objects;
 	List *entries;		 /* DumpEntry; NIL if the schema is not copied */
 	struct HTAB *by_oid; /* see schema_entry() */
 	char *empty_sql;	 /* empties the target's tables, or NULL */
@@ -99,6 +100,6 @@ extern void sequences_check(Preflight *preflight, bool append);
 extern void sequences_copy(Preflight *preflight, bool append, const char *created);
 
 /* resume.c */
-extern List *copy_resume(Job *job);
+extern void copy_resume(Job *job);
 
 #endif /* TANDEM_COPY_H */

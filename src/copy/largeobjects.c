@@ -90,6 +90,8 @@ large_objects_check(CopyPlan *plan)
 	int64 own;
 	char *oid;
 
+	if (plan->without_large_objects)
+		return;
 	if (!preflight->selection->whole)
 	{
 		if (PQntuples(remote_exec(preflight->source, "SELECT FROM pg_largeobject_metadata LIMIT 1")) > 0)

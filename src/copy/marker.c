@@ -10,13 +10,9 @@
  */
 #include "postgres.h"
 
+#include "apply/apply.h"
 #include "base/text.h"
 #include "copy/copy.h"
-
-#define META_SCHEMA "tandem_meta"
-
-/* Jobs share the schema, which the first creates and the last drops. */
-#define LOCK_SCHEMA "SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
 
 char *
 marker_table(const Job *job)
@@ -41,8 +37,7 @@ markers_create(Job *job, bool has_unlogged)
 	StringInfoData sql;
 
 	initStringInfo(&sql);
-	if (remote_bool(remote_exec(target, "BEGIN;" LOCK_SCHEMA "SELECT NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "')"), 0, 0))
-		appendStringInfoString(&sql, "CREATE SCHEMA " META_SCHEMA ";");
+	meta_begin(target);
 	appendStringInfo(&sql, "CREATE TABLE IF NOT EXISTS %s (task_no integer PRIMARY KEY,"
 						   " rows bigint NOT NULL DEFAULT 0, bytes bigint NOT NULL DEFAULT 0, large_objects oid[], created oid[]);",
 					 marker_table(job));
@@ -141,9 +136,7 @@ markers_drop(Job *job)
 	Remote *target = job_target(job);
 
 	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS %s, %s", marker_table(job), witness_table(job)));
-
-	/* This fails, rightly, if the schema is in use or not ours. */
-	(void) remote_try(target, LOCK_SCHEMA "DROP SCHEMA " META_SCHEMA);
+	meta_drop_schema(target);
 }
 
 /* Send the start of a task's transaction, and more SQL.  Pass its result to marker_is_new(). */

@@ -129,7 +129,8 @@ restart_unfinished_tables(Job *job)
 static void
 check_tables_before_rows(Job *job)
 {
-	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND (created OR NOT EXISTS ("
+	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint"
+									" AND table_no IN (SELECT table_no FROM tandem.job_task WHERE job_id = $1::bigint) AND (created OR NOT EXISTS ("
 									" SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND phase = 'truncate' AND state <> 'done'))",
 									1, job->id_text);
 	List *existing = NIL;
@@ -179,21 +180,7 @@ restart_large_objects(Job *job)
 							marker_table(job), tasks->values[row][0]));
 }
 
-static List *
-finished_tables(Job *job)
-{
-	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_task WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "'"
-									" GROUP BY table_no HAVING bool_and(state = 'done') ORDER BY table_no",
-									1, job->id_text);
-	List *numbers = NIL;
-
-	for (int row = 0; row < tables->count; row++)
-		numbers = lappend_int(numbers, text_int(tables->values[row][0]));
-	return numbers;
-}
-
-/* Returns the numbers of the tables whose rows are from an earlier snapshot. */
-List *
+void
 copy_resume(Job *job)
 {
 	Preflight *preflight = job->preflight;
@@ -219,12 +206,14 @@ copy_resume(Job *job)
 	{
 		if (!append)
 			check_tables_before_rows(job);
-		return NIL;
+		return;
 	}
 	copy_check_pairs(preflight, preflight->pairs);
 	preflight_raise(preflight);
 
+	/* A stream will go on from this run's snapshot, so all rows must be as of it. */
 	mixed = *progress[0] == 't' && (*progress[1] == 't' || markers_show_crash(job));
+	mixed |= job->alignment != NULL && (*progress[0] == 't' || !append);
 	if (append && mixed)
 		ereport(ERROR,
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -239,5 +228,4 @@ copy_resume(Job *job)
 		restart_unlogged_tables(job);
 	if (!append)
 		restart_unfinished_tables(job);
-	return finished_tables(job);
 }

@@ -441,6 +441,9 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 	List *pieces = plan_tables(plan->preflight->selection->tables, &options);
 	ListCell *cell;
 
+	foreach(cell, pieces)
+		if (((TablePair *) list_nth(plan->preflight->pairs, ((TablePiece *) lfirst(cell))->table))->levelled)
+			pieces = foreach_delete_current(pieces, cell);
 	initStringInfo(&builder.sql);
 	gather_table_work(&builder);
 

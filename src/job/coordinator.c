@@ -24,6 +24,8 @@
 
 PGDLLEXPORT void tandem_coordinator_main(Datum segment_handle);
 
+const Aligner *job_aligner = NULL;
+
 static volatile Request *request;
 static volatile sig_atomic_t cancelled = false;
 
@@ -65,10 +67,14 @@ job_under_way(void)
 Preflight *
 job_preflight(Job *job)
 {
-	job->preflight = preflight_begin(job->source, job->target,
-									 array_parse(option_value(job->options, "tables")),
-									 array_parse(option_value(job->options, "exclude")),
-									 job->kind->writes);
+	char *snapshot = job_aligner->begin(job);
+
+	job->preflight = preflight_begin_at(job->source, job->target,
+										array_parse(option_value(job->options, "tables")),
+										array_parse(option_value(job->options, "exclude")),
+										job->kind->writes, snapshot, option_bool(job->options, "lenient"));
+	if (job->alignment != NULL)
+		job_aligner->snapshots_taken(job);
 	job->snapshot = job->preflight->snapshot;
 	job->target_snapshot = job->preflight->target_snapshot;
 	return job->preflight;
@@ -187,6 +193,7 @@ record_end(int64 id, const ErrorData *error)
 					   6, id_text, error == NULL ? "done" : (failed ? "failed" : "cancelled"),
 					   failed ? error->message : NULL, failed ? unpack_sql_state(error->sqlerrcode) : NULL,
 					   failed ? error->detail : NULL, failed ? error->hint : NULL);
+	job_aligner->job_ended(id_text, error, cancelled);
 	store_commit();
 
 	if (failed)

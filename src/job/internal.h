@@ -6,20 +6,7 @@
 #ifndef TANDEM_INTERNAL_H
 #define TANDEM_INTERNAL_H
 
-#include "port/atomics.h"
-#include "postmaster/bgworker.h"
-#include "storage/dsm.h"
-
-#include "job/job.h"
-
-/* An error, in a form that fits in shared memory.  Longer texts are clipped. */
-typedef struct SharedError
-{
-	int sqlstate; /* zero if there is none */
-	char message[2048];
-	char detail[4096];
-	char hint[1024];
-} SharedError;
+#include "job/process.h"
 
 /* From the caller to a new coordinator, and its answer. */
 typedef struct Request
@@ -35,28 +22,12 @@ typedef struct Request
 	char strings[FLEXIBLE_ARRAY_MEMBER]; /* kind, source, target, options */
 } Request;
 
-/* process.c */
-extern BackgroundWorkerHandle *process_launch(const char *function, const char *type, const char *name,
-											  dsm_segment *segment, int number);
-extern bool process_has_stopped(BackgroundWorkerHandle *handle);
-extern void process_await_stop(BackgroundWorkerHandle *handle);
-extern dsm_segment *process_attach(Datum handle);
-extern void process_connect(Oid database, Oid role);
-extern void process_serve(Job *job);
-extern ErrorData *process_catch(MemoryContext context);
-extern void shared_error_set(SharedError *shared, const ErrorData *error);
-extern void shared_error_raise(const SharedError *shared) __attribute__((noreturn));
-extern void wait_for_latch(long milliseconds);
-
 /* coordinator.c */
 extern bool job_was_cancelled(void);
 
 /* dispatch.c */
 extern void dispatch_begin(Job *job);
 extern void dispatch_tend_nodes(void);
-
-/* launch.c */
-extern void job_restart(int64 id, bool wait);
 
 /* watch.c */
 typedef struct Watch

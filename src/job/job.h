@@ -80,6 +80,9 @@ struct Job
 	bool planned; /* were its tables and tasks stored, by an earlier run? */
 	int ntasks;
 
+	/* Set if its snapshot is lined up with a stream; the aligner's own. */
+	void *alignment;
+
 	/* What run() gives the workers. */
 	Preflight *preflight;  /* the coordinator's only */
 	char *snapshot;		   /* NULL when there is none */
@@ -90,6 +93,22 @@ struct Job
 	void (*claim_target)(Job *job);		 /* on a new connection to the target, for the locks of the lost one */
 	void (*after_first_steps)(Job *job); /* when only tasks of later steps are left to run; it resets this */
 };
+
+/* How streams take part in the jobs between their nodes. */
+typedef struct Aligner
+{
+	/* Returns the snapshot that the job must use, or NULL for any. */
+	char *(*begin)(Job *job);
+
+	/* These two are for jobs that have an alignment. */
+	void (*snapshots_taken)(Job *job);
+	void (*finish_load)(Job *job);
+
+	void (*job_ended)(const char *job_id, const ErrorData *error, bool cancelled);
+	bool (*is_destination)(const char *source, const char *target);
+} Aligner;
+
+extern const Aligner *job_aligner;
 
 /* What a job that loads tables does with those that already hold rows. */
 typedef enum IfExists
@@ -116,6 +135,7 @@ extern void job_say(Job *job, int level, const char *message, const char *hint);
 extern void job_say_warnings(Job *job, const Preflight *preflight);
 extern List *options_add(List *options, const char *name, const char *value);
 extern List *options_add_list(List *options, const char *name, List *strings);
+extern char *options_text(List *options);
 extern bool option_bool(List *options, const char *name);
 
 /* liveness.c */
@@ -141,6 +161,7 @@ extern void task_report_progress(Worker *worker, Task *task);
 
 /* launch.c */
 extern int64 job_start(const char *kind, const char *source, const char *target, List *options, bool wait);
+extern void job_restart(int64 id, bool wait);
 
 /* control.c */
 extern char *arg_job(FunctionCallInfo fcinfo, int n);

@@ -5,16 +5,8 @@
  */
 #include "postgres.h"
 
-#include <signal.h>
-
-#include "access/xact.h"
-#include "access/xlog.h"
-#include "catalog/pg_authid.h"
-#include "catalog/pg_namespace.h"
-#include "commands/defrem.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
-#include "utils/syscache.h"
 
 #include "base/compat.h"
 #include "base/settings.h"
@@ -22,88 +14,7 @@
 #include "base/text.h"
 #include "job/internal.h"
 
-/* The slot of a worker that has just ended may take a moment to come free. */
-#define LAUNCH_ATTEMPTS 10
-#define LAUNCH_RETRY_MS 100
 #define POLL_MS 250
-
-static void
-refuse_uncommitted(const char *what)
-{
-	ereport(ERROR,
-			(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
-			 errmsg("cannot start a job in the transaction that changed %s", what),
-			 errdetail("Jobs run in background workers, which see only what is committed."),
-			 errhint("COMMIT first. Several statements in one \"psql -c\" are one transaction.")));
-}
-
-/* Refuse what the coordinator could only fail on, obscurely. */
-static void
-check_can_start(const char *source, const char *target)
-{
-	const char *nodes[] = {target, source};
-	HeapTuple tuple;
-	bool can_login;
-	bool just_created;
-
-	if (RecoveryInProgress())
-		ereport(ERROR,
-				(errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
-				 errmsg("cannot start a job on a standby"),
-				 errhint("Start it in a database that can be written, with the standby as a node.")));
-
-	tuple = SearchSysCacheCopy1(NAMESPACENAME, CStringGetDatum("tandem"));
-	just_created = HeapTupleIsValid(tuple) &&
-				   TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(tuple->t_data));
-	if (just_created)
-		refuse_uncommitted("the extension");
-	for (int i = 0; i < (int) lengthof(nodes); i++)
-		if (node_lookup(nodes[i])->uncommitted)
-			refuse_uncommitted(psprintf("node \"%s\"", nodes[i]));
-
-	tuple = SearchSysCacheCopy1(AUTHOID, ObjectIdGetDatum(GetUserId()));
-	can_login = HeapTupleIsValid(tuple) && ((Form_pg_authid) GETSTRUCT(tuple))->rolcanlogin;
-	if (!can_login)
-		ereport(ERROR,
-				(errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
-				 errmsg("role \"%s\" cannot run jobs", GetUserNameFromId(GetUserId(), false)),
-				 errdetail("A job's workers run as its owner, and this role may not log in."),
-				 errhint("Use a role that has LOGIN.")));
-}
-
-static BackgroundWorkerHandle *
-launch_coordinator(dsm_segment *segment)
-{
-	for (int attempt = 0; attempt < LAUNCH_ATTEMPTS; attempt++)
-	{
-		BackgroundWorkerHandle *handle = process_launch("tandem_coordinator_main", "pg_tandem coordinator",
-														"pg_tandem coordinator", segment, 0);
-
-		if (handle != NULL)
-			return handle;
-		sleep_interruptibly(LAUNCH_RETRY_MS);
-	}
-	ereport(ERROR,
-			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-			 errmsg("could not start a job"),
-			 errdetail("All %d background worker slots are in use.", max_worker_processes),
-			 errhint("Wait for other jobs to end, or raise max_worker_processes.")));
-	pg_unreachable();
-}
-
-/* The call was interrupted: cancel the job, and leave no process behind. */
-static void
-cancel_coordinator(int code, Datum arg)
-{
-	BackgroundWorkerHandle *handle = (BackgroundWorkerHandle *) DatumGetPointer(arg);
-	pid_t pid;
-
-	if (GetBackgroundWorkerPid(handle, &pid) == BGWH_STARTED)
-		kill(pid, SIGINT);
-	else
-		TerminateBackgroundWorker(handle);
-	process_await_stop(handle);
-}
 
 /* Until the coordinator has gone or, if we are not to wait, has passed preflight. */
 static void
@@ -130,9 +41,8 @@ follow_coordinator(BackgroundWorkerHandle *handle, volatile Request *request, Wa
 }
 
 static int64
-run_request(int64 job_id, const StringInfoData *strings, bool wait)
+send_request(dsm_segment *segment, int64 job_id, const StringInfoData *strings, bool wait)
 {
-	dsm_segment *segment = dsm_create(offsetof(Request, strings) + strings->len, 0);
 	Request *request = dsm_segment_address(segment);
 	BackgroundWorkerHandle *handle;
 	Watch watch;
@@ -146,12 +56,12 @@ run_request(int64 job_id, const StringInfoData *strings, bool wait)
 	memcpy(request->strings, strings->data, strings->len);
 
 	watch_begin(&watch);
-	handle = launch_coordinator(segment);
-	PG_ENSURE_ERROR_CLEANUP(cancel_coordinator, PointerGetDatum(handle));
+	handle = process_launch_surely("tandem_coordinator_main", "pg_tandem coordinator", segment);
+	PG_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
 	{
 		follow_coordinator(handle, request, &watch, wait);
 	}
-	PG_END_ENSURE_ERROR_CLEANUP(cancel_coordinator, PointerGetDatum(handle));
+	PG_END_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
 
 	if (request->error.sqlstate != 0)
 		shared_error_raise(&request->error);
@@ -163,28 +73,39 @@ run_request(int64 job_id, const StringInfoData *strings, bool wait)
 	watch_relay_messages(&watch);
 	if (wait || !request->under_way)
 		watch_raise_failure(&watch, true);
-	dsm_detach(segment);
 	return text_int(watch.job_id);
+}
+
+/* A stream's worker calls this outside any transaction that could clean up after an error. */
+static int64
+run_request(int64 job_id, const StringInfoData *strings, bool wait)
+{
+	dsm_segment *segment = dsm_create(offsetof(Request, strings) + strings->len, 0);
+	volatile int64 id = 0;
+
+	PG_TRY();
+	{
+		id = send_request(segment, job_id, strings, wait);
+	}
+	PG_FINALLY();
+	{
+		dsm_detach(segment);
+	}
+	PG_END_TRY();
+	return id;
 }
 
 /* Returns the new job's id: when it is done, or when it has passed preflight. */
 int64
 job_start(const char *kind, const char *source, const char *target, List *options, bool wait)
 {
-	StringInfoData pairs;
 	StringInfoData strings;
 	ListCell *cell;
 
-	check_can_start(source, target);
+	process_check_can_start(source, target);
 
-	initStringInfo(&pairs);
-	foreach(cell, options)
-	{
-		array_append_text(&pairs, lfirst_node(DefElem, cell)->defname);
-		array_append_text(&pairs, defGetString(lfirst(cell)));
-	}
 	initStringInfo(&strings);
-	foreach(cell, list_make4(pstrdup(kind), pstrdup(source), pstrdup(target), array_finish(&pairs)))
+	foreach(cell, list_make4(pstrdup(kind), pstrdup(source), pstrdup(target), options_text(options)))
 		appendBinaryStringInfo(&strings, lfirst(cell), strlen(lfirst(cell)) + 1);
 	return run_request(0, &strings, wait);
 }
@@ -195,7 +116,7 @@ job_restart(int64 id, bool wait)
 	Job *job = job_load(id);
 	StringInfoData none;
 
-	check_can_start(job->source->name, job->target->name);
+	process_check_can_start(job->source->name, job->target->name);
 	initStringInfo(&none);
 	(void) run_request(id, &none, wait);
 }

@@ -5,12 +5,19 @@
  */
 #include "postgres.h"
 
+#include <signal.h>
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "catalog/pg_authid.h"
+#include "catalog/pg_namespace.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "storage/latch.h"
 #include "storage/lwlock.h"
 #include "storage/condition_variable.h"
 #include "utils/memutils.h"
+#include "utils/syscache.h"
 
 #include "base/compat.h"
 #include "base/fiber.h"
@@ -18,6 +25,10 @@
 #include "base/text.h"
 #include "job/internal.h"
 #include "node/blockers.h"
+
+/* The slot of a worker that has just ended may take a moment to come free. */
+#define LAUNCH_ATTEMPTS 10
+#define LAUNCH_RETRY_MS 100
 
 #define STOP_TIMEOUT_MS 3000
 
@@ -167,4 +178,83 @@ void
 wait_for_latch(long milliseconds)
 {
 	(void) wait_for_event(PGINVALID_SOCKET, 0, milliseconds);
+}
+
+static void
+refuse_uncommitted(const char *what)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+			 errmsg("cannot start a job in the transaction that changed %s", what),
+			 errdetail("Jobs run in background workers, which see only what is committed."),
+			 errhint("COMMIT first. Several statements in one \"psql -c\" are one transaction.")));
+}
+
+/* Refuse what a background process could only fail on, obscurely. */
+void
+process_check_can_start(const char *source, const char *target)
+{
+	const char *nodes[] = {target, source};
+	HeapTuple tuple;
+	bool can_login;
+	bool just_created;
+
+	if (RecoveryInProgress())
+		ereport(ERROR,
+				(errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
+				 errmsg("cannot start a job on a standby"),
+				 errhint("Start it in a database that can be written, with the standby as a node.")));
+
+	store_begin();
+	tuple = SearchSysCacheCopy1(NAMESPACENAME, CStringGetDatum("tandem"));
+	just_created = HeapTupleIsValid(tuple) &&
+				   TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(tuple->t_data));
+	if (just_created)
+		refuse_uncommitted("the extension");
+	for (int i = 0; i < (int) lengthof(nodes); i++)
+		if (node_lookup(nodes[i])->uncommitted)
+			refuse_uncommitted(psprintf("node \"%s\"", nodes[i]));
+
+	tuple = SearchSysCacheCopy1(AUTHOID, ObjectIdGetDatum(GetUserId()));
+	can_login = HeapTupleIsValid(tuple) && ((Form_pg_authid) GETSTRUCT(tuple))->rolcanlogin;
+	if (!can_login)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
+				 errmsg("role \"%s\" cannot run jobs", GetUserNameFromId(GetUserId(), false)),
+				 errdetail("A job's workers run as its owner, and this role may not log in."),
+				 errhint("Use a role that has LOGIN.")));
+	store_commit();
+}
+
+BackgroundWorkerHandle *
+process_launch_surely(const char *function, const char *type, dsm_segment *segment)
+{
+	for (int attempt = 0; attempt < LAUNCH_ATTEMPTS; attempt++)
+	{
+		BackgroundWorkerHandle *handle = process_launch(function, type, type, segment, 0);
+
+		if (handle != NULL)
+			return handle;
+		sleep_interruptibly(LAUNCH_RETRY_MS);
+	}
+	ereport(ERROR,
+			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+			 errmsg("could not start a %s", type),
+			 errdetail("All %d background worker slots are in use.", max_worker_processes),
+			 errhint("Wait for other jobs to end, or raise max_worker_processes.")));
+	pg_unreachable();
+}
+
+/* The call was interrupted: cancel its process, and see it gone. */
+void
+process_cancel(int code, Datum arg)
+{
+	BackgroundWorkerHandle *handle = (BackgroundWorkerHandle *) DatumGetPointer(arg);
+	pid_t pid;
+
+	if (GetBackgroundWorkerPid(handle, &pid) == BGWH_STARTED)
+		kill(pid, SIGINT);
+	else
+		TerminateBackgroundWorker(handle);
+	process_await_stop(handle);
 }

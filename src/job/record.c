@@ -57,6 +57,22 @@ options_add_list(List *options, const char *name, List *strings)
 	return strings == NIL ? options : options_add(options, name, array_text(strings));
 }
 
+/* An array of each name and its value. */
+char *
+options_text(List *options)
+{
+	StringInfoData pairs;
+	ListCell *cell;
+
+	initStringInfo(&pairs);
+	foreach(cell, options)
+	{
+		array_append_text(&pairs, lfirst_node(DefElem, cell)->defname);
+		array_append_text(&pairs, defGetString(lfirst(cell)));
+	}
+	return array_finish(&pairs);
+}
+
 bool
 option_bool(List *options, const char *name)
 {

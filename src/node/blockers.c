@@ -25,6 +25,7 @@
 static void tell_session(const Remote *remote, const char *who, List *local_pids);
 
 BlockersHook blockers_hook = tell_session;
+int blockers_caller_pid = 0;
 void (*long_wait_hook)(void) = NULL;
 
 void
@@ -41,7 +42,7 @@ blockers_refuse_own(const char *what)
 static void
 tell_session(const Remote *remote, const char *who, List *local_pids)
 {
-	if (list_member_int(local_pids, MyProcPid))
+	if (list_member_int(local_pids, blockers_caller_pid != 0 ? blockers_caller_pid : MyProcPid))
 		blockers_refuse_own(psprintf("node \"%s\"", remote->node->name));
 	ereport(NOTICE, (errmsg("waiting on node \"%s\" for %s", remote->node->name, who)));
 }

@@ -15,6 +15,9 @@
 typedef void (*BlockersHook)(const Remote *remote, const char *who, List *local_pids);
 extern BlockersHook blockers_hook;
 
+/* The session that is waiting for this process, if it is another. */
+extern int blockers_caller_pid;
+
 /* If set, called whenever a wait is looked into, whoever is in the way. */
 extern void (*long_wait_hook)(void);
 

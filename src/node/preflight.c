@@ -253,19 +253,27 @@ hold_tables(Preflight *preflight, bool on_target)
 Preflight *
 preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude, bool writes)
 {
+	return preflight_begin_at(source, target, include, exclude, writes, NULL, false);
+}
+
+/* The same under an exported snapshot, if one is given; and perhaps with patterns that need not match. */
+Preflight *
+preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude, bool writes,
+				   const char *snapshot, bool lenient)
+{
 	Preflight *preflight = palloc0(sizeof(Preflight));
 	ListCell *cell;
 
 	preflight->writes = writes;
 	preflight->source = remote_connect(source);
 	preflight->target = writes ? remote_connect_writer(target) : remote_connect(target);
-	snapshot_begin(preflight->source);
+	snapshot_read_table(preflight->source, snapshot, NULL);
 	preflight->snapshot = snapshot_export(preflight->source);
 	refuse_same_database(preflight);
 	if (writes)
 	{
 		refuse_read_only_target(preflight);
-		preflight->selection = tables_select(preflight->source, include, exclude);
+		preflight->selection = (lenient ? tables_select_leniently : tables_select)(preflight->source, include, exclude);
 	}
 	else
 	{

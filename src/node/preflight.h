@@ -22,6 +22,7 @@ typedef struct TablePair
 {
 	TableInfo *source;
 	TableInfo *target; /* NULL if there is none */
+	bool levelled;	   /* is a copy to compare and repair it, and not load it? */
 	Finding *fault;	   /* why it cannot be worked on, or NULL */
 } TablePair;
 
@@ -42,6 +43,8 @@ typedef struct Preflight
 
 extern Preflight *preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
 								  bool writes);
+extern Preflight *preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
+									 bool writes, const char *snapshot, bool lenient);
 extern void preflight_pair_tables(Preflight *preflight);
 extern void preflight_check_target_tables(Preflight *preflight, const char *privilege);
 

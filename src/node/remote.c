@@ -264,26 +264,36 @@ remote_query(Remote *remote, const char *sql, int nparams, ...)
 	return remote_query_array(remote, sql, nparams, params);
 }
 
-/* The length of the next row, or -1 after the last.  The row lasts until the next call. */
+/*
+ * The length of the next row; 0 if none has arrived, and -1 after the last.  The
+ * row lasts until the next call.
+ */
+int
+remote_copy_poll(Remote *remote, char **row)
+{
+	int length;
+
+	PQfreemem(remote->copy_row);
+	remote->copy_row = NULL;
+	length = PQgetCopyData(remote->conn, &remote->copy_row, true);
+	if (length == 0)
+		length = PQconsumeInput(remote->conn) ? PQgetCopyData(remote->conn, &remote->copy_row, true) : -2;
+	if (length < -1)
+		remote_raise_lost(remote);
+	*row = remote->copy_row;
+	return length;
+}
+
+/* The same, waiting for a row. */
 int
 remote_copy_read(Remote *remote, char **row)
 {
 	Wait wait = {0};
 	int length;
 
-	PQfreemem(remote->copy_row);
-	remote->copy_row = NULL;
-	while ((length = PQgetCopyData(remote->conn, &remote->copy_row, true)) == 0)
-	{
-		/* There is usually more in the socket, and then no need to wait. */
-		if (!PQconsumeInput(remote->conn))
-			break;
-		if ((length = PQgetCopyData(remote->conn, &remote->copy_row, true)) != 0 || !wait_for_socket(remote, &wait, false))
-			break;
-	}
-	if (length == 0 || length < -1)
-		remote_raise_lost(remote);
-	*row = remote->copy_row;
+	while ((length = remote_copy_poll(remote, row)) == 0)
+		if (!wait_for_socket(remote, &wait, false))
+			remote_raise_lost(remote);
 	return length;
 }
 

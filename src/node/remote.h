@@ -62,6 +62,7 @@ extern PGresult *remote_try_finish(Remote *remote);
 extern PGresult *remote_next_result(Remote *remote);
 
 /* COPY.  After the last row, or remote_copy_end(), call remote_finish(). */
+extern int remote_copy_poll(Remote *remote, char **row);
 extern int remote_copy_read(Remote *remote, char **row);
 extern void remote_copy_write(Remote *remote, const char *data, int length);
 extern void remote_copy_end(Remote *remote);

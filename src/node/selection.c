@@ -78,7 +78,7 @@ name_pattern_in_error(void *text)
 	errcontext("table pattern \"%s\"", (const char *) text);
 }
 
-/* A pattern must match one of the candidates, or one of those "elsewhere". */
+/* A pattern must match one of the candidates or of those "elsewhere", unless the two are the same list. */
 static List *
 find_matches(Remote *remote, List *candidates, const char *text, bool wildcards, List *elsewhere)
 {
@@ -99,6 +99,8 @@ find_matches(Remote *remote, List *candidates, const char *text, bool wildcards,
 	error_context_stack = context.previous;
 	CHECK_FOR_INTERRUPTS();
 
+	if (elsewhere == candidates && candidates != NIL)
+		return matches;
 	if (matches == NIL && elsewhere != NIL)
 		(void) find_matches(remote, elsewhere, text, wildcards, NIL);
 	else if (matches == NIL)
@@ -185,6 +187,17 @@ Selection *
 tables_select(Remote *remote, List *include, List *exclude)
 {
 	return select_tables(remote, read_candidates(remote), include, exclude, NIL);
+}
+
+/* The same for patterns that were stored: their tables may be gone since. */
+Selection *
+tables_select_leniently(Remote *remote, List *include, List *exclude)
+{
+	List *candidates = read_candidates(remote);
+	Selection *selection = select_tables(remote, candidates, candidates ? include : NIL, candidates ? exclude : NIL, candidates);
+
+	selection->whole = include == NIL;
+	return selection;
 }
 
 /* The same on two nodes, where a pattern need only match on one.  Bare names resolve by the first's search path. */

@@ -80,6 +80,7 @@ typedef struct Selection
 
 /* Both lists hold patterns; NIL for "include" means every user table. */
 extern Selection *tables_select(Remote *remote, List *include, List *exclude);
+extern Selection *tables_select_leniently(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other);
 
 /* One table by its name, without wildcards.  It may be a partitioned one. */

@@ -1,0 +1,484 @@
+/*-------------------------------------------------------------------------
+ * align.c
+ *	  Line up a job's snapshot of the source with the streams to its target.
+ *
+ * A temporary slot gives a snapshot together with its position in the WAL.  A
+ * destination is then held at exactly that position, by a gate that lasts as long
+ * as the job, or is loaded as of it.  Either way source and target show the same
+ * moment, whatever is being written.
+ *
+ * A copy job with the option "purpose" loads tables of one destination:
+ *   add     all, for a new destination
+ *   join    some that it does not follow yet
+ *   resync  all or some, levelling those that are there
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "node/snapshot.h"
+#include "stream/stream.h"
+
+#define POLL_MS 10
+
+/* How long a destination may be retrying before a job gives up waiting for it. */
+#define PATIENCE_MS 60000
+
+typedef struct Alignment
+{
+	MemoryContext slot_context; /* holds the snapshot until the job has taken it */
+	XLogRecPtr lsn;
+	List *destinations; /* the ids of those that are held */
+
+	/* Of a job that loads tables. */
+	Stream *stream;
+	char *loaded; /* the destination */
+	char *token;
+	bool whole;	   /* is it loaded afresh, and not held? */
+	List *members; /* what was published before the snapshot */
+} Alignment;
+
+/* The options of a copy job for some of a stream's tables, or for all. */
+List *
+load_options(const Stream *stream, const char *purpose, List *tables)
+{
+	List *options = options_add(NIL, "stream", stream->id);
+
+	options = options_add(options, "purpose", purpose);
+	options = options_add(options, "some", bool_text(tables != NIL));
+	options = options_add_list(options, "tables", tables != NIL ? tables : stream->tables);
+	options = options_add_list(options, "exclude", stream->exclude);
+	options = options_add(options, "lenient", "true");
+	return options_add(options, "if_exists", if_exists_words[IF_EXISTS_ERROR]);
+}
+
+static bool
+has_purpose(const Job *job, const char *purpose)
+{
+	return strcmp(option_value(job->options, "purpose"), purpose) == 0;
+}
+
+static void
+tell_streams(List *destinations, bool wait)
+{
+	ListCell *cell;
+
+	foreach(cell, destinations)
+	{
+		StoreRows *rows = store_query("SELECT stream_id FROM tandem.destination WHERE destination_id = $1::bigint", 1, (char *) lfirst(cell));
+
+		if (rows->count > 0)
+			(wait ? stream_tell : stream_poke)(rows->values[0][0]);
+	}
+}
+
+/* The snapshot lasts until the current memory context is reset.  It waits for the transactions that are writing. */
+static char *
+take_snapshot(Job *job, XLogRecPtr *lsn)
+{
+	Remote *walsender = remote_connect_walsender(job->source);
+
+	(void) remote_exec(walsender, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
+	*lsn = text_lsn(PQgetvalue(remote_exec(walsender, psprintf("CREATE_REPLICATION_SLOT pg_tandem_align_%d TEMPORARY LOGICAL pgoutput USE_SNAPSHOT",
+															   walsender->pid)),
+							   0, 1));
+	return snapshot_export(walsender);
+}
+
+/* Raise an error if the destination is not going to move by itself. */
+static void
+require_moving(const Job *job, const char *state, const char *error, TimestampTz *trouble_since)
+{
+	if (strcmp(state, "retrying") != 0 || *trouble_since == 0)
+		*trouble_since = GetCurrentTimestamp();
+	if (strcmp(state, "paused") == 0 || strcmp(state, "stopped") == 0 || strcmp(state, "needs_resync") == 0 ||
+		TimestampDifferenceExceeds(*trouble_since, GetCurrentTimestamp(), PATIENCE_MS))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("node \"%s\" is the destination of a stream, and its state is \"%s\"", job->target->name, state),
+				 error ? errdetail_internal("%s", error) : 0,
+				 errhint("Its lag could not be told from drift. Use tandem.resume_stream(), or tandem.resync() to level it.")));
+}
+
+/* Its state, its error, its position, and the job that has its gate. */
+static char **
+destination_now(const Job *job, const char *id)
+{
+	StoreRows *rows = store_query("WITH blocked AS (UPDATE tandem.job j SET blocker_pids = d.blocker_pids, blocked_at = d.blocked_at"
+								  "  FROM tandem.destination d WHERE destination_id = $1::bigint AND j.job_id = $2::bigint"
+								  "   AND d.blocked_at > coalesce(j.blocked_at, j.started_at))"
+								  " SELECT t.state, t.error, position, gate_job, (SELECT halt FROM tandem.stream_status s WHERE s.stream_id = d.stream_id)"
+								  " FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id)"
+								  " WHERE destination_id = $1::bigint",
+								  2, id, job->id_text);
+
+	if (rows->count == 0)
+		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("node \"%s\" was dropped from its stream", job->target->name)));
+	if (rows->values[0][4] != NULL)
+		rows->values[0][0] = "stopped";
+	return rows->values[0];
+}
+
+/* Take a destination's gate, and shut it.  Another job may have it first. */
+static void
+shut_gate(const Job *job, const char *id)
+{
+	for (;; sleep_interruptibly(POLL_MS * 10L))
+	{
+		char *holder = destination_now(job, id)[3];
+
+		if ((holder == NULL || text_int(holder) == job->id || !job_is_alive(text_int(holder))) &&
+			store_query("UPDATE tandem.destination SET gate_job = $2::bigint, gate = NULL"
+						" WHERE destination_id = $1::bigint AND gate_job IS NOT DISTINCT FROM $3::bigint",
+						3, id, job->id_text, holder)
+					->processed > 0)
+			return;
+	}
+}
+
+/* Let a destination go up to a position, and wait for it.  Returns false if it was beyond. */
+static bool
+bring_to(const Job *job, const char *id, XLogRecPtr lsn)
+{
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem align", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	TimestampTz trouble_since = 0;
+	XLogRecPtr position;
+
+	(void) store_query("UPDATE tandem.destination SET gate = $2::pg_lsn WHERE destination_id = $1::bigint", 2, id, lsn_text(lsn));
+	for (;; MemoryContextReset(scratch))
+	{
+		char **now = destination_now(job, id);
+
+		if ((position = text_lsn(now[2])) >= lsn)
+			break;
+		require_moving(job, now[0], now[1], &trouble_since);
+		tell_streams(list_make1(pstrdup(id)), false);
+		sleep_interruptibly(POLL_MS);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+	return position == lsn;
+}
+
+/* Returns a snapshot that the alignment's destinations are held at. */
+static char *
+hold_destinations(Job *job, Alignment *alignment)
+{
+	MemoryContext caller = MemoryContextSwitchTo(alignment->slot_context);
+	char *snapshot;
+	bool level;
+	ListCell *cell;
+
+	/* The first slot waits out the source's long transactions while the gates are still open. */
+	snapshot = take_snapshot(job, &alignment->lsn);
+	for (level = alignment->destinations == NIL; !level;)
+	{
+		MemoryContextReset(alignment->slot_context);
+		foreach(cell, alignment->destinations)
+			shut_gate(job, lfirst(cell));
+		tell_streams(alignment->destinations, true);
+
+		snapshot = take_snapshot(job, &alignment->lsn);
+		level = true;
+		foreach(cell, alignment->destinations)
+			level &= bring_to(job, lfirst(cell), alignment->lsn);
+	}
+	MemoryContextSwitchTo(caller);
+	return pstrdup(snapshot);
+}
+
+/* The destinations through which the calling role feeds one node from another. */
+static List *
+destinations_between(const char *source, const char *target)
+{
+	StoreRows *rows = store_query("SELECT destination_id FROM tandem.stream s JOIN tandem.destination d USING (stream_id)"
+								  " WHERE owner = $1::oid AND source = $2 AND target = $3 AND ready AND home = (TABLE tandem.home)"
+								  "  AND state <> 'needs_resync' ORDER BY 1",
+								  3, store_owner(), source, target);
+	List *ids = NIL;
+
+	for (int row = 0; row < rows->count; row++)
+		ids = lappend(ids, rows->values[row][0]);
+	return ids;
+}
+
+static bool
+is_destination(const char *source, const char *target)
+{
+	return destinations_between(source, target) != NIL;
+}
+
+/* Make the job the one that loads its destination, adding that if it is new. */
+static void
+claim_destination(Job *job, Alignment *alignment)
+{
+	const Stream *stream = alignment->stream;
+	char **row;
+
+	if (has_purpose(job, "add") && !job->planned)
+		(void) store_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, job_id)"
+						   " SELECT stream_id, $2, capture_id, $3::bool, $4::int, 'copying', $5::bigint FROM tandem.capture"
+						   " WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING",
+						   5, stream->id, job->target->name, option_value(job->options, "owners"), option_value(job->options, "workers"), job->id_text);
+	alignment->loaded = destination_find(stream, job->target->name);
+
+	store_begin();
+	row = store_query("SELECT token, job_id, position IS NULL OR state = 'needs_resync', state FROM tandem.destination"
+					  " WHERE destination_id = $1::bigint FOR NO KEY UPDATE",
+					  1, alignment->loaded)
+			  ->values[0];
+	if (text_int(row[1]) != job->id &&
+		(job->planned || has_purpose(job, "add") || (row[1] != NULL && job_is_alive(text_int(row[1]))) ||
+		 (has_purpose(job, "join") && strcmp(row[3], "streaming") != 0)))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_IN_USE),
+				 errmsg("destination \"%s\" of stream \"%s\" is not this job's to load", job->target->name, stream->name),
+				 errdetail("Another job is loading it, or has since."),
+				 errhint("The view tandem.destinations shows its state.")));
+
+	alignment->token = row[0];
+	alignment->whole = *row[2] == 't' || !option_bool(job->options, "some");
+	if (!alignment->whole)
+		alignment->destinations = list_make1(alignment->loaded);
+	(void) store_query("UPDATE tandem.destination SET job_id = $2::bigint, position = CASE WHEN NOT $3::bool THEN position END"
+					   " WHERE destination_id = $1::bigint",
+					   3, alignment->loaded, job->id_text, bool_text(alignment->whole));
+	destination_set_state(alignment->loaded, NULL, has_purpose(job, "resync") ? "resyncing" : "copying", 0, NULL);
+	store_commit();
+}
+
+/* Those of some members that are for one of the source's tables. */
+List *
+members_among(List *members, List *tables)
+{
+	List *selected = NIL;
+	List *oids = NIL;
+	ListCell *cell;
+
+	foreach(cell, tables)
+		oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
+	foreach(cell, members)
+		if (list_member_oid(oids, ((Member *) lfirst(cell))->source_oid))
+			selected = lappend(selected, lfirst(cell));
+	return selected;
+}
+
+/*
+ * Have the destination pass over the tables that are to be loaded.  One that it
+ * has followed before, under any name, is levelled; any other must be empty.
+ */
+static void
+unjoin_tables(Job *job, Alignment *alignment, Remote *source)
+{
+	Remote *target = remote_connect_writer(job->target);
+	List *tables = tables_select_leniently(source, array_parse(option_value(job->options, "tables")),
+										   array_parse(option_value(job->options, "exclude")))
+					   ->tables;
+	Ledger *ledger = ledger_read(target, alignment->token);
+	List *known = members_among(ledger->members, tables);
+	List *levelled = NIL;
+	ListCell *cell;
+
+	foreach(cell, tables)
+	{
+		TableInfo *table = lfirst(cell);
+
+		if (has_purpose(job, "resync") || ledger_member(ledger, table->name) != NULL || members_among(known, list_make1(table)) != NIL)
+			levelled = lappend(levelled, table->name);
+	}
+	if (!job->planned)
+		job_set_option(job, "level", array_text(levelled));
+
+	ledger_create(target, alignment->token);
+	if (alignment->whole)
+		ledger_set_position(target, alignment->token, InvalidXLogRecPtr);
+	else
+		ledger_set_members(target, alignment->token, known, false);
+	remote_close(target);
+
+	/* The worker reads the ledger again. */
+	(void) store_query("UPDATE tandem.destination SET generation = generation + 1 WHERE destination_id = $1::bigint", 1, alignment->loaded);
+}
+
+/* After a slot was lost, the worker makes a new one, which must be older than our snapshot. */
+static void
+await_slot(Job *job, const Alignment *alignment, Remote *source)
+{
+	TimestampTz since = GetCurrentTimestamp();
+
+	for (;; sleep_interruptibly(POLL_MS * 10L))
+	{
+		char **row = store_query("SELECT slot, history, c.error FROM tandem.destination JOIN tandem.capture c USING (capture_id)"
+								 " WHERE destination_id = $1::bigint",
+								 1, alignment->loaded)
+						 ->values[0];
+
+		if (slot_state(source, row[0]).usable && row[1] != NULL && strcmp(row[1], source_history(source)) == 0)
+			return;
+		if (TimestampDifferenceExceeds(since, GetCurrentTimestamp(), PATIENCE_MS))
+			ereport(ERROR,
+					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					 errmsg("stream \"%s\" has no usable slot on node \"%s\"", alignment->stream->name, job->source->name),
+					 row[2] ? errdetail_internal("%s", row[2]) : 0,
+					 errhint("Its worker makes a new one; tandem.resume_stream() starts that.")));
+	}
+}
+
+static void
+prepare_load(Job *job, Alignment *alignment)
+{
+	Remote *source;
+
+	alignment->stream = stream_load(option_value(job->options, "stream"));
+	if (alignment->stream == NULL || !alignment->stream->ready || !alignment->stream->at_home)
+		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream of job %s is gone", job->id_text)));
+	claim_destination(job, alignment);
+
+	/* Without a position, all must be loaded, whatever was asked for. */
+	if (alignment->whole && option_bool(job->options, "some"))
+	{
+		job_set_option(job, "some", "false");
+		job_set_option(job, "tables", array_text(alignment->stream->tables));
+	}
+
+	source = remote_connect(job->source);
+	if (has_purpose(job, "add"))
+		(void) publication_sync(source, alignment->stream);
+	else
+		unjoin_tables(job, alignment, source);
+	stream_tell(alignment->stream->id);
+	await_slot(job, alignment, source);
+	alignment->members = publication_members(source, alignment->stream);
+	remote_close(source);
+}
+
+static char *
+begin_alignment(Job *job)
+{
+	Alignment *alignment = palloc0(sizeof(Alignment));
+	ListCell *cell;
+
+	if (option_value(job->options, "purpose") != NULL && !has_purpose(job, ""))
+		prepare_load(job, alignment);
+	else if (strcmp(job->kind->name, "copy") == 0 ||
+			 (alignment->destinations = destinations_between(job->source->name, job->target->name)) == NIL)
+		return NULL;
+
+	foreach(cell, alignment->destinations)
+	{
+		char **now = destination_now(job, lfirst(cell));
+		TimestampTz trouble_since = 0;
+
+		require_moving(job, now[0], now[1], &trouble_since);
+	}
+	job->alignment = alignment;
+	alignment->slot_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem slot", ALLOCSET_SMALL_SIZES);
+	return hold_destinations(job, alignment);
+}
+
+static void
+open_gates(const char *job_id)
+{
+	(void) store_query("UPDATE tandem.destination SET gate_job = NULL, gate = NULL WHERE gate_job = $1::bigint", 1, job_id);
+}
+
+/* A job that only reads has its snapshot of the target too, so the stream can go on. */
+static void
+snapshots_taken(Job *job)
+{
+	Alignment *alignment = job->alignment;
+
+	MemoryContextDelete(alignment->slot_context);
+	if (job->kind->writes)
+		return;
+	open_gates(job->id_text);
+	tell_streams(alignment->destinations, false);
+}
+
+/* The tables are loaded as of the snapshot: from there on the destination follows them. */
+static void
+finish_load(Job *job)
+{
+	Alignment *alignment = job->alignment;
+	List *tables = job->preflight->selection->tables;
+	List *joined = members_among(alignment->members, tables);
+	List *copied = NIL;
+	Remote *target;
+	ListCell *cell;
+
+	if (alignment->loaded == NULL)
+		return;
+
+	/* One that was published only since then has its rows now, and will be levelled. */
+	foreach(cell, tables)
+	{
+		Member *member = palloc0(sizeof(Member));
+
+		member->name = ((TableInfo *) lfirst(cell))->name;
+		member->source_oid = ((TableInfo *) lfirst(cell))->oid;
+		copied = lappend(copied, member);
+	}
+	target = job_target(job);
+	ledger_create(target, alignment->token);
+	(void) remote_exec(target, "BEGIN");
+	ledger_set_members(target, alignment->token, copied, false);
+	ledger_set_members(target, alignment->token, joined, true);
+	if (alignment->whole)
+		ledger_set_position(target, alignment->token, alignment->lsn);
+	(void) remote_exec(target, "COMMIT");
+	joined = ledger_read(target, alignment->token)->members;
+
+	store_begin();
+	if (store_query("UPDATE tandem.destination SET job_id = NULL, gate_job = NULL, gate = NULL, position = $3::pg_lsn"
+					" WHERE destination_id = $1::bigint AND job_id = $2::bigint AND state IN ('copying', 'resyncing')",
+					3, alignment->loaded, job->id_text, lsn_text(alignment->lsn))
+			->processed == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("destination \"%s\" was dropped, or lost its slot, while it was being loaded", job->target->name)));
+	destination_save_members(alignment->loaded, joined);
+	destination_set_state(alignment->loaded, NULL, "streaming", 0, NULL);
+	store_commit();
+	stream_tell(alignment->stream->id);
+}
+
+/* This runs in the transaction that records the job's end. */
+static void
+job_ended(const char *job_id, const ErrorData *error, bool cancelled)
+{
+	StoreRows *rows;
+	char **row;
+
+	open_gates(job_id);
+	rows = store_query("SELECT destination_id, planned, options ->> 'purpose', position IS NOT NULL"
+					   " FROM tandem.destination d JOIN tandem.job USING (job_id) WHERE job_id = $1::bigint"
+					   " AND d.state IN ('copying', 'resyncing', 'stopped')",
+					   1, job_id);
+	if (error == NULL || rows->count == 0)
+		return;
+	row = rows->values[0];
+
+	/* A destination that preflight has refused never was one. */
+	if (*row[1] == 'f' && strcmp(row[2], "add") == 0)
+	{
+		(void) store_query("DELETE FROM tandem.destination WHERE destination_id = $1::bigint", 1, row[0]);
+		return;
+	}
+
+	/* The stream's worker goes on with a job that was only unlucky, or that went down with it. */
+	if (cancelled ? strcmp(row[2], "join") == 0 && *row[1] == 'f' : sqlstate_passes(error->sqlerrcode))
+		return;
+	if (*row[1] == 'f' && *row[3] == 't')
+		(void) store_query("UPDATE tandem.destination SET job_id = NULL WHERE destination_id = $1::bigint", 1, row[0]);
+	destination_set_state(row[0], NULL, "stopped", error->sqlerrcode,
+						  error_sentence(cancelled ? psprintf("Job %s was cancelled", job_id) : psprintf("Job %s failed: %s", job_id, error->message),
+										 cancelled ? NULL : error->detail,
+										 psprintf("%s%standem.resume_stream() goes on with it.", error->hint ? error->hint : "", error->hint ? " " : "")));
+}
+
+const Aligner stream_aligner = {begin_alignment, snapshots_taken, finish_load, job_ended, is_destination};

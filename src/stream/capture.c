@@ -1,0 +1,355 @@
+/*-------------------------------------------------------------------------
+ * capture.c
+ *	  The fiber that reads one replication slot into a log.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "libpq/pqformat.h"
+#include "storage/latch.h"
+#include "utils/builtins.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "stream/pgoutput.h"
+#include "stream/runtime.h"
+
+#define STATUS_INTERVAL_MS 5000
+#define IDLE_WAIT_MS 500
+#define MIN_LOG_BYTES (4 * 1024 * 1024)
+
+/* Reading this much, the fiber lets the others have a turn. */
+#define TURN_BYTES (256 * 1024)
+
+typedef struct Reader
+{
+	Capture *capture;
+	Remote *walsender;
+	Decoder *decoder;
+	XLogRecPtr written; /* the furthest that the source has spoken of */
+	TimestampTz status_at;
+	bool status_due;
+} Reader;
+
+static void
+set_error(const Capture *capture, const char *error)
+{
+	(void) store_query("UPDATE tandem.capture SET error = $2 WHERE capture_id = $1::bigint AND error IS DISTINCT FROM $2",
+					   2, capture->id, error);
+}
+
+static List *
+followers(const Capture *capture)
+{
+	List *list = NIL;
+	ListCell *cell;
+
+	foreach(cell, runtime.destinations)
+		if (((Destination *) lfirst(cell))->capture == capture)
+			list = lappend(list, lfirst(cell));
+	return list;
+}
+
+/* Is there any point in reading?  With nobody to hold the slot, it is to move the slot on. */
+static bool
+is_needed(const Capture *capture)
+{
+	bool held = false;
+	ListCell *cell;
+
+	foreach(cell, runtime.destinations)
+	{
+		Destination *destination = lfirst(cell);
+
+		if (destination->capture != capture)
+			continue;
+		if (destination->ledger != NULL)
+			return true;
+		held |= destination->state != STATE_NEEDS_RESYNC;
+	}
+	return !held || capture->confirm > capture->confirmed;
+}
+
+static void
+describe_table(void *arg, ChangeTable *table)
+{
+	Remote *source = shared_borrow(runtime.source);
+	PGresult *ancestors = remote_query(source,
+									   "WITH RECURSIVE a(oid) AS (SELECT $1::oid UNION SELECT inhparent FROM pg_inherits, a WHERE inhrelid = a.oid)"
+									   " SELECT nspname, relname FROM a JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace",
+									   1, int_text(table->oid));
+
+	table->family = list_make1(table->name);
+	for (int row = 0; row < PQntuples(ancestors); row++)
+		table->family = lappend(table->family, quote_qualified_identifier(PQgetvalue(ancestors, row, 0), PQgetvalue(ancestors, row, 1)));
+	table->checks = table_checks(source, table->oid);
+	shared_return(runtime.source);
+}
+
+static void
+send_status(Reader *reader, XLogRecPtr flushed)
+{
+	StringInfoData message;
+
+	initStringInfo(&message);
+	pq_sendbyte(&message, 'r');
+	pq_sendint64(&message, reader->written);
+	pq_sendint64(&message, flushed);
+	pq_sendint64(&message, flushed);
+	pq_sendint64(&message, GetCurrentTimestamp());
+	pq_sendbyte(&message, false);
+	remote_copy_write(reader->walsender, message.data, message.len);
+}
+
+/*
+ * A source that shuts down waits until its client has flushed all that it sent,
+ * which a paused destination would never allow.  If the client names no flushed
+ * position, it only waits for it to have been received.  So ours is taken back
+ * as soon as it has moved the slot.
+ */
+static void
+tend_status(Reader *reader)
+{
+	Capture *capture = reader->capture;
+
+	if (capture->confirm > capture->confirmed)
+	{
+		capture->confirmed = capture->confirm;
+		send_status(reader, capture->confirmed);
+	}
+	else if (!reader->status_due && !TimestampDifferenceExceeds(reader->status_at, GetCurrentTimestamp(), STATUS_INTERVAL_MS))
+		return;
+	send_status(reader, InvalidXLogRecPtr);
+	reader->status_at = GetCurrentTimestamp();
+	reader->status_due = false;
+}
+
+static void
+take_message(Reader *reader, char *data, int length)
+{
+	StringInfoData in = {.data = data, .len = length};
+	int kind = pq_getmsgbyte(&in);
+	XLogRecPtr lsn = pq_getmsgint64(&in);
+	Log *log = reader->capture->log;
+
+	reader->written = Max(reader->written, lsn);
+	if (kind == 'w')
+	{
+		(void) pq_getmsgbytes(&in, 2 * sizeof(int64));
+		decoder_take(reader->decoder, lsn, data + in.cursor, length - in.cursor);
+		return;
+	}
+
+	/* A keepalive: everything that commits before its position has been sent. */
+	(void) pq_getmsgint64(&in);
+	reader->status_due |= pq_getmsgbyte(&in);
+	if (!decoder_in_transaction(reader->decoder))
+		log->received = Max(log->received, lsn);
+}
+
+/* Take what has arrived, up to a turn's worth.  Returns false if that was all. */
+static bool
+take_messages(Reader *reader)
+{
+	Remote *walsender = reader->walsender;
+	Size taken = 0;
+	char *data;
+	int length;
+
+	while (taken < TURN_BYTES && (length = remote_copy_poll(walsender, &data)) != 0)
+	{
+		if (length < 0)
+		{
+			(void) remote_finish(walsender);
+			ereport(ERROR, (errcode(ERRCODE_ADMIN_SHUTDOWN), errmsg("node \"%s\" has stopped sending changes", walsender->node->name)));
+		}
+		take_message(reader, data, length);
+		taken += length;
+	}
+	if (taken > 0)
+		log_announce(reader->capture->log);
+	return taken >= TURN_BYTES;
+}
+
+static void
+read_slot(Reader *reader)
+{
+	Capture *capture = reader->capture;
+	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_DEFAULT_SIZES);
+	ListCell *cell;
+
+	for (MemoryContextSwitchTo(turn); !capture->restart && is_needed(capture); MemoryContextReset(turn))
+	{
+		Log *log = capture->log;
+		bool full;
+		bool more;
+
+		log->limit = MIN_LOG_BYTES;
+		foreach(cell, followers(capture))
+			log->limit = Max(log->limit, (Size) ((Destination *) lfirst(cell))->max_bytes);
+
+		full = log_is_full(log);
+		more = !full && take_messages(reader);
+		tend_status(reader);
+		if (full)
+		{
+			/* A source that is shutting down ends its sessions, and then waits for us to read on. */
+			if (runtime.source->holder == NULL && !remote_is_usable(runtime.source->remote))
+			{
+				(void) shared_borrow(runtime.source);
+				shared_return(runtime.source);
+			}
+			(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
+		}
+		else
+			(void) wait_for_event(PQsocket(reader->walsender->conn), WL_SOCKET_READABLE, more ? 0 : IDLE_WAIT_MS);
+	}
+}
+
+/* Give up on a slot that cannot serve, and make a new one.  No destination may go on across the gap. */
+static void
+replace_slot(Capture *capture, Remote *source, const char *history, const char *why)
+{
+	ListCell *cell;
+
+	foreach(cell, followers(capture))
+		if (!XLogRecPtrIsInvalid(((Destination *) lfirst(cell))->position))
+			destination_lose_place(lfirst(cell), why);
+	store_flush();
+	capture->confirmed = capture->confirm = InvalidXLogRecPtr;
+	slot_drop(source, capture->slot);
+	slot_create(source, capture->slot);
+	(void) store_query("UPDATE tandem.capture SET history = $2 WHERE capture_id = $1::bigint", 2, capture->id, history);
+}
+
+/* Make sure that the slot is there and is ours, and note where it is. */
+static void
+check_slot(Capture *capture, Remote *source)
+{
+	char *history = source_history(source);
+	SlotState state = slot_state(source, capture->slot);
+	bool same_history = store_query("SELECT FROM tandem.capture WHERE capture_id = $1::bigint AND history = $2", 2, capture->id, history)->count > 0;
+
+	if (!same_history || !state.usable)
+	{
+		replace_slot(capture, source, history,
+					 same_history ? psprintf("Slot %s was dropped or has lost its WAL", capture->slot)
+								  : "The source is another cluster now, or on another timeline");
+		state = slot_state(source, capture->slot);
+	}
+	capture->confirmed = capture->confirm = state.confirmed;
+}
+
+/* The earliest position that a destination is waiting to go on from, or is likely to. */
+static XLogRecPtr
+choose_start(const Capture *capture)
+{
+	XLogRecPtr start = PG_UINT64_MAX;
+	ListCell *cell;
+
+	foreach(cell, followers(capture))
+	{
+		Destination *destination = lfirst(cell);
+
+		if (!XLogRecPtrIsInvalid(destination->wanted))
+			start = Min(start, destination->wanted);
+		else if (destination_may_apply(destination) && (destination->ledger != NULL || destination->state != STATE_RETRYING))
+			start = Min(start, destination->position);
+	}
+	return start == PG_UINT64_MAX ? capture->confirmed : Max(start, capture->confirmed);
+}
+
+/* Returns the position that the changes start at. */
+static XLogRecPtr
+start_replication(Reader *reader)
+{
+	Capture *capture = reader->capture;
+	MemoryContext caller = CurrentMemoryContext;
+	NodeInfo *node = node_lookup_now(runtime.source->node_name);
+	Remote *source;
+	XLogRecPtr start;
+
+	/* Making a slot can take long, so the shared connection is not used. */
+	MemoryContextSwitchTo(AllocSetContextCreate(caller, "pg_tandem start", ALLOCSET_SMALL_SIZES));
+	source = remote_connect(node);
+	refuse_synchronous_standby(source);
+	check_slot(capture, source);
+	slot_free(source, capture->slot);
+
+	{
+		MemoryContext scratch = MemoryContextSwitchTo(caller);
+
+		reader->walsender = remote_connect_walsender(node);
+		capture->restart = false;
+		start = choose_start(capture);
+		(void) remote_exec(reader->walsender, "SET wal_sender_timeout = '60s'");
+		(void) remote_exec(reader->walsender,
+						   psprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names '%s')",
+									capture->slot, lsn_text(start), runtime.stream->publication));
+		reader->walsender->is_streaming = true;
+
+		/* The server quietly starts later if the slot was moved on, so ask once it is ours. */
+		capture->confirmed = Max(capture->confirmed, slot_state(source, capture->slot).confirmed);
+		MemoryContextDelete(scratch);
+	}
+	return Max(start, capture->confirmed);
+}
+
+static void
+run_capture(void *arg)
+{
+	Reader reader = {.capture = arg};
+	Capture *capture = arg;
+	ListCell *cell;
+
+	while (!is_needed(capture))
+		(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
+
+	capture->log = log_create(start_replication(&reader));
+	reader.decoder = decoder_create(capture->log, describe_table, NULL);
+	set_error(capture, NULL);
+
+	/* Keep the start of the log for those who are on their way. */
+	foreach(cell, followers(capture))
+	{
+		Destination *destination = lfirst(cell);
+
+		if (destination->cursor.log == NULL && destination_may_apply(destination))
+		{
+			cursor_attach(&destination->cursor, capture->log);
+			destination->cursor.parked = true;
+		}
+		fiber_wake(destination->fiber);
+	}
+	read_slot(&reader);
+}
+
+void
+capture_main(void *arg)
+{
+	Capture *capture = arg;
+	long delay = 0;
+
+	while (!capture->retired)
+	{
+		bool interrupted;
+		ErrorData *error = run_guarded(run_capture, capture, &interrupted);
+
+		if (capture->log != NULL)
+		{
+			log_close(capture->log);
+			delay = 0;
+		}
+		capture->log = NULL;
+		if (error != NULL && !interrupted)
+		{
+			set_error(capture, error_sentence(error->message, error->detail, error->hint));
+			rest(delay = next_delay(delay));
+		}
+		MemoryContextReset(CurrentMemoryContext);
+	}
+	MemoryContextDelete(GetMemoryChunkContext(capture));
+}

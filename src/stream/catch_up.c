@@ -1,0 +1,158 @@
+/*-------------------------------------------------------------------------
+ * catch_up.c
+ *	  Wait until a stream has applied all that is committed on its source.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/call.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "node/blockers.h"
+#include "stream/stream.h"
+
+PG_FUNCTION_INFO_V1(tandem_catch_up);
+
+#define FIRST_POLL_MS 2
+#define LONGEST_POLL_MS 50
+
+enum
+{
+	ROW_TARGET,
+	ROW_STATE,
+	ROW_ERROR,
+	ROW_ERROR_CODE,
+	ROW_BYTES_TO_GO,
+	ROW_UNJOINED,
+	ROW_WAITS_FOR_US,
+	ROW_HALTED
+};
+
+/* A column that no change has shown yet would be left behind. */
+static void
+check_columns(const Stream *stream, const char *target, List *tables)
+{
+	StoreRows *nodes = store_query("SELECT target FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
+								   " AND state = 'streaming'",
+								   2, stream->id, target);
+
+	for (int row = 0; row < nodes->count; row++)
+	{
+		Remote *remote = remote_connect(node_lookup(nodes->values[row][0]));
+		ListCell *ours;
+		ListCell *theirs;
+
+		forboth(ours, tables, theirs, tables_describe_namesakes(remote, tables))
+		{
+			TableInfo *table = lfirst(ours);
+
+			for (int i = 0; i < table->ncolumns && lfirst(theirs) != NULL && !table->unlogged; i++)
+				if (table_column(lfirst(theirs), table->columns[i].name) == NULL)
+					ereport(ERROR,
+							(errcode(ERRCODE_UNDEFINED_COLUMN),
+							 errmsg("table %s on node \"%s\" has no column %s", table->name, remote->node->name, table->columns[i].sql),
+							 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
+		}
+		remote_close(remote);
+	}
+}
+
+/* The first destination that has yet to get there, or NULL. */
+static char **
+find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const char *epochs, const char *names, const char *since)
+{
+	StoreRows *rows = store_query(
+		"SELECT * FROM (SELECT d.target, t.state, t.error, d.error_code, $3::pg_lsn - position AS to_go,"
+		"   (SELECT min(name) FROM unnest($4::oid[], $5::text[]) p(epoch, name) WHERE NOT EXISTS (SELECT FROM tandem.destination_table m"
+		"     WHERE (m.destination_id, m.table_name, m.epoch) = (d.destination_id, p.name, p.epoch) AND joined)) AS unjoined,"
+		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > $6::timestamptz)"
+		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > $6::timestamptz) AS waits_for_us,"
+		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted"
+		"  FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id) LEFT JOIN tandem.job j USING (job_id)"
+		"  WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true)) s"
+		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
+		6, stream->id, target, lsn_text(goal), epochs, names, since);
+
+	return rows->count > 0 ? rows->values[0] : NULL;
+}
+
+static void
+raise_straggler(const Stream *stream, char **row)
+{
+	bool halted = *row[ROW_HALTED] == 't';
+	const char *detail = row[ROW_ERROR];
+
+	if (detail == NULL && !halted)
+		detail = row[ROW_UNJOINED] != NULL ? psprintf("It does not have table %s yet.", row[ROW_UNJOINED])
+										   : psprintf("It has %s of WAL to go.", size_text(text_int(row[ROW_BYTES_TO_GO])));
+	ereport(ERROR,
+			(errcode(halted ? ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE : ERRCODE_QUERY_CANCELED),
+			 halted ? errmsg("destination \"%s\" of stream \"%s\" cannot catch up: its state is \"%s\"", row[ROW_TARGET], stream->name, row[ROW_STATE])
+					: errmsg("timed out waiting for destination \"%s\" of stream \"%s\", whose state is \"%s\"", row[ROW_TARGET], stream->name, row[ROW_STATE]),
+			 detail ? errdetail_internal("%s", detail) : 0,
+			 errhint("%s", halted ? "Use tandem.resume_stream(), or tandem.resync() if it needs that." : "Wait longer; the view tandem.destinations shows its lag.")));
+}
+
+/* "meanwhile" is called at every poll, unless it is NULL, and may raise an error. */
+void
+stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void (*meanwhile)(void *arg), void *arg)
+{
+	TimestampTz deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), timeout_ms);
+	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem catch up", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext poll = AllocSetContextCreate(work, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(work);
+	char *since = store_query("SELECT clock_timestamp()", 0)->values[0][0];
+	Remote *source = remote_connect(node_lookup(stream->source));
+	XLogRecPtr goal = source_mark(source);
+	Preflight *outcome;
+	List *epochs = NIL;
+	List *names = NIL;
+	char *arrays[2];
+	char **straggler;
+	ListCell *cell;
+
+	/* Look first: a table that is not published yet has changes that no position covers. */
+	stream_poke(stream->id);
+	outcome = publication_sync(source, stream);
+	preflight_raise(outcome);
+	foreach(cell, publication_members(source, stream))
+	{
+		epochs = lappend_oid(epochs, ((Member *) lfirst(cell))->epoch);
+		names = lappend(names, ((Member *) lfirst(cell))->name);
+	}
+	remote_close(source);
+	arrays[0] = array_of_oids(epochs);
+	arrays[1] = array_text(names);
+
+	MemoryContextSwitchTo(poll);
+	for (long pause = FIRST_POLL_MS; (straggler = find_straggler(stream, target, goal, arrays[0], arrays[1], since)) != NULL;
+		 pause = Min(pause + 1, LONGEST_POLL_MS))
+	{
+		if (straggler[ROW_WAITS_FOR_US] != NULL && *straggler[ROW_WAITS_FOR_US] == 't')
+			blockers_refuse_own(psprintf("destination \"%s\"", straggler[ROW_TARGET]));
+		if (*straggler[ROW_HALTED] == 't' || GetCurrentTimestamp() >= deadline)
+			raise_straggler(stream, straggler);
+		if (meanwhile != NULL)
+			meanwhile(arg);
+		stream_poke(stream->id);
+		sleep_interruptibly(pause);
+		MemoryContextReset(poll);
+	}
+	check_columns(stream, target, outcome->selection->tables);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(work);
+}
+
+Datum
+tandem_catch_up(PG_FUNCTION_ARGS)
+{
+	Stream *stream = stream_find(arg_text(fcinfo, 0, "stream"), true);
+	char *target = arg_text_or_null(fcinfo, 1);
+
+	(void) destination_find(stream, target);
+	stream_catch_up(stream, target, arg_milliseconds(fcinfo, 2, "timeout"), NULL, NULL);
+	PG_RETURN_VOID();
+}

@@ -1,0 +1,393 @@
+/*-------------------------------------------------------------------------
+ * define.c
+ *	  Create, alter and drop streams, and drop their destinations.
+ *
+ * Each SQL function checks its arguments, and has an errand do the rest.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include <signal.h>
+
+#include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
+
+#include "base/call.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "copy/copy.h"
+#include "job/process.h"
+#include "stream/stream.h"
+
+PG_FUNCTION_INFO_V1(tandem_create_stream);
+PG_FUNCTION_INFO_V1(tandem_alter_stream);
+PG_FUNCTION_INFO_V1(tandem_drop_stream);
+PG_FUNCTION_INFO_V1(tandem_drop_destination);
+
+PGDLLEXPORT void tandem_errand_create(List *options);
+PGDLLEXPORT void tandem_errand_alter(List *options);
+PGDLLEXPORT void tandem_errand_drop(List *options);
+PGDLLEXPORT void tandem_errand_drop_destination(List *options);
+
+#define POLL_MS 20
+
+/* The three thresholds, from argument n on; those that are null are left out. */
+static List *
+add_thresholds(List *options, FunctionCallInfo fcinfo, int n)
+{
+	if (!PG_ARGISNULL(n))
+		options = options_add(options, "split_after", int_text(arg_milliseconds(fcinfo, n, "split_after")));
+	if (!PG_ARGISNULL(n + 1))
+		options = options_add(options, "merge_within", int_text(arg_milliseconds(fcinfo, n + 1, "merge_within")));
+	if (!PG_ARGISNULL(n + 2))
+		options = options_add(options, "max_retained", int_text(arg_size(fcinfo, n + 2, "max_retained", 0, PG_INT64_MAX)));
+	return options;
+}
+
+static void
+store_thresholds(const char *id, List *options)
+{
+	(void) store_query("UPDATE tandem.stream SET split_after = nullif(coalesce($2::bigint * interval '1 ms', split_after), '0'),"
+					   "  merge_within = nullif(coalesce($3::bigint * interval '1 ms', merge_within), '0'),"
+					   "  max_retained = nullif(coalesce($4::bigint, max_retained), 0), full_identity = coalesce($5::bool, full_identity)"
+					   " WHERE stream_id = $1::bigint",
+					   5, id, option_value(options, "split_after"), option_value(options, "merge_within"),
+					   option_value(options, "max_retained"), option_value(options, "full_identity"));
+}
+
+static void
+print_warnings(const Preflight *preflight)
+{
+	ListCell *cell;
+
+	foreach(cell, preflight->findings)
+		if (!((Finding *) lfirst(cell))->is_error)
+			ereport(WARNING, (errmsg_internal("%s", ((Finding *) lfirst(cell))->problem)));
+}
+
+static void
+preflight_stream(Preflight *preflight, List *options)
+{
+	List *to_widen;
+
+	copy_kind.preflight(preflight, options);
+	publication_check_source(preflight);
+	(void) publication_check_tables(preflight, preflight->selection->tables, false, &to_widen);
+	if (!preflight->target->replica_role)
+		preflight_warning(preflight, "session_replication_role",
+						  psprintf("triggers, rules and foreign keys on node \"%s\" will act on the stream's changes", preflight->target->node->name),
+						  "Let the role set session_replication_role.");
+}
+
+/* It is only a purpose of tandem.preflight(). */
+const JobKind stream_kind = {.name = "stream", .writes = true, .preflight = preflight_stream};
+
+Datum
+tandem_create_stream(PG_FUNCTION_ARGS)
+{
+	char *name = arg_text(fcinfo, 0, "stream");
+	char *source = arg_text(fcinfo, 2, "source");
+	List *options = options_add(options_add(NIL, "stream", name), "source", source);
+
+	if (*name == '\0' || strlen(name) >= NAMEDATALEN)
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_NAME),
+				 errmsg("invalid stream name \"%.*s\"", pg_mbcliplen(name, strlen(name), NAMEDATALEN), name),
+				 errhint("Choose a name of 1 to %d bytes.", NAMEDATALEN - 1)));
+	options = options_add_list(options, "tables", arg_tables(fcinfo, 1));
+	options = options_add_list(options, "exclude", arg_text_list(fcinfo, 3, "exclude"));
+	options = add_thresholds(options, fcinfo, 4);
+	options = options_add(options, "full_identity", bool_text(arg_bool(fcinfo, 7, "full_identity")));
+	process_check_can_start(source, source);
+	errand_run(fcinfo, "tandem_errand_create", options);
+	PG_RETURN_VOID();
+}
+
+static void
+clear_source(const Stream *stream)
+{
+	Remote *source = remote_connect(node_lookup_now(stream->source));
+	PGresult *slots = remote_query(source, "SELECT slot_name FROM pg_replication_slots WHERE starts_with(slot_name, $1)", 1, stream->publication);
+
+	for (int row = 0; row < PQntuples(slots); row++)
+		slot_drop(source, PQgetvalue(slots, row, 0));
+	(void) remote_exec(source, psprintf("BEGIN READ WRITE; DROP PUBLICATION IF EXISTS %s; COMMIT", stream->publication));
+}
+
+static void
+forget_stream(const Stream *stream)
+{
+	(void) store_query("WITH d AS (DELETE FROM tandem.destination WHERE stream_id = $1::bigint) DELETE FROM tandem.stream WHERE stream_id = $1::bigint",
+					   1, stream->id);
+}
+
+/* The row comes first, so that whatever is made on the source can be found and dropped. */
+static Stream *
+record_stream(List *options)
+{
+	StoreRows *rows;
+
+	store_begin();
+	rows = store_query("WITH s AS (INSERT INTO tandem.stream (owner, name, source, home, tables, exclude, full_identity)"
+					   "  SELECT $1::oid, $2, $3, home, $4::text[], $5::text[], false FROM tandem.home ON CONFLICT DO NOTHING RETURNING stream_id, token)"
+					   " INSERT INTO tandem.capture (stream_id, slot, is_clone) SELECT stream_id, 'pg_tandem_' || token, false FROM s RETURNING stream_id",
+					   5, store_owner(), option_value(options, "stream"), option_value(options, "source"), option_value(options, "tables"),
+					   option_value(options, "exclude"));
+	if (rows->count == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_DUPLICATE_OBJECT),
+				 errmsg("stream \"%s\" already exists", option_value(options, "stream")),
+				 errhint("Use tandem.alter_stream() to change it, or tandem.drop_stream() first.")));
+	store_thresholds(rows->values[0][0], options);
+	store_commit();
+	return stream_load(rows->values[0][0]);
+}
+
+/* The publication must be committed before the slot is made, or decoding would not find it. */
+static void
+set_up_stream(const Stream *stream, Remote *source, List *tables, List *to_widen)
+{
+	publication_create(source, stream, tables, to_widen);
+	slot_create(source, stream->publication);
+	(void) store_query("WITH c AS (UPDATE tandem.capture SET history = $2 WHERE stream_id = $1::bigint)"
+					   " UPDATE tandem.stream SET ready = true WHERE stream_id = $1::bigint",
+					   2, stream->id, source_history(source));
+	stream_start_surely(stream);
+}
+
+void
+tandem_errand_create(List *options)
+{
+	Preflight preflight = {.source = remote_connect(node_lookup_now(option_value(options, "source")))};
+	Selection *selection = tables_select(preflight.source, array_parse(option_value(options, "tables")), array_parse(option_value(options, "exclude")));
+	MemoryContext context = CurrentMemoryContext;
+	List *to_widen;
+	List *tables;
+	Stream *stream;
+
+	publication_check_source(&preflight);
+	tables = publication_check_tables(&preflight, selection->tables, option_bool(options, "full_identity"), &to_widen);
+	preflight_raise(&preflight);
+	stream = record_stream(options);
+	print_warnings(&preflight);
+
+	PG_TRY();
+	{
+		set_up_stream(stream, preflight.source, tables, to_widen);
+	}
+	PG_CATCH();
+	{
+		ErrorData *error = process_catch(context);
+
+		/* The caller cancels us when it gives up, which must not stop this too. */
+		pqsignal(SIGINT, SIG_IGN);
+		remote_close(preflight.source);
+		stream_stop(stream->id);
+		clear_source(stream);
+		forget_stream(stream);
+		ReThrowError(error);
+	}
+	PG_END_TRY();
+}
+
+Datum
+tandem_alter_stream(PG_FUNCTION_ARGS)
+{
+	Stream *stream = stream_find(arg_text(fcinfo, 0, "stream"), true);
+	List *options = add_thresholds(options_add(NIL, "stream", stream->name), fcinfo, 3);
+
+	options = options_add_list(options, "add", arg_text_list(fcinfo, 1, "add_tables"));
+	options = options_add_list(options, "drop", arg_text_list(fcinfo, 2, "drop_tables"));
+	if (!PG_ARGISNULL(6))
+		options = options_add(options, "full_identity", bool_text(PG_GETARG_BOOL(6)));
+	errand_run(fcinfo, "tandem_errand_alter", options);
+	PG_RETURN_VOID();
+}
+
+/* An exclusion that covers one of the added tables gives way to the names of its other ones. */
+static List *
+exclusions_without(Remote *source, List *exclude, List *added)
+{
+	List *names = NIL;
+	List *kept = NIL;
+	ListCell *pattern;
+	ListCell *cell;
+
+	foreach(cell, added)
+		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
+	foreach(pattern, exclude)
+	{
+		List *covered = tables_select_leniently(source, list_make1(lfirst(pattern)), NIL)->tables;
+		List *others = NIL;
+
+		foreach(cell, covered)
+			if (!list_has_text(names, ((TableInfo *) lfirst(cell))->name))
+				others = lappend(others, ((TableInfo *) lfirst(cell))->name);
+		kept = list_length(others) == list_length(covered) ? lappend(kept, lfirst(pattern)) : list_concat(kept, others);
+	}
+	return kept;
+}
+
+void
+tandem_errand_alter(List *options)
+{
+	Stream *stream = stream_find(option_value(options, "stream"), true);
+	List *add = array_parse(option_value(options, "add"));
+	List *drop = array_parse(option_value(options, "drop"));
+	Preflight preflight = {0};
+
+	if (add != NIL || drop != NIL)
+		preflight.source = remote_connect(node_lookup_now(stream->source));
+	if (drop != NIL)
+		(void) tables_select(preflight.source, drop, NIL);
+	if (add != NIL)
+	{
+		List *added = tables_select(preflight.source, add, drop)->tables;
+		bool full_identity = option_value(options, "full_identity") != NULL ? option_bool(options, "full_identity") : stream->full_identity;
+		List *to_widen;
+
+		(void) publication_check_tables(&preflight, added, full_identity, &to_widen);
+		preflight_raise(&preflight);
+		print_warnings(&preflight);
+		stream->exclude = exclusions_without(preflight.source, stream->exclude, added);
+		if (stream->tables != NIL)
+			stream->tables = list_concat(stream->tables, add);
+	}
+
+	store_begin();
+	(void) store_query("UPDATE tandem.stream SET tables = nullif($2::text[], '{}'), exclude = nullif($3::text[], '{}') WHERE stream_id = $1::bigint",
+					   3, stream->id, array_text(stream->tables), array_text(list_concat(stream->exclude, drop)));
+	store_thresholds(stream->id, options);
+	store_commit();
+	if (preflight.source != NULL)
+		(void) publication_sync(preflight.source, stream);
+	stream_tell(stream->id);
+}
+
+/* Cancel the jobs that load or hold one destination, or all, and wait for them to end. */
+static void
+cancel_jobs(const Stream *stream, const char *target)
+{
+	StoreRows *jobs = store_query("SELECT DISTINCT j.job_id, pid FROM tandem.destination d JOIN tandem.job j ON j.job_id IN (d.job_id, gate_job)"
+								  " WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true) AND j.state = 'running'",
+								  2, stream->id, target);
+
+	for (int row = 0; row < jobs->count; row++)
+	{
+		if (job_is_alive(text_int(jobs->values[row][0])))
+			(void) kill(text_int(jobs->values[row][1]), SIGINT);
+		while (job_is_alive(text_int(jobs->values[row][0])))
+			sleep_interruptibly(POLL_MS);
+	}
+}
+
+/* A node that is gone for good must not keep us from dropping it. */
+static void
+clear_target(const char *target, const char *token)
+{
+	MemoryContext context = CurrentMemoryContext;
+
+	PG_TRY();
+	{
+		Remote *remote = remote_connect_writer(node_lookup_now(target));
+
+		ledger_drop(remote, token);
+		remote_close(remote);
+	}
+	PG_CATCH();
+	{
+		ErrorData *error = process_catch(context);
+
+		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
+			ReThrowError(error);
+		ereport(WARNING,
+				(errmsg("the stream's tables in tandem_meta stay on node \"%s\": %s", target, error->message),
+				 errhint("Drop %s.stream_%s and its companion there.", META_SCHEMA, token)));
+	}
+	PG_END_TRY();
+}
+
+static StoreRows *
+delete_destinations(const Stream *stream, const char *target)
+{
+	return store_query("DELETE FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true) RETURNING target, token",
+					   2, stream->id, target);
+}
+
+void
+destination_drop(const Stream *stream, const char *target)
+{
+	errand_run(NULL, "tandem_errand_drop_destination", options_add(options_add(NIL, "stream", stream->name), "target", target));
+}
+
+Datum
+tandem_drop_destination(PG_FUNCTION_ARGS)
+{
+	destination_drop(stream_find(arg_text(fcinfo, 0, "stream"), true), arg_text(fcinfo, 1, "target"));
+	PG_RETURN_VOID();
+}
+
+void
+tandem_errand_drop_destination(List *options)
+{
+	Stream *stream = stream_find(option_value(options, "stream"), true);
+	const char *target = option_value(options, "target");
+	StoreRows *dropped;
+
+	(void) destination_find(stream, target);
+	cancel_jobs(stream, target);
+	dropped = delete_destinations(stream, target);
+	stream_tell(stream->id);
+	if (dropped->count > 0)
+		clear_target(target, dropped->values[0][1]);
+}
+
+Datum
+tandem_drop_stream(PG_FUNCTION_ARGS)
+{
+	List *options = options_add(NIL, "stream", stream_find(arg_text(fcinfo, 0, "stream"), false)->name);
+
+	errand_run(fcinfo, "tandem_errand_drop", options_add(options, "force", bool_text(arg_bool(fcinfo, 1, "force"))));
+	PG_RETURN_VOID();
+}
+
+static void
+suggest_force(void *arg)
+{
+	errcontext("dropping the stream's slot and publication; if its source is gone for good, pass force => true");
+}
+
+void
+tandem_errand_drop(List *options)
+{
+	Stream *stream = stream_find(option_value(options, "stream"), false);
+	ErrorContextCallback context = {error_context_stack, suggest_force, NULL};
+	StoreRows *dropped;
+
+	/* The slots and targets of a restored stream are still those of the original. */
+	if (!stream->at_home)
+	{
+		forget_stream(stream);
+		return;
+	}
+
+	/* Find out that the source cannot be reached while the stream is still whole. */
+	error_context_stack = &context;
+	if (!option_bool(options, "force"))
+		remote_close(remote_connect(node_lookup_now(stream->source)));
+	error_context_stack = context.previous;
+
+	stream_stop(stream->id);
+	cancel_jobs(stream, NULL);
+	if (option_bool(options, "force"))
+		ereport(WARNING,
+				(errmsg("the slots and the publication of stream \"%s\" stay on node \"%s\"", stream->name, stream->source),
+				 errhint("Their names start with %s. A slot that is not dropped fills the source's disk.", stream->publication)));
+	else
+		clear_source(stream);
+	dropped = delete_destinations(stream, NULL);
+	forget_stream(stream);
+	for (int row = 0; row < dropped->count; row++)
+		clear_target(dropped->values[row][0], dropped->values[row][1]);
+}

@@ -1,0 +1,196 @@
+/*-------------------------------------------------------------------------
+ * destination.c
+ *	  The fiber of one destination: its sessions on the target, and its state.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "stream/runtime.h"
+
+#define IDLE_WAIT_MS 1000
+
+/* One that is being loaded as a whole has no position yet.  For some tables, it runs up to the gate. */
+bool
+destination_may_apply(const Destination *destination)
+{
+	return !XLogRecPtrIsInvalid(destination->position) && destination->state != STATE_PAUSED &&
+		   destination->state != STATE_STOPPED && destination->state != STATE_NEEDS_RESYNC;
+}
+
+void
+destination_enter(Destination *destination, DestinationState state, int sqlstate, const char *error)
+{
+	if (state != destination->state && error != NULL)
+		ereport(LOG,
+				(errmsg("pg_tandem stream \"%s\": destination \"%s\" is %s", runtime.stream->name, destination->target, state_words[state]),
+				 errdetail_internal("%s", error)));
+	destination->state = state;
+	destination->was_blocked = false;
+	store_begin();
+	destination_report(destination);
+	destination_set_state(destination->id, int_text(destination->generation), state_words[state], sqlstate, error);
+	store_commit();
+}
+
+/* End its session, whatever it is doing.  The target's ledger says how far it got. */
+void
+destination_restart(Destination *destination)
+{
+	destination->restarts = true;
+	if (destination->fiber != fiber_current())
+		fiber_interrupt(destination->fiber);
+}
+
+/* It cannot go on from where it is.  From now on it holds no WAL. */
+void
+destination_lose_place(Destination *destination, const char *why)
+{
+	destination_enter(destination, STATE_NEEDS_RESYNC, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+					  error_sentence(why, NULL, "Changes are missing there: call tandem.resync()."));
+	destination_restart(destination);
+}
+
+/* Copy its position and its counters to the store, together. */
+void
+destination_report(Destination *destination)
+{
+	if (destination->position == destination->reported_position && destination->behind_since == destination->reported_behind_since &&
+		!destination->has_news)
+		return;
+	store_begin();
+	if (store_query("UPDATE tandem.destination SET position = nullif($3, '0/0')::pg_lsn,"
+					"  behind_since = timestamptz '2000-01-01 UTC' + nullif($4::bigint, 0) * interval '1 microsecond'"
+					" WHERE destination_id = $1::bigint AND generation = $2::bigint",
+					4, destination->id, int_text(destination->generation), lsn_text(destination->position), int_text(destination->behind_since))
+				->processed > 0 &&
+		destination->ledger != NULL)
+		destination_save_members(destination->id, destination->ledger->members);
+	store_commit();
+	destination->reported_position = destination->position;
+	destination->reported_behind_since = destination->behind_since;
+	destination->has_news = false;
+}
+
+/* The BlockersHook of the worker. */
+void
+destination_note_blockers(const Remote *remote, const char *who, List *local_pids)
+{
+	Destination *destination = fiber_arg(fiber_current());
+	List *pids = NIL;
+	ListCell *cell;
+
+	if (!list_member_ptr(runtime.destinations, destination))
+		return;
+	foreach(cell, local_pids)
+		pids = lappend(pids, int_text(lfirst_int(cell)));
+	(void) store_query("UPDATE tandem.destination SET error = $3, blocker_pids = $4::int[], blocked_at = clock_timestamp()"
+					   " WHERE destination_id = $1::bigint AND generation = $2::bigint",
+					   4, destination->id, int_text(destination->generation),
+					   psprintf("It is waiting on node \"%s\" for %s.", remote->node->name, who), array_text(pids));
+	destination->was_blocked = true;
+}
+
+static void
+let_go_of_ledger(void *arg)
+{
+	Destination *destination = arg;
+
+	destination->ledger = NULL;
+}
+
+static void
+run_session(void *arg)
+{
+	Destination *destination = arg;
+	MemoryContextCallback *callback = palloc(sizeof(MemoryContextCallback));
+	Remote *target;
+	Ledger *ledger;
+
+	while (!destination_may_apply(destination))
+	{
+		cursor_detach(&destination->cursor);
+		(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
+	}
+
+	target = remote_connect_writer(node_lookup_now(destination->target));
+	ledger_claim(target, destination->token);
+	ledger = ledger_read(target, destination->token);
+	if (XLogRecPtrIsInvalid(ledger->position.lsn))
+	{
+		destination_lose_place(destination, "The target has no position in tandem_meta");
+		return;
+	}
+	exceptions_forget_uncommitted(destination->id, ledger->position);
+
+	*callback = (MemoryContextCallback) {.func = let_go_of_ledger, .arg = destination};
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, callback);
+	destination->ledger = ledger;
+	destination->position = ledger->position.lsn;
+	destination->has_news = true;
+	destination_report(destination);
+	fiber_wake(runtime.loader);
+	feed_destination(destination, target);
+}
+
+/* Returns whether to try again only after a while. */
+static bool
+deal_with_error(Destination *destination, const ErrorData *error)
+{
+	Pacing *pacing = &destination->pacing;
+	char *text = error_sentence(error->message, error->detail, error->hint);
+
+	/* After a failover the node may be read-only for a moment. */
+	if (sqlstate_passes(error->sqlerrcode) || error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION)
+	{
+		destination_enter(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state, error->sqlerrcode, text);
+		destination->was_blocked = true;
+		return true;
+	}
+
+	/* The transactions before the one at fault still go in. */
+	if (pacing->transactions > 1)
+		pacing->single_through = pacing->last_commit;
+	else
+		destination_enter(destination, STATE_STOPPED, error->sqlerrcode, text);
+	return false;
+}
+
+void
+destination_main(void *arg)
+{
+	Destination *destination = arg;
+	long delay = 0;
+
+	while (!destination->retired)
+	{
+		XLogRecPtr before = destination->position;
+		bool interrupted;
+		ErrorData *error;
+
+		if (destination->restarts)
+			memset(&destination->pacing, 0, sizeof(Pacing));
+		destination->restarts = false;
+		destination->pacing.transactions = 0;
+		error = run_guarded(run_session, destination, &interrupted);
+
+		destination->wanted = InvalidXLogRecPtr;
+		destination->cursor.parked = true;
+		if (destination->cursor.log != NULL && destination->cursor.log->closed)
+			cursor_detach(&destination->cursor);
+		if (destination->behind_since == 0)
+			destination->behind_since = GetCurrentTimestamp();
+		fiber_wake(runtime.control);
+
+		if (error != NULL && !destination->restarts && deal_with_error(destination, error))
+			rest(delay = next_delay(destination->position > before ? 0 : delay));
+		MemoryContextReset(CurrentMemoryContext);
+	}
+	cursor_detach(&destination->cursor);
+	runtime.retiring--;
+	MemoryContextDelete(GetMemoryChunkContext(destination));
+}

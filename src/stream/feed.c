@@ -1,0 +1,542 @@
+/*-------------------------------------------------------------------------
+ * feed.c
+ *	  Feed a destination from its capture's log, a batch to a target transaction.
+ *
+ * A batch takes whatever whole transactions have arrived, so it grows only under
+ * load.  It is written in chunks, so its size costs no memory.  When it fails it is
+ * rolled back and read again: by halves if it was too large, else a transaction at
+ * a time, and the one that fails then a change at a time.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "mb/pg_wchar.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/call.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "stream/runtime.h"
+
+#define CHUNK_BYTES (2 * 1024 * 1024)
+#define WAIT_MS 250
+
+/* A position that only passes other people's WAL is written this often, and more rarely if that is little. */
+#define IDLE_WRITE_MS 1000
+#define QUIET_WRITE_MS 5000
+#define QUIET_BYTES 4096
+
+/* What the target's tables are like is found out again this often, and sooner after a failure. */
+#define DESCRIBE_INTERVAL_MS 30000
+#define DESCRIBE_AFTER_FAILURE_MS 1000
+
+/* After so many batches, a lowered limit is doubled. */
+#define SUCCESSES_TO_GROW 64
+
+/* Where the cursor is among the transactions. */
+typedef struct Place
+{
+	Position position; /* all before this is read */
+	bool inside;	   /* a transaction, which is: */
+	Transaction transaction;
+	int64 ordinal; /* how many of its changes are read */
+} Place;
+
+typedef struct Feed
+{
+	Destination *destination;
+	Cursor *cursor;
+	Pacing *pacing;
+	Applier *applier;
+	List *rules;
+	MemoryContext chunk_context;
+	TimestampTz described_at;
+	TimestampTz written_at;
+
+	Place place;
+	Place start; /* of the batch */
+
+	/* The batch. */
+	int64 changes;
+	uint64 first_offset;
+	bool wrote;
+	bool skipped;	 /* has it put anything into the exceptions? */
+	bool rewindable; /* is its start still in the log? */
+	List *chunk;
+	uint64 chunk_offset;
+} Feed;
+
+static void
+keep_skipped(void *arg, const Change *change, const TableInfo *target, const Failure *why)
+{
+	Feed *feed = arg;
+
+	exception_save(feed->destination->id, feed->place.transaction.commit_lsn, feed->place.ordinal, change, target, why);
+	feed->skipped = true;
+}
+
+static List *
+load_rules(const Destination *destination)
+{
+	StoreRows *rows = store_query("SELECT table_name, event, action, max_retries, (1000 * extract(epoch FROM delay))::bigint"
+								  " FROM tandem.stream_rule WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true)"
+								  " ORDER BY table_depth DESC, destination_id NULLS LAST, length(event) DESC",
+								  2, runtime.stream_id, destination->id);
+	List *rules = NIL;
+
+	for (int i = 0; i < rows->count; i++)
+	{
+		char **row = rows->values[i];
+		Rule *rule = palloc(sizeof(Rule));
+
+		*rule = (Rule) {row[0], row[1], word_index(row[2], action_words), text_int(row[3]), text_int(row[4])};
+		rules = lappend(rules, rule);
+	}
+	return rules;
+}
+
+static void
+describe_again(Feed *feed)
+{
+	applier_forget_tables(feed->applier);
+	feed->described_at = GetCurrentTimestamp();
+}
+
+/* Find the batch's start in the capture's log, having the slot read again if it is not there. */
+static void
+attach(Feed *feed)
+{
+	Destination *destination = feed->destination;
+	Capture *capture = destination->capture;
+
+	/* The descriptions point into the old log. */
+	describe_again(feed);
+	if (feed->cursor->log != NULL && feed->cursor->log != capture->log)
+		cursor_detach(feed->cursor);
+	feed->cursor->parked = true;
+
+	destination->wanted = feed->start.position.lsn;
+	while (capture->log == NULL || capture->log->floor > destination->wanted)
+	{
+		if (capture->log != NULL && capture->confirmed > destination->wanted)
+		{
+			destination_lose_place(destination, psprintf("The target is at %s, but its slot has moved on to %s",
+														 lsn_text(destination->wanted), lsn_text(capture->confirmed)));
+			ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the destination needs a resync")));
+		}
+		capture->restart |= capture->log != NULL;
+		fiber_wake(capture->fiber);
+		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
+	}
+	destination->wanted = InvalidXLogRecPtr;
+	cursor_attach(feed->cursor, capture->log);
+	feed->cursor->parked = false;
+	feed->start.inside = false;
+	feed->place = feed->start;
+}
+
+static int64
+batch_limit(const Feed *feed)
+{
+	return feed->pacing->limit > 0 ? feed->pacing->limit : feed->destination->max_changes;
+}
+
+static Failure *
+flush_chunk(Feed *feed)
+{
+	MemoryContext caller = MemoryContextSwitchTo(feed->chunk_context);
+	Failure *failure = apply_fast(feed->applier, feed->chunk);
+
+	MemoryContextSwitchTo(caller);
+	feed->chunk = NIL;
+	feed->chunk_offset = feed->cursor->last->offset;
+	if (failure == NULL)
+		MemoryContextReset(feed->chunk_context);
+	return failure;
+}
+
+static bool
+concerns_target(Feed *feed, const Change *change)
+{
+	for (int i = 0; i < change->ntables; i++)
+		if (applier_follows(feed->applier, change->tables[i]))
+			return true;
+	return false;
+}
+
+static Failure *
+take_change(Feed *feed, const Change *change)
+{
+	Place *place = &feed->place;
+	Pacing *pacing = feed->pacing;
+	XLogRecPtr commit = place->transaction.commit_lsn;
+	Failure *failure = NULL;
+	MemoryContext caller;
+
+	if (++place->ordinal <= place->position.partial_changes && commit == place->position.partial_commit)
+		return NULL;
+	feed->changes++;
+	if (!concerns_target(feed, change))
+		return NULL;
+
+	feed->wrote = true;
+	caller = MemoryContextSwitchTo(feed->chunk_context);
+	if (commit == pacing->skipped_commit)
+		apply_skip(feed->applier, change, &(Failure) {.sqlstate = pacing->skipped_sqlstate, .message = pacing->skipped_message});
+	else if (commit == pacing->careful_commit)
+		failure = apply_carefully(feed->applier, change);
+	else
+		feed->chunk = lappend(feed->chunk, unconstify(Change *, change));
+	MemoryContextSwitchTo(caller);
+
+	if (failure == NULL && (feed->chunk == NIL || list_length(feed->chunk) >= feed->destination->max_changes ||
+							feed->cursor->last->offset - feed->chunk_offset >= CHUNK_BYTES))
+		failure = flush_chunk(feed);
+	return failure;
+}
+
+/* May this transaction be the next of the batch? */
+static bool
+joins_batch(const Feed *feed, const Transaction *next)
+{
+	const Pacing *pacing = feed->pacing;
+
+	if (!feed->wrote)
+		return true;
+	return next->changes > 0 && pacing->last_commit > pacing->single_through && pacing->last_commit != pacing->careful_commit &&
+		   pacing->last_commit != pacing->skipped_commit && feed->changes + next->changes <= batch_limit(feed) &&
+		   next->end_offset - feed->first_offset <= (uint64) feed->destination->max_bytes;
+}
+
+/* Until something is written, the batch has not begun. */
+static void
+move_start(Feed *feed)
+{
+	feed->start = feed->place;
+	feed->changes = 0;
+	feed->pacing->transactions = feed->place.inside;
+	feed->first_offset = feed->chunk_offset = feed->cursor->last->offset;
+	feed->wrote = feed->skipped = false;
+	feed->rewindable = true;
+	cursor_move_anchor(feed->cursor);
+}
+
+/* Go on to the next transaction of the batch.  Returns false if it has no more. */
+static bool
+enter_transaction(Feed *feed)
+{
+	const Destination *destination = feed->destination;
+	XLogRecPtr bound = destination->gated ? destination->gate : PG_UINT64_MAX;
+	Cursor *cursor = feed->cursor;
+	Place *place = &feed->place;
+	Entry *next;
+
+	while ((next = cursor->last->next) != NULL && (next->kind != ENTRY_BEGIN || next->begin.commit_lsn < place->position.lsn))
+		cursor->last = next;
+	if (next == NULL || next->begin.commit_lsn >= bound)
+		place->position.lsn = Max(place->position.lsn, next != NULL ? bound : Min(bound, cursor->log->received));
+	if (!feed->wrote)
+		move_start(feed);
+	if (next == NULL || next->begin.commit_lsn >= bound || !joins_batch(feed, &next->begin))
+		return false;
+
+	cursor->last = next;
+	place->inside = true;
+	place->transaction = next->begin;
+	place->ordinal = 0;
+	feed->pacing->transactions++;
+	feed->pacing->last_commit = next->begin.commit_lsn;
+	return true;
+}
+
+static bool
+must_split(const Feed *feed)
+{
+	return feed->destination->split_transactions && feed->wrote && feed->cursor->last->next->kind == ENTRY_CHANGE &&
+		   (feed->changes >= batch_limit(feed) || feed->cursor->last->offset - feed->first_offset >= (uint64) feed->destination->max_bytes);
+}
+
+/* Wait for more of a transaction.  If it does not fit in the log, its start must go. */
+static Failure *
+await_more(Feed *feed)
+{
+	Failure *failure;
+
+	if (!log_is_full(feed->cursor->log) || feed->cursor->anchor == feed->cursor->last)
+	{
+		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
+		return NULL;
+	}
+	if (feed->cursor->anchor->offset > feed->cursor->log->head->offset)
+	{
+		/* It is somebody else who keeps the log full. */
+		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS / 10);
+		return NULL;
+	}
+	if ((failure = flush_chunk(feed)) != NULL)
+		return failure;
+	feed->rewindable = false;
+	cursor_move_anchor(feed->cursor);
+	return NULL;
+}
+
+/* Read and write one batch, up to its commit.  *cut_off is set if the log ends inside it. */
+static Failure *
+write_batch(Feed *feed, bool *cut_off)
+{
+	Cursor *cursor = feed->cursor;
+	Place *place = &feed->place;
+	Failure *failure = NULL;
+
+	while (failure == NULL && (place->inside || enter_transaction(feed)))
+	{
+		Entry *next = cursor->last->next;
+
+		if (next == NULL && (*cut_off = cursor->log->closed))
+			return NULL;
+		if (next == NULL)
+			failure = await_more(feed);
+		else if (must_split(feed))
+		{
+			place->position.partial_commit = place->transaction.commit_lsn;
+			place->position.partial_changes = place->ordinal;
+			break;
+		}
+		else if ((cursor->last = next)->kind == ENTRY_CHANGE)
+			failure = take_change(feed, &next->change);
+		else
+		{
+			place->position = (Position) {.lsn = next->end_lsn};
+			place->inside = false;
+		}
+	}
+	return failure != NULL ? failure : flush_chunk(feed);
+}
+
+static Failure *
+commit(Feed *feed)
+{
+	Destination *destination = feed->destination;
+	MemoryContext caller = MemoryContextSwitchTo(feed->chunk_context);
+	Failure *failure;
+
+	/* What was skipped must be on record before it is lost. */
+	if (feed->skipped)
+		store_flush();
+	failure = applier_commit(feed->applier, feed->place.position);
+	MemoryContextSwitchTo(caller);
+	if (failure != NULL)
+		return failure;
+
+	MemoryContextReset(feed->chunk_context);
+	destination->position = feed->place.position.lsn;
+	feed->written_at = GetCurrentTimestamp();
+	if (feed->written_at < runtime.hurry_until)
+		fiber_wake(runtime.control);
+	return NULL;
+}
+
+static void
+note_success(Feed *feed)
+{
+	Pacing *pacing = feed->pacing;
+
+	pacing->careful_commit = InvalidXLogRecPtr;
+	feed->destination->failed_to_apply = false;
+	if (pacing->limit > 0 && ++pacing->successes >= SUCCESSES_TO_GROW)
+	{
+		pacing->limit = pacing->limit * 2 < feed->destination->max_changes ? pacing->limit * 2 : 0;
+		pacing->successes = 0;
+	}
+	if (feed->destination->state == STATE_RETRYING || feed->destination->was_blocked)
+		destination_enter(feed->destination, feed->destination->state == STATE_RETRYING ? STATE_STREAMING : feed->destination->state, 0, NULL);
+}
+
+static void
+raise_failure(const Feed *feed, const Failure *failure, const char *detail)
+{
+	const char *hint = failure->hint;
+
+	if (sqlstate_is_about_size(failure->sqlstate) && !feed->destination->split_transactions)
+		hint = "If the transaction is too large for the target, allow tandem.set_batching(split_transactions => true) and call tandem.resume_stream().";
+	else if (hint == NULL && !sqlstate_passes(failure->sqlstate))
+		hint = "Remove the cause or set a rule with tandem.on_error(), and call tandem.resume_stream().";
+	ereport(ERROR,
+			(errcode(failure->sqlstate),
+			 errmsg_internal("%s (SQLSTATE %s)", failure->message, unpack_sql_state(failure->sqlstate)),
+			 detail ? errdetail_internal("%s", detail) : 0,
+			 hint ? errhint("%s", hint) : 0));
+}
+
+/* A change has failed by itself, so the rules for errors decide. */
+static void
+follow_rule(Feed *feed, const Failure *failure)
+{
+	Pacing *pacing = feed->pacing;
+	const Rule *rule = rule_for_error(feed->rules, failure);
+
+	pacing->careful_commit = InvalidXLogRecPtr;
+	if (rule->action == ACTION_SKIP_TRANSACTION)
+	{
+		pacing->skipped_commit = pacing->last_commit;
+		pacing->skipped_sqlstate = failure->sqlstate;
+		strlcpy(pacing->skipped_message, failure->message,
+				pg_mbcliplen(failure->message, strlen(failure->message), sizeof(pacing->skipped_message) - 1) + 1);
+		return;
+	}
+
+	pacing->retries = pacing->retried_commit == pacing->last_commit ? pacing->retries + 1 : 1;
+	pacing->retried_commit = pacing->last_commit;
+	if (rule->action != ACTION_RETRY || pacing->retries > rule->max_retries)
+		raise_failure(feed, failure, rule->action == ACTION_RETRY ? psprintf("It was tried again %d times.", rule->max_retries) : NULL);
+	pacing->careful_commit = pacing->last_commit;
+	destination_enter(feed->destination, STATE_RETRYING, failure->sqlstate, error_sentence(failure->message, NULL, NULL));
+	sleep_interruptibly(rule->delay_ms);
+}
+
+/* Decide how the batch that has failed is to be tried next. */
+static void
+change_pace(Feed *feed, const Failure *failure)
+{
+	Pacing *pacing = feed->pacing;
+	bool several = pacing->transactions > 1;
+
+	pacing->transactions = 0;
+	feed->destination->failed_to_apply = sqlstate_passes(failure->sqlstate);
+	if (feed->destination->failed_to_apply)
+		raise_failure(feed, failure, NULL);
+	if (sqlstate_is_about_size(failure->sqlstate) && feed->changes > 1 && (several || feed->destination->split_transactions))
+	{
+		pacing->limit = feed->changes / 2;
+		pacing->successes = 0;
+	}
+	else if (several)
+		pacing->single_through = pacing->last_commit;
+	else if (pacing->careful_commit != pacing->last_commit)
+		pacing->careful_commit = pacing->last_commit;
+	else
+		follow_rule(feed, failure);
+
+	if (ERRCODE_TO_CATEGORY(failure->sqlstate) == ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION ||
+		TimestampDifferenceExceeds(feed->described_at, GetCurrentTimestamp(), DESCRIBE_AFTER_FAILURE_MS))
+		describe_again(feed);
+}
+
+/* Roll back, and go back to the batch's start. */
+static void
+undo_batch(Feed *feed, const Failure *failure)
+{
+	applier_rollback(feed->applier);
+	if (feed->skipped)
+		exceptions_forget_uncommitted(feed->destination->id, feed->start.position);
+	feed->chunk = NIL;
+	if (failure != NULL)
+		change_pace(feed, failure);
+	MemoryContextReset(feed->chunk_context);
+
+	feed->place = feed->start;
+	feed->cursor->last = feed->cursor->anchor;
+	if (!feed->rewindable || failure == NULL)
+		attach(feed);
+}
+
+/* Is it time to write a position that no change has moved? */
+static bool
+position_is_due(const Feed *feed)
+{
+	const Destination *destination = feed->destination;
+	XLogRecPtr lsn = feed->place.position.lsn;
+	TimestampTz now = GetCurrentTimestamp();
+
+	return lsn > destination->position &&
+		   ((destination->gated && lsn == destination->gate) || destination->position_wanted ||
+			TimestampDifferenceExceeds(feed->written_at, now, lsn - destination->position < QUIET_BYTES ? QUIET_WRITE_MS : IDLE_WRITE_MS));
+}
+
+/* Nothing to apply: the log has no more, or the gate is shut. */
+static void
+idle(Feed *feed)
+{
+	Cursor *cursor = feed->cursor;
+	Failure *failure;
+
+	if (position_is_due(feed))
+	{
+		feed->destination->position_wanted = false;
+		if ((failure = commit(feed)) != NULL)
+			raise_failure(feed, failure, NULL);
+		return;
+	}
+	if (cursor->log->closed)
+	{
+		attach(feed);
+		return;
+	}
+	if (cursor->last->next == NULL)
+		feed->destination->behind_since = 0;
+
+	/* Behind a gate it must not hold up the others. */
+	cursor->parked = cursor->last->next != NULL;
+	(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
+	while (cursor->log == NULL && feed->destination->gated && feed->place.position.lsn >= feed->destination->gate)
+		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
+	if (cursor->log == NULL)
+		attach(feed);
+	cursor->parked = false;
+}
+
+/* Note when the oldest transaction that is not applied was committed. */
+static void
+note_lag(Feed *feed)
+{
+	Entry *next = feed->cursor->last->next;
+
+	if (next != NULL && next->kind == ENTRY_BEGIN && next->begin.commit_lsn >= feed->place.position.lsn)
+		feed->destination->behind_since = next->begin.committed_at;
+}
+
+/* Apply changes until an error or an interrupt ends the session. */
+void
+feed_destination(Destination *destination, Remote *target)
+{
+	Feed feed = {.destination = destination, .cursor = &destination->cursor, .pacing = &destination->pacing};
+	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
+
+	feed.rules = load_rules(destination);
+	feed.chunk_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem chunk", ALLOCSET_DEFAULT_SIZES);
+	feed.applier = applier_open(target, destination->ledger,
+								&(ApplyOptions) {destination->use_sets, feed.rules, runtime.source, keep_skipped, &feed});
+	feed.start.position = destination->ledger->position;
+	if (destination->reached_from == destination->position && destination->reached > destination->position)
+		feed.start.position.lsn = destination->reached;
+	if (destination->state == STATE_RETRYING && !destination->failed_to_apply)
+		destination_enter(destination, STATE_STREAMING, 0, NULL);
+	attach(&feed);
+
+	for (MemoryContextSwitchTo(turn);; MemoryContextReset(turn))
+	{
+		bool cut_off = false;
+		Failure *failure;
+
+		if (TimestampDifferenceExceeds(feed.described_at, GetCurrentTimestamp(), DESCRIBE_INTERVAL_MS))
+			describe_again(&feed);
+		move_start(&feed);
+		note_lag(&feed);
+
+		failure = write_batch(&feed, &cut_off);
+		if (failure == NULL && !cut_off && feed.wrote)
+			failure = commit(&feed);
+
+		if (failure != NULL || cut_off)
+			undo_batch(&feed, failure);
+		else if (feed.wrote)
+			note_success(&feed);
+		else
+		{
+			destination->reached = feed.place.position.lsn;
+			destination->reached_from = destination->position;
+			idle(&feed);
+		}
+	}
+}

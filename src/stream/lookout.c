@@ -1,0 +1,229 @@
+/*-------------------------------------------------------------------------
+ * lookout.c
+ *	  Two fibers that see to it that no table is left behind.
+ *
+ * The lookout keeps the publication up with the source's catalog.  The loader has
+ * a job load whatever is published and a destination does not follow yet.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "stream/runtime.h"
+
+#define LOOK_INTERVAL_MS 1000
+#define LOAD_INTERVAL_MS 1000
+
+typedef struct Lookout
+{
+	MemoryContext memory; /* of the fingerprint and runtime.published */
+	char *fingerprint;
+	int64 version;
+} Lookout;
+
+static void
+set_problem(const char *problem)
+{
+	(void) store_query("UPDATE tandem.stream SET problem = $2 WHERE stream_id = $1::bigint AND problem IS DISTINCT FROM $2",
+					   2, runtime.stream_id, problem);
+}
+
+static void
+measure_source(Remote *source)
+{
+	PGresult *result = remote_query(source,
+									"SELECT pg_current_wal_lsn(), array_agg(slot_name), array_agg(restart_lsn) FROM pg_replication_slots"
+									" WHERE starts_with(slot_name, $1)",
+									1, runtime.stream->publication);
+
+	runtime.source_lsn = text_lsn(PQgetvalue(result, 0, 0));
+	(void) store_query("WITH slots AS (UPDATE tandem.capture c SET restart_lsn = s.lsn FROM unnest($3::text[], $4::pg_lsn[]) s(slot, lsn)"
+					   "  WHERE stream_id = $1::bigint AND c.slot = s.slot AND restart_lsn IS DISTINCT FROM s.lsn)"
+					   " UPDATE tandem.stream SET source_lsn = $2::pg_lsn WHERE stream_id = $1::bigint"
+					   "  AND (source_lsn IS NULL OR abs($2::pg_lsn - source_lsn) > 4096)",
+					   4, runtime.stream_id, PQgetvalue(result, 0, 0), remote_text(result, 0, 1), remote_text(result, 0, 2));
+}
+
+static void
+sync_tables(Lookout *lookout, Remote *source)
+{
+	Stream *stream = stream_load(runtime.stream_id);
+	const char *problem = NULL;
+	MemoryContext memory;
+	MemoryContext caller;
+	List *published;
+	ListCell *cell;
+
+	if (stream == NULL)
+		return;
+	foreach(cell, publication_sync(source, stream)->findings)
+	{
+		Finding *finding = lfirst(cell);
+
+		if (finding->is_error && problem == NULL)
+			problem = error_sentence(psprintf("A table is left behind: %s", finding->problem), NULL, finding->hint);
+	}
+	set_problem(problem);
+
+	memory = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem published", ALLOCSET_DEFAULT_SIZES);
+	caller = MemoryContextSwitchTo(memory);
+	published = publication_members(source, stream);
+	MemoryContextSwitchTo(caller);
+
+	MemoryContextSetParent(memory, TopMemoryContext);
+	if (lookout->memory != NULL)
+		MemoryContextDelete(lookout->memory);
+	lookout->memory = memory;
+	runtime.published = published;
+	fiber_wake(runtime.loader);
+}
+
+static void
+look(void *arg)
+{
+	Lookout *lookout = arg;
+	Remote *source = shared_borrow(runtime.source);
+	int64 version = runtime.stream->version;
+	char *fingerprint;
+
+	measure_source(source);
+	fingerprint = publication_fingerprint(source);
+	if (lookout->fingerprint == NULL || strcmp(fingerprint, lookout->fingerprint) != 0 || version != lookout->version)
+	{
+		lookout->fingerprint = NULL;
+		sync_tables(lookout, source);
+		lookout->fingerprint = MemoryContextStrdup(lookout->memory != NULL ? lookout->memory : TopMemoryContext, fingerprint);
+		lookout->version = version;
+	}
+	shared_return(runtime.source);
+}
+
+void
+lookout_main(void *arg)
+{
+	Lookout lookout = {0};
+
+	for (long delay = 0;; MemoryContextReset(CurrentMemoryContext))
+	{
+		bool interrupted;
+		ErrorData *error = run_guarded(look, &lookout, &interrupted);
+
+		if (error == NULL)
+		{
+			delay = 0;
+			(void) wait_for_event(PGINVALID_SOCKET, 0, LOOK_INTERVAL_MS);
+			continue;
+		}
+		set_problem(error_sentence(error->message, error->detail, error->hint));
+		lookout.fingerprint = NULL;
+
+		/* It may have been waiting for a lock, with the application behind it. */
+		rest(delay = error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? 10L * LOOK_INTERVAL_MS : next_delay(delay));
+	}
+}
+
+/* The published tables that a destination does not follow. */
+static List *
+unjoined_tables(const Destination *destination)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, runtime.published)
+	{
+		Member *published = lfirst(cell);
+		Member *member = ledger_member(destination->ledger, published->name);
+
+		if (member == NULL || !member->joined || member->epoch != published->epoch)
+			names = lappend(names, pstrdup(published->name));
+	}
+	return names;
+}
+
+/* A job to start, or to go on with. */
+typedef struct Load
+{
+	char *destination_id;
+	char *target;
+	int64 job_id;
+	const char *purpose;
+	List *tables;
+} Load;
+
+static bool
+find_load(const Destination *destination, Load *load)
+{
+	*load = (Load) {.destination_id = pstrdup(destination->id), .target = pstrdup(destination->target), .purpose = "join"};
+	if (destination->state == STATE_COPYING || destination->state == STATE_RESYNCING)
+	{
+		load->job_id = destination->job_id;
+		return load->job_id != 0 && !job_is_alive(load->job_id);
+	}
+	if (destination->state == STATE_STREAMING && destination->ledger != NULL && !destination->restarts)
+		load->tables = unjoined_tables(destination);
+	return load->tables != NIL;
+}
+
+static void
+start_load(void *arg)
+{
+	Load *load = arg;
+	Stream *stream = stream_load(runtime.stream_id);
+	StoreRows *rows = store_query("SELECT owners, workers, job_id FROM tandem.destination WHERE destination_id = $1::bigint"
+								  " AND state IN ('streaming', 'copying', 'resyncing')",
+								  1, load->destination_id);
+	List *options;
+
+	if (stream == NULL || rows->count == 0 || text_int(rows->values[0][2]) != load->job_id)
+		return;
+	if (load->job_id != 0)
+	{
+		job_restart(load->job_id, false);
+		return;
+	}
+	options = load_options(stream, load->purpose, load->tables);
+	options = options_add(options, "owners", bool_text(*rows->values[0][0] == 't'));
+	options = options_add(options, "workers", rows->values[0][1]);
+	(void) job_start("copy", stream->source, load->target, options, false);
+}
+
+/* One job at a time, as worker slots are few.  How it ends is for the job to record. */
+void
+loader_main(void *arg)
+{
+	for (int turn = 0;; turn++, MemoryContextReset(CurrentMemoryContext))
+	{
+		int count = list_length(runtime.destinations);
+		bool busy = false;
+		bool found = false;
+		bool interrupted;
+		ErrorData *error;
+		Load load;
+
+		for (int i = 0; i < count; i++)
+		{
+			Destination *destination = list_nth(runtime.destinations, (turn + i) % count);
+
+			busy |= destination->job_id != 0 && !XLogRecPtrIsInvalid(destination->position) && job_is_alive(destination->job_id);
+			found = found || find_load(destination, &load);
+		}
+		if (busy || !found)
+			(void) wait_for_event(PGINVALID_SOCKET, 0, LOAD_INTERVAL_MS);
+		else if ((error = run_guarded(start_load, &load, &interrupted)) != NULL)
+		{
+			(void) store_query("UPDATE tandem.destination SET error = $2 WHERE destination_id = $1::bigint AND error IS NULL",
+							   2, load.destination_id, error_sentence(error->message, error->detail, error->hint));
+			rest(2L * LOAD_INTERVAL_MS);
+		}
+		else
+		{
+			/* What we know of the destination is out of date until the store is read again. */
+			fiber_wake(runtime.control);
+			rest(LOAD_INTERVAL_MS / 20);
+		}
+	}
+}

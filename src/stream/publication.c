@@ -1,0 +1,212 @@
+/*-------------------------------------------------------------------------
+ * publication.c
+ *	  Keep a stream's publication to the tables that its patterns select.
+ *
+ * The publication is the record of which tables a stream has.  It names leaves,
+ * and only such as have a replica identity: on a published table without one, the
+ * source's UPDATE and DELETE would fail.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/builtins.h"
+
+#include "base/text.h"
+#include "stream/stream.h"
+
+/* While we wait for a table's lock, the application waits behind us. */
+#define LOCK_TIMEOUT "1500ms"
+
+#define OUR_TABLES "FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid" \
+				   " JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace WHERE pubname = $1"
+
+/* A deferrable key is no identity.  Before version 18 a generated column is not sent. */
+static const char fitness_sql[] =
+	"SELECT relreplident = 'f' OR EXISTS (SELECT FROM pg_index i WHERE indrelid = c.oid AND indisvalid AND indimmediate"
+	"   AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END"
+	"   AND (current_setting('server_version_num')::int >= 180000 OR NOT EXISTS (SELECT FROM pg_attribute"
+	"    WHERE attrelid = c.oid AND attnum = ANY (indkey) AND attgenerated <> ''))),"
+	"  pg_has_role(relowner, 'USAGE'), current_user"
+	" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) LEFT JOIN pg_class c USING (oid) ORDER BY position";
+
+/* What a source needs before it can have a stream at all. */
+void
+publication_check_source(Preflight *preflight)
+{
+	const char *node = preflight->source->node->name;
+	PGresult *facts = remote_exec(
+		preflight->source,
+		"SELECT current_setting('wal_level') = 'logical', NOT pg_is_in_recovery(),"
+		"  (SELECT rolsuper OR rolreplication OR EXISTS (SELECT FROM pg_roles g WHERE g.rolname = 'rds_replication'"
+		"    AND pg_has_role(g.oid, 'USAGE')) FROM pg_roles WHERE rolname = current_user),"
+		"  has_database_privilege(current_database(), 'CREATE'),"
+		"  current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) >= 2,"
+		"  current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication) >= 2,"
+		"  current_setting('synchronous_standby_names') !~* '\\*|pg_tandem'");
+	static const struct
+	{
+		int sqlstate;
+		const char *object;
+		const char *problem;
+		const char *hint;
+	} needs[] = {
+		{ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "wal_level", "does not have wal_level = logical", "Set it there, and restart the server."},
+		{ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "standby", "is a standby", "Use its primary as the source."},
+		{ERRCODE_INSUFFICIENT_PRIVILEGE, "REPLICATION", "is reached as a role without REPLICATION", "Use ALTER ROLE ... REPLICATION there."},
+		{ERRCODE_INSUFFICIENT_PRIVILEGE, "CREATE", "is reached as a role that may not create a publication", "Grant it CREATE on the database."},
+		{ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, "max_replication_slots", "has fewer than two replication slots free",
+		 "A stream takes one, and another for a moment. Raise max_replication_slots."},
+		{ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, "max_wal_senders", "has fewer than two WAL senders free",
+		 "A stream takes one, and another for a moment. Raise max_wal_senders."},
+		{ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "synchronous_standby_names", "would take a stream for a synchronous standby",
+		 "List the real standbys by name in synchronous_standby_names, without \"*\"."}};
+
+	for (int i = 0; i < (int) lengthof(needs); i++)
+		if (!remote_bool(facts, 0, i))
+			preflight_error(preflight, needs[i].sqlstate, needs[i].object, psprintf("node \"%s\" %s", node, needs[i].problem), needs[i].hint);
+}
+
+/*
+ * Return the tables that can be published, and add a finding for each other.
+ * *to_widen gets those that need REPLICA IDENTITY FULL first.
+ */
+List *
+publication_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen)
+{
+	PGresult *fitness = remote_query(preflight->source, fitness_sql, 1, tables_oid_array(tables));
+	List *fit = NIL;
+	ListCell *cell;
+
+	*to_widen = NIL;
+	foreach(cell, tables)
+	{
+		TableInfo *table = lfirst(cell);
+		int row = foreach_current_index(cell);
+
+		if (table->unlogged || table->of_extension)
+			preflight_warning(preflight, table->name,
+							  psprintf("the changes of table %s are left out: %s", table->name,
+									   table->unlogged ? "it is unlogged" : "it belongs to an extension"),
+							  NULL);
+		else if (PQgetisnull(fitness, row, 1))
+			continue; /* it was dropped just now */
+		else if (!remote_bool(fitness, row, 1))
+			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, table->name,
+							psprintf("role \"%s\" does not own table %s on node \"%s\"", PQgetvalue(fitness, row, 2), table->name,
+									 preflight->source->node->name),
+							"Only its owner can publish a table. Make the role a member of the owner, or leave the table out.");
+		else if (!remote_bool(fitness, row, 0) && !full_identity)
+			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
+							psprintf("table %s has no usable replica identity", table->name),
+							"Give it a primary key that is not deferrable, pass full_identity => true, or leave the table out.");
+		else
+		{
+			fit = lappend(fit, table);
+			if (!remote_bool(fitness, row, 0))
+				*to_widen = lappend(*to_widen, table);
+		}
+	}
+	return fit;
+}
+
+/* The publication's tables, as members that could be joined. */
+List *
+publication_members(Remote *source, const Stream *stream)
+{
+	PGresult *result = remote_query(source, "SELECT nspname, relname, c.oid, r.oid " OUR_TABLES " ORDER BY 1, 2", 1, stream->publication);
+	List *members = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		Member *member = palloc0(sizeof(Member));
+
+		member->name = quote_qualified_identifier(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1));
+		member->source_oid = remote_int(result, row, 2);
+		member->epoch = remote_int(result, row, 3);
+		members = lappend(members, member);
+	}
+	return members;
+}
+
+/* In a transaction: make the publication name exactly these tables. */
+static void
+publish(Remote *source, const Stream *stream, List *tables, List *to_widen)
+{
+	PGresult *changes = remote_query(source,
+									 "SELECT (SELECT string_agg('ONLY ' || c.oid::regclass, ', ') " OUR_TABLES
+									 "   AND c.oid NOT IN (SELECT unnest($2::oid[]))),"
+									 " (SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM unnest($2::oid[]) w(oid)"
+									 "   WHERE oid NOT IN (SELECT c.oid " OUR_TABLES "))",
+									 2, stream->publication, tables_oid_array(tables));
+	StringInfoData sql;
+	PGresult *result;
+	ListCell *cell;
+
+	initStringInfo(&sql);
+	foreach(cell, to_widen)
+		appendStringInfo(&sql, "ALTER TABLE %s REPLICA IDENTITY FULL;", ((TableInfo *) lfirst(cell))->only);
+	for (int add = 0; add <= 1; add++)
+		if (!PQgetisnull(changes, 0, add))
+			appendStringInfo(&sql, "ALTER PUBLICATION %s %s TABLE %s;", stream->publication, add ? "ADD" : "DROP", PQgetvalue(changes, 0, add));
+
+	result = remote_try(source, psprintf("SET LOCAL lock_timeout = '" LOCK_TIMEOUT "'; %s COMMIT", sql.data));
+	if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_LOCK_NOT_AVAILABLE)
+	{
+		(void) remote_exec(source, "ROLLBACK");
+		result = remote_query(source,
+							  "SELECT format('Table %s is locked by process %s.', relation::regclass, pid) FROM pg_locks"
+							  " WHERE granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+							  "  AND (relation = ANY ($1::oid[]) OR (relation = ANY ($2::oid[]) AND mode !~ '^(AccessShare|Row)'))",
+							  2, tables_oid_array(to_widen), tables_oid_array(tables));
+		ereport(ERROR,
+				(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+				 errmsg("could not publish the tables of stream \"%s\"", stream->name),
+				 PQntuples(result) > 0 ? errdetail_internal("%s", PQgetvalue(result, 0, 0)) : 0,
+				 errhint("Try again when that transaction has ended. If it is the calling one, COMMIT first.")));
+	}
+	if (remote_failed(result))
+		remote_raise(source, result);
+}
+
+/* The tables are those that publication_check_tables() has passed. */
+void
+publication_create(Remote *source, const Stream *stream, List *tables, List *to_widen)
+{
+	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE PUBLICATION %s%s", stream->publication,
+										source->version >= 180000 ? " WITH (publish_generated_columns = stored)" : ""));
+	publish(source, stream, tables, to_widen);
+}
+
+/* Publish what is new and drop what no longer belongs.  The findings say what could not be. */
+Preflight *
+publication_sync(Remote *source, const Stream *stream)
+{
+	Preflight *outcome = palloc0(sizeof(Preflight));
+	List *to_widen;
+	List *tables;
+
+	/* The patterns are read under the lock, lest we undo what a call has just changed. */
+	outcome->source = source;
+	(void) remote_exec(source, psprintf("BEGIN READ WRITE; SELECT pg_advisory_xact_lock(hashtext('%s'), 0)", stream->publication));
+	if ((stream = stream_load(stream->id)) == NULL)
+		elog(ERROR, "the stream was dropped");
+	outcome->selection = tables_select_leniently(source, stream->tables, stream->exclude);
+	tables = publication_check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen);
+	publish(source, stream, tables, to_widen);
+	return outcome;
+}
+
+/* A text that changes with whatever publication_sync() looks at, and costs far less. */
+char *
+publication_fingerprint(Remote *source)
+{
+	return remote_text(remote_exec(source,
+								   "SELECT concat_ws(' ',"
+								   " (SELECT sum(hashtext(concat_ws(' ', oid, relname, relnamespace, relowner, relpersistence, relreplident)))"
+								   "  FROM pg_class WHERE relkind IN ('r', 'p') AND relpersistence <> 't'),"
+								   " (SELECT sum(hashtext(concat_ws(' ', indrelid, indkey, indisvalid))) FROM pg_index WHERE indisprimary OR indisreplident),"
+								   " (SELECT sum(hashtext(nspname)) FROM pg_namespace WHERE nspname !~ '^pg_'),"
+								   " (SELECT sum(hashtext(inhrelid || ' ' || inhparent)) FROM pg_inherits),"
+								   " (SELECT sum(oid::bigint) FROM pg_publication_rel))"),
+					   0, 0);
+}

@@ -1,0 +1,132 @@
+/*-------------------------------------------------------------------------
+ * record.c
+ *	  A stream's rows in the extension's tables.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "stream/stream.h"
+
+/* NULL if there is no such stream. */
+Stream *
+stream_load(const char *id)
+{
+	StoreRows *rows = store_query("SELECT name, source, 'pg_tandem_' || token, tables, exclude, full_identity, ready,"
+								  "  home = (TABLE tandem.home), version,"
+								  "  (1000 * extract(epoch FROM split_after))::bigint, (1000 * extract(epoch FROM merge_within))::bigint, max_retained"
+								  " FROM tandem.stream WHERE stream_id = $1::bigint",
+								  1, id);
+	Stream *stream = palloc(sizeof(Stream));
+	char **row;
+
+	if (rows->count == 0)
+		return NULL;
+	row = rows->values[0];
+	*stream = (Stream) {pstrdup(id), row[0], row[1], row[2], array_parse(row[3]), array_parse(row[4]), *row[5] == 't', *row[6] == 't',
+						*row[7] == 't', text_int(row[8]), text_int(row[9]), text_int(row[10]), text_int(row[11])};
+	return stream;
+}
+
+/* The calling role's stream.  Another role's is as good as none. */
+Stream *
+stream_find(const char *name, bool must_work)
+{
+	StoreRows *rows = store_query("SELECT stream_id FROM tandem.stream WHERE name = $1 AND owner = $2::oid", 2, name, store_owner());
+	Stream *stream = rows->count > 0 ? stream_load(rows->values[0][0]) : NULL;
+
+	if (stream == NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("stream \"%s\" does not exist", name),
+				 errhint("The view tandem.streams lists the streams. To work on another role's, use SET ROLE.")));
+	if (must_work && (!stream->ready || !stream->at_home))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("stream \"%s\" cannot be used", name),
+				 stream->at_home ? errdetail("It is being created or dropped, or that was cut short.")
+								 : errdetail("It belongs to the database that this one was restored from."),
+				 errhint("Use tandem.drop_stream() to remove it.")));
+	return stream;
+}
+
+/* The destination's id; NULL for no target. */
+char *
+destination_find(const Stream *stream, const char *target)
+{
+	StoreRows *rows;
+
+	if (target == NULL)
+		return NULL;
+	rows = store_query("SELECT destination_id FROM tandem.destination WHERE stream_id = $1::bigint AND target = $2", 2, stream->id, target);
+	if (rows->count == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("node \"%s\" is not a destination of stream \"%s\"", target, stream->name),
+				 errhint("The view tandem.destinations lists them; tandem.add_destination() adds one.")));
+	return rows->values[0][0];
+}
+
+/*
+ * Every change of state goes through here, and is announced.  The worker gives
+ * the generation that it knows, lest it undo what a call has just set.  Anybody
+ * else gives NULL, which raises it.
+ */
+void
+destination_set_state(const char *id, const char *generation, const char *state, int sqlstate, const char *error)
+{
+	(void) store_query("WITH changed AS (UPDATE tandem.destination d SET state = $3, error = $5, error_code = $4,"
+					   "   generation = d.generation + ($2 IS NULL)::int"
+					   "  FROM tandem.destination was JOIN tandem.stream s USING (stream_id)"
+					   "  WHERE d.destination_id = $1::bigint AND was.destination_id = $1::bigint"
+					   "   AND ($2 IS NULL OR d.generation = $2::bigint AND (d.state, d.error) IS DISTINCT FROM ($3, $5))"
+					   "  RETURNING s.name, d.target, was.state)"
+					   " SELECT pg_notify('tandem', json_build_object('stream', name, 'target', target, 'state', $3)::text)"
+					   " FROM changed WHERE state <> $3",
+					   5, id, generation, state, sqlstate != 0 ? unpack_sql_state(sqlstate) : NULL, error);
+}
+
+/* Copy to the store those of a ledger's members that have changed. */
+void
+destination_save_members(const char *id, List *members)
+{
+	ListCell *cell;
+
+	store_begin();
+	foreach(cell, members)
+	{
+		Member *member = lfirst(cell);
+		List *counts = NIL;
+
+		if (!member->unreported)
+			continue;
+		for (int i = 0; i < COUNTERS; i++)
+			counts = lappend(counts, int_text(member->counts[i]));
+		(void) store_query("INSERT INTO tandem.destination_table SELECT destination_id, $2, $3::oid, $4::bool, $5::bigint[]"
+						   " FROM tandem.destination WHERE destination_id = $1::bigint FOR KEY SHARE"
+						   " ON CONFLICT (destination_id, table_name) DO UPDATE"
+						   " SET epoch = excluded.epoch, joined = excluded.joined, counts = excluded.counts",
+						   5, id, member->name, int_text(member->epoch), bool_text(member->joined), array_text(counts));
+		member->unreported = false;
+	}
+	store_commit();
+}
+
+/* An error as the one text that a view shows: the cause, and then the cure. */
+char *
+error_sentence(const char *message, const char *detail, const char *hint)
+{
+	return psprintf("%s.%s%s%s%s", message, detail ? " " : "", detail ? detail : "", hint ? " " : "", hint ? hint : "");
+}
+
+/* A NodeUserCallback. */
+char *
+stream_using_node(const char *node)
+{
+	StoreRows *rows = store_query("SELECT name FROM tandem.stream s WHERE ($1 <> 'local' OR owner = $2::oid) AND (source = $1"
+								  " OR EXISTS (SELECT FROM tandem.destination d WHERE d.stream_id = s.stream_id AND target = $1))",
+								  2, node, store_owner());
+
+	return rows->count > 0 ? psprintf("stream \"%s\"", rows->values[0][0]) : NULL;
+}

@@ -1,0 +1,148 @@
+/*-------------------------------------------------------------------------
+ * runtime.h
+ *	  What the fibers of a stream's worker share.
+ *
+ * One process runs a whole stream.  It has a fiber for each capture, which reads a
+ * slot into a log; one for each destination, which applies from that log; one that
+ * looks after the source; one that has new tables loaded; and the first, which
+ * follows the store and reports to it.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_RUNTIME_H
+#define TANDEM_RUNTIME_H
+
+#include "stream/log.h"
+#include "stream/stream.h"
+
+/* In the order of state_words. */
+typedef enum DestinationState
+{
+	STATE_COPYING,
+	STATE_STREAMING,
+	STATE_RETRYING,
+	STATE_PAUSED,
+	STATE_STOPPED,
+	STATE_NEEDS_RESYNC,
+	STATE_RESYNCING
+} DestinationState;
+
+typedef struct Capture
+{
+	char *id;
+	char *slot;
+	bool is_clone;
+	Fiber *fiber;
+	bool retired; /* its fiber is to end, and free it */
+
+	Log *log;			  /* NULL while it is not reading */
+	XLogRecPtr confirmed; /* the slot's, as far as we know; invalid until it was seen */
+	XLogRecPtr confirm;	  /* what it may be moved on to */
+	bool restart;		  /* somebody needs what the log no longer has */
+} Capture;
+
+/* How the next changes are to be applied, after a failure.  It outlasts a session. */
+typedef struct Pacing
+{
+	int64 limit;			   /* changes to a batch; zero for the setting */
+	int successes;			   /* since it was lowered */
+	XLogRecPtr single_through; /* transactions up to this commit go one by one */
+	XLogRecPtr careful_commit; /* this one goes a change at a time */
+	XLogRecPtr skipped_commit; /* this one is skipped ... */
+	int skipped_sqlstate;	   /* ... for this reason */
+	char skipped_message[1024];
+	XLogRecPtr retried_commit;
+	int retries;
+
+	/* The batch in hand, for when an error ends it. */
+	int transactions;
+	XLogRecPtr last_commit;
+} Pacing;
+
+typedef struct Destination
+{
+	char *id;
+	char *target;
+	char *token;
+	Fiber *fiber;
+	bool retired;  /* its fiber is to end, and free it */
+	bool restarts; /* it was interrupted, and has yet to notice */
+
+	/* From the store. */
+	Capture *capture;
+	int64 generation;
+	DestinationState state;
+	bool use_sets;
+	int64 max_changes;
+	int64 max_bytes;
+	bool split_transactions;
+	bool gated;
+	XLogRecPtr gate; /* invalid: nothing may pass */
+	int64 job_id;
+
+	XLogRecPtr position;	 /* flushed on the target; invalid if it has none */
+	XLogRecPtr wanted;		 /* it is waiting for a log that has all from here */
+	XLogRecPtr reached;		 /* nothing between its position and this concerns it ... */
+	XLogRecPtr reached_from; /* ... provided that position is this */
+	Cursor cursor;
+	Pacing pacing;
+	Ledger *ledger;			  /* NULL without a session */
+	TimestampTz behind_since; /* zero if it has applied all that it was given */
+	bool position_wanted;	  /* somebody is waiting for it to be written */
+	bool failed_to_apply;	  /* then it is retrying until a batch gets through, and not just a connection */
+	bool was_blocked;		  /* does its error say that it waits for a lock? */
+
+	/* What the store has. */
+	bool has_news; /* in its ledger, though its position has not moved */
+	XLogRecPtr reported_position;
+	TimestampTz reported_behind_since;
+} Destination;
+
+typedef struct Runtime
+{
+	Stream *stream; /* replaced on each look at the store, so not to be kept over a wait */
+	char *stream_id;
+	SharedRemote *source;
+	List *captures;
+	List *destinations;
+	Fiber *control;
+	Fiber *lookout;
+	Fiber *loader;
+	TimestampTz hurry_until; /* somebody is waiting for positions to be reported */
+	List *published;		 /* Member; likewise not to be kept */
+	XLogRecPtr source_lsn;
+	int retiring; /* destinations that were dropped, and have yet to leave their targets */
+} Runtime;
+
+extern Runtime runtime;
+
+/* worker.c */
+extern const char *const state_words[];
+extern ErrorData *run_guarded(void (*function)(void *arg), void *arg, bool *interrupted);
+extern void rest(long milliseconds);
+extern long next_delay(long delay);
+
+/* capture.c */
+extern void capture_main(void *arg);
+
+/* destination.c */
+extern void destination_main(void *arg);
+extern bool destination_may_apply(const Destination *destination);
+extern void destination_enter(Destination *destination, DestinationState state, int sqlstate, const char *error);
+extern void destination_lose_place(Destination *destination, const char *why);
+extern void destination_restart(Destination *destination);
+extern void destination_report(Destination *destination);
+extern void destination_note_blockers(const Remote *remote, const char *who, List *local_pids);
+
+/* feed.c */
+extern void feed_destination(Destination *destination, Remote *target);
+
+/* exceptions.c */
+extern void exception_save(const char *destination_id, XLogRecPtr commit_lsn, int64 ordinal, const Change *change,
+						   const TableInfo *target, const Failure *why);
+extern void exceptions_forget_uncommitted(const char *destination_id, Position position);
+
+/* lookout.c */
+extern void lookout_main(void *arg);
+extern void loader_main(void *arg);
+
+#endif /* TANDEM_RUNTIME_H */

@@ -1,0 +1,87 @@
+/*-------------------------------------------------------------------------
+ * slot.c
+ *	  Replication slots, and positions in the source's WAL.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "stream/stream.h"
+
+#define FREE_ATTEMPTS 100
+#define FREE_RETRY_MS 50
+
+#define THE_SLOT "FROM pg_replication_slots s WHERE slot_name = $1 AND database = current_database()"
+
+SlotState
+slot_state(Remote *source, const char *slot)
+{
+	PGresult *result = remote_query(source, "SELECT confirmed_flush_lsn, restart_lsn, wal_status <> 'lost'"
+											" AND to_jsonb(s) ->> 'invalidation_reason' IS NULL " THE_SLOT,
+									1, slot);
+
+	if (PQntuples(result) == 0)
+		return (SlotState) {0};
+	return (SlotState) {remote_bool(result, 0, 2) && !PQgetisnull(result, 0, 0), text_lsn(remote_text(result, 0, 0)),
+						text_lsn(remote_text(result, 0, 1))};
+}
+
+/* It waits for the transactions that are writing on the source's server. */
+void
+slot_create(Remote *source, const char *slot)
+{
+	(void) remote_query(source, "SELECT pg_create_logical_replication_slot($1, 'pgoutput')", 1, slot);
+}
+
+/* A walsender may not have noticed yet that its client is gone. */
+void
+slot_free(Remote *source, const char *slot)
+{
+	for (int attempt = 0; attempt < FREE_ATTEMPTS; attempt++)
+	{
+		if (PQntuples(remote_query(source, "SELECT pg_terminate_backend(active_pid) " THE_SLOT " AND active", 1, slot)) == 0)
+			return;
+		sleep_interruptibly(FREE_RETRY_MS);
+	}
+}
+
+void
+slot_drop(Remote *source, const char *slot)
+{
+	slot_free(source, slot);
+	(void) remote_query(source, "SELECT pg_drop_replication_slot(slot_name) " THE_SLOT, 1, slot);
+}
+
+/* Positions mean the same only while this does. */
+char *
+source_history(Remote *source)
+{
+	return remote_text(remote_exec(source, "SELECT system_identifier || '/' || left(pg_walfile_name(pg_current_wal_lsn()), 8) FROM pg_control_system()"), 0, 0);
+}
+
+/*
+ * A position after every commit so far, asynchronous ones too.  It is flushed,
+ * so it is sent at once and no crash can take it back.
+ */
+XLogRecPtr
+source_mark(Remote *source)
+{
+	XLogRecPtr mark = text_lsn(remote_text(remote_exec(source, "BEGIN READ WRITE; SET LOCAL synchronous_commit = local;"
+															   "SELECT pg_logical_emit_message(true, 'pg_tandem', '')"),
+										   0, 0));
+
+	(void) remote_exec(source, "COMMIT");
+	return mark;
+}
+
+/* Commits on the source would wait for our slowest destination, and be taken as safe on a standby. */
+void
+refuse_synchronous_standby(Remote *source)
+{
+	if (remote_bool(remote_exec(source, "SELECT current_setting('synchronous_standby_names') ~* '\\*|pg_tandem'"), 0, 0))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("node \"%s\" would take a stream for a synchronous standby", source->node->name),
+				 errdetail("Its synchronous_standby_names has \"*\", or names pg_tandem."),
+				 errhint("List the real standbys there by name.")));
+}

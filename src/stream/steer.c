@@ -1,0 +1,225 @@
+/*-------------------------------------------------------------------------
+ * steer.c
+ *	  The calls that add, pause, resume and resync destinations.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "base/call.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "copy/copy.h"
+#include "job/process.h"
+#include "stream/stream.h"
+
+PG_FUNCTION_INFO_V1(tandem_add_destination);
+PG_FUNCTION_INFO_V1(tandem_pause_stream);
+PG_FUNCTION_INFO_V1(tandem_resume_stream);
+PG_FUNCTION_INFO_V1(tandem_resync);
+
+PGDLLEXPORT void tandem_errand_attach(List *options);
+PGDLLEXPORT void tandem_errand_pause(List *options);
+PGDLLEXPORT void tandem_errand_resume(List *options);
+
+static void
+refuse_existing(const Stream *stream, const char *target)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_DUPLICATE_OBJECT),
+			 errmsg("node \"%s\" is already a destination of stream \"%s\"", target, stream->name),
+			 errhint("Use tandem.resume_stream() or tandem.resync(), or tandem.drop_destination() first.")));
+}
+
+Datum
+tandem_add_destination(PG_FUNCTION_ARGS)
+{
+	Stream *stream = stream_find(arg_text(fcinfo, 0, "stream"), true);
+	char *target = arg_text(fcinfo, 1, "target");
+	List *options = load_options(stream, "add", NIL);
+	bool wait = arg_bool(fcinfo, 6, "wait");
+
+	options = options_add(options, "if_exists", if_exists_words[arg_word(fcinfo, 3, "if_exists", if_exists_words)]);
+	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 4, "owners")));
+	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 5)));
+	if (store_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint AND target = $2", 2, stream->id, target)->count > 0)
+		refuse_existing(stream, target);
+	process_check_can_start(stream->source, target);
+	stream_start_surely(stream);
+
+	if (arg_bool(fcinfo, 2, "copy"))
+		(void) job_start(copy_kind.name, stream->source, target, options, wait);
+	else
+		errand_run(fcinfo, "tandem_errand_attach", options_add(options, "target", target));
+	PG_RETURN_VOID();
+}
+
+/* The target must have the published tables, with their columns. */
+static List *
+check_target(const Stream *stream, const char *target, Preflight **checked)
+{
+	Preflight *preflight = preflight_begin_at(node_lookup_now(stream->source), node_lookup_now(target), stream->tables, stream->exclude,
+											  true, NULL, true);
+	List *pairs = NIL;
+	ListCell *cell;
+
+	(void) remote_exec(preflight->source, "COMMIT");
+	preflight_check_target_tables(preflight, "INSERT");
+	foreach(cell, preflight->pairs)
+		if (!((TablePair *) lfirst(cell))->source->unlogged && !((TablePair *) lfirst(cell))->source->of_extension)
+			pairs = lappend(pairs, lfirst(cell));
+	copy_check_pairs(preflight, pairs);
+	preflight_raise(preflight);
+	(void) publication_sync(preflight->source, stream);
+	*checked = preflight;
+	return publication_members(preflight->source, stream);
+}
+
+/* add_destination(copy => false).  Until it has a position, the new row holds the slot. */
+void
+tandem_errand_attach(List *options)
+{
+	Stream *stream = stream_load(option_value(options, "stream"));
+	const char *target = option_value(options, "target");
+	Preflight *preflight;
+	List *members = check_target(stream, target, &preflight);
+	StoreRows *added = store_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, error)"
+								   " SELECT stream_id, $2, capture_id, $3::bool, $4::int, 'stopped', 'It was never fully added. Drop it, and add it again.'"
+								   " FROM tandem.capture WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING RETURNING destination_id, token",
+								   4, stream->id, target, option_value(options, "owners"), option_value(options, "workers"));
+	XLogRecPtr position;
+	char *token;
+
+	if (added->count == 0)
+		refuse_existing(stream, target);
+	token = added->values[0][1];
+	position = source_mark(preflight->source);
+	ledger_create(preflight->target, token);
+	ledger_set_members(preflight->target, token, members, true);
+	ledger_set_position(preflight->target, token, position);
+	members = ledger_read(preflight->target, token)->members;
+
+	store_begin();
+	(void) store_query("UPDATE tandem.destination SET position = $2::pg_lsn WHERE destination_id = $1::bigint", 2, added->values[0][0], lsn_text(position));
+	destination_save_members(added->values[0][0], members);
+	destination_set_state(added->values[0][0], NULL, "streaming", 0, NULL);
+	store_commit();
+	stream_tell(stream->id);
+}
+
+/* The options for an errand about the stream and target that are the first two arguments. */
+List *
+destination_options(FunctionCallInfo fcinfo, int target_argument)
+{
+	Stream *stream = stream_find(arg_text(fcinfo, 0, "stream"), true);
+	char *destination = destination_find(stream, arg_text_or_null(fcinfo, target_argument));
+	List *options = options_add(NIL, "stream", stream->name);
+
+	return destination != NULL ? options_add(options, "destination", destination) : options;
+}
+
+/* In a transaction: (id, state, target, has a position, job) of the destinations that the options mean. */
+static StoreRows *
+lock_destinations(const Stream *stream, List *options)
+{
+	return store_query("SELECT destination_id, state, target, position IS NOT NULL, job_id FROM tandem.destination"
+					   " WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true) ORDER BY 1 FOR NO KEY UPDATE",
+					   2, stream->id, option_value(options, "destination"));
+}
+
+Datum
+tandem_pause_stream(PG_FUNCTION_ARGS)
+{
+	errand_run(fcinfo, "tandem_errand_pause", destination_options(fcinfo, 1));
+	PG_RETURN_VOID();
+}
+
+void
+tandem_errand_pause(List *options)
+{
+	Stream *stream = stream_find(option_value(options, "stream"), true);
+	StoreRows *rows;
+
+	store_begin();
+	rows = lock_destinations(stream, options);
+	for (int i = 0; i < rows->count; i++)
+	{
+		char **row = rows->values[i];
+
+		if (strcmp(row[1], "streaming") == 0 || strcmp(row[1], "retrying") == 0)
+			destination_set_state(row[0], NULL, "paused", 0, NULL);
+		else if (strcmp(row[1], "copying") == 0 || strcmp(row[1], "resyncing") == 0)
+			ereport(ERROR,
+					(errcode(ERRCODE_OBJECT_IN_USE),
+					 errmsg("cannot pause destination \"%s\" while job %s loads it", row[2], row[4]),
+					 errhint("Wait for that job, or cancel it.")));
+	}
+	store_commit();
+	stream_tell(stream->id);
+}
+
+Datum
+tandem_resume_stream(PG_FUNCTION_ARGS)
+{
+	errand_run(fcinfo, "tandem_errand_resume", destination_options(fcinfo, 1));
+	PG_RETURN_VOID();
+}
+
+void
+tandem_errand_resume(List *options)
+{
+	Stream *stream = stream_find(option_value(options, "stream"), true);
+	StoreRows *rows;
+
+	store_begin();
+	rows = lock_destinations(stream, options);
+	for (int i = 0; i < rows->count; i++)
+	{
+		char **row = rows->values[i];
+		bool halted = strcmp(row[1], "paused") == 0 || strcmp(row[1], "stopped") == 0 || strcmp(row[1], "retrying") == 0;
+
+		/* The worker goes on with the job of one that is being loaded. */
+		if (halted && (row[4] != NULL || *row[3] == 't'))
+			destination_set_state(row[0], NULL, row[4] != NULL ? "copying" : "streaming", 0, NULL);
+		else if (halted || strcmp(row[1], "needs_resync") == 0)
+			ereport(WARNING,
+					(errmsg("destination \"%s\" cannot go on from where it is", row[2]),
+					 errhint("Call tandem.resync() for it.")));
+	}
+	store_commit();
+	stream_start_surely(stream);
+	stream_tell(stream->id);
+}
+
+Datum
+tandem_resync(PG_FUNCTION_ARGS)
+{
+	Stream *stream = stream_find(arg_text(fcinfo, 0, "stream"), true);
+	char *target = arg_text(fcinfo, 1, "target");
+	List *patterns = arg_tables(fcinfo, 2);
+	char **row = store_query("SELECT owners, workers FROM tandem.destination WHERE destination_id = $1::bigint",
+							 1, destination_find(stream, target))
+					 ->values[0];
+	List *names = NIL;
+	List *options;
+
+	if (patterns != NIL)
+	{
+		Remote *source = remote_connect(node_lookup(stream->source));
+		ListCell *cell;
+
+		foreach(cell, members_among(publication_members(source, stream), tables_select(source, patterns, NIL)->tables))
+			names = lappend(names, ((Member *) lfirst(cell))->name);
+		remote_close(source);
+		if (names == NIL)
+			ereport(ERROR,
+					(errcode(ERRCODE_UNDEFINED_TABLE),
+					 errmsg("stream \"%s\" has none of the tables to resync", stream->name),
+					 errhint("Use tandem.alter_stream() to add tables.")));
+	}
+	options = options_add(load_options(stream, "resync", names), "owners", bool_text(*row[0] == 't'));
+	stream_start_surely(stream);
+	(void) job_start(copy_kind.name, stream->source, target, options_add(options, "workers", row[1]), arg_bool(fcinfo, 3, "wait"));
+	PG_RETURN_VOID();
+}

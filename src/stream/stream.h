@@ -1,0 +1,97 @@
+/*-------------------------------------------------------------------------
+ * stream.h
+ *	  Streams: what the calls, the jobs and the worker of a stream share.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_STREAM_H
+#define TANDEM_STREAM_H
+
+#include "apply/apply.h"
+#include "job/job.h"
+
+/* A stream's row in the store. */
+typedef struct Stream
+{
+	char *id;
+	char *name;
+	char *source;
+	char *publication;
+	List *tables; /* patterns; NIL for all */
+	List *exclude;
+	bool full_identity;
+	bool ready;
+	bool at_home; /* else it came with a restored dump, and is inert */
+	int64 version;
+	int64 split_after_ms; /* these three are zero for off */
+	int64 merge_within_ms;
+	int64 max_retained;
+} Stream;
+
+/* record.c */
+extern Stream *stream_load(const char *id);
+extern Stream *stream_find(const char *name, bool must_work);
+extern char *destination_find(const Stream *stream, const char *target);
+extern void destination_set_state(const char *id, const char *generation, const char *state, int sqlstate, const char *error);
+extern void destination_save_members(const char *id, List *members);
+extern char *error_sentence(const char *message, const char *detail, const char *hint);
+extern char *stream_using_node(const char *node);
+
+/* control.c */
+extern bool stream_claim(const char *id);
+extern bool stream_is_running(const char *id);
+extern bool stream_start(const char *id, Oid owner);
+extern void stream_start_surely(const Stream *stream);
+extern void stream_poke(const char *id);
+extern void stream_tell(const char *id);
+extern void stream_stop(const char *id);
+
+/* publication.c */
+extern void publication_check_source(Preflight *preflight);
+extern List *publication_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen);
+extern void publication_create(Remote *source, const Stream *stream, List *tables, List *to_widen);
+extern Preflight *publication_sync(Remote *source, const Stream *stream);
+extern List *publication_members(Remote *source, const Stream *stream);
+extern char *publication_fingerprint(Remote *source);
+
+/* slot.c */
+typedef struct SlotState
+{
+	bool usable; /* it exists, and its WAL does */
+	XLogRecPtr confirmed;
+	XLogRecPtr restart;
+} SlotState;
+
+extern SlotState slot_state(Remote *source, const char *slot);
+extern void slot_create(Remote *source, const char *slot);
+extern void slot_free(Remote *source, const char *slot);
+extern void slot_drop(Remote *source, const char *slot);
+extern char *source_history(Remote *source);
+extern XLogRecPtr source_mark(Remote *source);
+extern void refuse_synchronous_standby(Remote *source);
+
+/* errand.c */
+typedef void (*Errand)(List *options);
+
+extern void errand_run(FunctionCallInfo fcinfo, const char *errand, List *options);
+extern void errand_add_row(const char *text);
+
+/* align.c */
+extern const Aligner stream_aligner;
+extern List *load_options(const Stream *stream, const char *purpose, List *tables);
+extern List *members_among(List *members, List *tables);
+
+/* steer.c */
+extern List *destination_options(FunctionCallInfo fcinfo, int target_argument);
+
+/* catch_up.c */
+extern void stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void (*meanwhile)(void *arg), void *arg);
+
+/* define.c */
+extern const JobKind stream_kind;
+extern void destination_drop(const Stream *stream, const char *target);
+
+/* launcher.c */
+extern void launcher_register(void);
+extern bool database_has_extension(void);
+
+#endif /* TANDEM_STREAM_H */

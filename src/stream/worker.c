@@ -1,0 +1,383 @@
+/*-------------------------------------------------------------------------
+ * worker.c
+ *	  A stream's worker process, and its first fiber, which follows the store.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include <signal.h>
+
+#include "miscadmin.h"
+#include "storage/ipc.h"
+#include "tcop/tcopprot.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "base/call.h"
+#include "base/compat.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "job/process.h"
+#include "node/blockers.h"
+#include "stream/runtime.h"
+
+PGDLLEXPORT void tandem_stream_main(Datum unused);
+
+#define CONTROL_INTERVAL_MS 200
+#define HURRY_MS 200
+#define FIRST_DELAY_MS 100
+#define LONGEST_DELAY_MS 3000
+
+const char *const state_words[] = {"copying", "streaming", "retrying", "paused", "stopped", "needs_resync", "resyncing", NULL};
+
+Runtime runtime;
+
+static volatile sig_atomic_t poked = false;
+
+/* The columns of the query in follow_destinations(). */
+enum
+{
+	ROW_ID,
+	ROW_TARGET,
+	ROW_TOKEN,
+	ROW_CAPTURE,
+	ROW_GENERATION,
+	ROW_STATE,
+	ROW_POSITION,
+	ROW_MODE,
+	ROW_MAX_CHANGES,
+	ROW_MAX_BYTES,
+	ROW_SPLIT_TRANSACTIONS,
+	ROW_GATE_JOB,
+	ROW_GATE,
+	ROW_JOB,
+	ROW_BEHIND_SINCE
+};
+
+/*
+ * Run a function in memory of its own, which takes its connections with it.
+ * Returns its error, or NULL.
+ */
+ErrorData *
+run_guarded(void (*function)(void *arg), void *arg, bool *interrupted)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	MemoryContext work = AllocSetContextCreate(caller, "pg_tandem work", ALLOCSET_DEFAULT_SIZES);
+	ErrorData *volatile error = NULL;
+
+	PG_TRY();
+	{
+		MemoryContextSwitchTo(work);
+		function(arg);
+	}
+	PG_CATCH();
+	{
+		error = process_catch(caller);
+		shared_abandon(runtime.source);
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(work);
+	*interrupted = fiber_take_interrupt();
+	return error;
+}
+
+static void
+sleep_for(void *milliseconds)
+{
+	sleep_interruptibly(*(long *) milliseconds);
+}
+
+/* Sleep outside run_guarded().  An interrupt cuts it short. */
+void
+rest(long milliseconds)
+{
+	bool interrupted;
+
+	(void) run_guarded(sleep_for, &milliseconds, &interrupted);
+}
+
+long
+next_delay(long delay)
+{
+	return Min(Max(2 * delay, FIRST_DELAY_MS), LONGEST_DELAY_MS);
+}
+
+/* Captures and destinations are freed by their fibers, with the context that this makes current. */
+static void *
+allocate_alone(Size size)
+{
+	MemoryContextSwitchTo(AllocSetContextCreate(TopMemoryContext, "pg_tandem runtime", ALLOCSET_SMALL_SIZES));
+	return palloc0(size);
+}
+
+static List *
+append_for_good(List *list, void *item)
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+	list = lappend(list, item);
+	MemoryContextSwitchTo(caller);
+	return list;
+}
+
+static bool
+has_row(const StoreRows *rows, const char *id)
+{
+	for (int row = 0; row < rows->count; row++)
+		if (strcmp(rows->values[row][0], id) == 0)
+			return true;
+	return false;
+}
+
+static Capture *
+find_capture(const char *id)
+{
+	ListCell *cell;
+
+	foreach(cell, runtime.captures)
+		if (strcmp(((Capture *) lfirst(cell))->id, id) == 0)
+			return lfirst(cell);
+	return NULL;
+}
+
+static StoreRows *
+start_captures(void)
+{
+	StoreRows *rows = store_query("SELECT capture_id, slot, is_clone FROM tandem.capture WHERE stream_id = $1::bigint ORDER BY 1",
+								  1, runtime.stream_id);
+
+	for (int row = 0; row < rows->count; row++)
+	{
+		MemoryContext caller = CurrentMemoryContext;
+		Capture *capture;
+
+		if (find_capture(rows->values[row][0]) != NULL)
+			continue;
+		capture = allocate_alone(sizeof(Capture));
+		capture->id = pstrdup(rows->values[row][0]);
+		capture->slot = pstrdup(rows->values[row][1]);
+		capture->is_clone = *rows->values[row][2] == 't';
+		capture->fiber = fiber_start(capture_main, capture);
+		MemoryContextSwitchTo(caller);
+		runtime.captures = append_for_good(runtime.captures, capture);
+	}
+	return rows;
+}
+
+static Destination *
+find_or_start_destination(char **row)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	Destination *destination;
+	ListCell *cell;
+
+	foreach(cell, runtime.destinations)
+		if (strcmp(((Destination *) lfirst(cell))->id, row[ROW_ID]) == 0)
+			return lfirst(cell);
+
+	destination = allocate_alone(sizeof(Destination));
+	destination->id = pstrdup(row[ROW_ID]);
+	destination->target = pstrdup(row[ROW_TARGET]);
+	destination->token = pstrdup(row[ROW_TOKEN]);
+	destination->behind_since = text_int(row[ROW_BEHIND_SINCE]);
+	destination->cursor.fiber = destination->fiber = fiber_start(destination_main, destination);
+	destination->cursor.parked = true;
+	MemoryContextSwitchTo(caller);
+	runtime.destinations = append_for_good(runtime.destinations, destination);
+	return destination;
+}
+
+static void
+follow_destination(Destination *destination, char **row)
+{
+	bool gated = row[ROW_GATE_JOB] != NULL && job_is_alive(text_int(row[ROW_GATE_JOB]));
+	XLogRecPtr gate = text_lsn(row[ROW_GATE]);
+
+	if (gated != destination->gated || gate != destination->gate)
+		fiber_wake(destination->fiber);
+	destination->gated = gated;
+	destination->gate = gate;
+	destination->job_id = text_int(row[ROW_JOB]);
+	if (destination->generation == text_int(row[ROW_GENERATION]))
+		return;
+
+	/* The store's position may lag behind ours, but it also says when ours is void. */
+	destination->reported_position = text_lsn(row[ROW_POSITION]);
+	destination->position = row[ROW_POSITION] == NULL ? InvalidXLogRecPtr : Max(destination->position, destination->reported_position);
+	if (destination->generation != 0)
+		destination_restart(destination);
+	destination->generation = text_int(row[ROW_GENERATION]);
+	destination->capture = find_capture(row[ROW_CAPTURE]);
+	destination->state = word_index(row[ROW_STATE], state_words);
+	destination->use_sets = strcmp(row[ROW_MODE], "set") == 0;
+	destination->max_changes = text_int(row[ROW_MAX_CHANGES]);
+	destination->max_bytes = text_int(row[ROW_MAX_BYTES]);
+	destination->split_transactions = *row[ROW_SPLIT_TRANSACTIONS] == 't';
+}
+
+static void
+follow_destinations(void)
+{
+	StoreRows *rows = store_query("SELECT destination_id, target, d.token, capture_id, generation, state, position,"
+								  "  coalesce(d.mode, s.mode), coalesce(d.max_changes, s.max_changes), coalesce(d.max_bytes, s.max_bytes),"
+								  "  coalesce(d.split_transactions, s.split_transactions), gate_job, gate, job_id,"
+								  "  (1000000 * extract(epoch FROM behind_since - timestamptz '2000-01-01 UTC'))::bigint"
+								  " FROM tandem.destination d JOIN tandem.stream s USING (stream_id) WHERE stream_id = $1::bigint",
+								  1, runtime.stream_id);
+	StoreRows *captures = start_captures();
+	ListCell *cell;
+
+	for (int row = 0; row < rows->count; row++)
+		if (has_row(captures, rows->values[row][ROW_CAPTURE]))
+			follow_destination(find_or_start_destination(rows->values[row]), rows->values[row]);
+	foreach(cell, runtime.destinations)
+	{
+		Destination *destination = lfirst(cell);
+
+		if (has_row(rows, destination->id))
+			continue;
+		destination->retired = true;
+		destination_restart(destination);
+		runtime.retiring++;
+		runtime.destinations = foreach_delete_current(runtime.destinations, cell);
+	}
+}
+
+/*
+ * A slot may move up to the lowest position of its destinations.  One that is
+ * not in the store yet will start beyond what has been received, as no fiber has
+ * run since the store was read.
+ */
+static void
+allow_confirmation(Capture *capture)
+{
+	XLogRecPtr lowest = capture->log != NULL ? capture->log->received : capture->confirm;
+	ListCell *cell;
+
+	foreach(cell, runtime.destinations)
+	{
+		Destination *destination = lfirst(cell);
+
+		if (destination->capture == capture && destination->state != STATE_NEEDS_RESYNC)
+			lowest = Min(lowest, destination->position);
+	}
+	capture->confirm = Max(lowest, capture->confirmed);
+	if (capture->confirm > capture->confirmed || capture->log == NULL)
+		fiber_wake(capture->fiber);
+}
+
+/* A call is told that its change is in force once every destination that it concerns has begun afresh. */
+static void
+acknowledge(int64 version)
+{
+	static int64 acknowledged = 0;
+	ListCell *cell;
+
+	foreach(cell, runtime.destinations)
+		if (((Destination *) lfirst(cell))->restarts)
+			return;
+	if (version == acknowledged || runtime.retiring > 0)
+		return;
+	(void) store_query("UPDATE tandem.stream SET seen_version = $2::bigint WHERE stream_id = $1::bigint", 2, runtime.stream_id, int_text(version));
+	acknowledged = version;
+}
+
+static void
+hurry(void)
+{
+	ListCell *cell;
+
+	runtime.hurry_until = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), HURRY_MS);
+	foreach(cell, runtime.destinations)
+	{
+		((Destination *) lfirst(cell))->position_wanted = true;
+		fiber_wake(((Destination *) lfirst(cell))->fiber);
+	}
+}
+
+static void
+control_main(void *arg)
+{
+	MemoryContext turns[] = {AllocSetContextCreate(CurrentMemoryContext, "pg_tandem control", ALLOCSET_DEFAULT_SIZES),
+							 AllocSetContextCreate(CurrentMemoryContext, "pg_tandem control", ALLOCSET_DEFAULT_SIZES)};
+	ListCell *cell;
+
+	for (int turn = 0;; turn = !turn)
+	{
+		Stream *stream;
+
+		MemoryContextReset(turns[turn]);
+		MemoryContextSwitchTo(turns[turn]);
+		stream = stream_load(runtime.stream_id);
+		if (stream == NULL || !stream->ready)
+			return;
+		if (stream->version != runtime.stream->version)
+			fiber_wake(runtime.lookout);
+		runtime.stream = stream;
+
+		follow_destinations();
+		foreach(cell, runtime.captures)
+			allow_confirmation(lfirst(cell));
+		foreach(cell, runtime.destinations)
+			destination_report(lfirst(cell));
+		acknowledge(stream->version);
+		if (poked)
+		{
+			poked = false;
+			hurry();
+		}
+		(void) wait_for_event(PGINVALID_SOCKET, 0, CONTROL_INTERVAL_MS);
+	}
+}
+
+static void
+handle_poke(SIGNAL_ARGS)
+{
+	poked = true;
+	fibers_signal();
+}
+
+/* Were we to end with an error, the postmaster would start us for ever in a database or as a role that is gone. */
+static void
+leave_if_gone(ErrorData *error)
+{
+	if (error->elevel == FATAL && (error->sqlerrcode == ERRCODE_UNDEFINED_DATABASE || error->sqlerrcode == ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION))
+		proc_exit(0);
+}
+
+void
+tandem_stream_main(Datum unused)
+{
+	emit_log_hook_type other_hook = emit_log_hook;
+	char *more;
+	Oid database = strtoul(MyBgworkerEntry->bgw_extra, &more, 10);
+	Oid role = strtoul(more, &more, 10);
+
+	pqsignal(SIGINT, die);
+	pqsignal(SIGTERM, die);
+	pqsignal(SIGUSR2, handle_poke);
+	BackgroundWorkerUnblockSignals();
+	emit_log_hook = leave_if_gone;
+	process_connect(database, role);
+	emit_log_hook = other_hook;
+
+	runtime.stream_id = int_text(text_int(more));
+	if (!database_has_extension() || (runtime.stream = stream_load(runtime.stream_id)) == NULL || !runtime.stream->ready ||
+		!runtime.stream->at_home || !stream_claim(runtime.stream_id))
+		return;
+
+	/* The store only mirrors the targets.  What must last is followed by store_flush(). */
+	SetConfigOption("synchronous_commit", "off", PGC_SUSET, PGC_S_OVERRIDE);
+	(void) store_query("UPDATE tandem.stream SET pid = pg_backend_pid(), started_at = clock_timestamp() WHERE stream_id = $1::bigint",
+					   1, runtime.stream_id);
+	remote_application_name = psprintf("pg_tandem stream %s", runtime.stream->publication + strlen("pg_tandem_"));
+	SetConfigOption("application_name", remote_application_name, PGC_USERSET, PGC_S_OVERRIDE);
+	blockers_hook = destination_note_blockers;
+
+	runtime.source = shared_make(runtime.stream->source);
+	runtime.control = fiber_start(control_main, NULL);
+	runtime.lookout = fiber_start(lookout_main, NULL);
+	runtime.loader = fiber_start(loader_main, NULL);
+	fibers_run();
+}
