@@ -26,6 +26,7 @@ _PG_init(void)
 	job_register_kind(&compare_kind);
 	job_register_kind(&repair_kind);
 	job_register_kind(&stream_kind);
+	job_register_kind(&replay_kind);
 	job_aligner = &stream_aligner;
 	node_register_user(stream_using_node);
 	launcher_register();

@@ -59,11 +59,26 @@ applier_forget_tables(Applier *applier)
 	(void) remote_exec(applier->target, "DEALLOCATE ALL");
 }
 
+/* A table that had another name for a while is known by its present one. */
+static Member *
+find_member(const Ledger *ledger, const ChangeTable *source)
+{
+	ListCell *cell;
+
+	foreach(cell, source->family)
+	{
+		Member *member = ledger_member(ledger, lfirst(cell));
+
+		if (member != NULL && member->joined && member->source_oid == source->oid)
+			return member;
+	}
+	return NULL;
+}
+
 ApplyTable *
 applier_table(Applier *applier, const ChangeTable *source)
 {
 	ApplyTable *table = applier->last_table;
-	Member *member;
 	bool known;
 
 	if (table != NULL && table->source == source)
@@ -71,13 +86,11 @@ applier_table(Applier *applier, const ChangeTable *source)
 	table = hash_search(applier->tables, &source, HASH_ENTER, &known);
 	if (!known)
 	{
-		member = ledger_member(applier->ledger, source->name);
-		*table = (ApplyTable) {.source = source};
-		if (member != NULL && member->joined && member->source_oid == source->oid)
+		*table = (ApplyTable) {.source = source, .member = find_member(applier->ledger, source)};
+		if (table->member != NULL)
 		{
 			MemoryContext caller = MemoryContextSwitchTo(applier->tables_context);
 
-			table->member = member;
 			apply_table_describe(applier, table);
 			MemoryContextSwitchTo(caller);
 		}

@@ -104,8 +104,8 @@ typedef struct ApplyOptions
 	List *rules; /* Rule, the most specific first */
 	SharedRemote *source;
 
-	/* Must keep a skipped change for good.  It is called before the commit. */
-	void (*skipped)(void *arg, const Change *change, const TableInfo *target, const Failure *why);
+	/* Must keep a skipped change, of one table, for good.  It is called before the commit. */
+	void (*skipped)(void *arg, const Change *change, const char *table_name, const TableInfo *target, const Failure *why);
 	void *arg;
 } ApplyOptions;
 
@@ -120,7 +120,7 @@ extern void applier_rollback(Applier *applier);
 
 /* fast.c and careful.c.  The changes must be of tables that the target follows. */
 extern Failure *apply_fast(Applier *applier, List *changes);
-extern Failure *apply_carefully(Applier *applier, const Change *change);
+extern Failure *apply_carefully(Applier *applier, const Change *change, bool can_shrink);
 extern void apply_skip(Applier *applier, const Change *change, const Failure *why);
 
 /* rules.c */

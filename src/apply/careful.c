@@ -247,19 +247,30 @@ first_followed_table(Applier *applier, const Change *change)
 	return first;
 }
 
-/* Count a change as skipped, and have it kept. */
+/* Count a change as skipped, and have it kept: a truncate once for each of the target's tables. */
 void
 apply_skip(Applier *applier, const Change *change, const Failure *why)
 {
-	ApplyTable *table = first_followed_table(applier, change);
+	for (int i = 0; i < change->ntables; i++)
+	{
+		ApplyTable *table = applier_table(applier, change->tables[i]);
+		Change part = *change;
 
-	applier_count(applier, table, COUNT_SKIPPED);
-	applier->options.skipped(applier->options.arg, change, table->target, why);
+		if (table->member == NULL)
+			continue;
+		part.ntables = 1;
+		part.tables = &change->tables[i];
+		applier_count(applier, table, COUNT_SKIPPED);
+		applier->options.skipped(applier->options.arg, &part, table->member->name, table->target, why);
+	}
 }
 
-/* Returns NULL if the change was applied, or skipped by a rule.  Any other rule is the caller's. */
+/*
+ * Returns NULL if the change was applied, or skipped by a rule.  Any other rule is the
+ * caller's.  If the caller can shrink the transaction, nothing is skipped for its size.
+ */
 Failure *
-apply_carefully(Applier *applier, const Change *change)
+apply_carefully(Applier *applier, const Change *change, bool can_shrink)
 {
 	Attempt attempt = {.applier = applier, .table = first_followed_table(applier, change), .change = change};
 	Failure *failure;
@@ -275,7 +286,7 @@ apply_carefully(Applier *applier, const Change *change)
 	{
 		failure->table = attempt.table->source;
 		failure->message = psprintf("%s: %s", describe_change(attempt.table, change), failure->message);
-		if (!attempt.skip && (sqlstate_passes(failure->sqlstate) ||
+		if (!attempt.skip && (sqlstate_passes(failure->sqlstate) || (can_shrink && sqlstate_is_about_size(failure->sqlstate)) ||
 							  rule_for_error(applier->options.rules, failure)->action != ACTION_SKIP_CHANGE))
 			return failure;
 		apply_skip(applier, change, failure);

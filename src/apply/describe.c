@@ -6,6 +6,7 @@
 #include "postgres.h"
 
 #include "catalog/pg_class.h"
+#include "utils/varlena.h"
 
 #include "apply/applier.h"
 #include "base/text.h"
@@ -42,7 +43,10 @@ find_target(Applier *applier, ApplyTable *table)
 {
 	const ChangeTable *source = table->source;
 	TableInfo named = {.schema = source->schema, .relname = source->relname};
+	List *parts;
 
+	if (strcmp(source->name, table->member->name) != 0 && SplitIdentifierString(pstrdup(table->member->name), '.', &parts))
+		named = (TableInfo) {.schema = linitial(parts), .relname = llast(parts)};
 	table->target = linitial(tables_describe_namesakes(applier->target, list_make1(&named)));
 	if (table->target == NULL || (table->target->relkind != RELKIND_RELATION && table->target->relkind != RELKIND_PARTITIONED_TABLE))
 		ereport(ERROR,

@@ -58,6 +58,7 @@ extern char *mend_prepare_changes(Mender *mender, List *tables);
 /* repair.c */
 extern const JobKind repair_kind;
 
+extern void repair_add_tasks(Job *job, List *numbers);
 extern void repair_run_task(Worker *worker, Task *task);
 extern void level_tables(Job *job, List *table_numbers);
 

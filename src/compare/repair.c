@@ -154,8 +154,8 @@ prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **o
 }
 
 /* A task's sql is the numbers of its tables. */
-static void
-add_repair_tasks(Job *job, List *numbers)
+void
+repair_add_tasks(Job *job, List *numbers)
 {
 	List *groups = mend_groups(job_target(job), numbers, job->pairs);
 	ListCell *cell;
@@ -240,7 +240,7 @@ run_repair(Job *job)
 	if (!job->planned)
 	{
 		(void) store_query("DELETE FROM tandem.job_task WHERE job_id = $1::bigint", 1, job->id_text);
-		add_repair_tasks(job, numbers);
+		repair_add_tasks(job, numbers);
 		store_begin();
 		for (int i = 0; i < list_length(numbers); i++)
 			job_add_table(job, list_nth_int(numbers, i), list_nth(names, i), false, false);
@@ -421,7 +421,7 @@ level_tables(Job *job, List *table_numbers)
 	job->target_snapshot = NULL;
 	(void) remote_exec(preflight->target, "COMMIT");
 
-	add_repair_tasks(job, differing_tables(job->id_text, &names));
+	repair_add_tasks(job, differing_tables(job->id_text, &names));
 	job_set_phase(job, PHASE_REPAIR);
 	job_run_tasks(job, STAGE_COMPARE, false);
 	forget_levelling(job);

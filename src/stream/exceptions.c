@@ -41,16 +41,15 @@ row_json(const ChangeTable *table, const TableInfo *target, const Value *row, bo
 
 void
 exception_save(const char *destination_id, XLogRecPtr commit_lsn, int64 ordinal, const Change *change,
-			   const TableInfo *target, const Failure *why)
+			   const char *table_name, const TableInfo *target, const Failure *why)
 {
-	for (int i = 0; i < change->ntables; i++)
-		(void) store_query("INSERT INTO tandem.exception (destination_id, commit_lsn, ordinal, table_name, operation, lsn,"
-						   "  old_row, new_row, sqlstate, message)"
-						   " VALUES ($1::bigint, $2::pg_lsn, $3::bigint, $4, $5, $6::pg_lsn, $7::jsonb, $8::jsonb, $9, $10)",
-						   10, destination_id, lsn_text(commit_lsn), int_text(ordinal), change->tables[i]->name,
-						   change_words[change->kind], lsn_text(change->lsn),
-						   row_json(change->tables[i], target, change->old_row, change->old_row == change->new_row),
-						   row_json(change->tables[i], target, change->new_row, false), unpack_sql_state(why->sqlstate), why->message);
+	(void) store_query("INSERT INTO tandem.exception (destination_id, commit_lsn, ordinal, table_name, operation, lsn,"
+					   "  old_row, new_row, sqlstate, message)"
+					   " VALUES ($1::bigint, $2::pg_lsn, $3::bigint, $4, $5, $6::pg_lsn, $7::jsonb, $8::jsonb, $9, $10)",
+					   10, destination_id, lsn_text(commit_lsn), int_text(ordinal), table_name,
+					   change_words[change->kind], lsn_text(change->lsn),
+					   row_json(change->tables[0], target, change->old_row, change->old_row == change->new_row),
+					   row_json(change->tables[0], target, change->new_row, false), unpack_sql_state(why->sqlstate), why->message);
 }
 
 void

@@ -58,7 +58,7 @@ typedef struct Feed
 	Place start; /* of the batch */
 
 	/* The batch. */
-	int64 changes;
+	int64 changes; /* that concern the target */
 	uint64 first_offset;
 	bool wrote;
 	bool skipped;	 /* has it put anything into the exceptions? */
@@ -68,11 +68,11 @@ typedef struct Feed
 } Feed;
 
 static void
-keep_skipped(void *arg, const Change *change, const TableInfo *target, const Failure *why)
+keep_skipped(void *arg, const Change *change, const char *table_name, const TableInfo *target, const Failure *why)
 {
 	Feed *feed = arg;
 
-	exception_save(feed->destination->id, feed->place.transaction.commit_lsn, feed->place.ordinal, change, target, why);
+	exception_save(feed->destination->id, feed->place.transaction.commit_lsn, feed->place.ordinal, change, table_name, target, why);
 	feed->skipped = true;
 }
 
@@ -131,7 +131,7 @@ attach(Feed *feed)
 	}
 	destination->wanted = InvalidXLogRecPtr;
 	cursor_attach(feed->cursor, capture->log);
-	feed->cursor->parked = false;
+	feed->cursor->parked = feed->cursor->displaced = false;
 	feed->start.inside = false;
 	feed->place = feed->start;
 }
@@ -176,16 +176,16 @@ take_change(Feed *feed, const Change *change)
 
 	if (++place->ordinal <= place->position.partial_changes && commit == place->position.partial_commit)
 		return NULL;
-	feed->changes++;
 	if (!concerns_target(feed, change))
 		return NULL;
 
+	feed->changes++;
 	feed->wrote = true;
 	caller = MemoryContextSwitchTo(feed->chunk_context);
 	if (commit == pacing->skipped_commit)
 		apply_skip(feed->applier, change, &(Failure) {.sqlstate = pacing->skipped_sqlstate, .message = pacing->skipped_message});
 	else if (commit == pacing->careful_commit)
-		failure = apply_carefully(feed->applier, change);
+		failure = apply_carefully(feed->applier, change, feed->destination->split_transactions && feed->changes > 1);
 	else
 		feed->chunk = lappend(feed->chunk, unconstify(Change *, change));
 	MemoryContextSwitchTo(caller);
@@ -373,6 +373,7 @@ raise_failure(const Feed *feed, const Failure *failure, const char *detail)
 static void
 follow_rule(Feed *feed, const Failure *failure)
 {
+	Destination *destination = feed->destination;
 	Pacing *pacing = feed->pacing;
 	const Rule *rule = rule_for_error(feed->rules, failure);
 
@@ -391,8 +392,14 @@ follow_rule(Feed *feed, const Failure *failure)
 	if (rule->action != ACTION_RETRY || pacing->retries > rule->max_retries)
 		raise_failure(feed, failure, rule->action == ACTION_RETRY ? psprintf("It was tried again %d times.", rule->max_retries) : NULL);
 	pacing->careful_commit = pacing->last_commit;
-	destination_enter(feed->destination, STATE_RETRYING, failure->sqlstate, error_sentence(failure->message, NULL, NULL));
+
+	/* One that a job is loading keeps the state that says so.  While it waits, it must not hold up the others. */
+	destination_enter(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state, failure->sqlstate,
+					  error_sentence(failure->message, NULL, NULL));
+	destination->was_blocked = true;
+	feed->cursor->parked = true;
 	sleep_interruptibly(rule->delay_ms);
+	feed->cursor->parked = false;
 }
 
 /* Decide how the batch that has failed is to be tried next. */
@@ -437,7 +444,7 @@ undo_batch(Feed *feed, const Failure *failure)
 
 	feed->place = feed->start;
 	feed->cursor->last = feed->cursor->anchor;
-	if (!feed->rewindable || failure == NULL)
+	if (!feed->rewindable || failure == NULL || feed->cursor->displaced)
 		attach(feed);
 }
 
@@ -479,9 +486,9 @@ idle(Feed *feed)
 	/* Behind a gate it must not hold up the others. */
 	cursor->parked = cursor->last->next != NULL;
 	(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
-	while (cursor->log == NULL && feed->destination->gated && feed->place.position.lsn >= feed->destination->gate)
+	while (cursor->displaced && feed->destination->gated && feed->place.position.lsn >= feed->destination->gate)
 		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
-	if (cursor->log == NULL)
+	if (cursor->displaced)
 		attach(feed);
 	cursor->parked = false;
 }

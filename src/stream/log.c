@@ -173,6 +173,7 @@ cursor_detach(Cursor *cursor)
 	if (log == NULL)
 		return;
 	cursor->log = NULL;
+	cursor->displaced = true;
 	log->cursors = list_delete_ptr(log->cursors, cursor);
 	fiber_wake(log->reader);
 	trim(log);

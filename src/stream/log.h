@@ -69,9 +69,10 @@ typedef struct Cursor
 {
 	Log *log; /* NULL if it has none */
 	Fiber *fiber;
-	Entry *last;   /* that it has read */
-	Entry *anchor; /* it may yet need all after this one */
-	bool parked;   /* then it only keeps its place while the log has room */
+	Entry *last;	/* that it has read */
+	Entry *anchor;	/* it may yet need all after this one */
+	bool parked;	/* then it only keeps its place while the log has room */
+	bool displaced; /* it has lost its place since its fiber cleared this, even if it has a log again */
 } Cursor;
 
 extern Log *log_create(XLogRecPtr floor);

@@ -138,7 +138,7 @@ extern void feed_destination(Destination *destination, Remote *target);
 
 /* exceptions.c */
 extern void exception_save(const char *destination_id, XLogRecPtr commit_lsn, int64 ordinal, const Change *change,
-						   const TableInfo *target, const Failure *why);
+						   const char *table_name, const TableInfo *target, const Failure *why);
 extern void exceptions_forget_uncommitted(const char *destination_id, Position position);
 
 /* lookout.c */

@@ -90,6 +90,9 @@ extern void stream_catch_up(const Stream *stream, const char *target, int64 time
 extern const JobKind stream_kind;
 extern void destination_drop(const Stream *stream, const char *target);
 
+/* replay.c */
+extern const JobKind replay_kind;
+
 /* launcher.c */
 extern void launcher_register(void);
 extern bool database_has_extension(void);
