@@ -94,6 +94,7 @@ extern void copy_rows(Worker *worker, Task *task);
 /* largeobjects.c */
 extern void large_objects_check(CopyPlan *plan);
 extern void copy_large_objects(Worker *worker, Task *task);
+extern void large_objects_level(Preflight *sides, bool owners, void (*meanwhile)(void *arg), void *arg);
 
 /* sequences.c */
 extern void sequences_check(Preflight *preflight, bool append);
