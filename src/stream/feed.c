@@ -360,6 +360,9 @@ raise_failure(const Feed *feed, const Failure *failure, const char *detail)
 
 	if (sqlstate_is_about_size(failure->sqlstate) && !feed->destination->split_transactions)
 		hint = "If the transaction is too large for the target, allow tandem.set_batching(split_transactions => true) and call tandem.resume_stream().";
+	else if (failure->table == NULL && feed->wrote && !sqlstate_passes(failure->sqlstate))
+		hint = "The target refused the commit. Remove the cause or set tandem.on_error(action => 'skip_transaction') without tables,"
+			   " and call tandem.resume_stream().";
 	else if (hint == NULL && !sqlstate_passes(failure->sqlstate))
 		hint = "Remove the cause or set a rule with tandem.on_error(), and call tandem.resume_stream().";
 	ereport(ERROR,

@@ -1,0 +1,42 @@
+# Tables whose columns or names change under a stream, and a capture that starts again under a destination.
+
+use strict;
+use warnings;
+
+use TandemTest;
+use TandemTest::Modes qw(new_stream on_each each_is backlog catch_up await_state);
+use Test::More;
+
+my ($source, @targets) = new_stream(join '', map { "CREATE TABLE $_ (id int PRIMARY KEY, v text);" } qw(items "Other.Items" bulk));
+
+backlog($source, q{INSERT INTO items VALUES (1, 'a'); ALTER TABLE items ADD extra int; INSERT INTO items VALUES (2, 'b', 2)});
+like($_, qr/public.items.*has no column "?extra.*resume_stream/, 'an added column stops it, with the cure') for await_state($source, 'stopped');
+on_each(\@targets, 'ALTER TABLE items ADD extra int');
+$source->query(q{SELECT tandem.resume_stream('s')});
+catch_up($source);
+each_is(\@targets, 'TABLE items ORDER BY 1', "1|a|\n2|b|2", 'it goes on once the target has the column');
+
+backlog($source, q{UPDATE items SET v = 'first'; ALTER TABLE items DROP extra; UPDATE items SET v = 'second'});
+catch_up($source);
+each_is(\@targets, 'TABLE items ORDER BY 1', "1|second|\n2|second|2", 'changes keep their order across a dropped column');
+on_each(\@targets, 'ALTER TABLE items DROP extra');
+
+$source->query(q{BEGIN; ALTER TABLE "Other.Items" RENAME TO away; INSERT INTO away VALUES (1); ALTER TABLE away RENAME TO "Other.Items"; COMMIT});
+catch_up($source);
+each_is(\@targets, 'SELECT id FROM "Other.Items"', '1', 'a change under a passing name arrives');
+
+# One destination waits out a rule's delay while more goes by than the capture can keep for it.
+$targets[0]->query(q{ALTER TABLE items ADD CONSTRAINT picky CHECK (v <> 'bad')});
+$source->query(<<'SQL');
+SELECT tandem.set_batching('s', max_bytes => '1 MB'), tandem.on_error('s', 'retry', max_retries => 100000, delay => '500 ms');
+INSERT INTO items VALUES (3, 'bad');
+SQL
+$source->wait_for(q{SELECT state = 'retrying' FROM tandem.destinations WHERE target = 'set'});
+$source->query(join ';', map { "INSERT INTO bulk VALUES ($_, repeat('x', 500000)); INSERT INTO items VALUES (10 + $_)" } 1 .. 20);
+$source->query(q{SELECT tandem.catch_up('s', 'row')});
+same_data($source, $targets[1], rows_only => 1, name => 'a retrying destination does not hold up another');
+$targets[0]->query('ALTER TABLE items DROP CONSTRAINT picky');
+catch_up($source);
+same_data($source, $targets[0], rows_only => 1, name => '... and gets everything afterwards');
+
+done_testing();
