@@ -139,7 +139,7 @@ report_connections(CopyPlan *plan)
 {
 	PGresult *result = remote_exec(
 		plan->preflight->source,
-		"SELECT format('publication %I', pubname) FROM pg_publication"
+		"SELECT format('publication %I', pubname) FROM pg_publication WHERE pubname !~ '^pg_tandem_[0-9a-f]{16}$'"
 		" UNION ALL SELECT format('subscription %I', subname) FROM pg_subscription"
 		"  WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())"
 		" UNION ALL SELECT format('user mapping for %I on server %I', usename, m.srvname) FROM pg_user_mappings m"

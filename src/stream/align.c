@@ -140,7 +140,7 @@ shut_gate(const Job *job, const char *id)
 	}
 }
 
-/* Let a destination go up to a position, and wait for it.  Returns false if it was beyond. */
+/* Let a destination go up to a position, and wait for it.  Returns false if it was beyond, or is not held. */
 static bool
 bring_to(const Job *job, const char *id, XLogRecPtr lsn)
 {
@@ -148,13 +148,16 @@ bring_to(const Job *job, const char *id, XLogRecPtr lsn)
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	TimestampTz trouble_since = 0;
 	XLogRecPtr position;
+	bool held;
 
-	(void) store_query("UPDATE tandem.destination SET gate = $2::pg_lsn WHERE destination_id = $1::bigint", 2, id, lsn_text(lsn));
+	(void) store_query("UPDATE tandem.destination SET gate = $2::pg_lsn WHERE destination_id = $1::bigint AND gate_job = $3::bigint",
+					   3, id, lsn_text(lsn), job->id_text);
 	for (;; MemoryContextReset(scratch))
 	{
 		char **now = destination_now(job, id);
 
-		if ((position = text_lsn(now[2])) >= lsn)
+		held = text_int(now[3]) == job->id;
+		if ((position = text_lsn(now[2])) >= lsn || !held)
 			break;
 		require_moving(job, now[0], now[1], &trouble_since);
 		tell_streams(list_make1(pstrdup(id)), false);
@@ -162,7 +165,7 @@ bring_to(const Job *job, const char *id, XLogRecPtr lsn)
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
-	return position == lsn;
+	return held && position == lsn;
 }
 
 /* Returns a snapshot that the alignment's destinations are held at. */
@@ -228,7 +231,8 @@ claim_destination(Job *job, Alignment *alignment)
 	alignment->loaded = destination_find(stream, job->target->name);
 
 	store_begin();
-	row = store_query("SELECT token, job_id, position IS NULL OR state = 'needs_resync', state FROM tandem.destination"
+	row = store_query("SELECT token, job_id, position IS NULL OR state = 'needs_resync', state,"
+					  "  CASE WHEN position IS NOT NULL THEN gate_job END FROM tandem.destination"
 					  " WHERE destination_id = $1::bigint FOR NO KEY UPDATE",
 					  1, alignment->loaded)
 			  ->values[0];
@@ -245,6 +249,11 @@ claim_destination(Job *job, Alignment *alignment)
 	alignment->whole = *row[2] == 't' || !option_bool(job->options, "some");
 	if (!alignment->whole)
 		alignment->destinations = list_make1(alignment->loaded);
+	else if (row[4] != NULL && text_int(row[4]) != job->id && job_is_alive(text_int(row[4])))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_IN_USE),
+				 errmsg("destination \"%s\" of stream \"%s\" is held by job %s", job->target->name, stream->name, row[4]),
+				 errhint("Wait for that job, or cancel it.")));
 	(void) store_query("UPDATE tandem.destination SET job_id = $2::bigint, position = CASE WHEN NOT $3::bool THEN position END"
 					   " WHERE destination_id = $1::bigint",
 					   3, alignment->loaded, job->id_text, bool_text(alignment->whole));

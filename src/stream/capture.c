@@ -19,6 +19,7 @@
 
 #define STATUS_INTERVAL_MS 5000
 #define IDLE_WAIT_MS 500
+#define IDLE_CHECK_MS 1000
 #define MIN_LOG_BYTES (4 * 1024 * 1024)
 
 /* Reading this much, the fiber lets the others have a turn. */
@@ -86,6 +87,7 @@ describe_table(void *arg, ChangeTable *table)
 	for (int row = 0; row < PQntuples(ancestors); row++)
 		table->family = lappend(table->family, quote_qualified_identifier(PQgetvalue(ancestors, row, 0), PQgetvalue(ancestors, row, 1)));
 	table->checks = table_checks(source, table->oid);
+	destinations_note_epoch(table, publication_epoch(source, runtime.stream, table->oid));
 	shared_return(runtime.source);
 }
 
@@ -209,9 +211,32 @@ read_slot(Reader *reader)
 	}
 }
 
+/* Why the slot cannot serve its destinations; NULL if it can. */
+static const char *
+slot_fault(const Capture *capture, Remote *source)
+{
+	XLogRecPtr furthest = InvalidXLogRecPtr;
+	char *history = source_history(source);
+	ListCell *cell;
+
+	if (store_query("SELECT FROM tandem.capture WHERE capture_id = $1::bigint AND history = $2", 2, capture->id, history)->count == 0)
+		return "The source is another cluster now, or on another timeline";
+	if (!slot_state(source, capture->slot).usable)
+		return psprintf("Slot %s was dropped or has lost its WAL", capture->slot);
+	if (!publication_exists(source, runtime.stream))
+		return "The stream's publication was dropped";
+
+	foreach(cell, followers(capture))
+		if (((Destination *) lfirst(cell))->state != STATE_NEEDS_RESYNC)
+			furthest = Max(furthest, ((Destination *) lfirst(cell))->position);
+	if (furthest > text_lsn(remote_text(remote_exec(source, "SELECT pg_current_wal_insert_lsn()"), 0, 0)))
+		return "The source was put back to an earlier state";
+	return NULL;
+}
+
 /* Give up on a slot that cannot serve, and make a new one.  No destination may go on across the gap. */
 static void
-replace_slot(Capture *capture, Remote *source, const char *history, const char *why)
+replace_slot(Capture *capture, Remote *source, const char *why)
 {
 	ListCell *cell;
 
@@ -221,26 +246,46 @@ replace_slot(Capture *capture, Remote *source, const char *history, const char *
 	store_flush();
 	capture->confirmed = capture->confirm = InvalidXLogRecPtr;
 	slot_drop(source, capture->slot);
+
+	/* The lookout fills it. */
+	if (!publication_exists(source, runtime.stream))
+		publication_create(source, stream_load(runtime.stream_id), NIL, NIL);
 	slot_create(source, capture->slot);
-	(void) store_query("UPDATE tandem.capture SET history = $2 WHERE capture_id = $1::bigint", 2, capture->id, history);
+	(void) store_query("UPDATE tandem.capture SET history = $2 WHERE capture_id = $1::bigint", 2, capture->id, source_history(source));
 }
 
 /* Make sure that the slot is there and is ours, and note where it is. */
 static void
 check_slot(Capture *capture, Remote *source)
 {
-	char *history = source_history(source);
-	SlotState state = slot_state(source, capture->slot);
-	bool same_history = store_query("SELECT FROM tandem.capture WHERE capture_id = $1::bigint AND history = $2", 2, capture->id, history)->count > 0;
+	const char *fault = slot_fault(capture, source);
 
-	if (!same_history || !state.usable)
+	if (fault != NULL)
+		replace_slot(capture, source, fault);
+	capture->confirmed = capture->confirm = slot_state(source, capture->slot).confirmed;
+}
+
+/* Wait until there is something to read for, or until the slot is lost meanwhile. */
+static void
+await_need(Capture *capture)
+{
+	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(turn);
+	TimestampTz checked_at = GetCurrentTimestamp();
+	bool lost = false;
+
+	for (; !lost && !is_needed(capture); MemoryContextReset(turn))
 	{
-		replace_slot(capture, source, history,
-					 same_history ? psprintf("Slot %s was dropped or has lost its WAL", capture->slot)
-								  : "The source is another cluster now, or on another timeline");
-		state = slot_state(source, capture->slot);
+		(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
+		if (!TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), IDLE_CHECK_MS))
+			continue;
+		lost = slot_fault(capture, shared_borrow(runtime.source)) != NULL;
+		shared_return(runtime.source);
+		checked_at = GetCurrentTimestamp();
+		set_error(capture, NULL);
 	}
-	capture->confirmed = capture->confirm = state.confirmed;
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(turn);
 }
 
 /* The earliest position that a destination is waiting to go on from, or is likely to. */
@@ -305,9 +350,7 @@ run_capture(void *arg)
 	Capture *capture = arg;
 	ListCell *cell;
 
-	while (!is_needed(capture))
-		(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
-
+	await_need(capture);
 	capture->log = log_create(start_replication(&reader));
 	reader.decoder = decoder_create(capture->log, describe_table, NULL);
 	set_error(capture, NULL);

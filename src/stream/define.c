@@ -182,6 +182,7 @@ tandem_errand_create(List *options)
 
 		/* The caller cancels us when it gives up, which must not stop this too. */
 		pqsignal(SIGINT, SIG_IGN);
+		QueryCancelPending = false;
 		remote_close(preflight.source);
 		stream_stop(stream->id);
 		clear_source(stream);
@@ -265,13 +266,13 @@ tandem_errand_alter(List *options)
 	stream_tell(stream->id);
 }
 
-/* Cancel the jobs that load or hold one destination, or all, and wait for them to end. */
+/* Cancel the jobs that load or hold a destination, and wait for them to end. */
 static void
-cancel_jobs(const Stream *stream, const char *target)
+cancel_jobs(const Stream *stream, const char *target, const char *gate_job)
 {
-	StoreRows *jobs = store_query("SELECT DISTINCT j.job_id, pid FROM tandem.destination d JOIN tandem.job j ON j.job_id IN (d.job_id, gate_job)"
-								  " WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true) AND j.state = 'running'",
-								  2, stream->id, target);
+	StoreRows *jobs = store_query("SELECT job_id, pid FROM tandem.job WHERE state = 'running'"
+								  " AND (job_id = $3::bigint OR (options ->> 'stream' = $1 AND target = $2))",
+								  3, stream->id, target, gate_job);
 
 	for (int row = 0; row < jobs->count; row++)
 	{
@@ -282,9 +283,27 @@ cancel_jobs(const Stream *stream, const char *target)
 	}
 }
 
+/* The loads that were cut short can never go on, so what they kept on the target for that goes. */
+static void
+clear_unfinished_loads(const Stream *stream, Remote *target)
+{
+	StoreRows *jobs = store_query("SELECT job_id FROM tandem.job WHERE state <> 'done' AND planned AND options ->> 'stream' = $1 AND target = $2",
+								  2, stream->id, target->node->name);
+	Preflight *preflight = palloc0(sizeof(Preflight));
+
+	preflight->target = target;
+	for (int row = 0; row < jobs->count; row++)
+	{
+		Job *job = job_load(text_int(jobs->values[row][0]));
+
+		job->preflight = preflight;
+		markers_drop(job);
+	}
+}
+
 /* A node that is gone for good must not keep us from dropping it. */
 static void
-clear_target(const char *target, const char *token)
+clear_target(const Stream *stream, const char *target, const char *token)
 {
 	MemoryContext context = CurrentMemoryContext;
 
@@ -293,6 +312,7 @@ clear_target(const char *target, const char *token)
 		Remote *remote = remote_connect_writer(node_lookup_now(target));
 
 		ledger_drop(remote, token);
+		clear_unfinished_loads(stream, remote);
 		remote_close(remote);
 	}
 	PG_CATCH();
@@ -308,11 +328,19 @@ clear_target(const char *target, const char *token)
 	PG_END_TRY();
 }
 
-static StoreRows *
-delete_destinations(const Stream *stream, const char *target)
+/* One destination, or all.  The rows go first, so that no job can be started for them any more. */
+static void
+remove_destinations(const Stream *stream, const char *target)
 {
-	return store_query("DELETE FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true) RETURNING target, token",
-					   2, stream->id, target);
+	StoreRows *dropped = store_query("DELETE FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
+									 " RETURNING target, token, gate_job",
+									 2, stream->id, target);
+
+	for (int row = 0; row < dropped->count; row++)
+		cancel_jobs(stream, dropped->values[row][0], dropped->values[row][2]);
+	stream_tell(stream->id);
+	for (int row = 0; row < dropped->count; row++)
+		clear_target(stream, dropped->values[row][0], dropped->values[row][1]);
 }
 
 void
@@ -333,14 +361,9 @@ tandem_errand_drop_destination(List *options)
 {
 	Stream *stream = stream_find(option_value(options, "stream"), true);
 	const char *target = option_value(options, "target");
-	StoreRows *dropped;
 
 	(void) destination_find(stream, target);
-	cancel_jobs(stream, target);
-	dropped = delete_destinations(stream, target);
-	stream_tell(stream->id);
-	if (dropped->count > 0)
-		clear_target(target, dropped->values[0][1]);
+	remove_destinations(stream, target);
 }
 
 Datum
@@ -363,7 +386,6 @@ tandem_errand_drop(List *options)
 {
 	Stream *stream = stream_find(option_value(options, "stream"), false);
 	ErrorContextCallback context = {error_context_stack, suggest_force, NULL};
-	StoreRows *dropped;
 
 	/* The slots and targets of a restored stream are still those of the original. */
 	if (!stream->at_home)
@@ -379,15 +401,12 @@ tandem_errand_drop(List *options)
 	error_context_stack = context.previous;
 
 	stream_stop(stream->id);
-	cancel_jobs(stream, NULL);
 	if (option_bool(options, "force"))
 		ereport(WARNING,
 				(errmsg("the slots and the publication of stream \"%s\" stay on node \"%s\"", stream->name, stream->source),
 				 errhint("Their names start with %s. A slot that is not dropped fills the source's disk.", stream->publication)));
 	else
 		clear_source(stream);
-	dropped = delete_destinations(stream, NULL);
+	remove_destinations(stream, NULL);
 	forget_stream(stream);
-	for (int row = 0; row < dropped->count; row++)
-		clear_target(dropped->values[row][0], dropped->values[row][1]);
 }

@@ -95,6 +95,43 @@ destination_note_blockers(const Remote *remote, const char *who, List *local_pid
 	destination->was_blocked = true;
 }
 
+/*
+ * A table that was out of the publication for a while has a gap.  Its changes are
+ * passed over until the loader has had it levelled.
+ */
+static void
+leave_tables_with_gaps(Ledger *ledger)
+{
+	Remote *source = shared_borrow(runtime.source);
+	List *published = publication_members(source, runtime.stream);
+	ListCell *cell;
+
+	shared_return(runtime.source);
+	foreach(cell, published)
+	{
+		Member *member = ledger_member(ledger, ((Member *) lfirst(cell))->name);
+
+		if (member != NULL && member->epoch != ((Member *) lfirst(cell))->epoch)
+			member->joined = false;
+	}
+}
+
+/* Changes of a table are about to be read: a session that follows it from before a gap must begin afresh. */
+void
+destinations_note_epoch(const ChangeTable *table, Oid epoch)
+{
+	ListCell *cell;
+
+	foreach(cell, runtime.destinations)
+	{
+		Destination *destination = lfirst(cell);
+		Member *member = destination->ledger != NULL ? ledger_member(destination->ledger, table->name) : NULL;
+
+		if (member != NULL && member->joined && OidIsValid(epoch) && member->epoch != epoch)
+			destination_restart(destination);
+	}
+}
+
 static void
 let_go_of_ledger(void *arg)
 {
@@ -126,6 +163,7 @@ run_session(void *arg)
 		return;
 	}
 	exceptions_forget_uncommitted(destination->id, ledger->position);
+	leave_tables_with_gaps(ledger);
 
 	*callback = (MemoryContextCallback) {.func = let_go_of_ledger, .arg = destination};
 	MemoryContextRegisterResetCallback(CurrentMemoryContext, callback);

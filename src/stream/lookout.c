@@ -106,6 +106,7 @@ void
 lookout_main(void *arg)
 {
 	Lookout lookout = {0};
+	ListCell *cell;
 
 	for (long delay = 0;; MemoryContextReset(CurrentMemoryContext))
 	{
@@ -120,6 +121,11 @@ lookout_main(void *arg)
 		}
 		set_problem(error_sentence(error->message, error->detail, error->hint));
 		lookout.fingerprint = NULL;
+
+		/* The publication is gone, which a capture that is reading may never be told. */
+		if (error->sqlerrcode == ERRCODE_UNDEFINED_OBJECT)
+			foreach(cell, runtime.captures)
+				((Capture *) lfirst(cell))->restart = true;
 
 		/* It may have been waiting for a lock, with the application behind it. */
 		rest(delay = error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? 10L * LOOK_INTERVAL_MS : next_delay(delay));

@@ -113,7 +113,7 @@ publication_check_tables(Preflight *preflight, List *tables, bool full_identity,
 List *
 publication_members(Remote *source, const Stream *stream)
 {
-	PGresult *result = remote_query(source, "SELECT nspname, relname, c.oid, r.oid " OUR_TABLES " ORDER BY 1, 2", 1, stream->publication);
+	PGresult *result = remote_query(source, "SELECT nspname, relname, c.oid, r.oid " OUR_TABLES " ORDER BY 1, 2", 1, pstrdup(stream->publication));
 	List *members = NIL;
 
 	for (int row = 0; row < PQntuples(result); row++)
@@ -126,6 +126,21 @@ publication_members(Remote *source, const Stream *stream)
 		members = lappend(members, member);
 	}
 	return members;
+}
+
+bool
+publication_exists(Remote *source, const Stream *stream)
+{
+	return PQntuples(remote_query(source, "SELECT FROM pg_publication WHERE pubname = $1", 1, pstrdup(stream->publication))) > 0;
+}
+
+/* A table's epoch is new each time that it is published.  Invalid if it is not. */
+Oid
+publication_epoch(Remote *source, const Stream *stream, Oid table)
+{
+	PGresult *result = remote_query(source, "SELECT r.oid " OUR_TABLES " AND c.oid = $2::oid", 2, pstrdup(stream->publication), int_text(table));
+
+	return PQntuples(result) > 0 ? (Oid) remote_int(result, 0, 0) : InvalidOid;
 }
 
 /* In a transaction: make the publication name exactly these tables. */

@@ -130,6 +130,7 @@ extern bool destination_may_apply(const Destination *destination);
 extern void destination_enter(Destination *destination, DestinationState state, int sqlstate, const char *error);
 extern void destination_lose_place(Destination *destination, const char *why);
 extern void destination_restart(Destination *destination);
+extern void destinations_note_epoch(const ChangeTable *table, Oid epoch);
 extern void destination_report(Destination *destination);
 extern void destination_note_blockers(const Remote *remote, const char *who, List *local_pids);
 

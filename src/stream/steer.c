@@ -38,6 +38,7 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	Stream *stream = stream_find(arg_text(fcinfo, 0, "stream"), true);
 	char *target = arg_text(fcinfo, 1, "target");
 	List *options = load_options(stream, "add", NIL);
+	bool copy = arg_bool(fcinfo, 2, "copy");
 	bool wait = arg_bool(fcinfo, 6, "wait");
 
 	options = options_add(options, "if_exists", if_exists_words[arg_word(fcinfo, 3, "if_exists", if_exists_words)]);
@@ -48,7 +49,7 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	process_check_can_start(stream->source, target);
 	stream_start_surely(stream);
 
-	if (arg_bool(fcinfo, 2, "copy"))
+	if (copy)
 		(void) job_start(copy_kind.name, stream->source, target, options, wait);
 	else
 		errand_run(fcinfo, "tandem_errand_attach", options_add(options, "target", target));

@@ -1,0 +1,70 @@
+# What the tests of a stream's life share.  Their stream is named "s".
+
+package TandemTest::Lifecycle;
+
+use strict;
+use warnings;
+
+use Exporter qw(import);
+use Test::More;
+
+use TandemTest       qw(new_database same_data);
+use TandemTest::Psql qw(literal);
+
+our @EXPORT_OK = qw(new_host state_of await_state in_step leftovers);
+
+# Makes a database with the extension, and runs $sql in it.
+sub new_host
+{
+	my ($cluster, $name, $sql) = @_;
+	my $host = new_database($cluster, $name);
+
+	$host->query("CREATE EXTENSION pg_tandem; $sql");
+	return $host;
+}
+
+sub state_query
+{
+	my ($target) = @_;
+
+	return 'SELECT state FROM tandem.destinations WHERE target = ' . literal($target->name);
+}
+
+sub state_of
+{
+	my ($host, $target) = @_;
+
+	return $host->query(state_query($target));
+}
+
+sub await_state
+{
+	my ($host, $target, $state) = @_;
+
+	return $host->wait_for(state_query($target), $state);
+}
+
+# A test: after catching up, the target has the source's rows.
+sub in_step
+{
+	my ($host, $source, $target, $name) = @_;
+
+	$host->query(q{SELECT tandem.catch_up('s', } . literal($target->name) . q{, '150 s')});
+	local $Test::Builder::Level = $Test::Builder::Level + 1;
+	return same_data($source, $target, rows_only => 1, name => $name);
+}
+
+# What streams keep in a database, as words.
+sub leftovers
+{
+	my ($database) = @_;
+
+	return $database->query(<<'SQL');
+SELECT string_agg(DISTINCT what, ' ' ORDER BY what) FROM (
+  SELECT 'slot' FROM pg_replication_slots WHERE database = current_database() AND NOT temporary
+  UNION ALL SELECT 'publication' FROM pg_publication
+  UNION ALL SELECT 'tandem_meta' FROM pg_namespace WHERE nspname = 'tandem_meta') kept(what)
+SQL
+}
+
+1;
