@@ -25,6 +25,15 @@
 /* Reading this much, the fiber lets the others have a turn. */
 #define TURN_BYTES (256 * 1024)
 
+/*
+ * Much of a walsender's time goes to waking its client for each message.  So once
+ * this many have come in a row, the reader lets the next ones gather.  The nap is
+ * short, as a Unix socket holds only a few hundred.
+ */
+#define BURST_MESSAGES 64
+#define BURST_GAP_US 1000
+#define NAP_US 200
+
 typedef struct Reader
 {
 	Capture *capture;
@@ -33,6 +42,8 @@ typedef struct Reader
 	XLogRecPtr written; /* the furthest that the source has spoken of */
 	TimestampTz status_at;
 	bool status_due;
+	TimestampTz message_at; /* when the last ones were taken */
+	int64 burst;			/* how many have come without a gap */
 } Reader;
 
 static void
@@ -152,6 +163,15 @@ take_message(Reader *reader, char *data, int length)
 		log->received = Max(log->received, lsn);
 }
 
+static void
+let_messages_gather(Reader *reader)
+{
+	if (GetCurrentTimestamp() - reader->message_at > BURST_GAP_US)
+		reader->burst = 0;
+	else if (reader->burst >= BURST_MESSAGES)
+		pg_usleep(NAP_US);
+}
+
 /* Take what has arrived, up to a turn's worth.  Returns false if that was all. */
 static bool
 take_messages(Reader *reader)
@@ -170,9 +190,13 @@ take_messages(Reader *reader)
 		}
 		take_message(reader, data, length);
 		taken += length;
+		reader->burst++;
 	}
 	if (taken > 0)
+	{
+		reader->message_at = GetCurrentTimestamp();
 		log_announce(reader->capture->log);
+	}
 	return taken >= TURN_BYTES;
 }
 
@@ -208,6 +232,8 @@ read_slot(Reader *reader)
 		}
 		else
 			(void) wait_for_event(PQsocket(reader->walsender->conn), WL_SOCKET_READABLE, more ? 0 : IDLE_WAIT_MS);
+		if (!full && !more)
+			let_messages_gather(reader);
 	}
 }
 
