@@ -12,7 +12,7 @@ use TandemTest::Compare   qw(verdict repair);
 use TandemTest::Jobs      qw(new_target);
 use TandemTest::Lifecycle qw(new_host state_of await_state in_step);
 
-my $home   = new_cluster('home', wal_level => 'logical', shared_preload_libraries => 'pg_tandem');
+my $home   = new_cluster('home', wal_level => 'logical', shared_preload_libraries => 'pg_tandem', restart_after_crash => 'on');
 my $away   = new_cluster('away');
 my $source = new_host($home, 'bank', '');
 my $target = new_target($source, $away, 'mirror');
@@ -102,7 +102,14 @@ flows('after a crash of the target');
 my $pid = $source->query('SELECT pid FROM tandem.streams');
 $source->query("SELECT pg_terminate_backend($pid)");
 flows('after the worker was ended');
-isnt($source->query('SELECT pid FROM tandem.streams'), $pid, 'by another worker');
+
+$source->wait_for("SELECT pid <> $pid FROM tandem.streams");
+$pid = $source->query('SELECT pid FROM tandem.streams');
+kill 'KILL', $pid;
+$source->wait_for("SELECT pid <> $pid FROM tandem.streams");
+stop_load();
+start_load();
+flows('after the worker was killed, and its server with it');
 
 for my $mode (qw(fast immediate))
 {

@@ -3,6 +3,7 @@
 use strict;
 use warnings;
 
+use PostgreSQL::Test::Utils qw(system_or_bail);
 use Test::More;
 
 use TandemTest;
@@ -56,6 +57,12 @@ for my $rows (1, 3000)
 	$target->query('DROP TRIGGER gate ON item');
 }
 
+$source->query(q{ALTER SYSTEM SET synchronous_standby_names = '*'; SELECT pg_reload_conf()});
+$host->wait_for(q{SELECT error ~ 'synchronous standby' FROM tandem.destinations});
+ok($source->wait_for('SELECT count(*) FROM pg_stat_replication', 0), 'it refuses to become a synchronous standby');
+$source->query(q{ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()});
+await_state($host, $target, 'streaming');
+
 sub while_paused
 {
 	my ($sql) = @_;
@@ -84,6 +91,20 @@ ok(await_state($host, $target, 'needs_resync'), 'and a dropped publication');
 $host->query($RESYNC);
 $source->query($ADD_ROW);
 in_step($host, $source, $target, 'resync mends those too');
+
+$away->stop;
+$away->backup_fs_cold('earlier');
+$away->start;
+$source->query('INSERT INTO item SELECT generate_series(10000, 15000)');
+in_step($host, $source, $target, 'the target goes beyond a backup of the source');
+$away->stop;
+system_or_bail('rm', '-r', $away->data_dir);
+system_or_bail('mv', $away->backup_dir . '/earlier', $away->data_dir);
+chmod 0700, $away->data_dir;
+$away->start;
+ok($host->wait_for(q{SELECT state = 'needs_resync' AND error ~ 'earlier state' FROM tandem.destinations}),
+	'a source that is put back is noticed');
+$host->query($RESYNC);
 
 $away->stop;
 $host->fails(q{SELECT tandem.drop_stream('s')}, '08001', qr/force => true/, 'a stream is not dropped without its source');

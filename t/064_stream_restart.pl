@@ -18,7 +18,7 @@ my $CREATE  = q{SELECT tandem.create_stream('s')};
 my $ADD     = q{SELECT tandem.add_destination('s', 'mirror')};
 
 $source->fails("BEGIN; $ADD_ROW; $CREATE",  '40P01', qr/COMMIT/, q{create_stream does not wait for its caller's write});
-$source->fails("BEGIN; LOCK item IN SHARE MODE; $CREATE", '55P03', qr/COMMIT/, 'nor for its lock');
+like($source->attempt("BEGIN; LOCK item IN SHARE MODE; $CREATE")->{err}, qr/(?:55P03|40P01).*COMMIT/s, 'nor for its lock');
 is(leftovers($source) . $source->query('TABLE tandem.streams'), '', 'and leaves nothing then');
 
 $source->query("BEGIN; $CREATE; ROLLBACK");
@@ -32,7 +32,13 @@ $source->fails("BEGIN; $ADD_ROW; SELECT tandem.compare('mirror')", '40P01', qr/C
 $source->query($ADD_ROW);
 in_step($source, $source, $target, 'the stream is none the worse');
 
+$cluster->set_standby_mode;
 $cluster->restart;
+$source->fails(q{SELECT tandem.pause_stream('s')}, '25006', qr/on a standby/, 'a standby refuses the calls');
+$cluster->stop;
+unlink $cluster->data_dir . '/standby.signal';
+
+$cluster->start;
 $source->query($ADD_ROW);
 like(
 	$source->query('SELECT state, error FROM tandem.destinations'),

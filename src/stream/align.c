@@ -356,12 +356,12 @@ prepare_load(Job *job, Alignment *alignment)
 	}
 
 	source = remote_connect(job->source);
-	if (has_purpose(job, "add"))
-		(void) publication_sync(source, alignment->stream);
-	else
+	if (!has_purpose(job, "add"))
 		unjoin_tables(job, alignment, source);
 	stream_tell(alignment->stream->id);
 	await_slot(job, alignment, source);
+	if (!has_purpose(job, "join"))
+		(void) publication_sync(source, alignment->stream);
 	alignment->members = publication_members(source, alignment->stream);
 	remote_close(source);
 }

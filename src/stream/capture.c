@@ -98,7 +98,7 @@ describe_table(void *arg, ChangeTable *table)
 	for (int row = 0; row < PQntuples(ancestors); row++)
 		table->family = lappend(table->family, quote_qualified_identifier(PQgetvalue(ancestors, row, 0), PQgetvalue(ancestors, row, 1)));
 	table->checks = table_checks(source, table->oid);
-	destinations_note_epoch(table, publication_epoch(source, runtime.stream, table->oid));
+	destinations_note_epoch(table, publication_epoch(source, runtime.stream, table));
 	shared_return(runtime.source);
 }
 
@@ -266,9 +266,13 @@ replace_slot(Capture *capture, Remote *source, const char *why)
 {
 	ListCell *cell;
 
+	/* Without a history, no job takes the old slot for the new one. */
+	store_begin();
+	(void) store_query("UPDATE tandem.capture SET history = NULL WHERE capture_id = $1::bigint", 1, capture->id);
 	foreach(cell, followers(capture))
-		if (!XLogRecPtrIsInvalid(((Destination *) lfirst(cell))->position))
+		if (!XLogRecPtrIsInvalid(((Destination *) lfirst(cell))->position) && ((Destination *) lfirst(cell))->state != STATE_NEEDS_RESYNC)
 			destination_lose_place(lfirst(cell), why);
+	store_commit();
 	store_flush();
 	capture->confirmed = capture->confirm = InvalidXLogRecPtr;
 	slot_drop(source, capture->slot);

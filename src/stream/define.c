@@ -236,6 +236,8 @@ tandem_errand_alter(List *options)
 	Stream *stream = stream_find(option_value(options, "stream"), true);
 	List *add = array_parse(option_value(options, "add"));
 	List *drop = array_parse(option_value(options, "drop"));
+	char *old_tables = array_text(stream->tables);
+	char *old_exclude = array_text(stream->exclude);
 	Preflight preflight = {0};
 
 	if (add != NIL || drop != NIL)
@@ -257,8 +259,14 @@ tandem_errand_alter(List *options)
 	}
 
 	store_begin();
-	(void) store_query("UPDATE tandem.stream SET tables = nullif($2::text[], '{}'), exclude = nullif($3::text[], '{}') WHERE stream_id = $1::bigint",
-					   3, stream->id, array_text(stream->tables), array_text(list_concat(stream->exclude, drop)));
+	if (store_query("UPDATE tandem.stream SET tables = nullif($2::text[], '{}'), exclude = nullif($3::text[], '{}') WHERE stream_id = $1::bigint"
+					" AND coalesce(tables, '{}') = coalesce($4::text[], '{}') AND coalesce(exclude, '{}') = coalesce($5::text[], '{}')",
+					5, stream->id, array_text(stream->tables), array_text(list_concat(stream->exclude, drop)), old_tables, old_exclude)
+			->processed == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("stream \"%s\" was just altered by another session", stream->name),
+				 errhint("Call again.")));
 	store_thresholds(stream->id, options);
 	store_commit();
 	if (preflight.source != NULL)

@@ -91,6 +91,7 @@ look(void *arg)
 	char *fingerprint;
 
 	measure_source(source);
+	refuse_synchronous_standby(source);
 	fingerprint = publication_fingerprint(source);
 	if (lookout->fingerprint == NULL || strcmp(fingerprint, lookout->fingerprint) != 0 || version != lookout->version)
 	{
@@ -122,8 +123,8 @@ lookout_main(void *arg)
 		set_problem(error_sentence(error->message, error->detail, error->hint));
 		lookout.fingerprint = NULL;
 
-		/* The publication is gone, which a capture that is reading may never be told. */
-		if (error->sqlerrcode == ERRCODE_UNDEFINED_OBJECT)
+		/* A capture that is reading is not told that its publication is gone, or that it has become a synchronous standby. */
+		if (error->sqlerrcode == ERRCODE_UNDEFINED_OBJECT || error->sqlerrcode == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE)
 			foreach(cell, runtime.captures)
 				((Capture *) lfirst(cell))->restart = true;
 

@@ -134,11 +134,12 @@ publication_exists(Remote *source, const Stream *stream)
 	return PQntuples(remote_query(source, "SELECT FROM pg_publication WHERE pubname = $1", 1, pstrdup(stream->publication))) > 0;
 }
 
-/* A table's epoch is new each time that it is published.  Invalid if it is not. */
+/* A table's epoch is new each time that it is published.  Invalid if it is not, under this name. */
 Oid
-publication_epoch(Remote *source, const Stream *stream, Oid table)
+publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table)
 {
-	PGresult *result = remote_query(source, "SELECT r.oid " OUR_TABLES " AND c.oid = $2::oid", 2, pstrdup(stream->publication), int_text(table));
+	PGresult *result = remote_query(source, "SELECT r.oid " OUR_TABLES " AND c.oid = $2::oid AND nspname = $3 AND relname = $4",
+									4, pstrdup(stream->publication), int_text(table->oid), table->schema, table->relname);
 
 	return PQntuples(result) > 0 ? (Oid) remote_int(result, 0, 0) : InvalidOid;
 }

@@ -5,6 +5,8 @@
  */
 #include "postgres.h"
 
+#include "access/xlog.h"
+
 #include "base/store.h"
 #include "base/text.h"
 #include "stream/stream.h"
@@ -41,6 +43,11 @@ stream_find(const char *name, bool must_work)
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
 				 errmsg("stream \"%s\" does not exist", name),
 				 errhint("The view tandem.streams lists the streams. To work on another role's, use SET ROLE.")));
+	if (RecoveryInProgress())
+		ereport(ERROR,
+				(errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
+				 errmsg("cannot work on stream \"%s\" on a standby", name),
+				 errhint("Make the call on the primary.")));
 	if (must_work && (!stream->ready || !stream->at_home))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

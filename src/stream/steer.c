@@ -77,6 +77,23 @@ check_target(const Stream *stream, const char *target, Preflight **checked)
 	return publication_members(preflight->source, stream);
 }
 
+static void
+start_from_now(Preflight *preflight, List *members, const char *id, const char *token)
+{
+	XLogRecPtr position = source_mark(preflight->source);
+
+	ledger_create(preflight->target, token);
+	ledger_set_members(preflight->target, token, members, true);
+	ledger_set_position(preflight->target, token, position);
+	members = ledger_read(preflight->target, token)->members;
+
+	store_begin();
+	(void) store_query("UPDATE tandem.destination SET position = $2::pg_lsn WHERE destination_id = $1::bigint", 2, id, lsn_text(position));
+	destination_save_members(id, members);
+	destination_set_state(id, NULL, "streaming", 0, NULL);
+	store_commit();
+}
+
 /* add_destination(copy => false).  Until it has a position, the new row holds the slot. */
 void
 tandem_errand_attach(List *options)
@@ -89,23 +106,22 @@ tandem_errand_attach(List *options)
 								   " SELECT stream_id, $2, capture_id, $3::bool, $4::int, 'stopped', 'It was never fully added. Drop it, and add it again.'"
 								   " FROM tandem.capture WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING RETURNING destination_id, token",
 								   4, stream->id, target, option_value(options, "owners"), option_value(options, "workers"));
-	XLogRecPtr position;
-	char *token;
+	MemoryContext context = CurrentMemoryContext;
 
 	if (added->count == 0)
 		refuse_existing(stream, target);
-	token = added->values[0][1];
-	position = source_mark(preflight->source);
-	ledger_create(preflight->target, token);
-	ledger_set_members(preflight->target, token, members, true);
-	ledger_set_position(preflight->target, token, position);
-	members = ledger_read(preflight->target, token)->members;
+	PG_TRY();
+	{
+		start_from_now(preflight, members, added->values[0][0], added->values[0][1]);
+	}
+	PG_CATCH();
+	{
+		ErrorData *error = process_catch(context);
 
-	store_begin();
-	(void) store_query("UPDATE tandem.destination SET position = $2::pg_lsn WHERE destination_id = $1::bigint", 2, added->values[0][0], lsn_text(position));
-	destination_save_members(added->values[0][0], members);
-	destination_set_state(added->values[0][0], NULL, "streaming", 0, NULL);
-	store_commit();
+		(void) store_query("DELETE FROM tandem.destination WHERE destination_id = $1::bigint", 1, added->values[0][0]);
+		ReThrowError(error);
+	}
+	PG_END_TRY();
 	stream_tell(stream->id);
 }
 

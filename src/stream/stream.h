@@ -52,7 +52,7 @@ extern void publication_create(Remote *source, const Stream *stream, List *table
 extern Preflight *publication_sync(Remote *source, const Stream *stream);
 extern List *publication_members(Remote *source, const Stream *stream);
 extern bool publication_exists(Remote *source, const Stream *stream);
-extern Oid publication_epoch(Remote *source, const Stream *stream, Oid table);
+extern Oid publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table);
 extern char *publication_fingerprint(Remote *source);
 
 /* slot.c */
