@@ -59,6 +59,29 @@ $source->query('UPDATE items SET v = v + 1; DELETE FROM keyless WHERE v < 0; UPD
 catch_up($source);
 same_data($source, $mended, rows_only => 1, name => 'keyless and truncated tables are level, and the stream goes on');
 is($source->query($replay), 0, 'nothing is left to replay');
+
+# The rows of the other destination change all the while, and each change before the snapshot is one more exception.
+$other->query(join '', map { "ALTER TABLE $_ DROP CONSTRAINT positive;" } @tables);
+my $writer = $source->background(<<'SQL');
+DO $$ BEGIN
+  WHILE EXISTS (SELECT FROM items WHERE id = 3) LOOP
+    UPDATE many SET v = v + 1 WHERE id = 5;
+    INSERT INTO keyless VALUES (1);
+    COMMIT;
+    PERFORM pg_sleep(0.02);
+  END LOOP;
+END $$
+SQL
+$source->wait_for('SELECT v > 6 FROM many WHERE id = 5');
+cmp_ok($source->query(q{SELECT tandem.replay_exceptions('s', 'row')}), '>', 2110, 'a replay runs under writes');
+my $seen = $source->query('SELECT v FROM many WHERE id = 5');
+$source->wait_for("SELECT v > $seen FROM many WHERE id = 5");
+$source->query('DELETE FROM items WHERE id = 3');
+$writer->finish;
+catch_up($source);
+is($source->query($kept), '', '... after which nothing collides');
+is($other->query($_), $source->query($_), '... and no change is lost or doubled') for 'TABLE many ORDER BY 1', 'TABLE keyless ORDER BY 1';
+
 $source->fails(q{SELECT tandem.replay_exceptions('s', 'nobody')}, '42704', qr/not a destination/, 'an unknown target is refused');
 
 done_testing();

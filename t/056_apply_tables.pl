@@ -1,4 +1,4 @@
-# Tables whose columns or names change under a stream, and a capture that starts again under a destination.
+# Tables whose columns or names change under a stream, and a destination that waits while another goes on.
 
 use strict;
 use warnings;
@@ -28,7 +28,7 @@ each_is(\@targets, 'SELECT id FROM "Other.Items"', '1', 'a change under a passin
 # One destination waits out a rule's delay while more goes by than the capture can keep for it.
 $targets[0]->query(q{ALTER TABLE items ADD CONSTRAINT picky CHECK (v <> 'bad')});
 $source->query(<<'SQL');
-SELECT tandem.set_batching('s', max_bytes => '1 MB'), tandem.on_error('s', 'retry', max_retries => 100000, delay => '500 ms');
+SELECT tandem.set_batching('s', max_bytes => '1 MB'), tandem.on_error('s', 'retry', delay => '1 hour');
 INSERT INTO items VALUES (3, 'bad');
 SQL
 $source->wait_for(q{SELECT state = 'retrying' FROM tandem.destinations WHERE target = 'set'});
@@ -36,6 +36,7 @@ $source->query(join ';', map { "INSERT INTO bulk VALUES ($_, repeat('x', 500000)
 $source->query(q{SELECT tandem.catch_up('s', 'row')});
 same_data($source, $targets[1], rows_only => 1, name => 'a retrying destination does not hold up another');
 $targets[0]->query('ALTER TABLE items DROP CONSTRAINT picky');
+$source->query(q{SELECT tandem.resume_stream('s')});
 catch_up($source);
 same_data($source, $targets[0], rows_only => 1, name => '... and gets everything afterwards');
 

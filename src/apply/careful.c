@@ -239,12 +239,10 @@ describe_change(const ApplyTable *table, const Change *change)
 static ApplyTable *
 first_followed_table(Applier *applier, const Change *change)
 {
-	ApplyTable *first = NULL;
-
-	for (int i = change->ntables - 1; i >= 0; i--)
+	for (int i = 0; i < change->ntables; i++)
 		if (applier_follows(applier, change->tables[i]))
-			first = applier_table(applier, change->tables[i]);
-	return first;
+			return applier_table(applier, change->tables[i]);
+	elog(ERROR, "a change is for no table that the target follows");
 }
 
 /* Count a change as skipped, and have it kept: a truncate once for each of the target's tables. */

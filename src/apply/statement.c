@@ -54,6 +54,8 @@ match_condition(Builder *builder)
 	const ApplyTable *table = builder->table;
 	List *conditions = NIL;
 
+	if (match == NULL)
+		elog(ERROR, "a statement for table %s has no way to find its row", table->source->name);
 	for (int n = 0; n < match->ncolumns; n++)
 	{
 		char *value = next_value(builder, match->columns[n]);
@@ -190,7 +192,7 @@ statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_s
 		mask[i] = row != NULL && value_is_known(row[i]) && !table->columns[i]->generated;
 
 	/* A key that stays is left alone, unless the table has nothing else for triggers to see updated. */
-	if (kind == STATEMENT_UPDATE && match->unique && !key_changes && match->ncolumns < ncolumns)
+	if (kind == STATEMENT_UPDATE && match != NULL && match->unique && !key_changes && match->ncolumns < ncolumns)
 		for (int n = 0; n < match->ncolumns; n++)
 			mask[match->columns[n]] = false;
 
