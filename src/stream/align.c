@@ -241,9 +241,9 @@ claim_destination(Job *job, Alignment *alignment)
 		 (has_purpose(job, "join") && strcmp(row[3], "streaming") != 0)))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_IN_USE),
-				 errmsg("destination \"%s\" of stream \"%s\" is not this job's to load", job->target->name, stream->name),
-				 errdetail("Another job is loading it, or has since."),
-				 errhint("The view tandem.destinations shows its state.")));
+				 errmsg("destination \"%s\" of stream \"%s\" is in the hands of another job", job->target->name, stream->name),
+				 errdetail("That job is loading it, or has loaded it since this one began."),
+				 errhint("The view tandem.destinations shows its state and its job.")));
 
 	alignment->token = row[0];
 	alignment->whole = *row[2] == 't' || !option_bool(job->options, "some");
