@@ -91,11 +91,26 @@ $keeper->finish;
 $writer->query('CREATE TABLE latecomer (id int PRIMARY KEY); INSERT INTO latecomer VALUES (1)');
 $keeper->finish;
 like($call->finish->{err}, qr/55006.*latecomer was created/s, 'it refuses if a table appears meanwhile');
-$writer->finish;
 goes_on('the stream has outlived all that');
 
 $target->query('UPDATE pgbench_tellers SET tbalance = -1 WHERE tid = 2');
 $source->fails($cutover, '22000', qr/differs.*0 extra and 1 changed/s, 'it refuses a target that differs');
+
+# The compare is held before it begins, by any open transaction, and then as it stores that difference.
+for my $hold ('SELECT pg_current_xact_id()', 'LOCK tandem.difference IN SHARE MODE')
+{
+	$keeper = $source->session;
+
+	my $keeper_pid = $keeper->query("BEGIN; $hold; SELECT pg_backend_pid()") =~ s/.*\n//sr;
+	$call = $source->background($cutover);
+	$source->wait_for("SELECT count(*) > 0 FROM pg_stat_activity WHERE $keeper_pid = ANY (pg_blocking_pids(pid))");
+	$writer->query('UPDATE pgbench_tellers SET tbalance = tbalance + 1 WHERE tid = 1');
+	like($call->finish->{err}, qr/55006.*by process $pid /s, "a writer ends a cutover that waits behind $hold");
+	$keeper->finish;
+	$source->wait_for(q{SELECT count(*) FROM tandem.jobs WHERE state = 'running'}, 0);
+}
+is($source->query('SELECT state FROM tandem.jobs ORDER BY job_id DESC LIMIT 1'), 'cancelled', '... and its compare');
+$writer->finish;
 $source->query(q{SELECT tandem.resync('move', 'new', '{pgbench_tellers}')});
 
 $source->query(<<'SQL');
@@ -139,5 +154,18 @@ $source->query(q{DELETE FROM ONLY family; SELECT tandem.add_destination('some', 
 $source->fails(q{SELECT tandem.cutover('some', 'part')}, '22000', qr/1 extra/, 'a difference that is refused');
 $source->query(q{SELECT tandem.cutover('some', 'part', verify => false)});
 is($source->query('SELECT count(*) FROM tandem.destinations'), 0, '... passes with verify => false');
+
+# Ordinary roles, and a target that has a table and a large object of its own.
+$_->query(q{CREATE ROLE mover LOGIN REPLICATION PASSWORD 'secret'}) for $source, $target;
+my @owned = map { new_database($_, 'owned', 'OWNER mover')->with(user => 'mover') } $old, $new;
+$owned[0]->query(q{CREATE TABLE items (id serial PRIMARY KEY); CREATE MATERIALIZED VIEW tally AS SELECT count(*) FROM items});
+$owned[1]->query(q{CREATE TABLE own AS SELECT lo_from_bytea(700001, 'mine')});
+$source->add_node(here => $owned[0])->add_node(there => $owned[1]);
+$source->query(q{SELECT tandem.create_stream('plain', source => 'here'); SELECT tandem.add_destination('plain', 'there')});
+$owned[0]->query(q{INSERT INTO items DEFAULT VALUES; SELECT lo_from_bytea(700002, 'yours')});
+like($source->attempt(q{SELECT tandem.cutover('plain', 'there')})->{err},
+	qr/WARNING.*keeps the large objects that only it has: 1/, 'what may be the target\'s own is reported');
+is($owned[1]->query(q{SELECT encode(lo_get(700001) || lo_get(700002), 'escape'), nextval('items_id_seq'), count FROM tally}),
+	'mineyours|2|1', '... and kept; the nodes need no superuser');
 
 done_testing();

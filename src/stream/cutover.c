@@ -108,7 +108,7 @@ survey(Cutover *cutover)
 	print_findings(cutover);
 }
 
-/* A table that has appeared since the survey is not behind the fence. */
+/* A table that has appeared since the survey is not behind the fence.  It is looked for before the compare too, which is long. */
 static void
 refuse_new_tables(Cutover *cutover)
 {
@@ -129,25 +129,24 @@ refuse_new_tables(Cutover *cutover)
 	}
 }
 
-/* Run SQL on the target that may take long. */
+/* Run SQL that may take long. */
 static void
-run_fenced(Cutover *cutover, const char *sql)
+run_fenced(Cutover *cutover, Remote *remote, const char *sql)
 {
-	Remote *target = cutover->sides.target;
 	TimestampTz looked_at = GetCurrentTimestamp();
 
-	remote_send(target, sql);
-	while (PQconsumeInput(target->conn) && PQisBusy(target->conn))
+	remote_send(remote, sql);
+	while (PQconsumeInput(remote->conn) && PQisBusy(remote->conn))
 	{
 		fence_check(&cutover->fence);
 		if (TimestampDifferenceExceeds(looked_at, GetCurrentTimestamp(), BLOCKERS_LOOK_MS))
 		{
-			(void) blockers_look(target);
+			(void) blockers_look(remote);
 			looked_at = GetCurrentTimestamp();
 		}
-		(void) wait_for_event(PQsocket(target->conn), WL_SOCKET_READABLE, POLL_MS);
+		(void) wait_for_event(PQsocket(remote->conn), WL_SOCKET_READABLE, POLL_MS);
 	}
-	(void) remote_finish(target);
+	(void) remote_finish(remote);
 }
 
 static void
@@ -163,7 +162,7 @@ refresh_views(Cutover *cutover)
 
 		/* A view's functions may rely on the search path that its users have. */
 		if (PQntuples(remote_query(sides->target, "SELECT FROM pg_class WHERE oid = to_regclass($1) AND relkind = 'm'", 1, name)) > 0)
-			run_fenced(cutover, psprintf("SET LOCAL search_path TO DEFAULT; REFRESH MATERIALIZED VIEW %s; ANALYZE %s", name, name));
+			run_fenced(cutover, sides->target, psprintf("SET LOCAL search_path TO DEFAULT; REFRESH MATERIALIZED VIEW %s; ANALYZE %s", name, name));
 		else if (sides->selection->whole)
 			preflight_warning(sides, name, psprintf("node \"%s\" has no materialized view %s", cutover->target, name),
 							  "A stream carries no definitions but those of tables. Create it there.");
@@ -206,6 +205,10 @@ require_equal(Cutover *cutover)
 {
 	StoreRows *verdict;
 
+	/* A compare begins by making a slot, which outwaits every transaction.  Do that waiting where we can watch the fence. */
+	run_fenced(cutover, cutover->sides.source,
+			   "SELECT pg_drop_replication_slot(slot_name)"
+			   " FROM pg_create_logical_replication_slot('pg_tandem_align_' || pg_backend_pid(), 'pgoutput', true)");
 	start_compare(cutover);
 	for (; job_is_alive(cutover->job_id); sleep_interruptibly(POLL_MS))
 		fence_check(&cutover->fence);
@@ -243,6 +246,7 @@ cut_over(Cutover *cutover)
 	if (cutover->sides.selection->whole)
 		large_objects_level(&cutover->sides, cutover->owners, check_fence, cutover);
 	refresh_views(cutover);
+	refuse_new_tables(cutover);
 	if (cutover->verify && cutover->published != NIL)
 		require_equal(cutover);
 
