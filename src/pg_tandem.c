@@ -11,6 +11,7 @@
 #include "compare/mend.h"
 #include "copy/copy.h"
 #include "job/report.h"
+#include "route/route.h"
 #include "stream/stream.h"
 
 PG_MODULE_MAGIC;
@@ -27,6 +28,7 @@ _PG_init(void)
 	job_register_kind(&repair_kind);
 	job_register_kind(&stream_kind);
 	job_register_kind(&replay_kind);
+	preflight_narrow_hook = route_narrow;
 	job_aligner = &stream_aligner;
 	node_register_user(stream_using_node);
 	launcher_register();

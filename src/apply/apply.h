@@ -33,7 +33,8 @@ typedef struct Member
 {
 	char *name;
 	Oid source_oid;
-	Oid epoch; /* changes when the table is published anew, which leaves a gap */
+	Oid epoch;	 /* changes when the table is published anew, which leaves a gap */
+	Oid routing; /* the signature of the routers and mappings that it was loaded by */
 	bool joined;
 	int64 counts[COUNTERS];		 /* committed */
 	int64 uncommitted[COUNTERS]; /* in the open transaction */

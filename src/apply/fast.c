@@ -275,7 +275,13 @@ send_change(Applier *applier, ApplyTable *table, const Change *change)
 {
 	int64 expected = change->lenient ? ANY_COUNT : 1;
 
-	if (change->kind == CHANGE_INSERT)
+	if (change->kind == CHANGE_INSERT && change->lenient && !table->identity.unique)
+	{
+		/* There is no index for ON CONFLICT to go by. */
+		send_row(applier, table, STATEMENT_DELETE, &table->identity, change->new_row, NULL, ANY_COUNT);
+		send_row(applier, table, STATEMENT_INSERT, NULL, NULL, change->new_row, ANY_COUNT);
+	}
+	else if (change->kind == CHANGE_INSERT)
 		send_row(applier, table, change->lenient ? STATEMENT_UPSERT : STATEMENT_INSERT, NULL, NULL, change->new_row, expected);
 	else if (change->kind == CHANGE_UPDATE)
 		send_row(applier, table, STATEMENT_UPDATE, &table->identity, change->old_row, change->new_row, expected);

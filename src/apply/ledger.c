@@ -44,7 +44,7 @@ ledger_create(Remote *target, const char *token)
 					   psprintf("CREATE TABLE IF NOT EXISTS " POSITION_TABLE " (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),"
 								" position pg_lsn NOT NULL, partial_commit pg_lsn NOT NULL DEFAULT '0/0', partial_changes bigint NOT NULL DEFAULT 0);"
 								"CREATE TABLE IF NOT EXISTS " MEMBERS_TABLE " (table_name text COLLATE \"C\" PRIMARY KEY,"
-								" source_oid oid NOT NULL, epoch oid NOT NULL, joined boolean NOT NULL,"
+								" source_oid oid NOT NULL, epoch oid NOT NULL, routing oid NOT NULL, joined boolean NOT NULL,"
 								" inserts bigint NOT NULL DEFAULT 0, updates bigint NOT NULL DEFAULT 0, deletes bigint NOT NULL DEFAULT 0,"
 								" duplicate_inserts bigint NOT NULL DEFAULT 0, missing_updates bigint NOT NULL DEFAULT 0,"
 								" missing_deletes bigint NOT NULL DEFAULT 0, skipped bigint NOT NULL DEFAULT 0) WITH (fillfactor = 50);"
@@ -89,7 +89,7 @@ ledger_read(Remote *target, const char *token)
 	if (PQntuples(result) > 0)
 		ledger->position = (Position) {text_lsn(PQgetvalue(result, 0, 0)), text_lsn(PQgetvalue(result, 0, 1)), remote_int(result, 0, 2)};
 
-	result = remote_exec(target, psprintf("SELECT table_name, source_oid, epoch, joined, " COUNTER_COLUMNS " FROM " MEMBERS_TABLE, token));
+	result = remote_exec(target, psprintf("SELECT table_name, source_oid, epoch, routing, joined, " COUNTER_COLUMNS " FROM " MEMBERS_TABLE, token));
 	for (int row = 0; row < PQntuples(result); row++)
 	{
 		Member *member = palloc0(sizeof(Member));
@@ -97,9 +97,10 @@ ledger_read(Remote *target, const char *token)
 		member->name = remote_text(result, row, 0);
 		member->source_oid = remote_int(result, row, 1);
 		member->epoch = remote_int(result, row, 2);
-		member->joined = remote_bool(result, row, 3);
+		member->routing = remote_int(result, row, 3);
+		member->joined = remote_bool(result, row, 4);
 		for (int i = 0; i < COUNTERS; i++)
-			member->counts[i] = remote_int(result, row, 4 + i);
+			member->counts[i] = remote_int(result, row, 5 + i);
 		member->unreported = true;
 		ledger->members = lappend(ledger->members, member);
 	}
@@ -136,6 +137,7 @@ ledger_set_members(Remote *target, const char *token, List *members, bool joined
 	List *names = NIL;
 	List *oids = NIL;
 	List *epochs = NIL;
+	List *routings = NIL;
 	ListCell *cell;
 
 	foreach(cell, members)
@@ -145,13 +147,14 @@ ledger_set_members(Remote *target, const char *token, List *members, bool joined
 		names = lappend(names, member->name);
 		oids = lappend_oid(oids, member->source_oid);
 		epochs = lappend_oid(epochs, member->epoch);
+		routings = lappend_oid(routings, member->routing);
 	}
 	(void) remote_query(target,
-						psprintf("INSERT INTO " MEMBERS_TABLE " SELECT *, $4::bool FROM unnest($1::text[], $2::oid[], $3::oid[])"
+						psprintf("INSERT INTO " MEMBERS_TABLE " SELECT *, $5::bool FROM unnest($1::text[], $2::oid[], $3::oid[], $4::oid[])"
 								 " ON CONFLICT (table_name) DO UPDATE"
-								 " SET source_oid = excluded.source_oid, epoch = excluded.epoch, joined = excluded.joined",
+								 " SET source_oid = excluded.source_oid, epoch = excluded.epoch, routing = excluded.routing, joined = excluded.joined",
 								 token),
-						4, array_text(names), array_of_oids(oids), array_of_oids(epochs), bool_text(joined));
+						5, array_text(names), array_of_oids(oids), array_of_oids(epochs), array_of_oids(routings), bool_text(joined));
 }
 
 /* An invalid position removes it, after which nothing can be applied, and no table is joined. */

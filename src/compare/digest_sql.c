@@ -157,7 +157,7 @@ row_hash(const Comparison *comparison)
 static char *
 select_sql(const char *values, const TableInfo *table, const char *range)
 {
-	return psprintf("SELECT %s FROM %s%s", values, table->only, table_where(table, range));
+	return psprintf("SELECT %s FROM %s%s", values, table_from(table), table_where(table, range));
 }
 
 /* Pass the result to digest_add_sums().  OFFSET 0 keeps the hash from being computed twice. */

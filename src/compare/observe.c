@@ -124,7 +124,7 @@ ask_by_key(Observer *observer, const Batch *batch)
 					  psprintf("SELECT " GIVEN ".position, r.* FROM unnest(%s) WITH ORDINALITY " GIVEN "(%s, position),"
 							   " LATERAL (SELECT %s FROM %s%s OFFSET 0) r",
 							   join_text(arrays, ", "), join_text(aliases, ", "), sighting_sql(observer),
-							   observer->table->only, table_where(observer->table, join_text(conditions, " AND "))),
+							   table_from(observer->table), table_where(observer->table, join_text(conditions, " AND "))),
 					  key->ncolumns, params);
 }
 
@@ -137,7 +137,7 @@ observer_ask(Observer *observer, const Batch *batch)
 	if (observer->comparison->keyed)
 		ask_by_key(observer, batch);
 	else if (observer->comparison->mode == MODE_COUNT)
-		remote_send(observer->remote, psprintf("SELECT count(*) FROM %s%s", table->only, table_where(table, NULL)));
+		remote_send(observer->remote, psprintf("SELECT count(*) FROM %s%s", table_from(table), table_where(table, NULL)));
 	else if (observer->page == NULL)
 		remote_send(observer->remote,
 					psprintf("DECLARE suspects NO SCROLL CURSOR FOR"
@@ -224,7 +224,7 @@ ask_by_place(Observer *observer, List *sightings, const char *values)
 					  psprintf("SELECT " GIVEN ".position, r.*"
 							   " FROM unnest($1::oid[], $2::tid[]) WITH ORDINALITY " GIVEN "(relation, place, position),"
 							   " LATERAL (SELECT %s FROM %s%s OFFSET 0) r ORDER BY 1",
-							   values, observer->table->only,
+							   values, table_from(observer->table),
 							   table_where(observer->table, "ctid = " GIVEN ".place AND tableoid = " GIVEN ".relation")),
 					  2, (const char *[]) {array_finish(&relations), array_finish(&places)});
 }

@@ -234,7 +234,8 @@ divide(Job *job, Division *division, const TableInfo *measure, List *pieces)
 {
 	int segments = list_length(pieces);
 
-	division->refreshes = job->kind == &compare_kind && division->pair->source->nkeys > 0;
+	/* The keys are of the whole table, and unmasked, so they say nothing of a subset and must not reach its node. */
+	division->refreshes = job->kind == &compare_kind && division->pair->source->nkeys > 0 && division->pair->source->subset == NULL;
 	if (segments > 1 && division->refreshes)
 		choose_keys(job, division, segments);
 	if (division->keys != NIL)

@@ -6,6 +6,7 @@
 #include "postgres.h"
 
 #include "catalog/pg_class.h"
+#include "catalog/pg_constraint.h"
 
 #include "base/call.h"
 #include "base/text.h"
@@ -443,6 +444,26 @@ check_schema(CopyPlan *plan)
 						  "Only rows, sequences and large objects are copied.");
 }
 
+static void
+relax_broken_keys(CopyPlan *plan)
+{
+	ListCell *cell;
+
+	foreach(cell, plan->preflight->broken_keys)
+	{
+		BrokenKey *key = lfirst(cell);
+		DumpEntry *entry = schema_entry(plan, ConstraintRelationId, key->constraint);
+
+		if (entry != NULL && entry->create)
+		{
+			entry->statements = key->not_valid_sql != NULL ? list_make1(key->not_valid_sql) : NIL;
+			entry->validation = NULL;
+		}
+		preflight_warning(plan->preflight, key->table_name, key->problem,
+						  entry != NULL && entry->create ? "It is created NOT VALID." : "Its rows are not checked there.");
+	}
+}
+
 CopyPlan *
 copy_check(Preflight *preflight, List *options)
 {
@@ -455,7 +476,7 @@ copy_check(Preflight *preflight, List *options)
 	plan->owners = option_bool(options, "owners");
 
 	/* Those of a destination that is levelled wait for its cutover. */
-	plan->without_large_objects = option_value(options, "level") != NULL;
+	plan->without_large_objects = option_value(options, "level") != NULL || preflight->routing != NULL;
 
 	/* pg_dump would only stumble over a table that we cannot read. */
 	foreach(cell, preflight->pairs)
@@ -472,6 +493,7 @@ copy_check(Preflight *preflight, List *options)
 	large_objects_check(plan);
 	check_schema(plan);
 	schema_check_needs(plan);
+	relax_broken_keys(plan);
 
 	foreach(cell, preflight->pairs)
 	{

@@ -139,7 +139,7 @@ report_connections(CopyPlan *plan)
 {
 	PGresult *result = remote_exec(
 		plan->preflight->source,
-		"SELECT format('publication %I', pubname) FROM pg_publication WHERE pubname !~ '^pg_tandem_[0-9a-f]{16}$'"
+		"SELECT format('publication %I', pubname) FROM pg_publication WHERE pubname !~ '^pg_tandem_[0-9a-f]{16}(_inputs)?$'"
 		" UNION ALL SELECT format('subscription %I', subname) FROM pg_subscription"
 		"  WHERE subdbid = (SELECT oid FROM pg_database WHERE datname = current_database())"
 		" UNION ALL SELECT format('user mapping for %I on server %I', usename, m.srvname) FROM pg_user_mappings m"
@@ -324,8 +324,14 @@ schema_choose(CopyPlan *plan)
 	List *selected = NIL;
 	ListCell *cell;
 
-	foreach(cell, selection->tables)
-		oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
+	/* A table that goes by another name on the target is not made under its own. */
+	foreach(cell, plan->preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+		List **list = pair->target_name != NULL ? &selection->excluded : &oids;
+
+		*list = lappend_oid(*list, pair->source->oid);
+	}
 	foreach(cell, oids)
 	{
 		selected = lappend(selected, schema_entry(plan, RelationRelationId, lfirst_oid(cell)));

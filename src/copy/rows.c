@@ -44,14 +44,14 @@ static char *
 copy_out_sql(const Task *task, List *columns, const char *format)
 {
 	const TableInfo *table = task->pair->source;
-	bool plain = columns != NIL && task->predicate == NULL && table->predicate == NULL;
+	bool plain = columns != NIL && task->predicate == NULL && table->predicate == NULL && table->subset == NULL;
 	ListCell *cell;
 
 	foreach(cell, columns)
 		plain &= !((TableColumn *) lfirst(cell))->generated;
 	if (plain)
 		return psprintf("COPY %s (%s) TO STDOUT (FORMAT %s)", table->sql, column_list(columns), format);
-	return psprintf("COPY (SELECT %s FROM %s%s) TO STDOUT (FORMAT %s)", column_list(columns), table->only,
+	return psprintf("COPY (SELECT %s FROM %s%s) TO STDOUT (FORMAT %s)", column_list(columns), table_from(table),
 					table_where(table, task->predicate), format);
 }
 

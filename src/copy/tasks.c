@@ -431,6 +431,25 @@ add_statistics_tasks(Builder *builder)
 	}
 }
 
+/* A column that a mapping leaves out gets no values, so a table that we create must not insist on them. */
+static void
+add_relaxing_task(Builder *builder)
+{
+	List *statements = NIL;
+	ListCell *cell;
+
+	for (int i = 0; i < builder->ntables; i++)
+	{
+		const TableWork *work = &builder->tables[i];
+
+		foreach(cell, work->created ? ((TablePair *) list_nth(builder->plan->preflight->pairs, i))->to_relax : NIL)
+			statements = lappend(statements, psprintf("ALTER TABLE %s ALTER %s DROP NOT NULL", work->root != NULL ? work->root->identity : work->table->sql,
+													  (char *) lfirst(cell)));
+	}
+	if (statements != NIL)
+		add_serial_task(builder, "schema", join_text(statements, ";\n"), list_length(statements), NULL);
+}
+
 void
 copy_store_tasks(Job *job, CopyPlan *plan)
 {
@@ -461,6 +480,7 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 			add_entry(&builder, entry);
 	}
 	flush_entries(&builder);
+	add_relaxing_task(&builder);
 	if (plan->empty_sql != NULL)
 		add_serial_task(&builder, "truncate", plan->empty_sql, 1, NULL);
 

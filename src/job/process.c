@@ -25,6 +25,7 @@
 #include "base/text.h"
 #include "job/internal.h"
 #include "node/blockers.h"
+#include "route/route.h"
 
 /* The slot of a worker that has just ended may take a moment to come free. */
 #define LAUNCH_ATTEMPTS 10
@@ -211,6 +212,8 @@ process_check_can_start(const char *source, const char *target)
 				   TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(tuple->t_data));
 	if (just_created)
 		refuse_uncommitted("the extension");
+	if (routing_is_uncommitted())
+		refuse_uncommitted("a router or a mapping");
 	for (int i = 0; i < (int) lengthof(nodes); i++)
 		if (node_lookup(nodes[i])->uncommitted)
 			refuse_uncommitted(psprintf("node \"%s\"", nodes[i]));

@@ -16,6 +16,8 @@
 /* An error lists this many of the other problems; tandem.preflight() has them all. */
 #define LISTED_PROBLEMS 8
 
+void (*preflight_narrow_hook)(Preflight *preflight) = NULL;
+
 Finding *
 finding_make(int sqlstate, const char *object, const char *problem, const char *hint)
 {
@@ -170,11 +172,34 @@ preflight_check_target_tables(Preflight *preflight, const char *privilege)
 	check_access(preflight, true, privilege);
 }
 
+/* For each pair, something with the name that its table has on the target. */
+static List *
+target_names(List *pairs)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, pairs)
+	{
+		TablePair *pair = lfirst(cell);
+		TableInfo *named = pair->source;
+
+		if (pair->target_name != NULL)
+		{
+			named = palloc0(sizeof(TableInfo));
+			named->schema = pair->target_schema;
+			named->relname = pair->target_name;
+		}
+		names = lappend(names, named);
+	}
+	return names;
+}
+
 /* Describe the target's tables, or do so again after they were created. */
 void
 preflight_pair_tables(Preflight *preflight)
 {
-	List *targets = tables_describe_namesakes(preflight->target, pairs_side(preflight->pairs, false));
+	List *targets = tables_describe_namesakes(preflight->target, target_names(preflight->pairs));
 	ListCell *pair_cell;
 	ListCell *target_cell;
 
@@ -184,8 +209,16 @@ preflight_pair_tables(Preflight *preflight)
 		TableInfo *target = lfirst(target_cell);
 
 		pair->target = target;
+		if (target == NULL && pair->target_name != NULL && pair->fault == NULL)
+			pair->fault = finding_make(ERRCODE_UNDEFINED_TABLE, pair->source->name,
+									   psprintf("table %s, to which table %s is mapped, does not exist on node \"%s\"",
+												quote_qualified_identifier(pair->target_schema, pair->target_name), pair->source->name,
+												preflight->target->node->name),
+									   "Create it there.");
 		if (target == NULL)
 			continue;
+		if (pair->left_out != NIL || pair->named_key != NIL)
+			table_reshape(target, pair->left_out, pair->named_key);
 		if (pair->source->of_extension)
 			target->predicate = pair->source->predicate;
 		if (pair->fault == NULL && target->relkind != RELKIND_RELATION && target->relkind != RELKIND_PARTITIONED_TABLE)
@@ -296,6 +329,7 @@ preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include
 		(void) preflight_check_spelling(preflight, psprintf("table %s", ((TableInfo *) lfirst(cell))->name),
 										((TableInfo *) lfirst(cell))->name);
 	preflight_raise(preflight);
+	preflight_narrow_hook(preflight);
 	preflight_pair_tables(preflight);
 	if (!writes)
 		hold_tables(preflight, true);

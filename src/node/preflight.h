@@ -24,7 +24,23 @@ typedef struct TablePair
 	TableInfo *target; /* NULL if there is none */
 	bool levelled;	   /* is a copy to compare and repair it, and not load it? */
 	Finding *fault;	   /* why it cannot be worked on, or NULL */
+
+	/* From a mapping. */
+	char *target_schema; /* NULL for the source's name */
+	char *target_name;
+	List *named_key;
+	List *left_out; /* the names of columns that neither description has */
+	List *to_relax; /* those of them that are NOT NULL, quoted */
 } TablePair;
+
+/* A foreign key that the rows which the target gets need not satisfy. */
+typedef struct BrokenKey
+{
+	Oid constraint;
+	char *not_valid_sql; /* adds it without checking */
+	char *table_name;
+	char *problem;
+} BrokenKey;
 
 typedef struct Preflight
 {
@@ -39,7 +55,15 @@ typedef struct Preflight
 	/* A job that only reads holds a snapshot of the target too. */
 	char *target_snapshot;
 	Selection *target_selection;
+
+	/* Set if the target gets only a part of the source. */
+	struct Routing *routing;
+	bool routed_by_present; /* then a stream may have brought it rows ahead of their time */
+	List *broken_keys;
 } Preflight;
+
+/* Narrows the source's tables to what the target gets. */
+extern void (*preflight_narrow_hook)(Preflight *preflight);
 
 extern Preflight *preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
 								  bool writes);

@@ -299,6 +299,45 @@ table_key_columns(const TableInfo *table)
 	return columns;
 }
 
+List *
+column_names(List *columns)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, columns)
+		names = lappend(names, ((TableColumn *) lfirst(cell))->name);
+	return names;
+}
+
+/* Forget some columns, and take others for the key unless that list is empty.  A key that lacks a column is none. */
+void
+table_reshape(TableInfo *table, List *left_out, List *key)
+{
+	List *key_names = key != NIL ? key : column_names(table_key_columns(table));
+	int kept = 0;
+	ListCell *cell;
+
+	for (int i = 0; i < table->ncolumns; i++)
+		if (!list_has_text(left_out, table->columns[i].name))
+			table->columns[kept++] = table->columns[i];
+	table->ncolumns = kept;
+
+	table->nkeys = 0;
+	foreach(cell, key_names)
+		if (table_column(table, lfirst(cell)) != NULL)
+			table->keys[table->nkeys++] = table_column(table, lfirst(cell)) - table->columns;
+	if (table->nkeys < list_length(key_names))
+		table->nkeys = 0;
+}
+
+/* What to read the table's rows from. */
+const char *
+table_from(const TableInfo *table)
+{
+	return table->subset != NULL ? table->subset : table->only;
+}
+
 /* " WHERE ..." for the table's predicate and another condition, either of which may be NULL. */
 char *
 table_where(const TableInfo *table, const char *condition)
@@ -335,6 +374,7 @@ table_serialize(StringInfo out, const TableInfo *table)
 	send_string(out, table->schema);
 	send_string(out, table->relname);
 	send_string(out, table->predicate);
+	send_string(out, table->subset);
 	for (int i = 0; i < table->ncolumns; i++)
 	{
 		const TableColumn *column = &table->columns[i];
@@ -357,6 +397,7 @@ table_deserialize(StringInfo in)
 	receive_string(in, &table->schema);
 	receive_string(in, &table->relname);
 	receive_string(in, &table->predicate);
+	receive_string(in, &table->subset);
 	derive_names(table);
 	table->columns = palloc(table->ncolumns * sizeof(TableColumn));
 	for (int i = 0; i < table->ncolumns; i++)

@@ -46,6 +46,7 @@ typedef struct TableInfo
 	bool key_deferrable;
 
 	char *predicate;   /* which rows count, or NULL for all */
+	char *subset;	   /* a subquery that reads it for one node, system columns too; or NULL */
 	bool of_extension; /* is it an extension's configuration table? */
 
 	/* Set by tables_measure(). */
@@ -65,6 +66,9 @@ extern char *tables_oid_array(List *tables);
 extern const TableColumn *table_column(const TableInfo *table, const char *name);
 extern List *table_all_columns(const TableInfo *table);
 extern List *table_key_columns(const TableInfo *table);
+extern List *column_names(List *columns);
+extern void table_reshape(TableInfo *table, List *left_out, List *key);
+extern const char *table_from(const TableInfo *table);
 extern char *table_where(const TableInfo *table, const char *condition);
 extern void table_serialize(StringInfo out, const TableInfo *table);
 extern TableInfo *table_deserialize(StringInfo in);

@@ -21,6 +21,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "node/snapshot.h"
+#include "route/route.h"
 #include "stream/stream.h"
 
 #define POLL_MS 10
@@ -341,6 +342,7 @@ await_slot(Job *job, const Alignment *alignment, Remote *source)
 static void
 prepare_load(Job *job, Alignment *alignment)
 {
+	Preflight *outcome;
 	Remote *source;
 
 	alignment->stream = stream_load(option_value(job->options, "stream"));
@@ -356,6 +358,9 @@ prepare_load(Job *job, Alignment *alignment)
 	}
 
 	source = remote_connect(job->source);
+	outcome = publication_sync(source, alignment->stream);
+	if (has_purpose(job, "add") && source_is_routed(job->source->name))
+		preflight_raise(outcome);
 	if (!has_purpose(job, "add"))
 		unjoin_tables(job, alignment, source);
 	stream_tell(alignment->stream->id);
@@ -432,6 +437,8 @@ finish_load(Job *job)
 		member->source_oid = ((TableInfo *) lfirst(cell))->oid;
 		copied = lappend(copied, member);
 	}
+	foreach(cell, joined)
+		((Member *) lfirst(cell))->routing = routing_signature(job->preflight->routing, ((Member *) lfirst(cell))->name);
 	target = job_target(job);
 	ledger_create(target, alignment->token);
 	(void) remote_exec(target, "BEGIN");

@@ -362,8 +362,8 @@ start_replication(Reader *reader)
 		start = choose_start(capture);
 		(void) remote_exec(reader->walsender, "SET wal_sender_timeout = '60s'");
 		(void) remote_exec(reader->walsender,
-						   psprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names '%s')",
-									capture->slot, lsn_text(start), runtime.stream->publication));
+						   psprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names '%s,%s" INPUTS_SUFFIX "')",
+									capture->slot, lsn_text(start), runtime.stream->publication, runtime.stream->publication));
 		reader->walsender->is_streaming = true;
 
 		/* The server quietly starts later if the slot was moved on, so ask once it is ours. */

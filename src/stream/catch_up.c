@@ -12,6 +12,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "node/blockers.h"
+#include "route/route.h"
 #include "stream/stream.h"
 
 PG_FUNCTION_INFO_V1(tandem_catch_up);
@@ -33,7 +34,7 @@ enum
 
 /* A column that no change has shown yet would be left behind. */
 static void
-check_columns(const Stream *stream, const char *target, List *tables)
+check_columns(const Stream *stream, const char *target, Remote *source, List *tables)
 {
 	StoreRows *nodes = store_query("SELECT target FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
 								   " AND state = 'streaming'",
@@ -42,13 +43,18 @@ check_columns(const Stream *stream, const char *target, List *tables)
 	for (int row = 0; row < nodes->count; row++)
 	{
 		Remote *remote = remote_connect(node_lookup(nodes->values[row][0]));
+		Routing *routing = routing_load(source, remote->node);
 		ListCell *ours;
 		ListCell *theirs;
 
 		forboth(ours, tables, theirs, tables_describe_namesakes(remote, tables))
 		{
 			TableInfo *table = lfirst(ours);
+			Mapping *mapping = routing != NULL ? routing_for(routing, table->name)->mapping : NULL;
 
+			/* A mapping says for itself which columns go, and where. */
+			if (mapping != NULL && (mapping->limits_columns || mapping->target_name != NULL))
+				continue;
 			for (int i = 0; i < table->ncolumns && lfirst(theirs) != NULL && !table->unlogged; i++)
 				if (table_column(lfirst(theirs), table->columns[i].name) == NULL)
 					ereport(ERROR,
@@ -70,10 +76,11 @@ find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const 
 		"     WHERE (m.destination_id, m.table_name, m.epoch) = (d.destination_id, p.name, p.epoch) AND joined)) AS unjoined,"
 		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > $6::timestamptz)"
 		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > $6::timestamptz) AS waits_for_us,"
-		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted"
+		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted,"
+		"   d.routing_version <> (SELECT version FROM tandem.destination_routing r WHERE r.destination_id = d.destination_id) AS rerouted"
 		"  FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id) LEFT JOIN tandem.job j USING (job_id)"
 		"  WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true)) s"
-		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
+		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL OR rerouted ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
 		6, stream->id, target, lsn_text(goal), epochs, names, since);
 
 	return rows->count > 0 ? rows->values[0] : NULL;
@@ -114,6 +121,12 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 	char **straggler;
 	ListCell *cell;
 
+	if (routing_is_uncommitted())
+		ereport(ERROR,
+				(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+				 errmsg("cannot wait for a stream in the transaction that changed a router or a mapping"),
+				 errhint("COMMIT first.")));
+
 	/* Look first: a table that is not published yet has changes that no position covers. */
 	stream_poke(stream->id);
 	outcome = publication_sync(source, stream);
@@ -123,7 +136,6 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 		epochs = lappend_oid(epochs, ((Member *) lfirst(cell))->epoch);
 		names = lappend(names, ((Member *) lfirst(cell))->name);
 	}
-	remote_close(source);
 	arrays[0] = array_of_oids(epochs);
 	arrays[1] = array_text(names);
 
@@ -141,7 +153,7 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 		sleep_interruptibly(pause);
 		MemoryContextReset(poll);
 	}
-	check_columns(stream, target, outcome->selection->tables);
+	check_columns(stream, target, source, outcome->selection->tables);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
 }

@@ -23,6 +23,7 @@
 #include "copy/copy.h"
 #include "job/process.h"
 #include "node/blockers.h"
+#include "route/route.h"
 #include "stream/fence.h"
 #include "stream/stream.h"
 
@@ -243,7 +244,8 @@ cut_over(Cutover *cutover)
 	fence_raise(&cutover->fence, cutover->sides.source, cutover->published);
 	stream_catch_up(cutover->stream, cutover->target, CATCH_UP_MS, check_fence, cutover);
 
-	if (cutover->sides.selection->whole)
+	/* No router can say whose a large object is, so a routed node gets none. */
+	if (cutover->sides.selection->whole && routing_load(cutover->sides.source, cutover->sides.target->node) == NULL)
 		large_objects_level(&cutover->sides, cutover->owners, check_fence, cutover);
 	refresh_views(cutover);
 	refuse_new_tables(cutover);

@@ -140,6 +140,34 @@ let_go_of_ledger(void *arg)
 	destination->ledger = NULL;
 }
 
+/* Load the target's routers, and stop following the tables that were loaded by others.  The loader levels them. */
+static Routing *
+follow_routing(Destination *destination, Remote *target, Ledger *ledger)
+{
+	Routing *routing = NULL;
+	List *stale = NIL;
+	ListCell *cell;
+
+	if (source_is_routed(runtime.source->node_name))
+	{
+		routing = routing_load(shared_borrow(runtime.source), target->node);
+		shared_return(runtime.source);
+	}
+	foreach(cell, ledger->members)
+	{
+		Member *member = lfirst(cell);
+
+		if (member->joined && member->routing != routing_signature(routing, member->name))
+		{
+			member->joined = false;
+			stale = lappend(stale, member);
+		}
+	}
+	if (stale != NIL)
+		ledger_set_members(target, destination->token, stale, false);
+	return routing;
+}
+
 static void
 run_session(void *arg)
 {
@@ -147,6 +175,7 @@ run_session(void *arg)
 	MemoryContextCallback *callback = palloc(sizeof(MemoryContextCallback));
 	Remote *target;
 	Ledger *ledger;
+	Routing *routing;
 
 	while (!destination_may_apply(destination))
 	{
@@ -163,6 +192,7 @@ run_session(void *arg)
 		return;
 	}
 	exceptions_forget_uncommitted(destination->id, ledger->position);
+	routing = follow_routing(destination, target, ledger);
 	leave_tables_with_gaps(ledger);
 
 	*callback = (MemoryContextCallback) {.func = let_go_of_ledger, .arg = destination};
@@ -171,8 +201,10 @@ run_session(void *arg)
 	destination->position = ledger->position.lsn;
 	destination->has_news = true;
 	destination_report(destination);
+	(void) store_query("UPDATE tandem.destination SET routing_version = $2 WHERE destination_id = $1::bigint AND routing_version <> $2",
+					   2, destination->id, destination->routing_version);
 	fiber_wake(runtime.loader);
-	feed_destination(destination, target);
+	feed_destination(destination, target, routing);
 }
 
 /* Returns whether to try again only after a while. */

@@ -17,6 +17,7 @@
 #include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "route/changes.h"
 #include "stream/runtime.h"
 
 #define CHUNK_BYTES (2 * 1024 * 1024)
@@ -49,6 +50,7 @@ typedef struct Feed
 	Cursor *cursor;
 	Pacing *pacing;
 	Applier *applier;
+	Router *router; /* NULL if the target gets all */
 	List *rules;
 	MemoryContext chunk_context;
 	TimestampTz described_at;
@@ -100,6 +102,8 @@ static void
 describe_again(Feed *feed)
 {
 	applier_forget_tables(feed->applier);
+	if (feed->router != NULL)
+		router_forget_tables(feed->router);
 	feed->described_at = GetCurrentTimestamp();
 }
 
@@ -142,12 +146,51 @@ batch_limit(const Feed *feed)
 	return feed->pacing->limit > 0 ? feed->pacing->limit : feed->destination->max_changes;
 }
 
+/* Write some of the target's changes, at the pace that their transaction has. */
+static Failure *
+write_changes(Feed *feed, List *changes)
+{
+	Pacing *pacing = feed->pacing;
+	XLogRecPtr commit = feed->place.transaction.commit_lsn;
+	Failure *failure = NULL;
+	ListCell *cell;
+
+	if (commit != pacing->skipped_commit && commit != pacing->careful_commit)
+		return apply_fast(feed->applier, changes);
+	foreach(cell, changes)
+	{
+		if (commit == pacing->skipped_commit)
+			apply_skip(feed->applier, lfirst(cell), &(Failure) {.sqlstate = pacing->skipped_sqlstate, .message = pacing->skipped_message});
+		else if ((failure = apply_carefully(feed->applier, lfirst(cell), feed->destination->split_transactions && feed->changes > 1)) != NULL)
+			break;
+	}
+	return failure;
+}
+
+/* One change of a parent can move any number of rows, so a router gives them a part at a time. */
+static Failure *
+write_routed(Feed *feed, List *changes)
+{
+	Failure *failure = NULL;
+
+	for (changes = router_begin(feed->router, changes); changes != NIL; changes = router_next(feed->router))
+	{
+		if ((failure = write_changes(feed, changes)) != NULL)
+			break;
+		MemoryContextReset(feed->chunk_context);
+	}
+	router_abandon(feed->router);
+	return failure;
+}
+
 static Failure *
 flush_chunk(Feed *feed)
 {
 	MemoryContext caller = MemoryContextSwitchTo(feed->chunk_context);
-	Failure *failure = apply_fast(feed->applier, feed->chunk);
+	Failure *failure = NULL;
 
+	if (feed->chunk != NIL)
+		failure = (feed->router != NULL ? write_routed : write_changes)(feed, feed->chunk);
 	MemoryContextSwitchTo(caller);
 	feed->chunk = NIL;
 	feed->chunk_offset = feed->cursor->last->offset;
@@ -157,10 +200,18 @@ flush_chunk(Feed *feed)
 }
 
 static bool
+target_follows(void *feed, const ChangeTable *table)
+{
+	return applier_follows(((Feed *) feed)->applier, table);
+}
+
+static bool
 concerns_target(Feed *feed, const Change *change)
 {
+	if (feed->router != NULL)
+		return router_concerns(feed->router, change);
 	for (int i = 0; i < change->ntables; i++)
-		if (applier_follows(feed->applier, change->tables[i]))
+		if (target_follows(feed, change->tables[i]))
 			return true;
 	return false;
 }
@@ -169,9 +220,7 @@ static Failure *
 take_change(Feed *feed, const Change *change)
 {
 	Place *place = &feed->place;
-	Pacing *pacing = feed->pacing;
 	XLogRecPtr commit = place->transaction.commit_lsn;
-	Failure *failure = NULL;
 	MemoryContext caller;
 
 	if (++place->ordinal <= place->position.partial_changes && commit == place->position.partial_commit)
@@ -181,19 +230,17 @@ take_change(Feed *feed, const Change *change)
 
 	feed->changes++;
 	feed->wrote = true;
+	if (feed->router != NULL)
+		router_note_transaction(feed->router, place->transaction.xid);
 	caller = MemoryContextSwitchTo(feed->chunk_context);
-	if (commit == pacing->skipped_commit)
-		apply_skip(feed->applier, change, &(Failure) {.sqlstate = pacing->skipped_sqlstate, .message = pacing->skipped_message});
-	else if (commit == pacing->careful_commit)
-		failure = apply_carefully(feed->applier, change, feed->destination->split_transactions && feed->changes > 1);
-	else
-		feed->chunk = lappend(feed->chunk, unconstify(Change *, change));
+	feed->chunk = lappend(feed->chunk, unconstify(Change *, change));
 	MemoryContextSwitchTo(caller);
 
-	if (failure == NULL && (feed->chunk == NIL || list_length(feed->chunk) >= feed->destination->max_changes ||
-							feed->cursor->last->offset - feed->chunk_offset >= CHUNK_BYTES))
-		failure = flush_chunk(feed);
-	return failure;
+	/* A skipped change is recorded under its own number. */
+	if (commit == feed->pacing->skipped_commit || commit == feed->pacing->careful_commit ||
+		list_length(feed->chunk) >= feed->destination->max_changes || feed->cursor->last->offset - feed->chunk_offset >= CHUNK_BYTES)
+		return flush_chunk(feed);
+	return NULL;
 }
 
 /* May this transaction be the next of the batch? */
@@ -204,7 +251,8 @@ joins_batch(const Feed *feed, const Transaction *next)
 
 	if (!feed->wrote)
 		return true;
-	return next->changes > 0 && pacing->last_commit > pacing->single_through && pacing->last_commit != pacing->careful_commit &&
+	return next->changes > 0 && next->commit_lsn != pacing->careful_commit && next->commit_lsn != pacing->skipped_commit &&
+		   pacing->last_commit > pacing->single_through && pacing->last_commit != pacing->careful_commit &&
 		   pacing->last_commit != pacing->skipped_commit && feed->changes + next->changes <= batch_limit(feed) &&
 		   next->end_offset - feed->first_offset <= (uint64) feed->destination->max_bytes;
 }
@@ -486,6 +534,9 @@ idle(Feed *feed)
 	if (cursor->last->next == NULL)
 		feed->destination->behind_since = 0;
 
+	if (feed->router != NULL)
+		router_rest(feed->router);
+
 	/* Behind a gate it must not hold up the others. */
 	cursor->parked = cursor->last->next != NULL;
 	(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
@@ -508,7 +559,7 @@ note_lag(Feed *feed)
 
 /* Apply changes until an error or an interrupt ends the session. */
 void
-feed_destination(Destination *destination, Remote *target)
+feed_destination(Destination *destination, Remote *target, Routing *routing)
 {
 	Feed feed = {.destination = destination, .cursor = &destination->cursor, .pacing = &destination->pacing};
 	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
@@ -517,6 +568,8 @@ feed_destination(Destination *destination, Remote *target)
 	feed.chunk_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem chunk", ALLOCSET_DEFAULT_SIZES);
 	feed.applier = applier_open(target, destination->ledger,
 								&(ApplyOptions) {destination->use_sets, feed.rules, runtime.source, keep_skipped, &feed});
+	if (routing != NULL)
+		feed.router = router_open(routing, node_lookup_now(runtime.source->node_name), target_follows, &feed);
 	feed.start.position = destination->ledger->position;
 	if (destination->reached_from == destination->position && destination->reached > destination->position)
 		feed.start.position.lsn = destination->reached;

@@ -93,6 +93,9 @@ look(void *arg)
 	measure_source(source);
 	refuse_synchronous_standby(source);
 	fingerprint = publication_fingerprint(source);
+	fingerprint = store_query("SELECT concat($3, (SELECT version FROM tandem.routing_version WHERE owner = $1::oid AND source = $2))",
+							  3, store_owner(), source->node->name, fingerprint)
+					  ->values[0][0];
 	if (lookout->fingerprint == NULL || strcmp(fingerprint, lookout->fingerprint) != 0 || version != lookout->version)
 	{
 		lookout->fingerprint = NULL;

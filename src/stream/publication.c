@@ -5,6 +5,9 @@
  * The publication is the record of which tables a stream has.  It names leaves,
  * and only such as have a replica identity: on a published table without one, the
  * source's UPDATE and DELETE would fail.
+ *
+ * A second one has the parent and lookup tables that routers depend on and the
+ * stream does not have.  Their changes move rows, but go to no destination.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -12,6 +15,7 @@
 #include "utils/builtins.h"
 
 #include "base/text.h"
+#include "route/route.h"
 #include "stream/stream.h"
 
 /* While we wait for a table's lock, the application waits behind us. */
@@ -66,18 +70,13 @@ publication_check_source(Preflight *preflight)
 			preflight_error(preflight, needs[i].sqlstate, needs[i].object, psprintf("node \"%s\" %s", node, needs[i].problem), needs[i].hint);
 }
 
-/*
- * Return the tables that can be published, and add a finding for each other.
- * *to_widen gets those that need REPLICA IDENTITY FULL first.
- */
-List *
-publication_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen)
+static List *
+check_fitness(Preflight *preflight, List *tables, bool full_identity, List **to_widen)
 {
 	PGresult *fitness = remote_query(preflight->source, fitness_sql, 1, tables_oid_array(tables));
 	List *fit = NIL;
 	ListCell *cell;
 
-	*to_widen = NIL;
 	foreach(cell, tables)
 	{
 		TableInfo *table = lfirst(cell);
@@ -107,6 +106,48 @@ publication_check_tables(Preflight *preflight, List *tables, bool full_identity,
 		}
 	}
 	return fit;
+}
+
+static List *
+tables_except(List *tables, List *others)
+{
+	List *oids = NIL;
+	List *rest = NIL;
+	ListCell *cell;
+
+	foreach(cell, others)
+		oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
+	foreach(cell, tables)
+		if (!list_member_oid(oids, ((TableInfo *) lfirst(cell))->oid))
+			rest = lappend(rest, lfirst(cell));
+	return rest;
+}
+
+static List *
+check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen, List **inputs)
+{
+	Routing *routing = routing_read(preflight->source, NULL);
+	List *fit;
+
+	*to_widen = *inputs = NIL;
+	fit = check_fitness(preflight, tables, full_identity, to_widen);
+	if (routing == NULL)
+		return fit;
+	*inputs = check_fitness(preflight, tables_except(routing_input_tables(routing, preflight->source, fit), tables), full_identity, to_widen);
+	*to_widen = list_concat_unique_ptr(*to_widen, route_check_identities(preflight, routing, list_concat_copy(fit, *inputs), full_identity));
+	return fit;
+}
+
+/*
+ * Return the tables that can be published, and add a finding for each other.
+ * *to_widen gets those that need REPLICA IDENTITY FULL first.
+ */
+List *
+publication_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen)
+{
+	List *inputs;
+
+	return check_tables(preflight, tables, full_identity, to_widen, &inputs);
 }
 
 /* The publication's tables, as members that could be joined. */
@@ -144,16 +185,26 @@ publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table
 	return PQntuples(result) > 0 ? (Oid) remote_int(result, 0, 0) : InvalidOid;
 }
 
-/* In a transaction: make the publication name exactly these tables. */
+/* The statements that make a publication name exactly these tables. */
 static void
-publish(Remote *source, const Stream *stream, List *tables, List *to_widen)
+append_alterations(StringInfo sql, Remote *source, const char *publication, List *tables)
 {
 	PGresult *changes = remote_query(source,
 									 "SELECT (SELECT string_agg('ONLY ' || c.oid::regclass, ', ') " OUR_TABLES
 									 "   AND c.oid NOT IN (SELECT unnest($2::oid[]))),"
 									 " (SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM unnest($2::oid[]) w(oid)"
 									 "   WHERE oid NOT IN (SELECT c.oid " OUR_TABLES "))",
-									 2, stream->publication, tables_oid_array(tables));
+									 2, publication, tables_oid_array(tables));
+
+	for (int add = 0; add <= 1; add++)
+		if (!PQgetisnull(changes, 0, add))
+			appendStringInfo(sql, "ALTER PUBLICATION %s %s TABLE %s;", publication, add ? "ADD" : "DROP", PQgetvalue(changes, 0, add));
+}
+
+/* This ends the transaction that it is called in. */
+static void
+publish(Remote *source, const Stream *stream, List *tables, List *inputs, List *to_widen)
+{
 	StringInfoData sql;
 	PGresult *result;
 	ListCell *cell;
@@ -161,9 +212,8 @@ publish(Remote *source, const Stream *stream, List *tables, List *to_widen)
 	initStringInfo(&sql);
 	foreach(cell, to_widen)
 		appendStringInfo(&sql, "ALTER TABLE %s REPLICA IDENTITY FULL;", ((TableInfo *) lfirst(cell))->only);
-	for (int add = 0; add <= 1; add++)
-		if (!PQgetisnull(changes, 0, add))
-			appendStringInfo(&sql, "ALTER PUBLICATION %s %s TABLE %s;", stream->publication, add ? "ADD" : "DROP", PQgetvalue(changes, 0, add));
+	append_alterations(&sql, source, stream->publication, tables);
+	append_alterations(&sql, source, psprintf("%s" INPUTS_SUFFIX, stream->publication), inputs);
 
 	result = remote_try(source, psprintf("SET LOCAL lock_timeout = '" LOCK_TIMEOUT "'; %s COMMIT", sql.data));
 	if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_LOCK_NOT_AVAILABLE)
@@ -188,9 +238,11 @@ publish(Remote *source, const Stream *stream, List *tables, List *to_widen)
 void
 publication_create(Remote *source, const Stream *stream, List *tables, List *to_widen)
 {
-	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE PUBLICATION %s%s", stream->publication,
-										source->version >= 180000 ? " WITH (publish_generated_columns = stored)" : ""));
-	publish(source, stream, tables, to_widen);
+	const char *options = source->version >= 180000 ? " WITH (publish_generated_columns = stored)" : "";
+
+	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE PUBLICATION %s%s; CREATE PUBLICATION %s" INPUTS_SUFFIX "%s",
+										stream->publication, options, stream->publication, options));
+	publish(source, stream, tables, NIL, to_widen);
 }
 
 /* Publish what is new and drop what no longer belongs.  The findings say what could not be. */
@@ -199,6 +251,7 @@ publication_sync(Remote *source, const Stream *stream)
 {
 	Preflight *outcome = palloc0(sizeof(Preflight));
 	List *to_widen;
+	List *inputs;
 	List *tables;
 
 	/* The patterns are read under the lock, lest we undo what a call has just changed. */
@@ -207,8 +260,8 @@ publication_sync(Remote *source, const Stream *stream)
 	if ((stream = stream_load(stream->id)) == NULL)
 		elog(ERROR, "the stream was dropped");
 	outcome->selection = tables_select_leniently(source, stream->tables, stream->exclude);
-	tables = publication_check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen);
-	publish(source, stream, tables, to_widen);
+	tables = check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
+	publish(source, stream, tables, inputs, to_widen);
 	return outcome;
 }
 

@@ -11,6 +11,7 @@
 #ifndef TANDEM_RUNTIME_H
 #define TANDEM_RUNTIME_H
 
+#include "route/route.h"
 #include "stream/log.h"
 #include "stream/stream.h"
 
@@ -78,6 +79,7 @@ typedef struct Destination
 	bool gated;
 	XLogRecPtr gate; /* invalid: nothing may pass */
 	int64 job_id;
+	char routing_version[NAMEDATALEN];
 
 	XLogRecPtr position;	 /* flushed on the target; invalid if it has none */
 	XLogRecPtr wanted;		 /* it is waiting for a log that has all from here */
@@ -135,7 +137,7 @@ extern void destination_report(Destination *destination);
 extern void destination_note_blockers(const Remote *remote, const char *who, List *local_pids);
 
 /* feed.c */
-extern void feed_destination(Destination *destination, Remote *target);
+extern void feed_destination(Destination *destination, Remote *target, Routing *routing);
 
 /* exceptions.c */
 extern void exception_save(const char *destination_id, XLogRecPtr commit_lsn, int64 ordinal, const Change *change,

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "copy/copy.h"
 #include "job/process.h"
+#include "route/route.h"
 #include "stream/stream.h"
 
 PG_FUNCTION_INFO_V1(tandem_add_destination);
@@ -107,9 +108,12 @@ tandem_errand_attach(List *options)
 								   " FROM tandem.capture WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING RETURNING destination_id, token",
 								   4, stream->id, target, option_value(options, "owners"), option_value(options, "workers"));
 	MemoryContext context = CurrentMemoryContext;
+	ListCell *cell;
 
 	if (added->count == 0)
 		refuse_existing(stream, target);
+	foreach(cell, members)
+		((Member *) lfirst(cell))->routing = routing_signature(preflight->routing, ((Member *) lfirst(cell))->name);
 	PG_TRY();
 	{
 		start_from_now(preflight, members, added->values[0][0], added->values[0][1]);

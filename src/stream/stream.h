@@ -46,6 +46,8 @@ extern void stream_tell(const char *id);
 extern void stream_stop(const char *id);
 
 /* publication.c */
+#define INPUTS_SUFFIX "_inputs"
+
 extern void publication_check_source(Preflight *preflight);
 extern List *publication_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen);
 extern void publication_create(Remote *source, const Stream *stream, List *tables, List *to_widen);

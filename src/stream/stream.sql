@@ -71,6 +71,8 @@ CREATE TABLE tandem.destination (
 	-- at most the target's own; NULL while it has none, which holds the slot where it is
 	position pg_lsn,
 	behind_since timestamptz,
+	-- the routing that its tables were last checked against
+	routing_version text NOT NULL DEFAULT '',
 	-- the job that is loading some of its tables
 	job_id bigint REFERENCES tandem.job ON DELETE SET NULL,
 	-- while this job lives, nothing is applied beyond "gate", or at all if that is NULL
@@ -160,6 +162,12 @@ SELECT s.name AS stream, s.source, s.tables, s.exclude, s.split_after, s.merge_w
 FROM tandem.stream s JOIN tandem.stream_status t USING (stream_id)
 WHERE pg_has_role(s.owner, 'USAGE');
 COMMENT ON VIEW tandem.streams IS 'the streams of the current role';
+
+CREATE VIEW tandem.destination_routing AS
+SELECT d.destination_id, coalesce(md5(v.version || ARRAY(SELECT o FROM pg_foreign_server, unnest(srvoptions) o
+	WHERE srvname = d.target AND o ~ '^(external_id|node_group)=' ORDER BY o)::text), '') AS version
+FROM tandem.destination d JOIN tandem.stream s USING (stream_id) LEFT JOIN tandem.routing_version v USING (owner, source);
+COMMENT ON VIEW tandem.destination_routing IS 'internal: changes with whatever decides which rows a destination gets';
 
 -- What keeps a stream or its capture from working shows in the destinations that would.
 CREATE VIEW tandem.destination_status AS

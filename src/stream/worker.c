@@ -51,6 +51,7 @@ enum
 	ROW_GATE_JOB,
 	ROW_GATE,
 	ROW_JOB,
+	ROW_ROUTING_VERSION,
 	ROW_BEHIND_SINCE
 };
 
@@ -199,6 +200,12 @@ follow_destination(Destination *destination, char **row)
 	destination->gated = gated;
 	destination->gate = gate;
 	destination->job_id = text_int(row[ROW_JOB]);
+	if (destination->generation != 0 && strcmp(destination->routing_version, row[ROW_ROUTING_VERSION]) != 0)
+	{
+		destination_restart(destination);
+		fiber_wake(runtime.lookout);
+	}
+	strlcpy(destination->routing_version, row[ROW_ROUTING_VERSION], sizeof(destination->routing_version));
 	if (destination->generation == text_int(row[ROW_GENERATION]))
 		return;
 
@@ -221,9 +228,10 @@ follow_destinations(void)
 {
 	StoreRows *rows = store_query("SELECT destination_id, target, d.token, capture_id, generation, state, position,"
 								  "  coalesce(d.mode, s.mode), coalesce(d.max_changes, s.max_changes), coalesce(d.max_bytes, s.max_bytes),"
-								  "  coalesce(d.split_transactions, s.split_transactions), gate_job, gate, job_id,"
+								  "  coalesce(d.split_transactions, s.split_transactions), gate_job, gate, job_id, r.version,"
 								  "  (1000000 * extract(epoch FROM behind_since - timestamptz '2000-01-01 UTC'))::bigint"
-								  " FROM tandem.destination d JOIN tandem.stream s USING (stream_id) WHERE stream_id = $1::bigint",
+								  " FROM tandem.destination d JOIN tandem.stream s USING (stream_id)"
+								  " JOIN tandem.destination_routing r USING (destination_id) WHERE stream_id = $1::bigint",
 								  1, runtime.stream_id);
 	StoreRows *captures = start_captures();
 	ListCell *cell;

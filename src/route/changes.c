@@ -1,0 +1,558 @@
+/*-------------------------------------------------------------------------
+ * changes.c
+ *	  Route a source's changes for one node: replay what can be, and note what must be read.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+
+#include "base/text.h"
+#include "route/router.h"
+
+#define NOT_SENT (-1)
+
+typedef enum Method
+{
+	METHOD_PASS,	/* the node gets it as it is */
+	METHOD_MEMORY,	/* its columns tell, and nothing is masked */
+	METHOD_QUERY,	/* the source tests and masks the changes' rows, a batch at a time */
+	METHOD_CONVERGE /* the source's present rows are read */
+} Method;
+
+/* How the changes of one version of a table are routed. */
+typedef struct RoutedTable
+{
+	const ChangeTable *source;
+	PresentTable *present;
+	const ChangeTable *outgoing;
+	bool followed;
+	Method method;
+	int *origins;	   /* for each outgoing column, its position in a change */
+	List *reads;	   /* the names of the columns that its condition and masks need */
+	bool tolerant;	   /* may a row be missing because it had to be read, and was gone? */
+	List *dependences; /* Dependence */
+
+	/* Of the changes in hand. */
+	int64 turn;
+	Reading *keys;
+	List **moved; /* for each dependence, the rows of a Reading */
+	bool truncated;
+	List *images; /* arrays of texts, for the query */
+	PGresult *answers;
+	int next_answer;
+} RoutedTable;
+
+Router *
+router_open(Routing *routing, const NodeInfo *source, FollowsTable follows, void *arg)
+{
+	Router *router = palloc0(sizeof(Router));
+
+	router->routing = routing;
+	router->source_node = source;
+	router->follows = follows;
+	router->arg = arg;
+	router->context = CurrentMemoryContext;
+	router->source_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem routing source", ALLOCSET_SMALL_SIZES);
+	router->tables_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem routed tables", ALLOCSET_DEFAULT_SIZES);
+	router->work_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem routing", ALLOCSET_DEFAULT_SIZES);
+	router_forget_tables(router);
+	return router;
+}
+
+/* Between batches; the tables that it has given out are gone. */
+void
+router_forget_tables(Router *router)
+{
+	HASHCTL present = {.keysize = sizeof(Oid), .entrysize = sizeof(PresentTable), .hcxt = router->tables_context};
+	HASHCTL routed = {.keysize = sizeof(ChangeTable *), .entrysize = sizeof(RoutedTable), .hcxt = router->tables_context};
+
+	MemoryContextReset(router->tables_context);
+	router->present_tables = hash_create("pg_tandem present tables", 16, &present, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	router->routed_tables = hash_create("pg_tandem routed tables", 16, &routed, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	router->last_table = NULL;
+	router->routing->kin = NULL;
+}
+
+/* There is nothing to do.  Nodes can be many, so one whose routers need no queries keeps no connection. */
+void
+router_rest(Router *router)
+{
+	if (router->source == NULL || (router->keeps_source && remote_is_usable(router->source)))
+		return;
+	router->source = NULL;
+	MemoryContextReset(router->source_context);
+}
+
+static int
+position_of(const ChangeTable *table, const char *column)
+{
+	for (int i = 0; i < table->ncolumns; i++)
+		if (strcmp(table->columns[i], column) == 0)
+			return i;
+	return NOT_SENT;
+}
+
+static bool
+identifies_all(const ChangeTable *table, List *columns)
+{
+	ListCell *cell;
+
+	foreach(cell, columns)
+		if (position_of(table, lfirst(cell)) == NOT_SENT || !table->in_identity[position_of(table, lfirst(cell))])
+			return false;
+	return true;
+}
+
+/* This version of the table, less what is not sent, under the node's name for it. */
+static void
+make_outgoing(RoutedTable *table)
+{
+	const ChangeTable *source = table->source;
+	const Mapping *mapping = table->present->routing->mapping;
+	ChangeTable *outgoing = memcpy(palloc(sizeof(ChangeTable)), source, sizeof(ChangeTable));
+	List *named_key = mapping != NULL ? mapping->key_columns : NIL;
+
+	outgoing->schema = table->present->outgoing->schema;
+	outgoing->relname = table->present->outgoing->relname;
+	outgoing->full_identity &= named_key == NIL;
+	outgoing->ncolumns = 0;
+	outgoing->columns = palloc(source->ncolumns * sizeof(char *));
+	outgoing->in_identity = palloc(source->ncolumns * sizeof(bool));
+	table->origins = palloc(source->ncolumns * sizeof(int));
+	for (int i = 0; i < source->ncolumns; i++)
+	{
+		if (mapping != NULL && mapping->limits_columns && !list_has_text(mapping->sent_columns, source->columns[i]))
+			continue;
+		table->origins[outgoing->ncolumns] = i;
+		outgoing->columns[outgoing->ncolumns] = source->columns[i];
+		outgoing->in_identity[outgoing->ncolumns++] = named_key != NIL ? list_has_text(named_key, source->columns[i]) : source->in_identity[i];
+	}
+	table->outgoing = outgoing;
+}
+
+static Method
+choose_method(RoutedTable *table)
+{
+	const ChangeTable *source = table->source;
+	const TableRouting *routing = table->present->routing;
+	const Mapping *mapping = routing->mapping;
+	bool plain = mapping == NULL || mapping->masks == NIL;
+	List *reads = list_copy(routing->reads);
+	ListCell *cell;
+
+	if (!routing->row_only || !identifies_all(source, routing->reads))
+		return METHOD_CONVERGE;
+	foreach(cell, routing->routes)
+		plain &= ((Route *) lfirst(cell))->plain_column != NULL;
+	if (plain)
+		return METHOD_MEMORY;
+
+	foreach(cell, mapping != NULL ? mapping->masks : NIL)
+	{
+		Mask *mask = lfirst(cell);
+
+		/* The old row must be enough to work out what the node knows it by. */
+		if (identifies_all(table->outgoing, list_make1(mask->column)) && !identifies_all(source, mask->reads))
+			return METHOD_CONVERGE;
+		reads = list_concat(reads, mask->reads);
+	}
+	foreach(cell, reads)
+	{
+		if (position_of(source, lfirst(cell)) == NOT_SENT)
+			return METHOD_CONVERGE;
+		if (!list_has_text(table->reads, lfirst(cell)))
+			table->reads = lappend(table->reads, lfirst(cell));
+	}
+	return METHOD_QUERY;
+}
+
+static void
+describe_routed(Router *router, RoutedTable *table)
+{
+	const ChangeTable *source = table->source;
+	const TableRouting *routing;
+
+	/* The table may be a partition that is newer than what we know. */
+	if (router->routing->kin == NULL || list_length(routing_family(router->routing, source->name)) + 1 < list_length(source->family))
+	{
+		routing_require_tables(router->routing, router_source(router));
+		routing_read_kin(router->routing, router->source);
+	}
+	table->present = present_table(router, source->oid);
+	table->outgoing = source;
+
+	/* Of a table that is gone or renamed there is no telling what the node may see. */
+	if (table->present->info == NULL || strcmp(table->present->info->name, source->name) != 0)
+		return;
+
+	routing = table->present->routing;
+	table->dependences = find_dependences(router, routing_family(router->routing, source->name));
+	if (routing->condition != NULL || routing->mapping != NULL)
+	{
+		make_outgoing(table);
+		table->method = choose_method(table);
+		table->tolerant = !source->full_identity && table->present->can_toast && (routing->condition != NULL || table->method == METHOD_QUERY);
+	}
+	table->followed = router->follows(router->arg, table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing);
+}
+
+static RoutedTable *
+routed_table(Router *router, const ChangeTable *source)
+{
+	RoutedTable *table = router->last_table;
+	bool known;
+
+	if (table != NULL && table->source == source)
+		return table;
+	table = hash_search(router->routed_tables, &source, HASH_ENTER, &known);
+	if (!known)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(router->tables_context);
+
+		*table = (RoutedTable) {.source = source};
+		describe_routed(router, table);
+		MemoryContextSwitchTo(caller);
+	}
+	return router->last_table = table;
+}
+
+bool
+router_concerns(Router *router, const Change *change)
+{
+	for (int i = 0; i < change->ntables; i++)
+		if (routed_table(router, change->tables[i])->followed || routed_table(router, change->tables[i])->dependences != NIL)
+			return true;
+	return false;
+}
+
+/* Nothing is read for a transaction's changes until it is visible. */
+void
+router_note_transaction(Router *router, TransactionId xid)
+{
+	MemoryContext caller = MemoryContextSwitchTo(router->context);
+
+	if (router->xids == NIL || llast_oid(router->xids) != xid)
+		router->xids = lappend_oid(router->xids, xid);
+	MemoryContextSwitchTo(caller);
+}
+
+/* The texts of some columns of a row; NULL if it leaves one out, unless "loosely". */
+static const char **
+texts_of(const ChangeTable *table, const Value *row, List *columns, bool loosely)
+{
+	const char **texts = palloc(list_length(columns) * sizeof(char *));
+	ListCell *cell;
+
+	foreach(cell, columns)
+	{
+		int position = position_of(table, lfirst(cell));
+
+		if (!loosely && (position == NOT_SENT || !value_is_known(row[position])))
+			return NULL;
+		texts[foreach_current_index(cell)] = position != NOT_SENT ? row[position].text : NULL;
+	}
+	return texts;
+}
+
+static bool
+columns_stay(const Change *change, List *columns)
+{
+	const ChangeTable *table = change->tables[0];
+	ListCell *cell;
+
+	if (change->kind != CHANGE_UPDATE || !identifies_all(table, columns))
+		return false;
+	foreach(cell, columns)
+		if (!values_are_equal(change->old_row[position_of(table, lfirst(cell))], change->new_row[position_of(table, lfirst(cell))]))
+			return false;
+	return true;
+}
+
+static const char **
+require_texts(const Change *change, const Value *row, List *columns)
+{
+	const char **texts = texts_of(change->tables[0], row, columns, false);
+
+	if (texts == NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("a change to table %s lacks the old values that its routing needs", change->tables[0]->name),
+				 errhint("Allow full_identity with tandem.alter_stream(), and call tandem.resync().")));
+	return texts;
+}
+
+/* Have the rows under a change's old and new key read. */
+static void
+note_keys(RoutedTable *table, const Change *change)
+{
+	Reading *reading = table->keys;
+
+	if (change->old_row != NULL && !columns_stay(change, table->present->key))
+	{
+		reading->rows = lappend(reading->rows, require_texts(change, change->old_row, table->present->key));
+		reading->is_new = lappend_int(reading->is_new, false);
+	}
+	if (change->new_row != NULL)
+	{
+		reading->rows = lappend(reading->rows, require_texts(change, change->new_row, table->present->key));
+		reading->is_new = lappend_int(reading->is_new, change->kind == CHANGE_INSERT);
+	}
+}
+
+/* Have the rows read that a change to a parent or a lookup row may move, for its old and its new values. */
+static void
+note_dependents(RoutedTable *table, const Change *change)
+{
+	const TableRouting *routing = table->present->routing;
+	ListCell *cell;
+
+	foreach(cell, table->dependences)
+	{
+		const Route *route = linitial(((Dependence *) lfirst(cell))->chain);
+		List **rows = &table->moved[foreach_current_index(cell)];
+		bool same_key = columns_stay(change, route->input_columns);
+
+		if (route->condition == NULL && (change->kind == CHANGE_UPDATE ? same_key && columns_stay(change, routing->reads) : route->enforced && change->kind == CHANGE_INSERT))
+			continue;
+		if (change->old_row != NULL && !same_key)
+			*rows = lappend(*rows, require_texts(change, change->old_row, route->input_columns));
+		if (change->new_row != NULL)
+			*rows = lappend(*rows, require_texts(change, change->new_row, route->input_columns));
+	}
+}
+
+/* Must the row be read after all, because its change leaves out a large value? */
+static bool
+lacks_mask_input(const RoutedTable *table, const Change *change)
+{
+	return table->method == METHOD_QUERY && change->new_row != NULL && table->tolerant &&
+		   texts_of(table->source, change->new_row, table->reads, false) == NULL;
+}
+
+static void
+ask_source(Router *router, RoutedTable *table)
+{
+	const TableRouting *routing = table->present->routing;
+	List *values = list_make1(routing->condition != NULL ? routing->condition : "true");
+
+	for (int i = 0; i < table->outgoing->ncolumns; i++)
+		if (mapping_mask(routing->mapping, table->outgoing->columns[i]) != NULL)
+			values = lappend(values, mapping_mask(routing->mapping, table->outgoing->columns[i])->sql);
+	router->keeps_source = true;
+	table->answers = remote_exec(router_source(router),
+								 psprintf("SELECT %s FROM (%s) r ORDER BY pg_tandem_position", join_text(values, ", "),
+										  given_rows_sql(table->present->info, table->reads, table->images,
+														 psprintf("generate_series(1, %d) AS pg_tandem_position", list_length(table->images)))));
+}
+
+static bool
+columns_select(const RoutedTable *table, const Value *row)
+{
+	const TableRouting *routing = table->present->routing;
+	ListCell *cell;
+
+	foreach(cell, routing->routes)
+	{
+		const Route *route = lfirst(cell);
+		const char *text = row[position_of(table->source, route->plain_column)].text;
+
+		if (text != NULL && list_has_text(route->plain_values, text))
+			return true;
+	}
+	return routing->routes == NIL;
+}
+
+/* A row of a change as the node gets it; NULL if it does not. */
+static Value *
+outgoing_row(RoutedTable *table, Value *row, bool is_old)
+{
+	const ChangeTable *outgoing = table->outgoing;
+	const Mapping *mapping = table->present->routing->mapping;
+	int answer = table->method == METHOD_QUERY ? table->next_answer++ : 0;
+	Value *values;
+
+	if (table->method == METHOD_QUERY ? !remote_bool(table->answers, answer, 0) : !columns_select(table, row))
+		return NULL;
+	if (mapping == NULL)
+		return row;
+
+	values = palloc(outgoing->ncolumns * sizeof(Value));
+	for (int i = 0, masks = 0; i < outgoing->ncolumns; i++)
+	{
+		values[i] = mapping_mask(mapping, outgoing->columns[i]) != NULL ? value_at(table->answers, answer, ++masks) : row[table->origins[i]];
+		if (is_old && !outgoing->in_identity[i])
+			values[i] = (Value) {NULL, VALUE_ABSENT};
+	}
+	return values;
+}
+
+static bool
+is_complete(const ChangeTable *table, const Value *row)
+{
+	for (int i = 0; i < table->ncolumns; i++)
+		if (!value_is_known(row[i]))
+			return false;
+	return true;
+}
+
+/* The node's change for one of the source's; NULL if it has none, or the row must be read. */
+static Change *
+replay(RoutedTable *table, const Change *change)
+{
+	bool one_row = change->old_row == change->new_row;
+	Value *old_row = change->old_row != NULL ? outgoing_row(table, change->old_row, !one_row) : NULL;
+	Value *new_row = one_row ? old_row : (change->new_row != NULL ? outgoing_row(table, change->new_row, false) : NULL);
+	Change *routed;
+
+	if (old_row == NULL && new_row == NULL)
+		return NULL;
+
+	/* A row that comes to the node, or to a new key there, needs the values that its change leaves out. */
+	if (new_row != NULL && !one_row && change->kind == CHANGE_UPDATE && table->tolerant && !is_complete(table->outgoing, new_row))
+	{
+		note_keys(table, change);
+		new_row = NULL;
+		if (old_row == NULL)
+			return NULL;
+	}
+	routed = change_make(old_row == NULL ? CHANGE_INSERT : (new_row == NULL ? CHANGE_DELETE : CHANGE_UPDATE), &table->outgoing, old_row, new_row, change->lsn);
+	routed->lenient = table->tolerant && (routed->kind != CHANGE_INSERT || change->kind != CHANGE_INSERT);
+	return routed;
+}
+
+static Change *
+route_truncate(Router *router, const Change *change)
+{
+	Change *routed = change_make(CHANGE_TRUNCATE, palloc(change->ntables * sizeof(ChangeTable *)), NULL, NULL, change->lsn);
+
+	routed->ntables = 0;
+	for (int i = 0; i < change->ntables; i++)
+	{
+		RoutedTable *table = routed_table(router, change->tables[i]);
+
+		table->truncated = true;
+		if (table->followed)
+			routed->tables[routed->ntables++] = table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing;
+	}
+	return routed->ntables > 0 ? routed : NULL;
+}
+
+/* Ready the tables of some changes, and return them.  The source is asked once for each that needs it. */
+static List *
+prepare_tables(Router *router, List *changes)
+{
+	static int64 turns = 0;
+	int64 turn = ++turns;
+	List *tables = NIL;
+	ListCell *cell;
+
+	foreach(cell, changes)
+	{
+		const Change *change = lfirst(cell);
+		RoutedTable *table = NULL;
+
+		for (int i = 0; i < change->ntables; i++)
+		{
+			if ((table = routed_table(router, change->tables[i]))->turn == turn)
+				continue;
+			table->turn = turn;
+			table->keys = palloc0(sizeof(Reading));
+			table->keys->table = table->present;
+			table->moved = palloc0(list_length(table->dependences) * sizeof(List *));
+			table->truncated = false;
+			table->images = NIL;
+			table->next_answer = 0;
+			tables = lappend(tables, table);
+		}
+		if (table == NULL || table->method != METHOD_QUERY || !table->followed || lacks_mask_input(table, change))
+			continue;
+		if (change->old_row != NULL)
+			table->images = lappend(table->images, texts_of(table->source, change->old_row, table->reads, true));
+		if (change->new_row != NULL && change->new_row != change->old_row)
+			table->images = lappend(table->images, texts_of(table->source, change->new_row, table->reads, true));
+	}
+	foreach(cell, tables)
+		if (((RoutedTable *) lfirst(cell))->images != NIL)
+			ask_source(router, lfirst(cell));
+	return tables;
+}
+
+static void
+queue_readings(Router *router, const RoutedTable *table)
+{
+	ListCell *cell;
+	ListCell *leaf;
+
+	if (table->keys->rows != NIL)
+		router->readings = lappend(router->readings, table->keys);
+	foreach(cell, table->dependences)
+	{
+		List *rows = table->moved[foreach_current_index(cell)];
+
+		foreach(leaf, rows != NIL || table->truncated ? ((Dependence *) lfirst(cell))->leaves : NIL)
+		{
+			Reading *reading = palloc0(sizeof(Reading));
+
+			reading->table = lfirst(leaf);
+			reading->chain = ((Dependence *) lfirst(cell))->chain;
+			reading->input = table->present->info;
+			reading->rows = table->truncated ? NIL : rows;
+			router->readings = lappend(router->readings, reading);
+		}
+	}
+}
+
+/* Drop what is left of the last changes. */
+void
+router_abandon(Router *router)
+{
+	router_close_reading(router);
+	router->readings = NIL;
+	MemoryContextReset(router->work_context);
+}
+
+List *
+router_begin(Router *router, List *changes)
+{
+	MemoryContext caller;
+	List *routed = NIL;
+	List *tables;
+	ListCell *cell;
+
+	router_abandon(router);
+	caller = MemoryContextSwitchTo(router->work_context);
+	tables = prepare_tables(router, changes);
+	foreach(cell, changes)
+	{
+		Change *change = lfirst(cell);
+		RoutedTable *table = routed_table(router, change->tables[0]);
+
+		router->last_lsn = change->lsn;
+		if (change->kind != CHANGE_TRUNCATE)
+			note_dependents(table, change);
+
+		if (change->kind == CHANGE_TRUNCATE)
+			change = route_truncate(router, change);
+		else if (table->followed && (table->method == METHOD_CONVERGE || lacks_mask_input(table, change)))
+		{
+			note_keys(table, change);
+			continue;
+		}
+		else if (!table->followed || table->method != METHOD_PASS)
+			change = table->followed ? replay(table, change) : NULL;
+		if (change != NULL)
+			routed = lappend(routed, change);
+	}
+	foreach(cell, tables)
+		queue_readings(router, lfirst(cell));
+	MemoryContextSwitchTo(caller);
+
+	if (router->readings == NIL)
+	{
+		list_free(router->xids);
+		router->xids = NIL;
+	}
+	return routed != NIL ? routed : router_next(router);
+}

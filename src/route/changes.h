@@ -1,0 +1,39 @@
+/*-------------------------------------------------------------------------
+ * changes.h
+ *	  Turn a source's changes into those that one node is to get.
+ *
+ * A table whose routers read only the row is replayed: the old and the new row are
+ * each tested, and a row that crosses the line becomes an insert or a delete.
+ *
+ * Any other table converges.  Its changes, and those of its parent and lookup
+ * tables, only say which keys to look at; the rows are read from the source as they
+ * are now, and the node is made to match.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_CHANGES_H
+#define TANDEM_CHANGES_H
+
+#include "node/change.h"
+#include "route/route.h"
+
+typedef struct Router Router;
+
+/* Does the node follow this table, which is as the node gets it? */
+typedef bool (*FollowsTable)(void *arg, const ChangeTable *table);
+
+extern Router *router_open(Routing *routing, const NodeInfo *source, FollowsTable follows, void *arg);
+extern void router_forget_tables(Router *router);
+extern void router_rest(Router *router);
+extern bool router_concerns(Router *router, const Change *change);
+extern void router_note_transaction(Router *router, TransactionId xid);
+
+/*
+ * router_begin() gives the first of the node's changes for some of the source's,
+ * and router_next() more, until it gives NIL.  The first last until the next
+ * router_begin(); the others are in the current memory context.
+ */
+extern List *router_begin(Router *router, List *changes);
+extern List *router_next(Router *router);
+extern void router_abandon(Router *router);
+
+#endif /* TANDEM_CHANGES_H */

@@ -1,0 +1,348 @@
+/*-------------------------------------------------------------------------
+ * converge.c
+ *	  Read rows from the source as they are now, and have a node made to match.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+
+#include "base/text.h"
+#include "plan/boundaries.h"
+#include "route/router.h"
+
+#define FETCH_ROWS 5000
+#define FETCH_BYTES (4 * 1024 * 1024)
+#define VISIBILITY_POLL_MS 2
+
+/* A commit can be decoded before it shows in snapshots, for long if it waits for a standby. */
+static const char invisible_sql[] =
+	"SELECT FROM unnest($1::xid[]) x, pg_current_snapshot() s"
+	" WHERE age(x) <= age(pg_snapshot_xmax(s)::xid) OR x = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) LIMIT 1";
+
+/* The router's own connection, made when it is first needed. */
+Remote *
+router_source(Router *router)
+{
+	if (router->source == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(router->source_context);
+
+		router->source = remote_connect(router->source_node);
+		(void) remote_exec(router->source, "SET default_transaction_read_only = on; SET cursor_tuple_fraction = 1");
+		MemoryContextSwitchTo(caller);
+	}
+	return router->source;
+}
+
+static void
+describe_present(Router *router, PresentTable *table)
+{
+	Remote *source = router_source(router);
+	const TableInfo *info = table->info;
+	ChangeTable *outgoing = palloc0(sizeof(ChangeTable));
+	const Mapping *mapping;
+	List *written = NIL;
+	ListCell *cell;
+
+	table->routing = routing_for(router->routing, info->name);
+	table->key = routed_key(table->routing, info);
+	table->can_toast = PQntuples(remote_query(source, "SELECT FROM pg_class WHERE oid = $1::oid AND reltoastrelid <> 0", 1, int_text(info->oid))) > 0;
+	foreach(cell, routed_columns(table->routing, info))
+		if (!((TableColumn *) lfirst(cell))->generated || list_has_text(table->key, ((TableColumn *) lfirst(cell))->name))
+			written = lappend(written, lfirst(cell));
+	table->sent = written;
+
+	mapping = table->routing->mapping;
+	outgoing->oid = info->oid;
+	outgoing->name = info->name;
+	outgoing->schema = mapping != NULL && mapping->target_name != NULL ? mapping->target_schema : info->schema;
+	outgoing->relname = mapping != NULL && mapping->target_name != NULL ? mapping->target_name : info->relname;
+	outgoing->family = routing_family(router->routing, info->name);
+	outgoing->checks = table_checks(source, info->oid);
+	outgoing->columns = palloc(list_length(written) * sizeof(char *));
+	outgoing->in_identity = palloc(list_length(written) * sizeof(bool));
+	foreach(cell, written)
+	{
+		outgoing->columns[outgoing->ncolumns] = ((TableColumn *) lfirst(cell))->name;
+		outgoing->in_identity[outgoing->ncolumns++] = list_has_text(table->key, ((TableColumn *) lfirst(cell))->name);
+	}
+	table->outgoing = outgoing;
+}
+
+PresentTable *
+present_table(Router *router, Oid oid)
+{
+	bool known;
+	PresentTable *table = hash_search(router->present_tables, &oid, HASH_ENTER, &known);
+	MemoryContext caller = MemoryContextSwitchTo(router->tables_context);
+
+	if (!known)
+	{
+		*table = (PresentTable) {.oid = oid};
+		if ((table->info = linitial(tables_describe(router_source(router), list_make1_oid(oid)))) != NULL)
+			describe_present(router, table);
+	}
+	MemoryContextSwitchTo(caller);
+	return table;
+}
+
+static List *
+followed_leaves(Router *router, const char *tree)
+{
+	List *leaves = NIL;
+	ListCell *cell;
+
+	foreach(cell, tables_select_leniently(router_source(router), list_make1(pstrdup(tree)), NIL)->tables)
+	{
+		PresentTable *leaf = present_table(router, ((TableInfo *) lfirst(cell))->oid);
+
+		if (leaf->info != NULL && router->follows(router->arg, leaf->outgoing))
+			leaves = lappend(leaves, leaf);
+	}
+	return leaves;
+}
+
+static void
+add_dependences(Router *router, List *family, List *above, List **dependences)
+{
+	ListCell *cell;
+
+	foreach(cell, router->routing->routes)
+	{
+		Route *route = lfirst(cell);
+		Dependence *dependence;
+
+		/* A row that moves takes its children along, but does not change what it says as a lookup row. */
+		if (route->input_table == NULL || !list_has_text(family, route->input_table) || list_member_ptr(above, route) ||
+			(above != NIL && route->condition != NULL))
+			continue;
+		dependence = palloc(sizeof(Dependence));
+		dependence->chain = lappend(list_copy(above), route);
+		dependence->leaves = followed_leaves(router, route->table_name);
+		if (dependence->leaves != NIL)
+			*dependences = lappend(*dependences, dependence);
+		add_dependences(router, list_concat(routing_tree(router->routing, route->table_name), routing_family(router->routing, route->table_name)),
+						dependence->chain, dependences);
+	}
+}
+
+/* The ways in which a change to a table, given with its ancestors, can move rows that the node follows. */
+List *
+find_dependences(Router *router, List *family)
+{
+	List *dependences = NIL;
+
+	add_dependences(router, family, NIL, &dependences);
+	return dependences;
+}
+
+/* A query that gives some rows, which are arrays of texts, as the named columns of a table, and then "more". */
+char *
+given_rows_sql(const TableInfo *table, List *names, List *rows, const char *more)
+{
+	List *columns = NIL;
+	ListCell *name;
+	ListCell *row;
+
+	foreach(name, names)
+	{
+		const TableColumn *column = route_column(table, lfirst(name));
+		StringInfoData array;
+
+		initStringInfo(&array);
+		foreach(row, rows)
+			array_append_text(&array, ((const char **) lfirst(row))[foreach_current_index(name)]);
+		columns = lappend(columns, psprintf("unnest(%s::text[])::%s%s%s AS %s", sql_literal(array_finish(&array)), column->type,
+											column->collation ? " COLLATE " : "", column->collation ? column->collation : "", column->sql));
+		pfree(array.data);
+	}
+	return psprintf("SELECT %s", join_text(more != NULL ? lappend(columns, pstrdup(more)) : columns, ", "));
+}
+
+static List *
+key_columns(const PresentTable *table)
+{
+	List *columns = NIL;
+	ListCell *cell;
+
+	if (table->key == NIL)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("table %s has no key, which its router needs", table->info->name),
+				 errhint("Give it a primary key, or name its key with tandem.map_table(); then call tandem.resume_stream().")));
+	foreach(cell, table->key)
+		columns = lappend(columns, unconstify(TableColumn *, route_column(table->info, lfirst(cell))));
+	return columns;
+}
+
+/*
+ * Both queries give whether the node gets a row, its key as the node has it, and
+ * its values, which are only read if it does.
+ */
+static char *
+keys_query(Router *router, const Reading *reading)
+{
+	const PresentTable *table = reading->table;
+	const TableRouting *routing = table->routing;
+	List *columns = key_columns(table);
+	KeyOrder *order = key_order_make(router_source(router), table->info, table->key, KEYS_PORTABLE);
+	List *conditions = NIL;
+	StringInfoData flags;
+	ListCell *cell;
+
+	for (int n = 0; n < order->ncolumns; n++)
+		conditions = lappend(conditions, psprintf("r.%s %s given.%s", order->columns[n].sql, order->columns[n].operators[KEY_EQUAL], order->columns[n].sql));
+	if (routing->condition != NULL)
+		conditions = lappend(conditions, routing->condition);
+	initStringInfo(&flags);
+	foreach(cell, reading->is_new)
+		array_append_text(&flags, lfirst_int(cell) ? "t" : "f");
+
+	return psprintf("SELECT found.pg_tandem_found IS NOT NULL, k.*, found.* FROM (%s) given"
+					" CROSS JOIN LATERAL (SELECT %s FROM (SELECT given.*) r) k"
+					" LEFT JOIN LATERAL (SELECT %s, true AS pg_tandem_found FROM %s r WHERE %s OFFSET 0) found ON true"
+					" WHERE found.pg_tandem_found OR NOT given.pg_tandem_new",
+					given_rows_sql(table->info, table->key, reading->rows, psprintf("unnest(%s::bool[]) AS pg_tandem_new", sql_literal(array_finish(&flags)))),
+					routed_values(routing, columns), routed_values(routing, table->sent), table->info->only, join_text(conditions, " AND "));
+}
+
+static char *
+dependents_query(Router *router, const Reading *reading)
+{
+	const PresentTable *table = reading->table;
+	const TableRouting *routing = table->routing;
+	const Route *first = linitial(reading->chain);
+	char *affected = "true";
+
+	if (reading->rows != NIL)
+	{
+		List *own = NIL;
+		ListCell *cell;
+
+		foreach(cell, first->own_columns)
+			own = lappend(own, psprintf("r.%s", sql_name(lfirst(cell))));
+		affected = psprintf("(%s) IN (%s)", join_text(own, ", "), given_rows_sql(reading->input, first->input_columns, reading->rows, NULL));
+		for (int i = 1; i < list_length(reading->chain); i++)
+			affected = route_link(list_nth(reading->chain, i), affected);
+	}
+	return psprintf("SELECT found.pg_tandem_found IS NOT NULL, moved.*, found.* FROM (SELECT %s, r.ctid AS pg_tandem_place FROM %s r WHERE %s) moved"
+					" LEFT JOIN LATERAL (SELECT %s, true AS pg_tandem_found FROM %s r WHERE r.ctid = moved.pg_tandem_place AND %s OFFSET 0) found ON true",
+					routed_values(routing, key_columns(table)), table->info->only, affected,
+					routed_values(routing, table->sent), table->info->only, routing->condition != NULL ? routing->condition : "true");
+}
+
+static void
+await_visibility(Router *router)
+{
+	char *xids = array_of_oids(router->xids);
+
+	while (router->xids != NIL && PQntuples(remote_query(router_source(router), invisible_sql, 1, xids)) > 0)
+		sleep_interruptibly(VISIBILITY_POLL_MS);
+	list_free(router->xids);
+	router->xids = NIL;
+}
+
+static void
+open_reading(Router *router, Reading *reading)
+{
+	Remote *source = router_source(router);
+
+	router->keeps_source = true;
+	await_visibility(router);
+	(void) remote_exec(source, psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR FOR %s",
+										reading->chain == NIL ? keys_query(router, reading) : dependents_query(router, reading)));
+	router->open_reading = reading;
+}
+
+Value
+value_at(const PGresult *result, int row, int column)
+{
+	if (PQgetisnull(result, row, column))
+		return (Value) {NULL, VALUE_NULL};
+	return (Value) {PQgetvalue(result, row, column), PQgetlength(result, row, column)};
+}
+
+Change *
+change_make(ChangeKind kind, const ChangeTable **table, Value *old_row, Value *new_row, XLogRecPtr lsn)
+{
+	Change *change = palloc(sizeof(Change));
+
+	*change = (Change) {.kind = kind, .ntables = 1, .tables = table, .old_row = old_row, .new_row = new_row, .lsn = lsn};
+	return change;
+}
+
+static Change *
+change_of_row(const Reading *reading, const PGresult *result, int row, XLogRecPtr lsn)
+{
+	PresentTable *table = reading->table;
+	const ChangeTable *outgoing = table->outgoing;
+	int first_value = 1 + list_length(table->key) + (reading->chain != NIL);
+	Value *values = palloc(outgoing->ncolumns * sizeof(Value));
+	bool found = remote_bool(result, row, 0);
+	Change *change;
+
+	for (int i = 0; i < outgoing->ncolumns; i++)
+	{
+		values[i] = found ? value_at(result, row, first_value + i) : (Value) {NULL, VALUE_ABSENT};
+		for (int n = 0; n < list_length(table->key) && !found && outgoing->in_identity[i]; n++)
+			if (strcmp(list_nth(table->key, n), outgoing->columns[i]) == 0)
+				values[i] = value_at(result, row, 1 + n);
+	}
+	change = change_make(found ? CHANGE_INSERT : CHANGE_DELETE, (const ChangeTable **) &table->outgoing, found ? NULL : values, found ? values : NULL, lsn);
+	change->lenient = true;
+	return change;
+}
+
+/* One fetch of the open reading.  Rows go before any come, as one that goes may hold a unique value. */
+static List *
+fetch_changes(Router *router)
+{
+	Reading *reading = router->open_reading;
+	PresentTable *table = reading->table;
+	int wanted = table->fetch_rows > 0 ? table->fetch_rows : 16;
+	PGresult *result = remote_exec(router->source, psprintf("FETCH %d FROM routed", wanted));
+	List *deletes = NIL;
+	List *inserts = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		Change *change = change_of_row(reading, result, row, router->last_lsn);
+		List **list = change->kind == CHANGE_DELETE ? &deletes : &inserts;
+
+		*list = lappend(*list, change);
+	}
+
+	/* Rows can be large, so their number grows only while they prove small. */
+	if (PQntuples(result) == wanted)
+		table->fetch_rows = (int) Max(Min(Min((Size) wanted * 16, (Size) wanted * FETCH_BYTES / PQresultMemorySize(result)), FETCH_ROWS), 1);
+	else
+		router_close_reading(router);
+	return list_concat(deletes, inserts);
+}
+
+void
+router_close_reading(Router *router)
+{
+	if (router->open_reading != NULL)
+		(void) remote_exec(router->source, "ROLLBACK");
+	router->open_reading = NULL;
+}
+
+List *
+router_next(Router *router)
+{
+	List *changes = NIL;
+
+	while (changes == NIL && (router->open_reading != NULL || router->readings != NIL))
+	{
+		if (router->open_reading == NULL)
+		{
+			open_reading(router, linitial(router->readings));
+			router->readings = list_delete_first(router->readings);
+		}
+		changes = fetch_changes(router);
+	}
+	return changes;
+}

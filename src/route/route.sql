@@ -1,0 +1,121 @@
+
+CREATE TABLE tandem.router (
+	router_id bigserial PRIMARY KEY,
+	owner regrole NOT NULL,
+	source text NOT NULL,
+	node_group text NOT NULL,
+	kind text NOT NULL,
+	-- the call's other arguments, as they were given
+	definition jsonb NOT NULL
+);
+COMMENT ON TABLE tandem.router IS 'internal: see the view routers';
+
+-- A router's topmost tables; each row holds for its whole tree.  The columns are those of struct Route.
+CREATE TABLE tandem.router_table (
+	router_id bigint REFERENCES tandem.router ON DELETE CASCADE,
+	table_name text,
+	condition text,
+	reads text[] NOT NULL,
+	row_only boolean NOT NULL,
+	plain_column text,
+	input_table text,
+	own_columns text[],
+	input_columns text[],
+	enforced boolean NOT NULL,
+	PRIMARY KEY (router_id, table_name)
+);
+COMMENT ON TABLE tandem.router_table IS 'internal: what each router means for each of its tables';
+
+CREATE TABLE tandem.mapping (
+	mapping_id bigserial PRIMARY KEY,
+	owner regrole NOT NULL,
+	source text NOT NULL,
+	node_group text NOT NULL,
+	table_name text NOT NULL,
+	target_schema text,
+	target_name text,
+	key_columns text[],
+	exclude_columns text[],
+	expressions jsonb,
+	-- if it masks or leaves out anything, no other column is sent
+	sent_columns text[],
+	-- for each masked column: {"sql": ..., "reads": [...]}
+	masks jsonb NOT NULL,
+	UNIQUE (owner, source, node_group, table_name)
+);
+COMMENT ON TABLE tandem.mapping IS 'internal: see the view mappings';
+
+SELECT pg_extension_config_dump('tandem.router', '');
+SELECT pg_extension_config_dump('tandem.router_router_id_seq', '');
+SELECT pg_extension_config_dump('tandem.router_table', '');
+SELECT pg_extension_config_dump('tandem.mapping', '');
+SELECT pg_extension_config_dump('tandem.mapping_mapping_id_seq', '');
+
+-- Rows are never updated, so the ids tell whether anything has changed.
+CREATE VIEW tandem.routing_version AS
+SELECT owner, source, md5(string_agg(id::text, ',' ORDER BY id)) AS version
+FROM (SELECT owner, source, router_id AS id FROM tandem.router UNION ALL SELECT owner, source, -mapping_id FROM tandem.mapping) r
+GROUP BY owner, source;
+COMMENT ON VIEW tandem.routing_version IS 'internal: changes with the routers and mappings of a source';
+
+CREATE VIEW tandem.routers WITH (security_barrier) AS
+SELECT router_id, source, node_group, kind,
+	ARRAY(SELECT table_name FROM tandem.router_table t WHERE t.router_id = r.router_id ORDER BY 1) AS tables, definition
+FROM tandem.router r
+WHERE pg_has_role(owner, 'USAGE');
+COMMENT ON VIEW tandem.routers IS 'the routers of the current role';
+
+CREATE VIEW tandem.mappings WITH (security_barrier) AS
+SELECT source, node_group, table_name, quote_ident(target_schema) || '.' || quote_ident(target_name) AS target_table,
+	key_columns, exclude_columns, expressions
+FROM tandem.mapping
+WHERE pg_has_role(owner, 'USAGE');
+COMMENT ON VIEW tandem.mappings IS 'the mappings of the current role';
+
+GRANT SELECT ON tandem.routers, tandem.mappings TO PUBLIC;
+
+CREATE FUNCTION tandem.route_by_column(node_group text, tables text[], column_name text,
+	matches text DEFAULT 'external_id', all_value text DEFAULT NULL, source text DEFAULT 'local')
+RETURNS bigint AS 'MODULE_PATHNAME', 'tandem_route_by_column' LANGUAGE C;
+COMMENT ON FUNCTION tandem.route_by_column IS 'sends a row to the node that one of its columns names';
+
+CREATE FUNCTION tandem.route_by_filter(node_group text, tables text[], condition text, source text DEFAULT 'local')
+RETURNS bigint AS 'MODULE_PATHNAME', 'tandem_route_by_filter' LANGUAGE C;
+COMMENT ON FUNCTION tandem.route_by_filter IS 'sends a row to every node for which a condition holds';
+
+CREATE FUNCTION tandem.route_by_lookup(node_group text, tables text[], column_name text,
+	lookup_table text, lookup_key text, lookup_node text, all_value text DEFAULT NULL, source text DEFAULT 'local')
+RETURNS bigint AS 'MODULE_PATHNAME', 'tandem_route_by_lookup' LANGUAGE C;
+COMMENT ON FUNCTION tandem.route_by_lookup IS 'sends a row to the nodes that a table lists for one of its values';
+
+CREATE FUNCTION tandem.route_by_parent(node_group text, tables text[], parent text, columns text[] DEFAULT NULL,
+	source text DEFAULT 'local')
+RETURNS bigint AS 'MODULE_PATHNAME', 'tandem_route_by_parent' LANGUAGE C;
+COMMENT ON FUNCTION tandem.route_by_parent IS 'sends a row wherever its parent row goes';
+
+CREATE FUNCTION tandem.route_by_query(node_group text, tables text[], query text, reload boolean DEFAULT false,
+	source text DEFAULT 'local')
+RETURNS bigint AS 'MODULE_PATHNAME', 'tandem_route_by_query' LANGUAGE C;
+COMMENT ON FUNCTION tandem.route_by_query IS 'sends a row, which is r, to the ids that a query returns';
+
+CREATE FUNCTION tandem.route_by_function(node_group text, tables text[], function_name text, source text DEFAULT 'local')
+RETURNS bigint AS 'MODULE_PATHNAME', 'tandem_route_by_function' LANGUAGE C;
+COMMENT ON FUNCTION tandem.route_by_function IS 'sends a row to the ids that a function of the source returns for it';
+
+CREATE FUNCTION tandem.drop_router(router_id bigint)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_drop_router' LANGUAGE C;
+COMMENT ON FUNCTION tandem.drop_router IS 'removes a router';
+
+CREATE FUNCTION tandem.map_table(node_group text, table_name text, target_table text DEFAULT NULL,
+	key_columns text[] DEFAULT NULL, exclude_columns text[] DEFAULT NULL, expressions jsonb DEFAULT NULL,
+	source text DEFAULT 'local')
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_map_table' LANGUAGE C;
+COMMENT ON FUNCTION tandem.map_table IS 'renames a table for a group of nodes, names its key, or leaves out or masks columns';
+
+CREATE FUNCTION tandem.unmap_table(node_group text, table_name text, source text DEFAULT 'local')
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_unmap_table' LANGUAGE C;
+COMMENT ON FUNCTION tandem.unmap_table IS 'removes a mapping';
+
+CREATE FUNCTION tandem.explain_route(table_name text, target text, source text DEFAULT 'local')
+RETURNS text AS 'MODULE_PATHNAME', 'tandem_explain_route' LANGUAGE C;
+COMMENT ON FUNCTION tandem.explain_route IS 'the SELECT that yields a node''s rows of a table';

@@ -1,0 +1,73 @@
+/*-------------------------------------------------------------------------
+ * router.h
+ *	  What changes.c and converge.c share.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_ROUTER_H
+#define TANDEM_ROUTER_H
+
+#include "route/changes.h"
+
+/* A source table as it is now, and how its rows are read for the node. */
+typedef struct PresentTable
+{
+	Oid oid;
+	TableInfo *info; /* NULL if it is gone */
+	TableRouting *routing;
+	List *sent; /* TableColumn */
+	List *key;	/* names */
+	ChangeTable *outgoing;
+	bool can_toast;
+	int fetch_rows; /* how many to read at once, going by their size so far */
+} PresentTable;
+
+/* A way in which the rows of a tree depend on a table's: the routers from that table down. */
+typedef struct Dependence
+{
+	List *chain;  /* Route */
+	List *leaves; /* PresentTable, of the last route's tree, that the node follows */
+} Dependence;
+
+/* Rows of a table to read: by their keys, or by the rows that they depend on. */
+typedef struct Reading
+{
+	PresentTable *table;
+	List *chain;			/* NIL for keys */
+	const TableInfo *input; /* the table that changed */
+	List *rows;				/* arrays of the texts of the key's, or the first route's input, columns; NIL for all */
+	List *is_new;			/* of keys: was the row only inserted, so that the node cannot have it? */
+} Reading;
+
+struct Router
+{
+	Routing *routing;
+	const NodeInfo *source_node;
+	Remote *source; /* NULL while no query has needed it */
+	MemoryContext source_context;
+	bool keeps_source; /* have changes needed it, and not only descriptions? */
+	FollowsTable follows;
+	void *arg;
+	MemoryContext context;
+
+	MemoryContext tables_context;
+	struct HTAB *present_tables;
+	struct HTAB *routed_tables;
+	struct RoutedTable *last_table;
+
+	MemoryContext work_context; /* from router_begin() to the end */
+	List *xids;					/* that may not be visible yet */
+	XLogRecPtr last_lsn;
+	List *readings;
+	Reading *open_reading; /* that has the cursor */
+};
+
+/* converge.c */
+extern Remote *router_source(Router *router);
+extern PresentTable *present_table(Router *router, Oid oid);
+extern List *find_dependences(Router *router, List *family);
+extern char *given_rows_sql(const TableInfo *table, List *names, List *rows, const char *more);
+extern void router_close_reading(Router *router);
+extern Value value_at(const PGresult *result, int row, int column);
+extern Change *change_make(ChangeKind kind, const ChangeTable **table, Value *old_row, Value *new_row, XLogRecPtr lsn);
+
+#endif /* TANDEM_ROUTER_H */

@@ -1,0 +1,413 @@
+/*-------------------------------------------------------------------------
+ * routing.c
+ *	  Load a node's routers and mappings, and work out what they mean for a table.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "common/hashfn.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/hsearch.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "route/route.h"
+
+/* Two quoted names, every letter of which is a quote, with a dot. */
+#define TABLE_NAME_BYTES (4 * NAMEDATALEN + 4)
+
+typedef struct Kin
+{
+	char name[TABLE_NAME_BYTES];
+	List *parents;
+	List *children;
+} Kin;
+
+/* The node's property that a placeholder or "matches" names, by its first letters. */
+static const char *
+property(const NodeInfo *node, const char *name)
+{
+	if (strncmp(name, "external_id", strlen("external_id")) == 0)
+		return node->external_id;
+	return strncmp(name, "name", strlen("name")) == 0 ? node->name : node->node_group;
+}
+
+/* In one pass, so that the values stay data. */
+static char *
+fill_placeholders(const char *sql, const NodeInfo *node)
+{
+	StringInfoData filled;
+	const char *start;
+	const char *end;
+
+	initStringInfo(&filled);
+	for (; (start = strstr(sql, PLACEHOLDER_START)) != NULL && (end = strstr(start, PLACEHOLDER_END)) != NULL; sql = end + strlen(PLACEHOLDER_END))
+	{
+		appendBinaryStringInfo(&filled, sql, (int) (start - sql));
+		appendStringInfo(&filled, "%s::text", sql_literal(property(node, start + strlen(PLACEHOLDER_START))));
+	}
+	appendStringInfoString(&filled, sql);
+	return filled.data;
+}
+
+static void
+load_routes(Routing *routing, const char *source, const char *group)
+{
+	StoreRows *rows = store_query("SELECT table_name, condition, reads, row_only, plain_column, input_table, own_columns, input_columns, enforced,"
+								  "  definition ->> 'matches', definition ->> 'all_value' FROM tandem.router JOIN tandem.router_table USING (router_id)"
+								  " WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY router_id",
+								  3, store_owner(), source, group);
+
+	for (int i = 0; i < rows->count; i++)
+	{
+		char **row = rows->values[i];
+		Route *route = palloc(sizeof(Route));
+
+		*route = (Route) {row[0], row[1], array_parse(row[2]), *row[3] == 't', row[4], NIL, row[5], array_parse(row[6]), array_parse(row[7]), *row[8] == 't'};
+		if (routing->node != NULL && route->condition != NULL)
+			route->condition = fill_placeholders(route->condition, routing->node);
+		if (routing->node != NULL && route->plain_column != NULL)
+			route->plain_values = list_make1(pstrdup(property(routing->node, row[9])));
+		if (route->plain_column != NULL && row[10] != NULL)
+			route->plain_values = lappend(route->plain_values, row[10]);
+		routing->routes = lappend(routing->routes, route);
+	}
+}
+
+static void
+load_mappings(Routing *routing, const char *source, const char *group)
+{
+	StoreRows *rows = store_query("SELECT table_name, target_schema, target_name, key_columns, sent_columns, mapping_id, key, value ->> 'sql',"
+								  "  ARRAY(SELECT jsonb_array_elements_text(value -> 'reads'))"
+								  " FROM tandem.mapping LEFT JOIN jsonb_each(masks) ON true"
+								  " WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY mapping_id, key",
+								  3, store_owner(), source, group);
+	Mapping *mapping = NULL;
+
+	for (int i = 0; i < rows->count; i++)
+	{
+		char **row = rows->values[i];
+		Mask *mask = palloc(sizeof(Mask));
+
+		if (mapping == NULL || strcmp(row[5], rows->values[i - 1][5]) != 0)
+		{
+			mapping = palloc(sizeof(Mapping));
+			*mapping = (Mapping) {row[0], row[1], row[2], array_parse(row[3]), row[4] != NULL, array_parse(row[4]), NIL};
+			routing->mappings = lappend(routing->mappings, mapping);
+		}
+		*mask = (Mask) {row[6], row[7], array_parse(row[8])};
+		if (mask->column != NULL)
+			mapping->masks = lappend(mapping->masks, mask);
+	}
+}
+
+static Kin *
+enter_kin(Routing *routing, const char *schema, const char *name)
+{
+	bool known;
+	Kin *kin = hash_search(routing->kin, quote_qualified_identifier(schema, name), HASH_ENTER, &known);
+
+	if (!known)
+		kin->parents = kin->children = NIL;
+	return kin;
+}
+
+/* Read which tables are partitions or children of which, as of now. */
+void
+routing_read_kin(Routing *routing, Remote *source)
+{
+	HASHCTL control = {.keysize = TABLE_NAME_BYTES, .entrysize = sizeof(Kin), .hcxt = CurrentMemoryContext};
+	PGresult *result = remote_exec(source, "SELECT cn.nspname, c.relname, pn.nspname, p.relname FROM pg_inherits"
+										   " JOIN pg_class c ON c.oid = inhrelid JOIN pg_namespace cn ON cn.oid = c.relnamespace"
+										   " JOIN pg_class p ON p.oid = inhparent JOIN pg_namespace pn ON pn.oid = p.relnamespace"
+										   " WHERE c.relkind IN ('r', 'p') ORDER BY 1, 2, inhseqno");
+
+	routing->kin = hash_create("pg_tandem kin", 64, &control, HASH_ELEM | HASH_STRINGS | HASH_CONTEXT);
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		Kin *child = enter_kin(routing, PQgetvalue(result, row, 0), PQgetvalue(result, row, 1));
+		Kin *parent = enter_kin(routing, PQgetvalue(result, row, 2), PQgetvalue(result, row, 3));
+
+		child->parents = lappend(child->parents, parent->name);
+		parent->children = lappend(parent->children, child->name);
+	}
+}
+
+/* A table that was renamed would go out whole, with nothing masked. */
+void
+routing_require_tables(const Routing *routing, Remote *source)
+{
+	List *names = NIL;
+	PGresult *gone;
+	ListCell *cell;
+
+	foreach(cell, routing->routes)
+		names = lappend(names, ((Route *) lfirst(cell))->table_name);
+	foreach(cell, routing->mappings)
+		names = lappend(names, ((Mapping *) lfirst(cell))->table_name);
+	gone = remote_query(source,
+						"SELECT name FROM unnest($1::text[]) name, parse_ident(name) part WHERE NOT EXISTS (SELECT FROM pg_class"
+						" JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (part[1], part[2])) LIMIT 1",
+						1, array_text(names));
+	if (PQntuples(gone) > 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_TABLE),
+				 errmsg("table %s has a router or a mapping, but no longer exists on node \"%s\"", PQgetvalue(gone, 0, 0), source->node->name),
+				 errhint("If it was renamed, make them for its new name. Then use tandem.drop_router() or tandem.unmap_table().")));
+}
+
+/* What routing_load() gives, without its checks. */
+Routing *
+routing_read(Remote *source, const NodeInfo *node)
+{
+	Routing *routing = palloc0(sizeof(Routing));
+
+	routing->node = node;
+	if (node == NULL || node->node_group != NULL)
+	{
+		load_routes(routing, source->node->name, node != NULL ? node->node_group : NULL);
+		load_mappings(routing, source->node->name, node != NULL ? node->node_group : NULL);
+	}
+	if (routing->routes == NIL && routing->mappings == NIL)
+		return NULL;
+	routing_read_kin(routing, source);
+	return routing;
+}
+
+bool
+source_is_routed(const char *source)
+{
+	return store_query("SELECT FROM tandem.routing_version WHERE owner = $1::oid AND source = $2", 2, store_owner(), source)->count > 0;
+}
+
+Routing *
+routing_load(Remote *source, const NodeInfo *node)
+{
+	Routing *routing;
+
+	if (!source_is_routed(source->node->name) || (node->node_group != NULL && strcmp(node->node_group, EVERYTHING_GROUP) == 0))
+		return NULL;
+
+	/* A node that was given no group, or a misspelt one, must not get it all. */
+	if ((routing = routing_read(source, node)) == NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("node \"%s\" is in no group that has routers or mappings", node->name),
+				 errdetail("Source \"%s\" has some, so it sends nothing to other nodes.", source->node->name),
+				 errhint("Use tandem.alter_node() to put it in such a group, or in the group \"%s\".", EVERYTHING_GROUP)));
+	routing_require_tables(routing, source);
+	return routing;
+}
+
+static List *
+walk_kin(const Routing *routing, const char *table, bool up)
+{
+	List *names = list_make1(pstrdup(table));
+
+	for (int i = 0; i < list_length(names); i++)
+	{
+		Kin *kin = hash_search(routing->kin, list_nth(names, i), HASH_FIND, NULL);
+
+		if (kin != NULL)
+			names = list_concat(names, up ? kin->parents : kin->children);
+	}
+	return names;
+}
+
+/* A table's name and those of its ancestors, nearest first. */
+List *
+routing_family(const Routing *routing, const char *table)
+{
+	return walk_kin(routing, table, true);
+}
+
+/* A table's name and those of its descendants. */
+List *
+routing_tree(const Routing *routing, const char *table)
+{
+	return walk_kin(routing, table, false);
+}
+
+/* That the row r refers to a row of the route's input table for which a condition on its own "r" holds. */
+char *
+route_link(const Route *route, const char *input_condition)
+{
+	List *columns = NIL;
+	List *equalities = NIL;
+
+	for (int i = 0; i < list_length(route->own_columns); i++)
+	{
+		columns = lappend(columns, psprintf("r.%s AS k%d", sql_name(list_nth(route->input_columns, i)), i));
+		equalities = lappend(equalities, psprintf("parent.k%d = r.%s", i, sql_name(list_nth(route->own_columns, i))));
+	}
+	return psprintf("EXISTS (SELECT FROM (SELECT %s FROM %s r WHERE %s) parent WHERE %s)", join_text(columns, ", "), route->input_table,
+					input_condition, join_text(equalities, " AND "));
+}
+
+static TableRouting *resolve(const Routing *routing, List *family, int depth);
+
+static char *
+parent_condition(const Routing *routing, const Route *route, int depth)
+{
+	List *below = list_delete_first(routing_tree(routing, route->input_table));
+	TableRouting *parent;
+	ListCell *cell;
+
+	if (depth > list_length(routing->routes))
+		ereport(ERROR,
+				(errcode(ERRCODE_INVALID_RECURSION),
+				 errmsg("table %s would be routed by its own descendants", route->table_name),
+				 errhint("A chain of parents must end at a table that has another kind of router.")));
+	foreach(cell, routing->routes)
+		if (list_has_text(below, ((Route *) lfirst(cell))->table_name))
+			ereport(ERROR,
+					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					 errmsg("table %s follows table %s, a part of which has a router of its own", route->table_name, route->input_table),
+					 errhint("Route %s as a whole, and not %s alone.", route->input_table, ((Route *) lfirst(cell))->table_name)));
+	parent = resolve(routing, routing_family(routing, route->input_table), depth + 1);
+	return route_link(route, parent->condition != NULL ? parent->condition : "true");
+}
+
+static Mapping *
+nearest_mapping(const Routing *routing, List *family)
+{
+	ListCell *name;
+	ListCell *cell;
+
+	foreach(name, family)
+		foreach(cell, routing->mappings)
+			if (strcmp(((Mapping *) lfirst(cell))->table_name, lfirst(name)) == 0)
+				return lfirst(cell);
+	return NULL;
+}
+
+/* A leaf's own mapping may rename it, but must not lift what its ancestors hide. */
+static Mapping *
+merge_mappings(const Routing *routing, List *family)
+{
+	Mapping *merged = NULL;
+	ListCell *name;
+	ListCell *cell;
+
+	foreach(name, family)
+	{
+		Mapping *mapping = nearest_mapping(routing, list_make1(lfirst(name)));
+		List *sent = NIL;
+
+		if (mapping == NULL)
+			continue;
+		if (merged == NULL)
+		{
+			merged = memcpy(palloc(sizeof(Mapping)), mapping, sizeof(Mapping));
+			if (foreach_current_index(name) > 0)
+				merged->target_name = merged->target_schema = NULL;
+			continue;
+		}
+		foreach(cell, mapping->sent_columns)
+			if (!merged->limits_columns || list_has_text(merged->sent_columns, lfirst(cell)))
+				sent = lappend(sent, lfirst(cell));
+		merged->sent_columns = mapping->limits_columns ? sent : merged->sent_columns;
+		merged->limits_columns |= mapping->limits_columns;
+		merged->masks = list_concat_copy(merged->masks, mapping->masks);
+		merged->key_columns = merged->key_columns != NIL ? merged->key_columns : mapping->key_columns;
+	}
+	return merged;
+}
+
+static TableRouting *
+resolve(const Routing *routing, List *family, int depth)
+{
+	TableRouting *table = palloc0(sizeof(TableRouting));
+	List *conditions = NIL;
+	ListCell *cell;
+
+	check_stack_depth();
+	table->mapping = merge_mappings(routing, family);
+	table->row_only = true;
+	foreach(cell, routing->routes)
+	{
+		Route *route = lfirst(cell);
+
+		if (!list_has_text(family, route->table_name))
+			continue;
+		table->routes = lappend(table->routes, route);
+		table->reads = list_concat(table->reads, route->reads);
+		table->row_only &= route->row_only;
+		if (routing->node != NULL)
+			conditions = lappend(conditions, route->condition != NULL ? route->condition : parent_condition(routing, route, depth));
+	}
+	if (conditions != NIL)
+		table->condition = psprintf("(%s)", join_text(conditions, " OR "));
+	return table;
+}
+
+TableRouting *
+routing_for(const Routing *routing, const char *table)
+{
+	return resolve(routing, routing_family(routing, table), 0);
+}
+
+const Mask *
+mapping_mask(const Mapping *mapping, const char *column)
+{
+	ListCell *cell;
+
+	foreach(cell, mapping != NULL ? mapping->masks : NIL)
+		if (strcmp(((Mask *) lfirst(cell))->column, column) == 0)
+			return lfirst(cell);
+	return NULL;
+}
+
+/* A number that changes with what the node gets of a table; zero for all of it.  The routing may be NULL. */
+Oid
+routing_signature(const Routing *routing, const char *table)
+{
+	TableRouting *routed = routing != NULL ? routing_for(routing, table) : NULL;
+	Mapping *mapping = routed != NULL ? routed->mapping : NULL;
+	List *parts = list_make1(routed != NULL ? routed->condition : NULL);
+	char *text;
+	ListCell *cell;
+
+	if (mapping == NULL && linitial(parts) == NULL)
+		return InvalidOid;
+	if (mapping != NULL)
+		parts = list_concat(parts, list_make4(mapping->target_schema, mapping->target_name, array_text(mapping->key_columns), array_text(mapping->sent_columns)));
+	foreach(cell, mapping != NULL ? mapping->masks : NIL)
+		parts = lappend(lappend(parts, ((Mask *) lfirst(cell))->column), ((Mask *) lfirst(cell))->sql);
+	text = array_text(parts);
+	return hash_bytes((unsigned char *) text, (int) strlen(text)) | 1;
+}
+
+/* The leaves of the parent and lookup tables that decide, however remotely, where rows of some tables go. */
+List *
+routing_input_tables(const Routing *routing, Remote *source, List *tables)
+{
+	List *names = NIL;
+	List *inputs = NIL;
+	ListCell *cell;
+
+	foreach(cell, tables)
+		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
+	for (int i = 0; i < list_length(names); i++)
+		foreach(cell, routing_for(routing, list_nth(names, i))->routes)
+		{
+			Route *route = lfirst(cell);
+
+			if (route->input_table == NULL || list_has_text(inputs, route->input_table))
+				continue;
+			inputs = lappend(inputs, route->input_table);
+			names = lappend(names, route->input_table);
+		}
+	return inputs != NIL ? tables_select_leniently(source, inputs, NIL)->tables : NIL;
+}
+
+/* Has the current transaction changed a router or a mapping? */
+bool
+routing_is_uncommitted(void)
+{
+	return store_query("SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock'"
+					   " AND relation IN ('tandem.router'::regclass, 'tandem.mapping'::regclass)",
+					   0)
+			   ->count > 0;
+}
