@@ -18,6 +18,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "route/changes.h"
+#include "job/process.h"
 #include "stream/runtime.h"
 
 #define CHUNK_BYTES (2 * 1024 * 1024)
@@ -379,6 +380,7 @@ commit(Feed *feed)
 
 	MemoryContextReset(feed->chunk_context);
 	destination->position = feed->place.position.lsn;
+	destination->has_news = true; /* a piece of a transaction leaves the position where it is */
 	feed->written_at = GetCurrentTimestamp();
 	if (feed->written_at < runtime.hurry_until)
 		fiber_wake(runtime.control);
@@ -557,9 +559,8 @@ note_lag(Feed *feed)
 		feed->destination->behind_since = next->begin.committed_at;
 }
 
-/* Apply changes until an error or an interrupt ends the session. */
-void
-feed_destination(Destination *destination, Remote *target, Routing *routing)
+static void
+feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 {
 	Feed feed = {.destination = destination, .cursor = &destination->cursor, .pacing = &destination->pacing};
 	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
@@ -602,4 +603,27 @@ feed_destination(Destination *destination, Remote *target, Routing *routing)
 			idle(&feed);
 		}
 	}
+}
+
+/* Apply changes until an error or an interrupt ends the session. */
+void
+feed_destination(Destination *destination, Remote *target, Routing *routing)
+{
+	MemoryContext session = CurrentMemoryContext;
+	ErrorData *volatile error = NULL;
+
+	PG_TRY();
+	{
+		feed_for_ever(destination, target, routing);
+	}
+	PG_CATCH();
+	{
+		error = process_catch(session);
+	}
+	PG_END_TRY();
+
+	/* The counters go with the session, and there may be no other for a long time. */
+	if (!destination->restarts)
+		destination_report(destination);
+	ReThrowError(error);
 }
