@@ -46,7 +46,12 @@ $source->query(q{SELECT tandem.resume_stream('s', 'one')});
 in_step($source, $source, $one, 'resumed, it has what changed since');
 is($source->query('SELECT count(*) FROM pg_replication_slots WHERE NOT temporary'), 1, 'two destinations share a slot');
 
+my $UPDATES = q{SELECT updates FROM tandem.destinations WHERE target = 'one'};
+my $counted = $source->query($UPDATES);
+my $n       = $source->query('WITH changed AS (UPDATE a SET n = n + 1 RETURNING n) SELECT max(n) FROM changed');
+$one->wait_for('SELECT max(n) FROM a', $n);
 $source->query(q{SELECT tandem.pause_stream('s', 'one')});
+is($source->query($UPDATES) - $counted, 100, 'what was applied just before a pause is counted');
 change();
 in_step($source, $source, $two, 'a paused destination does not hold up the other');
 isnt($one->query('SELECT max(n) FROM a'), $source->query('SELECT max(n) FROM a'), 'and gets nothing itself');

@@ -132,11 +132,22 @@ destinations_note_epoch(const ChangeTable *table, Oid epoch)
 	}
 }
 
-static void
-let_go_of_ledger(void *arg)
+/* The ledger outlasts the session's memory, so that its last counts can be reported however that ends. */
+static Ledger *
+read_ledger(const Destination *destination, Remote *target)
 {
-	Destination *destination = arg;
+	MemoryContext session = MemoryContextSwitchTo(destination->ledger_context);
+	Ledger *ledger = ledger_read(target, destination->token);
 
+	MemoryContextSwitchTo(session);
+	return ledger;
+}
+
+static void
+let_go_of_ledger(Destination *destination)
+{
+	destination->has_news |= destination->ledger != NULL;
+	destination_report(destination);
 	destination->ledger = NULL;
 }
 
@@ -172,7 +183,6 @@ static void
 run_session(void *arg)
 {
 	Destination *destination = arg;
-	MemoryContextCallback *callback = palloc(sizeof(MemoryContextCallback));
 	Remote *target;
 	Ledger *ledger;
 	Routing *routing;
@@ -185,7 +195,7 @@ run_session(void *arg)
 
 	target = remote_connect_writer(node_lookup_now(destination->target));
 	ledger_claim(target, destination->token);
-	ledger = ledger_read(target, destination->token);
+	ledger = read_ledger(destination, target);
 	if (XLogRecPtrIsInvalid(ledger->position.lsn))
 	{
 		destination_lose_place(destination, "The target has no position in tandem_meta");
@@ -195,8 +205,6 @@ run_session(void *arg)
 	routing = follow_routing(destination, target, ledger);
 	leave_tables_with_gaps(ledger);
 
-	*callback = (MemoryContextCallback) {.func = let_go_of_ledger, .arg = destination};
-	MemoryContextRegisterResetCallback(CurrentMemoryContext, callback);
 	destination->ledger = ledger;
 	destination->position = ledger->position.lsn;
 	destination->has_news = true;
@@ -246,7 +254,9 @@ destination_main(void *arg)
 			memset(&destination->pacing, 0, sizeof(Pacing));
 		destination->restarts = false;
 		destination->pacing.transactions = 0;
+		destination->ledger_context = CurrentMemoryContext;
 		error = run_guarded(run_session, destination, &interrupted);
+		let_go_of_ledger(destination);
 
 		destination->wanted = InvalidXLogRecPtr;
 		destination->cursor.parked = true;

@@ -87,7 +87,8 @@ typedef struct Destination
 	XLogRecPtr reached_from; /* ... provided that position is this */
 	Cursor cursor;
 	Pacing pacing;
-	Ledger *ledger;			  /* NULL without a session */
+	Ledger *ledger; /* NULL without a session */
+	MemoryContext ledger_context;
 	TimestampTz behind_since; /* zero if it has applied all that it was given */
 	bool position_wanted;	  /* somebody is waiting for it to be written */
 	bool failed_to_apply;	  /* then it is retrying until a batch gets through, and not just a connection */
