@@ -105,6 +105,15 @@ require_moving(const Job *job, const char *state, const char *error, TimestampTz
 				 errhint("Its lag could not be told from drift. Use tandem.resume_stream(), or tandem.resync() to level it.")));
 }
 
+/* A destination can be dropped at any moment of a job. */
+static char **
+destination_row(const Job *job, const StoreRows *rows)
+{
+	if (rows->count == 0)
+		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("node \"%s\" was dropped from its stream", job->target->name)));
+	return rows->values[0];
+}
+
 /* Its state, its error, its position, and the job that has its gate. */
 static char **
 destination_now(const Job *job, const char *id)
@@ -116,12 +125,11 @@ destination_now(const Job *job, const char *id)
 								  " FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id)"
 								  " WHERE destination_id = $1::bigint",
 								  2, id, job->id_text);
+	char **row = destination_row(job, rows);
 
-	if (rows->count == 0)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("node \"%s\" was dropped from its stream", job->target->name)));
-	if (rows->values[0][4] != NULL)
-		rows->values[0][0] = "stopped";
-	return rows->values[0];
+	if (row[4] != NULL)
+		row[0] = "stopped";
+	return row;
 }
 
 /* Take a destination's gate, and shut it.  Another job may have it first. */
@@ -232,11 +240,10 @@ claim_destination(Job *job, Alignment *alignment)
 	alignment->loaded = destination_find(stream, job->target->name);
 
 	store_begin();
-	row = store_query("SELECT token, job_id, position IS NULL OR state = 'needs_resync', state,"
-					  "  CASE WHEN position IS NOT NULL THEN gate_job END FROM tandem.destination"
-					  " WHERE destination_id = $1::bigint FOR NO KEY UPDATE",
-					  1, alignment->loaded)
-			  ->values[0];
+	row = destination_row(job, store_query("SELECT token, job_id, position IS NULL OR state = 'needs_resync', state,"
+										   "  CASE WHEN position IS NOT NULL THEN gate_job END FROM tandem.destination"
+										   " WHERE destination_id = $1::bigint FOR NO KEY UPDATE",
+										   1, alignment->loaded));
 	if (text_int(row[1]) != job->id &&
 		(job->planned || has_purpose(job, "add") || (row[1] != NULL && job_is_alive(text_int(row[1]))) ||
 		 (has_purpose(job, "join") && strcmp(row[3], "streaming") != 0)))
@@ -323,12 +330,12 @@ await_slot(Job *job, const Alignment *alignment, Remote *source)
 
 	for (;; sleep_interruptibly(POLL_MS * 10L))
 	{
-		char **row = store_query("SELECT slot, history, c.error FROM tandem.destination JOIN tandem.capture c USING (capture_id)"
-								 " WHERE destination_id = $1::bigint",
-								 1, alignment->loaded)
-						 ->values[0];
+		char **row = destination_row(job, store_query("SELECT slot, history, c.error FROM tandem.destination JOIN tandem.capture c USING (capture_id)"
+													  " WHERE destination_id = $1::bigint",
+													  1, alignment->loaded));
 
-		if (slot_state(source, row[0]).usable && row[1] != NULL && strcmp(row[1], source_history(source)) == 0)
+		if (slot_state(source, row[0]).usable && row[1] != NULL && strcmp(row[1], source_history(source)) == 0 &&
+			publication_exists(source, alignment->stream))
 			return;
 		if (TimestampDifferenceExceeds(since, GetCurrentTimestamp(), PATIENCE_MS))
 			ereport(ERROR,
@@ -358,15 +365,13 @@ prepare_load(Job *job, Alignment *alignment)
 	}
 
 	source = remote_connect(job->source);
+	await_slot(job, alignment, source);
 	outcome = publication_sync(source, alignment->stream);
 	if (has_purpose(job, "add") && source_is_routed(job->source->name))
 		preflight_raise(outcome);
 	if (!has_purpose(job, "add"))
 		unjoin_tables(job, alignment, source);
 	stream_tell(alignment->stream->id);
-	await_slot(job, alignment, source);
-	if (!has_purpose(job, "join"))
-		(void) publication_sync(source, alignment->stream);
 	alignment->members = publication_members(source, alignment->stream);
 	remote_close(source);
 }

@@ -279,7 +279,10 @@ replace_slot(Capture *capture, Remote *source, const char *why)
 
 	/* The lookout fills it. */
 	if (!publication_exists(source, runtime.stream))
+	{
+		publication_drop(source, runtime.stream);
 		publication_create(source, stream_load(runtime.stream_id), NIL, NIL);
+	}
 	slot_create(source, capture->slot);
 	(void) store_query("UPDATE tandem.capture SET history = $2 WHERE capture_id = $1::bigint", 2, capture->id, source_history(source));
 }

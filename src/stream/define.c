@@ -112,7 +112,7 @@ clear_source(const Stream *stream)
 
 	for (int row = 0; row < PQntuples(slots); row++)
 		slot_drop(source, PQgetvalue(slots, row, 0));
-	(void) remote_exec(source, psprintf("BEGIN READ WRITE; DROP PUBLICATION IF EXISTS %s, %s" INPUTS_SUFFIX "; COMMIT", stream->publication, stream->publication));
+	publication_drop(source, stream);
 }
 
 static void

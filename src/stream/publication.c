@@ -169,10 +169,18 @@ publication_members(Remote *source, const Stream *stream)
 	return members;
 }
 
+void
+publication_drop(Remote *source, const Stream *stream)
+{
+	(void) remote_exec(source, psprintf("BEGIN READ WRITE; DROP PUBLICATION IF EXISTS %s, %s" INPUTS_SUFFIX "; COMMIT", stream->publication, stream->publication));
+}
+
+/* Are both of the stream's publications there? */
 bool
 publication_exists(Remote *source, const Stream *stream)
 {
-	return PQntuples(remote_query(source, "SELECT FROM pg_publication WHERE pubname = $1", 1, pstrdup(stream->publication))) > 0;
+	return PQntuples(remote_query(source, "SELECT FROM pg_publication WHERE pubname IN ($1::text, $1::text || '" INPUTS_SUFFIX "')",
+								  1, pstrdup(stream->publication))) == 2;
 }
 
 /* A table's epoch is new each time that it is published.  Invalid if it is not, under this name. */

@@ -53,6 +53,7 @@ extern List *publication_check_tables(Preflight *preflight, List *tables, bool f
 extern void publication_create(Remote *source, const Stream *stream, List *tables, List *to_widen);
 extern Preflight *publication_sync(Remote *source, const Stream *stream);
 extern List *publication_members(Remote *source, const Stream *stream);
+extern void publication_drop(Remote *source, const Stream *stream);
 extern bool publication_exists(Remote *source, const Stream *stream);
 extern Oid publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table);
 extern char *publication_fingerprint(Remote *source);
