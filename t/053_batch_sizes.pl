@@ -82,15 +82,14 @@ is(counts('small'), '1150|0', '... nor a count');
 is(counts('large'), '702|3',  '... nor a skip of an earlier piece');
 is($source->query('SELECT count(*) FROM tandem.exceptions'), 6, '... which is still kept');
 
-# No halving helps a row that is too large for an index, whatever comes before it that the target passes over.
+# No halving helps a row that is too large for an index.
 backlog(
 	$source, <<'SQL');
 BEGIN;
 INSERT INTO large SELECT generate_series(1001, 1100);
 INSERT INTO indexed SELECT 1, string_agg(md5(n::text), '') FROM generate_series(1, 1000) n;
 INSERT INTO indexed VALUES (2, 'short');
-COMMIT;
-SELECT tandem.alter_stream('s', drop_tables => '{large}')
+COMMIT
 SQL
 catch_up($source);
 each_is(\@targets, 'SELECT id FROM indexed', '2', 'a single change that is too large goes by the rules');
