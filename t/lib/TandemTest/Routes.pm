@@ -1,0 +1,65 @@
+# What the tests of routers share.  Their stream is named "s", and their group "stores".
+
+package TandemTest::Routes;
+
+use strict;
+use warnings;
+
+use Exporter qw(import);
+use Test::More;
+
+use TandemTest       qw(new_cluster new_database);
+use TandemTest::Psql qw(literal);
+
+our @EXPORT_OK = qw(routing_cluster new_store follow catch_up holds);
+
+sub routing_cluster
+{
+	return new_cluster('main', wal_level => 'logical', max_worker_processes => 24);
+}
+
+# Makes a database, and registers it with the source under its own name.
+sub new_store
+{
+	my ($source, $name, $external_id, $group) = @_;
+	my $store = new_database($source->cluster, $name);
+
+	$source->query('SELECT tandem.add_node(' . join(', ', map { literal($_) } $name, $store->conninfo, $external_id, $group // 'stores') . ')');
+	return $store;
+}
+
+# Makes the stream, and adds the stores.  $options is the rest of create_stream's arguments.
+sub follow
+{
+	my ($source, $options, @stores) = @_;
+
+	$source->query("SELECT tandem.create_stream('s', $options)");
+	$source->query(q{SELECT tandem.add_destination('s', } . literal($_->name) . ', workers => 1)') for @stores;
+	return;
+}
+
+sub catch_up
+{
+	my ($source) = @_;
+
+	return $source->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
+}
+
+# A test: for each { what follows FROM on the store => a query of the source }, both give the same rows, and some.
+sub holds
+{
+	my ($source, $store, $queries, $name) = @_;
+	my @relations = sort keys %$queries;
+	my $digest    = sub {
+		my ($relation, $query) = @_;
+
+		return 'SELECT ' . literal($relation) . qq{, count(*), md5(string_agg(q::text, ',' ORDER BY q::text COLLATE "C")) FROM ($query) q;};
+	};
+	my $expected = $source->query(join "\n", map { $digest->($_, $queries->{$_}) } @relations);
+	my $found    = $store->query(join "\n", map { $digest->($_, "SELECT * FROM $_") } @relations);
+
+	local $Test::Builder::Level = $Test::Builder::Level + 1;    ## no critic (ProhibitPackageVars)
+	return is($found, $expected =~ s/[|]0[|]$/|no rows to judge by|/gmr, $name);
+}
+
+1;
