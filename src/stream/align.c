@@ -262,7 +262,7 @@ claim_destination(Job *job, Alignment *alignment)
 				(errcode(ERRCODE_OBJECT_IN_USE),
 				 errmsg("destination \"%s\" of stream \"%s\" is held by job %s", job->target->name, stream->name, row[4]),
 				 errhint("Wait for that job, or cancel it.")));
-	(void) store_query("UPDATE tandem.destination SET job_id = $2::bigint, position = CASE WHEN NOT $3::bool THEN position END"
+	(void) store_query("UPDATE tandem.destination SET job_id = $2::bigint, resyncs_itself = false, position = CASE WHEN NOT $3::bool THEN position END"
 					   " WHERE destination_id = $1::bigint",
 					   3, alignment->loaded, job->id_text, bool_text(alignment->whole));
 	destination_set_state(alignment->loaded, NULL, has_purpose(job, "resync") ? "resyncing" : "copying", 0, NULL);
@@ -349,7 +349,7 @@ await_slot(Job *job, const Alignment *alignment, Remote *source)
 static void
 prepare_load(Job *job, Alignment *alignment)
 {
-	Preflight *outcome;
+	bool routed = source_is_routed(job->source->name);
 	Remote *source;
 
 	alignment->stream = stream_load(option_value(job->options, "stream"));
@@ -365,13 +365,19 @@ prepare_load(Job *job, Alignment *alignment)
 	}
 
 	source = remote_connect(job->source);
-	await_slot(job, alignment, source);
-	outcome = publication_sync(source, alignment->stream);
-	if (has_purpose(job, "add") && source_is_routed(job->source->name))
-		preflight_raise(outcome);
 	if (!has_purpose(job, "add"))
 		unjoin_tables(job, alignment, source);
 	stream_tell(alignment->stream->id);
+	await_slot(job, alignment, source);
+
+	/* A table that routers depend on must be published before the snapshot too. */
+	if (!has_purpose(job, "join") || routed)
+	{
+		Preflight *outcome = publication_sync(source, alignment->stream);
+
+		if (has_purpose(job, "add") && routed)
+			preflight_raise(outcome);
+	}
 	alignment->members = publication_members(source, alignment->stream);
 	remote_close(source);
 }

@@ -372,6 +372,7 @@ tandem_errand_drop_destination(List *options)
 
 	(void) destination_find(stream, target);
 	remove_destinations(stream, target);
+	stream_await_tidy(stream);
 }
 
 Datum

@@ -180,6 +180,32 @@ follow_routing(Destination *destination, Remote *target, Ledger *ledger)
 }
 
 static void
+knock(void *arg)
+{
+	Destination *destination = arg;
+
+	(void) remote_connect_writer(node_lookup_now(destination->target));
+}
+
+/* While it may not apply.  One that resyncs itself finds out when its target is back, for the loader. */
+static void
+stand_by(Destination *destination)
+{
+	bool interrupted = false;
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+	cursor_detach(&destination->cursor);
+	destination->is_back = destination->state == STATE_NEEDS_RESYNC && destination->resyncs_itself &&
+						   run_guarded(knock, destination, &interrupted) == NULL;
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+	if (interrupted)
+		fiber_interrupt(destination->fiber);
+	(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
+}
+
+static void
 run_session(void *arg)
 {
 	Destination *destination = arg;
@@ -188,10 +214,7 @@ run_session(void *arg)
 	Routing *routing;
 
 	while (!destination_may_apply(destination))
-	{
-		cursor_detach(&destination->cursor);
-		(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
-	}
+		stand_by(destination);
 
 	target = remote_connect_writer(node_lookup_now(destination->target));
 	ledger_claim(target, destination->token);

@@ -173,6 +173,11 @@ find_load(const Destination *destination, Load *load)
 		load->job_id = destination->job_id;
 		return load->job_id != 0 && !job_is_alive(load->job_id);
 	}
+	if (destination->state == STATE_NEEDS_RESYNC)
+	{
+		load->purpose = "resync";
+		return destination->resyncs_itself && destination->is_back && !destination->restarts;
+	}
 	if (destination->state == STATE_STREAMING && destination->ledger != NULL && !destination->restarts)
 		load->tables = unjoined_tables(destination);
 	return load->tables != NIL;
@@ -183,9 +188,9 @@ start_load(void *arg)
 {
 	Load *load = arg;
 	Stream *stream = stream_load(runtime.stream_id);
-	StoreRows *rows = store_query("SELECT owners, workers, job_id FROM tandem.destination WHERE destination_id = $1::bigint"
-								  " AND state IN ('streaming', 'copying', 'resyncing')",
-								  1, load->destination_id);
+	StoreRows *rows = store_query("SELECT owners, workers, CASE WHEN state <> 'needs_resync' THEN job_id END FROM tandem.destination WHERE destination_id = $1::bigint"
+								  " AND CASE $2 WHEN 'resync' THEN state = 'needs_resync' ELSE state IN ('streaming', 'copying', 'resyncing') END",
+								  2, load->destination_id, load->purpose);
 	List *options;
 
 	if (stream == NULL || rows->count == 0 || text_int(rows->values[0][2]) != load->job_id)

@@ -4,7 +4,8 @@
  *
  * One process runs a whole stream.  It has a fiber for each capture, which reads a
  * slot into a log; one for each destination, which applies from that log; one that
- * looks after the source; one that has new tables loaded; and the first, which
+ * looks after the source; one that has new tables loaded; one that splits and
+ * merges; and the first, which
  * follows the store and reports to it.
  *-------------------------------------------------------------------------
  */
@@ -39,6 +40,7 @@ typedef struct Capture
 	XLogRecPtr confirmed; /* the slot's, as far as we know; invalid until it was seen */
 	XLogRecPtr confirm;	  /* what it may be moved on to */
 	bool restart;		  /* somebody needs what the log no longer has */
+	bool held;			  /* its slot is to stay, so that a destination can pass it and merge */
 } Capture;
 
 /* How the next changes are to be applied, after a failure.  It outlasts a session. */
@@ -58,6 +60,27 @@ typedef struct Pacing
 	int transactions;
 	XLogRecPtr last_commit;
 } Pacing;
+
+/* What a call has asked for. */
+typedef enum Move
+{
+	MOVE_NONE,
+	MOVE_SPLIT,
+	MOVE_MERGE
+} Move;
+
+/* What the balancer remembers of a destination.  A time is zero while its condition does not hold. */
+typedef struct Balance
+{
+	TimestampTz halted_since;
+	TimestampTz holding_since; /* the others back */
+	TimestampTz near_since;	   /* them */
+	TimestampTz stalled_since;
+	uint64 sign; /* changes with any progress */
+	TimestampTz merged_at;
+	int relapses; /* merges in a row that did not last */
+	bool by_hand; /* was it split off by a call? */
+} Balance;
 
 typedef struct Destination
 {
@@ -79,6 +102,10 @@ typedef struct Destination
 	bool gated;
 	XLogRecPtr gate; /* invalid: nothing may pass */
 	int64 job_id;
+	Move request;
+	bool waits_to_split;
+	int64 merge_within_ms; /* negative for the stream's */
+	bool resyncs_itself;
 	char routing_version[NAMEDATALEN];
 
 	XLogRecPtr position;	 /* flushed on the target; invalid if it has none */
@@ -87,6 +114,8 @@ typedef struct Destination
 	XLogRecPtr reached_from; /* ... provided that position is this */
 	Cursor cursor;
 	Pacing pacing;
+	Balance balance;
+	bool is_back;	/* it resyncs itself, and its target has answered */
 	Ledger *ledger; /* NULL without a session */
 	MemoryContext ledger_context;
 	TimestampTz behind_since; /* zero if it has applied all that it was given */
@@ -110,6 +139,7 @@ typedef struct Runtime
 	Fiber *control;
 	Fiber *lookout;
 	Fiber *loader;
+	Fiber *balancer;
 	TimestampTz hurry_until; /* somebody is waiting for positions to be reported */
 	List *published;		 /* Member; likewise not to be kept */
 	XLogRecPtr source_lsn;
@@ -121,6 +151,7 @@ extern Runtime runtime;
 /* worker.c */
 extern const char *const state_words[];
 extern ErrorData *run_guarded(void (*function)(void *arg), void *arg, bool *interrupted);
+extern void follow_destinations(void);
 extern void rest(long milliseconds);
 extern long next_delay(long delay);
 
@@ -144,6 +175,9 @@ extern void feed_destination(Destination *destination, Remote *target, Routing *
 extern void exception_save(const char *destination_id, XLogRecPtr commit_lsn, int64 ordinal, const Change *change,
 						   const char *table_name, const TableInfo *target, const Failure *why);
 extern void exceptions_forget_uncommitted(const char *destination_id, Position position);
+
+/* balance.c */
+extern void balancer_main(void *arg);
 
 /* lookout.c */
 extern void lookout_main(void *arg);

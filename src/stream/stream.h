@@ -98,6 +98,9 @@ extern void destination_drop(const Stream *stream, const char *target);
 /* replay.c */
 extern const JobKind replay_kind;
 
+/* split.c */
+extern void stream_await_tidy(const Stream *stream);
+
 /* launcher.c */
 extern void launcher_register(void);
 extern bool database_has_extension(void);

@@ -78,6 +78,14 @@ CREATE TABLE tandem.destination (
 	-- while this job lives, nothing is applied beyond "gate", or at all if that is NULL
 	gate_job bigint,
 	gate pg_lsn,
+	-- a split or a merge that a call has asked the worker for
+	request text CHECK (request IN ('split', 'merge')),
+	-- why it is not split off although it should be
+	waiting text,
+	-- while it is split off; NULL for the stream's, zero for never
+	merge_within interval,
+	-- it passed max_retained, and is resynced when it is back
+	resyncs_itself boolean NOT NULL DEFAULT false,
 	blocker_pids integer[],
 	blocked_at timestamptz,
 	UNIQUE (stream_id, target)
@@ -175,7 +183,7 @@ SELECT d.destination_id,
 	CASE WHEN d.state NOT IN ('streaming', 'retrying') THEN d.state
 		WHEN t.halt IS NOT NULL THEN 'stopped'
 		WHEN NOT t.running OR c.error IS NOT NULL THEN 'retrying' ELSE d.state END AS state,
-	coalesce(t.halt, d.error, CASE WHEN NOT t.running THEN 'The stream''s worker is not running; it is started again when a slot is free.' END,
+	coalesce(t.halt, nullif(concat_ws(' ', d.error, d.waiting), ''), CASE WHEN NOT t.running THEN 'The stream''s worker is not running; it is started again when a slot is free.' END,
 		c.error, s.problem) AS error
 FROM tandem.destination d JOIN tandem.stream s USING (stream_id) JOIN tandem.stream_status t USING (stream_id)
 	JOIN tandem.capture c USING (capture_id);

@@ -52,6 +52,10 @@ enum
 	ROW_GATE,
 	ROW_JOB,
 	ROW_ROUTING_VERSION,
+	ROW_REQUEST,
+	ROW_WAITING,
+	ROW_MERGE_WITHIN,
+	ROW_RESYNCS_ITSELF,
 	ROW_BEHIND_SINCE
 };
 
@@ -145,7 +149,8 @@ find_capture(const char *id)
 static StoreRows *
 start_captures(void)
 {
-	StoreRows *rows = store_query("SELECT capture_id, slot, is_clone FROM tandem.capture WHERE stream_id = $1::bigint ORDER BY 1",
+	StoreRows *rows = store_query("SELECT capture_id, slot, is_clone FROM tandem.capture c WHERE stream_id = $1::bigint"
+								  " AND (NOT is_clone OR EXISTS (SELECT FROM tandem.destination d WHERE d.capture_id = c.capture_id)) ORDER BY 1",
 								  1, runtime.stream_id);
 
 	for (int row = 0; row < rows->count; row++)
@@ -200,6 +205,10 @@ follow_destination(Destination *destination, char **row)
 	destination->gated = gated;
 	destination->gate = gate;
 	destination->job_id = text_int(row[ROW_JOB]);
+	destination->request = row[ROW_REQUEST] == NULL ? MOVE_NONE : (strcmp(row[ROW_REQUEST], "split") == 0 ? MOVE_SPLIT : MOVE_MERGE);
+	destination->waits_to_split = row[ROW_WAITING] != NULL;
+	destination->merge_within_ms = text_int(row[ROW_MERGE_WITHIN]);
+	destination->resyncs_itself = *row[ROW_RESYNCS_ITSELF] == 't';
 	if (destination->generation != 0 && strcmp(destination->routing_version, row[ROW_ROUTING_VERSION]) != 0)
 	{
 		destination_restart(destination);
@@ -223,12 +232,14 @@ follow_destination(Destination *destination, char **row)
 	destination->split_transactions = *row[ROW_SPLIT_TRANSACTIONS] == 't';
 }
 
-static void
+/* Bring the fibers in line with the store.  It does not wait. */
+void
 follow_destinations(void)
 {
 	StoreRows *rows = store_query("SELECT destination_id, target, d.token, capture_id, generation, state, position,"
 								  "  coalesce(d.mode, s.mode), coalesce(d.max_changes, s.max_changes), coalesce(d.max_bytes, s.max_bytes),"
 								  "  coalesce(d.split_transactions, s.split_transactions), gate_job, gate, job_id, r.version,"
+								  "  request, waiting, coalesce((1000 * extract(epoch FROM d.merge_within))::bigint, -1), resyncs_itself,"
 								  "  (1000000 * extract(epoch FROM behind_since - timestamptz '2000-01-01 UTC'))::bigint"
 								  " FROM tandem.destination d JOIN tandem.stream s USING (stream_id)"
 								  " JOIN tandem.destination_routing r USING (destination_id) WHERE stream_id = $1::bigint",
@@ -250,6 +261,16 @@ follow_destinations(void)
 		runtime.retiring++;
 		runtime.destinations = foreach_delete_current(runtime.destinations, cell);
 	}
+	foreach(cell, runtime.captures)
+	{
+		Capture *capture = lfirst(cell);
+
+		if (has_row(captures, capture->id))
+			continue;
+		capture->retired = true;
+		fiber_interrupt(capture->fiber);
+		runtime.captures = foreach_delete_current(runtime.captures, cell);
+	}
 }
 
 /*
@@ -270,7 +291,7 @@ allow_confirmation(Capture *capture)
 		if (destination->capture == capture && destination->state != STATE_NEEDS_RESYNC)
 			lowest = Min(lowest, destination->position);
 	}
-	capture->confirm = Max(lowest, capture->confirmed);
+	capture->confirm = capture->held ? capture->confirmed : Max(lowest, capture->confirmed);
 	if (capture->confirm > capture->confirmed || capture->log == NULL)
 		fiber_wake(capture->fiber);
 }
@@ -296,6 +317,7 @@ hurry(void)
 {
 	ListCell *cell;
 
+	fiber_wake(runtime.balancer);
 	runtime.hurry_until = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), HURRY_MS);
 	foreach(cell, runtime.destinations)
 	{
@@ -387,5 +409,6 @@ tandem_stream_main(Datum unused)
 	runtime.control = fiber_start(control_main, NULL);
 	runtime.lookout = fiber_start(lookout_main, NULL);
 	runtime.loader = fiber_start(loader_main, NULL);
+	runtime.balancer = fiber_start(balancer_main, NULL);
 	fibers_run();
 }

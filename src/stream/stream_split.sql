@@ -1,0 +1,35 @@
+
+CREATE TABLE tandem.split_event (
+	event_id bigserial PRIMARY KEY,
+	stream_id bigint NOT NULL REFERENCES tandem.stream ON DELETE CASCADE,
+	target text NOT NULL,
+	action text NOT NULL CHECK (action IN ('split', 'merge')),
+	automatic boolean NOT NULL,
+	original_capture text NOT NULL,
+	cloned_capture text,
+	lag interval NOT NULL,
+	threshold interval,
+	status text NOT NULL CHECK (status IN ('done', 'waiting', 'failed')),
+	error text,
+	happened_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+CREATE INDEX ON tandem.split_event (stream_id, target, event_id);
+COMMENT ON TABLE tandem.split_event IS 'internal: see the view split_merge';
+SELECT pg_extension_config_dump('tandem.split_event', '');
+SELECT pg_extension_config_dump('tandem.split_event_event_id_seq', '');
+
+CREATE VIEW tandem.split_merge WITH (security_barrier) AS
+SELECT s.name AS stream, e.target, e.action, e.automatic, e.original_capture, e.cloned_capture, e.lag, e.threshold,
+	e.status, e.error, e.happened_at
+FROM tandem.stream s JOIN tandem.split_event e USING (stream_id)
+WHERE pg_has_role(s.owner, 'USAGE');
+COMMENT ON VIEW tandem.split_merge IS 'when and why destinations were split off and merged back';
+GRANT SELECT ON tandem.split_merge TO PUBLIC;
+
+CREATE FUNCTION tandem.split(stream text, target text, merge_within interval DEFAULT NULL, dry_run boolean DEFAULT false)
+RETURNS SETOF text AS 'MODULE_PATHNAME', 'tandem_split' LANGUAGE C ROWS 5;
+COMMENT ON FUNCTION tandem.split IS 'moves a destination to a capture of its own';
+
+CREATE FUNCTION tandem.merge(stream text, target text, dry_run boolean DEFAULT false)
+RETURNS SETOF text AS 'MODULE_PATHNAME', 'tandem_merge' LANGUAGE C ROWS 5;
+COMMENT ON FUNCTION tandem.merge IS 'moves a destination back to its stream''s first capture';
