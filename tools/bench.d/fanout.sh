@@ -115,9 +115,9 @@ echo
 sort -s -k 1,1 "$sandbox/processor"
 drop_subscriptions
 
-# A lock freezes the fourth.  The rows are wide, so that they overflow the log that the four share.
+# A lock freezes the fourth.  The log that the four share is small, so that it fills.
 printf '\n-- One destination frozen, with split_after 3 s\n\n'
-quietly sql "$control" -c "SELECT tandem.alter_stream('bench', split_after => '3 s')" -c "SELECT tandem.set_batching('bench', max_bytes => 1048576)"
+quietly sql "$control" -c "SELECT tandem.alter_stream('bench', split_after => '3 s')" -c "SELECT tandem.set_batching('bench', max_bytes => '1MB')"
 sql "$(conninfo target pg_tandem_4)" -c 'BEGIN' -c 'LOCK pgbench_accounts' -c 'SELECT pg_sleep(11)' -c 'COMMIT' >/dev/null &
 frozen=$!
 sql "$shop" >/dev/null <<-SQL &

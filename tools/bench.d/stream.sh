@@ -65,23 +65,9 @@ unsubscribe()
 	quietly sql "${database[native]}" -c 'DROP SUBSCRIPTION native'
 }
 
-# The statements of pgbench's own script, without a client to wait for.
 write_pgbench()
 {
-	cat <<-SQL
-		DO \$\$ DECLARE a int; t int; b int; d int; BEGIN
-		    PERFORM setseed(1.0 / $mark);
-		    FOR i IN 1 .. $CHANGES / 4 LOOP
-		        a = 1 + floor(random() * 200000); t = 1 + floor(random() * 20); b = 1 + floor(random() * 2);
-		        d = floor(random() * 10001) - 5000;
-		        UPDATE pgbench_accounts SET abalance = abalance + d WHERE aid = a;
-		        UPDATE pgbench_tellers SET tbalance = tbalance + d WHERE tid = t;
-		        UPDATE pgbench_branches SET bbalance = bbalance + d WHERE bid = b;
-		        INSERT INTO pgbench_history VALUES (t, b, a, d, current_timestamp);
-		        COMMIT;
-		    END LOOP;
-		END \$\$;
-	SQL
+	pgbench_backlog "$CHANGES" "$mark"
 }
 
 write_inserts()
@@ -99,15 +85,6 @@ write_updates()
 write_memory()
 {
 	echo "CALL add_orders($TRANSACTION_MB * 1024, 31);"
-}
-
-fingerprint()
-{
-	sql "$1" <<-'SQL'
-		SELECT format($$SELECT %1$L, count(*), sum(hashtextextended(t::text, 0)) FROM %1$I t$$, tablename)
-		  FROM pg_tables WHERE schemaname = 'public' ORDER BY tablename
-		\gexec
-	SQL
 }
 
 # The first contender of a round finds no backlog, and has one written for both.
@@ -133,12 +110,9 @@ start_native()
 	sql "${database[native]}" -c 'ALTER SUBSCRIPTION native ENABLE'
 }
 
-# Transactions arrive in order, so the mark is the last of the backlog.  The
-# wait commits, as a snapshot that lasted would keep dead rows from being pruned.
 drain()
 {
-	"start_$1" && sql "${database[$1]}" -c "SET statement_timeout = '20 min'" \
-		-c "DO \$\$ BEGIN WHILE NOT EXISTS (SELECT FROM marks WHERE id = $mark) LOOP COMMIT; PERFORM pg_sleep(0.005); END LOOP; END \$\$"
+	"start_$1" && await_mark "${database[$1]}" "$mark"
 }
 
 run_pg_tandem()
