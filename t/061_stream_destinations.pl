@@ -85,6 +85,16 @@ $source->query(q{SELECT tandem.drop_destination('s', 'one')});
 is(leftovers($one), '', 'nor does one that is dropped during its copy');
 open_gate($gate);
 
+my $three = new_target($source, $cluster, 'three', 'CREATE TABLE b (id int PRIMARY KEY, n int)');
+$gate = close_gate($three, 'b', 'NEW.id = 50');
+$source->query(q{SELECT tandem.add_destination('s', 'three', wait => false)});
+await_gate($three);
+$source->query('SELECT tandem.cancel(' . last_job($source) . ')');
+open_gate($gate);
+$source->fails(q{SELECT tandem.resync('s', 'three')}, '55006', qr/resume_stream/, 'a resync does not displace a copy that has tables to finish');
+$source->query(q{SELECT tandem.resume_stream('s', 'three')});
+in_step($source, $source, $three, 'which can still go on');
+
 for my $setting ('origin', 'replica')
 {
 	$source->fails("SET session_replication_role = $setting; DROP EXTENSION pg_tandem CASCADE",

@@ -253,6 +253,14 @@ claim_destination(Job *job, Alignment *alignment)
 				 errdetail("That job is loading it, or has loaded it since this one began."),
 				 errhint("The view tandem.destinations shows its state and its job.")));
 
+	/* Only the job that created a table can finish it, and it could not go on after us. */
+	if (text_int(row[1]) != job->id && strcmp(row[3], "needs_resync") != 0 &&
+		store_query("SELECT FROM tandem.job_table WHERE job_id = $1::bigint AND created LIMIT 1", 1, row[1])->count > 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_IN_USE),
+				 errmsg("job %s has not finished the tables that it created on node \"%s\"", row[1], job->target->name),
+				 errhint("Use tandem.resume_stream() to go on with it first.")));
+
 	alignment->token = row[0];
 	alignment->whole = *row[2] == 't' || !option_bool(job->options, "some");
 	if (!alignment->whole)
