@@ -21,7 +21,7 @@ sub change
 	return $source->query('UPDATE a SET n = n + 1; INSERT INTO b SELECT max(id) + 1, 0 FROM b');
 }
 
-$source->query(q{SELECT tandem.create_stream('s')});
+$source->query(q{SELECT tandem.create_stream('s', split_after => '0')});
 
 $source->fails(q{SELECT tandem.add_destination('s', 'two')}, '55000', qr/public\.a/, 'preflight refuses a target with rows');
 is(state_of($source, $two) . leftovers($two), '', 'which leaves nothing');
