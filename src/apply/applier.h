@@ -89,11 +89,11 @@ extern void apply_table_describe(Applier *applier, ApplyTable *table);
 
 /* statement.c */
 extern Statement *statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_set, const Match *match,
-								const Value *row, bool key_changes);
-extern void send_row(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, const Value *old_row,
-					 const Value *new_row, int64 expected);
+								const RowValue *row, bool key_changes);
+extern void send_row(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, const RowValue *old_row,
+					 const RowValue *new_row, int64 expected);
 extern void send_set(Applier *applier, const ApplyTable *table, Statement *statement, List *rows, int64 expected);
-extern bool match_differs(const Match *match, const Value *a, const Value *b);
+extern bool match_differs(const Match *match, const RowValue *a, const RowValue *b);
 extern char *truncate_list(Applier *applier, const Change *change);
 
 /* fast.c */

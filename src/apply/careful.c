@@ -25,7 +25,7 @@ typedef struct Attempt
 
 /* Run one statement.  After a failure, the whole change is undone. */
 static Failure *
-run(Attempt *attempt, StatementKind kind, const Match *match, const Value *old_row, const Value *new_row)
+run(Attempt *attempt, StatementKind kind, const Match *match, const RowValue *old_row, const RowValue *new_row)
 {
 	Applier *applier = attempt->applier;
 	Failure *failure;
@@ -66,7 +66,7 @@ collide(Attempt *attempt, Collision collision)
 }
 
 static Failure *
-update_row(Attempt *attempt, const Match *match, const Value *old_row, const Value *new_row)
+update_row(Attempt *attempt, const Match *match, const RowValue *old_row, const RowValue *new_row)
 {
 	Failure *failure = run(attempt, STATEMENT_UPDATE, match, old_row, new_row);
 
@@ -77,7 +77,7 @@ update_row(Attempt *attempt, const Match *match, const Value *old_row, const Val
 
 /* Is a failure due to a row that has this key, and not to some other unique index? */
 static bool
-key_is_taken(Attempt *attempt, const Failure *failure, const Value *row)
+key_is_taken(Attempt *attempt, const Failure *failure, const RowValue *row)
 {
 	const Match *key = &attempt->table->key;
 
@@ -89,7 +89,7 @@ key_is_taken(Attempt *attempt, const Failure *failure, const Value *row)
 }
 
 static Failure *
-insert_row(Attempt *attempt, const Value *row)
+insert_row(Attempt *attempt, const RowValue *row)
 {
 	Failure *failure = run(attempt, STATEMENT_INSERT, NULL, NULL, row);
 
@@ -104,11 +104,11 @@ insert_row(Attempt *attempt, const Value *row)
 }
 
 /* The new row of an update, with what it leaves out read from the source; NULL if it is gone there. */
-static Value *
+static RowValue *
 complete_row(Attempt *attempt)
 {
 	const ChangeTable *source = attempt->table->source;
-	Value *row = memcpy(palloc(source->ncolumns * sizeof(Value)), attempt->change->new_row, source->ncolumns * sizeof(Value));
+	RowValue *row = memcpy(palloc(source->ncolumns * sizeof(RowValue)), attempt->change->new_row, source->ncolumns * sizeof(RowValue));
 	List *wanted = NIL;
 	List *names = NIL;
 	List *conditions = NIL;
@@ -145,7 +145,7 @@ complete_row(Attempt *attempt)
 	for (int i = 0, n = 0; i < source->ncolumns; i++)
 		if (!value_is_known(row[i]))
 		{
-			row[i] = PQgetisnull(result, 0, n) ? (Value) {NULL, VALUE_NULL} : (Value) {PQgetvalue(result, 0, n), PQgetlength(result, 0, n)};
+			row[i] = PQgetisnull(result, 0, n) ? (RowValue) {NULL, VALUE_NULL} : (RowValue) {PQgetvalue(result, 0, n), PQgetlength(result, 0, n)};
 			n++;
 		}
 	return row;
@@ -157,7 +157,7 @@ apply_update(Attempt *attempt)
 	const Change *change = attempt->change;
 	const ApplyTable *table = attempt->table;
 	Failure *failure = update_row(attempt, &table->identity, change->old_row, change->new_row);
-	Value *row;
+	RowValue *row;
 
 	if (failure != NULL && match_differs(&table->key, change->old_row, change->new_row) && key_is_taken(attempt, failure, change->new_row))
 	{
@@ -219,7 +219,7 @@ static char *
 describe_change(const ApplyTable *table, const Change *change)
 {
 	const Match *match = change->kind == CHANGE_INSERT && table->key.unique ? &table->key : &table->identity;
-	const Value *row = change->kind == CHANGE_INSERT ? change->new_row : change->old_row;
+	const RowValue *row = change->kind == CHANGE_INSERT ? change->new_row : change->old_row;
 	List *names = NIL;
 	List *values = NIL;
 
@@ -227,7 +227,7 @@ describe_change(const ApplyTable *table, const Change *change)
 		return psprintf("truncate of table %s", table->source->name);
 	for (int n = 0; n < Min(match->ncolumns, SHOWN_COLUMNS); n++)
 	{
-		const Value *value = &row[match->columns[n]];
+		const RowValue *value = &row[match->columns[n]];
 
 		names = lappend(names, table->source->columns[match->columns[n]]);
 		values = lappend(values, value->text == NULL ? "null" : pnstrdup(value->text, pg_mbcliplen(value->text, value->length, SHOWN_VALUE_BYTES)));

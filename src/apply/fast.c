@@ -35,21 +35,21 @@ typedef enum NetWrite
 
 typedef struct NetChange
 {
-	Value *row; /* the latest; it has the key at least */
+	RowValue *row; /* the latest; it has the key at least */
 	NetRemoval removal;
 	NetWrite write;
 } NetChange;
 
 typedef struct IndexEntry
 {
-	const Value *row;
+	const RowValue *row;
 	NetChange *net;
 	uint32 hash;
 	char status;
 } IndexEntry;
 
 static inline uint32
-hash_key(const Match *key, const Value *row)
+hash_key(const Match *key, const RowValue *row)
 {
 	uint32 hash = 0;
 
@@ -60,7 +60,7 @@ hash_key(const Match *key, const Value *row)
 
 #define SH_PREFIX net_index
 #define SH_ELEMENT_TYPE IndexEntry
-#define SH_KEY_TYPE const Value *
+#define SH_KEY_TYPE const RowValue *
 #define SH_KEY row
 #define SH_HASH_KEY(index, row) hash_key((index)->private_data, row)
 #define SH_EQUAL(index, a, b) (!match_differs((index)->private_data, a, b))
@@ -97,7 +97,7 @@ send_rows(Applier *applier, ApplyTable *table, StatementKind kind, List *rows, i
 }
 
 static bool
-same_columns_known(const Value *a, const Value *b, int ncolumns)
+same_columns_known(const RowValue *a, const RowValue *b, int ncolumns)
 {
 	for (int i = 0; i < ncolumns; i++)
 		if (value_is_known(a[i]) != value_is_known(b[i]))
@@ -157,7 +157,7 @@ flush_table(Applier *applier, ApplyTable *table)
 }
 
 static NetChange *
-new_net_change(NetChanges *pending, Value *row)
+new_net_change(NetChanges *pending, RowValue *row)
 {
 	NetChange *net = palloc(sizeof(NetChange));
 
@@ -168,7 +168,7 @@ new_net_change(NetChanges *pending, Value *row)
 
 /* The net change of a row's key; a new one has neither a removal nor a write. */
 static NetChange *
-find_net_change(ApplyTable *table, Value *row)
+find_net_change(ApplyTable *table, RowValue *row)
 {
 	NetChanges *pending = table->pending;
 	IndexEntry *entry;
@@ -188,17 +188,17 @@ find_net_change(ApplyTable *table, Value *row)
 }
 
 /* A later row, with what it leaves out taken from an earlier one.  Other destinations read both. */
-static Value *
-overlay(Value *earlier, Value *later, int ncolumns)
+static RowValue *
+overlay(RowValue *earlier, RowValue *later, int ncolumns)
 {
-	Value *merged = later;
+	RowValue *merged = later;
 
 	for (int i = 0; i < ncolumns; i++)
 	{
 		if (value_is_known(later[i]) || !value_is_known(earlier[i]))
 			continue;
 		if (merged == later)
-			merged = memcpy(palloc(ncolumns * sizeof(Value)), later, ncolumns * sizeof(Value));
+			merged = memcpy(palloc(ncolumns * sizeof(RowValue)), later, ncolumns * sizeof(RowValue));
 		merged[i] = earlier[i];
 	}
 	return merged;

@@ -179,7 +179,7 @@ build_sql(const ApplyTable *table, Statement *statement)
 
 /* The statement that writes what "row" has; "row" and "match" are NULL where the kind needs none. */
 Statement *
-statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_set, const Match *match, const Value *row, bool key_changes)
+statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_set, const Match *match, const RowValue *row, bool key_changes)
 {
 	int ncolumns = table->source->ncolumns;
 	bool mask[MaxHeapAttributeNumber];
@@ -218,7 +218,7 @@ statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_s
 }
 
 bool
-match_differs(const Match *match, const Value *a, const Value *b)
+match_differs(const Match *match, const RowValue *a, const RowValue *b)
 {
 	for (int n = 0; n < match->ncolumns && a != b; n++)
 		if (!values_are_equal(a[match->columns[n]], b[match->columns[n]]))
@@ -227,7 +227,7 @@ match_differs(const Match *match, const Value *a, const Value *b)
 }
 
 static void
-require_identity(const Applier *applier, const ApplyTable *table, const Match *match, const Value *row)
+require_identity(const Applier *applier, const ApplyTable *table, const Match *match, const RowValue *row)
 {
 	bool usable = match->ncolumns > 0 || table->source->full_identity;
 
@@ -241,7 +241,7 @@ require_identity(const Applier *applier, const ApplyTable *table, const Match *m
 }
 
 void
-send_row(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, const Value *old_row, const Value *new_row, int64 expected)
+send_row(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, const RowValue *old_row, const RowValue *new_row, int64 expected)
 {
 	bool key_changes = match != NULL && new_row != NULL && match_differs(match, old_row, new_row);
 	Statement *statement;
@@ -270,7 +270,7 @@ column_array(List *rows, int column, int *length)
 	ListCell *cell;
 
 	foreach(cell, rows)
-		size += sizeof(int32) + Max(((Value *) lfirst(cell))[column].length, 0);
+		size += sizeof(int32) + Max(((RowValue *) lfirst(cell))[column].length, 0);
 	array = (StringInfoData) {.data = palloc(size), .maxlen = size};
 	pq_writeint32(&array, 1); /* dimensions */
 	pq_writeint32(&array, 1); /* may have nulls */
@@ -279,7 +279,7 @@ column_array(List *rows, int column, int *length)
 	pq_writeint32(&array, 1); /* lower bound */
 	foreach(cell, rows)
 	{
-		const Value *value = &((Value *) lfirst(cell))[column];
+		const RowValue *value = &((RowValue *) lfirst(cell))[column];
 
 		pq_writeint32(&array, Max(value->length, VALUE_NULL));
 		if (value->length > 0)
@@ -290,7 +290,7 @@ column_array(List *rows, int column, int *length)
 	return array.data;
 }
 
-/* The rows are arrays of Value, each with its own key. */
+/* The rows are arrays of RowValue, each with its own key. */
 void
 send_set(Applier *applier, const ApplyTable *table, Statement *statement, List *rows, int64 expected)
 {

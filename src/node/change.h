@@ -29,11 +29,11 @@ typedef struct ChangeTable
 #define VALUE_NULL (-1)
 #define VALUE_ABSENT (-2) /* unchanged and out of line, or not part of the identity */
 
-typedef struct Value
+typedef struct RowValue
 {
 	const char *text; /* NULL unless it has one */
 	int length;
-} Value;
+} RowValue;
 
 #define value_is_known(value) ((value).length != VALUE_ABSENT)
 #define values_are_equal(a, b) \
@@ -58,8 +58,8 @@ typedef struct Change
 	const ChangeTable **tables;
 
 	/* An update that leaves the identity alone has one array for both. */
-	Value *old_row;
-	Value *new_row;
+	RowValue *old_row;
+	RowValue *new_row;
 
 	XLogRecPtr lsn;
 } Change;

@@ -240,7 +240,7 @@ router_note_transaction(Router *router, TransactionId xid)
 
 /* The texts of some columns of a row; NULL if it leaves one out, unless "loosely". */
 static const char **
-texts_of(const ChangeTable *table, const Value *row, List *columns, bool loosely)
+texts_of(const ChangeTable *table, const RowValue *row, List *columns, bool loosely)
 {
 	const char **texts = palloc(list_length(columns) * sizeof(char *));
 	ListCell *cell;
@@ -271,7 +271,7 @@ columns_stay(const Change *change, List *columns)
 }
 
 static const char **
-require_texts(const Change *change, const Value *row, List *columns)
+require_texts(const Change *change, const RowValue *row, List *columns)
 {
 	const char **texts = texts_of(change->tables[0], row, columns, false);
 
@@ -348,7 +348,7 @@ ask_source(Router *router, RoutedTable *table)
 }
 
 static bool
-columns_select(const RoutedTable *table, const Value *row)
+columns_select(const RoutedTable *table, const RowValue *row)
 {
 	const TableRouting *routing = table->present->routing;
 	ListCell *cell;
@@ -365,31 +365,31 @@ columns_select(const RoutedTable *table, const Value *row)
 }
 
 /* A row of a change as the node gets it; NULL if it does not. */
-static Value *
-outgoing_row(RoutedTable *table, Value *row, bool is_old)
+static RowValue *
+outgoing_row(RoutedTable *table, RowValue *row, bool is_old)
 {
 	const ChangeTable *outgoing = table->outgoing;
 	const Mapping *mapping = table->present->routing->mapping;
 	int answer = table->method == METHOD_QUERY ? table->next_answer++ : 0;
-	Value *values;
+	RowValue *values;
 
 	if (table->method == METHOD_QUERY ? !remote_bool(table->answers, answer, 0) : !columns_select(table, row))
 		return NULL;
 	if (mapping == NULL)
 		return row;
 
-	values = palloc(outgoing->ncolumns * sizeof(Value));
+	values = palloc(outgoing->ncolumns * sizeof(RowValue));
 	for (int i = 0, masks = 0; i < outgoing->ncolumns; i++)
 	{
 		values[i] = mapping_mask(mapping, outgoing->columns[i]) != NULL ? value_at(table->answers, answer, ++masks) : row[table->origins[i]];
 		if (is_old && !outgoing->in_identity[i])
-			values[i] = (Value) {NULL, VALUE_ABSENT};
+			values[i] = (RowValue) {NULL, VALUE_ABSENT};
 	}
 	return values;
 }
 
 static bool
-is_complete(const ChangeTable *table, const Value *row)
+is_complete(const ChangeTable *table, const RowValue *row)
 {
 	for (int i = 0; i < table->ncolumns; i++)
 		if (!value_is_known(row[i]))
@@ -402,8 +402,8 @@ static Change *
 replay(RoutedTable *table, const Change *change)
 {
 	bool one_row = change->old_row == change->new_row;
-	Value *old_row = change->old_row != NULL ? outgoing_row(table, change->old_row, !one_row) : NULL;
-	Value *new_row = one_row ? old_row : (change->new_row != NULL ? outgoing_row(table, change->new_row, false) : NULL);
+	RowValue *old_row = change->old_row != NULL ? outgoing_row(table, change->old_row, !one_row) : NULL;
+	RowValue *new_row = one_row ? old_row : (change->new_row != NULL ? outgoing_row(table, change->new_row, false) : NULL);
 	Change *routed;
 
 	if (old_row == NULL && new_row == NULL)

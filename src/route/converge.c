@@ -256,16 +256,16 @@ open_reading(Router *router, Reading *reading)
 	router->open_reading = reading;
 }
 
-Value
+RowValue
 value_at(const PGresult *result, int row, int column)
 {
 	if (PQgetisnull(result, row, column))
-		return (Value) {NULL, VALUE_NULL};
-	return (Value) {PQgetvalue(result, row, column), PQgetlength(result, row, column)};
+		return (RowValue) {NULL, VALUE_NULL};
+	return (RowValue) {PQgetvalue(result, row, column), PQgetlength(result, row, column)};
 }
 
 Change *
-change_make(ChangeKind kind, const ChangeTable **table, Value *old_row, Value *new_row, XLogRecPtr lsn)
+change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn)
 {
 	Change *change = palloc(sizeof(Change));
 
@@ -279,13 +279,13 @@ change_of_row(const Reading *reading, const PGresult *result, int row, XLogRecPt
 	PresentTable *table = reading->table;
 	const ChangeTable *outgoing = table->outgoing;
 	int first_value = 1 + list_length(table->key) + (reading->chain != NIL);
-	Value *values = palloc(outgoing->ncolumns * sizeof(Value));
+	RowValue *values = palloc(outgoing->ncolumns * sizeof(RowValue));
 	bool found = remote_bool(result, row, 0);
 	Change *change;
 
 	for (int i = 0; i < outgoing->ncolumns; i++)
 	{
-		values[i] = found ? value_at(result, row, first_value + i) : (Value) {NULL, VALUE_ABSENT};
+		values[i] = found ? value_at(result, row, first_value + i) : (RowValue) {NULL, VALUE_ABSENT};
 		for (int n = 0; n < list_length(table->key) && !found && outgoing->in_identity[i]; n++)
 			if (strcmp(list_nth(table->key, n), outgoing->columns[i]) == 0)
 				values[i] = value_at(result, row, 1 + n);

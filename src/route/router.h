@@ -67,7 +67,7 @@ extern PresentTable *present_table(Router *router, Oid oid);
 extern List *find_dependences(Router *router, List *family);
 extern char *given_rows_sql(const TableInfo *table, List *names, List *rows, const char *more);
 extern void router_close_reading(Router *router);
-extern Value value_at(const PGresult *result, int row, int column);
-extern Change *change_make(ChangeKind kind, const ChangeTable **table, Value *old_row, Value *new_row, XLogRecPtr lsn);
+extern RowValue value_at(const PGresult *result, int row, int column);
+extern Change *change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn);
 
 #endif /* TANDEM_ROUTER_H */

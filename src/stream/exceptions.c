@@ -18,7 +18,7 @@
 
 /* The columns that the change has; the target tells which are numbers. */
 static char *
-row_json(const ChangeTable *table, const TableInfo *target, const Value *row, bool identity_only)
+row_json(const ChangeTable *table, const TableInfo *target, const RowValue *row, bool identity_only)
 {
 	StringInfoData json;
 

@@ -185,7 +185,7 @@ begin_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, int ntables, Siz
 
 /* Each value is copied to *texts with a terminator, which is shorter than its header in the message. */
 static void
-read_row(StringInfo in, const ChangeTable *table, Value *row, char **texts)
+read_row(StringInfo in, const ChangeTable *table, RowValue *row, char **texts)
 {
 	if ((int) pq_getmsgint(in, 2) != table->ncolumns)
 		refuse("A row does not have the columns of its table.");
@@ -198,12 +198,12 @@ read_row(StringInfo in, const ChangeTable *table, Value *row, char **texts)
 			int length = pq_getmsgint(in, 4);
 			const char *text = pq_getmsgbytes(in, length);
 
-			row[i] = (Value) {memcpy(*texts, text, length), length};
+			row[i] = (RowValue) {memcpy(*texts, text, length), length};
 			*texts += length;
 			*(*texts)++ = '\0';
 		}
 		else if (kind == LOGICALREP_COLUMN_NULL || kind == LOGICALREP_COLUMN_UNCHANGED)
-			row[i] = (Value) {NULL, kind == LOGICALREP_COLUMN_NULL ? VALUE_NULL : VALUE_ABSENT};
+			row[i] = (RowValue) {NULL, kind == LOGICALREP_COLUMN_NULL ? VALUE_NULL : VALUE_ABSENT};
 		else
 			refuse("A value is of an unknown kind.");
 	}
@@ -218,20 +218,20 @@ read_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, StringInfo in)
 	bool has_old = marker == 'K' || marker == 'O';
 	int rows = has_old + (kind != CHANGE_DELETE);
 	char *texts;
-	Entry *entry = begin_change(decoder, kind, lsn, 1, rows * ncolumns * sizeof(Value) + in->len, &texts);
+	Entry *entry = begin_change(decoder, kind, lsn, 1, rows * ncolumns * sizeof(RowValue) + in->len, &texts);
 	Change *change = &entry->change;
-	Value *values = (Value *) texts;
+	RowValue *values = (RowValue *) texts;
 
 	if (kind != CHANGE_UPDATE && has_old != (kind == CHANGE_DELETE))
 		refuse("A change has the wrong rows.");
 	change->tables[0] = table;
-	texts += rows * ncolumns * sizeof(Value);
+	texts += rows * ncolumns * sizeof(RowValue);
 	if (has_old)
 	{
 		read_row(in, table, change->old_row = values, &texts);
 		for (int i = 0; i < ncolumns && marker == 'K'; i++)
 			if (!table->in_identity[i])
-				change->old_row[i] = (Value) {NULL, VALUE_ABSENT};
+				change->old_row[i] = (RowValue) {NULL, VALUE_ABSENT};
 	}
 	if (kind != CHANGE_DELETE)
 	{
