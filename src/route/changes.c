@@ -39,7 +39,8 @@ typedef struct RoutedTable
 	Reading *keys;
 	List **moved; /* for each dependence, the rows of a Reading */
 	bool truncated;
-	List *images; /* arrays of texts, for the query */
+	List *images;	/* arrays of texts, for the query */
+	List *is_whole; /* for each, whether all of its masks are wanted, and not only the identity's */
 	PGresult *answers;
 	int next_answer;
 } RoutedTable;
@@ -114,6 +115,10 @@ make_outgoing(RoutedTable *table)
 	ChangeTable *outgoing = memcpy(palloc(sizeof(ChangeTable)), source, sizeof(ChangeTable));
 	List *named_key = mapping != NULL ? mapping->key_columns : NIL;
 
+	/* An index that serves as the replica identity may be on what is hidden; the key was checked with the mapping. */
+	if (mapping != NULL && mapping->limits_columns && !source->full_identity)
+		named_key = table->present->key;
+
 	outgoing->schema = table->present->outgoing->schema;
 	outgoing->relname = table->present->outgoing->relname;
 	outgoing->full_identity &= named_key == NIL;
@@ -144,6 +149,9 @@ choose_method(RoutedTable *table)
 
 	if (!routing->row_only || !identifies_all(source, routing->reads))
 		return METHOD_CONVERGE;
+	for (int i = 0; i < table->outgoing->ncolumns; i++)
+		if (table->outgoing->in_identity[i] && !source->in_identity[table->origins[i]])
+			return METHOD_CONVERGE;
 	foreach(cell, routing->routes)
 		plain &= ((Route *) lfirst(cell))->plain_column != NULL;
 	if (plain)
@@ -168,6 +176,17 @@ choose_method(RoutedTable *table)
 	return METHOD_QUERY;
 }
 
+static bool
+knows_family(const Routing *routing, const ChangeTable *table)
+{
+	ListCell *cell;
+
+	foreach(cell, table->family)
+		if (routing->kin == NULL || !list_has_text(routing_family(routing, table->name), lfirst(cell)))
+			return false;
+	return routing->kin != NULL;
+}
+
 static void
 describe_routed(Router *router, RoutedTable *table)
 {
@@ -175,13 +194,17 @@ describe_routed(Router *router, RoutedTable *table)
 	const TableRouting *routing;
 
 	/* The table may be a partition that is newer than what we know. */
-	if (router->routing->kin == NULL || list_length(routing_family(router->routing, source->name)) + 1 < list_length(source->family))
+	if (!knows_family(router->routing, source))
 	{
 		routing_require_tables(router->routing, router_source(router));
 		routing_read_kin(router->routing, router->source);
 	}
 	table->present = present_table(router, source->oid);
 	table->outgoing = source;
+
+	/* It may have been described before it was attached. */
+	if (table->present->info != NULL && table->present->signature != routing_signature(router->routing, table->present->info->name))
+		describe_present(router, table->present);
 
 	/* Of a table that is gone or renamed there is no telling what the node may see. */
 	if (table->present->info == NULL || strcmp(table->present->info->name, source->name) != 0)
@@ -195,7 +218,8 @@ describe_routed(Router *router, RoutedTable *table)
 		table->method = choose_method(table);
 		table->tolerant = !source->full_identity && table->present->can_toast && (routing->condition != NULL || table->method == METHOD_QUERY);
 	}
-	table->followed = router->follows(router->arg, table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing);
+	table->followed = router->follows(router->arg, table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing,
+									  table->present->signature);
 }
 
 static RoutedTable *
@@ -335,16 +359,22 @@ static void
 ask_source(Router *router, RoutedTable *table)
 {
 	const TableRouting *routing = table->present->routing;
-	List *values = list_make1(routing->condition != NULL ? routing->condition : "true");
+	char *condition = routing->condition != NULL ? routing->condition : "true";
+	List *values = list_make1(condition);
 
+	/* A mask may fail on a row that is not the node's, or on the nulls of an old row. */
 	for (int i = 0; i < table->outgoing->ncolumns; i++)
-		if (mapping_mask(routing->mapping, table->outgoing->columns[i]) != NULL)
-			values = lappend(values, mapping_mask(routing->mapping, table->outgoing->columns[i])->sql);
+	{
+		const Mask *mask = mapping_mask(routing->mapping, table->outgoing->columns[i]);
+
+		if (mask != NULL)
+			values = lappend(values, psprintf("CASE WHEN %s%s THEN %s END", table->outgoing->in_identity[i] ? "" : "pg_tandem_flag AND ",
+											  condition, mask->sql));
+	}
 	router->keeps_source = true;
 	table->answers = remote_exec(router_source(router),
 								 psprintf("SELECT %s FROM (%s) r ORDER BY pg_tandem_position", join_text(values, ", "),
-										  given_rows_sql(table->present->info, table->reads, table->images,
-														 psprintf("generate_series(1, %d) AS pg_tandem_position", list_length(table->images)))));
+										  given_rows_sql(table->present->info, table->reads, table->images, table->is_whole)));
 }
 
 static bool
@@ -399,7 +429,7 @@ is_complete(const ChangeTable *table, const RowValue *row)
 
 /* The node's change for one of the source's; NULL if it has none, or the row must be read. */
 static Change *
-replay(RoutedTable *table, const Change *change)
+replay(const Router *router, RoutedTable *table, const Change *change)
 {
 	bool one_row = change->old_row == change->new_row;
 	RowValue *old_row = change->old_row != NULL ? outgoing_row(table, change->old_row, !one_row) : NULL;
@@ -418,7 +448,9 @@ replay(RoutedTable *table, const Change *change)
 			return NULL;
 	}
 	routed = change_make(old_row == NULL ? CHANGE_INSERT : (new_row == NULL ? CHANGE_DELETE : CHANGE_UPDATE), &table->outgoing, old_row, new_row, change->lsn);
-	routed->lenient = table->tolerant && (routed->kind != CHANGE_INSERT || change->kind != CHANGE_INSERT);
+
+	/* The row of a plain insert can be there only if it was read ahead of its change. */
+	routed->lenient = table->tolerant && (change->kind != CHANGE_INSERT || change->lsn <= router->read_through);
 	return routed;
 }
 
@@ -437,6 +469,13 @@ route_truncate(Router *router, const Change *change)
 			routed->tables[routed->ntables++] = table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing;
 	}
 	return routed->ntables > 0 ? routed : NULL;
+}
+
+static void
+add_image(RoutedTable *table, const Value *row, bool is_whole)
+{
+	table->images = lappend(table->images, texts_of(table->source, row, table->reads, true));
+	table->is_whole = lappend_int(table->is_whole, is_whole);
 }
 
 /* Ready the tables of some changes, and return them.  The source is asked once for each that needs it. */
@@ -462,16 +501,16 @@ prepare_tables(Router *router, List *changes)
 			table->keys->table = table->present;
 			table->moved = palloc0(list_length(table->dependences) * sizeof(List *));
 			table->truncated = false;
-			table->images = NIL;
+			table->images = table->is_whole = NIL;
 			table->next_answer = 0;
 			tables = lappend(tables, table);
 		}
 		if (table == NULL || table->method != METHOD_QUERY || !table->followed || lacks_mask_input(table, change))
 			continue;
 		if (change->old_row != NULL)
-			table->images = lappend(table->images, texts_of(table->source, change->old_row, table->reads, true));
+			add_image(table, change->old_row, change->old_row == change->new_row);
 		if (change->new_row != NULL && change->new_row != change->old_row)
-			table->images = lappend(table->images, texts_of(table->source, change->new_row, table->reads, true));
+			add_image(table, change->new_row, true);
 	}
 	foreach(cell, tables)
 		if (((RoutedTable *) lfirst(cell))->images != NIL)
@@ -541,7 +580,7 @@ router_begin(Router *router, List *changes)
 			continue;
 		}
 		else if (!table->followed || table->method != METHOD_PASS)
-			change = table->followed ? replay(table, change) : NULL;
+			change = table->followed ? replay(router, table, change) : NULL;
 		if (change != NULL)
 			routed = lappend(routed, change);
 	}

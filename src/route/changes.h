@@ -18,8 +18,8 @@
 
 typedef struct Router Router;
 
-/* Does the node follow this table, which is as the node gets it? */
-typedef bool (*FollowsTable)(void *arg, const ChangeTable *table);
+/* Does the node follow this table, which is as the node gets it under the routing with this signature? */
+typedef bool (*FollowsTable)(void *arg, const ChangeTable *table, Oid signature);
 
 extern Router *router_open(Routing *routing, const NodeInfo *source, FollowsTable follows, void *arg);
 extern void router_forget_tables(Router *router);

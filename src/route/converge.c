@@ -21,7 +21,16 @@ static const char invisible_sql[] =
 	"SELECT FROM unnest($1::xid[]) x, pg_current_snapshot() s"
 	" WHERE age(x) <= age(pg_snapshot_xmax(s)::xid) OR x = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) LIMIT 1";
 
-/* The router's own connection, made when it is first needed. */
+#define WAL_POSITION_SQL "SELECT pg_current_wal_insert_lsn()"
+
+/* Run statements that end with WAL_POSITION_SQL. */
+static void
+run_and_note_position(Router *router, const char *sql)
+{
+	router->read_through = text_lsn(PQgetvalue(remote_exec(router->source, sql), 0, 0));
+}
+
+/* The router's own connection, made when it is first needed.  An earlier session may have read rows until now. */
 Remote *
 router_source(Router *router)
 {
@@ -30,13 +39,13 @@ router_source(Router *router)
 		MemoryContext caller = MemoryContextSwitchTo(router->source_context);
 
 		router->source = remote_connect(router->source_node);
-		(void) remote_exec(router->source, "SET default_transaction_read_only = on; SET cursor_tuple_fraction = 1");
+		run_and_note_position(router, "SET default_transaction_read_only = on; SET cursor_tuple_fraction = 1; " WAL_POSITION_SQL);
 		MemoryContextSwitchTo(caller);
 	}
 	return router->source;
 }
 
-static void
+void
 describe_present(Router *router, PresentTable *table)
 {
 	Remote *source = router_source(router);
@@ -47,6 +56,7 @@ describe_present(Router *router, PresentTable *table)
 	ListCell *cell;
 
 	table->routing = routing_for(router->routing, info->name);
+	table->signature = routing_signature(router->routing, info->name);
 	table->key = routed_key(table->routing, info);
 	table->can_toast = PQntuples(remote_query(source, "SELECT FROM pg_class WHERE oid = $1::oid AND reltoastrelid <> 0", 1, int_text(info->oid))) > 0;
 	foreach(cell, routed_columns(table->routing, info))
@@ -94,11 +104,11 @@ followed_leaves(Router *router, const char *tree)
 	List *leaves = NIL;
 	ListCell *cell;
 
-	foreach(cell, tables_select_leniently(router_source(router), list_make1(pstrdup(tree)), NIL)->tables)
+	foreach(cell, tables_select_leniently(router_source(router), lappend(list_copy(routing_strays(router->routing, tree)), pstrdup(tree)), NIL)->tables)
 	{
 		PresentTable *leaf = present_table(router, ((TableInfo *) lfirst(cell))->oid);
 
-		if (leaf->info != NULL && router->follows(router->arg, leaf->outgoing))
+		if (leaf->info != NULL && router->follows(router->arg, leaf->outgoing, leaf->signature))
 			leaves = lappend(leaves, leaf);
 	}
 	return leaves;
@@ -138,10 +148,14 @@ find_dependences(Router *router, List *family)
 	return dependences;
 }
 
-/* A query that gives some rows, which are arrays of texts, as the named columns of a table, and then "more". */
+/*
+ * A query that gives some rows, which are arrays of texts, as the named columns of
+ * a table.  Given a flag for each, it adds pg_tandem_flag and pg_tandem_position.
+ */
 char *
-given_rows_sql(const TableInfo *table, List *names, List *rows, const char *more)
+given_rows_sql(const TableInfo *table, List *names, List *rows, List *flags)
 {
+	List *arrays = NIL;
 	List *columns = NIL;
 	ListCell *name;
 	ListCell *row;
@@ -154,11 +168,25 @@ given_rows_sql(const TableInfo *table, List *names, List *rows, const char *more
 		initStringInfo(&array);
 		foreach(row, rows)
 			array_append_text(&array, ((const char **) lfirst(row))[foreach_current_index(name)]);
-		columns = lappend(columns, psprintf("unnest(%s::text[])::%s%s%s AS %s", sql_literal(array_finish(&array)), column->type,
+		arrays = lappend(arrays, psprintf("unnest(%s::text[]) AS %s", sql_literal(array_finish(&array)), column->sql));
+
+		/* A value that a change leaves out is null, which a domain may refuse. */
+		columns = lappend(columns, psprintf("CASE WHEN %s IS NOT NULL THEN %s::%s END%s%s AS %s", column->sql, column->sql, column->type,
 											column->collation ? " COLLATE " : "", column->collation ? column->collation : "", column->sql));
 		pfree(array.data);
 	}
-	return psprintf("SELECT %s", join_text(more != NULL ? lappend(columns, pstrdup(more)) : columns, ", "));
+	if (flags != NIL)
+	{
+		StringInfoData array;
+
+		initStringInfo(&array);
+		foreach(row, flags)
+			array_append_text(&array, lfirst_int(row) ? "t" : "f");
+		arrays = lappend(arrays, psprintf("unnest(%s::bool[]) AS pg_tandem_flag", sql_literal(array_finish(&array))));
+		arrays = lappend(arrays, psprintf("generate_series(1, %d) AS pg_tandem_position", list_length(rows)));
+		columns = lappend(columns, "pg_tandem_flag, pg_tandem_position");
+	}
+	return psprintf("SELECT %s FROM (SELECT %s) texts", join_text(columns, ", "), join_text(arrays, ", "));
 }
 
 static List *
@@ -189,22 +217,17 @@ keys_query(Router *router, const Reading *reading)
 	List *columns = key_columns(table);
 	KeyOrder *order = key_order_make(router_source(router), table->info, table->key, KEYS_PORTABLE);
 	List *conditions = NIL;
-	StringInfoData flags;
-	ListCell *cell;
 
 	for (int n = 0; n < order->ncolumns; n++)
 		conditions = lappend(conditions, psprintf("r.%s %s given.%s", order->columns[n].sql, order->columns[n].operators[KEY_EQUAL], order->columns[n].sql));
 	if (routing->condition != NULL)
 		conditions = lappend(conditions, routing->condition);
-	initStringInfo(&flags);
-	foreach(cell, reading->is_new)
-		array_append_text(&flags, lfirst_int(cell) ? "t" : "f");
 
 	return psprintf("SELECT found.pg_tandem_found IS NOT NULL, k.*, found.* FROM (%s) given"
 					" CROSS JOIN LATERAL (SELECT %s FROM (SELECT given.*) r) k"
 					" LEFT JOIN LATERAL (SELECT %s, true AS pg_tandem_found FROM %s r WHERE %s OFFSET 0) found ON true"
-					" WHERE found.pg_tandem_found OR NOT given.pg_tandem_new",
-					given_rows_sql(table->info, table->key, reading->rows, psprintf("unnest(%s::bool[]) AS pg_tandem_new", sql_literal(array_finish(&flags)))),
+					" WHERE found.pg_tandem_found OR NOT given.pg_tandem_flag",
+					given_rows_sql(table->info, table->key, reading->rows, reading->is_new),
 					routed_values(routing, columns), routed_values(routing, table->sent), table->info->only, join_text(conditions, " AND "));
 }
 
@@ -218,12 +241,13 @@ dependents_query(Router *router, const Reading *reading)
 
 	if (reading->rows != NIL)
 	{
-		List *own = NIL;
-		ListCell *cell;
+		List *equalities = NIL;
 
-		foreach(cell, first->own_columns)
-			own = lappend(own, psprintf("r.%s", sql_name(lfirst(cell))));
-		affected = psprintf("(%s) IN (%s)", join_text(own, ", "), given_rows_sql(reading->input, first->input_columns, reading->rows, NULL));
+		for (int i = 0; i < list_length(first->own_columns); i++)
+			equalities = lappend(equalities, psprintf("given.%s %s r.%s", sql_name(list_nth(first->input_columns, i)),
+													  (char *) list_nth(first->operators, i), sql_name(list_nth(first->own_columns, i))));
+		affected = psprintf("EXISTS (SELECT FROM (%s) given WHERE %s)", given_rows_sql(reading->input, first->input_columns, reading->rows, NIL),
+							join_text(equalities, " AND "));
 		for (int i = 1; i < list_length(reading->chain); i++)
 			affected = route_link(list_nth(reading->chain, i), affected);
 	}
@@ -247,12 +271,11 @@ await_visibility(Router *router)
 static void
 open_reading(Router *router, Reading *reading)
 {
-	Remote *source = router_source(router);
-
+	(void) router_source(router);
 	router->keeps_source = true;
 	await_visibility(router);
-	(void) remote_exec(source, psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR FOR %s",
-										reading->chain == NIL ? keys_query(router, reading) : dependents_query(router, reading)));
+	run_and_note_position(router, psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR FOR %s; " WAL_POSITION_SQL,
+										   reading->chain == NIL ? keys_query(router, reading) : dependents_query(router, reading)));
 	router->open_reading = reading;
 }
 

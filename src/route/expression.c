@@ -26,7 +26,7 @@ static const char *const placeholder_words[] = {"external_id", "name", "node_gro
 static const char facts_sql[] =
 	"SELECT pg_get_viewdef(ev_class), ARRAY(SELECT attname FROM pg_depend JOIN pg_attribute ON (attrelid, attnum) = (refobjid, refobjsubid)"
 	"   WHERE (classid, objid, refclassid, refobjid) = (w.tableoid, w.oid, 'pg_class'::regclass, $1::oid) ORDER BY attnum),"
-	"  ev_action::text ~ '\\{(SUBLINK|SQLVALUEFUNCTION) ' OR f.volatility > 'i', f.volatility = 'v'"
+	"  ev_action::text ~ '\\{(SUBLINK|SQLVALUEFUNCTION) ' OR f.volatility > 'i', f.volatility = 'v', ev_action::text ~ ':varattno 0 '"
 	" FROM pg_rewrite w, LATERAL (SELECT coalesce(max(provolatile::text), 'i') AS volatility"
 	"   FROM regexp_matches(ev_action::text, ':(?:op)?funcid (\\d+)', 'g') m JOIN pg_proc p ON p.oid = m[1]::oid"
 	"   WHERE p.oid <> 'current_setting(text)'::regprocedure) f"
@@ -225,7 +225,8 @@ expression_check(Remote *source, const TableInfo *table, const char *what, const
 	expression->reads = array_parse(PQgetvalue(facts, 0, 1));
 	expression->row_only = !remote_bool(facts, 0, 2);
 	expression->is_volatile = remote_bool(facts, 0, 3);
-	if (strstr(expression->sql, "r.*") != NULL)
+	expression->whole_row = remote_bool(facts, 0, 4) && strstr(expression->sql, "r.*") != NULL;
+	if (expression->whole_row)
 	{
 		expression->row_only = false;
 		expression->reads = NIL;

@@ -42,6 +42,9 @@ check_mask(const TableInfo *table, const TableColumn *column, const Expression *
 	if (mask->is_volatile)
 		refuse(table, psprintf("The mask of column %s is volatile.", column->sql),
 			   "A row must be masked the same way each time, or no compare could be equal. Use a hash such as md5().");
+	if (mask->whole_row)
+		refuse(table, psprintf("The mask of column %s reads the whole row.", column->sql),
+			   "Name the columns that it needs, so that one that is added later stays hidden.");
 	if (strstr(mask->sql, PLACEHOLDER_START) != NULL)
 		refuse(table, psprintf("The mask of column %s has a placeholder.", column->sql), "Only routers can use them.");
 	foreach(cell, list_has_text(key, column->name) ? mask->reads : NIL)
@@ -128,6 +131,7 @@ tandem_map_table(PG_FUNCTION_ARGS)
 					   renamed == NULL ? NULL : (renamed->qualified ? renamed->schema.literal : table->schema),
 					   renamed == NULL ? NULL : renamed->name.literal, array_text(key_columns), array_text(excluded), expressions,
 					   excluded != NIL || expressions != NULL ? array_text(sent_columns(table, key, excluded)) : NULL, masks);
+	routing_keep_relations(source);
 	remote_close(source);
 	PG_RETURN_VOID();
 }
@@ -151,5 +155,6 @@ tandem_unmap_table(PG_FUNCTION_ARGS)
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
 				 errmsg("table %s has no mapping for group \"%s\"", name, arg_text(fcinfo, 0, "node_group")),
 				 errhint("The view tandem.mappings lists the mappings.")));
+	routing_drop_relations();
 	PG_RETURN_VOID();
 }

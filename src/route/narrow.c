@@ -226,6 +226,7 @@ columns_to_identify(const Routing *routing, const TableInfo *table)
 	List *family = routing_family(routing, table->name);
 	List *columns = NIL;
 	bool is_parent = false;
+	bool needs_key = !routing_for(routing, table->name)->row_only;
 	ListCell *cell;
 
 	foreach(cell, routing->routes)
@@ -242,9 +243,15 @@ columns_to_identify(const Routing *routing, const TableInfo *table)
 		if (((Route *) lfirst(cell))->row_only || is_parent)
 			columns = list_concat(columns, ((Route *) lfirst(cell))->reads);
 	foreach(cell, routing->mappings)
-		if (list_has_text(family, ((Mapping *) lfirst(cell))->table_name))
-			columns = list_concat(columns, ((Mapping *) lfirst(cell))->key_columns);
-	return columns;
+	{
+		Mapping *mapping = lfirst(cell);
+
+		if (!list_has_text(family, mapping->table_name))
+			continue;
+		columns = list_concat(columns, mapping->key_columns);
+		needs_key |= mapping->limits_columns;
+	}
+	return needs_key ? list_concat(columns, column_names(table_key_columns(table))) : columns;
 }
 
 static void

@@ -36,7 +36,8 @@ typedef struct Route
 	char *input_table;
 	List *own_columns;
 	List *input_columns;
-	bool enforced; /* by foreign keys, so that no row precedes or outlives its parent */
+	List *operators; /* the equality of each pair of those */
+	bool enforced;	 /* by foreign keys, so that no row precedes or outlives its parent */
 } Route;
 
 typedef struct Mask
@@ -63,6 +64,8 @@ typedef struct Routing
 	const NodeInfo *node; /* NULL for those of every group together */
 	List *routes;
 	List *mappings;
+	char *kept_oids; /* arrays, of tandem.routed_relation */
+	char *kept_names;
 	struct HTAB *kin; /* each table's parents and children, by name */
 } Routing;
 
@@ -81,9 +84,12 @@ extern Routing *routing_load(Remote *source, const NodeInfo *node);
 extern Routing *routing_read(Remote *source, const NodeInfo *node);
 extern void routing_read_kin(Routing *routing, Remote *source);
 extern void routing_require_tables(const Routing *routing, Remote *source);
+extern void routing_keep_relations(Remote *source);
+extern void routing_drop_relations(void);
 extern bool source_is_routed(const char *source);
 extern List *routing_family(const Routing *routing, const char *table);
 extern List *routing_tree(const Routing *routing, const char *table);
+extern List *routing_strays(const Routing *routing, const char *table);
 extern TableRouting *routing_for(const Routing *routing, const char *table);
 extern Oid routing_signature(const Routing *routing, const char *table);
 extern List *routing_input_tables(const Routing *routing, Remote *source, List *tables);
@@ -105,6 +111,7 @@ typedef struct Expression
 	List *reads;
 	bool row_only;
 	bool is_volatile;
+	bool whole_row;
 } Expression;
 
 extern Expression *expression_check(Remote *source, const TableInfo *table, const char *what, const char *before,

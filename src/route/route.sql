@@ -22,6 +22,7 @@ CREATE TABLE tandem.router_table (
 	own_columns text[],
 	input_columns text[],
 	enforced boolean NOT NULL,
+	operators text[],
 	PRIMARY KEY (router_id, table_name)
 );
 COMMENT ON TABLE tandem.router_table IS 'internal: what each router means for each of its tables';
@@ -44,6 +45,20 @@ CREATE TABLE tandem.mapping (
 	UNIQUE (owner, source, node_group, table_name)
 );
 COMMENT ON TABLE tandem.mapping IS 'internal: see the view mappings';
+
+-- A table that is detached or renamed keeps the routers and masks that it had.  OIDs would not survive a dump.
+CREATE TABLE tandem.routed_relation (
+	owner regrole NOT NULL,
+	source text NOT NULL,
+	table_name text NOT NULL,
+	relid oid NOT NULL
+);
+COMMENT ON TABLE tandem.routed_relation IS 'internal: the tables that have been seen under each name that has a router or a mapping';
+
+CREATE VIEW tandem.routed_name AS
+SELECT owner, source, table_name FROM tandem.router JOIN tandem.router_table USING (router_id)
+UNION SELECT owner, source, table_name FROM tandem.mapping;
+COMMENT ON VIEW tandem.routed_name IS 'internal: the names that have a router or a mapping';
 
 SELECT pg_extension_config_dump('tandem.router', '');
 SELECT pg_extension_config_dump('tandem.router_router_id_seq', '');

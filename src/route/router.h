@@ -14,6 +14,7 @@ typedef struct PresentTable
 	Oid oid;
 	TableInfo *info; /* NULL if it is gone */
 	TableRouting *routing;
+	Oid signature;
 	List *sent; /* TableColumn */
 	List *key;	/* names */
 	ChangeTable *outgoing;
@@ -57,15 +58,17 @@ struct Router
 	MemoryContext work_context; /* from router_begin() to the end */
 	List *xids;					/* that may not be visible yet */
 	XLogRecPtr last_lsn;
+	XLogRecPtr read_through; /* no row that was read shows a later change */
 	List *readings;
 	Reading *open_reading; /* that has the cursor */
 };
 
 /* converge.c */
 extern Remote *router_source(Router *router);
+extern void describe_present(Router *router, PresentTable *table);
 extern PresentTable *present_table(Router *router, Oid oid);
 extern List *find_dependences(Router *router, List *family);
-extern char *given_rows_sql(const TableInfo *table, List *names, List *rows, const char *more);
+extern char *given_rows_sql(const TableInfo *table, List *names, List *rows, List *flags);
 extern void router_close_reading(Router *router);
 extern RowValue value_at(const PGresult *result, int row, int column);
 extern Change *change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn);

@@ -118,16 +118,17 @@ save_draft(const Draft *draft, const char *kind)
 	{
 		Route *route = lfirst(cell);
 
-		(void) store_query("INSERT INTO tandem.router_table VALUES ($1::bigint, $2, $3, $4::text[], $5::bool, $6, $7, $8::text[], $9::text[], $10::bool)",
-						   10, id, route->table_name, route->condition, array_text(route->reads), bool_text(route->row_only),
+		(void) store_query("INSERT INTO tandem.router_table VALUES ($1::bigint, $2, $3, $4::text[], $5::bool, $6, $7, $8::text[], $9::text[], $10::bool, $11::text[])",
+						   11, id, route->table_name, route->condition, array_text(route->reads), bool_text(route->row_only),
 						   route->plain_column, route->input_table, array_text(route->own_columns), array_text(route->input_columns),
-						   bool_text(route->enforced));
+						   bool_text(route->enforced), array_text(route->operators));
 	}
 
 	/* This refuses parents that go round in a circle, or that are routed only in part. */
 	routing = routing_read(draft->source, &sample);
 	foreach(cell, routing != NULL ? routing->routes : NIL)
 		(void) routing_for(routing, ((Route *) lfirst(cell))->table_name);
+	routing_keep_relations(draft->source);
 	remote_close(draft->source);
 	return Int64GetDatum(text_int(id));
 }
@@ -138,6 +139,24 @@ names_node(const char *value, const char *property, const char *all_value)
 {
 	return psprintf("%s::pg_catalog.text COLLATE pg_catalog.\"C\" IN (pg_catalog." PLACEHOLDER("%s") "%s)", value, property,
 					all_value != NULL ? psprintf(", %s", sql_literal(all_value)) : "");
+}
+
+/* Our connections search only pg_catalog, where a type such as citext would be compared as text. */
+static void
+choose_operators(Remote *source, Route *route, const TableInfo *table, const TableInfo *input)
+{
+	for (int i = 0; i < list_length(route->own_columns); i++)
+	{
+		PGresult *found = remote_query(source,
+									   "WITH RECURSIVE types(side, oid) AS (VALUES (1, $1::regtype::oid), (2, $2::regtype::oid)"
+									   "  UNION SELECT side, typbasetype FROM types JOIN pg_type USING (oid) WHERE typtype = 'd')"
+									   " SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator JOIN pg_type t ON t.oid = oprleft"
+									   " WHERE oprname = '=' AND oprnamespace = typnamespace AND (1, oprleft) IN (TABLE types) AND (2, oprright) IN (TABLE types)",
+									   2, route_column(input, list_nth(route->input_columns, i))->type,
+									   route_column(table, list_nth(route->own_columns, i))->type);
+
+		route->operators = lappend(route->operators, PQntuples(found) > 0 ? remote_text(found, 0, 0) : "=");
+	}
 }
 
 Datum
@@ -201,6 +220,7 @@ tandem_route_by_lookup(PG_FUNCTION_ARGS)
 		route->input_table = lookup->name;
 		route->own_columns = list_make1(name);
 		route->input_columns = list_make1(key->name);
+		choose_operators(draft->source, route, lfirst(cell), lookup);
 	}
 	return save_draft(draft, "lookup");
 }
@@ -251,6 +271,7 @@ link_to_parent(Remote *source, Route *route, const TableInfo *table, const Table
 				 errhint("Name the referencing columns in \"columns\", in the order of the parent's key.")));
 	route->input_table = parent->name;
 	route->reads = route->own_columns;
+	choose_operators(source, route, table, parent);
 }
 
 Datum
@@ -318,5 +339,6 @@ tandem_drop_router(PG_FUNCTION_ARGS)
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
 				 errmsg("router %s does not exist", id),
 				 errhint("The view tandem.routers lists the routers.")));
+	routing_drop_relations();
 	PG_RETURN_VOID();
 }

@@ -22,6 +22,7 @@ typedef struct Kin
 	char name[TABLE_NAME_BYTES];
 	List *parents;
 	List *children;
+	List *strays; /* once it, or a part of it, but since renamed or detached */
 } Kin;
 
 /* The node's property that a placeholder or "matches" names, by its first letters. */
@@ -55,7 +56,7 @@ static void
 load_routes(Routing *routing, const char *source, const char *group)
 {
 	StoreRows *rows = store_query("SELECT table_name, condition, reads, row_only, plain_column, input_table, own_columns, input_columns, enforced,"
-								  "  definition ->> 'matches', definition ->> 'all_value' FROM tandem.router JOIN tandem.router_table USING (router_id)"
+								  "  definition ->> 'matches', definition ->> 'all_value', operators FROM tandem.router JOIN tandem.router_table USING (router_id)"
 								  " WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY router_id",
 								  3, store_owner(), source, group);
 
@@ -64,7 +65,8 @@ load_routes(Routing *routing, const char *source, const char *group)
 		char **row = rows->values[i];
 		Route *route = palloc(sizeof(Route));
 
-		*route = (Route) {row[0], row[1], array_parse(row[2]), *row[3] == 't', row[4], NIL, row[5], array_parse(row[6]), array_parse(row[7]), *row[8] == 't'};
+		*route = (Route) {row[0], row[1], array_parse(row[2]), *row[3] == 't', row[4], NIL, row[5], array_parse(row[6]), array_parse(row[7]),
+						  array_parse(row[11]), *row[8] == 't'};
 		if (routing->node != NULL && route->condition != NULL)
 			route->condition = fill_placeholders(route->condition, routing->node);
 		if (routing->node != NULL && route->plain_column != NULL)
@@ -103,14 +105,34 @@ load_mappings(Routing *routing, const char *source, const char *group)
 }
 
 static Kin *
-enter_kin(Routing *routing, const char *schema, const char *name)
+enter_kin(Routing *routing, const char *name)
 {
 	bool known;
-	Kin *kin = hash_search(routing->kin, quote_qualified_identifier(schema, name), HASH_ENTER, &known);
+	Kin *kin = hash_search(routing->kin, name, HASH_ENTER, &known);
 
 	if (!known)
-		kin->parents = kin->children = NIL;
+		kin->parents = kin->children = kin->strays = NIL;
 	return kin;
+}
+
+static void
+read_strays(Routing *routing, Remote *source)
+{
+	PGresult *result = remote_query(source,
+									"SELECT nspname, relname, name FROM unnest($1::oid[], $2::text[]) kept(oid, name)"
+									" JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace ORDER BY 1, 2, 3",
+									2, routing->kept_oids, routing->kept_names);
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		Kin *table = enter_kin(routing, quote_qualified_identifier(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
+		Kin *former = enter_kin(routing, PQgetvalue(result, row, 2));
+
+		if (list_has_text(routing_family(routing, table->name), former->name))
+			continue;
+		table->parents = lappend(table->parents, former->name);
+		former->strays = lappend(former->strays, table->name);
+	}
 }
 
 /* Read which tables are partitions or children of which, as of now. */
@@ -126,12 +148,43 @@ routing_read_kin(Routing *routing, Remote *source)
 	routing->kin = hash_create("pg_tandem kin", 64, &control, HASH_ELEM | HASH_STRINGS | HASH_CONTEXT);
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		Kin *child = enter_kin(routing, PQgetvalue(result, row, 0), PQgetvalue(result, row, 1));
-		Kin *parent = enter_kin(routing, PQgetvalue(result, row, 2), PQgetvalue(result, row, 3));
+		Kin *child = enter_kin(routing, quote_qualified_identifier(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
+		Kin *parent = enter_kin(routing, quote_qualified_identifier(PQgetvalue(result, row, 2), PQgetvalue(result, row, 3)));
 
 		child->parents = lappend(child->parents, parent->name);
 		parent->children = lappend(parent->children, child->name);
 	}
+	read_strays(routing, source);
+}
+
+/* Note which tables the routers and mappings of a source cover now, so that none slips out from under them. */
+void
+routing_keep_relations(Remote *source)
+{
+	char *names = store_query("SELECT array_agg(table_name) FROM tandem.routed_name WHERE owner = $1::oid AND source = $2",
+							  2, store_owner(), source->node->name)
+					  ->values[0][0];
+	PGresult *tables;
+
+	if (names == NULL)
+		return;
+	tables = remote_query(source,
+						  "WITH RECURSIVE tree AS (SELECT name, c.oid FROM unnest($1::text[]) name, parse_ident(name) part, pg_class c"
+						  "  JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (part[1], part[2])"
+						  " UNION SELECT name, inhrelid FROM tree JOIN pg_inherits ON inhparent = oid)"
+						  " SELECT array_agg(name), array_agg(oid) FROM tree",
+						  1, names);
+	(void) store_query("INSERT INTO tandem.routed_relation SELECT $1::oid::regrole, $2, * FROM unnest($3::text[], $4::oid[]) seen"
+					   " EXCEPT TABLE tandem.routed_relation",
+					   4, store_owner(), source->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
+}
+
+/* Forget those of the names that no longer have a router or a mapping. */
+void
+routing_drop_relations(void)
+{
+	(void) store_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND (owner, source, table_name) NOT IN (TABLE tandem.routed_name)",
+					   1, store_owner());
 }
 
 /* A table that was renamed would go out whole, with nothing masked. */
@@ -162,6 +215,7 @@ Routing *
 routing_read(Remote *source, const NodeInfo *node)
 {
 	Routing *routing = palloc0(sizeof(Routing));
+	StoreRows *kept;
 
 	routing->node = node;
 	if (node == NULL || node->node_group != NULL)
@@ -171,6 +225,10 @@ routing_read(Remote *source, const NodeInfo *node)
 	}
 	if (routing->routes == NIL && routing->mappings == NIL)
 		return NULL;
+	kept = store_query("SELECT array_agg(relid), array_agg(table_name) FROM tandem.routed_relation WHERE owner = $1::oid AND source = $2",
+					   2, store_owner(), source->node->name);
+	routing->kept_oids = kept->values[0][0];
+	routing->kept_names = kept->values[0][1];
 	routing_read_kin(routing, source);
 	return routing;
 }
@@ -208,9 +266,12 @@ walk_kin(const Routing *routing, const char *table, bool up)
 	for (int i = 0; i < list_length(names); i++)
 	{
 		Kin *kin = hash_search(routing->kin, list_nth(names, i), HASH_FIND, NULL);
+		ListCell *cell;
 
-		if (kin != NULL)
-			names = list_concat(names, up ? kin->parents : kin->children);
+		/* Two tables that have swapped names are each other's parent. */
+		foreach(cell, kin == NULL ? NIL : (up ? kin->parents : kin->children))
+			if (!up || !list_has_text(names, lfirst(cell)))
+				names = lappend(names, lfirst(cell));
 	}
 	return names;
 }
@@ -229,6 +290,15 @@ routing_tree(const Routing *routing, const char *table)
 	return walk_kin(routing, table, false);
 }
 
+/* The names of the tables that keep a table's routers, though they have left its tree. */
+List *
+routing_strays(const Routing *routing, const char *table)
+{
+	Kin *kin = hash_search(routing->kin, table, HASH_FIND, NULL);
+
+	return kin != NULL ? kin->strays : NIL;
+}
+
 /* That the row r refers to a row of the route's input table for which a condition on its own "r" holds. */
 char *
 route_link(const Route *route, const char *input_condition)
@@ -239,7 +309,7 @@ route_link(const Route *route, const char *input_condition)
 	for (int i = 0; i < list_length(route->own_columns); i++)
 	{
 		columns = lappend(columns, psprintf("r.%s AS k%d", sql_name(list_nth(route->input_columns, i)), i));
-		equalities = lappend(equalities, psprintf("parent.k%d = r.%s", i, sql_name(list_nth(route->own_columns, i))));
+		equalities = lappend(equalities, psprintf("parent.k%d %s r.%s", i, (char *) list_nth(route->operators, i), sql_name(list_nth(route->own_columns, i))));
 	}
 	return psprintf("EXISTS (SELECT FROM (SELECT %s FROM %s r WHERE %s) parent WHERE %s)", join_text(columns, ", "), route->input_table,
 					input_condition, join_text(equalities, " AND "));

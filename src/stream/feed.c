@@ -200,10 +200,20 @@ flush_chunk(Feed *feed)
 	return failure;
 }
 
+/* A table that has been attached to a routed one holds the wrong rows, which a new session will see to. */
 static bool
-target_follows(void *feed, const ChangeTable *table)
+target_follows(void *arg, const ChangeTable *table, Oid signature)
 {
-	return applier_follows(((Feed *) feed)->applier, table);
+	Feed *feed = arg;
+
+	if (!applier_follows(feed->applier, table))
+		return false;
+	if (ledger_member(feed->destination->ledger, table->name)->routing != signature)
+	{
+		feed->destination->restarts = true;
+		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the routing of table %s has changed", table->name)));
+	}
+	return true;
 }
 
 static bool
@@ -212,7 +222,7 @@ concerns_target(Feed *feed, const Change *change)
 	if (feed->router != NULL)
 		return router_concerns(feed->router, change);
 	for (int i = 0; i < change->ntables; i++)
-		if (target_follows(feed, change->tables[i]))
+		if (applier_follows(feed->applier, change->tables[i]))
 			return true;
 	return false;
 }

@@ -60,6 +60,7 @@ sync_tables(Lookout *lookout, Remote *source)
 
 	if (stream == NULL)
 		return;
+	routing_keep_relations(source);
 	foreach(cell, publication_sync(source, stream)->findings)
 	{
 		Finding *finding = lfirst(cell);
