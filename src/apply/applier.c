@@ -98,6 +98,13 @@ applier_table(Applier *applier, const ChangeTable *source)
 	return applier->last_table = table;
 }
 
+/* The signature of the routing that a followed table was loaded under. */
+Oid
+applier_routing(Applier *applier, const ChangeTable *table)
+{
+	return applier_table(applier, table)->member->routing;
+}
+
 bool
 applier_follows(Applier *applier, const ChangeTable *table)
 {

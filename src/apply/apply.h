@@ -114,6 +114,7 @@ typedef struct Applier Applier;
 
 /* applier.c */
 extern Applier *applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options);
+extern Oid applier_routing(Applier *applier, const ChangeTable *table);
 extern bool applier_follows(Applier *applier, const ChangeTable *table);
 extern void applier_forget_tables(Applier *applier);
 extern Failure *applier_commit(Applier *applier, Position position);

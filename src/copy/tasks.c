@@ -25,6 +25,7 @@
 typedef struct TableWork
 {
 	TableInfo *table;
+	const char *target_sql; /* a mapping may give it another name */
 	bool created;
 	List *indexes;	   /* DumpEntry: indexes, and the constraints that have one */
 	bool analyze_last; /* do its statistics cover children or extended statistics? */
@@ -197,9 +198,11 @@ gather_table_work(Builder *builder)
 	for (int i = 0; i < builder->ntables; i++)
 	{
 		TableWork *work = &builder->tables[i];
+		const TablePair *pair = list_nth(plan->preflight->pairs, i);
 		DumpEntry *entry;
 
 		work->table = list_nth(tables, i);
+		work->target_sql = pair->target_name != NULL ? sql_qualified_name(pair->target_schema, pair->target_name) : work->table->sql;
 		entry = schema_entry(plan, RelationRelationId, work->table->oid);
 		work->created = entry != NULL && entry->create;
 		work->analyze_last = remote_bool(result, i, 0);
@@ -222,7 +225,7 @@ static void
 append_analyze(StringInfo sql, const TableWork *work)
 {
 	if (!work->analyze_last && work->root == NULL)
-		appendStringInfo(sql, "ANALYZE %s;\n", work->table->sql);
+		appendStringInfo(sql, "ANALYZE %s;\n", work->target_sql);
 }
 
 /*
@@ -426,7 +429,7 @@ add_statistics_tasks(Builder *builder)
 			continue;
 		roots = lappend(roots, work->root);
 		task.table_no = work->root != NULL ? 0 : i + 1;
-		task.sql = psprintf("ANALYZE %s", work->root != NULL ? work->root->identity : work->table->sql);
+		task.sql = psprintf("ANALYZE %s", work->root != NULL ? work->root->identity : work->target_sql);
 		job_add_task(builder->job, &task);
 	}
 }

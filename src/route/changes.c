@@ -119,6 +119,7 @@ make_outgoing(RoutedTable *table)
 	if (mapping != NULL && mapping->limits_columns && !source->full_identity)
 		named_key = table->present->key;
 
+	outgoing->name = table->present->outgoing->name;
 	outgoing->schema = table->present->outgoing->schema;
 	outgoing->relname = table->present->outgoing->relname;
 	outgoing->full_identity &= named_key == NIL;
@@ -202,16 +203,16 @@ describe_routed(Router *router, RoutedTable *table)
 	table->present = present_table(router, source->oid);
 	table->outgoing = source;
 
-	/* It may have been described before it was attached. */
-	if (table->present->info != NULL && table->present->signature != routing_signature(router->routing, table->present->info->name))
-		describe_present(router, table->present);
-
-	/* Of a table that is gone or renamed there is no telling what the node may see. */
-	if (table->present->info == NULL || strcmp(table->present->info->name, source->name) != 0)
+	/* Of a table that is gone there is no telling what the node may see. */
+	if (table->present->info == NULL)
 		return;
 
+	/* It may have been described before it was attached. */
+	if (table->present->signature != routing_signature(router->routing, table->present->info->name))
+		describe_present(router, table->present);
+
 	routing = table->present->routing;
-	table->dependences = find_dependences(router, routing_family(router->routing, source->name));
+	table->dependences = find_dependences(router, routing_family(router->routing, table->present->info->name));
 	if (routing->condition != NULL || routing->mapping != NULL)
 	{
 		make_outgoing(table);
@@ -553,7 +554,7 @@ router_abandon(Router *router)
 }
 
 List *
-router_begin(Router *router, List *changes)
+router_begin(Router *router, List *changes, bool make_room)
 {
 	MemoryContext caller;
 	List *routed = NIL;
@@ -561,6 +562,7 @@ router_begin(Router *router, List *changes)
 	ListCell *cell;
 
 	router_abandon(router);
+	router->makes_room = make_room;
 	caller = MemoryContextSwitchTo(router->work_context);
 	tables = prepare_tables(router, changes);
 	foreach(cell, changes)

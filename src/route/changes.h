@@ -31,8 +31,12 @@ extern void router_note_transaction(Router *router, TransactionId xid);
  * router_begin() gives the first of the node's changes for some of the source's,
  * and router_next() more, until it gives NIL.  The first last until the next
  * router_begin(); the others are in the current memory context.
+ *
+ * A row of the present may have a unique value that an outdated row still holds on
+ * the node.  With "make_room", that row is deleted first; its own change, which is
+ * yet to come, brings it back.  No foreign key may act on the node then.
  */
-extern List *router_begin(Router *router, List *changes);
+extern List *router_begin(Router *router, List *changes, bool make_room);
 extern List *router_next(Router *router);
 extern void router_abandon(Router *router);
 

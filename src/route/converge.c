@@ -21,6 +21,13 @@ static const char invisible_sql[] =
 	"SELECT FROM unnest($1::xid[]) x, pg_current_snapshot() s"
 	" WHERE age(x) <= age(pg_snapshot_xmax(s)::xid) OR x = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) LIMIT 1";
 
+/* The columns of each unique index that goes by their plain equality. */
+static const char uniques_sql[] =
+	"SELECT array_agg(attname) FROM pg_index, unnest(indkey::int2[], indclass::oid[], indcollation::oid[]) k(attnum, class, coll)"
+	" JOIN pg_opclass o ON o.oid = class LEFT JOIN pg_attribute a ON (attrelid, a.attnum) = ($1::oid, k.attnum)"
+	" WHERE indrelid = $1::oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL"
+	" GROUP BY indexrelid HAVING bool_and(opcdefault AND coll = attcollation AND (opcintype = atttypid OR atttypid = 'varchar'::regtype))";
+
 #define WAL_POSITION_SQL "SELECT pg_current_wal_insert_lsn()"
 
 /* Run statements that end with WAL_POSITION_SQL. */
@@ -43,6 +50,31 @@ router_source(Router *router)
 		MemoryContextSwitchTo(caller);
 	}
 	return router->source;
+}
+
+/* A mask can make values collide that do not at the source, so those count for nothing. */
+static void
+describe_uniques(Remote *source, PresentTable *table)
+{
+	PGresult *indexes = remote_query(source, uniques_sql, 1, int_text(table->oid));
+
+	for (int row = 0; row < PQntuples(indexes); row++)
+	{
+		List *names = array_parse(PQgetvalue(indexes, row, 0));
+		ChangeTable *variant = memcpy(palloc(sizeof(ChangeTable)), table->outgoing, sizeof(ChangeTable));
+		int usable = 0;
+		bool covers_key = true;
+
+		variant->in_identity = palloc(variant->ncolumns * sizeof(bool));
+		for (int i = 0; i < variant->ncolumns; i++)
+		{
+			variant->in_identity[i] = list_has_text(names, variant->columns[i]);
+			usable += variant->in_identity[i] && mapping_mask(table->routing->mapping, variant->columns[i]) == NULL;
+			covers_key &= variant->in_identity[i] || !table->outgoing->in_identity[i];
+		}
+		if (usable == list_length(names) && !covers_key)
+			table->by_unique = lappend(table->by_unique, variant);
+	}
 }
 
 void
@@ -79,6 +111,9 @@ describe_present(Router *router, PresentTable *table)
 		outgoing->in_identity[outgoing->ncolumns++] = list_has_text(table->key, ((TableColumn *) lfirst(cell))->name);
 	}
 	table->outgoing = outgoing;
+	table->by_unique = NIL;
+	if (!table->routing->row_only)
+		describe_uniques(source, table);
 }
 
 PresentTable *
@@ -318,6 +353,27 @@ change_of_row(const Reading *reading, const PGresult *result, int row, XLogRecPt
 	return change;
 }
 
+/* Add deletes for whatever rows hold the unique values of one that is to be inserted. */
+static List *
+make_room_for(const PresentTable *table, const Change *insert, List *deletes)
+{
+	ListCell *cell;
+
+	foreach(cell, table->by_unique)
+	{
+		const ChangeTable *variant = lfirst(cell);
+		bool has_null = false;
+		Change *change = change_make(CHANGE_DELETE, (const ChangeTable **) &lfirst(cell), insert->new_row, NULL, insert->lsn);
+
+		for (int i = 0; i < variant->ncolumns; i++)
+			has_null |= variant->in_identity[i] && insert->new_row[i].text == NULL;
+		change->lenient = true;
+		if (!has_null)
+			deletes = lappend(deletes, change);
+	}
+	return deletes;
+}
+
 /* One fetch of the open reading.  Rows go before any come, as one that goes may hold a unique value. */
 static List *
 fetch_changes(Router *router)
@@ -335,6 +391,8 @@ fetch_changes(Router *router)
 		List **list = change->kind == CHANGE_DELETE ? &deletes : &inserts;
 
 		*list = lappend(*list, change);
+		if (router->makes_room && change->kind == CHANGE_INSERT)
+			deletes = make_room_for(table, change, deletes);
 	}
 
 	/* Rows can be large, so their number grows only while they prove small. */

@@ -209,6 +209,10 @@ expression_check(Remote *source, const TableInfo *table, const char *what, const
 		(void) remote_exec(source, "DEALLOCATE pg_tandem_check");
 	}
 	(void) try_statement(source, table, what, psprintf("CREATE TEMPORARY VIEW pg_tandem_check AS SELECT %s", before), join_parts(parts, types), from);
+
+	/* A select list allows aggregates and sets, and the places where it will stand do not. */
+	(void) try_statement(source, table, what, psprintf("CREATE TEMPORARY VIEW pg_tandem_scalar AS SELECT FROM %s r WHERE (%s", table->sql, before),
+						 join_parts(parts, types), psprintf("%s) IS NULL", after));
 	(void) remote_exec(source, "SET LOCAL search_path = pg_catalog, pg_temp");
 	facts = remote_query(source, facts_sql, 1, int_text(table->oid));
 	(void) remote_exec(source, "ROLLBACK");

@@ -18,6 +18,7 @@ typedef struct PresentTable
 	List *sent; /* TableColumn */
 	List *key;	/* names */
 	ChangeTable *outgoing;
+	List *by_unique; /* the same, with each other unique index as its identity */
 	bool can_toast;
 	int fetch_rows; /* how many to read at once, going by their size so far */
 } PresentTable;
@@ -59,6 +60,7 @@ struct Router
 	List *xids;					/* that may not be visible yet */
 	XLogRecPtr last_lsn;
 	XLogRecPtr read_through; /* no row that was read shows a later change */
+	bool makes_room;
 	List *readings;
 	Reading *open_reading; /* that has the cursor */
 };

@@ -51,7 +51,8 @@ typedef struct Feed
 	Cursor *cursor;
 	Pacing *pacing;
 	Applier *applier;
-	Router *router; /* NULL if the target gets all */
+	Router *router;	 /* NULL if the target gets all */
+	bool as_replica; /* so that the target's foreign keys do not act */
 	List *rules;
 	MemoryContext chunk_context;
 	TimestampTz described_at;
@@ -172,9 +173,10 @@ write_changes(Feed *feed, List *changes)
 static Failure *
 write_routed(Feed *feed, List *changes)
 {
+	bool make_room = feed->as_replica && feed->place.transaction.commit_lsn == feed->pacing->careful_commit;
 	Failure *failure = NULL;
 
-	for (changes = router_begin(feed->router, changes); changes != NIL; changes = router_next(feed->router))
+	for (changes = router_begin(feed->router, changes, make_room); changes != NIL; changes = router_next(feed->router))
 	{
 		if ((failure = write_changes(feed, changes)) != NULL)
 			break;
@@ -208,9 +210,9 @@ target_follows(void *arg, const ChangeTable *table, Oid signature)
 
 	if (!applier_follows(feed->applier, table))
 		return false;
-	if (ledger_member(feed->destination->ledger, table->name)->routing != signature)
+	if (applier_routing(feed->applier, table) != signature)
 	{
-		feed->destination->restarts = true;
+		destination_restart(feed->destination);
 		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the routing of table %s has changed", table->name)));
 	}
 	return true;
@@ -575,6 +577,7 @@ feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 	Feed feed = {.destination = destination, .cursor = &destination->cursor, .pacing = &destination->pacing};
 	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
 
+	feed.as_replica = target->replica_role;
 	feed.rules = load_rules(destination);
 	feed.chunk_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem chunk", ALLOCSET_DEFAULT_SIZES);
 	feed.applier = applier_open(target, destination->ledger,
