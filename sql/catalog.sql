@@ -33,9 +33,10 @@ SELECT oid::regclass FROM pg_class
 WHERE relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND NOT relrowsecurity
 	AND has_table_privilege('public', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE');
 
--- Tables whose rows pg_dump would lose.
+-- Tables whose rows pg_dump would lose.  routed_relation holds only OIDs, which mean nothing after a restore.
 SELECT c.oid::regclass FROM pg_class c, pg_extension
-WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND c.oid <> ALL (extconfig);
+WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND c.oid <> ALL (extconfig)
+	AND relname <> 'routed_relation';
 
 -- Users' scripts rely on these names.
 \pset format unaligned
