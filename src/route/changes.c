@@ -473,7 +473,7 @@ route_truncate(Router *router, const Change *change)
 }
 
 static void
-add_image(RoutedTable *table, const Value *row, bool is_whole)
+add_image(RoutedTable *table, const RowValue *row, bool is_whole)
 {
 	table->images = lappend(table->images, texts_of(table->source, row, table->reads, true));
 	table->is_whole = lappend_int(table->is_whole, is_whole);
