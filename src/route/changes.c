@@ -287,7 +287,7 @@ columns_stay(const Change *change, List *columns)
 	const ChangeTable *table = change->tables[0];
 	ListCell *cell;
 
-	if (change->kind != CHANGE_UPDATE || !identifies_all(table, columns))
+	if (change->old_row == NULL || change->new_row == NULL || !identifies_all(table, columns))
 		return false;
 	foreach(cell, columns)
 		if (!values_are_equal(change->old_row[position_of(table, lfirst(cell))], change->new_row[position_of(table, lfirst(cell))]))
