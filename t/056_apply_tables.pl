@@ -25,6 +25,16 @@ $source->query(q{BEGIN; ALTER TABLE "Other.Items" RENAME TO away; INSERT INTO aw
 catch_up($source);
 each_is(\@targets, 'SELECT id FROM "Other.Items"', '1', 'a change under a passing name arrives');
 
+$source->query(q{ALTER INDEX "Other.Items_pkey" RENAME TO away_pkey; ALTER TABLE "Other.Items" RENAME TO away; INSERT INTO away VALUES (2)});
+catch_up($source);
+each_is(\@targets, 'SELECT id FROM away ORDER BY 1', "1\n2", 'a renamed table is loaded under its new name');
+$source->query(q{INSERT INTO away VALUES (3)});
+catch_up($source);
+$source->query(q{ALTER TABLE away RENAME TO "Other.Items"; INSERT INTO "Other.Items" VALUES (4)});
+catch_up($source);
+each_is(\@targets, 'SELECT id FROM "Other.Items" ORDER BY 1', "1\n2\n3\n4", 'under its old name again it gets what it had missed');
+on_each(\@targets, 'DROP TABLE away');
+
 # One destination waits out a rule's delay while more goes by than the capture can keep for it.
 $targets[0]->query(q{ALTER TABLE items ADD CONSTRAINT picky CHECK (v <> 'bad')});
 $source->query(<<'SQL');

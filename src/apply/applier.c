@@ -75,6 +75,22 @@ find_member(const Ledger *ledger, const ChangeTable *source)
 	return NULL;
 }
 
+/* The same table under a name that it has left, which misses this change and those after it. */
+static Member *
+find_former_member(const Ledger *ledger, const ChangeTable *source)
+{
+	ListCell *cell;
+
+	foreach(cell, ledger->members)
+	{
+		Member *member = lfirst(cell);
+
+		if (member->joined && member->source_oid == source->oid && !list_has_text(source->family, member->name))
+			return member;
+	}
+	return NULL;
+}
+
 ApplyTable *
 applier_table(Applier *applier, const ChangeTable *source)
 {
@@ -86,7 +102,7 @@ applier_table(Applier *applier, const ChangeTable *source)
 	table = hash_search(applier->tables, &source, HASH_ENTER, &known);
 	if (!known)
 	{
-		*table = (ApplyTable) {.source = source, .member = find_member(applier->ledger, source)};
+		*table = (ApplyTable) {.source = source, .member = find_member(applier->ledger, source), .former = find_former_member(applier->ledger, source)};
 		if (table->member != NULL)
 		{
 			MemoryContext caller = MemoryContextSwitchTo(applier->tables_context);
@@ -109,6 +125,22 @@ bool
 applier_follows(Applier *applier, const ChangeTable *table)
 {
 	return applier_table(applier, table)->member != NULL;
+}
+
+/*
+ * If the table is still followed under a former name, roll back and record that it is not, so that
+ * it is levelled should it take that name again.  Returns whether it was; the applier is then spent.
+ */
+bool
+applier_leave_former_name(Applier *applier, const ChangeTable *table, const char *token)
+{
+	Member *former = applier_table(applier, table)->former;
+
+	if (former == NULL)
+		return false;
+	applier_rollback(applier);
+	ledger_set_members(applier->target, token, list_make1(former), false);
+	return true;
 }
 
 /* Puts BEGIN into the pipeline if need be. */

@@ -23,6 +23,7 @@ typedef struct ApplyTable
 {
 	const ChangeTable *source;
 	Member *member; /* NULL if the target does not follow it */
+	Member *former; /* the same table under a name that it has left, or NULL */
 	TableInfo *target;
 	const TableColumn **columns; /* the target's, by position in the change */
 	char **types;				 /* what their text is cast to */

@@ -116,6 +116,7 @@ typedef struct Applier Applier;
 extern Applier *applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options);
 extern Oid applier_routing(Applier *applier, const ChangeTable *table);
 extern bool applier_follows(Applier *applier, const ChangeTable *table);
+extern bool applier_leave_former_name(Applier *applier, const ChangeTable *table, const char *token);
 extern void applier_forget_tables(Applier *applier);
 extern Failure *applier_commit(Applier *applier, Position position);
 extern void applier_rollback(Applier *applier);

@@ -202,13 +202,24 @@ flush_chunk(Feed *feed)
 	return failure;
 }
 
+static bool
+follows(Feed *feed, const ChangeTable *table)
+{
+	if (applier_leave_former_name(feed->applier, table, feed->destination->token))
+	{
+		destination_restart(feed->destination);
+		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("table %s has been renamed", table->name)));
+	}
+	return applier_follows(feed->applier, table);
+}
+
 /* A table that has been attached to a routed one holds the wrong rows, which a new session will see to. */
 static bool
 target_follows(void *arg, const ChangeTable *table, Oid signature)
 {
 	Feed *feed = arg;
 
-	if (!applier_follows(feed->applier, table))
+	if (!follows(feed, table))
 		return false;
 	if (applier_routing(feed->applier, table) != signature)
 	{
@@ -224,7 +235,7 @@ concerns_target(Feed *feed, const Change *change)
 	if (feed->router != NULL)
 		return router_concerns(feed->router, change);
 	for (int i = 0; i < change->ntables; i++)
-		if (applier_follows(feed->applier, change->tables[i]))
+		if (follows(feed, change->tables[i]))
 			return true;
 	return false;
 }
