@@ -18,6 +18,9 @@
 
 #define TURN_MS 200
 
+/* A split that has failed, or has found no slot, is tried again after this. */
+#define RETRY_MS 1000
+
 /* One that is paused, stopped or being loaded is split off after this, so that a moment of it costs no slot. */
 #define HALTED_MS 1500
 
@@ -36,6 +39,7 @@ typedef struct Sample
 {
 	XLogRecPtr front;
 	TimestampTz at;
+	bool of_source; /* which stands in while no destination is at the front */
 } Sample;
 
 static Sample samples[MAX_SAMPLES];
@@ -58,13 +62,20 @@ static void
 sample_front(TimestampTz now)
 {
 	XLogRecPtr front = InvalidXLogRecPtr;
+	bool of_source;
 	ListCell *cell;
 
 	foreach(cell, runtime.destinations)
 		if (keeps_up_first_capture(lfirst(cell)))
 			front = Max(front, progress_of(lfirst(cell)));
-	if (XLogRecPtrIsInvalid(front))
+	if ((of_source = XLogRecPtrIsInvalid(front)))
 		front = runtime.source_lsn;
+	else
+	{
+		/* A backlog that all have in common puts none behind the others. */
+		while (nsamples > 0 && samples[nsamples - 1].of_source)
+			nsamples--;
+	}
 	if (nsamples > 0 && front <= samples[nsamples - 1].front)
 		return;
 
@@ -75,7 +86,7 @@ sample_front(TimestampTz now)
 		for (int i = 0; i < MAX_SAMPLES; i += i < MAX_SAMPLES / 2 ? 2 : 1)
 			samples[nsamples++] = samples[i];
 	}
-	samples[nsamples++] = (Sample) {front, now};
+	samples[nsamples++] = (Sample) {front, now, of_source};
 }
 
 static int64
@@ -178,15 +189,18 @@ limit_retention(Destination *destination, TimestampTz now)
 	return true;
 }
 
+/* One that is not moved keeps its record, or it would never count as halted or stalled for long. */
 static void
 split_destination(Destination *destination, const Reason *reason, TimestampTz now)
 {
 	Balance *balance = &destination->balance;
+	char *id = pstrdup(destination->id);
 	bool relapse = reason->automatic && destination_is_live(destination) && balance->merged_at != 0 &&
 				   !TimestampDifferenceExceeds(balance->merged_at, now, LASTING_MERGE_MS);
 
-	*balance = (Balance) {.relapses = relapse ? Min(balance->relapses + 1, MAX_DOUBLINGS) : 0, .by_hand = !reason->automatic};
-	clone_split(pstrdup(destination->id), reason);
+	balance->retry_at = TimestampTzPlusMilliseconds(now, RETRY_MS);
+	if (clone_split(id, reason) && (destination = destination_by_id(id)) != NULL)
+		destination->balance = (Balance) {.relapses = relapse ? Min(destination->balance.relapses + 1, MAX_DOUBLINGS) : 0, .by_hand = !reason->automatic};
 }
 
 /* Returns whether the first capture's slot must wait for the destination to pass it. */
@@ -209,17 +223,43 @@ merge_destination(Destination *destination, const Reason *reason, TimestampTz no
 	return false;
 }
 
-/* What a turn is doing, in case that fails. */
+/* It has no split to wait for, and no merge. */
+static void
+stop_waiting(const Destination *destination)
+{
+	(void) store_query("UPDATE tandem.destination SET waiting = NULL, request = nullif(request, 'merge') WHERE destination_id = $1::bigint",
+					   1, destination->id);
+}
+
 typedef struct Attempt
 {
-	char destination_id[MAXINT8LEN + 1];
-	Reason reason;
+	Destination *destination;
+	const Reason *reason;
 } Attempt;
+
+static void
+attempt_split(void *arg)
+{
+	Attempt *attempt = arg;
+
+	split_destination(attempt->destination, attempt->reason, GetCurrentTimestamp());
+}
+
+/* A failure must not keep the turn from the other destinations, nor from the clones that are to be dropped. */
+static void
+split_or_record(Destination *destination, const Reason *reason)
+{
+	char *id = pstrdup(destination->id);
+	bool interrupted;
+	ErrorData *error = run_guarded(attempt_split, &(Attempt) {destination, reason}, &interrupted);
+
+	if (error != NULL && (destination = destination_by_id(id)) != NULL)
+		clone_record(destination, "split", NULL, reason, "failed", error_sentence(error->message, error->detail, error->hint));
+}
 
 static void
 balance(void *arg)
 {
-	Attempt *attempt = arg;
 	bool hold = false;
 
 	if (first_capture() == NULL)
@@ -238,20 +278,18 @@ balance(void *arg)
 		{
 			if (request != MOVE_NONE)
 				clone_record(destination, request == MOVE_SPLIT ? "split" : "merge", NULL, &reason, "failed", "It needs a resync.");
+			else if (destination->waits_to_split)
+				stop_waiting(destination);
 		}
 		else if (destination->capture->is_clone && request != MOVE_SPLIT)
 			hold |= (request == MOVE_MERGE || should_merge(destination, &reason, now)) && merge_destination(destination, &reason, now);
 		else if (request == MOVE_SPLIT || (request == MOVE_NONE && should_split(destination, &reason, now)))
 		{
-			strlcpy(attempt->destination_id, destination->id, sizeof(attempt->destination_id));
-			attempt->reason = reason;
-			destination->request = MOVE_NONE;
-			split_destination(destination, &reason, now);
-			*attempt->destination_id = '\0';
+			if (request == MOVE_SPLIT || now >= destination->balance.retry_at)
+				split_or_record(destination, &reason);
 		}
 		else if (request == MOVE_MERGE || destination->waits_to_split)
-			(void) store_query("UPDATE tandem.destination SET waiting = NULL, request = nullif(request, 'merge') WHERE destination_id = $1::bigint",
-							   1, destination->id);
+			stop_waiting(destination);
 	}
 	first_capture()->held = hold;
 	clones_tend();
@@ -262,19 +300,14 @@ balancer_main(void *arg)
 {
 	for (long delay = 0;; MemoryContextReset(CurrentMemoryContext))
 	{
-		Attempt attempt = {.destination_id = ""};
 		bool interrupted;
-		ErrorData *error = run_guarded(balance, &attempt, &interrupted);
-		Destination *destination = destination_by_id(attempt.destination_id);
 
-		if (error == NULL)
+		if (run_guarded(balance, NULL, &interrupted) == NULL)
 		{
 			delay = 0;
 			(void) wait_for_event(PGINVALID_SOCKET, 0, TURN_MS);
 			continue;
 		}
-		if (destination != NULL)
-			clone_record(destination, "split", NULL, &attempt.reason, "failed", error_sentence(error->message, error->detail, error->hint));
 		rest(delay = next_delay(delay));
 	}
 }

@@ -264,12 +264,18 @@ slot_fault(const Capture *capture, Remote *source)
 static void
 replace_slot(Capture *capture, Remote *source, const char *why)
 {
+	bool unpublished = !publication_exists(source, runtime.stream);
 	ListCell *cell;
+
+	/* That is a gap in every slot of the stream, and the first capture deals with it for all. */
+	if (unpublished && capture->is_clone)
+		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream's publication was dropped")));
 
 	/* Without a history, no job takes the old slot for the new one. */
 	store_begin();
-	(void) store_query("UPDATE tandem.capture SET history = NULL WHERE capture_id = $1::bigint", 1, capture->id);
-	foreach(cell, followers(capture))
+	(void) store_query("UPDATE tandem.capture SET history = NULL WHERE stream_id = $1::bigint AND (capture_id = $2::bigint OR $3::bool)",
+					   3, runtime.stream_id, capture->id, bool_text(unpublished));
+	foreach(cell, unpublished ? runtime.destinations : followers(capture))
 		if (!XLogRecPtrIsInvalid(((Destination *) lfirst(cell))->position) && ((Destination *) lfirst(cell))->state != STATE_NEEDS_RESYNC)
 			destination_lose_place(lfirst(cell), why);
 	store_commit();
@@ -278,7 +284,7 @@ replace_slot(Capture *capture, Remote *source, const char *why)
 	slot_drop(source, capture->slot);
 
 	/* The lookout fills it. */
-	if (!publication_exists(source, runtime.stream))
+	if (unpublished)
 	{
 		publication_drop(source, runtime.stream);
 		publication_create(source, stream_load(runtime.stream_id), NIL, NIL);
@@ -354,8 +360,10 @@ start_replication(Reader *reader)
 	MemoryContextSwitchTo(AllocSetContextCreate(caller, "pg_tandem start", ALLOCSET_SMALL_SIZES));
 	source = remote_connect(node);
 	refuse_synchronous_standby(source);
-	check_slot(capture, source);
+
+	/* Until it is gone, the last walsender may still move the slot on. */
 	slot_free(source, capture->slot);
+	check_slot(capture, source);
 
 	{
 		MemoryContext scratch = MemoryContextSwitchTo(caller);

@@ -13,12 +13,16 @@
  */
 #include "postgres.h"
 
+#include "utils/timestamp.h"
+
 #include "base/store.h"
 #include "base/text.h"
 #include "stream/clone.h"
 
 /* A load or a compare takes a slot for a moment, and so may a backup. */
 #define SPARE_SLOTS 2
+
+#define SURVEY_MS 5000
 
 #define KEPT_EVENTS "1000"
 
@@ -60,7 +64,7 @@ destination_is_live(const Destination *destination)
 
 /* Add to the history, unless that only repeats its last word on the destination.  It also answers a call's request. */
 void
-clone_record(const Destination *destination, const char *action, const char *clone, const Reason *reason, const char *status, const char *error)
+clone_record(Destination *destination, const char *action, const char *clone, const Reason *reason, const char *status, const char *error)
 {
 	store_begin();
 	(void) store_query("WITH added AS (INSERT INTO tandem.split_event (stream_id, target, action, automatic, original_capture, cloned_capture,"
@@ -76,6 +80,8 @@ clone_record(const Destination *destination, const char *action, const char *clo
 	(void) store_query("UPDATE tandem.destination SET waiting = $3, request = CASE WHEN $2::bool THEN request END WHERE destination_id = $1::bigint",
 					   3, destination->id, bool_text(reason->automatic), strcmp(status, "waiting") == 0 ? error : NULL);
 	store_commit();
+	if (!reason->automatic)
+		destination->request = MOVE_NONE;
 }
 
 /* Returns false if a call has just changed the destination.  It does not wait, and "reason" may be NULL. */
@@ -83,7 +89,7 @@ static bool
 move_destination(Destination *destination, const char *capture_id, const char *slot, const Reason *reason)
 {
 	XLogRecPtr claim = destination_claim(destination);
-	bool splits = strcmp(capture_id, first_capture()->id) != 0;
+	bool splits = reason != NULL && strcmp(capture_id, first_capture()->id) != 0;
 	char *id = pstrdup(destination->id);
 	bool moved;
 
@@ -91,7 +97,7 @@ move_destination(Destination *destination, const char *capture_id, const char *s
 	destination_report(destination);
 	moved = store_query("UPDATE tandem.destination SET capture_id = $3::bigint, generation = generation + 1,"
 						"  merge_within = CASE WHEN $4::bool THEN merge_within END WHERE destination_id = $1::bigint AND generation = $2::bigint",
-						4, id, int_text(destination->generation), capture_id, bool_text(splits))
+						4, id, int_text(destination->generation), capture_id, bool_text(splits && !reason->automatic))
 				->processed > 0;
 	if (moved && reason != NULL)
 		clone_record(destination, splits ? "split" : "merge", splits ? slot : destination->capture->slot, reason, "done", NULL);
@@ -140,7 +146,7 @@ slot_is_to_spare(void)
 }
 
 /* The destination holds its slot meanwhile, so the copy is at or before its position. */
-static void
+static bool
 split_to_new_clone(Destination *destination, const Reason *reason)
 {
 	char *id = pstrdup(destination->id);
@@ -151,16 +157,23 @@ split_to_new_clone(Destination *destination, const Reason *reason)
 							   " WHERE capture_id = $1::bigint RETURNING capture_id, slot",
 							   2, destination->capture->id, first_capture()->slot)
 					   ->values[0];
+	PGresult *copied;
 
 	store_flush();
-	(void) remote_query(shared_borrow(runtime.source), "SELECT pg_copy_logical_replication_slot($1, $2)", 2, original, clone[1]);
+	copied = remote_query(shared_borrow(runtime.source), "SELECT lsn FROM pg_copy_logical_replication_slot($1, $2)", 2, original, clone[1]);
 	shared_return(runtime.source);
-	if ((destination = destination_by_id(id)) != NULL && destination->generation == generation && destination->state != STATE_NEEDS_RESYNC)
-		(void) move_destination(destination, clone[0], clone[1], reason);
+	if ((destination = destination_by_id(id)) == NULL || destination->generation != generation || destination->state == STATE_NEEDS_RESYNC ||
+		!move_destination(destination, clone[0], clone[1], reason))
+		return false;
+
+	/* The next one that is split off may share it at once. */
+	if ((destination = destination_by_id(id)) != NULL)
+		destination->capture->confirmed = destination->capture->confirm = text_lsn(remote_text(copied, 0, 0));
+	return true;
 }
 
-/* Those that read nothing share a clone, and so does any when slots run short. */
-void
+/* Those that read nothing share a clone, and so does any when slots run short.  Returns whether it was moved. */
+bool
 clone_split(const char *destination_id, const Reason *reason)
 {
 	bool spare = slot_is_to_spare();
@@ -168,21 +181,21 @@ clone_split(const char *destination_id, const Reason *reason)
 	Capture *shared = NULL;
 
 	if (destination == NULL || destination->state == STATE_NEEDS_RESYNC)
-		return;
+		return false;
 	if (reason->automatic && (!spare || !destination_is_live(destination)))
 		shared = clone_to_share(destination, true);
 	if (reason->automatic && !spare && shared == NULL)
 		shared = clone_to_share(destination, false);
 
 	if (shared != NULL)
-		(void) move_destination(destination, pstrdup(shared->id), pstrdup(shared->slot), reason);
-	else if (spare)
-		split_to_new_clone(destination, reason);
-	else
-		clone_record(destination, "split", NULL, reason, reason->automatic ? "waiting" : "failed",
-					 psprintf("It is waiting for a replication slot and a WAL sender on node \"%s\" to be split off; %d of each are kept spare."
-							  " Raise max_replication_slots and max_wal_senders.",
-							  runtime.source->node_name, SPARE_SLOTS));
+		return move_destination(destination, pstrdup(shared->id), pstrdup(shared->slot), reason);
+	if (spare)
+		return split_to_new_clone(destination, reason);
+	clone_record(destination, "split", NULL, reason, reason->automatic ? "waiting" : "failed",
+				 psprintf("It %s a replication slot and a WAL sender on node \"%s\" to be split off; %d of each are kept spare."
+						  " Raise max_replication_slots and max_wal_senders.",
+						  reason->automatic ? "is waiting for" : "needs", runtime.source->node_name, SPARE_SLOTS));
+	return false;
 }
 
 /* Returns false if the first capture's slot is still ahead of the destination. */
@@ -196,12 +209,16 @@ clone_merge(Destination *destination, const Reason *reason)
 	return move_destination(destination, pstrdup(first->id), NULL, reason);
 }
 
-/* Learn where the slots are that nobody has read since the worker started. */
+/*
+ * Learn where the slots are that nobody has read since the worker started.  Drop any
+ * that is not on record: the source may finish making one after we have given it up.
+ */
 static void
-locate_slots(Remote *source)
+survey_slots(Remote *source)
 {
 	PGresult *slots = remote_query(source, "SELECT slot_name, confirmed_flush_lsn FROM pg_replication_slots WHERE starts_with(slot_name, $1)",
 								   1, runtime.stream->publication);
+	List *strays = NIL;
 	ListCell *cell;
 
 	for (int row = 0; row < PQntuples(slots); row++)
@@ -212,12 +229,18 @@ locate_slots(Remote *source)
 			if (strcmp(capture->slot, PQgetvalue(slots, row, 0)) == 0)
 				capture->confirmed = Max(capture->confirmed, text_lsn(remote_text(slots, row, 1)));
 		}
+	for (int row = 0; row < PQntuples(slots); row++)
+		if (store_query("SELECT FROM tandem.capture WHERE stream_id = $1::bigint AND slot = $2", 2, runtime.stream_id, PQgetvalue(slots, row, 0))->count == 0)
+			strays = lappend(strays, pstrdup(PQgetvalue(slots, row, 0)));
+	foreach(cell, strays)
+		slot_drop(source, lfirst(cell));
 }
 
 /* Drop the clones that no destination needs. */
 void
 clones_tend(void)
 {
+	static TimestampTz surveyed_at = 0;
 	bool unlocated = false;
 	StoreRows *empty;
 	Remote *source;
@@ -237,12 +260,13 @@ clones_tend(void)
 	empty = store_query("SELECT capture_id, slot FROM tandem.capture c WHERE stream_id = $1::bigint AND is_clone"
 						" AND NOT EXISTS (SELECT FROM tandem.destination d WHERE d.capture_id = c.capture_id)",
 						1, runtime.stream_id);
-	if (empty->count == 0 && !unlocated)
+	if (empty->count == 0 && !unlocated && !TimestampDifferenceExceeds(surveyed_at, GetCurrentTimestamp(), SURVEY_MS))
 		return;
 	follow_destinations();
 
 	source = shared_borrow(runtime.source);
-	locate_slots(source);
+	survey_slots(source);
+	surveyed_at = GetCurrentTimestamp();
 	for (int row = 0; row < empty->count; row++)
 	{
 		slot_drop(source, empty->values[row][1]);

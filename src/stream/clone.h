@@ -21,9 +21,9 @@ extern Destination *destination_by_id(const char *id);
 extern XLogRecPtr destination_claim(const Destination *destination);
 extern bool destination_is_live(const Destination *destination);
 
-extern void clone_split(const char *destination_id, const Reason *reason);
+extern bool clone_split(const char *destination_id, const Reason *reason);
 extern bool clone_merge(Destination *destination, const Reason *reason);
-extern void clone_record(const Destination *destination, const char *action, const char *clone, const Reason *reason,
+extern void clone_record(Destination *destination, const char *action, const char *clone, const Reason *reason,
 						 const char *status, const char *error);
 extern void clones_tend(void);
 

@@ -78,6 +78,7 @@ typedef struct Balance
 	TimestampTz stalled_since;
 	uint64 sign; /* changes with any progress */
 	TimestampTz merged_at;
+	TimestampTz retry_at; /* no automatic split before this */
 	int relapses; /* merges in a row that did not last */
 	bool by_hand; /* was it split off by a call? */
 } Balance;

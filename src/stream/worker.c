@@ -254,7 +254,8 @@ follow_destinations(void)
 	{
 		Destination *destination = lfirst(cell);
 
-		if (has_row(rows, destination->id))
+		/* One that was dropped between the two queries must not outlast its clone. */
+		if (has_row(rows, destination->id) && has_row(captures, destination->capture->id))
 			continue;
 		destination->retired = true;
 		destination_restart(destination);
