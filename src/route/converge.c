@@ -303,13 +303,14 @@ await_visibility(Router *router)
 	router->xids = NIL;
 }
 
+/* The source sets the rows aside and commits, so that a target that is blocked keeps no lock or snapshot there. */
 static void
 open_reading(Router *router, Reading *reading)
 {
 	(void) router_source(router);
 	router->keeps_source = true;
 	await_visibility(router);
-	run_and_note_position(router, psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR FOR %s; " WAL_POSITION_SQL,
+	run_and_note_position(router, psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR WITH HOLD FOR %s; COMMIT; " WAL_POSITION_SQL,
 										   reading->chain == NIL ? keys_query(router, reading) : dependents_query(router, reading)));
 	router->open_reading = reading;
 }
@@ -407,7 +408,7 @@ void
 router_close_reading(Router *router)
 {
 	if (router->open_reading != NULL)
-		(void) remote_exec(router->source, "ROLLBACK");
+		(void) remote_exec(router->source, "CLOSE routed");
 	router->open_reading = NULL;
 }
 
