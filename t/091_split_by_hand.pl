@@ -121,6 +121,22 @@ bring_up($far);
 await_state($source, $far, 'streaming');
 in_step($source, $source, $far, 'and comes back equal');
 
+my $locker = $far->session;
+
+$locker->query('BEGIN; LOCK item IN SHARE MODE');
+$source->query(q{SELECT tandem.alter_stream('s', max_retained => '0'); SELECT tandem.pause_stream('s', 'far'); UPDATE item SET note = 'newest' WHERE id = 10});
+$source->query(q{SELECT tandem.resync('s', 'far', wait => false)});
+$far->wait_for(q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'item'::regclass AND NOT granted});
+take_down($far);
+$locker->finish;
+$source->query(q{SELECT pg_logical_emit_message(true, 'test', repeat('x', 20000000))});
+$source->query(q{SELECT tandem.catch_up('s', 'near'); SELECT tandem.alter_stream('s', max_retained => '16 MB')});
+await_state($source, $far, 'needs_resync');
+pass('so does one that goes down while it is being resynced');
+bring_up($far);
+await_state($source, $far, 'streaming');
+in_step($source, $source, $far, 'which comes back equal too');
+
 $source->query(q{SELECT tandem.split('s', 'far', '0'); SELECT tandem.drop_destination('s', 'far')});
 await_one_slot($source);
 pass('a clone goes with its destination');

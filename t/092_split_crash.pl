@@ -110,10 +110,35 @@ SQL
 	return nothing_lost_or_repeated("$how in a $action, $when");
 }
 
+# The destination is blocked behind the first slot, so its merge has to wait.
+sub crash_while_held
+{
+	my ($crash, $how) = @_;
+	my $locker = $target{moved}->session;
+
+	$source->query(q{SELECT tandem.split('s', 'moved')});
+	$locker->query('BEGIN; LOCK entry IN SHARE MODE');
+	$source->query(write_rows() . '; BEGIN; ' . write_rows() . q{; PREPARE TRANSACTION 'open'});
+
+	my $mark = $source->query(q{SELECT pg_logical_emit_message(true, 'test', '')});
+
+	$source->wait_for("SELECT confirmed_flush_lsn > '$mark' FROM tandem.capture JOIN pg_replication_slots ON slot_name = slot WHERE NOT is_clone");
+
+	my $call = $source->background(q{SELECT tandem.merge('s', 'moved')});
+
+	$source->wait_for(q{SELECT count(*) FROM tandem.destination WHERE request = 'merge'}, 1);
+	$crash->($locker, $call);
+	await_one_slot($source);
+	$source->query(q{COMMIT PREPARED 'open'});
+	return nothing_lost_or_repeated("$how in a merge, while the first slot is held");
+}
+
 crash_at(\&end_worker,  'the worker is ended',   $_) for @STEPS;
 crash_at(\&stop_server, 'the server is stopped', $_) for @STEPS;
+crash_while_held(\&end_worker,  'the worker is ended');
+crash_while_held(\&stop_server, 'the server is stopped');
 is($source->query('SELECT action, status, count(*) FROM tandem.split_merge GROUP BY 1, 2 ORDER BY 1'),
-	"merge|done|6\nsplit|done|6", 'the history has each move once');
+	"merge|done|8\nsplit|done|8", 'the history has each move once');
 
 # The source may finish a copy that it was asked for by a worker that is long gone.
 $source->query(q{SELECT pg_copy_logical_replication_slot(slot, slot || '_999') FROM tandem.capture});

@@ -24,7 +24,7 @@ new_database($away, 'store')->query($tables);
 
 my @targets = map { new_database($away, "store$_", 'TEMPLATE store') } 1 .. 50;
 
-$source->query(q{SELECT tandem.create_stream('s', split_after => '1 s', merge_within => '1 s', full_identity => true)});
+$source->query(q{SELECT tandem.create_stream('s', split_after => '2 s', merge_within => '1 s', full_identity => true)});
 $source->query(
 	join '',
 	map { sprintf q{SELECT tandem.add_node('%1$s', %2$s); SELECT tandem.add_destination('s', '%1$s', copy => false);}, $_->name, literal($_->conninfo) }

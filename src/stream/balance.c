@@ -160,21 +160,29 @@ should_merge(Destination *destination, Reason *reason, TimestampTz now)
 	return held_for(&balance->near_since, near, now) >= Max((int64) CALM_MS << balance->relapses, balance->by_hand ? threshold : 0);
 }
 
+/* A job that cannot reach its target is started again and again, so to be alive is not enough. */
+static bool
+is_being_loaded(const Destination *destination)
+{
+	return destination->job_id != 0 && job_is_alive(destination->job_id) &&
+		   (destination_may_apply(destination) ? destination_is_live(destination) : !destination->is_away);
+}
+
 /* Returns true if it has given up the destination's WAL. */
 static bool
 limit_retention(Destination *destination, TimestampTz now)
 {
 	Balance *balance = &destination->balance;
 	uint64 sign = progress_of(destination) + (destination->cursor.log != NULL ? destination->cursor.last->offset : 0);
-	bool working = sign != balance->sign || (destination->job_id != 0 && job_is_alive(destination->job_id));
+	bool working = sign != balance->sign || is_being_loaded(destination);
 	int64 stalled_ms = held_for(&balance->stalled_since, !working, now);
 	XLogRecPtr claim = destination_claim(destination);
 	int64 limit = runtime.stream->max_retained;
 	bool by_itself = destination->state != STATE_PAUSED && destination->state != STATE_STOPPED;
 
 	balance->sign = sign;
-	if (limit == 0 || XLogRecPtrIsInvalid(claim) || runtime.source_lsn <= claim || runtime.source_lsn - claim <= (uint64) limit ||
-		stalled_ms < (destination_is_live(destination) && !destination->was_blocked ? STALLED_LIVE_MS : STALLED_MS))
+	balance->over_limit = limit > 0 && !XLogRecPtrIsInvalid(claim) && runtime.source_lsn > claim && runtime.source_lsn - claim > (uint64) limit;
+	if (!balance->over_limit || stalled_ms < (destination_is_live(destination) && !destination->was_blocked ? STALLED_LIVE_MS : STALLED_MS))
 		return false;
 
 	store_begin();

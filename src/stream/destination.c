@@ -187,17 +187,24 @@ knock(void *arg)
 	(void) remote_connect_writer(node_lookup_now(destination->target));
 }
 
-/* While it may not apply.  One that resyncs itself finds out when its target is back, for the loader. */
+/*
+ * While it may not apply.  One that resyncs itself finds out when its target is back,
+ * for the loader; one whose load holds too much WAL, whether it is there at all.
+ */
 static void
 stand_by(Destination *destination)
 {
+	bool awaited = destination->state == STATE_NEEDS_RESYNC && destination->resyncs_itself;
+	bool doubted = destination->state != STATE_NEEDS_RESYNC && destination->job_id != 0 && destination->balance.over_limit;
 	bool interrupted = false;
+	bool answers;
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 
 	cursor_detach(&destination->cursor);
-	destination->is_back = destination->state == STATE_NEEDS_RESYNC && destination->resyncs_itself &&
-						   run_guarded(knock, destination, &interrupted) == NULL;
+	answers = (awaited || doubted) && run_guarded(knock, destination, &interrupted) == NULL;
+	destination->is_back = awaited && answers;
+	destination->is_away = doubted && !answers && !interrupted;
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
 	if (interrupted)

@@ -76,11 +76,12 @@ typedef struct Balance
 	TimestampTz holding_since; /* the others back */
 	TimestampTz near_since;	   /* them */
 	TimestampTz stalled_since;
-	uint64 sign; /* changes with any progress */
+	bool over_limit; /* does it hold more than max_retained? */
+	uint64 sign;	 /* changes with any progress */
 	TimestampTz merged_at;
 	TimestampTz retry_at; /* no automatic split before this */
-	int relapses; /* merges in a row that did not last */
-	bool by_hand; /* was it split off by a call? */
+	int relapses;		  /* merges in a row that did not last */
+	bool by_hand;		  /* was it split off by a call? */
 } Balance;
 
 typedef struct Destination
@@ -116,6 +117,7 @@ typedef struct Destination
 	Cursor cursor;
 	Pacing pacing;
 	Balance balance;
+	bool is_away;	/* it is being loaded past max_retained, and its target has not answered */
 	bool is_back;	/* it resyncs itself, and its target has answered */
 	Ledger *ledger; /* NULL without a session */
 	MemoryContext ledger_context;
