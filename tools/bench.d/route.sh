@@ -119,11 +119,9 @@ unsubscribe()
 		-c 'SELECT tandem.drop_router(router_id) FROM tandem.routers'
 }
 
-# Transactions arrive in order, so the mark is the last of the backlog.
 run_routed()
 {
-	sql "$control" -c "SELECT tandem.resume_stream('bench')" && sql "$new" -c "SET statement_timeout = '20 min'" \
-		-c 'DO $$ BEGIN WHILE NOT EXISTS (SELECT FROM marks) LOOP COMMIT; PERFORM pg_sleep(0.005); END LOOP; END $$'
+	sql "$control" -c "SELECT tandem.resume_stream('bench')" && await_mark "$new" 1
 }
 
 run_unrouted()
