@@ -4,22 +4,18 @@
  *
  * A batch takes whatever whole transactions have arrived, so it grows only under
  * load.  It is written in chunks, so its size costs no memory.  When it fails it is
- * rolled back and read again: by halves if it was too large, else a transaction at
- * a time, and the one that fails then a change at a time.
+ * rolled back and read again, at the pace that pace.c sets.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include "mb/pg_wchar.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
-#include "route/changes.h"
 #include "job/process.h"
-#include "stream/runtime.h"
+#include "stream/feed.h"
 
 #define CHUNK_BYTES (2 * 1024 * 1024)
 #define WAIT_MS 250
@@ -33,44 +29,6 @@
 #define DESCRIBE_INTERVAL_MS 30000
 #define DESCRIBE_AFTER_FAILURE_MS 1000
 
-/* After so many batches, a lowered limit is doubled. */
-#define SUCCESSES_TO_GROW 64
-
-/* Where the cursor is among the transactions. */
-typedef struct Place
-{
-	Position position; /* all before this is read */
-	bool inside;	   /* a transaction, which is: */
-	Transaction transaction;
-	int64 ordinal; /* how many of its changes are read */
-} Place;
-
-typedef struct Feed
-{
-	Destination *destination;
-	Cursor *cursor;
-	Pacing *pacing;
-	Applier *applier;
-	Router *router;	 /* NULL if the target gets all */
-	bool as_replica; /* so that the target's foreign keys do not act */
-	List *rules;
-	MemoryContext chunk_context;
-	TimestampTz described_at;
-	TimestampTz written_at;
-
-	Place place;
-	Place start; /* of the batch */
-
-	/* The batch. */
-	int64 changes; /* that concern the target */
-	uint64 first_offset;
-	bool wrote;
-	bool skipped;	 /* has it put anything into the exceptions? */
-	bool rewindable; /* is its start still in the log? */
-	List *chunk;
-	uint64 chunk_offset;
-} Feed;
-
 static void
 keep_skipped(void *arg, const Change *change, const char *table_name, const TableInfo *target, const Failure *why)
 {
@@ -78,26 +36,6 @@ keep_skipped(void *arg, const Change *change, const char *table_name, const Tabl
 
 	exception_save(feed->destination->id, feed->place.transaction.commit_lsn, feed->place.ordinal, change, table_name, target, why);
 	feed->skipped = true;
-}
-
-static List *
-load_rules(const Destination *destination)
-{
-	StoreRows *rows = store_query("SELECT table_name, event, action, max_retries, (1000 * extract(epoch FROM delay))::bigint"
-								  " FROM tandem.stream_rule WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true)"
-								  " ORDER BY table_depth DESC, destination_id NULLS LAST, length(event) DESC",
-								  2, runtime.stream_id, destination->id);
-	List *rules = NIL;
-
-	for (int i = 0; i < rows->count; i++)
-	{
-		char **row = rows->values[i];
-		Rule *rule = palloc(sizeof(Rule));
-
-		*rule = (Rule) {row[0], row[1], word_index(row[2], action_words), text_int(row[3]), text_int(row[4])};
-		rules = lappend(rules, rule);
-	}
-	return rules;
 }
 
 static void
@@ -140,12 +78,6 @@ attach(Feed *feed)
 	feed->cursor->parked = feed->cursor->displaced = false;
 	feed->start.inside = false;
 	feed->place = feed->start;
-}
-
-static int64
-batch_limit(const Feed *feed)
-{
-	return feed->pacing->limit > 0 ? feed->pacing->limit : feed->destination->max_changes;
 }
 
 /* Write some of the target's changes, at the pace that their transaction has. */
@@ -277,7 +209,7 @@ joins_batch(const Feed *feed, const Transaction *next)
 		return true;
 	return next->changes > 0 && next->commit_lsn != pacing->careful_commit && next->commit_lsn != pacing->skipped_commit &&
 		   pacing->last_commit > pacing->single_through && pacing->last_commit != pacing->careful_commit &&
-		   pacing->last_commit != pacing->skipped_commit && feed->changes + next->changes <= batch_limit(feed) &&
+		   pacing->last_commit != pacing->skipped_commit && feed->changes + next->changes <= pace_batch_limit(feed) &&
 		   next->end_offset - feed->first_offset <= (uint64) feed->destination->max_bytes;
 }
 
@@ -326,7 +258,7 @@ static bool
 must_split(const Feed *feed)
 {
 	return feed->destination->split_transactions && feed->wrote && feed->cursor->last->next->kind == ENTRY_CHANGE &&
-		   (feed->changes >= batch_limit(feed) || feed->cursor->last->offset - feed->first_offset >= (uint64) feed->destination->max_bytes);
+		   (feed->changes >= pace_batch_limit(feed) || feed->cursor->last->offset - feed->first_offset >= (uint64) feed->destination->max_bytes);
 }
 
 /* Wait for more of a transaction.  If it does not fit in the log, its start must go. */
@@ -410,102 +342,6 @@ commit(Feed *feed)
 	return NULL;
 }
 
-static void
-note_success(Feed *feed)
-{
-	Pacing *pacing = feed->pacing;
-
-	pacing->careful_commit = InvalidXLogRecPtr;
-	feed->destination->failed_to_apply = false;
-	if (pacing->limit > 0 && ++pacing->successes >= SUCCESSES_TO_GROW)
-	{
-		pacing->limit = pacing->limit * 2 < feed->destination->max_changes ? pacing->limit * 2 : 0;
-		pacing->successes = 0;
-	}
-	if (feed->destination->state == STATE_RETRYING || feed->destination->was_blocked)
-		destination_enter(feed->destination, feed->destination->state == STATE_RETRYING ? STATE_STREAMING : feed->destination->state, 0, NULL);
-}
-
-static void
-raise_failure(const Feed *feed, const Failure *failure, const char *detail)
-{
-	const char *hint = failure->hint;
-
-	if (sqlstate_is_about_size(failure->sqlstate) && !feed->destination->split_transactions)
-		hint = "If the transaction is too large for the target, allow tandem.set_batching(split_transactions => true) and call tandem.resume_stream().";
-	else if (failure->table == NULL && feed->wrote && !sqlstate_passes(failure->sqlstate))
-		hint = "The target refused the commit. Remove the cause or set tandem.on_error(action => 'skip_transaction') without tables,"
-			   " and call tandem.resume_stream().";
-	else if (hint == NULL && !sqlstate_passes(failure->sqlstate))
-		hint = "Remove the cause or set a rule with tandem.on_error(), and call tandem.resume_stream().";
-	ereport(ERROR,
-			(errcode(failure->sqlstate),
-			 errmsg_internal("%s (SQLSTATE %s)", failure->message, unpack_sql_state(failure->sqlstate)),
-			 detail ? errdetail_internal("%s", detail) : 0,
-			 hint ? errhint("%s", hint) : 0));
-}
-
-/* A change has failed by itself, so the rules for errors decide. */
-static void
-follow_rule(Feed *feed, const Failure *failure)
-{
-	Destination *destination = feed->destination;
-	Pacing *pacing = feed->pacing;
-	const Rule *rule = rule_for_error(feed->rules, failure);
-
-	pacing->careful_commit = InvalidXLogRecPtr;
-	if (rule->action == ACTION_SKIP_TRANSACTION)
-	{
-		pacing->skipped_commit = pacing->last_commit;
-		pacing->skipped_sqlstate = failure->sqlstate;
-		strlcpy(pacing->skipped_message, failure->message,
-				pg_mbcliplen(failure->message, strlen(failure->message), sizeof(pacing->skipped_message) - 1) + 1);
-		return;
-	}
-
-	pacing->retries = pacing->retried_commit == pacing->last_commit ? pacing->retries + 1 : 1;
-	pacing->retried_commit = pacing->last_commit;
-	if (rule->action != ACTION_RETRY || pacing->retries > rule->max_retries)
-		raise_failure(feed, failure, rule->action == ACTION_RETRY ? psprintf("It was tried again %d times.", rule->max_retries) : NULL);
-	pacing->careful_commit = pacing->last_commit;
-
-	/* One that a job is loading keeps the state that says so.  While it waits, it must not hold up the others. */
-	destination_enter(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state, failure->sqlstate,
-					  error_sentence(failure->message, NULL, NULL));
-	destination->was_blocked = true;
-	feed->cursor->parked = true;
-	sleep_interruptibly(rule->delay_ms);
-	feed->cursor->parked = false;
-}
-
-/* Decide how the batch that has failed is to be tried next. */
-static void
-change_pace(Feed *feed, const Failure *failure)
-{
-	Pacing *pacing = feed->pacing;
-	bool several = pacing->transactions > 1;
-
-	pacing->transactions = 0;
-	feed->destination->failed_to_apply = sqlstate_passes(failure->sqlstate);
-	if (feed->destination->failed_to_apply)
-		raise_failure(feed, failure, NULL);
-	if (sqlstate_is_about_size(failure->sqlstate) && feed->changes > 1 && (several || feed->destination->split_transactions))
-	{
-		pacing->limit = feed->changes / 2;
-		pacing->successes = 0;
-	}
-	else if (several)
-		pacing->single_through = pacing->last_commit;
-	else if (pacing->careful_commit != pacing->last_commit)
-		pacing->careful_commit = pacing->last_commit;
-	else
-		follow_rule(feed, failure);
-
-	if (ERRCODE_TO_CATEGORY(failure->sqlstate) == ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION ||
-		TimestampDifferenceExceeds(feed->described_at, GetCurrentTimestamp(), DESCRIBE_AFTER_FAILURE_MS))
-		describe_again(feed);
-}
-
 /* Roll back, and go back to the batch's start. */
 static void
 undo_batch(Feed *feed, const Failure *failure)
@@ -515,7 +351,12 @@ undo_batch(Feed *feed, const Failure *failure)
 		exceptions_forget_uncommitted(feed->destination->id, feed->start.position);
 	feed->chunk = NIL;
 	if (failure != NULL)
-		change_pace(feed, failure);
+	{
+		pace_after_failure(feed, failure);
+		if (ERRCODE_TO_CATEGORY(failure->sqlstate) == ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION ||
+			TimestampDifferenceExceeds(feed->described_at, GetCurrentTimestamp(), DESCRIBE_AFTER_FAILURE_MS))
+			describe_again(feed);
+	}
 	MemoryContextReset(feed->chunk_context);
 
 	feed->place = feed->start;
@@ -548,7 +389,7 @@ idle(Feed *feed)
 	{
 		feed->destination->position_wanted = false;
 		if ((failure = commit(feed)) != NULL)
-			raise_failure(feed, failure, NULL);
+			pace_raise_failure(feed, failure, NULL);
 		return;
 	}
 	if (cursor->log->closed)
@@ -589,7 +430,7 @@ feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
 
 	feed.as_replica = target->replica_role;
-	feed.rules = load_rules(destination);
+	feed.rules = pace_load_rules(destination);
 	feed.chunk_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem chunk", ALLOCSET_DEFAULT_SIZES);
 	feed.applier = applier_open(target, destination->ledger,
 								&(ApplyOptions) {destination->use_sets, feed.rules, runtime.source, keep_skipped, &feed});
@@ -619,7 +460,7 @@ feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 		if (failure != NULL || cut_off)
 			undo_batch(&feed, failure);
 		else if (feed.wrote)
-			note_success(&feed);
+			pace_after_success(&feed);
 		else
 		{
 			destination->reached = feed.place.position.lsn;

@@ -1,0 +1,54 @@
+/*-------------------------------------------------------------------------
+ * feed.h
+ *	  A destination's batch, as feed.c reads it and pace.c judges it.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_FEED_H
+#define TANDEM_FEED_H
+
+#include "route/changes.h"
+#include "stream/runtime.h"
+
+/* Where the cursor is among the transactions. */
+typedef struct Place
+{
+	Position position; /* all before this is read */
+	bool inside;	   /* a transaction, which is: */
+	Transaction transaction;
+	int64 ordinal; /* how many of its changes are read */
+} Place;
+
+typedef struct Feed
+{
+	Destination *destination;
+	Cursor *cursor;
+	Pacing *pacing;
+	Applier *applier;
+	Router *router;	 /* NULL if the target gets all */
+	bool as_replica; /* so that the target's foreign keys do not act */
+	List *rules;
+	MemoryContext chunk_context;
+	TimestampTz described_at;
+	TimestampTz written_at;
+
+	Place place;
+	Place start; /* of the batch */
+
+	/* The batch. */
+	int64 changes; /* that concern the target */
+	uint64 first_offset;
+	bool wrote;
+	bool skipped;	 /* has it put anything into the exceptions? */
+	bool rewindable; /* is its start still in the log? */
+	List *chunk;
+	uint64 chunk_offset;
+} Feed;
+
+/* pace.c */
+extern List *pace_load_rules(const Destination *destination);
+extern int64 pace_batch_limit(const Feed *feed);
+extern void pace_after_success(Feed *feed);
+extern void pace_after_failure(Feed *feed, const Failure *failure);
+extern void pace_raise_failure(const Feed *feed, const Failure *failure, const char *detail);
+
+#endif /* TANDEM_FEED_H */
