@@ -37,6 +37,8 @@ SELECT call, pg_temp.refusal(call) FROM unnest(ARRAY[
 	$$route_by_filter('g', '{routed.shop}', 'true) OR (true')$$,
 	$$route_by_filter('g', '{routed.shop}', 'true; DROP TABLE routed.line')$$,
 	$$route_by_filter('g', '{routed.shop}', 'email = ''open')$$,
+	$$route_by_filter('g', '{routed.shop}', '(true')$$,
+	$$route_by_filter('g', '{routed.shop}', 'email = E''''' || chr(10) || '''\'''') OR (true --''')$$,
 	$$route_by_filter('g', '{routed.shop}', 'count(*) > 1')$$,
 	$$route_by_filter('g', '{routed.shop}', repeat(' ', 70000))$$,
 	$$route_by_lookup('g', '{routed.line}', 'sale', 'routed.none', 'id', 'note')$$,
@@ -88,6 +90,10 @@ INSERT INTO routed.line SELECT 10 * id, id FROM routed.sale;
 \set ECHO none
 SELECT tandem.explain_route(name, 'one') || ' ORDER BY 1' FROM unnest('{routed.shop,routed.line}'::text[]) name \gexec
 \set ECHO all
+
+-- An error points into the text as it was written, and a placeholder needs no space before it.
+\set VERBOSITY default
+SELECT tandem.route_by_filter('g', '{routed.shop}', 'email LIKE:name OR stor = :external_id');
 
 SET client_min_messages = warning;
 SELECT tandem.drop_node('one');

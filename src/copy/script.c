@@ -26,6 +26,16 @@ typedef struct Parser
 	char *access_method;
 } Parser;
 
+static void
+refuse(const char *detail)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION),
+			 errmsg("could not read the output of pg_restore"),
+			 errdetail_internal("%s", detail),
+			 errhint("Check \"tandem.bindir\", or create the tables on the target and name them in \"tables\".")));
+}
+
 /* The text after a prefix, or NULL if it has another. */
 static const char *
 after(const char *text, const char *prefix)
@@ -64,7 +74,7 @@ skip_token(const char *c)
 		}
 	}
 	if (end == NULL)
-		elog(ERROR, "a quote in the output of pg_restore is not closed");
+		refuse("A quote is not closed.");
 	return end;
 }
 
@@ -82,7 +92,7 @@ read_comment(Parser *parser, const char *line)
 		if ((rest = after(end, " (class ")) != NULL)
 			entry->catalog = strtoul(rest, &end, 10);
 		if (rest == NULL || (rest = after(end, " OID ")) == NULL)
-			elog(ERROR, "unexpected heading in the output of pg_restore: %s", line);
+			refuse(psprintf("This heading has an unknown form: %s", valid_text(line)));
 		entry->oid = strtoul(rest, NULL, 10);
 		entry->heading = "";
 		entry->after_data = parser->after_data;

@@ -11,16 +11,11 @@
 
 #include "mb/pg_wchar.h"
 
-#include "base/call.h"
 #include "base/text.h"
+#include "route/placeholders.h"
 #include "route/route.h"
 
-#define MAX_TEXT_BYTES 65536
-#define MAX_PLACEHOLDERS 100
-
 #define VALUE_ALIAS " AS pg_tandem_value"
-
-static const char *const placeholder_words[] = {"external_id", "name", "node_group", NULL};
 
 /* The stored tree of the view names its functions; nothing else tells whether they are immutable. */
 static const char facts_sql[] =
@@ -32,118 +27,7 @@ static const char facts_sql[] =
 	"   WHERE p.oid <> 'current_setting(text)'::regprocedure) f"
 	" WHERE ev_class = 'pg_temp.pg_tandem_check'::regclass";
 
-static void
-refuse(const char *what, const char *detail)
-{
-	ereport(ERROR,
-			(errcode(ERRCODE_SYNTAX_ERROR),
-			 errmsg("invalid %s", what),
-			 errdetail_internal("%s", detail),
-			 errhint("Write one SQL expression or query. It may use :external_id, :name and :node_group.")));
-}
-
-static bool
-is_word_letter(char c)
-{
-	return isalnum((unsigned char) c) || c == '_' || IS_HIGHBIT_SET(c);
-}
-
-static const char *
-skip_quoted(const char *c, bool backslashes)
-{
-	char quote = *c++;
-
-	for (; *c != '\0'; c++)
-	{
-		if ((*c == '\\' && backslashes && c[1] != '\0') || (*c == quote && c[1] == quote))
-			c++;
-		else if (*c == quote)
-			return c + 1;
-	}
-	return NULL;
-}
-
-static const char *
-skip_block_comment(const char *c)
-{
-	for (int depth = 0; *c != '\0'; c++)
-	{
-		if (c[0] == '/' && c[1] == '*')
-		{
-			depth++;
-			c++;
-		}
-		else if (c[0] == '*' && c[1] == '/')
-		{
-			c++;
-			if (--depth == 0)
-				return c + 1;
-		}
-	}
-	return NULL;
-}
-
-/* The end of the token that starts at "c"; NULL if it has none. */
-static const char *
-skip_token(const char *c)
-{
-	const char *end = c + 1;
-
-	if (*c == '\'' || *c == '"')
-		return skip_quoted(c, false);
-	if ((*c == 'e' || *c == 'E') && *end == '\'')
-		return skip_quoted(end, true);
-	if (*c == '-' && *end == '-')
-		return c + strcspn(c, "\r\n");
-	if (*c == '/' && *end == '*')
-		return skip_block_comment(c);
-	if (*c == ':' && *end == ':')
-		return end + 1;
-	while ((is_word_letter(*c) && (is_word_letter(*end) || *end == '$')) || ((*c == ':' || *c == '$') && is_word_letter(*end)))
-		end++;
-	if (*c == '$' && *end == '$')
-	{
-		char *tag = pnstrdup(c, ++end - c);
-
-		return (end = strstr(end, tag)) != NULL ? end + strlen(tag) : NULL;
-	}
-	return end;
-}
-
-/* Cut a text at its placeholders: its pieces, with the name of a placeholder between each two. */
-static List *
-split_at_placeholders(const char *what, const char *text)
-{
-	List *parts = NIL;
-	const char *piece = text;
-	const char *c = text;
-	int depth = 0;
-
-	if (strlen(text) > MAX_TEXT_BYTES)
-		refuse(what, psprintf("It is longer than %d bytes.", MAX_TEXT_BYTES));
-	for (const char *end; *c != '\0' && !(*c == ';' && c[1 + strspn(c + 1, " \t\r\n")] == '\0'); c = end)
-	{
-		int word;
-
-		if ((end = skip_token(c)) == NULL)
-			refuse(what, "A quote or a comment is not closed.");
-		depth += (*c == '(') - (*c == ')');
-		if (depth < 0 || *c == ';')
-			refuse(what, *c == ';' ? "It has more than one statement." : "A parenthesis is closed that was not opened.");
-		if (*c == '$' && isdigit((unsigned char) c[1]))
-			refuse(what, "It has a numbered parameter.");
-		if (*c == ':' && (word = word_index(pnstrdup(c + 1, end - c - 1), placeholder_words)) >= 0)
-		{
-			parts = lappend(lappend(parts, pnstrdup(piece, c - piece)), pstrdup(placeholder_words[word]));
-			piece = end;
-		}
-	}
-	if (list_length(parts) > 2 * MAX_PLACEHOLDERS)
-		refuse(what, psprintf("It has more than %d placeholders.", MAX_PLACEHOLDERS));
-	return lappend(parts, pnstrdup(piece, c - piece));
-}
-
-/* With "types" NIL, the placeholders become parameters. */
+/* The text with a value of the given type for each placeholder. */
 static char *
 join_parts(List *parts, List *types)
 {
@@ -154,17 +38,16 @@ join_parts(List *parts, List *types)
 	{
 		if (i % 2 == 0)
 			appendStringInfoString(&sql, list_nth(parts, i));
-		else if (types == NIL)
-			appendStringInfo(&sql, "$%d", i / 2 + 1);
 		else
 			appendStringInfo(&sql, "(pg_catalog." PLACEHOLDER("%s") "::%s)", (char *) list_nth(parts, i), (char *) list_nth(types, i / 2));
 	}
 	return sql.data;
 }
 
-/* Run one statement that holds the user's text, and have its error point into that. */
+/* Run one statement that holds the user's text.  Its error points into "shown", which has the same layout. */
 static PGresult *
-try_statement(Remote *source, const TableInfo *table, const char *what, const char *before, const char *text, const char *after)
+try_statement(Remote *source, const TableInfo *table, const char *what, const char *before, const char *text, const char *after,
+			  const char *shown)
 {
 	PGresult *result;
 	const char *hint;
@@ -182,7 +65,7 @@ try_statement(Remote *source, const TableInfo *table, const char *what, const ch
 			(errcode(remote_sqlstate(result)),
 			 errmsg("invalid %s for table %s: %s", what, table->name, valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
 			 errhint("%s", hint != NULL ? hint : "The row is \"r\". Names resolve by the source's search path."),
-			 position > 0 && position <= pg_mbstrlen(text) ? (internalerrquery(text), internalerrposition(position)) : 0));
+			 position > 0 && position <= pg_mbstrlen(shown) ? (internalerrquery(shown), internalerrposition(position)) : 0));
 	pg_unreachable();
 }
 
@@ -193,26 +76,30 @@ try_statement(Remote *source, const TableInfo *table, const char *what, const ch
 Expression *
 expression_check(Remote *source, const TableInfo *table, const char *what, const char *before, const char *text, const char *after)
 {
-	List *parts = split_at_placeholders(what, text);
+	List *parts = placeholders_split(what, text);
 	char *from = psprintf("%s" VALUE_ALIAS " FROM %s r", after, table->sql);
 	Expression *expression = palloc0(sizeof(Expression));
 	List *types = NIL;
 	PGresult *facts;
+	const char *shown;
+	char *typed;
 	char *definition;
 	char *end;
 
 	(void) remote_exec(source, "BEGIN READ WRITE; SET LOCAL search_path TO DEFAULT");
 	if (list_length(parts) > 1)
 	{
-		(void) try_statement(source, table, what, psprintf("PREPARE pg_tandem_check AS SELECT %s", before), join_parts(parts, NIL), from);
+		(void) try_statement(source, table, what, psprintf("PREPARE pg_tandem_check AS SELECT %s", before), placeholders_as_parameters(parts), from, text);
 		types = array_parse(PQgetvalue(remote_exec(source, "SELECT parameter_types FROM pg_catalog.pg_prepared_statements"), 0, 0));
 		(void) remote_exec(source, "DEALLOCATE pg_tandem_check");
 	}
-	(void) try_statement(source, table, what, psprintf("CREATE TEMPORARY VIEW pg_tandem_check AS SELECT %s", before), join_parts(parts, types), from);
+	typed = join_parts(parts, types);
+	shown = types == NIL ? text : "";
+	(void) try_statement(source, table, what, psprintf("CREATE TEMPORARY VIEW pg_tandem_check AS SELECT %s", before), typed, from, shown);
 
 	/* A select list allows aggregates and sets, and the places where it will stand do not. */
 	(void) try_statement(source, table, what, psprintf("CREATE TEMPORARY VIEW pg_tandem_scalar AS SELECT FROM %s r WHERE (%s", table->sql, before),
-						 join_parts(parts, types), psprintf("%s) IS NULL", after));
+						 typed, psprintf("%s) IS NULL", after), shown);
 	(void) remote_exec(source, "SET LOCAL search_path = pg_catalog, pg_temp");
 	facts = remote_query(source, facts_sql, 1, int_text(table->oid));
 	(void) remote_exec(source, "ROLLBACK");

@@ -47,11 +47,17 @@ open_sandbox()
 	PATH=$sandbox/bin:$PATH
 }
 
-# Opens a sandbox that lasts as long as this script.
-open_temporary_sandbox()
+# Makes an empty sandbox that lasts as long as this script.
+make_temporary_sandbox()
 {
 	sandbox=$(mktemp -d "${TMPDIR:-/tmp}/tandem.XXXXXX")
 	trap remove_sandbox EXIT
+	chmod 755 "$sandbox"
+}
+
+open_temporary_sandbox()
+{
+	make_temporary_sandbox
 	open_sandbox "$sandbox"
 }
 

@@ -2,7 +2,8 @@
 # prints the totals.  tools/test prepares the directory and the environment.
 #
 # A pg_regress file counts as one test, as does each TAP assertion.  A TAP file
-# that dies adds one failure, and one that is skipped whole adds one skip.
+# that dies adds one failure, as does a log that shows a crash or a sanitizer's
+# report.  A file that is skipped whole adds one skip.
 
 use strict;
 use warnings;
@@ -143,6 +144,19 @@ sub run_tap
 	return;
 }
 
+# A worker that crashes is replaced, so its test may pass all the same.
+sub check_logs
+{
+	for my $path (glob "$LOG_DIR/*.log")
+	{
+		my @reports = grep { /: runtime error: |^TRAP: |terminated by signal (?:4|6|7|8|11):/ } lines_of($path);
+
+		show_lines($path, 'crashes', @reports[ 0 .. min($#reports, $LOG_LINES - 1) ]);
+		$total{failed}++ if @reports;
+	}
+	return;
+}
+
 STDOUT->autoflush(1);
 make_path($LOG_DIR);
 
@@ -150,6 +164,7 @@ my @regress = grep { !/\.pl$/ } @ARGV;
 my @tap     = grep { /\.pl$/ } @ARGV;
 run_regress(@regress) if @regress;
 run_tap(@tap)         if @tap;
+check_logs();
 
 print "\n$total{passed} passed, $total{failed} failed", $total{skipped} ? ", $total{skipped} skipped" : '', "\n";
 exit($total{failed} ? 1 : 0);
