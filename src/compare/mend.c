@@ -16,7 +16,11 @@
 #include "base/text.h"
 #include "compare/lag.h"
 #include "compare/mend.h"
+#include "node/locks.h"
 #include "node/snapshot.h"
+
+/* About what a repair locks on the target: the table, its indexes, and three temporary tables with their types. */
+#define LOCKS_PER_TABLE 16
 
 #define STATEMENT_BYTES (512 * 1024)
 
@@ -67,6 +71,7 @@ mend_groups(Remote *target, List *table_numbers, List *pairs)
 	List **members = palloc0(count * sizeof(List *));
 	List *tables = NIL;
 	List *groups = NIL;
+	int largest = 0;
 	PGresult *ties;
 
 	for (int i = 0; i < count; i++)
@@ -89,8 +94,12 @@ mend_groups(Remote *target, List *table_numbers, List *pairs)
 	for (int i = 0; i < count; i++)
 		members[group_leader(leaders, i)] = lappend_int(members[group_leader(leaders, i)], list_nth_int(table_numbers, i));
 	for (int i = 0; i < count; i++)
+	{
 		if (members[i] != NIL)
 			groups = lappend(groups, members[i]);
+		largest = Max(largest, list_length(members[i]));
+	}
+	locks_require_room(target, NIL, (int64) largest * LOCKS_PER_TABLE, psprintf("repair %d tables that foreign keys tie together", largest));
 	return groups;
 }
 

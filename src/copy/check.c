@@ -9,6 +9,7 @@
 #include "catalog/pg_constraint.h"
 
 #include "base/call.h"
+#include "base/settings.h"
 #include "base/text.h"
 #include "copy/copy.h"
 
@@ -117,6 +118,7 @@ plan_emptying(CopyPlan *plan, List *existing)
 		}
 	}
 
+	room_for_truncation(preflight, tables);
 	result = remote_query(
 		preflight->target,
 		"WITH RECURSIVE ours AS (SELECT coalesce(t.relid, w.oid) AS oid"
@@ -433,6 +435,7 @@ check_schema(CopyPlan *plan)
 	obstacle = dump_obstacle(preflight->source, preflight->target);
 	if (obstacle == NULL)
 	{
+		room_for_dump(preflight);
 		schema_read(plan);
 		schema_choose(plan);
 	}
@@ -468,6 +471,7 @@ CopyPlan *
 copy_check(Preflight *preflight, List *options)
 {
 	CopyPlan *plan = palloc0(sizeof(CopyPlan));
+	const char *workers = option_value(options, "workers");
 	List *uncreated = NIL;
 	ListCell *cell;
 
@@ -493,6 +497,7 @@ copy_check(Preflight *preflight, List *options)
 	large_objects_check(plan);
 	check_schema(plan);
 	schema_check_needs(plan);
+	room_for_partitions(plan, workers != NULL ? text_int(workers) : tandem_workers);
 	relax_broken_keys(plan);
 
 	foreach(cell, preflight->pairs)

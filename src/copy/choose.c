@@ -18,6 +18,7 @@
 #include "catalog/pg_rewrite.h"
 #include "miscadmin.h"
 
+#include "base/sorted.h"
 #include "base/text.h"
 #include "copy/copy.h"
 
@@ -309,7 +310,7 @@ report_outcome(CopyPlan *plan, const List *selected)
 				 entry->wanted && !entry->exists && !entry->create && !entry->left_out && entry->statements != NIL)
 			report_left_out(plan, entry_label(entry), psprintf("%s exists, and keeps its definition", entry_label(entry->owner)),
 							"Add it on the target, or drop the object there so that the copy creates it.");
-		else if (entry->create && is_table(entry) && entry->kind == RELKIND_RELATION && !list_member_ptr(selected, entry))
+		else if (entry->create && is_table(entry) && entry->kind == RELKIND_RELATION && !sorted_has_oid(selected, entry->oid))
 			preflight_warning(plan->preflight, entry->identity,
 							  psprintf("table %s is created without its rows: a selected table needs it", entry->identity),
 							  "Select it too, to have its rows.");
@@ -321,7 +322,6 @@ schema_choose(CopyPlan *plan)
 {
 	Selection *selection = plan->preflight->selection;
 	List *oids = list_copy(selection->parents);
-	List *selected = NIL;
 	ListCell *cell;
 
 	/* A table that goes by another name on the target is not made under its own. */
@@ -333,10 +333,7 @@ schema_choose(CopyPlan *plan)
 		*list = lappend_oid(*list, pair->source->oid);
 	}
 	foreach(cell, oids)
-	{
-		selected = lappend(selected, schema_entry(plan, RelationRelationId, lfirst_oid(cell)));
-		need(llast(selected));
-	}
+		need(schema_entry(plan, RelationRelationId, lfirst_oid(cell)));
 	leave_out_always(plan);
 
 	if (selection->whole)
@@ -361,5 +358,5 @@ schema_choose(CopyPlan *plan)
 	if (!selection->whole)
 		want_parts(plan);
 	decide_creation(plan);
-	report_outcome(plan, selected);
+	report_outcome(plan, sorted_oids(oids));
 }

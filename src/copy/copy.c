@@ -6,6 +6,7 @@
 #include "postgres.h"
 
 #include "base/call.h"
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/mend.h"
@@ -81,14 +82,14 @@ claim_target_tables(Job *job)
 static void
 mark_levelled_tables(Job *job)
 {
-	List *names = array_parse(option_value(job->options, "level"));
+	List *names = sorted_texts(array_parse(option_value(job->options, "level")));
 	ListCell *cell;
 
 	foreach(cell, names != NIL ? job->preflight->pairs : NIL)
 	{
 		TablePair *pair = lfirst(cell);
 
-		pair->levelled = pair->target != NULL && list_has_text(names, pair->source->name);
+		pair->levelled = pair->target != NULL && sorted_has_text(names, pair->source->name);
 		if (pair->levelled && !option_bool(job->options, OPTION_MIXED))
 			job_set_option(job, OPTION_MIXED, "true");
 	}

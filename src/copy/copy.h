@@ -73,6 +73,11 @@ extern bool entry_is_part(const DumpEntry *entry);
 /* needs.c */
 extern void schema_check_needs(CopyPlan *plan);
 
+/* room.c */
+extern void room_for_dump(Preflight *preflight);
+extern void room_for_truncation(Preflight *preflight, List *tables);
+extern void room_for_partitions(CopyPlan *plan, int workers);
+
 /* tasks.c */
 extern void copy_store_tasks(Job *job, CopyPlan *plan);
 

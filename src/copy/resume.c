@@ -10,6 +10,7 @@
 #include "postgres.h"
 
 #include "base/call.h"
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/mend.h"
@@ -23,6 +24,7 @@ match_tables(Job *job)
 {
 	Preflight *preflight = job->preflight;
 	List *pairs = job_match_pairs(job->id_text, preflight->pairs);
+	List *known;
 	ListCell *cell;
 
 	foreach(cell, pairs)
@@ -35,12 +37,14 @@ match_tables(Job *job)
 								->values[0][0],
 							job->source->name),
 					 errhint("%s", START_ANEW)));
-	foreach(cell, list_difference_ptr(preflight->pairs, pairs))
+	known = sorted_oids(tables_oids(pairs_side(pairs, false)));
+	foreach(cell, pairs_side(preflight->pairs, false))
 	{
-		const char *name = ((TablePair *) lfirst(cell))->source->name;
+		const TableInfo *table = lfirst(cell);
 
-		preflight_warning(preflight, name, psprintf("table %s is left out: it is newer than the job", name),
-						  "Copy it with a call of its own.");
+		if (!sorted_has_oid(known, table->oid))
+			preflight_warning(preflight, table->name, psprintf("table %s is left out: it is newer than the job", table->name),
+							  "Copy it with a call of its own.");
 	}
 	preflight->pairs = pairs;
 	preflight->selection->tables = pairs_side(pairs, false);

@@ -116,13 +116,20 @@ sequences_check(Preflight *preflight, bool append)
 static void
 level_some(Preflight *preflight, const PGresult *sequences, const PGresult *targets, int first, int end)
 {
+	bool in_transaction = PQtransactionStatus(preflight->source->conn) == PQTRANS_INTRANS;
 	List *reads = NIL;
 	List *writes = NIL;
 	PGresult *values;
 
 	for (int row = first; row < end; row++)
 		reads = lappend(reads, psprintf("SELECT last_value, is_called, %d FROM %s", row, PQgetvalue(sequences, row, 0)));
+
+	/* The snapshot's holder would otherwise keep a lock on every sequence. */
+	if (in_transaction)
+		(void) remote_exec(preflight->source, "SAVEPOINT reading");
 	values = remote_exec(preflight->source, psprintf("%s ORDER BY 3", join_text(reads, " UNION ALL ")));
+	if (in_transaction)
+		(void) remote_exec(preflight->source, "ROLLBACK TO reading; RELEASE reading");
 
 	for (int row = first; row < end; row++)
 	{

@@ -85,10 +85,12 @@ parse_part(const char *pattern, const char *c, bool wildcards, PatternPart *part
 		refuse(pattern, "A name is missing.");
 
 	appendStringInfoString(&regex, ")$");
-	part->literal = is_literal ? literal.data : NULL;
-	part->regex = is_literal ? NULL : cstring_to_text(regex.data);
 	if (is_literal)
 		truncate_identifier(literal.data, literal.len, false);
+	part->literal = is_literal ? pstrdup(literal.data) : NULL;
+	part->regex = is_literal ? NULL : cstring_to_text(regex.data);
+	pfree(literal.data);
+	pfree(regex.data);
 	return c;
 }
 

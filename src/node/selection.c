@@ -9,6 +9,7 @@
 #include "miscadmin.h"
 
 #include "base/call.h"
+#include "base/sorted.h"
 #include "base/text.h"
 #include "node/pattern.h"
 #include "node/table.h"
@@ -26,6 +27,12 @@ typedef struct Candidate
 	bool chosen;
 	bool excluded;
 } Candidate;
+
+typedef struct Candidates
+{
+	List *listed;  /* in the node's order */
+	List *by_name; /* in that of compare_names() */
+} Candidates;
 
 /* Every user table, in name order.  Extensions' tables count where pg_dump takes their rows. */
 static const char candidates_sql[] =
@@ -46,12 +53,22 @@ static const char candidates_sql[] =
 	"  SELECT inhparent, array_agg(k.position) AS children FROM pg_inherits JOIN t k ON k.oid = inhrelid"
 	"  GROUP BY inhparent) family ON inhparent = t.oid ORDER BY t.position";
 
-static List *
+static int
+compare_names(const ListCell *a, const ListCell *b)
+{
+	const Candidate *left = lfirst(a);
+	const Candidate *right = lfirst(b);
+	int order = strcmp(left->name, right->name);
+
+	return order != 0 ? order : strcmp(left->schema, right->schema);
+}
+
+static Candidates *
 read_candidates(Remote *remote)
 {
 	PGresult *result = remote_query(remote, candidates_sql, 1, remote->default_schemas);
 	Candidate *candidates = palloc0(PQntuples(result) * sizeof(Candidate));
-	List *list = NIL;
+	Candidates *all = palloc0(sizeof(Candidates));
 
 	for (int row = 0; row < PQntuples(result); row++)
 	{
@@ -67,9 +84,33 @@ read_candidates(Remote *remote)
 		candidate->condition = remote_text(result, row, 6);
 		foreach(cell, array_parse(remote_text(result, row, 8)))
 			candidate->children = lappend(candidate->children, &candidates[text_int(lfirst(cell)) - 1]);
-		list = lappend(list, candidate);
+		all->listed = lappend(all->listed, candidate);
 	}
-	return list;
+	all->by_name = list_copy(all->listed);
+	list_sort(all->by_name, compare_names);
+	return all;
+}
+
+/* Those that a pattern might match.  A call may name every table, so a plain name is not tried on them all. */
+static List *
+likely_matches(const Candidates *candidates, const Pattern *pattern)
+{
+	const char *schema = pattern->qualified ? pattern->schema.literal : NULL;
+	Candidate key = {.name = pattern->name.literal, .schema = schema != NULL ? schema : ""};
+	List *likely = NIL;
+	ListCell *cell;
+
+	if (key.name == NULL)
+		return candidates->listed;
+	for_each_from(cell, candidates->by_name, sorted_position(candidates->by_name, &(ListCell) {.ptr_value = &key}, compare_names))
+	{
+		Candidate *candidate = lfirst(cell);
+
+		if (strcmp(candidate->name, key.name) != 0 || (schema != NULL && strcmp(candidate->schema, schema) != 0))
+			break;
+		likely = lappend(likely, candidate);
+	}
+	return likely;
 }
 
 static void
@@ -78,9 +119,9 @@ name_pattern_in_error(void *text)
 	errcontext("table pattern \"%s\"", (const char *) text);
 }
 
-/* A pattern must match one of the candidates or of those "elsewhere", unless the two are the same list. */
+/* A pattern must match one of the candidates or of those "elsewhere", if there are such; unless the two are the same. */
 static List *
-find_matches(Remote *remote, List *candidates, const char *text, bool wildcards, List *elsewhere)
+find_matches(Remote *remote, const Candidates *candidates, const char *text, bool wildcards, const Candidates *elsewhere)
 {
 	Pattern *pattern = pattern_parse(text, wildcards);
 	ErrorContextCallback context = {error_context_stack, name_pattern_in_error, unconstify(char *, text)};
@@ -88,7 +129,7 @@ find_matches(Remote *remote, List *candidates, const char *text, bool wildcards,
 	ListCell *cell;
 
 	error_context_stack = &context;
-	foreach(cell, candidates)
+	foreach(cell, likely_matches(candidates, pattern))
 	{
 		Candidate *candidate = lfirst(cell);
 
@@ -99,10 +140,10 @@ find_matches(Remote *remote, List *candidates, const char *text, bool wildcards,
 	error_context_stack = context.previous;
 	CHECK_FOR_INTERRUPTS();
 
-	if (elsewhere == candidates && candidates != NIL)
+	if (elsewhere == candidates)
 		return matches;
-	if (matches == NIL && elsewhere != NIL)
-		(void) find_matches(remote, elsewhere, text, wildcards, NIL);
+	if (matches == NIL && elsewhere != NULL && elsewhere->listed != NIL)
+		(void) find_matches(remote, elsewhere, text, wildcards, NULL);
 	else if (matches == NIL)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_TABLE),
@@ -128,7 +169,7 @@ mark_tree(Candidate *candidate, bool exclude)
 }
 
 static void
-mark_matches(Remote *remote, List *candidates, List *patterns, bool exclude, List *elsewhere)
+mark_matches(Remote *remote, const Candidates *candidates, List *patterns, bool exclude, const Candidates *elsewhere)
 {
 	ListCell *pattern;
 	ListCell *match;
@@ -139,7 +180,7 @@ mark_matches(Remote *remote, List *candidates, List *patterns, bool exclude, Lis
 }
 
 static Selection *
-select_tables(Remote *remote, List *candidates, List *include, List *exclude, List *elsewhere)
+select_tables(Remote *remote, const Candidates *candidates, List *include, List *exclude, const Candidates *elsewhere)
 {
 	Selection *selection = palloc0(sizeof(Selection));
 	List *leaves = NIL;
@@ -151,7 +192,7 @@ select_tables(Remote *remote, List *candidates, List *include, List *exclude, Li
 	mark_matches(remote, candidates, include, false, elsewhere);
 	mark_matches(remote, candidates, exclude, true, elsewhere);
 
-	foreach(cell, candidates)
+	foreach(cell, candidates->listed)
 	{
 		Candidate *candidate = lfirst(cell);
 
@@ -186,26 +227,24 @@ select_tables(Remote *remote, List *candidates, List *include, List *exclude, Li
 Selection *
 tables_select(Remote *remote, List *include, List *exclude)
 {
-	return select_tables(remote, read_candidates(remote), include, exclude, NIL);
+	return select_tables(remote, read_candidates(remote), include, exclude, NULL);
 }
 
 /* The same for patterns that were stored: their tables may be gone since. */
 Selection *
 tables_select_leniently(Remote *remote, List *include, List *exclude)
 {
-	List *candidates = read_candidates(remote);
-	Selection *selection = select_tables(remote, candidates, candidates ? include : NIL, candidates ? exclude : NIL, candidates);
+	Candidates *candidates = read_candidates(remote);
 
-	selection->whole = include == NIL;
-	return selection;
+	return select_tables(remote, candidates, include, exclude, candidates);
 }
 
 /* The same on two nodes, where a pattern need only match on one.  Bare names resolve by the first's search path. */
 Selection *
 tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other)
 {
-	List *ours = read_candidates(remote);
-	List *theirs;
+	Candidates *ours = read_candidates(remote);
+	Candidates *theirs;
 	Selection *selection;
 
 	other->default_schemas = remote->default_schemas;
@@ -218,7 +257,7 @@ tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclud
 TableInfo *
 table_find(Remote *remote, const char *name)
 {
-	Candidate *match = linitial(find_matches(remote, read_candidates(remote), name, false, NIL));
+	Candidate *match = linitial(find_matches(remote, read_candidates(remote), name, false, NULL));
 	TableInfo *table = linitial(tables_describe(remote, list_make1_oid(match->oid)));
 
 	if (table == NULL)

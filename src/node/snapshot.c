@@ -15,6 +15,7 @@
 
 #include "base/text.h"
 #include "node/blockers.h"
+#include "node/locks.h"
 #include "node/snapshot.h"
 
 /* A lock that is only held for a moment, as by VACUUM's truncation, is tried again. */
@@ -96,6 +97,7 @@ snapshot_lock_tables(Remote *holder, List *tables)
 
 	if (tables == NIL)
 		return;
+	locks_require_room(holder, tables, 0, psprintf("read %d tables", list_length(tables)));
 	initStringInfo(&names);
 	foreach(cell, tables)
 	{

@@ -256,17 +256,23 @@ table_checks(Remote *remote, Oid table)
 	return array_parse(PQgetvalue(result, 0, 0));
 }
 
-/* The tables' OIDs as an array literal, with 0 for a NULL in the list. */
+/* The tables' OIDs, with 0 for a NULL in the list. */
+List *
+tables_oids(List *tables)
+{
+	List *oids = NIL;
+	ListCell *cell;
+
+	foreach(cell, tables)
+		oids = lappend_oid(oids, lfirst(cell) ? ((TableInfo *) lfirst(cell))->oid : InvalidOid);
+	return oids;
+}
+
+/* The same as an array literal. */
 char *
 tables_oid_array(List *tables)
 {
-	StringInfoData array;
-	ListCell *cell;
-
-	initStringInfo(&array);
-	foreach(cell, tables)
-		array_append_text(&array, int_text(lfirst(cell) ? ((TableInfo *) lfirst(cell))->oid : InvalidOid));
-	return array_finish(&array);
+	return array_of_oids(tables_oids(tables));
 }
 
 const TableColumn *

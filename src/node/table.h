@@ -62,6 +62,7 @@ extern List *tables_describe(Remote *remote, List *oids);
 extern List *tables_describe_namesakes(Remote *remote, List *tables);
 extern void tables_measure(Remote *remote, List *tables);
 extern List *table_checks(Remote *remote, Oid table);
+extern List *tables_oids(List *tables);
 extern char *tables_oid_array(List *tables);
 extern const TableColumn *table_column(const TableInfo *table, const char *name);
 extern List *table_all_columns(const TableInfo *table);

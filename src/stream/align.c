@@ -18,6 +18,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "node/snapshot.h"
@@ -282,13 +283,11 @@ List *
 members_among(List *members, List *tables)
 {
 	List *selected = NIL;
-	List *oids = NIL;
+	List *oids = sorted_oids(tables_oids(tables));
 	ListCell *cell;
 
-	foreach(cell, tables)
-		oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
 	foreach(cell, members)
-		if (list_member_oid(oids, ((Member *) lfirst(cell))->source_oid))
+		if (sorted_has_oid(oids, ((Member *) lfirst(cell))->source_oid))
 			selected = lappend(selected, lfirst(cell));
 	return selected;
 }
@@ -306,14 +305,19 @@ unjoin_tables(Job *job, Alignment *alignment, Remote *source)
 					   ->tables;
 	Ledger *ledger = ledger_read(target, alignment->token);
 	List *known = members_among(ledger->members, tables);
+	List *known_oids = NIL;
 	List *levelled = NIL;
 	ListCell *cell;
+
+	foreach(cell, known)
+		known_oids = lappend_oid(known_oids, ((Member *) lfirst(cell))->source_oid);
+	known_oids = sorted_oids(known_oids);
 
 	foreach(cell, tables)
 	{
 		TableInfo *table = lfirst(cell);
 
-		if (has_purpose(job, "resync") || ledger_member(ledger, table->name) != NULL || members_among(known, list_make1(table)) != NIL)
+		if (has_purpose(job, "resync") || ledger_member(ledger, table->name) != NULL || sorted_has_oid(known_oids, table->oid))
 			levelled = lappend(levelled, table->name);
 	}
 	if (!job->planned)

@@ -18,11 +18,13 @@
 #include "base/call.h"
 #include "base/fiber.h"
 #include "base/settings.h"
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "job/process.h"
 #include "node/blockers.h"
+#include "node/locks.h"
 #include "route/route.h"
 #include "stream/fence.h"
 #include "stream/stream.h"
@@ -105,6 +107,9 @@ survey(Cutover *cutover)
 		if (pair->target != NULL)
 			sides->pairs = lappend(sides->pairs, pair);
 	}
+	locks_require_room(sides->source, cutover->published, 0, psprintf("keep writers out of %d tables", list_length(cutover->published)));
+	if (cutover->verify)
+		locks_require_room(sides->target, pairs_side(sides->pairs, true), 0, psprintf("compare %d tables", list_length(sides->pairs)));
 	sequences_check(sides, false);
 	print_findings(cutover);
 }
@@ -113,16 +118,14 @@ survey(Cutover *cutover)
 static void
 refuse_new_tables(Cutover *cutover)
 {
-	List *known = NIL;
+	List *known = sorted_oids(tables_oids(cutover->published));
 	ListCell *cell;
 
-	foreach(cell, cutover->published)
-		known = lappend_oid(known, ((TableInfo *) lfirst(cell))->oid);
 	foreach(cell, tables_select_leniently(cutover->sides.source, cutover->stream->tables, cutover->stream->exclude)->tables)
 	{
 		TableInfo *table = lfirst(cell);
 
-		if (!table->unlogged && !list_member_oid(known, table->oid))
+		if (!table->unlogged && !sorted_has_oid(known, table->oid))
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_IN_USE),
 					 errmsg("table %s was created on node \"%s\" during the cutover", table->name, cutover->stream->source),

@@ -14,6 +14,7 @@
 #include "utils/builtins.h"
 
 #include "base/call.h"
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "copy/copy.h"
@@ -217,13 +218,14 @@ exclusions_without(Remote *source, List *exclude, List *added)
 
 	foreach(cell, added)
 		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
+	names = sorted_texts(names);
 	foreach(pattern, exclude)
 	{
 		List *covered = tables_select_leniently(source, list_make1(lfirst(pattern)), NIL)->tables;
 		List *others = NIL;
 
 		foreach(cell, covered)
-			if (!list_has_text(names, ((TableInfo *) lfirst(cell))->name))
+			if (!sorted_has_text(names, ((TableInfo *) lfirst(cell))->name))
 				others = lappend(others, ((TableInfo *) lfirst(cell))->name);
 		kept = list_length(others) == list_length(covered) ? lappend(kept, lfirst(pattern)) : list_concat(kept, others);
 	}

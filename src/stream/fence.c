@@ -21,6 +21,10 @@
 
 #define POLL_MS 10
 
+/* The guard reads all of the server's locks, so it rests for longer where they are many. */
+#define GUARD_PAUSE_MS 20
+#define TABLES_PER_GUARD_PAUSE 1000
+
 /* How long a transaction that is writing may take to end, while nobody else waits. */
 #define WRITER_PATIENCE_MS 1000
 
@@ -44,7 +48,7 @@
 #define GUARD_SQL                                                      \
 	"DO $guard$ DECLARE rival record; BEGIN LOOP"                      \
 	" FOR rival IN %s LOOP RAISE EXCEPTION '%%', rival.who; END LOOP;" \
-	" PERFORM pg_sleep(0.02); END LOOP; END $guard$"
+	" PERFORM pg_sleep(%d / 1000.0); END LOOP; END $guard$"
 
 enum
 {
@@ -134,7 +138,8 @@ fence_raise(Fence *fence, Remote *watcher, List *tables)
 	(void) remote_exec(fence->holder, "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
 	if (tables != NIL)
 		lock_tables(fence);
-	remote_send(fence->holder, psprintf(GUARD_SQL, psprintf(RIVALS_SQL, tables_oid_array(tables), "writes")));
+	remote_send(fence->holder, psprintf(GUARD_SQL, psprintf(RIVALS_SQL, tables_oid_array(tables), "writes"),
+										GUARD_PAUSE_MS * Max(list_length(tables) / TABLES_PER_GUARD_PAUSE, 1)));
 }
 
 /* NULL while the fence stands, as far as we have heard.  Else why it fell, which is said only once. */

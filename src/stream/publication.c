@@ -14,12 +14,17 @@
 
 #include "utils/builtins.h"
 
+#include "base/sorted.h"
 #include "base/text.h"
+#include "node/locks.h"
 #include "route/route.h"
 #include "stream/stream.h"
 
 /* While we wait for a table's lock, the application waits behind us. */
 #define LOCK_TIMEOUT "1500ms"
+
+/* Dropping a publication takes a lock for each of its tables, so a larger one is first emptied in parts. */
+#define TABLES_PER_DROP "300"
 
 #define OUR_TABLES "FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid" \
 				   " JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace WHERE pubname = $1"
@@ -111,14 +116,12 @@ check_fitness(Preflight *preflight, List *tables, bool full_identity, List **to_
 static List *
 tables_except(List *tables, List *others)
 {
-	List *oids = NIL;
+	List *oids = sorted_oids(tables_oids(others));
 	List *rest = NIL;
 	ListCell *cell;
 
-	foreach(cell, others)
-		oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
 	foreach(cell, tables)
-		if (!list_member_oid(oids, ((TableInfo *) lfirst(cell))->oid))
+		if (!sorted_has_oid(oids, ((TableInfo *) lfirst(cell))->oid))
 			rest = lappend(rest, lfirst(cell));
 	return rest;
 }
@@ -134,7 +137,7 @@ check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_w
 	if (routing == NULL)
 		return fit;
 	*inputs = check_fitness(preflight, tables_except(routing_input_tables(routing, preflight->source, fit), tables), full_identity, to_widen);
-	*to_widen = list_concat_unique_ptr(*to_widen, route_check_identities(preflight, routing, list_concat_copy(fit, *inputs), full_identity));
+	*to_widen = list_concat(*to_widen, tables_except(route_check_identities(preflight, routing, list_concat_copy(fit, *inputs), full_identity), *to_widen));
 	return fit;
 }
 
@@ -169,9 +172,27 @@ publication_members(Remote *source, const Stream *stream)
 	return members;
 }
 
+static void
+shrink_publication(Remote *source, const char *publication)
+{
+	for (;;)
+	{
+		PGresult *part = remote_query(source,
+									  "SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM (SELECT c.oid " OUR_TABLES
+									  " OFFSET " TABLES_PER_DROP " LIMIT " TABLES_PER_DROP ") part",
+									  1, publication);
+
+		if (PQgetisnull(part, 0, 0))
+			return;
+		(void) remote_exec(source, psprintf("BEGIN READ WRITE; ALTER PUBLICATION %s DROP TABLE %s; COMMIT", publication, PQgetvalue(part, 0, 0)));
+	}
+}
+
 void
 publication_drop(Remote *source, const Stream *stream)
 {
+	shrink_publication(source, pstrdup(stream->publication));
+	shrink_publication(source, psprintf("%s" INPUTS_SUFFIX, stream->publication));
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; DROP PUBLICATION IF EXISTS %s, %s" INPUTS_SUFFIX "; COMMIT", stream->publication, stream->publication));
 }
 
@@ -193,20 +214,22 @@ publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table
 	return PQntuples(result) > 0 ? (Oid) remote_int(result, 0, 0) : InvalidOid;
 }
 
-/* The statements that make a publication name exactly these tables. */
-static void
+/* The statements that make a publication name exactly these tables.  Returns how many locks they take. */
+static int64
 append_alterations(StringInfo sql, Remote *source, const char *publication, List *tables)
 {
 	PGresult *changes = remote_query(source,
-									 "SELECT (SELECT string_agg('ONLY ' || c.oid::regclass, ', ') " OUR_TABLES
-									 "   AND c.oid NOT IN (SELECT unnest($2::oid[]))),"
-									 " (SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM unnest($2::oid[]) w(oid)"
-									 "   WHERE oid NOT IN (SELECT c.oid " OUR_TABLES "))",
+									 "SELECT dropped.names, added.names, 2 * dropped.count + added.count"
+									 " FROM (SELECT string_agg('ONLY ' || c.oid::regclass, ', ') AS names, count(*) " OUR_TABLES
+									 "   AND c.oid NOT IN (SELECT unnest($2::oid[]))) dropped,"
+									 "  (SELECT string_agg('ONLY ' || oid::regclass, ', ') AS names, count(*) FROM unnest($2::oid[]) w(oid)"
+									 "   WHERE oid NOT IN (SELECT c.oid " OUR_TABLES ")) added",
 									 2, publication, tables_oid_array(tables));
 
 	for (int add = 0; add <= 1; add++)
 		if (!PQgetisnull(changes, 0, add))
 			appendStringInfo(sql, "ALTER PUBLICATION %s %s TABLE %s;", publication, add ? "ADD" : "DROP", PQgetvalue(changes, 0, add));
+	return remote_int(changes, 0, 2);
 }
 
 /* This ends the transaction that it is called in. */
@@ -215,13 +238,15 @@ publish(Remote *source, const Stream *stream, List *tables, List *inputs, List *
 {
 	StringInfoData sql;
 	PGresult *result;
+	int64 locks;
 	ListCell *cell;
 
 	initStringInfo(&sql);
 	foreach(cell, to_widen)
 		appendStringInfo(&sql, "ALTER TABLE %s REPLICA IDENTITY FULL;", ((TableInfo *) lfirst(cell))->only);
-	append_alterations(&sql, source, stream->publication, tables);
-	append_alterations(&sql, source, psprintf("%s" INPUTS_SUFFIX, stream->publication), inputs);
+	locks = append_alterations(&sql, source, stream->publication, tables);
+	locks += append_alterations(&sql, source, psprintf("%s" INPUTS_SUFFIX, stream->publication), inputs);
+	locks_require_room(source, NIL, Max(locks, list_length(to_widen)), psprintf("publish the tables of stream \"%s\"", stream->name));
 
 	result = remote_try(source, psprintf("SET LOCAL lock_timeout = '" LOCK_TIMEOUT "'; %s COMMIT", sql.data));
 	if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_LOCK_NOT_AVAILABLE)
