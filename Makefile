@@ -23,7 +23,7 @@ override with_llvm = no
 
 # Each of these is a script in tools/.  They install PostgreSQL if it is
 # missing, so they must not depend on PGXS being there.
-TOOLS = test fuzz deb lint format demo bench
+TOOLS = test soak fuzz deb lint format demo bench
 
 ifneq ($(filter-out $(TOOLS),$(or $(MAKECMDGOALS),all)),)
 PG_CONFIG ?= pg_config

@@ -1,0 +1,99 @@
+# The soak test's faults.  Each returns with every server up again.
+
+package TandemTest::Soak::Faults;
+
+use strict;
+use warnings;
+
+use Exporter qw(import);
+use Test::More;
+use Time::HiRes qw(sleep);
+
+use PostgreSQL::Test::Utils qw(slurp_file);
+
+use TandemTest             qw(wait_until);
+use TandemTest::Soak::Load qw(restart_load);
+use TandemTest::Soak::Rig  qw(cluster_names server pick one_of deal count);
+
+our @EXPORT_OK = qw(strike unplanned_crashes);
+
+my %killed;
+
+# Some of the extension's processes in one of our clusters: workers on the host, and elsewhere backends and WAL senders.
+sub victims
+{
+	my ($name, $most) = @_;
+	my $salt = pick(1000);
+
+	return split /\n/, server($name)->query(<<"SQL");
+SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'pg\\_tandem%' OR application_name LIKE 'pg\\_tandem%'
+ ORDER BY md5(pid || ' $salt') LIMIT $most
+SQL
+}
+
+sub terminate
+{
+	my ($name) = @_;
+	my @pids = victims($name, one_of(1, 2, 100));
+
+	server($name)->query('SELECT pg_terminate_backend(pid, 120000) FROM unnest(ARRAY[' . join(', ', @pids) . ']::int[]) pid');
+	return scalar @pids;
+}
+
+# The postmaster ends all other processes of the cluster, and recovers.
+sub sigkill
+{
+	my ($name) = @_;
+	my ($pid)  = victims($name, 1);
+
+	return 0 if !$pid || !kill 'KILL', $pid;
+	$killed{$pid} = 1;
+	wait_until("process $pid to be gone", sub { !kill 0, $pid });
+	server($name)->wait_for('SELECT true');
+	return 1;
+}
+
+sub stop_and_start
+{
+	my ($name, $mode) = @_;
+	my $cluster = server($name)->cluster;
+
+	local $ENV{PGCTLTIMEOUT} = $PostgreSQL::Test::Utils::timeout_default;    ## no critic (ProhibitPackageVars)
+	$cluster->stop($mode);
+	sleep one_of(0, 0, 0.3, 1.5);
+	$cluster->start;
+	return 1;
+}
+
+my %WAYS = (
+	terminate => \&terminate,
+	SIGKILL   => \&sigkill,
+	crash     => sub { stop_and_start(@_, 'immediate') },
+	restart   => sub { stop_and_start(@_, 'fast') });
+my %FAULTS;
+for my $way (keys %WAYS)
+{
+	$FAULTS{"$way $_"} = [ $way, $_ ] for cluster_names();
+}
+
+# The next fault.  One that finds no process to end is not counted.
+sub strike
+{
+	my $fault = deal(\%FAULTS);
+	my ($way, $name) = @{ $FAULTS{$fault} };
+
+	note("striking: $fault");
+	count(faults => $fault) if $WAYS{$way}->($name);
+	restart_load()          if $name eq 'source' && $way ne 'terminate';
+	return;
+}
+
+# The servers recover from any crash, so only their logs tell of one that was not ours.
+sub unplanned_crashes
+{
+	my @lines = map { split /\n/, slurp_file(server($_)->cluster->logfile) } cluster_names();
+
+	return grep { /PANIC: |^TRAP: / || (/\(PID (\d+)\) was terminated by signal/ && !$killed{$1}) } @lines;
+}
+
+1;

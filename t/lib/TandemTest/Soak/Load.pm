@@ -1,0 +1,51 @@
+# The soak test's two writers.  They may fail only when their server is taken from them.
+
+package TandemTest::Soak::Load;
+
+use strict;
+use warnings;
+
+use Carp     qw(croak);
+use Exporter qw(import);
+
+use TandemTest::Soak::Rig qw(database count start_call);
+
+our @EXPORT_OK = qw(start_load stop_load restart_load);
+
+# What psql says when the server shuts down or crashes.
+my $SERVER_GONE = qr/FATAL:  57P0[13]|WARNING:  57P0[12]|connection to server (?:was lost|on socket)/;
+
+my @writers;
+
+# A writer that is held up for minutes counts as failed.
+sub start_load
+{
+	my $seed = rand;
+
+	database('source')->query(q{SELECT setval('running', 1)});
+	@writers = map { start_call(source => "SET lock_timeout = '2 min'; CALL write($_, " . $seed / ($_ + 1) . ')') } 0, 1;
+	return;
+}
+
+sub stop_load
+{
+	my (%given) = @_;
+
+	database('source')->query(q{SELECT setval('running', 0)});
+	for my $result (map { $_->finish } splice @writers)
+	{
+		next if $result->{ok} || ($given{server_was_down} && $result->{err} =~ $SERVER_GONE && $result->{err} !~ /ERROR: /);
+		croak "a write on the source failed: $result->{err}";
+	}
+	count(checks => 'no write failed');
+	return;
+}
+
+# After a fault that may have taken the source's server down.
+sub restart_load
+{
+	stop_load(server_was_down => 1);
+	return start_load();
+}
+
+1;
