@@ -54,8 +54,6 @@ $source->fails(q{SELECT tandem.copy('slow')}, '08001', qr/did not answer within 
 my ($host, $port) = ($cluster->host, $cluster->port);
 $source->add_node(second => $target->with(host => "$sockets/absent,$host"));
 is($source->query(q{SELECT count(*) FROM tandem.preflight('second')}), 0, 'of several hosts, one that refuses is passed over');
-$source->add_node(stuck => $target->with(host => "$sockets,$host", connect_timeout => 1));
-$source->fails(q{SELECT tandem.copy('stuck')}, '08001', qr/\Q$sockets\E" did not answer/, '... and a silent one is named');
 
 my $odd = new_database($cluster, q{it's a=b \\ "db"});
 $source->add_node('Odd "node"; --' => $odd);

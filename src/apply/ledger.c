@@ -29,11 +29,17 @@ meta_begin(Remote *target)
 		(void) remote_exec(target, "CREATE SCHEMA " META_SCHEMA);
 }
 
-/* This fails, rightly, if the schema is in use or not ours. */
+/* Drop the schema if it is empty and ours.  An attempt that fails would show in the node's log. */
 void
 meta_drop_schema(Remote *target)
 {
-	(void) remote_try(target, LOCK_SCHEMA "DROP SCHEMA " META_SCHEMA);
+	PGresult *unused = remote_try(target, "BEGIN;" LOCK_SCHEMA "SELECT FROM pg_namespace n WHERE nspname = '" META_SCHEMA "'"
+										  " AND pg_has_role(nspowner, 'USAGE')"
+										  " AND NOT EXISTS (SELECT FROM pg_depend WHERE refclassid = n.tableoid AND refobjid = n.oid AND deptype = 'n')");
+
+	if (PQntuples(unused) > 0)
+		(void) remote_try(target, "DROP SCHEMA " META_SCHEMA);
+	(void) remote_try(target, "COMMIT");
 }
 
 void

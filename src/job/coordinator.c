@@ -21,6 +21,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "job/internal.h"
+#include "node/silence.h"
 
 PGDLLEXPORT void tandem_coordinator_main(Datum segment_handle);
 
@@ -63,6 +64,16 @@ job_under_way(void)
 	wake_caller();
 }
 
+/* Another host of a node has neither the run's snapshot nor, for certain, its commits. */
+void
+job_stay_at(Job *job, const char *source_place, const char *target_place)
+{
+	job->source_place = source_place;
+	job->target_place = target_place;
+	job->source = node_at(job->source, source_place);
+	job->target = node_at(job->target, target_place);
+}
+
 /* Connect, and take the snapshot that the job's workers will read under. */
 Preflight *
 job_preflight(Job *job)
@@ -73,11 +84,19 @@ job_preflight(Job *job)
 										array_parse(option_value(job->options, "tables")),
 										array_parse(option_value(job->options, "exclude")),
 										job->kind->writes, snapshot, option_bool(job->options, "lenient"));
+	job_stay_at(job, job->preflight->source->place, job->preflight->target->place);
 	if (job->alignment != NULL)
 		job_aligner->snapshots_taken(job);
 	job->snapshot = job->preflight->snapshot;
 	job->target_snapshot = job->preflight->target_snapshot;
 	return job->preflight;
+}
+
+/* Only a round trip shows that an idle connection has gone silent. */
+static bool
+still_answers(Remote *remote)
+{
+	return remote_is_usable(remote) && !remote_failed(remote_try(remote, ""));
 }
 
 /* The coordinator's connection to the target, made again if it was lost while idle. */
@@ -86,7 +105,7 @@ job_target(Job *job)
 {
 	Preflight *preflight = job->preflight;
 
-	if (!remote_is_usable(preflight->target))
+	if (!still_answers(preflight->target))
 	{
 		MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(preflight));
 		int lost_pid = preflight->target->pid;
@@ -94,15 +113,9 @@ job_target(Job *job)
 		remote_close(preflight->target);
 		preflight->target = job->kind->writes ? remote_connect_writer(job->target) : remote_connect(job->target);
 		MemoryContextSwitchTo(caller);
+		silence_end_session(preflight->target, lost_pid);
 		if (job->claim_target != NULL)
-		{
-			/* If only the network failed, our old session is still there with its locks. */
-			(void) remote_try(preflight->target,
-							  psprintf("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = %d"
-									   " AND pid <> pg_backend_pid() AND application_name = current_setting('application_name')",
-									   lost_pid));
 			job->claim_target(job);
-		}
 	}
 	return preflight->target;
 }
@@ -114,7 +127,7 @@ job_source(Job *job)
 	Preflight *preflight = job->preflight;
 
 	Assert(job->snapshot == NULL);
-	if (!remote_is_usable(preflight->source))
+	if (!still_answers(preflight->source))
 	{
 		remote_close(preflight->source);
 		preflight->source = remote_connect(job->source);

@@ -144,7 +144,7 @@ renew_claims(Job *job)
 	if (job->claim_target == NULL || job->target_snapshot != NULL || target->conn == NULL ||
 		PQtransactionStatus(target->conn) == PQTRANS_ACTIVE || remote_is_usable(target))
 		return;
-	probe = remote_connect_probe(target);
+	probe = remote_connect_probe(target, false, NULL);
 	if (probe == NULL)
 		return;
 	remote_close(probe);

@@ -54,6 +54,8 @@ typedef struct Worker
 	MemoryContext connections;
 	Remote *source;
 	Remote *target;
+	int source_pid; /* of the sessions that it had last, or zero */
+	int target_pid;
 } Worker;
 
 typedef struct JobKind
@@ -84,10 +86,12 @@ struct Job
 	void *alignment;
 
 	/* What run() gives the workers. */
-	Preflight *preflight;  /* the coordinator's only */
-	char *snapshot;		   /* NULL when there is none */
-	char *target_snapshot; /* likewise */
-	List *pairs;		   /* by table_no - 1; the coordinator's only */
+	Preflight *preflight;	  /* the coordinator's only */
+	char *snapshot;			  /* NULL when there is none */
+	char *target_snapshot;	  /* likewise */
+	const char *source_place; /* see job_stay_at() */
+	const char *target_place;
+	List *pairs; /* by table_no - 1; the coordinator's only */
 
 	/* What run() may ask the coordinator to call. */
 	void (*claim_target)(Job *job);		 /* on a new connection to the target, for the locks of the lost one */
@@ -144,6 +148,7 @@ extern bool job_is_alive(int64 id);
 extern char *job_using_node(const char *node);
 
 /* coordinator.c */
+extern void job_stay_at(Job *job, const char *source_place, const char *target_place);
 extern Preflight *job_preflight(Job *job);
 extern void job_under_way(void);
 extern Remote *job_source(Job *job);

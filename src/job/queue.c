@@ -51,6 +51,7 @@ typedef struct Shared
 	int64 job_id;
 	char snapshot[NAMEDATALEN];
 	char target_snapshot[NAMEDATALEN];
+	Size places; /* where the job's two places start in the segment; 0 if it has none */
 	int nentries;
 	int ntables;
 	pg_atomic_uint32 unfinished[MAX_STAGES];
@@ -152,6 +153,7 @@ queue_create(Job *job, int last_stage)
 	int ntables = list_length(job->pairs);
 	Size fixed = tables_offset(tasks->count) + (ntables + 1) * sizeof(TableSlot);
 	Size *offsets = palloc0((ntables + 1) * sizeof(Size));
+	Size places = 0;
 	StringInfoData descriptions;
 	dsm_segment *segment;
 	Shared *shared;
@@ -171,6 +173,11 @@ queue_create(Job *job, int last_stage)
 		table_serialize(&descriptions, pair->source);
 		table_serialize(&descriptions, pair->target);
 	}
+	if (job->source_place != NULL)
+	{
+		places = fixed + descriptions.len;
+		appendStringInfo(&descriptions, "%s%c%s%c", job->source_place, '\0', job->target_place, '\0');
+	}
 
 	segment = dsm_create(fixed + descriptions.len, 0);
 	dsm_pin_mapping(segment);
@@ -181,6 +188,7 @@ queue_create(Job *job, int last_stage)
 	shared->job_id = job->id;
 	strlcpy(shared->snapshot, job->snapshot ? job->snapshot : "", sizeof(shared->snapshot));
 	strlcpy(shared->target_snapshot, job->target_snapshot ? job->target_snapshot : "", sizeof(shared->target_snapshot));
+	shared->places = places;
 	shared->nentries = tasks->count;
 	shared->ntables = ntables;
 	for (int stage = 0; stage < MAX_STAGES; stage++)
@@ -211,12 +219,15 @@ queue_segment(const Queue *queue)
 Job *
 queue_join(Queue *queue)
 {
+	const char *place = (char *) queue->shared + queue->shared->places;
 	Job *job;
 
 	process_connect(queue->shared->database, queue->shared->role);
 	job = job_load(queue->shared->job_id);
 	job->snapshot = *queue->shared->snapshot ? queue->shared->snapshot : NULL;
 	job->target_snapshot = *queue->shared->target_snapshot ? queue->shared->target_snapshot : NULL;
+	if (queue->shared->places != 0)
+		job_stay_at(job, place, place + strlen(place) + 1);
 	return job;
 }
 

@@ -17,6 +17,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "job/queue.h"
+#include "node/silence.h"
 
 PGDLLEXPORT void tandem_worker_main(Datum segment_handle);
 
@@ -27,16 +28,25 @@ PGDLLEXPORT void tandem_worker_main(Datum segment_handle);
 
 #define PROGRESS_INTERVAL_MS 500
 
+/* A session that a failed attempt left behind would keep the next one waiting. */
+static Remote *
+connect_worker(Worker *worker, const NodeInfo *node, bool writes, int *pid)
+{
+	MemoryContext caller = MemoryContextSwitchTo(worker->connections);
+	Remote *remote = writes ? remote_connect_writer(node) : remote_connect(node);
+
+	if (*pid != 0)
+		silence_end_session(remote, *pid);
+	*pid = remote->pid;
+	MemoryContextSwitchTo(caller);
+	return remote;
+}
+
 Remote *
 worker_source(Worker *worker)
 {
 	if (worker->source == NULL)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(worker->connections);
-
-		worker->source = remote_connect(worker->job->source);
-		MemoryContextSwitchTo(caller);
-	}
+		worker->source = connect_worker(worker, worker->job->source, false, &worker->source_pid);
 	return worker->source;
 }
 
@@ -44,13 +54,7 @@ Remote *
 worker_target(Worker *worker)
 {
 	if (worker->target == NULL)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(worker->connections);
-		Job *job = worker->job;
-
-		worker->target = job->kind->writes ? remote_connect_writer(job->target) : remote_connect(job->target);
-		MemoryContextSwitchTo(caller);
-	}
+		worker->target = connect_worker(worker, worker->job->target, worker->job->kind->writes, &worker->target_pid);
 	return worker->target;
 }
 

@@ -64,7 +64,7 @@ blockers_look_at(Remote *remote, const char *pid_sql)
 	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem probe", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	int64 our_start = PgStartTime + (int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY;
-	Remote *probe = remote->pid == 0 ? NULL : remote_connect_probe(remote);
+	Remote *probe = remote_connect_probe(remote, false, NULL);
 	PGresult *result = NULL;
 	List *names = NIL;
 	List *local_pids = NIL;

@@ -22,20 +22,12 @@
 #include "base/text.h"
 #include "node/remote.h"
 
-#define DEFAULT_CONNECT_TIMEOUT_S 10
 #define PROBE_CONNECT_TIMEOUT_S 2
 #define CANCEL_TIMEOUT_MS 300
 
 const char *remote_application_name = "pg_tandem";
 
 static dlist_head open_remotes = DLIST_STATIC_INIT(open_remotes);
-
-/* A peer that went silent is noticed in about a minute.  A node may override these. */
-static const char *const default_options[][2] = {
-	{"keepalives", "1"},
-	{"keepalives_idle", "30"},
-	{"keepalives_interval", "10"},
-	{"keepalives_count", "3"}};
 
 /* Everything that changes how values read. */
 const char remote_value_settings[] =
@@ -134,18 +126,13 @@ static Remote *
 start_connection(const NodeInfo *node)
 {
 	static bool exit_hook_set = false;
-	int room = lengthof(default_options) + list_length(node->options) + 3;
+	int room = list_length(node->options) + 3;
 	const char **keywords = palloc0(room * sizeof(char *));
 	const char **values = palloc0(room * sizeof(char *));
 	Remote *remote = palloc0(sizeof(Remote));
 	int count = 0;
 	ListCell *cell;
 
-	for (; count < (int) lengthof(default_options); count++)
-	{
-		keywords[count] = default_options[count][0];
-		values[count] = default_options[count][1];
-	}
 	foreach(cell, node->options)
 	{
 		keywords[count] = lfirst_node(DefElem, cell)->defname;
@@ -180,28 +167,44 @@ start_connection(const NodeInfo *node)
 	return remote;
 }
 
-/* Drive the connection until it is made.  Returns why it was not, or NULL. */
+static int
+connect_timeout(const NodeInfo *node)
+{
+	int64 timeout = text_int(option_value(node->options, "connect_timeout"));
+
+	return timeout > 0 ? Min(timeout, SECS_PER_DAY) : DEFAULT_CONNECT_TIMEOUT_S;
+}
+
+/* Drive the connection until it is made, giving each host the timeout.  Returns why it was not, or NULL. */
 static const char *
 complete_connection(Remote *remote, int timeout_s)
 {
-	TimestampTz deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), timeout_s * 1000L);
 	PostgresPollingStatusType status = PGRES_POLLING_WRITING;
+	TimestampTz deadline = 0;
 
 	while (status != PGRES_POLLING_OK)
 	{
-		long left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
 		int wanted = status == PGRES_POLLING_READING ? WL_SOCKET_READABLE : WL_SOCKET_WRITEABLE;
-		int events;
+		char *place;
+		long left;
 
 		if (status == PGRES_POLLING_FAILED || PQstatus(remote->conn) == CONNECTION_BAD)
 			return valid_text(pchomp(PQerrorMessage(remote->conn)));
-		if (left <= 0)
-			return psprintf("Host \"%s\" did not answer within %d seconds.", PQhost(remote->conn), timeout_s);
+		place = connection_place(remote->conn);
+		if (remote->place == NULL || strcmp(place, remote->place) != 0)
+			deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), timeout_s * 1000L);
+		remote->place = place;
 
-		events = wait_for_event(PQsocket(remote->conn), wanted, left);
-		if (events & wanted)
+		left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
+		if (wait_for_event(PQsocket(remote->conn), wanted, left) & wanted)
 			status = PQconnectPoll(remote->conn);
+		else if (left <= 0)
+		{
+			remote->is_silent = true;
+			return psprintf("Host \"%s\" did not answer within %d seconds.", PQhost(remote->conn), timeout_s);
+		}
 	}
+	remote->pid = PQbackendPID(remote->conn);
 	PQsetnonblocking(remote->conn, 1);
 	return NULL;
 }
@@ -263,26 +266,43 @@ pin_settings(Remote *remote)
 	(void) remote_finish(remote);
 }
 
+static Remote *
+connect_to_any_host(const NodeInfo *node)
+{
+	const NodeInfo *untried = node;
+	List *failures = NIL;
+
+	for (;;)
+	{
+		Remote *remote = start_connection(untried);
+		const char *failure = complete_connection(remote, connect_timeout(node));
+
+		remote->node = node;
+		if (failure == NULL)
+			return remote;
+		failures = lappend(failures, pstrdup(failure));
+		untried = remote->is_silent ? node_without_host(untried, remote->conn) : NULL;
+		if (untried == NULL)
+			ereport(ERROR,
+					(errcode(ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION),
+					 errmsg("could not connect to node \"%s\"", node->name),
+					 errdetail_internal("%s", join_text(failures, "\n")),
+					 errhint("%s", cure_for_failure(remote, failure))));
+		remote_close(remote);
+	}
+}
+
 Remote *
 remote_connect(const NodeInfo *node)
 {
 	const char *password = option_value(node->options, "password");
-	int64 timeout = text_int(option_value(node->options, "connect_timeout"));
-	const char *failure;
 	Remote *remote;
 
 	/* Without one, libpq would look in the .pgpass of the server's account. */
 	if (node->password_required && (password == NULL || *password == '\0'))
 		refuse_without_password(node, "A role that is not a superuser must give the node a password.");
 
-	remote = start_connection(node);
-	failure = complete_connection(remote, timeout > 0 ? Min(timeout, SECS_PER_DAY) : DEFAULT_CONNECT_TIMEOUT_S);
-	if (failure != NULL)
-		ereport(ERROR,
-				(errcode(ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION),
-				 errmsg("could not connect to node \"%s\"", node->name),
-				 errdetail_internal("%s", failure),
-				 errhint("%s", cure_for_failure(remote, failure))));
+	remote = connect_to_any_host(node);
 	if (node->password_required && !PQconnectionUsedPassword(remote->conn))
 		refuse_without_password(node, "The node did not ask for one, and only a superuser may use a trusted connection.");
 
@@ -327,14 +347,21 @@ remote_connect_walsender(const NodeInfo *node)
 	return remote;
 }
 
-/* A second connection to the same node, with nothing pinned; NULL if there is none to be had. */
+/*
+ * A second connection to the same server, with nothing pinned; NULL if there is
+ * none to be had.  "unanswered", if given, is set to whether it ran out of time,
+ * which is short unless "patient".
+ */
 Remote *
-remote_connect_probe(const Remote *watched)
+remote_connect_probe(const Remote *watched, bool patient, bool *unanswered)
 {
-	Remote *probe = start_connection(watched->node);
+	Remote *probe = start_connection(node_at(watched->node, watched->place));
+	const char *failure = complete_connection(probe, patient ? connect_timeout(watched->node) : PROBE_CONNECT_TIMEOUT_S);
 
 	probe->is_probe = true;
-	if (complete_connection(probe, PROBE_CONNECT_TIMEOUT_S) != NULL ||
+	if (unanswered != NULL)
+		*unanswered = probe->is_silent;
+	if (failure != NULL ||
 		(watched->node->password_required && !PQconnectionUsedPassword(probe->conn)))
 		return NULL;
 	return probe;

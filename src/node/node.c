@@ -227,6 +227,13 @@ node_lookup(const char *name)
 	ForeignServer *server = node_server(name, is_local);
 	NodeInfo *node = make_node(name);
 
+	/* A peer that went silent is noticed in about a minute.  A node may override these. */
+	add_option(node, "connect_timeout", int_text(DEFAULT_CONNECT_TIMEOUT_S));
+	add_option(node, "keepalives", "1");
+	add_option(node, "keepalives_idle", "30");
+	add_option(node, "keepalives_interval", "10");
+	add_option(node, "keepalives_count", "3");
+
 	if (is_local)
 		add_option(node, "host", own_host());
 	if (server != NULL)

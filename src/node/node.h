@@ -12,6 +12,8 @@
 #define LOCAL_NODE "local"
 #define WRAPPER_NAME "tandem"
 
+#define DEFAULT_CONNECT_TIMEOUT_S 10
+
 /* Each role keeps its settings for the local node in a server of its own. */
 #define LOCAL_SERVER_PREFIX "local:"
 

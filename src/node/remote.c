@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "node/blockers.h"
 #include "node/remote.h"
+#include "node/silence.h"
 
 #define MAX_PARAMS 16
 
@@ -26,6 +27,7 @@ typedef struct Wait
 {
 	TimestampTz next_probe; /* zero until we really wait */
 	long interval;
+	Silence silence;
 } Wait;
 
 /* Wait for the socket and read what arrived.  Returns false if the connection is lost. */
@@ -40,11 +42,12 @@ wait_for_socket(Remote *remote, Wait *wait, bool writing)
 	if (wait->next_probe == 0)
 	{
 		wait->interval = remote->is_probe ? PROBE_ANSWER_MS : FIRST_PROBE_MS;
+		silence_heard(&wait->silence);
 		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
 	}
 	else if (now >= wait->next_probe)
 	{
-		if (remote->is_probe)
+		if (remote->is_probe || silence_give_up(remote, &wait->silence))
 			return false;
 		wait->interval = blockers_look(remote) ? FIRST_PROBE_MS : Min(wait->interval * 2, LONGEST_PROBE_MS);
 		now = GetCurrentTimestamp();
@@ -53,6 +56,8 @@ wait_for_socket(Remote *remote, Wait *wait, bool writing)
 
 	events = wait_for_event(PQsocket(remote->conn), WL_SOCKET_READABLE | (writing ? WL_SOCKET_WRITEABLE : 0),
 							TimestampDifferenceMilliseconds(now, wait->next_probe));
+	if (events != 0)
+		silence_heard(&wait->silence);
 	return !(events & WL_SOCKET_READABLE) || PQconsumeInput(remote->conn);
 }
 
@@ -146,7 +151,8 @@ remote_raise(Remote *remote, const PGresult *result)
 	if (message == NULL)
 	{
 		message = "connection lost";
-		detail = valid_text(pchomp(PQerrorMessage(remote->conn)));
+		detail = remote->is_silent ? psprintf("It was silent for more than " INT64_FORMAT " seconds.", silence_limit(remote->node))
+								   : valid_text(pchomp(PQerrorMessage(remote->conn)));
 	}
 	ereport(ERROR,
 			(errcode(remote_sqlstate(result)),

@@ -21,12 +21,14 @@ typedef struct Remote
 {
 	PGconn *conn; /* NULL once closed */
 	const NodeInfo *node;
+	char *place;		   /* which of the node's hosts it leads to; see node_at() */
 	int version;		   /* as server_version_num */
 	int pid;			   /* of its server process */
 	char *default_schemas; /* the search path before it was pinned, as an array */
 	bool replica_role;	   /* is session_replication_role "replica"? */
 	bool is_streaming;	   /* then closing it is enough to end its work */
 	bool is_probe;		   /* does it only watch another connection? */
+	bool is_silent;		   /* did we give up waiting for it? */
 	char *copy_row;		   /* the last that was read */
 	MemoryContextCallback release;
 	dlist_node link;
@@ -39,9 +41,14 @@ extern const char remote_value_settings[];
 extern Remote *remote_connect(const NodeInfo *node);
 extern Remote *remote_connect_writer(const NodeInfo *node);
 extern Remote *remote_connect_walsender(const NodeInfo *node);
-extern Remote *remote_connect_probe(const Remote *watched);
+extern Remote *remote_connect_probe(const Remote *watched, bool patient, bool *unanswered);
 extern bool remote_is_usable(Remote *remote);
 extern void remote_close(Remote *remote);
+
+/* hosts.c */
+extern char *connection_place(const PGconn *conn);
+extern NodeInfo *node_at(const NodeInfo *node, const char *place);
+extern NodeInfo *node_without_host(const NodeInfo *node, PGconn *conn);
 
 /*
  * remote.c.  remote_exec() takes any number of statements and returns the last

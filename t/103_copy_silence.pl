@@ -1,0 +1,80 @@
+# A copy gives up a connection that goes silent, and leaves no session of it behind.  The table has no key.
+
+use strict;
+use warnings;
+
+use TandemTest;
+use TandemTest::Jobs qw(start_copy messages_of close_gate await_gate open_gate await_no_processes);
+use TandemTest::Proxy;
+use Test::More;
+
+my $cluster = new_cluster('main');
+my $host    = new_database($cluster, 'host');
+my $source  = new_database($cluster, 'source');
+my %proxies = map { $_ => TandemTest::Proxy->new($cluster) } qw(source target);
+my $items   = 'CREATE TABLE items (id int, note text);';
+
+# The limit is two seconds.
+my %impatient = (keepalives_idle => 1, keepalives_interval => 1, keepalives_count => 1, connect_timeout => 5);
+
+# More than the sockets hold, so that the source is still sending when the target stops.
+$source->query("$items INSERT INTO items SELECT n, repeat(md5(n::text), 30) FROM generate_series(1, 3000) n");
+$host->query('CREATE EXTENSION pg_tandem');
+$host->add_node(source => $source->with(host => $proxies{source}->host, %impatient));
+
+# Returns a target, its gate, a job, and the pid that stands at the gate.
+sub held_job
+{
+	my ($name) = @_;
+	my $target = new_database($cluster, $name);
+
+	$target->query($items);
+	$host->add_node($name => $target->with(host => $proxies{target}->host, %impatient));
+
+	my $gate = close_gate($target, 'items', 'NEW.id = 100');
+	my $job  = start_copy($host, $target, q{source => 'source'});
+	return ($target, $gate, $job, await_gate($target));
+}
+
+sub ends_level
+{
+	my ($target, $call, $name) = @_;
+
+	local $Test::Builder::Level = $Test::Builder::Level + 1;
+	is($host->query("SELECT state, rows FROM tandem.$call"), 'done|3000', $name);
+	same_data($source, $target, name => '... and each row is there once');
+	ok(await_no_processes($source), '... and no session is left');
+	return;
+}
+
+my ($target, $gate, $job, $writer) = held_job('writer');
+$target->wait_for("SELECT now() - query_start > '5 s' FROM pg_stat_activity WHERE pid = $writer");
+unlike(messages_of($host, $job), qr/trying again/, 'a wait for a lock may outlast the limit');
+$proxies{target}->silence($writer);
+open_gate($gate);
+ends_level($target, "wait($job)", 'a silent connection to the target is replaced');
+like(messages_of($host, $job), qr/trying again after an error: node "writer": connection lost/, '... which the job records');
+
+($target, $gate, $job) = held_job('reader');
+$proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query ~ '^COPY'}));
+open_gate($gate);
+ends_level($target, "wait($job)", 'so is one to the source');
+like(messages_of($host, $job), qr/node "source": connection lost/, '... which the job records');
+
+($target, $gate, $job) = held_job('holder');
+$proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query !~ '^COPY'}) =~ /\d+/g);
+$host->fails("SELECT tandem.wait($job)", '08006', qr/node "source": connection lost.*silent for more than 2 seconds/s,
+	'silence of the connection that holds the snapshot fails the job');
+ok($source->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'items'::regclass}, 0), '... and frees the source of its locks');
+open_gate($gate);
+ends_level($target, "resume($job)", '... and the job resumes');
+
+# Nobody can end the silent session until the node is back.
+($target, $gate, $job) = held_job('everything');
+$proxies{target}->silence_all;
+open_gate($gate);
+wait_until('the job to give up the connection', sub { messages_of($host, $job) =~ /connection lost/ });
+$proxies{target}->restore;
+ends_level($target, "wait($job)", 'a job outlives a time in which its target answers nobody');
+
+done_testing();

@@ -1,0 +1,62 @@
+# A silent host is passed over, and a compare is not misled by a connection that goes silent.
+
+use strict;
+use warnings;
+
+use TandemTest;
+use TandemTest::Compare qw(new_source compare_call);
+use TandemTest::Jobs    qw(start_copy messages_of close_gate await_gate open_gate await_no_processes);
+use TandemTest::Proxy;
+use Test::More;
+
+my $cluster = new_cluster('main');
+my $other   = new_cluster('other');
+my $tables  = 'CREATE TABLE items (id int PRIMARY KEY); CREATE TABLE others (id int);';
+my $source  = new_source($cluster, 'source', "$tables INSERT INTO items SELECT generate_series(1, 50); INSERT INTO others TABLE items");
+my ($first, $second) = map { TandemTest::Proxy->new($_)->silence_all } $other, $cluster;
+my ($first_host, $second_host) = map { $_->host } $first, $second;
+my $ports = join ',', $other->port, $cluster->port;
+
+$source->add_node(mute => $source->with(host => "$first_host,$second_host", port => $ports, connect_timeout => 1));
+$source->fails(q{SELECT tandem.copy('mute')}, '08001', qr/\Q$first_host\E" did not answer.*\Q$second_host\E" did not answer/s,
+	'if all hosts are silent, each is named');
+
+# The first host is another server, with a database of the same name.
+my $target = new_database($cluster, 'target');
+my $decoy  = new_database($other,   'target');
+$_->query($tables) for $target, $decoy;
+$source->add_node(
+	target => $target->with(host => "$first_host/absent,$first_host," . $cluster->host, port => $other->port . ",$ports", connect_timeout => 5));
+my $gate   = close_gate($target, 'items', 'true');
+my $job    = start_copy($source, $target);
+my $writer = await_gate($target);
+pass('a host that refuses and one that is silent are passed over');
+$first->restore;
+$target->query("SELECT pg_terminate_backend($writer)");
+await_gate($target, $writer);
+open_gate($gate);
+is($source->query("SELECT state FROM tandem.wait($job)"), 'done', 'a job stays with its host when an earlier one comes back');
+same_data($source, $target);
+
+$second->restore;
+$target->query('DELETE FROM items WHERE id = 1; INSERT INTO others VALUES (2)');
+$source->add_node(far => $target->with(host => $second_host, map { ("keepalives_$_" => 1) } qw(idle interval count)));
+
+# The one worker stops after its first task.  Then its connection goes silent, and the coordinator's too.
+my $keeper = $source->session;
+$keeper->query(<<'SQL');
+CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NEW; END';
+CREATE TRIGGER hold BEFORE UPDATE ON tandem.job_task FOR EACH ROW WHEN (NEW.state = 'done' AND NEW.phase = 'digest') EXECUTE FUNCTION hold();
+SELECT pg_advisory_lock(1)
+SQL
+$job = $source->query('SELECT job_id FROM ' . compare_call('far', 'workers => 1', 'wait => false'));
+$source->wait_for('SELECT count(*) FROM pg_locks WHERE NOT granted', 1);
+$second->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'target'}) =~ /\d+/g);
+$keeper->finish;
+$source->query("SELECT tandem.wait($job)");
+is($source->query("SELECT state, equal, missing, extra, changed FROM tandem.comparisons WHERE job_id = $job"),
+	'done|f|1|1|0', 'a compare whose connections go silent has the right counts');
+like(messages_of($source, $job), qr/node "far": connection lost/, '... and records the loss');
+ok(await_no_processes($source), '... and leaves no session');
+
+done_testing();
