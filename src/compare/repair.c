@@ -121,7 +121,6 @@ check_other_subscriptions(Preflight *preflight)
 static List *
 prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **options)
 {
-	static const char *const privileges[] = {"SELECT", "INSERT", "UPDATE", "DELETE"};
 	DigestMethod used = word_index(option_value(compare->options, "digest"), digest_words);
 	List *pairs = job_match_pairs(compare->id_text, preflight->pairs);
 	ListCell *cell;
@@ -135,8 +134,7 @@ prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **o
 				 errmsg("a table that job %s compared has been replaced on node \"%s\"", compare->id_text, compare->source->name),
 				 errhint("Compare again.")));
 
-	for (int i = 0; i < (int) lengthof(privileges); i++)
-		preflight_check_target_tables(preflight, privileges[i]);
+	preflight_check_mending(preflight);
 	compare_check_pairs(preflight);
 	preflight->findings = NIL;
 	foreach(cell, preflight->pairs)

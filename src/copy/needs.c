@@ -97,6 +97,57 @@ check_roles(CopyPlan *plan)
 	}
 }
 
+/*
+ * Only a superuser can create an object, or give one to a role, in a schema where
+ * that role may not create it.  A schema's own grants come last, and do not help.
+ */
+static void
+check_schemas(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	List *catalogs = NIL;
+	List *oids = NIL;
+	StringInfoData owners;
+	PGresult *result;
+	ListCell *cell;
+
+	initStringInfo(&owners);
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (!entry->create || !OidIsValid(entry->catalog) || entry->owner != NULL)
+			continue;
+		catalogs = lappend_oid(catalogs, entry->catalog);
+		oids = lappend_oid(oids, entry->oid);
+		array_append_text(&owners, entry_owner_role(entry));
+	}
+	if (oids == NIL)
+		return;
+
+	result = remote_query(preflight->source,
+						  "WITH made AS (SELECT catalog, owner, o.* FROM unnest($1::oid[], $2::oid[], $3::text[]) w(catalog, oid, owner),"
+						  "  pg_identify_object(catalog, oid, 0) o)"
+						  " SELECT array_agg(schema), array_agg(role), array_agg(schema_owner) FROM ("
+						  "  SELECT DISTINCT m.schema, unnest(ARRAY[m.owner, NULL]), s.owner FROM made m"
+						  "   LEFT JOIN made s ON s.catalog = 'pg_namespace'::regclass AND s.identity = m.schema"
+						  "  WHERE m.schema IS NOT NULL) p(schema, role, schema_owner)",
+						  3, array_of_oids(catalogs), array_of_oids(oids), array_finish(&owners));
+	result = remote_query(preflight->target,
+						  "SELECT DISTINCT schema, r::regrole::text FROM unnest($1::text[], $2::text[], $3::text[]) p(schema, role, schema_owner),"
+						  "  to_regrole(coalesce(role, quote_ident(current_user))) r, to_regnamespace(schema) n"
+						  " WHERE NOT current_setting('is_superuser')::bool AND r IS NOT NULL"
+						  "  AND NOT coalesce(has_schema_privilege(r, n, 'CREATE'), false)"
+						  "  AND NOT coalesce(pg_has_role(r, to_regrole(schema_owner), 'USAGE'), n IS NULL) ORDER BY 1, 2",
+						  3, remote_text(result, 0, 0), remote_text(result, 0, 1), remote_text(result, 0, 2));
+	for (int row = 0; row < PQntuples(result); row++)
+		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
+						psprintf("role %s may not create objects in schema %s on node \"%s\"",
+								 PQgetvalue(result, row, 1), PQgetvalue(result, row, 0), preflight->target->node->name),
+						plan->owners ? "Grant it CREATE on that schema, which must exist first, " WITHOUT_OWNERS "."
+									 : "Grant it CREATE on that schema.");
+}
+
 static void
 check_extensions(CopyPlan *plan)
 {
@@ -189,6 +240,7 @@ schema_check_needs(CopyPlan *plan)
 {
 	check_spelling(plan);
 	check_roles(plan);
+	check_schemas(plan);
 	check_extensions(plan);
 	check_tablespaces(plan);
 }

@@ -172,6 +172,31 @@ preflight_check_target_tables(Preflight *preflight, const char *privilege)
 	check_access(preflight, true, privilege);
 }
 
+/* "purpose" completes "It needs them to". */
+void
+preflight_require_temporary(Remote *remote, const char *purpose)
+{
+	PGresult *result = remote_exec(remote, "SELECT has_database_privilege(current_database(), 'TEMPORARY'), current_user");
+
+	if (!remote_bool(result, 0, 0))
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("role \"%s\" may not create temporary objects on node \"%s\"", PQgetvalue(result, 0, 1), remote->node->name),
+				 errdetail("It needs them to %s.", purpose),
+				 errhint("Grant it TEMPORARY on the database.")));
+}
+
+/* What it takes to repair the target's rows. */
+void
+preflight_check_mending(Preflight *preflight)
+{
+	static const char *const privileges[] = {"SELECT", "INSERT", "UPDATE", "DELETE"};
+
+	preflight_require_temporary(preflight->target, "repair rows");
+	for (int i = 0; i < (int) lengthof(privileges); i++)
+		check_access(preflight, true, privileges[i]);
+}
+
 /* For each pair, something with the name that its table has on the target. */
 static List *
 target_names(List *pairs)

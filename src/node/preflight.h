@@ -71,6 +71,8 @@ extern Preflight *preflight_begin_at(const NodeInfo *source, const NodeInfo *tar
 									 bool writes, const char *snapshot, bool lenient);
 extern void preflight_pair_tables(Preflight *preflight);
 extern void preflight_check_target_tables(Preflight *preflight, const char *privilege);
+extern void preflight_check_mending(Preflight *preflight);
+extern void preflight_require_temporary(Remote *remote, const char *purpose);
 
 extern Finding *finding_make(int sqlstate, const char *object, const char *problem, const char *hint);
 extern void preflight_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint);

@@ -59,7 +59,6 @@ held_at(const Job *job, const char *destination)
 static void
 enlist_tables(Job *job, List *names)
 {
-	static const char *const privileges[] = {"SELECT", "INSERT", "UPDATE", "DELETE"};
 	Preflight *preflight = job->preflight;
 	ListCell *cell;
 
@@ -80,8 +79,7 @@ enlist_tables(Job *job, List *names)
 							"Use tandem.resync() to copy it again.");
 	}
 	preflight->pairs = job->pairs;
-	for (int i = 0; i < (int) lengthof(privileges); i++)
-		preflight_check_target_tables(preflight, privileges[i]);
+	preflight_check_mending(preflight);
 	preflight_raise(preflight);
 
 	/* A job that is resumed has a new snapshot, and starts over. */
