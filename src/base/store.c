@@ -201,6 +201,9 @@ store_query(const char *sql, int nparams, ...)
 	pin_setting("array_nulls", "on");
 	pin_setting("standard_conforming_strings", "on");
 	pin_setting("jit", "off");
+
+	/* A plan is kept, while the table that it was made for may grow from nothing. */
+	pin_setting("enable_seqscan", "off");
 	PushActiveSnapshot(GetTransactionSnapshot());
 	SPI_connect();
 

@@ -12,6 +12,16 @@
 
 #include "base/text.h"
 
+/* Texts are kept by the thousand, so give back the buffer's slack. */
+static char *
+without_slack(char *text)
+{
+	char *exact = pstrdup(text);
+
+	pfree(text);
+	return exact;
+}
+
 /*
  * A name for use in another server's SQL.  It is always quoted, because that
  * server may know keywords that this one does not.
@@ -31,13 +41,7 @@ sql_name(const char *name)
 	}
 	appendStringInfoChar(&quoted, '"');
 
-	/* Names are kept by the thousand, so give back the buffer's slack. */
-	{
-		char *exact = pstrdup(quoted.data);
-
-		pfree(quoted.data);
-		return exact;
-	}
+	return without_slack(quoted.data);
 }
 
 char *
@@ -124,7 +128,7 @@ join_text(const List *strings, const char *separator)
 			appendStringInfoString(&joined, separator);
 		appendStringInfoString(&joined, lfirst(cell));
 	}
-	return joined.data;
+	return without_slack(joined.data);
 }
 
 bool

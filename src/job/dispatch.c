@@ -22,6 +22,8 @@
 /* Beyond this, workers are not replaced, and the coordinator does what they leave. */
 #define MAX_REPLACEMENTS 20
 
+#define TASKS_WORTH_STATISTICS 200
+
 typedef struct Crew
 {
 	Job *job;
@@ -219,6 +221,21 @@ supervise(Crew *crew)
 	MemoryContextDelete(scratch);
 }
 
+/*
+ * To the planner a new job has one row in each table, and joining them by that
+ * takes the square of their number.  Autovacuum would come too late.
+ */
+static void
+refresh_statistics(const Job *job)
+{
+	static int tasks_then = 0;
+
+	if (job->ntasks < 2 * tasks_then + TASKS_WORTH_STATISTICS)
+		return;
+	(void) store_query("ANALYZE (SKIP_LOCKED) tandem.job_table (job_id, table_no, open, error), tandem.job_task (job_id, table_no, stage, phase, state)", 0);
+	tasks_then = job->ntasks;
+}
+
 /* Run the pending tasks up to a stage.  "alone" saves starting workers for serial work. */
 void
 job_run_tasks(Job *job, int last_stage, bool alone)
@@ -227,6 +244,7 @@ job_run_tasks(Job *job, int last_stage, bool alone)
 																	   ALLOCSET_DEFAULT_SIZES));
 	Crew *crew = palloc0(sizeof(Crew));
 
+	refresh_statistics(job);
 	crew->job = job;
 	crew->queue = queue_create(job, last_stage);
 	if (crew->queue != NULL)

@@ -87,7 +87,11 @@ table_of_row(List *tables, const PGresult *result, int row)
 static void
 derive_names(TableInfo *table)
 {
-	table->name = pstrdup(quote_qualified_identifier(table->schema, table->relname));
+	/* That buffer has a kilobyte, and the tables can be many. */
+	char *name = quote_qualified_identifier(table->schema, table->relname);
+
+	table->name = pstrdup(name);
+	pfree(name);
 	table->sql = sql_qualified_name(table->schema, table->relname);
 	table->only = table->relkind == RELKIND_PARTITIONED_TABLE ? table->sql : psprintf("ONLY %s", table->sql);
 }

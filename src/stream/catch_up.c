@@ -20,6 +20,9 @@ PG_FUNCTION_INFO_V1(tandem_catch_up);
 #define FIRST_POLL_MS 2
 #define LONGEST_POLL_MS 50
 
+/* A poll goes through all tables, so for each so many the pauses are longer. */
+#define TABLES_PER_POLL 500
+
 enum
 {
 	ROW_TARGET,
@@ -72,8 +75,8 @@ find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const 
 {
 	StoreRows *rows = store_query(
 		"SELECT * FROM (SELECT d.target, t.state, t.error, d.error_code, $3::pg_lsn - position AS to_go,"
-		"   (SELECT min(name) FROM unnest($4::oid[], $5::text[]) p(epoch, name) WHERE NOT EXISTS (SELECT FROM tandem.destination_table m"
-		"     WHERE (m.destination_id, m.table_name, m.epoch) = (d.destination_id, p.name, p.epoch) AND joined)) AS unjoined,"
+		"   (SELECT min(name) FROM (SELECT * FROM unnest($4::oid[], $5::text[]) EXCEPT SELECT epoch, table_name FROM tandem.destination_table m"
+		"     WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)) AS unjoined,"
 		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > $6::timestamptz)"
 		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > $6::timestamptz) AS waits_for_us,"
 		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted,"
@@ -150,7 +153,7 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 		if (meanwhile != NULL)
 			meanwhile(arg);
 		stream_poke(stream->id);
-		sleep_interruptibly(pause);
+		sleep_interruptibly(pause * (1 + list_length(names) / TABLES_PER_POLL));
 		MemoryContextReset(poll);
 	}
 	check_columns(stream, target, source, outcome->selection->tables);
