@@ -16,7 +16,7 @@ WHERE NOT EXISTS (SELECT FROM pg_description WHERE (classoid, objoid, objsubid) 
 	AND NOT EXISTS (SELECT FROM pg_depend d WHERE (d.classid, d.objid) = (m.classid, m.objid) AND deptype IN ('i', 'a'));
 
 -- Objects outside the schema.
-SELECT type, identity FROM members WHERE schema IS DISTINCT FROM 'tandem' ORDER BY type;
+SELECT type, identity FROM members WHERE schema IS DISTINCT FROM 'tandem' ORDER BY type, identity COLLATE "C";
 
 -- Functions that everybody may call.
 SELECT identity FROM members WHERE classid = 'pg_proc'::regclass AND has_function_privilege('public', objid, 'EXECUTE');

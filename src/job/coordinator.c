@@ -22,6 +22,7 @@
 #include "base/text.h"
 #include "job/internal.h"
 #include "node/silence.h"
+#include "route/route.h"
 
 PGDLLEXPORT void tandem_coordinator_main(Datum segment_handle);
 
@@ -85,6 +86,8 @@ job_preflight(Job *job)
 										array_parse(option_value(job->options, "exclude")),
 										job->kind->writes, snapshot, option_bool(job->options, "lenient"));
 	job_stay_at(job, job->preflight->source->place, job->preflight->target->place);
+	if (job->preflight->routing != NULL)
+		routing_keep_relations(job->preflight->source);
 	if (job->alignment != NULL)
 		job_aligner->snapshots_taken(job);
 	job->snapshot = job->preflight->snapshot;

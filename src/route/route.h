@@ -84,8 +84,6 @@ extern Routing *routing_load(Remote *source, const NodeInfo *node);
 extern Routing *routing_read(Remote *source, const NodeInfo *node);
 extern void routing_read_kin(Routing *routing, Remote *source);
 extern void routing_require_tables(const Routing *routing, Remote *source);
-extern void routing_keep_relations(Remote *source);
-extern void routing_drop_relations(void);
 extern bool source_is_routed(const char *source);
 extern List *routing_family(const Routing *routing, const char *table);
 extern List *routing_tree(const Routing *routing, const char *table);
@@ -93,9 +91,14 @@ extern List *routing_strays(const Routing *routing, const char *table);
 extern TableRouting *routing_for(const Routing *routing, const char *table);
 extern Oid routing_signature(const Routing *routing, const char *table);
 extern List *routing_input_tables(const Routing *routing, Remote *source, List *tables);
+extern List *routing_dependents(const Routing *routing, List *tables, List *leaves);
 extern char *route_link(const Route *route, const char *input_condition);
 extern const Mask *mapping_mask(const Mapping *mapping, const char *column);
 extern bool routing_is_uncommitted(void);
+
+/* relations.c */
+extern void routing_keep_relations(Remote *source);
+extern void routing_drop_relations(void);
 
 /* narrow.c */
 extern List *routed_columns(const TableRouting *routing, const TableInfo *table);

@@ -10,6 +10,7 @@
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "route/route.h"
@@ -155,36 +156,6 @@ routing_read_kin(Routing *routing, Remote *source)
 		parent->children = lappend(parent->children, child->name);
 	}
 	read_strays(routing, source);
-}
-
-/* Note which tables the routers and mappings of a source cover now, so that none slips out from under them. */
-void
-routing_keep_relations(Remote *source)
-{
-	char *names = store_query("SELECT array_agg(table_name) FROM tandem.routed_name WHERE owner = $1::oid AND source = $2",
-							  2, store_owner(), source->node->name)
-					  ->values[0][0];
-	PGresult *tables;
-
-	if (names == NULL)
-		return;
-	tables = remote_query(source,
-						  "WITH RECURSIVE tree AS (SELECT name, c.oid FROM unnest($1::text[]) name, parse_ident(name) part, pg_class c"
-						  "  JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (part[1], part[2])"
-						  " UNION SELECT name, inhrelid FROM tree JOIN pg_inherits ON inhparent = oid)"
-						  " SELECT array_agg(name), array_agg(oid) FROM tree",
-						  1, names);
-	(void) store_query("INSERT INTO tandem.routed_relation SELECT $1::oid::regrole, $2, * FROM unnest($3::text[], $4::oid[]) seen"
-					   " EXCEPT TABLE tandem.routed_relation",
-					   4, store_owner(), source->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
-}
-
-/* Forget those of the names that no longer have a router or a mapping. */
-void
-routing_drop_relations(void)
-{
-	(void) store_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND (owner, source, table_name) NOT IN (TABLE tandem.routed_name)",
-					   1, store_owner());
 }
 
 /* A table that was renamed would go out whole, with nothing masked. */
@@ -449,9 +420,9 @@ routing_signature(const Routing *routing, const char *table)
 	return hash_bytes((unsigned char *) text, (int) strlen(text)) | 1;
 }
 
-/* The leaves of the parent and lookup tables that decide, however remotely, where rows of some tables go. */
-List *
-routing_input_tables(const Routing *routing, Remote *source, List *tables)
+/* The names of the parent and lookup tables that decide, however remotely, where rows of some tables go. */
+static List *
+input_names(const Routing *routing, List *tables)
 {
 	List *names = NIL;
 	List *inputs = NIL;
@@ -469,7 +440,38 @@ routing_input_tables(const Routing *routing, Remote *source, List *tables)
 			inputs = lappend(inputs, route->input_table);
 			names = lappend(names, route->input_table);
 		}
+	return inputs;
+}
+
+/* Their leaves. */
+List *
+routing_input_tables(const Routing *routing, Remote *source, List *tables)
+{
+	List *inputs = input_names(routing, tables);
+
 	return inputs != NIL ? tables_select_leniently(source, inputs, NIL)->tables : NIL;
+}
+
+/* Those of some tables whose rows one of some leaves can move. */
+List *
+routing_dependents(const Routing *routing, List *tables, List *leaves)
+{
+	List *names = NIL;
+	List *dependents = NIL;
+	ListCell *cell;
+	ListCell *input;
+
+	foreach(cell, leaves)
+		names = list_concat(names, routing_family(routing, ((TableInfo *) lfirst(cell))->name));
+	names = sorted_texts(names);
+	foreach(cell, leaves != NIL ? tables : NIL)
+		foreach(input, input_names(routing, list_make1(lfirst(cell))))
+			if (sorted_has_text(names, lfirst(input)))
+			{
+				dependents = lappend(dependents, lfirst(cell));
+				break;
+			}
+	return dependents;
 }
 
 /* Has the current transaction changed a router or a mapping? */

@@ -18,6 +18,7 @@
 #include "base/text.h"
 #include "node/locks.h"
 #include "route/route.h"
+#include "stream/identity.h"
 #include "stream/stream.h"
 
 /* While we wait for a table's lock, the application waits behind us. */
@@ -29,13 +30,8 @@
 #define OUR_TABLES "FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid" \
 				   " JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace WHERE pubname = $1"
 
-/* A deferrable key is no identity.  Before version 18 a generated column is not sent. */
 static const char fitness_sql[] =
-	"SELECT relreplident = 'f' OR EXISTS (SELECT FROM pg_index i WHERE indrelid = c.oid AND indisvalid AND indimmediate"
-	"   AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END"
-	"   AND (current_setting('server_version_num')::int >= 180000 OR NOT EXISTS (SELECT FROM pg_attribute"
-	"    WHERE attrelid = c.oid AND attnum = ANY (indkey) AND attgenerated <> ''))),"
-	"  pg_has_role(relowner, 'USAGE'), current_user"
+	"SELECT " HAS_IDENTITY_SQL ", pg_has_role(relowner, 'USAGE'), current_user"
 	" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) LEFT JOIN pg_class c USING (oid) ORDER BY position";
 
 /* What a source needs before it can have a stream at all. */
@@ -126,19 +122,45 @@ tables_except(List *tables, List *others)
 	return rest;
 }
 
+/* Those of some tables that REPLICA IDENTITY FULL would leave without updates and deletes, each with a finding. */
+static List *
+check_widening(Preflight *preflight, List *tables)
+{
+	PGresult *positions = remote_query(preflight->source,
+									   "SELECT position FROM unnest($1::oid[]) WITH ORDINALITY c(oid, position) WHERE " HAS_VIRTUAL_COLUMN_SQL,
+									   1, tables_oid_array(tables));
+	List *refused = NIL;
+
+	for (int row = 0; row < PQntuples(positions); row++)
+	{
+		TableInfo *table = list_nth(tables, (int) remote_int(positions, row, 0) - 1);
+
+		preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
+						psprintf("table %s cannot be published with REPLICA IDENTITY FULL: it has a virtual generated column", table->name),
+						"Make a key its replica identity, with any columns that its routers read, or leave the table out.");
+		refused = lappend(refused, table);
+	}
+	return refused;
+}
+
 static List *
 check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen, List **inputs)
 {
 	Routing *routing = routing_read(preflight->source, NULL);
 	List *fit;
+	List *refused;
 
 	*to_widen = *inputs = NIL;
 	fit = check_fitness(preflight, tables, full_identity, to_widen);
-	if (routing == NULL)
-		return fit;
-	*inputs = check_fitness(preflight, tables_except(routing_input_tables(routing, preflight->source, fit), tables), full_identity, to_widen);
-	*to_widen = list_concat(*to_widen, tables_except(route_check_identities(preflight, routing, list_concat_copy(fit, *inputs), full_identity), *to_widen));
-	return fit;
+	if (routing != NULL)
+	{
+		*inputs = check_fitness(preflight, tables_except(routing_input_tables(routing, preflight->source, fit), tables), full_identity, to_widen);
+		*to_widen = list_concat(*to_widen, tables_except(route_check_identities(preflight, routing, list_concat_copy(fit, *inputs), full_identity), *to_widen));
+	}
+	refused = check_widening(preflight, *to_widen);
+	*to_widen = tables_except(*to_widen, refused);
+	*inputs = tables_except(*inputs, refused);
+	return tables_except(fit, refused);
 }
 
 /*
@@ -214,22 +236,62 @@ publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table
 	return PQntuples(result) > 0 ? (Oid) remote_int(result, 0, 0) : InvalidOid;
 }
 
-/* The statements that make a publication name exactly these tables.  Returns how many locks they take. */
+/*
+ * A parent or lookup table that is not published yet may have moved rows unseen.  The
+ * tables that depend on it are to be published anew, which has them levelled.
+ */
+static List *
+tables_to_renew(Remote *source, const Stream *stream, List *tables, List *inputs)
+{
+	Routing *routing = routing_read(source, NULL);
+	List *all = list_concat_copy(tables, inputs);
+	List *unseen = NIL;
+	PGresult *positions;
+
+	if (routing == NULL)
+		return NIL;
+	positions = remote_query(source,
+							 "SELECT position FROM unnest($2::oid[]) WITH ORDINALITY w(oid, position) WHERE oid NOT IN (SELECT c.oid " OUR_TABLES
+							 " OR pubname = $1 || '" INPUTS_SUFFIX "')",
+							 2, stream->publication, tables_oid_array(all));
+	for (int row = 0; row < PQntuples(positions); row++)
+		unseen = lappend(unseen, list_nth(all, (int) remote_int(positions, row, 0) - 1));
+	return routing_dependents(routing, tables, unseen);
+}
+
+/* The statements that make a publication name exactly these tables, some of them anew.  Returns how many locks they take. */
 static int64
-append_alterations(StringInfo sql, Remote *source, const char *publication, List *tables)
+append_alterations(StringInfo sql, Remote *source, const char *publication, List *tables, List *renewed)
 {
 	PGresult *changes = remote_query(source,
 									 "SELECT dropped.names, added.names, 2 * dropped.count + added.count"
 									 " FROM (SELECT string_agg('ONLY ' || c.oid::regclass, ', ') AS names, count(*) " OUR_TABLES
-									 "   AND c.oid NOT IN (SELECT unnest($2::oid[]))) dropped,"
+									 "   AND c.oid NOT IN (SELECT unnest($2::oid[]) EXCEPT SELECT unnest($3::oid[]))) dropped,"
 									 "  (SELECT string_agg('ONLY ' || oid::regclass, ', ') AS names, count(*) FROM unnest($2::oid[]) w(oid)"
-									 "   WHERE oid NOT IN (SELECT c.oid " OUR_TABLES ")) added",
-									 2, publication, tables_oid_array(tables));
+									 "   WHERE oid NOT IN (SELECT c.oid " OUR_TABLES " EXCEPT SELECT unnest($3::oid[]))) added",
+									 3, publication, tables_oid_array(tables), tables_oid_array(renewed));
 
 	for (int add = 0; add <= 1; add++)
 		if (!PQgetisnull(changes, 0, add))
 			appendStringInfo(sql, "ALTER PUBLICATION %s %s TABLE %s;", publication, add ? "ADD" : "DROP", PQgetvalue(changes, 0, add));
 	return remote_int(changes, 0, 2);
+}
+
+/* The tables were checked before they were locked. */
+static void
+confirm_identities(Remote *source, const Stream *stream, List *tables)
+{
+	PGresult *lost = remote_query(source, "SELECT c.oid::regclass FROM unnest($1::oid[]) w(oid) JOIN pg_class c USING (oid) WHERE NOT " HAS_IDENTITY_SQL " LIMIT 1",
+								  1, tables_oid_array(tables));
+
+	if (PQntuples(lost) == 0)
+		return;
+	(void) remote_exec(source, "ROLLBACK");
+	ereport(ERROR,
+			(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			 errmsg("could not publish the tables of stream \"%s\"", stream->name),
+			 errdetail("Table %s has just lost its replica identity.", PQgetvalue(lost, 0, 0)),
+			 errhint("Call again.")));
 }
 
 /* This ends the transaction that it is called in. */
@@ -244,11 +306,11 @@ publish(Remote *source, const Stream *stream, List *tables, List *inputs, List *
 	initStringInfo(&sql);
 	foreach(cell, to_widen)
 		appendStringInfo(&sql, "ALTER TABLE %s REPLICA IDENTITY FULL;", ((TableInfo *) lfirst(cell))->only);
-	locks = append_alterations(&sql, source, stream->publication, tables);
-	locks += append_alterations(&sql, source, psprintf("%s" INPUTS_SUFFIX, stream->publication), inputs);
+	locks = append_alterations(&sql, source, stream->publication, tables, tables_to_renew(source, stream, tables, inputs));
+	locks += append_alterations(&sql, source, psprintf("%s" INPUTS_SUFFIX, stream->publication), inputs, NIL);
 	locks_require_room(source, NIL, Max(locks, list_length(to_widen)), psprintf("publish the tables of stream \"%s\"", stream->name));
 
-	result = remote_try(source, psprintf("SET LOCAL lock_timeout = '" LOCK_TIMEOUT "'; %s COMMIT", sql.data));
+	result = remote_try(source, psprintf("SET LOCAL lock_timeout = '" LOCK_TIMEOUT "'; %s", sql.data));
 	if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_LOCK_NOT_AVAILABLE)
 	{
 		(void) remote_exec(source, "ROLLBACK");
@@ -265,6 +327,9 @@ publish(Remote *source, const Stream *stream, List *tables, List *inputs, List *
 	}
 	if (remote_failed(result))
 		remote_raise(source, result);
+	if (sql.len > 0)
+		confirm_identities(source, stream, list_concat_copy(tables, inputs));
+	(void) remote_exec(source, "COMMIT");
 }
 
 /* The tables are those that publication_check_tables() has passed. */

@@ -6,10 +6,12 @@
 #include "postgres.h"
 
 #include "utils/builtins.h"
+#include "utils/memutils.h"
 
 #include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "node/blockers.h"
 #include "stream/stream.h"
 
 PG_FUNCTION_INFO_V1(tandem_split);
@@ -122,6 +124,49 @@ stream_await_tidy(const Stream *stream)
 		sleep_interruptibly(POLL_MS);
 }
 
+static bool
+withdraw_request(const char *id)
+{
+	return store_query("UPDATE tandem.destination SET request = NULL WHERE destination_id = $1::bigint AND request IS NOT NULL", 1, id)->processed > 0;
+}
+
+/* Until the worker has dealt with it.  A merge waits for its destination, and so for whoever blocks that. */
+static void
+await_request(const Stream *stream, const char *id, const char *action, const char *target)
+{
+	MemoryContext poll = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
+	char *since = store_query("SELECT clock_timestamp()", 0)->values[0][0];
+	MemoryContext caller = MemoryContextSwitchTo(poll);
+	const char *said = "";
+
+	for (;; sleep_interruptibly(POLL_MS), MemoryContextReset(poll))
+	{
+		StoreRows *rows = store_query("SELECT d.state = 'retrying', d.error, coalesce($2::int = ANY (blocker_pids) AND blocked_at > $3::timestamptz, false)"
+									  " FROM tandem.destination d WHERE destination_id = $1::bigint AND request IS NOT NULL",
+									  3, id, int_text(blockers_caller_pid), since);
+		const char *error;
+
+		if (rows->count == 0)
+			break;
+		if (strcmp(action, "merge") != 0)
+			continue;
+		error = rows->values[0][1];
+
+		/* A merge would hold the first slot for as long as the destination is away. */
+		if (*rows->values[0][0] == 't' && stream_is_running(stream->id) && withdraw_request(id))
+			refuse(action, target, error != NULL ? error : "It is retrying.");
+		if (*rows->values[0][2] == 't' && withdraw_request(id))
+			blockers_refuse_own(psprintf("destination \"%s\"", target));
+		if (error != NULL && strcmp(error, said) != 0)
+		{
+			said = MemoryContextStrdup(caller, error);
+			ereport(NOTICE, (errmsg("the merge is waiting for destination \"%s\"", target), errdetail_internal("%s", error)));
+		}
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(poll);
+}
+
 /* The request outlasts this process, and the worker's. */
 void
 tandem_errand_move(List *options)
@@ -138,17 +183,7 @@ tandem_errand_move(List *options)
 					   " WHERE destination_id = $1::bigint",
 					   3, id, action, option_value(options, "merge_within"));
 	stream_poke(stream->id);
-	while ((rows = store_query("SELECT t.state, t.error FROM tandem.destination JOIN tandem.destination_status t USING (destination_id)"
-							   " WHERE destination_id = $1::bigint AND request IS NOT NULL",
-							   1, id))
-			   ->count > 0)
-	{
-		/* A merge would hold the first slot for as long as the destination is away. */
-		if (strcmp(action, "merge") == 0 && strcmp(rows->values[0][0], "retrying") == 0 && stream_is_running(stream->id) &&
-			store_query("UPDATE tandem.destination SET request = NULL WHERE destination_id = $1::bigint AND state = 'retrying' AND request IS NOT NULL", 1, id)->processed > 0)
-			refuse(action, target, rows->values[0][1] != NULL ? rows->values[0][1] : "It is retrying.");
-		sleep_interruptibly(POLL_MS);
-	}
+	await_request(stream, id, action, target);
 
 	rows = store_query("SELECT status, error FROM tandem.split_event WHERE stream_id = $1::bigint AND target = $2 AND event_id > $3::bigint"
 					   " AND NOT automatic ORDER BY event_id DESC LIMIT 1",

@@ -1,0 +1,80 @@
+/*-------------------------------------------------------------------------
+ * relations.c
+ *	  Remember which tables have been under a router or a mapping.
+ *
+ * A table that is detached or renamed shows no trace of its past, and would go out
+ * whole.  So the tables under each routed name are noted at every opportunity.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "commands/event_trigger.h"
+#include "fmgr.h"
+#include "nodes/parsenodes.h"
+
+#include "base/store.h"
+#include "route/route.h"
+
+PG_FUNCTION_INFO_V1(tandem_keep_routed);
+
+/* Makes "tree": each of an array of names, with the OID of its table and of every descendant. */
+#define TREES_OF(names)                                                                                          \
+	"WITH RECURSIVE tree AS (SELECT name, c.oid FROM unnest(" names ") name, parse_ident(name) part, pg_class c" \
+	"  JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (part[1]::name, part[2]::name)"    \
+	" UNION SELECT name, inhrelid FROM tree JOIN pg_inherits ON inhparent = oid)"
+
+/* Note which tables the routers and mappings of a source cover now. */
+void
+routing_keep_relations(Remote *source)
+{
+	char *names = store_query("SELECT array_agg(table_name) FROM tandem.routed_name WHERE owner = $1::oid AND source = $2",
+							  2, store_owner(), source->node->name)
+					  ->values[0][0];
+	PGresult *tables;
+
+	if (names == NULL)
+		return;
+	tables = remote_query(source, TREES_OF("$1::text[]") " SELECT array_agg(name), array_agg(oid) FROM tree", 1, names);
+	(void) store_query("INSERT INTO tandem.routed_relation SELECT $1::oid::regrole, $2, * FROM unnest($3::text[], $4::oid[]) seen"
+					   " EXCEPT TABLE tandem.routed_relation",
+					   4, store_owner(), source->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
+}
+
+/* Forget those of the names that no longer have a router or a mapping. */
+void
+routing_drop_relations(void)
+{
+	(void) store_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND (owner, source, table_name) NOT IN (TABLE tandem.routed_name)",
+					   1, store_owner());
+}
+
+/* Can the statement take a table out from under a name? */
+static bool
+moves_tables(Node *statement)
+{
+	ListCell *cell;
+
+	if (IsA(statement, RenameStmt) || IsA(statement, AlterObjectSchemaStmt))
+		return true;
+	foreach(cell, IsA(statement, AlterTableStmt) ? ((AlterTableStmt *) statement)->cmds : NIL)
+	{
+		AlterTableType type = lfirst_node(AlterTableCmd, cell)->subtype;
+
+		if (type == AT_DetachPartition || type == AT_DetachPartitionFinalize || type == AT_DropInherit)
+			return true;
+	}
+	return false;
+}
+
+/* Where the source is this database, no table slips by: each is noted, for every role, before it moves. */
+Datum
+tandem_keep_routed(PG_FUNCTION_ARGS)
+{
+	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
+		elog(ERROR, "not called as an event trigger");
+	if (moves_tables(((EventTriggerData *) fcinfo->context)->parsetree))
+		(void) store_query(TREES_OF("ARRAY(SELECT table_name FROM tandem.routed_name WHERE source = 'local')") " INSERT INTO tandem.routed_relation SELECT owner, source, name, oid FROM tree JOIN tandem.routed_name ON table_name = name"
+																											   " WHERE source = 'local' EXCEPT TABLE tandem.routed_relation",
+						   0);
+	PG_RETURN_VOID();
+}

@@ -1,0 +1,75 @@
+# A stream's calls name whoever blocks their destination, and do not hang on their own caller's lock there.
+
+use strict;
+use warnings;
+
+use Test::More;
+
+use TandemTest;
+use TandemTest::Jobs      qw(new_target);
+use TandemTest::Lifecycle qw(new_host in_step);
+
+my $cluster = new_cluster('main', wal_level => 'logical');
+my $TABLE   = 'CREATE TABLE item (id serial PRIMARY KEY)';
+my $host    = new_host($cluster, 'host', $TABLE);
+my ($source, $other) = map { new_target($host, $cluster, $_, $TABLE) } qw(shop other);
+
+$host->query(<<'SQL');
+SELECT tandem.create_stream('s', source => 'shop', split_after => '0', merge_within => '0');
+SELECT tandem.add_destination('s', target, copy => false) FROM unnest('{local,other}'::text[]) target
+SQL
+
+# Returns a session whose lock keeps a change from the host's own table.
+sub block
+{
+	my $locker = $host->session;
+
+	$host->query(q{SELECT tandem.catch_up('s')});
+	$locker->query('BEGIN; LOCK item IN SHARE MODE');
+	$source->query('INSERT INTO item DEFAULT VALUES');
+	$host->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'item'::regclass AND NOT granted}, 1);
+	return $locker;
+}
+
+# The same, with that destination split off and behind the first capture's slot.
+sub block_merge
+{
+	$host->query(q{SELECT tandem.split('s', 'local')});
+
+	my $locker = block();
+	my $lsn    = $source->query(q{SELECT pg_logical_emit_message(true, 'test', '')});
+
+	$host->wait_for(q{SELECT tandem.catch_up('s', 'other') IS NOT NULL}
+		  . " AND confirmed_flush_lsn > '$lsn' FROM tandem.destinations JOIN pg_replication_slots ON slot_name = capture WHERE target = 'other'");
+	return $locker;
+}
+
+sub refuses_own
+{
+	my ($locker, $call) = @_;
+
+	like($locker->submit("SELECT tandem.$call")->finish->{err}, qr/40P01.*COMMIT/s, "$call does not wait for its caller");
+	return $host->wait_for(q{SELECT count(*) FROM tandem.jobs WHERE state = 'running'}, 0);
+}
+
+refuses_own(block(), $_) for q{catch_up('s')}, q{cutover('s', 'local')}, q{compare('local', source => 'shop')};
+
+my $locker = block_merge();
+my $pid    = $locker->query('SELECT pg_backend_pid()');
+my $merge  = $host->background(q{SELECT tandem.merge('s', 'local')});
+
+ok($merge->wait_for_message(qr/NOTICE.*merge is waiting for destination "local".*process $pid /s), 'a merge names anybody else');
+is($host->query(q{SELECT is_split FROM tandem.destinations WHERE target = 'local'}), 't', '... and waits');
+$locker->finish;
+ok($merge->finish->{ok}, '... until the lock is gone');
+$host->query(q{SELECT tandem.catch_up('s')});
+ok($source->wait_for('SELECT count(*) FROM pg_stat_replication', 1), 'then one WAL sender serves both destinations');
+refuses_own(block_merge(), q{merge('s', 'local')});
+$host->query(q{SELECT tandem.catch_up('s')});
+is($host->query('SELECT count(*) FROM item'), 5, 'nothing was lost');
+
+ok(block()->submit(q{SELECT tandem.pause_stream('s'), tandem.resume_stream('s'), tandem.drop_destination('s', 'local')})->finish->{ok},
+	'the caller can pause, resume and drop the destination that it blocks');
+in_step($host, $source, $other, 'the other goes on');
+
+done_testing();
