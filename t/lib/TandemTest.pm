@@ -34,12 +34,13 @@ INIT
 # passwords would hide one that the extension wrote.
 #
 # Copies of the template share a system identifier, as physical clones do.
-# "initdb => [options]" makes a cluster of its own instead.
+# "initdb => [options]" makes a cluster of its own instead, and with
+# "install_path => DIR" it is one of that installation.
 sub new_cluster
 {
 	my ($name, %given) = @_;
 	my $initdb   = delete $given{initdb};
-	my $cluster  = PostgreSQL::Test::Cluster->new($name);
+	my $cluster  = PostgreSQL::Test::Cluster->new($name, install_path => delete $given{install_path});
 	my %settings = (
 		fsync                   => 'off',
 		restart_after_crash     => 'off',
@@ -51,7 +52,8 @@ sub new_cluster
 
 	if ($initdb)
 	{
-		system_or_bail(qw(initdb -U postgres -A trust -E UTF8 --locale=C --no-sync -D), $cluster->data_dir, @$initdb);
+		system_or_bail($cluster->installed_command('initdb'), qw(-U postgres -A trust -E UTF8 --locale=C --no-sync -D),
+			$cluster->data_dir, @$initdb);
 	}
 	else
 	{
