@@ -34,11 +34,13 @@ sub wait_until
 {
 	my ($what, $condition) = @_;
 	my $deadline = time + $TIMEOUT;
+	my $pause    = 0.02;
 
 	while (!$condition->())
 	{
 		croak 'timed out waiting for ' . (ref $what ? $what->() : $what) if time > $deadline;
-		sleep 0.02;
+		sleep $pause;
+		$pause *= 1.25 if $pause < 0.2;
 	}
 	return 1;
 }
