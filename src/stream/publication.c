@@ -294,31 +294,20 @@ confirm_identities(Remote *source, const Stream *stream, List *tables)
 			 errhint("Call again.")));
 }
 
-/* This ends the transaction that it is called in. */
+/* Run statements in a transaction.  If one of the tables is not free soon, name a lock that is held in a mode like "modes". */
 static void
-publish(Remote *source, const Stream *stream, List *tables, List *inputs, List *to_widen)
+run_or_name_lock(Remote *source, const Stream *stream, const char *sql, List *tables, const char *modes)
 {
-	StringInfoData sql;
-	PGresult *result;
-	int64 locks;
-	ListCell *cell;
+	PGresult *result = remote_try(source, psprintf("SET LOCAL lock_timeout = '" LOCK_TIMEOUT "'; %s", sql));
 
-	initStringInfo(&sql);
-	foreach(cell, to_widen)
-		appendStringInfo(&sql, "ALTER TABLE %s REPLICA IDENTITY FULL;", ((TableInfo *) lfirst(cell))->only);
-	locks = append_alterations(&sql, source, stream->publication, tables, tables_to_renew(source, stream, tables, inputs));
-	locks += append_alterations(&sql, source, psprintf("%s" INPUTS_SUFFIX, stream->publication), inputs, NIL);
-	locks_require_room(source, NIL, Max(locks, list_length(to_widen)), psprintf("publish the tables of stream \"%s\"", stream->name));
-
-	result = remote_try(source, psprintf("SET LOCAL lock_timeout = '" LOCK_TIMEOUT "'; %s", sql.data));
 	if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_LOCK_NOT_AVAILABLE)
 	{
 		(void) remote_exec(source, "ROLLBACK");
 		result = remote_query(source,
 							  "SELECT format('Table %s is locked by process %s.', relation::regclass, pid) FROM pg_locks"
 							  " WHERE granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-							  "  AND (relation = ANY ($1::oid[]) OR (relation = ANY ($2::oid[]) AND mode !~ '^(AccessShare|Row)'))",
-							  2, tables_oid_array(to_widen), tables_oid_array(tables));
+							  "  AND relation = ANY ($1::oid[]) AND mode ~ $2",
+							  2, tables_oid_array(tables), modes);
 		ereport(ERROR,
 				(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 				 errmsg("could not publish the tables of stream \"%s\"", stream->name),
@@ -327,8 +316,40 @@ publish(Remote *source, const Stream *stream, List *tables, List *inputs, List *
 	}
 	if (remote_failed(result))
 		remote_raise(source, result);
+}
+
+/* Each in a transaction of its own: were we to hold one table and wait for another, a writer could die in a deadlock with us. */
+static void
+widen_identities(Remote *source, const Stream *stream, List *tables)
+{
+	ListCell *cell;
+
+	foreach(cell, tables)
+	{
+		TableInfo *table = lfirst(cell);
+
+		(void) remote_exec(source, "BEGIN READ WRITE");
+		run_or_name_lock(source, stream, psprintf("ALTER TABLE %s REPLICA IDENTITY FULL; COMMIT", table->only), list_make1(table), "");
+	}
+}
+
+/* This ends the transaction that it is called in. */
+static void
+publish(Remote *source, const Stream *stream, List *tables, List *inputs)
+{
+	List *all = list_concat_copy(tables, inputs);
+	StringInfoData sql;
+	int64 locks;
+
+	initStringInfo(&sql);
+	locks = append_alterations(&sql, source, stream->publication, tables, tables_to_renew(source, stream, tables, inputs));
+	locks += append_alterations(&sql, source, psprintf("%s" INPUTS_SUFFIX, stream->publication), inputs, NIL);
+	locks_require_room(source, NIL, locks, psprintf("publish the tables of stream \"%s\"", stream->name));
 	if (sql.len > 0)
-		confirm_identities(source, stream, list_concat_copy(tables, inputs));
+	{
+		run_or_name_lock(source, stream, sql.data, all, "^(?!AccessShare|Row)");
+		confirm_identities(source, stream, all);
+	}
 	(void) remote_exec(source, "COMMIT");
 }
 
@@ -338,29 +359,38 @@ publication_create(Remote *source, const Stream *stream, List *tables, List *to_
 {
 	const char *options = source->version >= 180000 ? " WITH (publish_generated_columns = stored)" : "";
 
+	widen_identities(source, stream, to_widen);
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE PUBLICATION %s%s; CREATE PUBLICATION %s" INPUTS_SUFFIX "%s",
 										stream->publication, options, stream->publication, options));
-	publish(source, stream, tables, NIL, to_widen);
+	publish(source, stream, tables, NIL);
 }
 
 /* Publish what is new and drop what no longer belongs.  The findings say what could not be. */
 Preflight *
 publication_sync(Remote *source, const Stream *stream)
 {
-	Preflight *outcome = palloc0(sizeof(Preflight));
-	List *to_widen;
-	List *inputs;
-	List *tables;
+	for (;;)
+	{
+		Preflight *outcome = palloc0(sizeof(Preflight));
+		List *to_widen;
+		List *inputs;
+		List *tables;
 
-	/* The patterns are read under the lock, lest we undo what a call has just changed. */
-	outcome->source = source;
-	(void) remote_exec(source, psprintf("BEGIN READ WRITE; SELECT pg_advisory_xact_lock(hashtext('%s'), 0)", stream->publication));
-	if ((stream = stream_load(stream->id)) == NULL)
-		elog(ERROR, "the stream was dropped");
-	outcome->selection = tables_select_leniently(source, stream->tables, stream->exclude);
-	tables = check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
-	publish(source, stream, tables, inputs, to_widen);
-	return outcome;
+		/* The patterns are read under the lock, lest we undo what a call has just changed. */
+		outcome->source = source;
+		(void) remote_exec(source, psprintf("BEGIN READ WRITE; SELECT pg_advisory_xact_lock(hashtext('%s'), 0)", stream->publication));
+		if ((stream = stream_load(stream->id)) == NULL)
+			elog(ERROR, "the stream was dropped");
+		outcome->selection = tables_select_leniently(source, stream->tables, stream->exclude);
+		tables = check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
+		if (to_widen == NIL)
+		{
+			publish(source, stream, tables, inputs);
+			return outcome;
+		}
+		(void) remote_exec(source, "ROLLBACK");
+		widen_identities(source, stream, to_widen);
+	}
 }
 
 /* A text that changes with whatever publication_sync() looks at, and costs far less. */
