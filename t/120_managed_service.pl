@@ -125,7 +125,7 @@ my $try_streaming = grant_and_try(
 	[ qr/REPLICATION/, $CREATE, qr/without REPLICATION/ ],
 	[ qr/CREATE/,      $CREATE, qr/may not create a publication/ ],
 	[ qr/GRANT app/,   $CREATE, qr/does not own table sales/ ],
-	[ qr/TEMPORARY/,   $ROUTE,  qr/create temporary/ ]);
+	[ qr/TEMPORARY/,   $ROUTE,  qr/TEMPORARY/ ]);
 $try_streaming->();
 
 $store->query(join ';', map { s/\bshop\b/store/r } grep { !/ON PARAMETER/ } map { manual_grants($_) } 'On a target', 'On a target whose rows are changed');

@@ -81,8 +81,6 @@ FROM tandem.jobs j,
 WHERE j.kind = 'repair';
 COMMENT ON VIEW tandem.repairs IS 'the outcome of each repair, as tandem.repair() returns it';
 
-GRANT SELECT ON tandem.differences, tandem.comparisons, tandem.repairs TO PUBLIC;
-
 CREATE FUNCTION tandem.compare(
 	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,
 	workers integer DEFAULT NULL, mode text DEFAULT 'rows', max_differences integer DEFAULT 1000,

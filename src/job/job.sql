@@ -143,8 +143,6 @@ FROM tandem.job j JOIN tandem.job_message m USING (job_id)
 WHERE pg_has_role(j.owner, 'USAGE');
 COMMENT ON VIEW tandem.job_messages IS 'what each job left out, waited for or had to repeat';
 
-GRANT SELECT ON tandem.jobs, tandem.job_tables, tandem.job_tasks, tandem.job_messages TO PUBLIC;
-
 CREATE FUNCTION tandem.preflight(
 	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,
 	purpose text DEFAULT 'copy', if_exists text DEFAULT 'error', owners boolean DEFAULT true)

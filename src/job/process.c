@@ -84,6 +84,7 @@ process_connect(Oid database, Oid role)
 {
 	/* The role's and the database's defaults are meant for sessions, not for us. */
 	static const char *const settings[][2] = {
+		{"role", "none"},
 		{"search_path", "pg_catalog, pg_temp"},
 		{"default_transaction_isolation", "read committed"},
 		{"default_transaction_read_only", "off"},

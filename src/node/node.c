@@ -260,6 +260,10 @@ node_lookup(const char *name)
 	/* libpq would default to the operating system account of the server. */
 	if (option_value(node->options, "user") == NULL && option_value(node->options, "service") == NULL)
 		add_option(node, "user", GetUserNameFromId(GetUserId(), false));
+
+	/* It would show that account's certificate too, but passes over a file that is not there. */
+	if (node->password_required && option_value(node->options, "sslcert") == NULL && option_value(node->options, "service") == NULL)
+		add_option(node, "sslcert", DEVNULL "/none");
 	return node;
 }
 

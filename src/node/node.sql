@@ -25,6 +25,5 @@ RETURNS TABLE (name text, conninfo text, external_id text, node_group text)
 AS 'MODULE_PATHNAME', 'tandem_list_nodes' LANGUAGE C STABLE ROWS 10;
 COMMENT ON FUNCTION tandem.list_nodes IS 'internal: the rows of the view nodes';
 
-CREATE VIEW tandem.nodes AS SELECT * FROM tandem.list_nodes();
+CREATE VIEW tandem.nodes WITH (security_barrier) AS SELECT * FROM tandem.list_nodes();
 COMMENT ON VIEW tandem.nodes IS 'the nodes that the current role may use, without passwords';
-GRANT SELECT ON tandem.nodes TO PUBLIC;

@@ -23,7 +23,6 @@ FROM (SELECT DISTINCT ON (source, table_name, owner) *
 	WHERE pg_has_role(owner, 'USAGE')
 	ORDER BY source, table_name, owner, sampled_at DESC) newest,
 	jsonb_array_elements(keys) WITH ORDINALITY stored (key, ordinal);
-GRANT SELECT ON tandem.boundaries TO PUBLIC;
 COMMENT ON VIEW tandem.boundaries IS 'the stored keys that cut tables into runs of equal row count';
 
 CREATE FUNCTION tandem.create_boundaries(table_name text, keys integer DEFAULT 63,

@@ -11,7 +11,6 @@ CREATE TABLE tandem.durations (
 CREATE INDEX ON tandem.durations (source, table_name);
 ALTER TABLE tandem.durations ENABLE ROW LEVEL SECURITY;
 CREATE POLICY own_rows ON tandem.durations USING (pg_has_role(owner, 'USAGE'));
-GRANT SELECT, INSERT, UPDATE, DELETE ON tandem.durations TO PUBLIC;
 SELECT pg_extension_config_dump('tandem.durations', '');
 COMMENT ON TABLE tandem.durations IS
 	'how long each table took to copy; a plan uses the calling role''s newest row for a table';

@@ -86,6 +86,7 @@ expression_check(Remote *source, const TableInfo *table, const char *what, const
 	char *definition;
 	char *end;
 
+	preflight_require_temporary(source, "check a router or a mask");
 	(void) remote_exec(source, "BEGIN READ WRITE; SET LOCAL search_path TO DEFAULT");
 	if (list_length(parts) > 1)
 	{

@@ -87,8 +87,6 @@ FROM tandem.mapping
 WHERE pg_has_role(owner, 'USAGE');
 COMMENT ON VIEW tandem.mappings IS 'the mappings of the current role';
 
-GRANT SELECT ON tandem.routers, tandem.mappings TO PUBLIC;
-
 CREATE FUNCTION tandem.route_by_column(node_group text, tables text[], column_name text,
 	matches text DEFAULT 'external_id', all_value text DEFAULT NULL, source text DEFAULT 'local')
 RETURNS bigint AS 'MODULE_PATHNAME', 'tandem_route_by_column' LANGUAGE C;

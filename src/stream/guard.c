@@ -1,55 +1,38 @@
 /*-------------------------------------------------------------------------
  * guard.c
- *	  Refuse to drop the extension while it has streams.
+ *	  Look at DROP EXTENSION and DROP OWNED before they run.
  *
- * Their slots would stay, with nobody to move them on, until the source's disk
- * was full.
+ * The slot of a stream that was forgotten would stay, with nobody to move it on,
+ * until the source's disk was full.  A caller who may not run the command is left
+ * to PostgreSQL's refusal, and learns nothing here.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "commands/event_trigger.h"
 #include "fmgr.h"
+#include "miscadmin.h"
 #include "nodes/parsenodes.h"
 #include "utils/acl.h"
 
 #include "base/store.h"
 #include "base/text.h"
+#include "stream/owners.h"
 
 PG_FUNCTION_INFO_V1(tandem_guard_streams);
 
-static bool
-drops_extension(Node *statement)
+static Oid
+extension_owner(void)
 {
-	ListCell *cell;
-
-	if (IsA(statement, DropStmt))
-	{
-		foreach(cell, castNode(DropStmt, statement)->objects)
-			if (strcmp(strVal(lfirst(cell)), "pg_tandem") == 0)
-				return true;
-		return false;
-	}
-	foreach(cell, castNode(DropOwnedStmt, statement)->roles)
-		if (store_query("SELECT FROM pg_extension WHERE extname = 'pg_tandem' AND extowner = $1::oid",
-						1, int_text(get_rolespec_oid(lfirst(cell), true)))
-				->count > 0)
-			return true;
-	return false;
+	return text_int(store_query("SELECT extowner FROM pg_extension WHERE extname = 'pg_tandem'", 0)->values[0][0]);
 }
 
 /* The streams of a restored dump have nothing to leave behind. */
-Datum
-tandem_guard_streams(PG_FUNCTION_ARGS)
+static void
+guard_extension(void)
 {
-	StoreRows *streams;
+	StoreRows *streams = store_query("SELECT name, owner FROM tandem.stream WHERE home = (TABLE tandem.home) ORDER BY 1 LIMIT 1", 0);
 
-	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
-		elog(ERROR, "not called as an event trigger");
-	if (!drops_extension(((EventTriggerData *) fcinfo->context)->parsetree))
-		PG_RETURN_VOID();
-
-	streams = store_query("SELECT name, owner FROM tandem.stream WHERE home = (TABLE tandem.home) ORDER BY 1 LIMIT 1", 0);
 	if (streams->count > 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
@@ -57,5 +40,34 @@ tandem_guard_streams(PG_FUNCTION_ARGS)
 				 errdetail("The slot of stream \"%s\" of role %s would stay, and fill its source's disk.", streams->values[0][0],
 						   streams->values[0][1]),
 				 errhint("Use tandem.drop_stream() first.")));
+}
+
+Datum
+tandem_guard_streams(PG_FUNCTION_ARGS)
+{
+	Node *statement;
+	ListCell *cell;
+
+	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
+		elog(ERROR, "not called as an event trigger");
+	statement = ((EventTriggerData *) fcinfo->context)->parsetree;
+
+	if (IsA(statement, DropStmt))
+	{
+		foreach(cell, castNode(DropStmt, statement)->objects)
+			if (strcmp(strVal(lfirst(cell)), "pg_tandem") == 0 && has_privs_of_role(GetUserId(), extension_owner()))
+				guard_extension();
+		PG_RETURN_VOID();
+	}
+	foreach(cell, castNode(DropOwnedStmt, statement)->roles)
+	{
+		Oid role = get_rolespec_oid(lfirst(cell), false);
+
+		if (!has_privs_of_role(GetUserId(), role))
+			continue;
+		if (role == extension_owner())
+			guard_extension();
+		owner_release(role);
+	}
 	PG_RETURN_VOID();
 }

@@ -24,7 +24,6 @@ SELECT s.name AS stream, e.target, e.action, e.automatic, e.original_capture, e.
 FROM tandem.stream s JOIN tandem.split_event e USING (stream_id)
 WHERE pg_has_role(s.owner, 'USAGE');
 COMMENT ON VIEW tandem.split_merge IS 'when and why destinations were split off and merged back';
-GRANT SELECT ON tandem.split_merge TO PUBLIC;
 
 CREATE FUNCTION tandem.split(stream text, target text, merge_within interval DEFAULT NULL, dry_run boolean DEFAULT false)
 RETURNS SETOF text AS 'MODULE_PATHNAME', 'tandem_split' LANGUAGE C ROWS 5;
