@@ -56,7 +56,7 @@ sub rows_for
 {
 	my ($name)  = @_;
 	my ($store) = $name =~ /^store(\d)$/;
-	my %rows    = map { $_ => "TABLE $_" } qw(account archive customer document entry product sale seal stock);
+	my %rows    = map { $_ => "TABLE $_" } qw(account archive bulletin customer document entry product sale seal stock);
 
 	return \%rows if !$store;
 	return {

@@ -40,7 +40,7 @@ sub last_job
 # Some faults, between which "whole" must show only whole transactions.
 sub storm
 {
-	for (0 .. pick(2))
+	for (0 .. pick(3))
 	{
 		strike();
 		watch_seal(whole => 1 + pick(6));
@@ -141,6 +141,7 @@ sub resync
 
 	plant_drift($target);
 	struck_call($sql);
+	strike() if pick(2);
 	await_streaming();
 	return host("SELECT count(*) FROM tandem.jobs WHERE job_id > $before AND state = 'done'") || host($sql);
 }
@@ -159,6 +160,7 @@ sub add_again
 	host("SELECT tandem.drop_destination('s', '$target')");
 	renew_database($target);
 	struck_call(add_destination($target), lasts => 1.5);
+	strike() if pick(2);
 	await_streaming();
 	return host("SELECT count(*) FROM tandem.destinations WHERE target = '$target'") || host(add_destination($target));
 }
@@ -204,8 +206,24 @@ sub split_and_merge
 	return;
 }
 
+# The stream must create the new partition everywhere, and load it.
+sub partition
+{
+	my $month = database('source')->query(q{SELECT count(*) + 1 FROM pg_inherits WHERE inhparent = 'bulletin'::regclass});
+
+	database('source')->query(<<"SQL");
+TRUNCATE bulletin;
+CREATE TABLE bulletin_$month PARTITION OF bulletin FOR VALUES IN ($month);
+INSERT INTO bulletin SELECT month, id, prose() FROM generate_series(greatest(1, $month - 2), $month) month, generate_series(1, 20) id
+SQL
+	sleep rand 2;
+	strike();
+	return database('source')->query(q{UPDATE bulletin SET id = -id WHERE id % 3 = 0});
+}
+
 my %ROUNDS = (
-	'storm'              => sub { storm() for 1, 2 },
+	'new partition'      => \&partition,
+	'storm'              => \&storm,
 	'copy'               => sub { copy() },
 	'cancelled copy'     => sub { copy(by => \&cancel_jobs) },
 	'compare and repair' => sub { compare_and_repair('whole') },
@@ -248,7 +266,8 @@ sub play_round
 	start_load();
 	$ROUNDS{$round}->($target);
 	await_streaming();
-	watch_seal(whole => 1 + pick(15));
+	storm() if pick(2);
+	watch_seal(whole => 1 + pick(10));
 	stop_load();
 	judge_rows();
 	return merge_all();

@@ -21,6 +21,10 @@ CREATE TABLE sale_high PARTITION OF sale FOR VALUES FROM (100) TO (MAXVALUE);
 CREATE TABLE product (id int PRIMARY KEY, name text);
 CREATE TABLE stock (product int, store int, quantity int, PRIMARY KEY (product, store));
 
+-- It gets partitions as the test goes on.  It has no seal, since a destination loads those some time after they are made.
+CREATE TABLE bulletin (month int, id int, body text, PRIMARY KEY (month, id)) PARTITION BY LIST (month);
+CREATE TABLE bulletin_1 PARTITION OF bulletin FOR VALUES IN (1);
+
 -- Its rows and its index are slow to make, so that faults find copies at work.
 CREATE FUNCTION dawdle(id int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT id FROM pg_sleep(0.02)';
 CREATE TABLE archive (id int CHECK (dawdle(id) > 0));
