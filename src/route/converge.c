@@ -154,14 +154,13 @@ add_dependences(Router *router, List *family, List *above, List **dependences)
 {
 	ListCell *cell;
 
-	foreach(cell, router->routing->routes)
+	foreach(cell, routing_readers(router->routing, family))
 	{
 		Route *route = lfirst(cell);
 		Dependence *dependence;
 
 		/* A row that moves takes its children along, but does not change what it says as a lookup row. */
-		if (route->input_table == NULL || !list_has_text(family, route->input_table) || list_member_ptr(above, route) ||
-			(above != NIL && route->condition != NULL))
+		if (list_member_ptr(above, route) || (above != NIL && route->condition != NULL))
 			continue;
 		dependence = palloc(sizeof(Dependence));
 		dependence->chain = lappend(list_copy(above), route);

@@ -227,30 +227,27 @@ columns_to_identify(const Routing *routing, const TableInfo *table)
 	List *columns = NIL;
 	bool is_parent = false;
 	bool needs_key = !routing_for(routing, table->name)->row_only;
+	ListCell *name;
 	ListCell *cell;
 
-	foreach(cell, routing->routes)
+	foreach(cell, routing_readers(routing, family))
 	{
 		Route *route = lfirst(cell);
 
-		if (route->input_table != NULL && list_has_text(family, route->input_table))
-		{
-			columns = list_concat(columns, route->input_columns);
-			is_parent |= route->condition == NULL;
-		}
+		columns = list_concat(columns, route->input_columns);
+		is_parent |= route->condition == NULL;
 	}
 	foreach(cell, routing_for(routing, table->name)->routes)
 		if (((Route *) lfirst(cell))->row_only || is_parent)
 			columns = list_concat(columns, ((Route *) lfirst(cell))->reads);
-	foreach(cell, routing->mappings)
-	{
-		Mapping *mapping = lfirst(cell);
+	foreach(name, family)
+		foreach(cell, routing_mappings(routing, lfirst(name)))
+		{
+			Mapping *mapping = lfirst(cell);
 
-		if (!list_has_text(family, mapping->table_name))
-			continue;
-		columns = list_concat(columns, mapping->key_columns);
-		needs_key |= mapping->limits_columns;
-	}
+			columns = list_concat(columns, mapping->key_columns);
+			needs_key |= mapping->limits_columns;
+		}
 	return needs_key ? list_concat(columns, column_names(table_key_columns(table))) : columns;
 }
 

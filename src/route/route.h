@@ -66,7 +66,7 @@ typedef struct Routing
 	List *mappings;
 	char *kept_oids; /* arrays, of tandem.routed_relation */
 	char *kept_names;
-	struct HTAB *kin; /* each table's parents and children, by name */
+	struct HTAB *kin; /* each table's parents, children, routes and mappings, by name */
 } Routing;
 
 /* A source table as one node gets it. */
@@ -87,6 +87,8 @@ extern void routing_require_tables(const Routing *routing, Remote *source);
 extern bool source_is_routed(const char *source);
 extern List *routing_family(const Routing *routing, const char *table);
 extern List *routing_tree(const Routing *routing, const char *table);
+extern List *routing_readers(const Routing *routing, List *tables);
+extern List *routing_mappings(const Routing *routing, const char *table);
 extern List *routing_strays(const Routing *routing, const char *table);
 extern TableRouting *routing_for(const Routing *routing, const char *table);
 extern Oid routing_signature(const Routing *routing, const char *table);

@@ -23,7 +23,11 @@ typedef struct Kin
 	char name[TABLE_NAME_BYTES];
 	List *parents;
 	List *children;
-	List *strays; /* once it, or a part of it, but since renamed or detached */
+	List *strays;  /* once it, or a part of it, but since renamed or detached */
+	List *routes;  /* positions in the routing's list */
+	List *readers; /* likewise: the routes whose input it is */
+	List *mappings;
+	bool routed_whole; /* is it known that no part of it has a route? */
 } Kin;
 
 /* The node's property that a placeholder or "matches" names, by its first letters. */
@@ -112,7 +116,7 @@ enter_kin(Routing *routing, const char *name)
 	Kin *kin = hash_search(routing->kin, name, HASH_ENTER, &known);
 
 	if (!known)
-		kin->parents = kin->children = kin->strays = NIL;
+		memset(&kin->parents, 0, sizeof(Kin) - offsetof(Kin, parents));
 	return kin;
 }
 
@@ -136,6 +140,30 @@ read_strays(Routing *routing, Remote *source)
 	}
 }
 
+static void
+index_definitions(Routing *routing)
+{
+	ListCell *cell;
+
+	foreach(cell, routing->routes)
+	{
+		Route *route = lfirst(cell);
+		Kin *kin = enter_kin(routing, route->table_name);
+
+		kin->routes = lappend_int(kin->routes, foreach_current_index(cell));
+		if (route->input_table == NULL)
+			continue;
+		kin = enter_kin(routing, route->input_table);
+		kin->readers = lappend_int(kin->readers, foreach_current_index(cell));
+	}
+	foreach(cell, routing->mappings)
+	{
+		Kin *kin = enter_kin(routing, ((Mapping *) lfirst(cell))->table_name);
+
+		kin->mappings = lappend(kin->mappings, lfirst(cell));
+	}
+}
+
 /* Read which tables are partitions or children of which, as of now. */
 void
 routing_read_kin(Routing *routing, Remote *source)
@@ -156,6 +184,7 @@ routing_read_kin(Routing *routing, Remote *source)
 		parent->children = lappend(parent->children, child->name);
 	}
 	read_strays(routing, source);
+	index_definitions(routing);
 }
 
 /* A table that was renamed would go out whole, with nothing masked. */
@@ -270,6 +299,48 @@ routing_strays(const Routing *routing, const char *table)
 	return kin != NULL ? kin->strays : NIL;
 }
 
+/* The routes of some tables, or those whose input they are; each once, and in the routing's order. */
+static List *
+find_routes(const Routing *routing, List *tables, bool readers)
+{
+	List *positions = NIL;
+	List *routes = NIL;
+	ListCell *cell;
+
+	foreach(cell, tables)
+	{
+		Kin *kin = hash_search(routing->kin, lfirst(cell), HASH_FIND, NULL);
+
+		if (kin != NULL)
+			positions = list_concat(positions, readers ? kin->readers : kin->routes);
+	}
+	list_sort(positions, list_int_cmp);
+	foreach(cell, positions)
+	{
+		Route *route = list_nth(routing->routes, lfirst_int(cell));
+
+		if (routes == NIL || llast(routes) != route)
+			routes = lappend(routes, route);
+	}
+	return routes;
+}
+
+/* The routes that have one of some tables as their parent or lookup table. */
+List *
+routing_readers(const Routing *routing, List *tables)
+{
+	return find_routes(routing, tables, true);
+}
+
+/* A table's own mappings, one for each group. */
+List *
+routing_mappings(const Routing *routing, const char *table)
+{
+	Kin *kin = hash_search(routing->kin, table, HASH_FIND, NULL);
+
+	return kin != NULL ? kin->mappings : NIL;
+}
+
 /* That the row r refers to a row of the route's input table for which a condition on its own "r" holds. */
 char *
 route_link(const Route *route, const char *input_condition)
@@ -291,36 +362,23 @@ static TableRouting *resolve(const Routing *routing, List *family, int depth);
 static char *
 parent_condition(const Routing *routing, const Route *route, int depth)
 {
-	List *below = list_delete_first(routing_tree(routing, route->input_table));
+	Kin *input = hash_search(routing->kin, route->input_table, HASH_FIND, NULL);
+	List *below = input->routed_whole ? NIL : find_routes(routing, list_delete_first(routing_tree(routing, input->name)), false);
 	TableRouting *parent;
-	ListCell *cell;
 
 	if (depth > list_length(routing->routes))
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_RECURSION),
 				 errmsg("table %s would be routed by its own descendants", route->table_name),
 				 errhint("A chain of parents must end at a table that has another kind of router.")));
-	foreach(cell, routing->routes)
-		if (list_has_text(below, ((Route *) lfirst(cell))->table_name))
-			ereport(ERROR,
-					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-					 errmsg("table %s follows table %s, a part of which has a router of its own", route->table_name, route->input_table),
-					 errhint("Route %s as a whole, and not %s alone.", route->input_table, ((Route *) lfirst(cell))->table_name)));
+	if (below != NIL)
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("table %s follows table %s, a part of which has a router of its own", route->table_name, route->input_table),
+				 errhint("Route %s as a whole, and not %s alone.", route->input_table, ((Route *) linitial(below))->table_name)));
+	input->routed_whole = true;
 	parent = resolve(routing, routing_family(routing, route->input_table), depth + 1);
 	return route_link(route, parent->condition != NULL ? parent->condition : "true");
-}
-
-static Mapping *
-nearest_mapping(const Routing *routing, List *family)
-{
-	ListCell *name;
-	ListCell *cell;
-
-	foreach(name, family)
-		foreach(cell, routing->mappings)
-			if (strcmp(((Mapping *) lfirst(cell))->table_name, lfirst(name)) == 0)
-				return lfirst(cell);
-	return NULL;
 }
 
 /* A leaf's own mapping may rename it, but must not lift what its ancestors hide. */
@@ -333,7 +391,8 @@ merge_mappings(const Routing *routing, List *family)
 
 	foreach(name, family)
 	{
-		Mapping *mapping = nearest_mapping(routing, list_make1(lfirst(name)));
+		List *mappings = routing_mappings(routing, lfirst(name));
+		Mapping *mapping = mappings != NIL ? linitial(mappings) : NULL;
 		List *sent = NIL;
 
 		if (mapping == NULL)
@@ -366,12 +425,10 @@ resolve(const Routing *routing, List *family, int depth)
 	check_stack_depth();
 	table->mapping = merge_mappings(routing, family);
 	table->row_only = true;
-	foreach(cell, routing->routes)
+	foreach(cell, find_routes(routing, family, false))
 	{
 		Route *route = lfirst(cell);
 
-		if (!list_has_text(family, route->table_name))
-			continue;
 		table->routes = lappend(table->routes, route);
 		table->reads = list_concat(table->reads, route->reads);
 		table->row_only &= route->row_only;

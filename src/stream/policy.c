@@ -116,11 +116,12 @@ tandem_errand_rules(List *options)
 	List *patterns = array_parse(option_value(options, "tables"));
 	PGresult *tables = patterns != NIL ? rule_tables(stream, patterns) : NULL;
 
+	/* "IS TRUE" makes that a lookup in a hash table, and not a join whose plan could be quadratic. */
 	store_begin();
 	(void) store_query("WITH given AS (SELECT quote_ident(schema) || '.' || quote_ident(name) AS table_name, depth, event, action"
 					   "  FROM unnest($3::text[], $4::text[], $5::int[]) t(schema, name, depth), unnest($6::text[], $7::text[]) e(event, action)),"
-					   " replaced AS (DELETE FROM tandem.stream_rule r USING given g WHERE stream_id = $1::bigint AND r.event = g.event"
-					   "  AND (destination_id, r.table_name) IS NOT DISTINCT FROM ($2::bigint, g.table_name))"
+					   " replaced AS (DELETE FROM tandem.stream_rule WHERE stream_id = $1::bigint AND destination_id IS NOT DISTINCT FROM $2::bigint"
+					   "  AND ((event, coalesce(table_name, '')) IN (SELECT event, coalesce(table_name, '') FROM given)) IS TRUE)"
 					   " INSERT INTO tandem.stream_rule SELECT $1::bigint, $2::bigint, table_name, depth, event, action,"
 					   "  CASE action WHEN 'retry' THEN $8::int END, CASE action WHEN 'retry' THEN $9::bigint * interval '1 ms' END FROM given",
 					   9, stream->id, option_value(options, "destination"), tables ? remote_text(tables, 0, 0) : NULL,

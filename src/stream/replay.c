@@ -12,6 +12,7 @@
 #include "utils/memutils.h"
 
 #include "base/call.h"
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/mend.h"
@@ -63,12 +64,13 @@ enlist_tables(Job *job, List *names)
 	ListCell *cell;
 
 	/* As a pattern, a parent's name has selected its children too. */
+	names = sorted_texts(names);
 	job->pairs = NIL;
 	foreach(cell, preflight->pairs)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (!list_has_text(names, pair->source->name))
+		if (!sorted_has_text(names, pair->source->name))
 			continue;
 		job->pairs = lappend(job->pairs, pair);
 		if (pair->fault != NULL)
