@@ -14,7 +14,8 @@
 /* Prepared statements take memory on the target, and tables can be many. */
 #define MAX_STATEMENTS 2000
 
-#define COMMIT_PARAMS (6 + COUNTERS)
+#define POSITION_PARAMS 7
+#define COMMIT_PARAMS (POSITION_PARAMS + 1 + COUNTERS)
 
 static void
 make_table_cache(Applier *applier)
@@ -195,7 +196,8 @@ send_position(Applier *applier, Position position)
 {
 	Position old = applier->ledger->position;
 	const char *params[COMMIT_PARAMS] = {lsn_text(old.lsn), int_text(old.partial_changes), lsn_text(position.lsn),
-										 lsn_text(position.partial_commit), int_text(position.partial_changes)};
+										 lsn_text(position.partial_commit), int_text(position.partial_changes),
+										 lsn_text(position.witness), int_text(position.witness_at)};
 	ListCell *cell;
 
 	for (int column = -1; column < COUNTERS; column++)
@@ -208,7 +210,7 @@ send_position(Applier *applier, Position position)
 
 			values = lappend(values, column < 0 ? member->name : int_text(member->uncommitted[column]));
 		}
-		params[6 + column] = array_text(values);
+		params[POSITION_PARAMS + 1 + column] = array_text(values);
 	}
 	pipeline_send(applier, &applier->commit, params, NULL, ANY_COUNT);
 }

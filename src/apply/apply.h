@@ -11,6 +11,8 @@
 #ifndef TANDEM_APPLY_H
 #define TANDEM_APPLY_H
 
+#include "datatype/timestamp.h"
+
 #include "node/change.h"
 #include "node/shared.h"
 #include "node/table.h"
@@ -51,6 +53,10 @@ typedef struct Position
 	/* With split_transactions: so are this many changes of the one that commits here. */
 	XLogRecPtr partial_commit;
 	int64 partial_changes;
+
+	/* The last transaction that was read for it.  Without a time: none was, from there on. */
+	XLogRecPtr witness;
+	TimestampTz witness_at;
 } Position;
 
 /* A destination's record on its target. */
@@ -142,6 +148,7 @@ extern void meta_begin(Remote *target);
 extern void meta_drop_schema(Remote *target);
 extern void ledger_create(Remote *target, const char *token);
 extern void ledger_claim(Remote *target, const char *token);
+extern void ledger_settle(Remote *target, const char *token);
 extern Ledger *ledger_read(Remote *target, const char *token);
 extern Member *ledger_member(const Ledger *ledger, const char *name);
 extern void ledger_set_members(Remote *target, const char *token, List *members, bool joined);

@@ -48,7 +48,8 @@ ledger_create(Remote *target, const char *token)
 	meta_begin(target);
 	(void) remote_exec(target,
 					   psprintf("CREATE TABLE IF NOT EXISTS " POSITION_TABLE " (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),"
-								" position pg_lsn NOT NULL, partial_commit pg_lsn NOT NULL DEFAULT '0/0', partial_changes bigint NOT NULL DEFAULT 0);"
+								" position pg_lsn NOT NULL, partial_commit pg_lsn NOT NULL DEFAULT '0/0', partial_changes bigint NOT NULL DEFAULT 0,"
+								" witness pg_lsn NOT NULL, witness_at bigint NOT NULL DEFAULT 0);"
 								"CREATE TABLE IF NOT EXISTS " MEMBERS_TABLE " (table_name text COLLATE \"C\" PRIMARY KEY,"
 								" source_oid oid NOT NULL, epoch oid NOT NULL, routing oid NOT NULL, joined boolean NOT NULL,"
 								" inserts bigint NOT NULL DEFAULT 0, updates bigint NOT NULL DEFAULT 0, deletes bigint NOT NULL DEFAULT 0,"
@@ -73,6 +74,16 @@ ledger_claim(Remote *target, const char *token)
 	(void) remote_query(target, "SELECT pg_advisory_lock(" CLAIM_KEY ")", 1, token);
 }
 
+/*
+ * A commit shows once its session has ended, though that was still waiting for a synchronous
+ * standby.  Another commit waits until the standby has both.
+ */
+void
+ledger_settle(Remote *target, const char *token)
+{
+	(void) remote_exec(target, psprintf("UPDATE " POSITION_TABLE " SET position = position", token));
+}
+
 static int
 compare_members(const ListCell *a, const ListCell *b)
 {
@@ -91,9 +102,10 @@ ledger_read(Remote *target, const char *token)
 	if (!remote_bool(result, 0, 0))
 		return ledger;
 
-	result = remote_exec(target, psprintf("SELECT position, partial_commit, partial_changes FROM " POSITION_TABLE, token));
+	result = remote_exec(target, psprintf("SELECT position, partial_commit, partial_changes, witness, witness_at FROM " POSITION_TABLE, token));
 	if (PQntuples(result) > 0)
-		ledger->position = (Position) {text_lsn(PQgetvalue(result, 0, 0)), text_lsn(PQgetvalue(result, 0, 1)), remote_int(result, 0, 2)};
+		ledger->position = (Position) {text_lsn(PQgetvalue(result, 0, 0)), text_lsn(PQgetvalue(result, 0, 1)), remote_int(result, 0, 2),
+									   text_lsn(PQgetvalue(result, 0, 3)), remote_int(result, 0, 4)};
 
 	result = remote_exec(target, psprintf("SELECT table_name, source_oid, epoch, routing, joined, " COUNTER_COLUMNS " FROM " MEMBERS_TABLE, token));
 	for (int row = 0; row < PQntuples(result); row++)
@@ -170,7 +182,7 @@ ledger_set_position(Remote *target, const char *token, XLogRecPtr lsn)
 	(void) remote_exec(target, psprintf("DELETE FROM " POSITION_TABLE "; %s", token,
 										XLogRecPtrIsInvalid(lsn)
 											? psprintf("UPDATE " MEMBERS_TABLE " SET joined = false", token)
-											: psprintf("INSERT INTO " POSITION_TABLE " (position) VALUES ('%s')", token, lsn_text(lsn))));
+											: psprintf("INSERT INTO " POSITION_TABLE " (position, witness) VALUES ('%s', '%s')", token, lsn_text(lsn), lsn_text(lsn))));
 }
 
 void
@@ -182,20 +194,21 @@ ledger_drop(Remote *target, const char *token)
 }
 
 /*
- * Parameters: the old position and its partial changes, the three parts of the
+ * Parameters: the old position and its partial changes, the five parts of the
  * new one, the tables' names, and an array of increments for each counter.  If
  * the position is not the old one, it fails with a division by zero.
  */
 char *
 ledger_commit_sql(const char *token)
 {
-	return psprintf("WITH moved AS (UPDATE " POSITION_TABLE " SET position = $3, partial_commit = $4, partial_changes = $5"
+	return psprintf("WITH moved AS (UPDATE " POSITION_TABLE " SET position = $3, partial_commit = $4, partial_changes = $5,"
+					"  witness = $6, witness_at = $7"
 					"  WHERE position = $1 AND partial_changes = $2 RETURNING 1),"
 					" counted AS (UPDATE " MEMBERS_TABLE " t SET (" COUNTER_COLUMNS ") = (t.inserts + c.inserts, t.updates + c.updates,"
 					"  t.deletes + c.deletes, t.duplicate_inserts + c.duplicate_inserts, t.missing_updates + c.missing_updates,"
 					"  t.missing_deletes + c.missing_deletes, t.skipped + c.skipped)"
-					"  FROM unnest($6::text[], $7::bigint[], $8::bigint[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[],"
-					"   $13::bigint[]) c(table_name, " COUNTER_COLUMNS ") WHERE t.table_name = c.table_name)"
+					"  FROM unnest($8::text[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[], $13::bigint[], $14::bigint[],"
+					"   $15::bigint[]) c(table_name, " COUNTER_COLUMNS ") WHERE t.table_name = c.table_name)"
 					" SELECT 1 / count(*) FROM moved",
 					token, token);
 }

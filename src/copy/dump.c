@@ -21,6 +21,7 @@
 #include "node/blockers.h"
 
 #define LOCK_TIMEOUT "2000"
+#define PROGRAM_ATTEMPTS 2
 
 /* The pid of the snapshot's holder tells one pg_dump from another. */
 #define DUMP_APPLICATION_NAME "pg_tandem dump for process %d"
@@ -135,10 +136,10 @@ conninfo_for_program(Remote *source, List **environment)
 	return conninfo.data;
 }
 
+/* Raise an error of its own for a failure that is the node's doing. */
 static void
-raise_program_failure(Remote *source, const char *name, const ProgramResult *result)
+blame_source(Remote *source, const char *errors)
 {
-	const char *errors = valid_text(pchomp(result->errors.data));
 	char *blocker = strstr(errors, "LOCK TABLE") ? blockers_of_tables(source, NULL) : NULL;
 
 	if (blocker != NULL)
@@ -147,11 +148,33 @@ raise_program_failure(Remote *source, const char *name, const ProgramResult *res
 				 errmsg("could not read the schema of node \"%s\"", source->node->name),
 				 errdetail_internal("%s", blocker),
 				 errhint("Try again when that transaction has ended. If it is the calling one, COMMIT first.")));
+
+	/* Is the snapshot still there, and does the node take connections? */
+	(void) remote_exec(source, "SELECT");
+	remote_close(remote_connect(source->node));
+}
+
+/* Returns its output.  That it was killed or cut off shows only in its words, so any failure gets a second try. */
+static char *
+run_on_schema(Remote *source, List *arguments, List *environment, ProgramWatcher watcher)
+{
+	const char *errors = NULL;
+
+	for (int attempt = 0; attempt < PROGRAM_ATTEMPTS; attempt++)
+	{
+		ProgramResult *result = program_run(arguments, environment, watcher, source);
+
+		if (result->succeeded)
+			return result->output.data;
+		errors = valid_text(pchomp(result->errors.data));
+		blame_source(source, errors);
+	}
 	ereport(ERROR,
 			(errcode(ERRCODE_EXTERNAL_ROUTINE_EXCEPTION),
-			 errmsg("%s could not read the schema of node \"%s\"", name, source->node->name),
+			 errmsg("%s could not read the schema of node \"%s\"", last_dir_separator(linitial(arguments)) + 1, source->node->name),
 			 errdetail_internal("%s", errors),
 			 errhint("Remove the cause, or create the tables on the target and name them in \"tables\".")));
+	pg_unreachable();
 }
 
 static List *
@@ -160,14 +183,10 @@ read_section(Remote *source, char *archive, bool after_data, bool owners)
 	/* --verbose adds each entry's id, OID and dependencies to its heading. */
 	List *arguments = list_make5(program_path("pg_restore"), "--verbose", "--file=-",
 								 after_data ? "--section=post-data" : "--section=pre-data", archive);
-	ProgramResult *result;
 
 	if (!owners)
 		arguments = list_insert_nth(arguments, 1, "--no-owner");
-	result = program_run(arguments, NIL, NULL, NULL);
-	if (!result->succeeded)
-		raise_program_failure(source, "pg_restore", result);
-	return script_parse(result->output.data, after_data);
+	return script_parse(run_on_schema(source, arguments, NIL, NULL), after_data);
 }
 
 /* LOCK_TIMEOUT only covers tables.  For the lock of a view, say, pg_dump would wait for ever. */
@@ -196,7 +215,6 @@ dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owne
 								 psprintf("--snapshot=%s", snapshot),
 								 psprintf("--encoding=%s", PQparameterStatus(source->conn, "client_encoding")),
 								 psprintf("--file=%s", archive));
-	ProgramResult *result;
 	List *entries;
 	ListCell *cell;
 
@@ -207,9 +225,7 @@ dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owne
 	foreach(cell, hidden_tables)
 		arguments = lappend(arguments, psprintf("--exclude-table=%s", (char *) lfirst(cell)));
 
-	result = program_run(arguments, environment, watch_dump, source);
-	if (!result->succeeded)
-		raise_program_failure(source, "pg_dump", result);
+	(void) run_on_schema(source, arguments, environment, watch_dump);
 	entries = read_section(source, archive, false, owners);
 	return list_concat(entries, read_section(source, archive, true, owners));
 }

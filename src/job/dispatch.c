@@ -14,6 +14,7 @@
 #include "base/text.h"
 #include "job/queue.h"
 #include "node/blockers.h"
+#include "node/snapshot.h"
 
 #define SUPERVISE_INTERVAL_MS 500
 #define PHASE_INTERVAL_MS 2000
@@ -108,10 +109,7 @@ static void
 check_holder(const char *snapshot, Remote *holder)
 {
 	if (snapshot != NULL && !remote_is_usable(holder))
-		ereport(ERROR,
-				(errcode(ERRCODE_CONNECTION_FAILURE),
-				 errmsg("lost the snapshot on node \"%s\"", holder->node->name),
-				 errdetail("The connection that held it has ended.")));
+		snapshot_raise_lost(holder);
 }
 
 static void

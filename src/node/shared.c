@@ -6,11 +6,15 @@
 #include "postgres.h"
 
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #include "base/store.h"
 #include "node/shared.h"
 
 #define WAIT_MS 1000
+
+/* A smart shutdown waits for every session to end, and tells none of them. */
+#define LIFETIME_MS 10000
 
 /* For a background process, between transactions.  It sees what alter_node() has changed. */
 NodeInfo *
@@ -50,12 +54,13 @@ shared_borrow(SharedRemote *shared)
 	shared->waiters = list_delete_ptr(shared->waiters, fiber_current());
 	shared->holder = fiber_current();
 
-	if (!remote_is_usable(shared->remote))
+	if (!remote_is_usable(shared->remote) || TimestampDifferenceExceeds(shared->connected_at, GetCurrentTimestamp(), LIFETIME_MS))
 	{
 		shared->remote = NULL;
 		MemoryContextReset(shared->context);
 		MemoryContextSwitchTo(shared->context);
 		shared->remote = remote_connect(node_lookup_now(shared->node_name));
+		shared->connected_at = GetCurrentTimestamp();
 		MemoryContextSwitchTo(caller);
 	}
 	return shared->remote;

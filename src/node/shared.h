@@ -6,6 +6,8 @@
 #ifndef TANDEM_SHARED_H
 #define TANDEM_SHARED_H
 
+#include "datatype/timestamp.h"
+
 #include "base/fiber.h"
 #include "node/remote.h"
 
@@ -14,6 +16,7 @@ typedef struct SharedRemote
 	char *node_name;
 	MemoryContext context; /* of the connection */
 	Remote *remote;		   /* NULL until it is needed */
+	TimestampTz connected_at;
 	Fiber *holder;
 	List *waiters;
 } SharedRemote;

@@ -36,7 +36,24 @@ snapshot_export(Remote *holder)
 	return remote_text(remote_exec(holder, "SELECT pg_export_snapshot()"), 0, 0);
 }
 
-/* Run statements that lock with NOWAIT; "undo" makes it possible to run them again. */
+/* How SET TRANSACTION SNAPSHOT fails once the holder has gone, depending on the version and the moment. */
+static bool
+snapshot_is_gone(int sqlstate)
+{
+	return sqlstate == ERRCODE_INVALID_PARAMETER_VALUE || sqlstate == ERRCODE_UNDEFINED_OBJECT ||
+		   sqlstate == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
+}
+
+void
+snapshot_raise_lost(const Remote *remote)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_CONNECTION_FAILURE),
+			 errmsg("lost the snapshot on node \"%s\"", remote->node->name),
+			 errdetail("The connection that held it has ended.")));
+}
+
+/* Run statements that may import a snapshot, and lock with NOWAIT; "undo" makes it possible to run them again. */
 static void
 lock_or_name_blocker(Remote *remote, const char *sql, const char *undo, List *tables)
 {
@@ -48,6 +65,8 @@ lock_or_name_blocker(Remote *remote, const char *sql, const char *undo, List *ta
 		result = remote_try(remote, sql);
 		if (!remote_failed(result))
 			return;
+		if (snapshot_is_gone(remote_sqlstate(result)))
+			snapshot_raise_lost(remote);
 		if (remote_sqlstate(result) != ERRCODE_LOCK_NOT_AVAILABLE)
 			remote_raise(remote, result);
 		(void) remote_exec(remote, undo);
@@ -136,11 +155,7 @@ snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table
 	appendStringInfoString(&sql, BEGIN_READING ";");
 	if (snapshot != NULL)
 		appendStringInfo(&sql, "SET TRANSACTION SNAPSHOT %s;", sql_literal(snapshot));
-	if (table == NULL)
-	{
-		(void) remote_exec(reader, sql.data);
-		return;
-	}
-	appendStringInfo(&sql, "LOCK TABLE %s IN ACCESS SHARE MODE NOWAIT", table->only);
-	lock_or_name_blocker(reader, sql.data, "ROLLBACK", list_make1(unconstify(TableInfo *, table)));
+	if (table != NULL)
+		appendStringInfo(&sql, "LOCK TABLE %s IN ACCESS SHARE MODE NOWAIT", table->only);
+	lock_or_name_blocker(reader, sql.data, "ROLLBACK", table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL);
 }

@@ -15,6 +15,7 @@ extern List *snapshot_find_locked(Remote *holder, List *tables);
 extern void snapshot_lock_tables(Remote *holder, List *tables);
 
 /* A reader: begin a transaction under an exported snapshot, and lock.  Either may be NULL. */
+extern void snapshot_raise_lost(const Remote *remote);
 extern void snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table);
 
 #endif /* TANDEM_SNAPSHOT_H */

@@ -21,6 +21,7 @@
 #include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "copy/copy.h"
 #include "node/snapshot.h"
 #include "route/route.h"
 #include "stream/stream.h"
@@ -41,6 +42,7 @@ typedef struct Alignment
 	char *loaded; /* the destination */
 	char *token;
 	bool whole;	   /* is it loaded afresh, and not held? */
+	char *history; /* of the source */
 	List *members; /* what was published before the snapshot */
 } Alignment;
 
@@ -254,9 +256,8 @@ claim_destination(Job *job, Alignment *alignment)
 				 errdetail("That job is loading it, or has loaded it since this one began."),
 				 errhint("The view tandem.destinations shows its state and its job.")));
 
-	/* Only the job that created a table can finish it, and it could not go on after us. */
-	if (text_int(row[1]) != job->id && strcmp(row[3], "needs_resync") != 0 &&
-		store_query("SELECT FROM tandem.job_table WHERE job_id = $1::bigint AND created LIMIT 1", 1, row[1])->count > 0)
+	/* It could not go on after us. */
+	if (text_int(row[1]) != job->id && destination_unfinished_job(alignment->loaded) != 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_IN_USE),
 				 errmsg("job %s has not finished the tables that it created on node \"%s\"", row[1], job->target->name),
@@ -336,7 +337,7 @@ unjoin_tables(Job *job, Alignment *alignment, Remote *source)
 
 /* After a slot was lost, the worker makes a new one, which must be older than our snapshot. */
 static void
-await_slot(Job *job, const Alignment *alignment, Remote *source)
+await_slot(Job *job, Alignment *alignment, Remote *source)
 {
 	TimestampTz since = GetCurrentTimestamp();
 
@@ -346,6 +347,7 @@ await_slot(Job *job, const Alignment *alignment, Remote *source)
 													  " WHERE destination_id = $1::bigint",
 													  1, alignment->loaded));
 
+		alignment->history = row[1];
 		if (slot_state(source, row[0]).usable && row[1] != NULL && strcmp(row[1], source_history(source)) == 0 &&
 			publication_exists(source, alignment->stream))
 			return;
@@ -437,6 +439,20 @@ snapshots_taken(Job *job)
 	tell_streams(alignment->destinations, false);
 }
 
+/* Indexes and keys are built without the source.  A failover meanwhile voids the snapshot's position, so the job must run again. */
+static void
+require_same_history(Job *job, const Alignment *alignment)
+{
+	Remote *source = remote_connect(node_lookup_now(job->source->name));
+
+	if (strcmp(source_history(source), alignment->history) != 0 || source_wal_end(source) < alignment->lsn)
+		ereport(ERROR,
+				(errcode(ERRCODE_CONNECTION_FAILURE),
+				 errmsg("node \"%s\" was replaced or put back during the load", job->source->name),
+				 errhint("The stream goes on with the job, which levels the tables.")));
+	remote_close(source);
+}
+
 /* The tables are loaded as of the snapshot: from there on the destination follows them. */
 static void
 finish_load(Job *job)
@@ -450,6 +466,7 @@ finish_load(Job *job)
 
 	if (alignment->loaded == NULL)
 		return;
+	require_same_history(job, alignment);
 
 	/* One that was published only since then has its rows now, and will be levelled. */
 	foreach(cell, tables)
@@ -469,6 +486,9 @@ finish_load(Job *job)
 	ledger_set_members(target, alignment->token, joined, true);
 	if (alignment->whole)
 		ledger_set_position(target, alignment->token, alignment->lsn);
+
+	/* Its tables are finished, and the next load must not think otherwise should the job fail to drop its markers. */
+	(void) remote_exec(target, psprintf("UPDATE %s SET created = NULL WHERE created IS NOT NULL", marker_table(job)));
 	(void) remote_exec(target, "COMMIT");
 	joined = ledger_read(target, alignment->token)->members;
 

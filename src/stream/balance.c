@@ -49,7 +49,7 @@ static int nsamples = 0;
 static XLogRecPtr
 progress_of(const Destination *destination)
 {
-	return destination->reached_from == destination->position ? Max(destination->position, destination->reached) : destination->position;
+	return destination->reached_from == destination->position ? Max(destination->position, destination->reached.lsn) : destination->position;
 }
 
 static bool

@@ -14,10 +14,14 @@
 
 #include "base/store.h"
 #include "base/text.h"
+#include "node/silence.h"
 #include "stream/pgoutput.h"
 #include "stream/runtime.h"
 
-#define STATUS_INTERVAL_MS 5000
+/* A walsender ends when it has not heard of us for the node's limit of silence, or else for this long. */
+#define SENDER_TIMEOUT_S 60
+#define STATUSES_PER_TIMEOUT 12
+
 #define IDLE_WAIT_MS 500
 #define IDLE_CHECK_MS 1000
 #define MIN_LOG_BYTES (4 * 1024 * 1024)
@@ -40,6 +44,8 @@ typedef struct Reader
 	Remote *walsender;
 	Decoder *decoder;
 	XLogRecPtr written; /* the furthest that the source has spoken of */
+	int timeout_ms;
+	Silence silence;
 	TimestampTz status_at;
 	bool status_due;
 	TimestampTz message_at; /* when the last ones were taken */
@@ -103,7 +109,7 @@ describe_table(void *arg, ChangeTable *table)
 }
 
 static void
-send_status(Reader *reader, XLogRecPtr flushed)
+send_status(Reader *reader, XLogRecPtr flushed, bool wants_reply)
 {
 	StringInfoData message;
 
@@ -113,7 +119,7 @@ send_status(Reader *reader, XLogRecPtr flushed)
 	pq_sendint64(&message, flushed);
 	pq_sendint64(&message, flushed);
 	pq_sendint64(&message, GetCurrentTimestamp());
-	pq_sendbyte(&message, false);
+	pq_sendbyte(&message, wants_reply);
 	remote_copy_write(reader->walsender, message.data, message.len);
 }
 
@@ -127,17 +133,22 @@ static void
 tend_status(Reader *reader)
 {
 	Capture *capture = reader->capture;
+	bool periodic = TimestampDifferenceExceeds(reader->status_at, GetCurrentTimestamp(), reader->timeout_ms / STATUSES_PER_TIMEOUT);
 
 	if (capture->confirm > capture->confirmed)
 	{
 		capture->confirmed = capture->confirm;
-		send_status(reader, capture->confirmed);
+		send_status(reader, capture->confirmed, false);
 	}
-	else if (!reader->status_due && !TimestampDifferenceExceeds(reader->status_at, GetCurrentTimestamp(), STATUS_INTERVAL_MS))
+	else if (!reader->status_due && !periodic)
 		return;
-	send_status(reader, InvalidXLogRecPtr);
+	send_status(reader, InvalidXLogRecPtr, periodic);
 	reader->status_at = GetCurrentTimestamp();
 	reader->status_due = false;
+
+	/* One that decodes a large transaction may not reply for long, and is given time. */
+	if (periodic && silence_give_up(reader->walsender, &reader->silence))
+		remote_raise_lost(reader->walsender);
 }
 
 static void
@@ -195,6 +206,7 @@ take_messages(Reader *reader)
 	if (taken > 0)
 	{
 		reader->message_at = GetCurrentTimestamp();
+		silence_heard(&reader->silence);
 		log_announce(reader->capture->log);
 	}
 	return taken >= TURN_BYTES;
@@ -219,6 +231,8 @@ read_slot(Reader *reader)
 
 		full = log_is_full(log);
 		more = !full && take_messages(reader);
+		if (full)
+			silence_heard(&reader->silence);
 		tend_status(reader);
 		if (full)
 		{
@@ -255,8 +269,8 @@ slot_fault(const Capture *capture, Remote *source)
 	foreach(cell, followers(capture))
 		if (((Destination *) lfirst(cell))->state != STATE_NEEDS_RESYNC)
 			furthest = Max(furthest, ((Destination *) lfirst(cell))->position);
-	if (furthest > text_lsn(remote_text(remote_exec(source, "SELECT pg_current_wal_insert_lsn()"), 0, 0)))
-		return "The source was put back to an earlier state";
+	if (furthest > source_wal_end(source))
+		return SOURCE_PUT_BACK;
 	return NULL;
 }
 
@@ -338,16 +352,16 @@ choose_start(const Capture *capture)
 	{
 		Destination *destination = lfirst(cell);
 
-		if (!XLogRecPtrIsInvalid(destination->wanted))
+		if (!XLogRecPtrIsInvalid(destination->wanted) && witness_is_heard(destination))
 			start = Min(start, destination->wanted);
 		else if (destination_may_apply(destination) && (destination->ledger != NULL || destination->state != STATE_RETRYING))
-			start = Min(start, destination->position);
+			start = Min(start, destination_claim(destination));
 	}
 	return start == PG_UINT64_MAX ? capture->confirmed : Max(start, capture->confirmed);
 }
 
-/* Returns the position that the changes start at. */
-static XLogRecPtr
+/* Returns the log, which is empty. */
+static Log *
 start_replication(Reader *reader)
 {
 	Capture *capture = reader->capture;
@@ -355,11 +369,14 @@ start_replication(Reader *reader)
 	NodeInfo *node = node_lookup_now(runtime.source->node_name);
 	Remote *source;
 	XLogRecPtr start;
+	TimestampTz source_started;
+	Log *log;
 
 	/* Making a slot can take long, so the shared connection is not used. */
 	MemoryContextSwitchTo(AllocSetContextCreate(caller, "pg_tandem start", ALLOCSET_SMALL_SIZES));
 	source = remote_connect(node);
 	refuse_synchronous_standby(source);
+	runtime.source_started = source_started = source_start_time(source);
 
 	/* Until it is gone, the last walsender may still move the slot on. */
 	slot_free(source, capture->slot);
@@ -371,17 +388,21 @@ start_replication(Reader *reader)
 		reader->walsender = remote_connect_walsender(node);
 		capture->restart = false;
 		start = choose_start(capture);
-		(void) remote_exec(reader->walsender, "SET wal_sender_timeout = '60s'");
+		reader->timeout_ms = (int) (silence_limit(node) > 0 ? silence_limit(node) : SENDER_TIMEOUT_S) * 1000;
+		(void) remote_exec(reader->walsender, psprintf("SET wal_sender_timeout = %d", reader->timeout_ms));
 		(void) remote_exec(reader->walsender,
 						   psprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names '%s,%s" INPUTS_SUFFIX "')",
 									capture->slot, lsn_text(start), runtime.stream->publication, runtime.stream->publication));
 		reader->walsender->is_streaming = true;
+		silence_heard(&reader->silence);
 
 		/* The server quietly starts later if the slot was moved on, so ask once it is ours. */
 		capture->confirmed = Max(capture->confirmed, slot_state(source, capture->slot).confirmed);
 		MemoryContextDelete(scratch);
 	}
-	return Max(start, capture->confirmed);
+	log = log_create(Max(start, capture->confirmed));
+	log->source_started = source_started;
+	return log;
 }
 
 static void
@@ -392,7 +413,7 @@ run_capture(void *arg)
 	ListCell *cell;
 
 	await_need(capture);
-	capture->log = log_create(start_replication(&reader));
+	capture->log = start_replication(&reader);
 	reader.decoder = decoder_create(capture->log, describe_table, NULL);
 	set_error(capture, NULL);
 

@@ -48,13 +48,6 @@ destination_by_id(const char *id)
 	return NULL;
 }
 
-/* It needs the WAL from here on.  Its slot was never moved past that, whatever we know of its position. */
-XLogRecPtr
-destination_claim(const Destination *destination)
-{
-	return Max(destination->position, destination->capture->confirmed);
-}
-
 /* Is it connected and applying, or trying to? */
 bool
 destination_is_live(const Destination *destination)

@@ -18,7 +18,6 @@ typedef struct Reason
 
 extern Capture *first_capture(void);
 extern Destination *destination_by_id(const char *id);
-extern XLogRecPtr destination_claim(const Destination *destination);
 extern bool destination_is_live(const Destination *destination);
 
 extern bool clone_split(const char *destination_id, const Reason *reason);

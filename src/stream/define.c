@@ -398,9 +398,13 @@ tandem_errand_drop(List *options)
 	Stream *stream = stream_find(option_value(options, "stream"), false);
 	ErrorContextCallback context = {error_context_stack, suggest_force, NULL};
 
-	/* The slots and targets of a restored stream are still those of the original. */
 	if (!stream->at_home)
 	{
+		ereport(WARNING,
+				(errmsg("stream \"%s\" is only forgotten here", stream->name),
+				 errdetail("Its slots, its publication and its targets belong to the database that this one is a copy of."),
+				 errhint("If that is gone, drop the slots on node \"%s\" whose names start with %s, or they fill its disk.",
+						 stream->source, stream->publication)));
 		forget_stream(stream);
 		return;
 	}

@@ -22,6 +22,13 @@ destination_may_apply(const Destination *destination)
 		   destination->state != STATE_STOPPED && destination->state != STATE_NEEDS_RESYNC;
 }
 
+/* It needs the WAL from here on.  Its slot was never moved past that, whatever we know of its position. */
+XLogRecPtr
+destination_claim(const Destination *destination)
+{
+	return Max(witness_is_heard(destination) ? destination->position : InvalidXLogRecPtr, destination->capture->confirmed);
+}
+
 void
 destination_enter(Destination *destination, DestinationState state, int sqlstate, const char *error)
 {
@@ -53,6 +60,15 @@ destination_lose_place(Destination *destination, const char *why)
 	destination_enter(destination, STATE_NEEDS_RESYNC, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
 					  error_sentence(why, NULL, "Changes are missing there: call tandem.resync()."));
 	destination_restart(destination);
+}
+
+/* The same from its own session, which ends. */
+void
+destination_raise_lost(Destination *destination, const char *why)
+{
+	destination_lose_place(destination, why);
+	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the destination needs a resync")));
+	pg_unreachable();
 }
 
 /* Copy its position and its counters to the store, together. */
@@ -212,6 +228,19 @@ stand_by(Destination *destination)
 	(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
 }
 
+/* The target's position is not what we last knew: a commit was in flight, or one of the nodes was restored. */
+static void
+check_other_position(Destination *destination, Remote *target, XLogRecPtr position)
+{
+	XLogRecPtr wal_end = source_wal_end(shared_borrow(runtime.source));
+
+	shared_return(runtime.source);
+	if (position > wal_end)
+		destination_raise_lost(destination, SOURCE_PUT_BACK);
+	ledger_settle(target, destination->token);
+	destination->source_started = 0;
+}
+
 static void
 run_session(void *arg)
 {
@@ -227,10 +256,9 @@ run_session(void *arg)
 	ledger_claim(target, destination->token);
 	ledger = read_ledger(destination, target);
 	if (XLogRecPtrIsInvalid(ledger->position.lsn))
-	{
-		destination_lose_place(destination, "The target has no position in tandem_meta");
-		return;
-	}
+		destination_raise_lost(destination, "The target has no position in tandem_meta");
+	if (ledger->position.lsn != destination->position)
+		check_other_position(destination, target, ledger->position.lsn);
 	exceptions_forget_uncommitted(destination->id, ledger->position);
 	routing = follow_routing(destination, target, ledger);
 	leave_tables_with_gaps(ledger);

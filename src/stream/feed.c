@@ -47,28 +47,28 @@ describe_again(Feed *feed)
 	feed->described_at = GetCurrentTimestamp();
 }
 
-/* Find the batch's start in the capture's log, having the slot read again if it is not there. */
-static void
-attach(Feed *feed)
+/* Put the cursor into a log that has the batch's start, having the slot read again if need be.  Returns from where it is needed. */
+static XLogRecPtr
+await_log(Feed *feed)
 {
 	Destination *destination = feed->destination;
 	Capture *capture = destination->capture;
+	const Position *start = &feed->start.position;
+	XLogRecPtr from;
 
-	/* The descriptions point into the old log. */
-	describe_again(feed);
 	if (feed->cursor->log != NULL && feed->cursor->log != capture->log)
 		cursor_detach(feed->cursor);
 	feed->cursor->parked = true;
 
-	destination->wanted = feed->start.position.lsn;
-	while (capture->log == NULL || capture->log->floor > destination->wanted)
+	destination->wanted = start->lsn;
+	for (;;)
 	{
-		if (capture->log != NULL && capture->confirmed > destination->wanted)
-		{
-			destination_lose_place(destination, psprintf("The target is at %s, but its slot has moved on to %s",
-														 lsn_text(destination->wanted), lsn_text(capture->confirmed)));
-			ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the destination needs a resync")));
-		}
+		from = witness_needs_from(destination, start);
+		if (capture->log != NULL && capture->log->floor <= from)
+			break;
+		if (capture->log != NULL && capture->confirmed > start->lsn)
+			destination_raise_lost(destination, psprintf("The target is at %s, but its slot has moved on to %s",
+														 lsn_text(start->lsn), lsn_text(capture->confirmed)));
 		capture->restart |= capture->log != NULL;
 		fiber_wake(capture->fiber);
 		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
@@ -76,6 +76,17 @@ attach(Feed *feed)
 	destination->wanted = InvalidXLogRecPtr;
 	cursor_attach(feed->cursor, capture->log);
 	feed->cursor->parked = feed->cursor->displaced = false;
+	return from;
+}
+
+/* Go to the batch's start. */
+static void
+attach(Feed *feed)
+{
+	/* The descriptions point into the old log. */
+	describe_again(feed);
+	while (!witness_hear(feed->destination, &feed->start.position, await_log(feed)))
+		continue;
 	feed->start.inside = false;
 	feed->place = feed->start;
 }
@@ -303,7 +314,8 @@ write_batch(Feed *feed, bool *cut_off)
 			failure = await_more(feed);
 		else if (must_split(feed))
 		{
-			place->position.partial_commit = place->transaction.commit_lsn;
+			place->position.partial_commit = place->position.witness = place->transaction.commit_lsn;
+			place->position.witness_at = place->transaction.committed_at;
 			place->position.partial_changes = place->ordinal;
 			break;
 		}
@@ -311,7 +323,7 @@ write_batch(Feed *feed, bool *cut_off)
 			failure = take_change(feed, &next->change);
 		else
 		{
-			place->position = (Position) {.lsn = next->end_lsn};
+			place->position = (Position) {.lsn = next->end_lsn, .witness = place->transaction.commit_lsn, .witness_at = place->transaction.committed_at};
 			place->inside = false;
 		}
 	}
@@ -437,8 +449,8 @@ feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 	if (routing != NULL)
 		feed.router = router_open(routing, node_lookup_now(runtime.source->node_name), target_follows, &feed);
 	feed.start.position = destination->ledger->position;
-	if (destination->reached_from == destination->position && destination->reached > destination->position)
-		feed.start.position.lsn = destination->reached;
+	if (destination->reached_from == destination->position && destination->reached.lsn > destination->position)
+		feed.start.position = destination->reached;
 	if (destination->state == STATE_RETRYING && !destination->failed_to_apply)
 		destination_enter(destination, STATE_STREAMING, 0, NULL);
 	attach(&feed);
@@ -463,7 +475,7 @@ feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 			pace_after_success(&feed);
 		else
 		{
-			destination->reached = feed.place.position.lsn;
+			destination->reached = feed.place.position;
 			destination->reached_from = destination->position;
 			idle(&feed);
 		}

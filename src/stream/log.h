@@ -61,6 +61,8 @@ typedef struct Log
 	XLogRecPtr received; /* ... up to here */
 	bool closed;		 /* nothing more will come */
 
+	TimestampTz source_started; /* tells one run of the source's server from another */
+
 	List *cursors;
 	Fiber *reader;
 } Log;

@@ -132,6 +132,12 @@ lookout_main(void *arg)
 			foreach(cell, runtime.captures)
 				((Capture *) lfirst(cell))->restart = true;
 
+		/* A smart shutdown refuses new sessions and waits for the old ones, such as the routers'. */
+		if (error->sqlerrcode == ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION && source_is_routed(runtime.source->node_name))
+			foreach(cell, runtime.destinations)
+				if (((Destination *) lfirst(cell))->ledger != NULL)
+					destination_restart(lfirst(cell));
+
 		/* It may have been waiting for a lock, with the application behind it. */
 		rest(delay = error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? 10L * LOOK_INTERVAL_MS : next_delay(delay));
 	}
@@ -177,7 +183,11 @@ find_load(const Destination *destination, Load *load)
 	if (destination->state == STATE_NEEDS_RESYNC)
 	{
 		load->purpose = "resync";
-		return destination->resyncs_itself && destination->is_back && !destination->restarts;
+		if (!destination->resyncs_itself || !destination->is_back || destination->restarts ||
+			(destination->job_id != 0 && job_is_alive(destination->job_id)))
+			return false;
+		load->job_id = destination_unfinished_job(destination->id);
+		return true;
 	}
 	if (destination->state == STATE_STREAMING && destination->ledger != NULL && !destination->restarts)
 		load->tables = unjoined_tables(destination);
@@ -189,12 +199,13 @@ start_load(void *arg)
 {
 	Load *load = arg;
 	Stream *stream = stream_load(runtime.stream_id);
-	StoreRows *rows = store_query("SELECT owners, workers, CASE WHEN state <> 'needs_resync' THEN job_id END FROM tandem.destination WHERE destination_id = $1::bigint"
+	StoreRows *rows = store_query("SELECT owners, workers FROM tandem.destination WHERE destination_id = $1::bigint"
+								  " AND (coalesce(job_id, 0) = $3::bigint OR (state = 'needs_resync' AND $3 = '0'))"
 								  " AND CASE $2 WHEN 'resync' THEN state = 'needs_resync' ELSE state IN ('streaming', 'copying', 'resyncing') END",
-								  2, load->destination_id, load->purpose);
+								  3, load->destination_id, load->purpose, int_text(load->job_id));
 	List *options;
 
-	if (stream == NULL || rows->count == 0 || text_int(rows->values[0][2]) != load->job_id)
+	if (stream == NULL || rows->count == 0)
 		return;
 	if (load->job_id != 0)
 	{

@@ -48,14 +48,26 @@ stream_find(const char *name, bool must_work)
 				(errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
 				 errmsg("cannot work on stream \"%s\" on a standby", name),
 				 errhint("Make the call on the primary.")));
-	if (must_work && (!stream->ready || !stream->at_home))
+	if (must_work && !stream->at_home)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("stream \"%s\" cannot be used", name),
-				 stream->at_home ? errdetail("It is being created or dropped, or that was cut short.")
-								 : errdetail("It belongs to the database that this one was restored from."),
+				 errdetail("It belongs to the database that this one was restored from, or was a standby of."),
+				 errhint("If that is gone, tandem.adopt_stream() takes it over. tandem.drop_stream() forgets it here.")));
+	if (must_work && !stream->ready)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("stream \"%s\" cannot be used", name),
+				 errdetail("It is being created or dropped, or that was cut short."),
 				 errhint("Use tandem.drop_stream() to remove it.")));
 	return stream;
+}
+
+/* What its worker is called on the nodes. */
+char *
+stream_application_name(const Stream *stream)
+{
+	return psprintf("pg_tandem stream %s", stream->publication + strlen("pg_tandem_"));
 }
 
 /* The destination's id; NULL for no target. */
@@ -73,6 +85,17 @@ destination_find(const Stream *stream, const char *target)
 				 errmsg("node \"%s\" is not a destination of stream \"%s\"", target, stream->name),
 				 errhint("The view tandem.destinations lists them; tandem.add_destination() adds one.")));
 	return rows->values[0][0];
+}
+
+/* The job that has created tables on the target and not finished them, which no other could; or zero. */
+int64
+destination_unfinished_job(const char *id)
+{
+	StoreRows *rows = store_query("SELECT job_id FROM tandem.destination JOIN tandem.job_table USING (job_id)"
+								  " WHERE destination_id = $1::bigint AND created LIMIT 1",
+								  1, id);
+
+	return rows->count > 0 ? text_int(rows->values[0][0]) : 0;
 }
 
 /*

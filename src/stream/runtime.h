@@ -110,10 +110,11 @@ typedef struct Destination
 	bool resyncs_itself;
 	char routing_version[NAMEDATALEN];
 
-	XLogRecPtr position;	 /* flushed on the target; invalid if it has none */
-	XLogRecPtr wanted;		 /* it is waiting for a log that has all from here */
-	XLogRecPtr reached;		 /* nothing between its position and this concerns it ... */
-	XLogRecPtr reached_from; /* ... provided that position is this */
+	XLogRecPtr position;		/* flushed on the target; invalid if it has none */
+	XLogRecPtr wanted;			/* it is waiting for a log that has all from here */
+	Position reached;			/* nothing between its position and this concerns it ... */
+	XLogRecPtr reached_from;	/* ... provided that position is this */
+	TimestampTz source_started; /* the run of the source that its position is known to hold for */
 	Cursor cursor;
 	Pacing pacing;
 	Balance balance;
@@ -146,7 +147,8 @@ typedef struct Runtime
 	TimestampTz hurry_until; /* somebody is waiting for positions to be reported */
 	List *published;		 /* Member; likewise not to be kept */
 	XLogRecPtr source_lsn;
-	int retiring; /* destinations that were dropped, and have yet to leave their targets */
+	TimestampTz source_started; /* as a capture last saw it */
+	int retiring;				/* destinations that were dropped, and have yet to leave their targets */
 } Runtime;
 
 extern Runtime runtime;
@@ -164,8 +166,10 @@ extern void capture_main(void *arg);
 /* destination.c */
 extern void destination_main(void *arg);
 extern bool destination_may_apply(const Destination *destination);
+extern XLogRecPtr destination_claim(const Destination *destination);
 extern void destination_enter(Destination *destination, DestinationState state, int sqlstate, const char *error);
 extern void destination_lose_place(Destination *destination, const char *why);
+extern void destination_raise_lost(Destination *destination, const char *why) __attribute__((noreturn));
 extern void destination_restart(Destination *destination);
 extern void destinations_note_epoch(const ChangeTable *table, Oid epoch);
 extern void destination_report(Destination *destination);
@@ -173,6 +177,13 @@ extern void destination_note_blockers(const Remote *remote, const char *who, Lis
 
 /* feed.c */
 extern void feed_destination(Destination *destination, Remote *target, Routing *routing);
+
+/* witness.c */
+#define SOURCE_PUT_BACK "The source was put back to an earlier state"
+
+extern bool witness_is_heard(const Destination *destination);
+extern XLogRecPtr witness_needs_from(const Destination *destination, const Position *position);
+extern bool witness_hear(Destination *destination, const Position *position, XLogRecPtr from);
 
 /* exceptions.c */
 extern void exception_save(const char *destination_id, XLogRecPtr commit_lsn, int64 ordinal, const Change *change,

@@ -59,6 +59,18 @@ source_history(Remote *source)
 	return remote_text(remote_exec(source, "SELECT system_identifier || '/' || left(pg_walfile_name(pg_current_wal_lsn()), 8) FROM pg_control_system()"), 0, 0);
 }
 
+XLogRecPtr
+source_wal_end(Remote *source)
+{
+	return text_lsn(remote_text(remote_exec(source, "SELECT pg_current_wal_insert_lsn()"), 0, 0));
+}
+
+TimestampTz
+source_start_time(Remote *source)
+{
+	return remote_int(remote_exec(source, "SELECT (1000000 * extract(epoch FROM pg_postmaster_start_time() - '2000-01-01 UTC'))::bigint"), 0, 0);
+}
+
 /*
  * A position after every commit so far, asynchronous ones too.  It is flushed,
  * so it is sent at once and no crash can take it back.

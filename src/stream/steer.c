@@ -219,9 +219,10 @@ tandem_resync(PG_FUNCTION_ARGS)
 	Stream *stream = stream_find(arg_text(fcinfo, 0, "stream"), true);
 	char *target = arg_text(fcinfo, 1, "target");
 	List *patterns = arg_tables(fcinfo, 2);
-	char **row = store_query("SELECT owners, workers FROM tandem.destination WHERE destination_id = $1::bigint",
-							 1, destination_find(stream, target))
-					 ->values[0];
+	bool wait = arg_bool(fcinfo, 3, "wait");
+	char *id = destination_find(stream, target);
+	char **row = store_query("SELECT owners, workers, state FROM tandem.destination WHERE destination_id = $1::bigint", 1, id)->values[0];
+	int64 unfinished = strcmp(row[2], "needs_resync") == 0 ? destination_unfinished_job(id) : 0;
 	List *names = NIL;
 	List *options;
 
@@ -241,6 +242,11 @@ tandem_resync(PG_FUNCTION_ARGS)
 	}
 	options = options_add(load_options(stream, "resync", names), "owners", bool_text(*row[0] == 't'));
 	stream_start_surely(stream);
-	(void) job_start(copy_kind.name, stream->source, target, options_add(options, "workers", row[1]), arg_bool(fcinfo, 3, "wait"));
+
+	/* A load that is resumed levels what it has, and goes on to the indexes and keys. */
+	if (unfinished != 0 && !job_is_alive(unfinished))
+		job_restart(unfinished, wait);
+	else
+		(void) job_start(copy_kind.name, stream->source, target, options_add(options, "workers", row[1]), wait);
 	PG_RETURN_VOID();
 }

@@ -20,7 +20,7 @@ typedef struct Stream
 	List *exclude;
 	bool full_identity;
 	bool ready;
-	bool at_home; /* else it came with a restored dump, and is inert */
+	bool at_home; /* else this is a restored dump or a promoted standby, where it is inert */
 	int64 version;
 	int64 split_after_ms; /* these three are zero for off */
 	int64 merge_within_ms;
@@ -30,7 +30,9 @@ typedef struct Stream
 /* record.c */
 extern Stream *stream_load(const char *id);
 extern Stream *stream_find(const char *name, bool must_work);
+extern char *stream_application_name(const Stream *stream);
 extern char *destination_find(const Stream *stream, const char *target);
+extern int64 destination_unfinished_job(const char *id);
 extern void destination_set_state(const char *id, const char *generation, const char *state, int sqlstate, const char *error);
 extern void destination_save_members(const char *id, List *members);
 extern char *error_sentence(const char *message, const char *detail, const char *hint);
@@ -71,6 +73,8 @@ extern void slot_create(Remote *source, const char *slot);
 extern void slot_free(Remote *source, const char *slot);
 extern void slot_drop(Remote *source, const char *slot);
 extern char *source_history(Remote *source);
+extern XLogRecPtr source_wal_end(Remote *source);
+extern TimestampTz source_start_time(Remote *source);
 extern XLogRecPtr source_mark(Remote *source);
 extern void refuse_synchronous_standby(Remote *source);
 

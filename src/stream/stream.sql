@@ -1,8 +1,12 @@
 
--- Where a stream belongs.  A dump that is restored elsewhere gives another answer.
+-- Where a stream belongs.  A restored dump gives another answer, and so does a standby once it is promoted.
+-- The last checkpoint may still be of the old timeline then.
 CREATE VIEW tandem.home AS
-SELECT system_identifier || '/' || d.oid AS home FROM pg_control_system(), pg_database d WHERE datname = current_database();
-COMMENT ON VIEW tandem.home IS 'internal: identifies this database of this cluster';
+SELECT concat_ws('/', system_identifier, d.oid,
+	CASE WHEN pg_is_in_recovery() THEN (SELECT timeline_id FROM pg_control_checkpoint())
+		ELSE ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::integer END) AS home
+FROM pg_control_system(), pg_database d WHERE datname = current_database();
+COMMENT ON VIEW tandem.home IS 'internal: identifies this database, its cluster and their timeline';
 
 CREATE TABLE tandem.stream (
 	stream_id bigserial PRIMARY KEY,
@@ -156,7 +160,8 @@ COMMENT ON FUNCTION tandem.is_preloaded IS 'internal: whether streams start by t
 -- "halt" says why a stream does nothing, and will not unless somebody acts.
 CREATE VIEW tandem.stream_status AS
 SELECT s.stream_id, r.running,
-	CASE WHEN s.home <> h.home THEN 'The stream belongs to the database that this one was restored from. tandem.drop_stream() forgets it here.'
+	CASE WHEN s.home <> h.home THEN 'The stream belongs to the database that this one was restored from, or was a standby of.'
+			' If that is gone, tandem.adopt_stream() takes it over. tandem.drop_stream() forgets it here.'
 		WHEN NOT s.ready THEN 'The stream is being created or dropped. If that was cut short, call tandem.drop_stream().'
 		WHEN NOT r.running AND s.started_at < pg_postmaster_start_time() AND NOT tandem.is_preloaded()
 			THEN 'The server was restarted without pg_tandem in shared_preload_libraries. Call tandem.resume_stream().' END AS halt
@@ -261,6 +266,10 @@ COMMENT ON FUNCTION tandem.pause_stream IS 'stops applying changes to one destin
 CREATE FUNCTION tandem.resume_stream(stream text, target text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_resume_stream' LANGUAGE C;
 COMMENT ON FUNCTION tandem.resume_stream IS 'goes on with paused and stopped destinations, and starts the stream''s worker';
+
+CREATE FUNCTION tandem.adopt_stream(stream text)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_adopt_stream' LANGUAGE C;
+COMMENT ON FUNCTION tandem.adopt_stream IS 'takes a stream over on a promoted standby or in a restored dump, once its original is gone';
 
 CREATE FUNCTION tandem.resync(stream text, target text, tables text[] DEFAULT NULL, wait boolean DEFAULT true)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_resync' LANGUAGE C;

@@ -275,7 +275,7 @@ follow_destinations(void)
 }
 
 /*
- * A slot may move up to the lowest position of its destinations.  One that is
+ * A slot may move up to the lowest claim of its destinations.  One that is
  * not in the store yet will start beyond what has been received, as no fiber has
  * run since the store was read.
  */
@@ -290,7 +290,7 @@ allow_confirmation(Capture *capture)
 		Destination *destination = lfirst(cell);
 
 		if (destination->capture == capture && destination->state != STATE_NEEDS_RESYNC)
-			lowest = Min(lowest, destination->position);
+			lowest = Min(lowest, destination_claim(destination));
 	}
 	capture->confirm = capture->held ? capture->confirmed : Max(lowest, capture->confirmed);
 	if (capture->confirm > capture->confirmed || capture->log == NULL)
@@ -402,7 +402,7 @@ tandem_stream_main(Datum unused)
 	SetConfigOption("synchronous_commit", "off", PGC_SUSET, PGC_S_OVERRIDE);
 	(void) store_query("UPDATE tandem.stream SET pid = pg_backend_pid(), started_at = clock_timestamp() WHERE stream_id = $1::bigint",
 					   1, runtime.stream_id);
-	remote_application_name = psprintf("pg_tandem stream %s", runtime.stream->publication + strlen("pg_tandem_"));
+	remote_application_name = stream_application_name(runtime.stream);
 	SetConfigOption("application_name", remote_application_name, PGC_USERSET, PGC_S_OVERRIDE);
 	blockers_hook = destination_note_blockers;
 

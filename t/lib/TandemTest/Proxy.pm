@@ -116,9 +116,10 @@ sub serve
 			IO::Select->new(\*STDIN, $listener, map { $_->{socket} } grep { $_->{peer}{pending} eq '' } values %ends),
 			IO::Select->new(map { $_->{socket} } grep { $_->{pending} ne '' } values %ends));
 		my %ready = map { $_ => 1 } @$readable;
+		my @heard = grep { $ready{ $_->{socket} } } values %ends;
 
 		_send($ends{$_}) for @$writable;
-		for my $end (grep { $ready{ $_->{socket} } } values %ends)
+		for my $end (@heard)
 		{
 			next if !$ends{ $end->{socket} } || _receive($end);
 			close delete($ends{ $_->{socket} })->{socket} for $end, $end->{peer};

@@ -1,0 +1,87 @@
+/*-------------------------------------------------------------------------
+ * witness.c
+ *	  Tell a source that has restarted from one that was put back to a backup.
+ *
+ * A backup of the files has the slot and the timeline, and after a crash a slot is
+ * behind too.  But the restored source writes other transactions at the positions
+ * that a destination has passed, and those would be skipped.
+ *
+ * So a position names the last transaction before it, its witness.  After the source
+ * has started anew, a destination goes on only if the slot gives that transaction
+ * again, and no other between it and the position.  What lies before the slot needs
+ * no proof, as the slot is not moved on for a destination until then.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "stream/runtime.h"
+
+#define WAIT_MS 250
+
+/* Is its position known to be one in the WAL that the source has now? */
+bool
+witness_is_heard(const Destination *destination)
+{
+	return destination->source_started != 0 && destination->source_started == runtime.source_started;
+}
+
+/* From where a destination needs the log, to go on from a position. */
+XLogRecPtr
+witness_needs_from(const Destination *destination, const Position *position)
+{
+	const Capture *capture = destination->capture;
+
+	if (capture->log != NULL && capture->log->source_started == destination->source_started)
+		return position->lsn;
+	return Min(position->lsn, Max(position->witness, capture->confirmed));
+}
+
+/*
+ * Read the destination's log from "from" up to the position, and raise an error if that is not as it was.
+ * Returns false if the log ends before.  The cursor stays ahead of the first transaction to apply.
+ */
+bool
+witness_hear(Destination *destination, const Position *position, XLogRecPtr from)
+{
+	Cursor *cursor = &destination->cursor;
+	Log *log = cursor->log;
+	XLogRecPtr until = position->witness_at != 0 ? Max(position->lsn, position->witness + 1) : position->lsn;
+	bool missing = position->witness_at != 0 && position->witness >= from;
+	bool foreign = false;
+
+	if (log->source_started == destination->source_started)
+		return true;
+	while (from < until)
+	{
+		Entry *next = cursor->last->next;
+
+		if (next == NULL)
+		{
+			if (log->received >= until)
+				break;
+			if (log->closed)
+				return false;
+			cursor_move_anchor(cursor);
+			(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
+			continue;
+		}
+		if (next->kind == ENTRY_BEGIN && next->begin.commit_lsn >= from)
+		{
+			if (next->begin.commit_lsn >= until)
+				break;
+			foreign = next->begin.commit_lsn != position->witness || next->begin.committed_at != position->witness_at;
+			missing = false;
+
+			/* The witness may be a transaction of which only a part is applied. */
+			if (foreign || next->begin.commit_lsn >= position->lsn)
+				break;
+		}
+		cursor->last = next;
+	}
+	if (foreign || missing)
+		destination_raise_lost(destination, SOURCE_PUT_BACK);
+
+	cursor_move_anchor(cursor);
+	destination->source_started = log->source_started;
+	return true;
+}

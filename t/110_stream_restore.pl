@@ -1,0 +1,124 @@
+# A source or a target that is put back to a backup of its files, and a slot that loses its WAL.
+
+use strict;
+use warnings;
+
+use Test::More;
+
+use TandemTest;
+use TandemTest::Backups   qw(save_files restore_files);
+use TandemTest::Jobs      qw(new_target);
+use TandemTest::Lifecycle qw(new_host in_step);
+
+# The source feeds one target by a stream of another host, and one by its own, which is put back with it.
+my $home    = new_cluster('home');
+my $shop    = new_cluster('shop', wal_level => 'logical');
+my $away    = new_cluster('away');
+my $source  = new_host($shop, 'shop', 'CREATE TABLE item (id serial PRIMARY KEY); CREATE TABLE entry (at timestamptz)');
+my $host    = new_host($home, 'host', '')->add_node(shop => $source);
+my @streams = ([ $host, new_target($host, $away, 'mirror'), 'another host' ], [ $source, new_target($source, $away, 'own'), 'its own host' ]);
+my $WRITE   = 'INSERT INTO item DEFAULT VALUES; INSERT INTO entry VALUES (now())';
+
+sub call
+{
+	my ($function) = @_;
+
+	$_->[0]->query("SELECT tandem.$function('s')") for @streams;
+	return;
+}
+
+sub all_in_step
+{
+	my ($name) = @_;
+
+	in_step($_->[0], $source, $_->[1], "$name ($_->[2])") for @streams;
+	return;
+}
+
+# Tests: each destination says why it needs a resync, and follows the source after one.
+sub all_need_resync
+{
+	my ($why, $name) = @_;
+
+	for my $stream (@streams)
+	{
+		my ($its_host, $target, $which) = @$stream;
+
+		$its_host->wait_for('SELECT state FROM tandem.destinations', 'needs_resync');
+		like($its_host->query('SELECT error FROM tandem.destinations'), $why, "$name ($which)");
+		$its_host->query(q{SELECT tandem.resync('s', } . literal($target->name) . ')');
+	}
+	$source->query($WRITE);
+	return all_in_step('a resync mends it');
+}
+
+# WAL that no stream carries.
+sub noise
+{
+	my ($bytes) = @_;
+
+	return "SELECT pg_logical_emit_message(true, 'test', repeat('x', $bytes))";
+}
+
+# The source does one thing after its backup, and another after the restore, before any worker looks at it.
+sub put_source_back
+{
+	my ($before, $after) = @_;
+	my $worker = $host->query('SELECT pid FROM tandem.streams');
+
+	save_files($shop);
+	call('resume_stream');
+	$source->query("$before;" . noise(200_000));
+	call('catch_up');
+
+	kill 'STOP', $worker;
+	restore_files($shop);
+	$source->query($after);
+	kill 'CONT', $worker;
+	call('resume_stream');
+	return;
+}
+
+$host->query(q{SELECT tandem.create_stream('s', source => 'shop', full_identity => true); SELECT tandem.add_destination('s', 'mirror')});
+$source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'own')});
+$source->query($WRITE);
+call('catch_up');
+
+put_source_back('', noise(1_000_000) . ";$WRITE");
+all_in_step('a restored source that differs in no row needs no resync');
+
+put_source_back($WRITE, noise(1_000_000));
+all_need_resync(qr/put back/, 'one that has lost a transaction is noticed, though its WAL has passed the position');
+
+put_source_back('', "$WRITE;" . noise(1_000_000));
+all_need_resync(qr/put back/, 'so is one that has a transaction where a destination has passed');
+
+put_source_back($WRITE, '');
+all_need_resync(qr/put back/, 'and one whose WAL ends before the position');
+
+$source->query($WRITE);
+call('catch_up');
+$shop->stop('immediate');
+$shop->start;
+$source->query($WRITE);
+call('resume_stream');
+all_in_step('a crash, which puts back only the slots, is not taken for a restore');
+
+save_files($away);
+$source->query($WRITE);
+
+my $passed = $source->query('SELECT pg_current_wal_lsn()');
+
+$source->wait_for("SELECT bool_and(confirmed_flush_lsn >= '$passed') FROM pg_replication_slots");
+restore_files($away);
+all_need_resync(qr/slot has moved on/, 'a restored target is noticed');
+
+call('pause_stream');
+$source->query("$WRITE; ALTER SYSTEM SET max_slot_wal_keep_size = 0; SELECT pg_reload_conf()");
+$source->wait_for(q{SELECT FROM pg_switch_wal(); CHECKPOINT; SELECT count(*) FROM pg_replication_slots WHERE restart_lsn <= '}
+	  . $source->query('SELECT pg_current_wal_lsn()') . q{'},
+	0);
+$source->query('ALTER SYSTEM RESET max_slot_wal_keep_size; SELECT pg_reload_conf()');
+all_need_resync(qr/lost its WAL/, 'and so is a slot that the source has invalidated');
+
+done_testing();
