@@ -23,6 +23,7 @@ _PG_init(void)
 {
 	settings_define();
 	node_register_user(job_using_node);
+	node_drop_hook = job_leave_node;
 	job_register_kind(&copy_kind);
 	job_register_kind(&compare_kind);
 	job_register_kind(&repair_kind);

@@ -5,7 +5,7 @@ use warnings;
 
 use TandemTest;
 use TandemTest::Compare qw(new_source compare_call);
-use TandemTest::Jobs    qw(start_copy messages_of close_gate await_gate open_gate await_no_processes);
+use TandemTest::Jobs    qw(start_copy messages_of close_gate await_gate open_gate hold_tasks await_no_processes);
 use TandemTest::Proxy;
 use Test::More;
 
@@ -43,16 +43,11 @@ $target->query('DELETE FROM items WHERE id = 1; INSERT INTO others VALUES (2)');
 $source->add_node(far => $target->with(host => $second_host, map { ("keepalives_$_" => 1) } qw(idle interval count)));
 
 # The one worker stops after its first task.  Then its connection goes silent, and the coordinator's too.
-my $keeper = $source->session;
-$keeper->query(<<'SQL');
-CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN NEW; END';
-CREATE TRIGGER hold BEFORE UPDATE ON tandem.job_task FOR EACH ROW WHEN (NEW.state = 'done' AND NEW.phase = 'digest') EXECUTE FUNCTION hold();
-SELECT pg_advisory_lock(1)
-SQL
+$gate = hold_tasks($source, q{NEW.state = 'done' AND NEW.phase = 'digest'});
 $job = $source->query('SELECT job_id FROM ' . compare_call('far', 'workers => 1', 'wait => false'));
-$source->wait_for('SELECT count(*) FROM pg_locks WHERE NOT granted', 1);
+await_gate($source);
 $second->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'target'}) =~ /\d+/g);
-$keeper->finish;
+open_gate($gate);
 $source->query("SELECT tandem.wait($job)");
 is($source->query("SELECT state, equal, missing, extra, changed FROM tandem.comparisons WHERE job_id = $job"),
 	'done|f|1|1|0', 'a compare whose connections go silent has the right counts');

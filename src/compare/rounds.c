@@ -16,6 +16,7 @@
 #include "compare/lag.h"
 #include "compare/suspects.h"
 #include "node/snapshot.h"
+#include "node/types.h"
 
 /* One task examines about this many listed rows, which it holds in memory. */
 #define PART_ENTRIES 200000
@@ -191,6 +192,32 @@ run_round(Job *job, const char *phase, int tasks_before)
 	job_run_tasks(job, STAGE_COMPARE, job->ntasks - tasks_before < TASKS_WORTH_WORKERS);
 }
 
+/* Rows whose values read otherwise than in the first round are not found again, and would pass for equal. */
+static void
+fail_tables_of_altered_types(Job *job, bool on_target)
+{
+	MemoryContext caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem types", ALLOCSET_DEFAULT_SIZES));
+	StoreRows *open = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NULL", 1, job->id_text);
+	Remote *holder = on_target ? job->preflight->target : job->preflight->source;
+	Remote *present = NULL;
+
+	for (int row = 0; row < open->count; row++)
+	{
+		int table_no = text_int(open->values[row][0]);
+		TablePair *pair = list_nth(job->pairs, table_no - 1);
+		TableInfo *table = on_target ? pair->target : pair->source;
+		char *version = types_version(holder, table);
+		char *altered;
+
+		if (version != NULL && present == NULL)
+			present = remote_connect(on_target ? job->target : job->source);
+		altered = types_find_altered(present, table, version);
+		if (altered != NULL)
+			job_fail_table(job, table_no, altered);
+	}
+	MemoryContextDelete(MemoryContextSwitchTo(caller));
+}
+
 /* The parts of sound tables that have rows in the store: (table, part). */
 #define PARTS_IN(relation)                                                                            \
 	"SELECT DISTINCT table_no, part FROM " relation " JOIN tandem.job_table USING (job_id, table_no)" \
@@ -222,6 +249,8 @@ compare_under_snapshots(Job *job, List *table_numbers)
 	store_commit();
 	run_round(job, PHASE_EXAMINE, before);
 
+	fail_tables_of_altered_types(job, false);
+	fail_tables_of_altered_types(job, true);
 	unbalanced = scan_unbalanced_tables(job);
 	for (int row = 0; row < unbalanced->count; row++)
 		job_fail_table(job, text_int(unbalanced->values[row][0]),

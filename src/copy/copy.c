@@ -152,6 +152,7 @@ create_schema(Job *job)
 	(void) job_target(job);
 	preflight_pair_tables(preflight);
 	copy_check_pairs(preflight, preflight->pairs);
+	copy_check_created_tables(job);
 	preflight_raise(preflight);
 	preflight->findings = NIL;
 }
@@ -201,6 +202,7 @@ do_tasks(Job *job)
 	if (!option_bool(job->options, OPTION_MIXED))
 		job->after_first_steps = leave_source;
 	job_run_tasks(job, STAGE_ROWS, false);
+	markers_check_kept(job);
 	if (option_bool(job->options, OPTION_MIXED))
 	{
 		level_tables(job, stale);
@@ -211,6 +213,7 @@ do_tasks(Job *job)
 
 	job_set_phase(job, "constraints");
 	job_run_tasks(job, STAGE_STATISTICS, false);
+	markers_check_kept(job);
 	if (markers_show_crash(job))
 		ereport(ERROR,
 				(errcode(ERRCODE_CRASH_SHUTDOWN),
@@ -301,4 +304,5 @@ const JobKind copy_kind = {
 	.writes = true,
 	.preflight = preflight_copy,
 	.run = run_copy,
-	.run_task = run_copy_task};
+	.run_task = run_copy_task,
+	.abandon = markers_abandon};

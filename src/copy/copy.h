@@ -88,7 +88,10 @@ extern char *marker_created_sql(const Job *job, int task_number, List *names);
 extern char *markers_created_sequences(Job *job);
 extern void markers_check_unfinished(Preflight *preflight);
 extern bool markers_show_crash(Job *job);
+extern void markers_check_kept(Job *job);
+extern bool markers_exist(const Job *job, Remote *target);
 extern void markers_drop(Job *job);
+extern void markers_abandon(const Job *job, Remote *target);
 extern void marker_begin(Worker *worker, const Task *task, const char *sql);
 extern bool marker_is_new(Worker *worker, Task *task, const PGresult *result);
 extern void marker_commit(Worker *worker, const Task *task, const char *sql);
@@ -107,5 +110,6 @@ extern void sequences_copy(Preflight *preflight, bool append, const char *create
 
 /* resume.c */
 extern void copy_resume(Job *job);
+extern void copy_check_created_tables(Job *job);
 
 #endif /* TANDEM_COPY_H */

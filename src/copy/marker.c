@@ -11,7 +11,9 @@
 #include "postgres.h"
 
 #include "apply/apply.h"
+#include "base/store.h"
 #include "base/text.h"
+#include "compare/compare.h"
 #include "copy/copy.h"
 
 char *
@@ -130,13 +132,61 @@ markers_show_crash(Job *job)
 		   PQntuples(remote_exec(target, psprintf("SELECT FROM %s", witness_table(job)))) == 0;
 }
 
+/* A target that was restored, or replaced by a standby, may lack what it had confirmed. */
+void
+markers_check_kept(Job *job)
+{
+	int64 kept = remote_int(remote_exec(job_target(job), psprintf("SELECT count(*) FROM %s", marker_table(job))), 0, 0);
+	int64 done = text_int(store_query("SELECT count(*) FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'done' AND stage <> $2::int",
+									  2, job->id_text, int_text(STAGE_COMPARE))
+							  ->values[0][0]);
+
+	if (kept < done)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("node \"%s\" has lost " INT64_FORMAT " of the job's commits", job->target->name, done - kept),
+				 errdetail("It may have been restored, or replaced by a standby that lagged."),
+				 errhint("Resume the job to do that work again.")));
+}
+
+bool
+markers_exist(const Job *job, Remote *target)
+{
+	return remote_bool(remote_query(target, "SELECT to_regclass($1) IS NOT NULL", 1, marker_table(job)), 0, 0);
+}
+
+static void
+drop_from(const Job *job, Remote *target)
+{
+	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS %s, %s", marker_table(job), witness_table(job)));
+	meta_drop_schema(target);
+}
+
 void
 markers_drop(Job *job)
 {
-	Remote *target = job_target(job);
+	drop_from(job, job_target(job));
+}
 
-	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS %s, %s", marker_table(job), witness_table(job)));
-	meta_drop_schema(target);
+/* The markers stay while they are all that tells a later copy of unfinished tables. */
+void
+markers_abandon(const Job *job, Remote *target)
+{
+	char *table;
+
+	if (!markers_exist(job, target))
+		return;
+	table = remote_text(remote_exec(target, psprintf("SELECT min(c.oid::regclass::text) FROM %s, unnest(created) m(oid)"
+													 " JOIN pg_class c USING (oid) WHERE relkind IN ('r', 'p')",
+													 marker_table(job))),
+						0, 0);
+	if (table == NULL)
+		drop_from(job, target);
+	else
+		ereport(WARNING,
+				(errmsg("table %s is left on node \"%s\"", marker_table(job), target->node->name),
+				 errdetail("It tells later copies that job %s has not finished the tables that it created, such as %s.", job->id_text, table),
+				 errhint("Drop it together with those tables.")));
 }
 
 /* Send the start of a task's transaction, and more SQL.  Pass its result to marker_is_new(). */

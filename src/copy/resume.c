@@ -57,7 +57,7 @@ adopt_markers(Job *job)
 	Remote *target = job_target(job);
 	PGresult *markers;
 
-	if (!remote_bool(remote_query(target, "SELECT to_regclass($1) IS NOT NULL", 1, marker_table(job)), 0, 0))
+	if (!markers_exist(job, target))
 	{
 		if (store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'done' LIMIT 1", 1, job->id_text)->count > 0)
 			ereport(ERROR,
@@ -182,6 +182,30 @@ restart_large_objects(Job *job)
 				   psprintf("SELECT count(lo_unlink(oid)) FROM pg_largeobject_metadata"
 							" WHERE oid IN (SELECT unnest(large_objects) FROM %s WHERE task_no = %s)",
 							marker_table(job), tasks->values[row][0]));
+}
+
+/* A table that an earlier run created would round the values of a column that was altered since, or keep a dropped one. */
+void
+copy_check_created_tables(Job *job)
+{
+	StoreRows *created = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND created", 1, job->id_text);
+
+	for (int row = 0; row < created->count; row++)
+	{
+		TablePair *pair = list_nth(job->preflight->pairs, text_int(created->values[row][0]) - 1);
+
+		for (int i = 0; pair->target != NULL && i < pair->target->ncolumns; i++)
+		{
+			const TableColumn *theirs = &pair->target->columns[i];
+			const TableColumn *ours = table_column(pair->source, theirs->name);
+
+			if (ours == NULL || strcmp(ours->type, theirs->type) != 0)
+				preflight_error(job->preflight, ERRCODE_DATATYPE_MISMATCH, pair->source->name,
+								psprintf("column %s of table %s was created as %s, and is now %s on node \"%s\"", theirs->sql,
+										 pair->source->name, theirs->type, ours != NULL ? ours->type : "gone", job->source->name),
+								"Make the same change on the target, and resume the job.");
+		}
+	}
 }
 
 void

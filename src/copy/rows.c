@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "copy/copy.h"
 #include "node/snapshot.h"
+#include "node/types.h"
 
 /* The source sends a message per row; the target gets them in these. */
 #define BUFFER_BYTES (64 * 1024)
@@ -151,6 +152,8 @@ copy_rows(Worker *worker, Task *task)
 	const char *format = binary ? "binary" : "text";
 	const char *encoding = pstrdup(PQparameterStatus(source->conn, "server_encoding"));
 	const char *copy_in = in_encoding(target, encoding, copy_in_sql(task, columns, format));
+	const char *types;
+	const char *altered;
 	int64 written;
 
 	marker_begin(worker, task, should_freeze(task) ? psprintf("TRUNCATE %s; %s", task->pair->target->only, copy_in) : copy_in);
@@ -161,11 +164,18 @@ copy_rows(Worker *worker, Task *task)
 		return;
 	}
 
+	types = types_version(source, task->pair->source);
 	(void) remote_exec(source, psprintf("%s; COMMIT", in_encoding(source, encoding, copy_out_sql(task, columns, format))));
 	written = relay(worker, task, copy_in, binary);
 
 	/* An error also ends the source's rows, so its verdict comes first. */
 	task->rows = finish_copy(source);
+	altered = types_find_altered(source, task->pair->source, types);
+	if (altered != NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg_internal("%s", altered),
+				 errhint("Make the same change on the target, and resume the job.")));
 	remote_copy_end(target);
 	written += finish_copy(target);
 	if (written != task->rows)

@@ -144,10 +144,12 @@ Datum
 tandem_purge(PG_FUNCTION_ARGS)
 {
 	int64 age = arg_milliseconds(fcinfo, 0, "older_than");
-	StoreRows *purged = store_query("DELETE FROM tandem.job WHERE pg_has_role($1::oid, owner, 'USAGE')"
-									" AND coalesce(finished_at, started_at) <= clock_timestamp() - $2::bigint * interval '1 ms'"
-									" AND tandem.job_state(job_id, state) <> 'running'",
-									2, store_owner(), int_text(age));
+	char *ids = store_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE pg_has_role($1::oid, owner, 'USAGE')"
+							" AND coalesce(finished_at, started_at) <= clock_timestamp() - $2::bigint * interval '1 ms'"
+							" AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
+							2, store_owner(), int_text(age))
+					->values[0][0];
 
-	PG_RETURN_INT64(purged->processed);
+	leftovers_clear(ids);
+	PG_RETURN_INT64(store_query("DELETE FROM tandem.job WHERE job_id = ANY ($1::bigint[])", 1, ids)->processed);
 }

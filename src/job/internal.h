@@ -29,6 +29,9 @@ extern bool job_was_cancelled(void);
 extern void dispatch_begin(Job *job);
 extern void dispatch_tend_nodes(void);
 
+/* leftovers.c */
+extern void leftovers_clear(const char *ids);
+
 /* watch.c */
 typedef struct Watch
 {

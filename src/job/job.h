@@ -68,6 +68,9 @@ typedef struct JobKind
 	void (*preflight)(Preflight *preflight, List *options);
 	void (*run)(Job *job);
 	void (*run_task)(Worker *worker, Task *task);
+
+	/* Clear the target of an unfinished job, of which only the id and token are given; NULL if there is no need. */
+	void (*abandon)(const Job *job, Remote *target);
 } JobKind;
 
 struct Job
@@ -146,6 +149,9 @@ extern bool option_bool(List *options, const char *name);
 extern bool job_claim(int64 id);
 extern bool job_is_alive(int64 id);
 extern char *job_using_node(const char *node);
+
+/* leftovers.c */
+extern void job_leave_node(const char *node);
 
 /* coordinator.c */
 extern void job_stay_at(Job *job, const char *source_place, const char *target_place);

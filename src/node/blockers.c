@@ -72,8 +72,7 @@ blockers_look_at(Remote *remote, const char *pid_sql)
 	if (probe != NULL)
 		result = remote_try(
 			probe,
-			psprintf("SET search_path = pg_catalog, pg_temp;"
-					 "WITH RECURSIVE p(pid) AS (SELECT unnest(pg_blocking_pids(%s))"
+			psprintf("WITH RECURSIVE p(pid) AS (SELECT unnest(pg_blocking_pids(%s))"
 					 "  UNION SELECT unnest(pg_blocking_pids(pid)) FROM p)"
 					 " SELECT pid, " WHO ", extract(epoch FROM pg_postmaster_start_time()) * 1000000 = " INT64_FORMAT
 					 " FROM p WHERE pid NOT IN (SELECT pid FROM pg_stat_activity"

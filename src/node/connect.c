@@ -43,6 +43,10 @@ const char remote_value_settings[] =
 	"SET standard_conforming_strings = on;\n"
 	"SET row_security = off;";
 
+/* A snapshot under a serializable default may wait for any writer, and fails on a standby. */
+#define FIRST_SETTINGS \
+	"SET statement_timeout = 0; SET transaction_isolation = 'read committed'; SET default_transaction_isolation = 'read committed';"
+
 /* Whatever else would change a result, or cut work short. */
 static const char pinned_settings[] =
 	"SET lock_timeout = 0;"
@@ -51,7 +55,6 @@ static const char pinned_settings[] =
 	"SET quote_all_identifiers = off;"
 	"SET transform_null_equals = off;"
 	"SET gin_fuzzy_search_limit = 0;"
-	"SET default_transaction_isolation = 'read committed';"
 	"SET client_min_messages = error;"
 	/* The parallelism is ours, and a range of pages must cost only its pages. */
 	"SET max_parallel_workers_per_gather = 0;"
@@ -245,8 +248,8 @@ pin_settings(Remote *remote)
 	PGresult *result;
 
 	initStringInfo(&sql);
-	appendStringInfo(&sql, "SET statement_timeout = 0;%s"
-						   "SELECT pg_catalog.current_schemas(false), pg_catalog.pg_backend_pid();%s%s",
+	appendStringInfo(&sql, FIRST_SETTINGS "%s"
+										  "SELECT pg_catalog.current_schemas(false), pg_catalog.pg_backend_pid();%s%s",
 					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "", remote_value_settings, pinned_settings);
 
 	/* With no encoding of our own, text still needs one to get between two nodes. */
@@ -348,7 +351,7 @@ remote_connect_walsender(const NodeInfo *node)
 }
 
 /*
- * A second connection to the same server, with nothing pinned; NULL if there is
+ * A second connection to the same server, with little pinned; NULL if there is
  * none to be had.  "unanswered", if given, is set to whether it ran out of time,
  * which is short unless "patient".
  */
@@ -364,7 +367,7 @@ remote_connect_probe(const Remote *watched, bool patient, bool *unanswered)
 	if (failure != NULL ||
 		(watched->node->password_required && !PQconnectionUsedPassword(probe->conn)))
 		return NULL;
-	return probe;
+	return remote_failed(remote_try(probe, FIRST_SETTINGS "SET search_path = pg_catalog, pg_temp")) ? NULL : probe;
 }
 
 /* Is an idle connection still there?  The second read finds the end after a last message. */

@@ -43,4 +43,7 @@ extern void conninfo_append(StringInfo conninfo, const char *keyword, const char
 typedef char *(*NodeUserCallback)(const char *name);
 extern void node_register_user(NodeUserCallback callback);
 
+/* Called for a node that is about to be dropped, while it can still be reached. */
+extern void (*node_drop_hook)(const char *name);
+
 #endif /* TANDEM_NODE_H */

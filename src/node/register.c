@@ -43,6 +43,8 @@ static const char *const superuser_options[] = {
 
 static List *user_callbacks = NIL;
 
+void (*node_drop_hook)(const char *name) = NULL;
+
 void
 node_register_user(NodeUserCallback callback)
 {
@@ -359,6 +361,7 @@ tandem_drop_node(PG_FUNCTION_ARGS)
 					 errdetail("It is in use by %s.", user),
 					 errhint("Wait for that to end, or stop it first.")));
 	}
+	node_drop_hook(name);
 	foreach(cell, mappings_of(server->serverid))
 		drop_object(UserMappingRelationId, lfirst_oid(cell));
 	drop_object(ForeignServerRelationId, server->serverid);

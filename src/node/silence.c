@@ -19,9 +19,9 @@
 #include "node/silence.h"
 
 /* A pid alone may have been given to somebody else since. */
-#define OUR_SESSION                                                                           \
-	" FROM pg_catalog.pg_stat_activity WHERE pid = %d AND pid <> pg_catalog.pg_backend_pid()" \
-	" AND application_name = pg_catalog.current_setting('application_name')"
+#define OUR_SESSION                                                     \
+	" FROM pg_stat_activity WHERE pid = %d AND pid <> pg_backend_pid()" \
+	" AND application_name = current_setting('application_name')"
 
 static int64
 positive_option(const NodeInfo *node, const char *keyword)
@@ -43,7 +43,7 @@ silence_limit(const NodeInfo *node)
 void
 silence_end_session(Remote *remote, int lost_pid)
 {
-	(void) remote_try(remote, psprintf("SELECT pg_catalog.pg_terminate_backend(pid)" OUR_SESSION, lost_pid));
+	(void) remote_try(remote, psprintf("SELECT pg_terminate_backend(pid)" OUR_SESSION, lost_pid));
 }
 
 /*
@@ -61,7 +61,7 @@ looks_silent(Remote *remote, bool last)
 
 	if (probe != NULL)
 	{
-		PGresult *at_work = remote_try(probe, psprintf("SET search_path = pg_catalog, pg_temp; SELECT" OUR_SESSION
+		PGresult *at_work = remote_try(probe, psprintf("SELECT" OUR_SESSION
 													   " AND coalesce(wait_event NOT IN ('ClientRead', 'ClientWrite'), true)",
 													   remote->pid));
 

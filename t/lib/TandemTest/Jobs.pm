@@ -13,7 +13,7 @@ use TandemTest::Psql qw(literal);
 
 our @EXPORT_OK = qw(
   new_target copy_to start_copy last_job job_state messages_of tables_of is_untouched
-  close_gate await_gate open_gate await_no_processes
+  close_gate await_gate open_gate hold_tasks await_no_processes
 );
 
 my $GATE_LOCK = 4711;
@@ -98,21 +98,41 @@ sub is_untouched
 	return $database->query("SELECT count(*) FROM ($objects) made WHERE oid >= 16384") eq '0';
 }
 
+# Returns the session that keeps the gate, which $sql puts in somebody's way.
+sub keep_gate
+{
+	my ($database, $sql) = @_;
+	my $keeper = $database->session;
+
+	$keeper->query(<<"SQL");
+CREATE OR REPLACE FUNCTION public.gate() RETURNS trigger LANGUAGE plpgsql
+  AS 'BEGIN PERFORM pg_advisory_xact_lock_shared($GATE_LOCK); RETURN NEW; END';
+$sql;
+SELECT pg_advisory_lock($GATE_LOCK)
+SQL
+	return $keeper;
+}
+
 # From now on, whoever inserts a row that meets the condition waits for
 # open_gate(), which takes the result.
 sub close_gate
 {
 	my ($target, $table, $condition) = @_;
-	my $keeper = $target->session;
 
-	$keeper->query(<<"SQL");
-CREATE OR REPLACE FUNCTION public.gate() RETURNS trigger LANGUAGE plpgsql
-  AS 'BEGIN PERFORM pg_advisory_xact_lock_shared($GATE_LOCK); RETURN NEW; END';
+	return keep_gate($target, <<"SQL");
 CREATE TRIGGER gate BEFORE INSERT ON $table FOR EACH ROW WHEN ($condition) EXECUTE FUNCTION public.gate();
-ALTER TABLE $table ENABLE ALWAYS TRIGGER gate;
-SELECT pg_advisory_lock($GATE_LOCK)
+ALTER TABLE $table ENABLE ALWAYS TRIGGER gate
 SQL
-	return $keeper;
+}
+
+# The same between tasks: the gate is in $host, for whoever changes a row of
+# tandem.job_task so that it meets the condition.
+sub hold_tasks
+{
+	my ($host, $condition) = @_;
+
+	return keep_gate($host,
+		"CREATE OR REPLACE TRIGGER gate BEFORE UPDATE ON tandem.job_task FOR EACH ROW WHEN ($condition) EXECUTE FUNCTION public.gate()");
 }
 
 # Waits until a backend other than $former stands at the gate, and returns its pid.

@@ -1,0 +1,103 @@
+/*-------------------------------------------------------------------------
+ * leftovers.c
+ *	  Clear the targets of unfinished jobs that nobody will resume.
+ *
+ * This is a courtesy.  A target that cannot be cleared gets a warning, and does
+ * not keep anybody from forgetting a job or a node.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "utils/memutils.h"
+#include "utils/resowner.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "job/internal.h"
+
+#define LOCK_TIMEOUT "5s"
+
+static void
+clear_node(const char *node, const char *ids)
+{
+	Remote *target = remote_connect_writer(node_lookup(node));
+	StoreRows *jobs = store_query("SELECT job_id, kind, token FROM tandem.job WHERE job_id = ANY ($1::bigint[]) ORDER BY 1", 1, ids);
+	ListCell *cell;
+
+	(void) remote_exec(target, "SET lock_timeout = '" LOCK_TIMEOUT "'");
+	for (int row = 0; row < jobs->count; row++)
+		foreach(cell, job_kinds())
+			if (strcmp(((JobKind *) lfirst(cell))->name, jobs->values[row][1]) == 0)
+				((JobKind *) lfirst(cell))->abandon(&(Job) {.id_text = jobs->values[row][0], .token = jobs->values[row][2]}, target);
+}
+
+static void
+try_to_clear_node(const char *node, const char *ids)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	MemoryContext work = AllocSetContextCreate(caller, "pg_tandem leftovers", ALLOCSET_DEFAULT_SIZES);
+	ResourceOwner owner = CurrentResourceOwner;
+
+	BeginInternalSubTransaction(NULL);
+	PG_TRY();
+	{
+		MemoryContextSwitchTo(work);
+		clear_node(node, ids);
+		ReleaseCurrentSubTransaction();
+	}
+	PG_CATCH();
+	{
+		ErrorData *error;
+
+		MemoryContextSwitchTo(caller);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+		MemoryContextSwitchTo(caller);
+		CurrentResourceOwner = owner;
+		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
+			ReThrowError(error);
+		ereport(WARNING,
+				(errcode(error->sqlerrcode),
+				 errmsg("unfinished jobs %s may have left tables in schema tandem_meta on node \"%s\"", ids, node),
+				 errdetail_internal("%s", error->message),
+				 errhint("Drop them there. The comment on each names its job.")));
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(caller);
+	CurrentResourceOwner = owner;
+	MemoryContextDelete(work);
+}
+
+/* "ids" is an array of jobs that are not running, and whose rows are locked so that they stay so. */
+void
+leftovers_clear(const char *ids)
+{
+	List *kinds = NIL;
+	StoreRows *nodes;
+	ListCell *cell;
+
+	foreach(cell, job_kinds())
+		if (((JobKind *) lfirst(cell))->abandon != NULL)
+			kinds = lappend(kinds, pstrdup(((JobKind *) lfirst(cell))->name));
+
+	/* A node that is gone was cleared when it was dropped. */
+	nodes = store_query("SELECT target, array_agg(job_id ORDER BY job_id) FROM tandem.job"
+						" WHERE job_id = ANY ($1::bigint[]) AND kind = ANY ($2::text[]) AND planned AND state <> 'done'"
+						"  AND (target = '" LOCAL_NODE "' OR target IN (SELECT srvname FROM pg_foreign_server)) GROUP BY 1 ORDER BY 1",
+						2, ids, array_text(kinds));
+	for (int row = 0; row < nodes->count; row++)
+		try_to_clear_node(nodes->values[row][0], nodes->values[row][1]);
+}
+
+/* For node_drop_hook.  "local" is still there afterwards. */
+void
+job_leave_node(const char *node)
+{
+	if (strcmp(node, LOCAL_NODE) != 0)
+		leftovers_clear(store_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE target = $1 AND pg_has_role($2::oid, owner, 'USAGE')"
+									" AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
+									2, node, store_owner())
+							->values[0][0]);
+}

@@ -1,0 +1,60 @@
+/*-------------------------------------------------------------------------
+ * types.c
+ *	  Notice that a table's types were altered after a snapshot.
+ *
+ * ALTER TYPE on an enum or a composite type locks none of the tables that use it,
+ * and values are written out by the present catalog, whatever the snapshot.  So
+ * the rows of one snapshot can read differently from one moment to the next.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "node/types.h"
+
+/*
+ * A text, which begins with the type's OID, for each label and each composite
+ * type in the columns of table $1.  A new label changes no older value.  A label
+ * is known by its row's xmin, as it may be renamed and renamed back.
+ */
+#define VERSIONS_SQL                                                                                              \
+	"WITH RECURSIVE used(type) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0"     \
+	"  UNION SELECT part FROM used JOIN pg_type t ON t.oid = used.type, LATERAL (VALUES (typbasetype), (typelem)" \
+	"   UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0"                     \
+	"   UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) p(part))"             \
+	" SELECT concat_ws(' ', type, e.oid, e.xmin) FROM used JOIN pg_enum e ON enumtypid = type"                    \
+	" UNION ALL SELECT concat_ws(' ', type, ARRAY(SELECT attnum FROM pg_attribute"                                \
+	"   WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped ORDER BY 1))"                               \
+	"  FROM used JOIN pg_type t ON t.oid = type WHERE typtype = 'c'"
+
+static bool
+is_built_in(const TableColumn *column)
+{
+	return OidIsValid(column->base_type) || (column->binary != NULL && strncmp(column->binary, "enum", strlen("enum")) != 0);
+}
+
+/* What the table's values depend on; NULL if on nothing that can be altered. */
+char *
+types_version(Remote *remote, const TableInfo *table)
+{
+	for (int i = 0; i < table->ncolumns; i++)
+		if (!is_built_in(&table->columns[i]))
+			return remote_text(remote_query(remote, "SELECT nullif(ARRAY(" VERSIONS_SQL "), '{}')", 1, int_text(table->oid)), 0, 0);
+	return NULL;
+}
+
+/* Names a type that is no longer as in that version, in the words of an error; NULL if there is none. */
+char *
+types_find_altered(Remote *remote, const TableInfo *table, const char *version)
+{
+	char *type;
+
+	if (version == NULL)
+		return NULL;
+	type = remote_text(remote_query(remote,
+									"SELECT min(format_type(split_part(gone, ' ', 1)::oid, NULL))"
+									" FROM (SELECT unnest($2::text[]) EXCEPT (" VERSIONS_SQL ")) g(gone)",
+									2, int_text(table->oid), version),
+					   0, 0);
+	return type == NULL ? NULL : psprintf("type %s on node \"%s\" was altered after the snapshot was taken", type, remote->node->name);
+}

@@ -1,0 +1,15 @@
+/*-------------------------------------------------------------------------
+ * types.h
+ *	  Notice that a table's types were altered after a snapshot.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_TYPES_H
+#define TANDEM_TYPES_H
+
+#include "node/table.h"
+
+/* The first is to be asked under the snapshot, and the second, after the reading, outside it. */
+extern char *types_version(Remote *remote, const TableInfo *table);
+extern char *types_find_altered(Remote *remote, const TableInfo *table, const char *version);
+
+#endif /* TANDEM_TYPES_H */
