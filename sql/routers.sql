@@ -1,16 +1,7 @@
 -- Routers and mappings are checked when they are made.
 CREATE EXTENSION pg_tandem;
 
-CREATE FUNCTION pg_temp.refusal(call text) RETURNS text LANGUAGE plpgsql AS $$
-DECLARE
-	detail text;
-BEGIN
-	EXECUTE 'SELECT tandem.' || call;
-	RETURN 'accepted';
-EXCEPTION WHEN OTHERS THEN
-	GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL;
-	RETURN SQLSTATE || ': ' || SQLERRM || coalesce(': ' || nullif(detail, ''), '');
-END $$;
+\i sql/lib/refusal.sql
 \pset format unaligned
 \pset tuples_only on
 
@@ -21,7 +12,7 @@ CREATE TABLE routed.sale_0 PARTITION OF routed.sale DEFAULT;
 CREATE TABLE routed.line (id int PRIMARY KEY, sale int);
 CREATE FUNCTION routed.number(routed.shop) RETURNS int LANGUAGE sql RETURN 1;
 
-SELECT call, pg_temp.refusal(call) FROM unnest(ARRAY[
+SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(ARRAY[
 	$$route_by_column(NULL, '{routed.shop}', 'store')$$,
 	$$route_by_column('everything', '{routed.shop}', 'store')$$,
 	$$route_by_column('g', '{}', 'store')$$,
@@ -71,7 +62,7 @@ SELECT call, pg_temp.refusal(call) FROM unnest(ARRAY[
 SELECT (SELECT count(*) FROM tandem.routers), (SELECT count(*) FROM tandem.mappings);
 
 -- Parents in a circle, and a parent of which only a part is routed.
-SELECT call, pg_temp.refusal(call) FROM unnest(ARRAY[
+SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(ARRAY[
 	$$route_by_parent('g', '{routed.sale}', 'routed.shop')$$,
 	$$route_by_parent('g', '{routed.line}', 'routed.sale', '{sale}')$$,
 	$$route_by_parent('g', '{routed.shop}', 'routed.line', '{boss}')$$,

@@ -1,17 +1,11 @@
 -- The arguments of the calls of streams.  None of these gets as far as a node.
 CREATE EXTENSION pg_tandem;
 
-CREATE FUNCTION pg_temp.refusal(call text) RETURNS text LANGUAGE plpgsql AS $$
-BEGIN
-	EXECUTE 'SELECT tandem.' || call;
-	RETURN 'accepted';
-EXCEPTION WHEN OTHERS THEN
-	RETURN SQLSTATE || ': ' || SQLERRM;
-END $$;
+\i sql/lib/refusal.sql
 \pset format unaligned
 \pset tuples_only on
 
-SELECT call, pg_temp.refusal(call) FROM unnest(ARRAY[
+SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(ARRAY[
 	$$create_stream(NULL)$$,
 	$$create_stream('')$$,
 	$$create_stream(repeat('x', 64))$$,
@@ -36,7 +30,7 @@ SELECT call, pg_temp.refusal(call) FROM unnest(ARRAY[
 INSERT INTO tandem.stream (owner, name, source, home, full_identity, ready)
 SELECT oid, 's', 'local', home, false, true FROM tandem.home, pg_roles WHERE rolname = current_user;
 
-SELECT call, pg_temp.refusal(call) FROM unnest(ARRAY[
+SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(ARRAY[
 	$$alter_stream('s', add_tables => '{NULL}')$$,
 	$$alter_stream('s', merge_within => '-1 s')$$,
 	$$drop_stream('s', force => NULL)$$,
