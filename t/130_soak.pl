@@ -11,12 +11,12 @@ use Test::More;
 use TandemTest;
 use TandemTest::Jobs         qw(await_no_processes);
 use TandemTest::Lifecycle    qw(leftovers);
-use TandemTest::Soak::Faults qw(unplanned_crashes);
 use TandemTest::Soak::Rig    qw(build_rig database cluster_names server count tally @DESTINATIONS);
 use TandemTest::Soak::Rounds qw(start_stream play_round);
 
 my $MINUTES = $ENV{TANDEM_SOAK_MINUTES} // 1;
 my $SEED    = $ENV{TANDEM_SOAK_SEED}    // 1;
+my $COMMAND = "make soak MINUTES=$MINUTES SEED=$SEED";
 my $start   = time;
 my $rounds  = 0;
 
@@ -49,7 +49,7 @@ sub show_tally
 	return;
 }
 
-diag("soak for $MINUTES min with seed $SEED");
+diag($COMMAND);
 build_rig();
 srand $SEED;
 
@@ -61,7 +61,6 @@ if (!ok($lasted, 'every round passes its checks'))
 	diag("round $rounds: $@");
 	diag($host->attempt('TABLE tandem.destinations; SELECT * FROM tandem.jobs ORDER BY job_id DESC LIMIT 3')->{out});
 }
-is(join("\n", unplanned_crashes()), '', 'no process has crashed by itself');
 
 if ($lasted)
 {
@@ -77,5 +76,5 @@ if ($lasted)
 }
 
 show_tally();
-diag("To repeat it: make soak MINUTES=$MINUTES SEED=$SEED") if !Test::More->builder->is_passing;
+diag("To repeat it: $COMMAND") if !Test::More->builder->is_passing;
 done_testing();

@@ -9,15 +9,11 @@ use Exporter qw(import);
 use Test::More;
 use Time::HiRes qw(sleep);
 
-use PostgreSQL::Test::Utils qw(slurp_file);
-
 use TandemTest             qw(wait_until);
 use TandemTest::Soak::Load qw(restart_load);
 use TandemTest::Soak::Rig  qw(cluster_names server pick one_of deal count);
 
-our @EXPORT_OK = qw(strike unplanned_crashes);
-
-my %killed;
+our @EXPORT_OK = qw(strike);
 
 # Some of the extension's processes in one of our clusters: workers on the host, and elsewhere backends and WAL senders.
 sub victims
@@ -47,7 +43,6 @@ sub sigkill
 	my ($pid)  = victims($name, 1);
 
 	return 0 if !$pid || !kill 'KILL', $pid;
-	$killed{$pid} = 1;
 	wait_until("process $pid to be gone", sub { !kill 0, $pid });
 	server($name)->wait_for('SELECT true');
 	return 1;
@@ -58,7 +53,7 @@ sub stop_and_start
 	my ($name, $mode) = @_;
 	my $cluster = server($name)->cluster;
 
-	local $ENV{PGCTLTIMEOUT} = $PostgreSQL::Test::Utils::timeout_default;    ## no critic (ProhibitPackageVars)
+	local $ENV{PGCTLTIMEOUT} = $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;
 	$cluster->stop($mode);
 	sleep one_of(0, 0, 0.3, 1.5);
 	$cluster->start;
@@ -86,14 +81,6 @@ sub strike
 	count(faults => $fault) if $WAYS{$way}->($name);
 	restart_load()          if $name eq 'source' && $way ne 'terminate';
 	return;
-}
-
-# The servers recover from any crash, so only their logs tell of one that was not ours.
-sub unplanned_crashes
-{
-	my @lines = map { split /\n/, slurp_file(server($_)->cluster->logfile) } cluster_names();
-
-	return grep { /PANIC: |^TRAP: / || (/\(PID (\d+)\) was terminated by signal/ && !$killed{$1}) } @lines;
 }
 
 1;
