@@ -30,7 +30,7 @@
 #define PINNED_OPTIONS                                                            \
 	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC"          \
 	" -c bytea_output=hex -c quote_all_identifiers=off -c idle_session_timeout=0" \
-	" -c statement_timeout=0 -c jit=off"
+	" -c statement_timeout=0 -c jit=off -c default_transaction_isolation=read\\ committed"
 
 typedef struct ScratchFile
 {

@@ -137,26 +137,25 @@ save_draft(const Draft *draft, const char *kind)
 static char *
 names_node(const char *value, const char *property, const char *all_value)
 {
-	return psprintf("%s::pg_catalog.text COLLATE pg_catalog.\"C\" IN (pg_catalog." PLACEHOLDER("%s") "%s)", value, property,
-					all_value != NULL ? psprintf(", %s", sql_literal(all_value)) : "");
+	char *id = psprintf("pg_catalog." PLACEHOLDER("%s"), property);
+
+	/* A stream compares the texts itself, so no operator on the source's search path may get a say. */
+	return psprintf("%s::pg_catalog.text COLLATE pg_catalog.\"C\" OPERATOR(pg_catalog.=) %s", value,
+					all_value != NULL ? psprintf("ANY (ARRAY[%s, %s])", id, sql_literal(all_value)) : id);
 }
 
 /* Our connections search only pg_catalog, where a type such as citext would be compared as text. */
-static void
-choose_operators(Remote *source, Route *route, const TableInfo *table, const TableInfo *input)
+static char *
+equality_operator(Remote *source, const TableColumn *left, const TableColumn *right)
 {
-	for (int i = 0; i < list_length(route->own_columns); i++)
-	{
-		PGresult *found = remote_query(source,
-									   "WITH RECURSIVE types(side, oid) AS (VALUES (1, $1::regtype::oid), (2, $2::regtype::oid)"
-									   "  UNION SELECT side, typbasetype FROM types JOIN pg_type USING (oid) WHERE typtype = 'd')"
-									   " SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator JOIN pg_type t ON t.oid = oprleft"
-									   " WHERE oprname = '=' AND oprnamespace = typnamespace AND (1, oprleft) IN (TABLE types) AND (2, oprright) IN (TABLE types)",
-									   2, route_column(input, list_nth(route->input_columns, i))->type,
-									   route_column(table, list_nth(route->own_columns, i))->type);
+	PGresult *found = remote_query(source,
+								   "WITH RECURSIVE types(side, oid) AS (VALUES (1, $1::regtype::oid), (2, $2::regtype::oid)"
+								   "  UNION SELECT side, typbasetype FROM types JOIN pg_type USING (oid) WHERE typtype = 'd')"
+								   " SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator JOIN pg_type t ON t.oid = oprleft"
+								   " WHERE oprname = '=' AND oprnamespace = typnamespace AND (1, oprleft) IN (TABLE types) AND (2, oprright) IN (TABLE types)",
+								   2, left->type, right->type);
 
-		route->operators = lappend(route->operators, PQntuples(found) > 0 ? remote_text(found, 0, 0) : "=");
-	}
+	return PQntuples(found) > 0 ? remote_text(found, 0, 0) : "=";
 }
 
 Datum
@@ -213,14 +212,16 @@ tandem_route_by_lookup(PG_FUNCTION_ARGS)
 	(void) define(draft, "lookup_table", lookup->name);
 	foreach(cell, draft->tables)
 	{
-		char *condition = psprintf("EXISTS (SELECT FROM %s l WHERE l.%s = r.%s AND %s)", lookup->sql, key->sql,
-								   route_column(lfirst(cell), name)->sql, names_node(psprintf("l.%s", node->sql), "external_id", all_value));
+		const TableColumn *column = route_column(lfirst(cell), name);
+		char *equals = equality_operator(draft->source, key, column);
+		char *condition = psprintf("EXISTS (SELECT FROM %s l WHERE l.%s %s r.%s AND %s)", lookup->sql, key->sql, equals,
+								   column->sql, names_node(psprintf("l.%s", node->sql), "external_id", all_value));
 		Route *route = add_route(draft, lfirst(cell), expression_check(draft->source, lfirst(cell), "lookup", condition, "", ""));
 
 		route->input_table = lookup->name;
 		route->own_columns = list_make1(name);
 		route->input_columns = list_make1(key->name);
-		choose_operators(draft->source, route, lfirst(cell), lookup);
+		route->operators = list_make1(equals);
 	}
 	return save_draft(draft, "lookup");
 }
@@ -271,7 +272,9 @@ link_to_parent(Remote *source, Route *route, const TableInfo *table, const Table
 				 errhint("Name the referencing columns in \"columns\", in the order of the parent's key.")));
 	route->input_table = parent->name;
 	route->reads = route->own_columns;
-	choose_operators(source, route, table, parent);
+	for (int i = 0; i < list_length(route->own_columns); i++)
+		route->operators = lappend(route->operators, equality_operator(source, route_column(parent, list_nth(route->input_columns, i)),
+																	   route_column(table, list_nth(route->own_columns, i))));
 }
 
 Datum
@@ -322,7 +325,7 @@ tandem_route_by_function(PG_FUNCTION_ARGS)
 	(void) define(draft, "function_name", arg_text(fcinfo, 2, "function_name"));
 	foreach(cell, draft->tables)
 		(void) add_route(draft, lfirst(cell),
-						 expression_check(draft->source, lfirst(cell), "function", "(pg_catalog." PLACEHOLDER("external_id") " = ANY (",
+						 expression_check(draft->source, lfirst(cell), "function", "(pg_catalog." PLACEHOLDER("external_id") " OPERATOR(pg_catalog.=) ANY (",
 										  psprintf("%s(r.*)", function), ")) IS TRUE"));
 	return save_draft(draft, "function");
 }
