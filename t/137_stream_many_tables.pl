@@ -4,7 +4,7 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host in_step leftovers);
+use TandemTest::Lifecycle qw(new_host leftovers);
 use Test::More;
 
 my $TABLES = 350;
@@ -18,6 +18,16 @@ $target->query($tables);
 $source->add_node(target => $target);
 $source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'target', copy => false)});
 
+# One query, as same_data() would start two programs for each table.
+sub in_step
+{
+	my ($name) = @_;
+	my $rows = join(' UNION ALL ', map { "SELECT $_, * FROM t$_" } 1 .. $TABLES) . ' ORDER BY 1, 2';
+
+	$source->query(q{SELECT tandem.catch_up('s')});
+	return is($target->query($rows), $source->query($rows), $name);
+}
+
 # Has the statements applied as one backlog.  Returns the most tables that one transaction of the target wrote.
 sub widest_batch
 {
@@ -25,7 +35,7 @@ sub widest_batch
 	my $writers = join ' UNION ALL ', map { "SELECT DISTINCT xmin::text FROM t$_" } 1 .. $TABLES;
 
 	$source->query("SELECT tandem.pause_stream('s'); $sql; SELECT tandem.resume_stream('s')");
-	in_step($source, $source, $target, $name);
+	in_step($name);
 	return $target->query("SELECT max(count) FROM (SELECT count(*) FROM ($writers) w GROUP BY xmin) batches");
 }
 
@@ -41,7 +51,7 @@ is(widest_batch('BEGIN;' . join('', map { $changes =~ s/#/t$_/gr } 1 .. $TABLES)
 	$TABLES, 'which stays whole');
 
 $source->query(join '', map { "INSERT INTO t$_ VALUES (10);" } 1 .. 10);
-in_step($source, $source, $target, 'statements are prepared again after the target has let go of them');
+in_step('statements are prepared again after the target has let go of them');
 
 $source->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($source), '', 'the stream is gone');

@@ -9,10 +9,14 @@
 #include "utils/memutils.h"
 
 #include "apply/applier.h"
+#include "base/sorted.h"
 #include "base/text.h"
 
 /* Prepared statements take memory on the target, and tables can be many. */
 #define MAX_STATEMENTS 2000
+
+/* Their texts take ours.  A table has more than this only if its updates leave out ever other columns. */
+#define STATEMENTS_PER_TABLE 8
 
 #define POSITION_PARAMS 7
 #define COMMIT_PARAMS (POSITION_PARAMS + 1 + COUNTERS)
@@ -25,7 +29,15 @@ make_table_cache(Applier *applier)
 	applier->tables = hash_create("pg_tandem apply tables", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	applier->last_table = NULL;
 	applier->statements_made = 0;
-	applier->commit.prepared = false;
+}
+
+static int
+compare_source_oids(const ListCell *a, const ListCell *b)
+{
+	Oid left = ((Member *) lfirst(a))->source_oid;
+	Oid right = ((Member *) lfirst(b))->source_oid;
+
+	return (left > right) - (left < right);
 }
 
 Applier *
@@ -35,6 +47,8 @@ applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options)
 
 	applier->target = target;
 	applier->ledger = ledger;
+	applier->by_oid = list_copy(ledger->members);
+	list_sort(applier->by_oid, compare_source_oids);
 	applier->options = *options;
 	applier->commit = (Statement) {.name = "commit", .sql = ledger_commit_sql(ledger->token), .nparams = COMMIT_PARAMS};
 	applier->tables_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem apply tables", ALLOCSET_DEFAULT_SIZES);
@@ -46,6 +60,29 @@ applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options)
 	return applier;
 }
 
+/* The descriptions stay, as they cost far more to make again. */
+static void
+deallocate_statements(Applier *applier)
+{
+	HASH_SEQ_STATUS scan;
+	ApplyTable *table;
+	ListCell *cell;
+
+	hash_seq_init(&scan, applier->tables);
+	while ((table = hash_seq_search(&scan)) != NULL)
+		foreach(cell, table->statements)
+			((Statement *) lfirst(cell))->prepared = false;
+	applier->commit.prepared = false;
+	applier->statements_prepared = 0;
+	(void) remote_exec(applier->target, "DEALLOCATE ALL");
+}
+
+int
+applier_tables_described(const Applier *applier)
+{
+	return (int) hash_get_num_entries(applier->tables);
+}
+
 /*
  * Between transactions: describe each table anew when it is next needed.  It
  * must be called before any ChangeTable that was seen is freed.
@@ -53,11 +90,11 @@ applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options)
 void
 applier_forget_tables(Applier *applier)
 {
-	if (hash_get_num_entries(applier->tables) == 0)
+	if (applier_tables_described(applier) == 0)
 		return;
 	MemoryContextReset(applier->tables_context);
 	make_table_cache(applier);
-	(void) remote_exec(applier->target, "DEALLOCATE ALL");
+	deallocate_statements(applier);
 }
 
 /* A table that had another name for a while is known by its present one. */
@@ -78,15 +115,18 @@ find_member(const Ledger *ledger, const ChangeTable *source)
 
 /* The same table under a name that it has left, which misses this change and those after it. */
 static Member *
-find_former_member(const Ledger *ledger, const ChangeTable *source)
+find_former_member(const Applier *applier, const ChangeTable *source)
 {
+	ListCell key = {.ptr_value = &(Member) {.source_oid = source->oid}};
 	ListCell *cell;
 
-	foreach(cell, ledger->members)
+	for_each_from(cell, applier->by_oid, sorted_position(applier->by_oid, &key, compare_source_oids))
 	{
 		Member *member = lfirst(cell);
 
-		if (member->joined && member->source_oid == source->oid && !list_has_text(source->family, member->name))
+		if (member->source_oid != source->oid)
+			break;
+		if (member->joined && !list_has_text(source->family, member->name))
 			return member;
 	}
 	return NULL;
@@ -103,7 +143,7 @@ applier_table(Applier *applier, const ChangeTable *source)
 	table = hash_search(applier->tables, &source, HASH_ENTER, &known);
 	if (!known)
 	{
-		*table = (ApplyTable) {.source = source, .member = find_member(applier->ledger, source), .former = find_former_member(applier->ledger, source)};
+		*table = (ApplyTable) {.source = source, .member = find_member(applier->ledger, source), .former = find_former_member(applier, source)};
 		if (table->member != NULL)
 		{
 			MemoryContext caller = MemoryContextSwitchTo(applier->tables_context);
@@ -187,8 +227,10 @@ end_transaction(Applier *applier, bool committed)
 	list_free(applier->touched);
 	applier->touched = NIL;
 	applier->in_transaction = false;
-	if (applier->statements_made > MAX_STATEMENTS)
+	if (applier->statements_made > MAX_STATEMENTS + STATEMENTS_PER_TABLE * applier_tables_described(applier))
 		applier_forget_tables(applier);
+	else if (applier->statements_prepared > MAX_STATEMENTS)
+		deallocate_statements(applier);
 }
 
 static void

@@ -66,11 +66,13 @@ struct Applier
 {
 	Remote *target;
 	Ledger *ledger;
+	List *by_oid; /* its members, sorted by their source tables */
 	ApplyOptions options;
 	MemoryContext tables_context;
 	struct HTAB *tables;
 	ApplyTable *last_table;
 	int statements_made;
+	int statements_prepared;
 	Statement commit;
 
 	bool in_transaction;

@@ -124,6 +124,7 @@ extern Oid applier_routing(Applier *applier, const ChangeTable *table);
 extern bool applier_follows(Applier *applier, const ChangeTable *table);
 extern bool applier_leave_former_name(Applier *applier, const ChangeTable *table, const char *token);
 extern void applier_forget_tables(Applier *applier);
+extern int applier_tables_described(const Applier *applier);
 extern Failure *applier_commit(Applier *applier, Position position);
 extern void applier_rollback(Applier *applier);
 

@@ -48,7 +48,10 @@ pipeline_send(Applier *applier, Statement *statement, const char *const *values,
 	int *formats = NULL;
 
 	if (!statement->prepared)
+	{
 		expect(applier, PQsendPrepare(conn, statement->name, statement->sql, 0, NULL), statement, ANY_COUNT);
+		applier->statements_prepared++;
+	}
 	statement->prepared = true;
 
 	if (lengths != NULL)

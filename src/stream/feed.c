@@ -27,6 +27,7 @@
 
 /* What the target's tables are like is found out again this often, and sooner after a failure. */
 #define DESCRIBE_INTERVAL_MS 30000
+#define TABLES_PER_DESCRIBE_INTERVAL 500
 #define DESCRIBE_AFTER_FAILURE_MS 1000
 
 static void
@@ -183,6 +184,15 @@ concerns_target(Feed *feed, const Change *change)
 	return false;
 }
 
+static void
+note_table(Feed *feed, Oid table)
+{
+	for (int i = 0; i < feed->ntables; i++)
+		if (feed->tables[i] == table)
+			return;
+	feed->tables[feed->ntables++] = table;
+}
+
 static Failure *
 take_change(Feed *feed, const Change *change)
 {
@@ -196,6 +206,8 @@ take_change(Feed *feed, const Change *change)
 		return NULL;
 
 	feed->changes++;
+	for (int i = 0; i < change->ntables && feed->ntables < BATCH_TABLES; i++)
+		note_table(feed, change->tables[i]->oid);
 	feed->wrote = true;
 	if (feed->router != NULL)
 		router_note_transaction(feed->router, place->transaction.xid);
@@ -218,7 +230,7 @@ joins_batch(const Feed *feed, const Transaction *next)
 
 	if (!feed->wrote)
 		return true;
-	return next->changes > 0 && next->commit_lsn != pacing->careful_commit && next->commit_lsn != pacing->skipped_commit &&
+	return next->changes > 0 && feed->ntables < BATCH_TABLES && next->commit_lsn != pacing->careful_commit && next->commit_lsn != pacing->skipped_commit &&
 		   pacing->last_commit > pacing->single_through && pacing->last_commit != pacing->careful_commit &&
 		   pacing->last_commit != pacing->skipped_commit && feed->changes + next->changes <= pace_batch_limit(feed) &&
 		   next->end_offset - feed->first_offset <= (uint64) feed->destination->max_bytes;
@@ -229,7 +241,7 @@ static void
 move_start(Feed *feed)
 {
 	feed->start = feed->place;
-	feed->changes = 0;
+	feed->changes = feed->ntables = 0;
 	feed->pacing->transactions = feed->place.inside;
 	feed->first_offset = feed->chunk_offset = feed->cursor->last->offset;
 	feed->wrote = feed->skipped = false;
@@ -269,7 +281,8 @@ static bool
 must_split(const Feed *feed)
 {
 	return feed->destination->split_transactions && feed->wrote && feed->cursor->last->next->kind == ENTRY_CHANGE &&
-		   (feed->changes >= pace_batch_limit(feed) || feed->cursor->last->offset - feed->first_offset >= (uint64) feed->destination->max_bytes);
+		   (feed->changes >= pace_batch_limit(feed) || feed->ntables == BATCH_TABLES ||
+			feed->cursor->last->offset - feed->first_offset >= (uint64) feed->destination->max_bytes);
 }
 
 /* Wait for more of a transaction.  If it does not fit in the log, its start must go. */
@@ -435,6 +448,13 @@ note_lag(Feed *feed)
 		feed->destination->behind_since = next->begin.committed_at;
 }
 
+/* It grows with the tables in use, or a stream of thousands would do nothing else. */
+static int
+describe_interval(const Feed *feed)
+{
+	return DESCRIBE_INTERVAL_MS * (1 + applier_tables_described(feed->applier) / TABLES_PER_DESCRIBE_INTERVAL);
+}
+
 static void
 feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 {
@@ -460,7 +480,7 @@ feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 		bool cut_off = false;
 		Failure *failure;
 
-		if (TimestampDifferenceExceeds(feed.described_at, GetCurrentTimestamp(), DESCRIBE_INTERVAL_MS))
+		if (TimestampDifferenceExceeds(feed.described_at, GetCurrentTimestamp(), describe_interval(&feed)))
 			describe_again(&feed);
 		move_start(&feed);
 		note_lag(&feed);

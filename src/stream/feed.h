@@ -9,6 +9,9 @@
 #include "route/changes.h"
 #include "stream/runtime.h"
 
+/* A batch keeps its tables locked on the target, so it takes no further transaction once it has this many. */
+#define BATCH_TABLES 200
+
 /* Where the cursor is among the transactions. */
 typedef struct Place
 {
@@ -37,6 +40,8 @@ typedef struct Feed
 	/* The batch. */
 	int64 changes; /* that concern the target */
 	uint64 first_offset;
+	int ntables;
+	Oid tables[BATCH_TABLES]; /* the first that they are of */
 	bool wrote;
 	bool skipped;	 /* has it put anything into the exceptions? */
 	bool rewindable; /* is its start still in the log? */

@@ -18,11 +18,16 @@
 #define LOOK_INTERVAL_MS 1000
 #define LOAD_INTERVAL_MS 1000
 
+/* Reading the catalog is work for the source, so it waits one more interval for each so many tables. */
+#define TABLES_PER_INTERVAL 1000
+
 typedef struct Lookout
 {
 	MemoryContext memory; /* of the fingerprint and runtime.published */
 	char *fingerprint;
 	int64 version;
+	char *catalog; /* its part of the fingerprint, in TopMemoryContext */
+	TimestampTz catalog_due;
 } Lookout;
 
 static void
@@ -84,6 +89,18 @@ sync_tables(Lookout *lookout, Remote *source)
 }
 
 static void
+read_catalog(Lookout *lookout, Remote *source)
+{
+	int tables;
+	char *catalog = publication_fingerprint(source, &tables);
+
+	if (lookout->catalog != NULL)
+		pfree(lookout->catalog);
+	lookout->catalog = MemoryContextStrdup(TopMemoryContext, catalog);
+	lookout->catalog_due = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), (int64) (tables / TABLES_PER_INTERVAL) * LOOK_INTERVAL_MS);
+}
+
+static void
 look(void *arg)
 {
 	Lookout *lookout = arg;
@@ -93,9 +110,10 @@ look(void *arg)
 
 	measure_source(source);
 	refuse_synchronous_standby(source);
-	fingerprint = publication_fingerprint(source);
+	if (GetCurrentTimestamp() >= lookout->catalog_due)
+		read_catalog(lookout, source);
 	fingerprint = store_query("SELECT concat($3, (SELECT version FROM tandem.routing_version WHERE owner = $1::oid AND source = $2))",
-							  3, store_owner(), source->node->name, fingerprint)
+							  3, store_owner(), source->node->name, lookout->catalog)
 					  ->values[0][0];
 	if (lookout->fingerprint == NULL || strcmp(fingerprint, lookout->fingerprint) != 0 || version != lookout->version)
 	{

@@ -393,17 +393,19 @@ publication_sync(Remote *source, const Stream *stream)
 	}
 }
 
-/* A text that changes with whatever publication_sync() looks at, and costs far less. */
+/* A text that changes with whatever publication_sync() looks at, and costs far less; and how many tables that is. */
 char *
-publication_fingerprint(Remote *source)
+publication_fingerprint(Remote *source, int *tables)
 {
-	return remote_text(remote_exec(source,
-								   "SELECT concat_ws(' ',"
-								   " (SELECT sum(hashtext(concat_ws(' ', oid, relname, relnamespace, relowner, relpersistence, relreplident)))"
-								   "  FROM pg_class WHERE relkind IN ('r', 'p') AND relpersistence <> 't'),"
+	PGresult *result = remote_exec(source,
+								   "SELECT count(*), concat_ws(' ',"
+								   " sum(hashtext(concat_ws(' ', oid, relname, relnamespace, relowner, relpersistence, relreplident))),"
 								   " (SELECT sum(hashtext(concat_ws(' ', indrelid, indkey, indisvalid))) FROM pg_index WHERE indisprimary OR indisreplident),"
 								   " (SELECT sum(hashtext(nspname)) FROM pg_namespace WHERE nspname !~ '^pg_'),"
 								   " (SELECT sum(hashtext(inhrelid || ' ' || inhparent)) FROM pg_inherits),"
-								   " (SELECT sum(oid::bigint) FROM pg_publication_rel))"),
-					   0, 0);
+								   " (SELECT sum(oid::bigint) FROM pg_publication_rel))"
+								   " FROM pg_class WHERE relkind IN ('r', 'p') AND relpersistence <> 't'");
+
+	*tables = remote_int(result, 0, 0);
+	return remote_text(result, 0, 1);
 }

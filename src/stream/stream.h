@@ -58,7 +58,7 @@ extern List *publication_members(Remote *source, const Stream *stream);
 extern void publication_drop(Remote *source, const Stream *stream);
 extern bool publication_exists(Remote *source, const Stream *stream);
 extern Oid publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table);
-extern char *publication_fingerprint(Remote *source);
+extern char *publication_fingerprint(Remote *source, int *tables);
 
 /* slot.c */
 typedef struct SlotState
