@@ -9,7 +9,7 @@
  */
 #include "postgres.h"
 
-#include "apply/apply.h"
+#include "apply/feeders.h"
 #include "base/text.h"
 
 #define POSITION_TABLE META_SCHEMA ".stream_%s"
@@ -189,7 +189,7 @@ void
 ledger_drop(Remote *target, const char *token)
 {
 	ledger_claim(target, token);
-	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " MEMBERS_TABLE, token, token));
+	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " MEMBERS_TABLE ", " FED_TABLE, token, token, token));
 	meta_drop_schema(target);
 }
 

@@ -228,6 +228,7 @@ run_repair(Job *job)
 		return;
 	job->options = options_add_list(job->options, "tables", names);
 	job->pairs = prepare_repair(job_preflight(job), compare, numbers, &options);
+	job_aligner->check_feeders(job);
 	job_set_option(job, "digest", option_value(options, "digest"));
 	job_say_warnings(job, job->preflight);
 

@@ -5,6 +5,7 @@
  */
 #include "postgres.h"
 
+#include "apply/feeders.h"
 #include "base/call.h"
 #include "base/sorted.h"
 #include "base/store.h"
@@ -234,10 +235,13 @@ run_copy(Job *job)
 			claim_target_tables(job);
 			job->claim_target = claim_target_tables;
 		}
+		job_aligner->check_feeders(job);
 		if (job->planned)
 			copy_resume(job);
 		else
 			plan_job(job);
+		if (job->alignment != NULL)
+			job_aligner->begin_load(job);
 		say_new_warnings(job);
 		job_under_way();
 
@@ -297,6 +301,7 @@ static void
 preflight_copy(Preflight *preflight, List *options)
 {
 	(void) copy_check(preflight, options);
+	feeders_check(preflight, NIL);
 }
 
 const JobKind copy_kind = {

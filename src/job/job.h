@@ -107,8 +107,12 @@ typedef struct Aligner
 	/* Returns the snapshot that the job must use, or NULL for any. */
 	char *(*begin)(Job *job);
 
-	/* These two are for jobs that have an alignment. */
+	/* Raise an error if the job would write tables that belong to a stream other than its own. */
+	void (*check_feeders)(Job *job);
+
+	/* These three are for jobs that have an alignment. */
 	void (*snapshots_taken)(Job *job);
+	void (*begin_load)(Job *job);
 	void (*finish_load)(Job *job);
 
 	void (*job_ended)(const char *job_id, const ErrorData *error, bool cancelled);

@@ -18,6 +18,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "apply/feeders.h"
 #include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
@@ -439,6 +440,37 @@ snapshots_taken(Job *job)
 	tell_streams(alignment->destinations, false);
 }
 
+/* A load may write the tables of its own destination, and a repair those of any between its nodes.  A plain copy has none. */
+static void
+check_feeders(Job *job)
+{
+	const Alignment *alignment = job->alignment;
+	List *tokens = NIL;
+
+	if (alignment != NULL && alignment->loaded != NULL)
+	{
+		tokens = list_make1(alignment->token);
+		feeders_check_loop(job->preflight);
+	}
+	else if (job->kind != &copy_kind)
+		tokens = array_parse(store_query("SELECT ARRAY(SELECT d.token FROM tandem.stream JOIN tandem.destination d USING (stream_id)"
+										 " WHERE owner = $1::oid AND source = $2 AND target = $3 AND home = (TABLE tandem.home))",
+										 3, store_owner(), job->source->name, job->target->name)
+								 ->values[0][0]);
+	feeders_check(job->preflight, tokens);
+	preflight_raise(job->preflight);
+}
+
+/* The job has passed preflight, so from here on its tables are the destination's. */
+static void
+begin_load(Job *job)
+{
+	const Alignment *alignment = job->alignment;
+
+	(void) job_target(job);
+	feeders_enter(job->preflight, alignment->token, alignment->stream->name, alignment->stream->publication);
+}
+
 /* Indexes and keys are built without the source.  A failover meanwhile voids the snapshot's position, so the job must run again. */
 static void
 require_same_history(Job *job, const Alignment *alignment)
@@ -540,4 +572,4 @@ job_ended(const char *job_id, const ErrorData *error, bool cancelled)
 										 psprintf("%s%standem.resume_stream() goes on with it.", error->hint ? error->hint : "", error->hint ? " " : "")));
 }
 
-const Aligner stream_aligner = {begin_alignment, snapshots_taken, finish_load, job_ended, is_destination};
+const Aligner stream_aligner = {begin_alignment, check_feeders, snapshots_taken, begin_load, finish_load, job_ended, is_destination};

@@ -8,6 +8,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "apply/feeders.h"
 #include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
@@ -37,34 +38,57 @@ enum
 
 /* A column that no change has shown yet would be left behind. */
 static void
-check_columns(const Stream *stream, const char *target, Remote *source, List *tables)
+check_columns(Remote *source, Remote *target, List *tables)
 {
-	StoreRows *nodes = store_query("SELECT target FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
+	Routing *routing = routing_load(source, target->node);
+	ListCell *ours;
+	ListCell *theirs;
+
+	forboth(ours, tables, theirs, tables_describe_namesakes(target, tables))
+	{
+		TableInfo *table = lfirst(ours);
+		Mapping *mapping = routing != NULL ? routing_for(routing, table->name)->mapping : NULL;
+
+		/* A mapping says for itself which columns go, and where. */
+		if (mapping != NULL && (mapping->limits_columns || mapping->target_name != NULL))
+			continue;
+		for (int i = 0; i < table->ncolumns && lfirst(theirs) != NULL && !table->unlogged; i++)
+			if (table_column(lfirst(theirs), table->columns[i].name) == NULL)
+				ereport(ERROR,
+						(errcode(ERRCODE_UNDEFINED_COLUMN),
+						 errmsg("table %s on node \"%s\" has no column %s", table->name, target->node->name, table->columns[i].sql),
+						 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
+	}
+}
+
+/* A table that had left the stream has had its last change by now, and is free for another, unless it is back. */
+static void
+release_tables(const Stream *stream, Remote *source, Remote *target, const char *token, List *published)
+{
+	ListCell *cell;
+
+	if (feeders_others(target, token, published) == NIL)
+		return;
+	published = list_copy(published);
+	foreach(cell, publication_members(source, stream))
+		published = lappend(published, ((Member *) lfirst(cell))->name);
+	feeders_leave(target, token, feeders_others(target, token, published));
+}
+
+/* The destinations have caught up with the published tables, which are given by name. */
+static void
+visit_targets(const Stream *stream, const char *target, Remote *source, List *tables, List *published)
+{
+	StoreRows *nodes = store_query("SELECT target, token FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
 								   " AND state = 'streaming'",
 								   2, stream->id, target);
 
 	for (int row = 0; row < nodes->count; row++)
 	{
 		Remote *remote = remote_connect(node_lookup(nodes->values[row][0]));
-		Routing *routing = routing_load(source, remote->node);
-		ListCell *ours;
-		ListCell *theirs;
 
-		forboth(ours, tables, theirs, tables_describe_namesakes(remote, tables))
-		{
-			TableInfo *table = lfirst(ours);
-			Mapping *mapping = routing != NULL ? routing_for(routing, table->name)->mapping : NULL;
-
-			/* A mapping says for itself which columns go, and where. */
-			if (mapping != NULL && (mapping->limits_columns || mapping->target_name != NULL))
-				continue;
-			for (int i = 0; i < table->ncolumns && lfirst(theirs) != NULL && !table->unlogged; i++)
-				if (table_column(lfirst(theirs), table->columns[i].name) == NULL)
-					ereport(ERROR,
-							(errcode(ERRCODE_UNDEFINED_COLUMN),
-							 errmsg("table %s on node \"%s\" has no column %s", table->name, remote->node->name, table->columns[i].sql),
-							 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
-		}
+		check_columns(source, remote, tables);
+		release_tables(stream, source, remote, nodes->values[row][1], published);
 		remote_close(remote);
 	}
 }
@@ -156,7 +180,7 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 		sleep_interruptibly(pause * (1 + list_length(names) / TABLES_PER_POLL));
 		MemoryContextReset(poll);
 	}
-	check_columns(stream, target, source, outcome->selection->tables);
+	visit_targets(stream, target, source, outcome->selection->tables, names);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
 }

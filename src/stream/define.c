@@ -13,6 +13,7 @@
 #include "miscadmin.h"
 #include "utils/builtins.h"
 
+#include "apply/feeders.h"
 #include "base/call.h"
 #include "base/sorted.h"
 #include "base/store.h"
@@ -73,6 +74,7 @@ preflight_stream(Preflight *preflight, List *options)
 	List *to_widen;
 
 	copy_kind.preflight(preflight, options);
+	feeders_check_loop(preflight);
 	publication_check_source(preflight);
 	(void) publication_check_tables(preflight, preflight->selection->tables, false, &to_widen);
 	if (!preflight->target->replica_role)
@@ -333,7 +335,7 @@ clear_target(const Stream *stream, const char *target, const char *token)
 			ReThrowError(error);
 		ereport(WARNING,
 				(errmsg("the stream's tables in tandem_meta stay on node \"%s\": %s", target, error->message),
-				 errhint("Drop %s.stream_%s and its companion there.", META_SCHEMA, token)));
+				 errhint("Drop the tables there whose names start with %s.stream_%s. Until then, nothing else can be copied or streamed to its tables.", META_SCHEMA, token)));
 	}
 	PG_END_TRY();
 }

@@ -7,6 +7,7 @@
 
 #include "miscadmin.h"
 
+#include "apply/feeders.h"
 #include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
@@ -63,15 +64,12 @@ check_target(const Stream *stream, const char *target, Preflight **checked)
 {
 	Preflight *preflight = preflight_begin_at(node_lookup_now(stream->source), node_lookup_now(target), stream->tables, stream->exclude,
 											  true, NULL, true);
-	List *pairs = NIL;
-	ListCell *cell;
 
 	(void) remote_exec(preflight->source, "COMMIT");
 	preflight_check_target_tables(preflight, "INSERT");
-	foreach(cell, preflight->pairs)
-		if (!((TablePair *) lfirst(cell))->source->unlogged && !((TablePair *) lfirst(cell))->source->of_extension)
-			pairs = lappend(pairs, lfirst(cell));
-	copy_check_pairs(preflight, pairs);
+	copy_check_pairs(preflight, pairs_streamed(preflight->pairs));
+	feeders_check_loop(preflight);
+	feeders_check(preflight, NIL);
 	preflight_raise(preflight);
 	(void) publication_sync(preflight->source, stream);
 	*checked = preflight;
@@ -79,10 +77,11 @@ check_target(const Stream *stream, const char *target, Preflight **checked)
 }
 
 static void
-start_from_now(Preflight *preflight, List *members, const char *id, const char *token)
+start_from_now(const Stream *stream, Preflight *preflight, List *members, const char *id, const char *token)
 {
 	XLogRecPtr position = source_mark(preflight->source);
 
+	feeders_enter(preflight, token, stream->name, stream->publication);
 	ledger_create(preflight->target, token);
 	ledger_set_members(preflight->target, token, members, true);
 	ledger_set_position(preflight->target, token, position);
@@ -116,7 +115,7 @@ tandem_errand_attach(List *options)
 		((Member *) lfirst(cell))->routing = routing_signature(preflight->routing, ((Member *) lfirst(cell))->name);
 	PG_TRY();
 	{
-		start_from_now(preflight, members, added->values[0][0], added->values[0][1]);
+		start_from_now(stream, preflight, members, added->values[0][0], added->values[0][1]);
 	}
 	PG_CATCH();
 	{
