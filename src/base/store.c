@@ -200,6 +200,7 @@ store_query(const char *sql, int nparams, ...)
 	pin_setting("extra_float_digits", "3");
 	pin_setting("array_nulls", "on");
 	pin_setting("standard_conforming_strings", "on");
+	pin_setting("quote_all_identifiers", "off");
 	pin_setting("jit", "off");
 
 	/* A plan is kept, while the table that it was made for may grow from nothing. */

@@ -50,6 +50,22 @@ sql_qualified_name(const char *schema, const char *name)
 	return psprintf("%s.%s", sql_name(schema), sql_name(name));
 }
 
+/*
+ * The name by which a table is shown, stored and matched, quoted only where it
+ * must be.  It has to be the same in every session, whatever that has set.
+ */
+char *
+canonical_name(const char *schema, const char *name)
+{
+	bool setting = quote_all_identifiers;
+	char *quoted;
+
+	quote_all_identifiers = false;
+	quoted = quote_qualified_identifier(schema, name);
+	quote_all_identifiers = setting;
+	return quoted;
+}
+
 char *
 sql_literal(const char *value)
 {

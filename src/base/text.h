@@ -11,6 +11,7 @@
 
 extern char *sql_name(const char *name);
 extern char *sql_qualified_name(const char *schema, const char *name);
+extern char *canonical_name(const char *schema, const char *name);
 extern char *sql_literal(const char *value);
 
 #define bool_text(value) ((value) ? "true" : "false")

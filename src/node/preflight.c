@@ -6,7 +6,6 @@
 #include "postgres.h"
 
 #include "catalog/pg_class.h"
-#include "utils/builtins.h"
 
 #include "base/text.h"
 #include "node/blockers.h"
@@ -237,7 +236,7 @@ preflight_pair_tables(Preflight *preflight)
 		if (target == NULL && pair->target_name != NULL && pair->fault == NULL)
 			pair->fault = finding_make(ERRCODE_UNDEFINED_TABLE, pair->source->name,
 									   psprintf("table %s, to which table %s is mapped, does not exist on node \"%s\"",
-												quote_qualified_identifier(pair->target_schema, pair->target_name), pair->source->name,
+												canonical_name(pair->target_schema, pair->target_name), pair->source->name,
 												preflight->target->node->name),
 									   "Create it there.");
 		if (target == NULL)

@@ -8,7 +8,6 @@
 #include "access/transam.h"
 #include "catalog/pg_class.h"
 #include "libpq/pqformat.h"
-#include "utils/builtins.h"
 #include "utils/memutils.h"
 
 #include "base/text.h"
@@ -88,7 +87,7 @@ static void
 derive_names(TableInfo *table)
 {
 	/* That buffer has a kilobyte, and the tables can be many. */
-	char *name = quote_qualified_identifier(table->schema, table->relname);
+	char *name = canonical_name(table->schema, table->relname);
 
 	table->name = pstrdup(name);
 	pfree(name);

@@ -171,7 +171,7 @@ table_name_at(const PGresult *result, int row, int column)
 {
 	List *parts = array_parse(PQgetvalue(result, row, column));
 
-	return quote_qualified_identifier(linitial(parts), lsecond(parts));
+	return canonical_name(linitial(parts), lsecond(parts));
 }
 
 static void

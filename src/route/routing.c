@@ -7,7 +7,6 @@
 
 #include "common/hashfn.h"
 #include "miscadmin.h"
-#include "utils/builtins.h"
 #include "utils/hsearch.h"
 
 #include "base/sorted.h"
@@ -130,7 +129,7 @@ read_strays(Routing *routing, Remote *source)
 
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		Kin *table = enter_kin(routing, quote_qualified_identifier(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
+		Kin *table = enter_kin(routing, canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
 		Kin *former = enter_kin(routing, PQgetvalue(result, row, 2));
 
 		if (list_has_text(routing_family(routing, table->name), former->name))
@@ -177,8 +176,8 @@ routing_read_kin(Routing *routing, Remote *source)
 	routing->kin = hash_create("pg_tandem kin", 64, &control, HASH_ELEM | HASH_STRINGS | HASH_CONTEXT);
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		Kin *child = enter_kin(routing, quote_qualified_identifier(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
-		Kin *parent = enter_kin(routing, quote_qualified_identifier(PQgetvalue(result, row, 2), PQgetvalue(result, row, 3)));
+		Kin *child = enter_kin(routing, canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
+		Kin *parent = enter_kin(routing, canonical_name(PQgetvalue(result, row, 2), PQgetvalue(result, row, 3)));
 
 		child->parents = lappend(child->parents, parent->name);
 		parent->children = lappend(parent->children, child->name);

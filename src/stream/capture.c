@@ -8,7 +8,6 @@
 #include "access/xlog.h"
 #include "libpq/pqformat.h"
 #include "storage/latch.h"
-#include "utils/builtins.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
@@ -102,7 +101,7 @@ describe_table(void *arg, ChangeTable *table)
 
 	table->family = list_make1(table->name);
 	for (int row = 0; row < PQntuples(ancestors); row++)
-		table->family = lappend(table->family, quote_qualified_identifier(PQgetvalue(ancestors, row, 0), PQgetvalue(ancestors, row, 1)));
+		table->family = lappend(table->family, canonical_name(PQgetvalue(ancestors, row, 0), PQgetvalue(ancestors, row, 1)));
 	table->checks = table_checks(source, table->oid);
 	destinations_note_epoch(table, publication_epoch(source, runtime.stream, table));
 	shared_return(runtime.source);

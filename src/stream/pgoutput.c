@@ -12,10 +12,10 @@
 #include "catalog/pg_class.h"
 #include "libpq/pqformat.h"
 #include "replication/logicalproto.h"
-#include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/timestamp.h"
 
+#include "base/text.h"
 #include "stream/pgoutput.h"
 
 typedef struct TableSlot
@@ -125,7 +125,7 @@ read_table(Decoder *decoder, StringInfo in)
 
 	table.schema = unconstify(char *, pq_getmsgrawstring(in));
 	table.relname = unconstify(char *, pq_getmsgrawstring(in));
-	table.name = quote_qualified_identifier(table.schema, table.relname);
+	table.name = canonical_name(table.schema, table.relname);
 	table.full_identity = pq_getmsgbyte(in) == REPLICA_IDENTITY_FULL;
 	if ((table.ncolumns = pq_getmsgint(in, 2)) > MaxHeapAttributeNumber)
 		refuse("A table has too many columns.");

@@ -12,8 +12,6 @@
  */
 #include "postgres.h"
 
-#include "utils/builtins.h"
-
 #include "base/sorted.h"
 #include "base/text.h"
 #include "node/locks.h"
@@ -186,7 +184,7 @@ publication_members(Remote *source, const Stream *stream)
 	{
 		Member *member = palloc0(sizeof(Member));
 
-		member->name = quote_qualified_identifier(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1));
+		member->name = canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1));
 		member->source_oid = remote_int(result, row, 2);
 		member->epoch = remote_int(result, row, 3);
 		members = lappend(members, member);
