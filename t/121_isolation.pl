@@ -180,6 +180,26 @@ $bob->query(q{SELECT tandem.create_stream('s', source => 'his_source'); SELECT t
 $source->query('INSERT INTO secret VALUES (11)');
 in_step($alice, $source, $target, 'a stream of the same name is another stream');
 
+# On a target, others can neither use tandem_meta nor have a job run their code by it.
+is($target->query(q{SELECT has_schema_privilege('public', 'tandem_meta', 'USAGE, CREATE')}), 'f', 'default privileges do not open tandem_meta');
+is($source->query(q{SELECT count(*) FROM pg_namespace WHERE nspname ~ 'tandem'}), 0, 'a source has no schema of ours');
+
+my $shared = new_database($cluster, 'shared');
+$shared->query('GRANT CREATE ON DATABASE shared TO bob');
+as_role(bob => $shared)->query(<<'SQL');
+CREATE SCHEMA tandem_meta;
+CREATE FUNCTION tandem_meta.bait() RETURNS oid[] LANGUAGE plpgsql AS $$ BEGIN RAISE 'ran as %', current_user; END $$;
+CREATE VIEW tandem_meta.copy_0 AS SELECT tandem_meta.bait() AS created;
+SQL
+$host->add_node(shared => $shared)->add_node(plain => new_database($cluster, 'plain'));
+$host->query(q{SELECT tandem.create_stream('theirs', source => 'plain')});
+for my $call (q{copy('shared', source => 'plain')}, q{add_destination('theirs', 'shared', copy => false)})
+{
+	$host->fails("SELECT tandem.$call", '42501', qr/tandem_meta on node "shared" belongs to role bob/, "a stranger's tandem_meta is refused: $call");
+}
+$shared->query('ALTER SCHEMA tandem_meta OWNER TO postgres');
+is($host->query(q{SELECT state FROM tandem.copy('shared', source => 'plain')}), 'done', 'a view in it is not read');
+
 # Statements that run with the extension's rights find nothing of the caller's.
 my $traps = $bob->attempt(<<'SQL');
 CREATE SCHEMA trap;

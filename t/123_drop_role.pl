@@ -73,6 +73,9 @@ is(tables_that_hold($restored, 'leaver'), tables_of($restored, 'leaver'), 'the r
 $restored->query('DROP OWNED BY leaver');
 is(tables_of($restored, 'leaver'), '', '... until DROP OWNED, which takes its inert stream along');
 
+$host->query('ALTER ROLE leaver NOLOGIN; SELECT pg_terminate_backend(pid, 60000) FROM tandem.streams');
+like($host->query('SELECT error FROM tandem.streams'), qr/owner may not log in/, 'a stream says so if its owner is locked out');
+$host->query('ALTER ROLE leaver LOGIN');
 $host->query(q{SET ROLE leaver; SELECT tandem.drop_stream('s')});
 $slow->query($TABLE);
 my $gate = close_gate($slow, 'item', 'true');

@@ -142,11 +142,14 @@ extern const Rule *rule_for_error(List *rules, const Failure *failure);
 extern bool sqlstate_is_about_size(int sqlstate);
 extern bool sqlstate_passes(int sqlstate);
 
-/* ledger.c */
+/* meta.c */
 #define META_SCHEMA "tandem_meta"
 
+extern void meta_check_owner(Remote *target);
 extern void meta_begin(Remote *target);
 extern void meta_drop_schema(Remote *target);
+
+/* ledger.c */
 extern void ledger_create(Remote *target, const char *token);
 extern void ledger_claim(Remote *target, const char *token);
 extern void ledger_settle(Remote *target, const char *token);

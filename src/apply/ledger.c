@@ -16,31 +16,7 @@
 #define MEMBERS_TABLE META_SCHEMA ".stream_%s_tables"
 #define COUNTER_COLUMNS "inserts, updates, deletes, duplicate_inserts, missing_updates, missing_deletes, skipped"
 
-/* Jobs and streams share the schema, which the first creates and the last drops. */
-#define LOCK_SCHEMA "SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
-
 #define CLAIM_KEY "hashtext('pg_tandem stream') & 2147483647, hashtext($1) & 2147483647"
-
-/* Begin a transaction in which the schema exists. */
-void
-meta_begin(Remote *target)
-{
-	if (PQntuples(remote_exec(target, "BEGIN;" LOCK_SCHEMA "SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "'")) == 0)
-		(void) remote_exec(target, "CREATE SCHEMA " META_SCHEMA);
-}
-
-/* Drop the schema if it is empty and ours.  An attempt that fails would show in the node's log. */
-void
-meta_drop_schema(Remote *target)
-{
-	PGresult *unused = remote_try(target, "BEGIN;" LOCK_SCHEMA "SELECT FROM pg_namespace n WHERE nspname = '" META_SCHEMA "'"
-										  " AND pg_has_role(nspowner, 'USAGE')"
-										  " AND NOT EXISTS (SELECT FROM pg_depend WHERE refclassid = n.tableoid AND refobjid = n.oid AND deptype = 'n')");
-
-	if (PQntuples(unused) > 0)
-		(void) remote_try(target, "DROP SCHEMA " META_SCHEMA);
-	(void) remote_try(target, "COMMIT");
-}
 
 void
 ledger_create(Remote *target, const char *token)

@@ -8,6 +8,7 @@
 #include "catalog/pg_class.h"
 #include "catalog/pg_constraint.h"
 
+#include "apply/apply.h"
 #include "base/call.h"
 #include "base/settings.h"
 #include "base/text.h"
@@ -489,6 +490,9 @@ copy_check(Preflight *preflight, List *options)
 	if (preflight->findings != NIL)
 		return plan;
 
+	if (option_value(options, "level") != NULL)
+		preflight_require_temporary(preflight->target, "repair rows");
+	meta_check_owner(preflight->target);
 	markers_check_unfinished(preflight);
 	check_existing_tables(plan);
 	database_check(preflight);

@@ -44,7 +44,7 @@ markers_create(Job *job, bool has_unlogged)
 						   " rows bigint NOT NULL DEFAULT 0, bytes bigint NOT NULL DEFAULT 0, large_objects oid[], created oid[]);",
 					 marker_table(job));
 
-	/* These are for markers_check_unfinished(), which any role may run. */
+	/* These are for markers_check_unfinished(), which any role that may use the schema may run. */
 	appendStringInfo(&sql, "COMMENT ON TABLE %s IS 'copy job %s'; GRANT SELECT (created) ON %s TO PUBLIC;",
 					 marker_table(job), job->id_text, marker_table(job));
 	if (has_unlogged)
@@ -85,7 +85,8 @@ markers_check_unfinished(Preflight *preflight)
 	PGresult *jobs = remote_exec(preflight->target,
 								 "SELECT format('%I.%I', nspname, relname), obj_description(c.oid, 'pg_class')"
 								 " FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid"
-								 " WHERE nspname = '" META_SCHEMA "' AND relname ~ '^copy_[0-9a-f]+$' AND attname = 'created'"
+								 " WHERE nspname = '" META_SCHEMA "' AND relname ~ '^copy_[0-9a-f]+$' AND relkind = 'r'"
+								 "  AND attname = 'created' AND atttypid = 'oid[]'::regtype"
 								 "  AND has_schema_privilege(n.oid, 'USAGE') AND has_column_privilege(c.oid, attnum, 'SELECT')");
 
 	for (int row = 0; row < PQntuples(jobs); row++)
@@ -97,7 +98,7 @@ markers_check_unfinished(Preflight *preflight)
 
 		remote_send_query(preflight->target,
 						  psprintf("SELECT min(c.oid::regclass::text), count(created) > 0"
-								   " FROM %s LEFT JOIN unnest(created) m(oid) ON true LEFT JOIN pg_class c"
+								   " FROM ONLY %s LEFT JOIN unnest(created) m(oid) ON true LEFT JOIN pg_class c"
 								   "  ON c.oid = m.oid AND c.oid IN (SELECT unnest($1::oid[]))",
 								   markers),
 						  1, &tables);

@@ -105,13 +105,41 @@ make_option(const char *keyword, const char *value)
 	return makeDefElem(pstrdup(keyword), (Node *) makeString(pstrdup(value)), -1);
 }
 
+/* An "@" or "/" that is not encoded leaves part of a URI's password in the host, port or database, which views show. */
+static void
+refuse_spilled_password(const char *name, const char *conninfo)
+{
+	const char *rest = strstr(conninfo, "://");
+	const char *at;
+
+	if (rest == NULL || (int) strcspn(conninfo, "=") < rest - conninfo)
+		return;
+	rest += strlen("://");
+	at = strchr(rest, '@');
+	if (at == NULL)
+		return;
+
+	/* The first "@" may end the user's part, and any may be in a parameter's value. */
+	if (at < rest + strcspn(rest, "/"))
+		at = strchr(at + 1, '@');
+	if (at != NULL && at < rest + strcspn(rest, "?"))
+		ereport(ERROR,
+				(errcode(ERRCODE_SYNTAX_ERROR),
+				 errmsg("invalid connection string for node \"%s\"", name),
+				 errdetail("The URI has an \"@\" in its host or its database."),
+				 errhint("Within a password or a name, write \"@\" as %%40 and \"/\" as %%2F.")));
+}
+
 /* Divide a connection string between the server and the user mapping. */
 static void
 parse_conninfo(const char *name, const char *conninfo, List **server, List **mapping)
 {
-	/* libpq's message may quote the password, so it is not passed on. */
-	PQconninfoOption *options = PQconninfoParse(conninfo, NULL);
+	PQconninfoOption *options;
 
+	refuse_spilled_password(name, conninfo);
+
+	/* libpq's message may quote the password, so it is not passed on. */
+	options = PQconninfoParse(conninfo, NULL);
 	if (options == NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_SYNTAX_ERROR),

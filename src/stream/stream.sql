@@ -163,6 +163,8 @@ SELECT s.stream_id, r.running,
 	CASE WHEN s.home <> h.home THEN 'The stream belongs to the database that this one was restored from, or was a standby of.'
 			' If that is gone, tandem.adopt_stream() takes it over. tandem.drop_stream() forgets it here.'
 		WHEN NOT s.ready THEN 'The stream is being created or dropped. If that was cut short, call tandem.drop_stream().'
+		WHEN NOT r.running AND NOT (SELECT rolcanlogin FROM pg_roles WHERE oid = s.owner)
+			THEN 'The stream''s owner may not log in, and its slot keeps WAL. Give it LOGIN, and call tandem.resume_stream() or tandem.drop_stream().'
 		WHEN NOT r.running AND s.started_at < pg_postmaster_start_time() AND NOT tandem.is_preloaded()
 			THEN 'The server was restarted without pg_tandem in shared_preload_libraries. Call tandem.resume_stream().' END AS halt
 FROM tandem.stream s, tandem.home h, LATERAL tandem.stream_is_running(s.stream_id) r(running);
@@ -228,8 +230,6 @@ SELECT s.name AS stream, d.target, e.table_name, e.operation, e.lsn, e.old_row, 
 FROM tandem.stream s JOIN tandem.destination d USING (stream_id) JOIN tandem.exception e USING (destination_id)
 WHERE pg_has_role(s.owner, 'USAGE');
 COMMENT ON VIEW tandem.exceptions IS 'the changes that a rule has skipped';
-
-GRANT SELECT ON tandem.streams, tandem.destinations, tandem.stream_tables, tandem.rules, tandem.exceptions TO PUBLIC;
 
 CREATE FUNCTION tandem.create_stream(
 	stream text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,

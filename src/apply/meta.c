@@ -1,0 +1,56 @@
+/*-------------------------------------------------------------------------
+ * meta.c
+ *	  The schema in which jobs and streams keep their records on a target.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "apply/apply.h"
+
+/* Jobs and streams share the schema, which the first creates and the last drops. */
+#define LOCK_SCHEMA "SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
+
+/*
+ * A schema's owner can swap our tables for its own, and have their triggers run as
+ * us.  So it must be a role that can be us anyway, the database's owner, or one
+ * whose privileges we were given.
+ */
+void
+meta_check_owner(Remote *target)
+{
+	PGresult *stranger = remote_exec(target,
+									 "SELECT nspowner::regrole FROM pg_namespace WHERE nspname = '" META_SCHEMA "'"
+									 " AND NOT pg_has_role(nspowner, current_user, 'MEMBER')"
+									 " AND NOT pg_has_role(nspowner, 'pg_database_owner', 'MEMBER')"
+									 " AND (current_setting('is_superuser')::bool OR NOT pg_has_role(nspowner, 'USAGE'))");
+
+	if (PQntuples(stranger) > 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("schema %s on node \"%s\" belongs to role %s", META_SCHEMA, target->node->name, PQgetvalue(stranger, 0, 0)),
+				 errdetail("That role could change what is recorded there, and act as the node's user."),
+				 errhint("Give the schema to the database's owner, and grant USAGE and CREATE on it to the roles that use it.")));
+}
+
+/* Begin a transaction in which the schema exists.  Default privileges must not open it to everybody. */
+void
+meta_begin(Remote *target)
+{
+	if (PQntuples(remote_exec(target, "BEGIN;" LOCK_SCHEMA "SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "'")) == 0)
+		(void) remote_exec(target, "CREATE SCHEMA " META_SCHEMA "; REVOKE ALL ON SCHEMA " META_SCHEMA " FROM PUBLIC");
+	else
+		meta_check_owner(target);
+}
+
+/* Drop the schema if it is empty and ours.  An attempt that fails would show in the node's log. */
+void
+meta_drop_schema(Remote *target)
+{
+	PGresult *unused = remote_try(target, "BEGIN;" LOCK_SCHEMA "SELECT FROM pg_namespace n WHERE nspname = '" META_SCHEMA "'"
+										  " AND pg_has_role(nspowner, 'USAGE')"
+										  " AND NOT EXISTS (SELECT FROM pg_depend WHERE refclassid = n.tableoid AND refobjid = n.oid AND deptype = 'n')");
+
+	if (PQntuples(unused) > 0)
+		(void) remote_try(target, "DROP SCHEMA " META_SCHEMA);
+	(void) remote_try(target, "COMMIT");
+}
