@@ -3,7 +3,6 @@
 use strict;
 use warnings;
 
-use PostgreSQL::Test::Utils qw(system_or_bail);
 use Test::More;
 
 use TandemTest;
@@ -91,20 +90,6 @@ ok(await_state($host, $target, 'needs_resync'), 'and a dropped publication');
 $host->query($RESYNC);
 $source->query($ADD_ROW);
 in_step($host, $source, $target, 'resync mends those too');
-
-$away->stop;
-$away->backup_fs_cold('earlier');
-$away->start;
-$source->query('INSERT INTO item SELECT generate_series(10000, 15000)');
-in_step($host, $source, $target, 'the target goes beyond a backup of the source');
-$away->stop;
-system_or_bail('rm', '-r', $away->data_dir);
-system_or_bail('mv', $away->backup_dir . '/earlier', $away->data_dir);
-chmod 0700, $away->data_dir;
-$away->start;
-ok($host->wait_for(q{SELECT state = 'needs_resync' AND error ~ 'earlier state' FROM tandem.destinations}),
-	'a source that is put back is noticed');
-$host->query($RESYNC);
 
 $away->stop;
 $host->fails(q{SELECT tandem.drop_stream('s')}, '08001', qr/force => true/, 'a stream is not dropped without its source');

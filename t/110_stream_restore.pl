@@ -12,7 +12,7 @@ use TandemTest::Lifecycle qw(new_host in_step);
 
 # The source feeds one target by a stream of another host, and one by its own, which is put back with it.
 my $home    = new_cluster('home');
-my $shop    = new_cluster('shop', wal_level => 'logical');
+my $shop    = new_cluster('shop', wal_level => 'logical', autovacuum => 'off');
 my $away    = new_cluster('away');
 my $source  = new_host($shop, 'shop', 'CREATE TABLE item (id serial PRIMARY KEY); CREATE TABLE entry (at timestamptz)');
 my $host    = new_host($home, 'host', '')->add_node(shop => $source);

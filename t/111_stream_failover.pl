@@ -13,14 +13,18 @@ use TandemTest::Lifecycle qw(new_host state_of await_state in_step);
 my $host    = new_host(new_cluster('home'), 'host', '');
 my $source  = new_target($host, new_cluster('shop', wal_level => 'logical'), 'shop', 'CREATE TABLE entry (n int)');
 my $target  = new_target($host, new_cluster('away'), 'mirror');
-my $WAITING = q{SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'};
+my $WAITING = q{SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND backend_type = 'client backend'};
 
 sub make_synchronous
 {
 	my ($database, $standby) = @_;
 
 	$database->query('ALTER SYSTEM SET synchronous_standby_names = ' . $standby->name . '; SELECT pg_reload_conf()');
-	return $database->wait_for(q{SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'}, 1);
+	$database->wait_for(q{SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'}, 1);
+
+	# It is the checkpointer that tells commits to wait.
+	$database->query('CHECKPOINT');
+	return await_standby($database, $standby);
 }
 
 # The standby, which is stopped, takes the place of the database's cluster.  Returns the database there.
@@ -46,10 +50,10 @@ sub write_row
 $host->query(q{SELECT tandem.create_stream('s', source => 'shop', full_identity => true); SELECT tandem.add_destination('s', 'mirror')});
 
 my $standby = new_standby($target->cluster, 'away_sync');
-my $gate    = close_gate($target, 'entry', 'NEW.n = 1');
 
 make_synchronous($target, $standby);
 
+my $gate    = close_gate($target, 'entry', 'NEW.n = 1');
 my $written = write_row(1);
 
 await_gate($target);
@@ -82,13 +86,11 @@ in_step($host, $source, $target, 'which mends it');
 
 $standby = new_standby($source->cluster, 'shop_sync');
 make_synchronous($source, $standby);
-await_standby($source, $standby);
 $standby->stop;
 
-# The setting reaches commits a moment after it shows, so there may be several rows.
-my $writer = $source->background(q{DO 'BEGIN LOOP INSERT INTO entry VALUES (6); COMMIT; PERFORM pg_sleep(0.1); END LOOP; END'});
+my $writer = $source->background('INSERT INTO entry VALUES (6)');
 
-$source->wait_for("SELECT count(*) FROM ($WAITING) w", 1);
+$source->wait_for("SELECT count(*) FROM ($WAITING AND query ~ '^INSERT') w", 1);
 $host->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 is(state_of($host, $target), 'streaming', q{a stream does not wait for the source's synchronous standby});
 cmp_ok($target->query('SELECT count(*) FROM entry'), '>', $source->query('SELECT count(*) FROM entry'), 'so it can be ahead of what the source shows');

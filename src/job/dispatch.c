@@ -112,8 +112,9 @@ check_holder(const char *snapshot, Remote *holder)
 		snapshot_raise_lost(holder);
 }
 
-static void
-check_snapshots(Job *job)
+/* Only the coordinator can tell. */
+void
+dispatch_check_snapshots(Job *job)
 {
 	check_holder(job->snapshot, job->preflight->source);
 	check_holder(job->target_snapshot, job->preflight->target);
@@ -199,7 +200,7 @@ supervise(Crew *crew)
 	MemoryContextSwitchTo(scratch);
 	for (;;)
 	{
-		check_snapshots(crew->job);
+		dispatch_check_snapshots(crew->job);
 		if (crew->job->after_first_steps != NULL && queue_first_steps_are_done(crew->queue))
 			crew->job->after_first_steps(crew->job);
 		dispatch_tend_nodes();
@@ -261,7 +262,7 @@ job_run_tasks(Job *job, int last_stage, bool alone)
 
 		/* Tables that fail alone must not take the blame for a lost snapshot. */
 		if (job->kind->tables_fail_alone)
-			check_snapshots(job);
+			dispatch_check_snapshots(job);
 		if (!queue_is_finished(crew->queue))
 			elog(ERROR, "tasks of job %s were left undone", job->id_text);
 		dsm_detach(queue_segment(crew->queue));

@@ -27,6 +27,7 @@ extern bool job_was_cancelled(void);
 
 /* dispatch.c */
 extern void dispatch_begin(Job *job);
+extern void dispatch_check_snapshots(Job *job);
 extern void dispatch_tend_nodes(void);
 
 /* leftovers.c */

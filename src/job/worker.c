@@ -156,6 +156,8 @@ run_task(Worker *worker, Task *task)
 	{
 		if (!sqlstate_is_transient(error->sqlerrcode) || attempt == MAX_ATTEMPTS)
 			break;
+		if (worker->number == 0)
+			dispatch_check_snapshots(job);
 		job_say(job, NOTICE, psprintf("trying again after an error: %s", error->message), NULL);
 		sleep_interruptibly(delay);
 		delay = Min(delay * 2, LONGEST_DELAY_MS);

@@ -1,0 +1,44 @@
+# A crash after a merge is committed, and before the clone's slot is dropped.
+
+use strict;
+use warnings;
+
+use Test::More;
+
+use TandemTest;
+use TandemTest::Jobs      qw(new_target close_gate await_gate open_gate);
+use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Split     qw(await_one_slot);
+
+my $cluster = new_cluster('main', wal_level => 'logical', shared_preload_libraries => 'pg_tandem');
+my $source  = new_host($cluster, 'source', 'CREATE TABLE entry (n serial)');
+my $target  = new_target($source, $cluster, 'moved');
+my $ADD_ROW = 'INSERT INTO entry DEFAULT VALUES';
+
+$source->query(<<'SQL');
+SELECT tandem.create_stream('s', split_after => '0', merge_within => '0', full_identity => true);
+SELECT tandem.add_destination('s', 'moved');
+SELECT tandem.split('s', 'moved')
+SQL
+$source->query($ADD_ROW);
+
+# The worker stands still in the merge's transaction while the view of the slots is taken from it.
+my $gate   = close_gate($source, 'tandem.split_event', 'true');
+my $call   = $source->background(q{SELECT tandem.merge('s', 'moved')});
+my $locker = $source->session;
+
+await_gate($source);
+$locker->query('BEGIN; SET allow_system_table_mods = on; ALTER VIEW pg_replication_slots RENAME TO taken');
+open_gate($gate);
+$source->wait_for('SELECT NOT is_split FROM tandem.destinations');
+$source->query($ADD_ROW);
+is($source->query('SELECT count(*) FROM pg_get_replication_slots()'), 2, q{the merge is committed, and the clone's slot is still there});
+
+$cluster->stop('immediate');
+$_->finish for $locker, $call;
+$cluster->start;
+ok(await_one_slot($source), 'the next worker drops it');
+$source->query($ADD_ROW);
+in_step($source, $source, $target, 'and each row arrives once');
+
+done_testing();
