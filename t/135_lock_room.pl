@@ -61,6 +61,9 @@ $busy->query('SELECT count(pg_advisory_lock(n)) FROM generate_series(1, 150) n')
 is_refused(q{cutover('some', 'large')}, 'small', 'keep writers out of 100 tables');
 $busy->query('SELECT pg_advisory_unlock_all()');
 $busy->finish;
+is_refused(q{alter_stream('some', add_tables => '{a*,b*}')}, 'small', 'add 230 tables to a stream');
+is_refused(q{alter_stream('some', drop_tables => '{b*}')},   'small', 'drop 130 tables from a stream');
+is($host->query('SELECT tables, exclude FROM tandem.streams'), '{a*}|', 'the stream keeps its tables');
 $host->query(q{SELECT tandem.drop_stream('some')});
 
 new_target($host, $tight, 'bare');

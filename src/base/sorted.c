@@ -63,7 +63,13 @@ compare_texts(const ListCell *a, const ListCell *b)
 List *
 sorted_texts(const List *strings)
 {
-	return sorted_copy(strings, compare_texts);
+	List *distinct = NIL;
+	ListCell *cell;
+
+	foreach(cell, sorted_copy(strings, compare_texts))
+		if (distinct == NIL || strcmp(llast(distinct), lfirst(cell)) != 0)
+			distinct = lappend(distinct, lfirst(cell));
+	return distinct;
 }
 
 bool

@@ -8,7 +8,7 @@
 
 #include "nodes/pg_list.h"
 
-/* Each gives a sorted copy, which only the function beside it can search. */
+/* Each gives a sorted copy, which only the function beside it can search.  No text is in it twice. */
 extern List *sorted_oids(const List *oids);
 extern bool sorted_has_oid(const List *sorted, Oid oid);
 

@@ -7,6 +7,7 @@
 
 #include "catalog/pg_class.h"
 #include "miscadmin.h"
+#include "utils/builtins.h"
 
 #include "base/call.h"
 #include "base/sorted.h"
@@ -252,6 +253,38 @@ tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclud
 	selection = select_tables(remote, ours, include, exclude, theirs);
 	*on_other = select_tables(other, theirs, include, exclude, ours);
 	return selection;
+}
+
+static List *
+append_tree_names(List *names, const Candidate *candidate)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	if (candidate->relkind != RELKIND_PARTITIONED_TABLE)
+		names = lappend(names, quote_qualified_identifier(candidate->schema, candidate->name));
+	foreach(cell, candidate->children)
+		names = append_tree_names(names, lfirst(cell));
+	return names;
+}
+
+List *
+tables_of_each_pattern(Remote *remote, List *patterns)
+{
+	Candidates *candidates = read_candidates(remote);
+	List *lists = NIL;
+	ListCell *pattern;
+	ListCell *match;
+
+	foreach(pattern, patterns)
+	{
+		List *names = NIL;
+
+		foreach(match, find_matches(remote, candidates, lfirst(pattern), true, candidates))
+			names = append_tree_names(names, lfirst(match));
+		lists = lappend(lists, sorted_texts(names));
+	}
+	return lists;
 }
 
 TableInfo *

@@ -88,6 +88,9 @@ extern Selection *tables_select(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_leniently(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other);
 
+/* For each pattern, a list of the names of the tables with rows that it covers, if any. */
+extern List *tables_of_each_pattern(Remote *remote, List *patterns);
+
 /* One table by its name, without wildcards.  It may be a partitioned one. */
 extern TableInfo *table_find(Remote *remote, const char *name);
 

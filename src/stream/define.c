@@ -20,6 +20,7 @@
 #include "base/text.h"
 #include "copy/copy.h"
 #include "job/process.h"
+#include "node/locks.h"
 #include "stream/stream.h"
 
 PG_FUNCTION_INFO_V1(tandem_create_stream);
@@ -216,20 +217,20 @@ exclusions_without(Remote *source, List *exclude, List *added)
 	List *names = NIL;
 	List *kept = NIL;
 	ListCell *pattern;
+	ListCell *covered;
 	ListCell *cell;
 
 	foreach(cell, added)
 		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
 	names = sorted_texts(names);
-	foreach(pattern, exclude)
+	forboth(pattern, exclude, covered, tables_of_each_pattern(source, exclude))
 	{
-		List *covered = tables_select_leniently(source, list_make1(lfirst(pattern)), NIL)->tables;
 		List *others = NIL;
 
-		foreach(cell, covered)
-			if (!sorted_has_text(names, ((TableInfo *) lfirst(cell))->name))
-				others = lappend(others, ((TableInfo *) lfirst(cell))->name);
-		kept = list_length(others) == list_length(covered) ? lappend(kept, lfirst(pattern)) : list_concat(kept, others);
+		foreach(cell, lfirst(covered))
+			if (!sorted_has_text(names, lfirst(cell)))
+				others = lappend(others, lfirst(cell));
+		kept = list_length(others) == list_length(lfirst(covered)) ? lappend(kept, lfirst(pattern)) : list_concat(kept, others);
 	}
 	return kept;
 }
@@ -247,13 +248,18 @@ tandem_errand_alter(List *options)
 	if (add != NIL || drop != NIL)
 		preflight.source = remote_connect(node_lookup_now(stream->source));
 	if (drop != NIL)
-		(void) tables_select(preflight.source, drop, NIL);
+	{
+		List *dropped = tables_select(preflight.source, drop, NIL)->tables;
+
+		locks_require_room(preflight.source, dropped, list_length(dropped), psprintf("drop %d tables from a stream", list_length(dropped)));
+	}
 	if (add != NIL)
 	{
 		List *added = tables_select(preflight.source, add, drop)->tables;
 		bool full_identity = option_value(options, "full_identity") != NULL ? option_bool(options, "full_identity") : stream->full_identity;
 		List *to_widen;
 
+		locks_require_room(preflight.source, added, 0, psprintf("add %d tables to a stream", list_length(added)));
 		(void) publication_check_tables(&preflight, added, full_identity, &to_widen);
 		preflight_raise(&preflight);
 		print_warnings(&preflight);

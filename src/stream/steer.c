@@ -16,6 +16,9 @@
 #include "route/route.h"
 #include "stream/stream.h"
 
+/* One process has up to three connections for each, and may open about 330 with a stock max_files_per_process. */
+#define MAX_DESTINATIONS 100
+
 PG_FUNCTION_INFO_V1(tandem_add_destination);
 PG_FUNCTION_INFO_V1(tandem_pause_stream);
 PG_FUNCTION_INFO_V1(tandem_resume_stream);
@@ -48,6 +51,11 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 5)));
 	if (store_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint AND target = $2", 2, stream->id, target)->count > 0)
 		refuse_existing(stream, target);
+	if (store_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint", 1, stream->id)->count >= MAX_DESTINATIONS)
+		ereport(ERROR,
+				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+				 errmsg("stream \"%s\" cannot have more than %d destinations", stream->name, MAX_DESTINATIONS),
+				 errhint("Create another stream for the further nodes.")));
 	process_check_can_start(stream->source, target);
 	stream_start_surely(stream);
 
