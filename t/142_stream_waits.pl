@@ -72,4 +72,20 @@ ok(block()->submit(q{SELECT tandem.pause_stream('s'), tandem.resume_stream('s'),
 	'the caller can pause, resume and drop the destination that it blocks');
 in_step($host, $source, $other, 'the other goes on');
 
+# The load of one new table waits for a type of its name, and that of another for the first.
+$locker = $other->session;
+$locker->query('BEGIN; CREATE TYPE first AS ENUM ()');
+$source->query('CREATE TABLE first (id int PRIMARY KEY)');
+$other->wait_for(q{SELECT count(*) FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted}, 1);
+$source->query('CREATE TABLE second (id int PRIMARY KEY)');
+
+my $LOOKED = q{FROM pg_stat_activity WHERE datname = 'shop' AND state = 'idle' AND query ~ 'pg_publication_rel'};
+my $since = $host->query('SELECT now()');
+my $call  = $host->background(q{SELECT tandem.catch_up('s', timeout => '150 s')});
+
+$source->wait_for("SELECT count(*) > 0 $LOOKED AND backend_start > '$since'");
+$source->query('DROP TABLE second');
+$locker->finish;
+is($call->finish->{err}, '', 'catch_up does not wait for a table that is dropped meanwhile');
+
 done_testing();

@@ -6,7 +6,7 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target close_gate await_gate open_gate);
+use TandemTest::Jobs      qw(new_target);
 use TandemTest::Lifecycle qw(new_host leftovers);
 use TandemTest::Routes    qw(new_store follow catch_up holds);
 
@@ -35,29 +35,26 @@ $writer->query(q{COMMIT PREPARED 'slow'});
 $source->query($CUTOVER);
 is($target->query($ROWS), '{1,2}|{2}', '... and both arrive once they commit');
 
-# The first catch-up is held at one row, and a commit after its goal at another.
+# A catch-up ends by reading the target's list of fed tables, where the first is held.
 $source->query($ADD);
 
-my $gate   = close_gate($target, 'item', 'true');
-my $locker = $target->session;
+my ($keeper, $locker) = map { $target->session } 1, 2;
+my $fed = $target->query(q{SELECT 'tandem_meta.' || tablename FROM pg_tables WHERE tablename ~ '_fed$'});
 
-$source->query('INSERT INTO item VALUES (3)');
-await_gate($target);
-
-my $call = $source->background("\\set VERBOSITY default\nSET application_name = cutover; $CUTOVER");
-
-$source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE application_name = 'cutover' AND wait_event_type = 'Extension'}, 1);
-$source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE datname = 'shop' AND state = 'idle' AND query ~ '^SELECT nspname, relname, c.oid'}
-	  . q{ AND backend_start > (SELECT query_start FROM pg_stat_activity WHERE application_name = 'cutover')}, 1);
+$keeper->query("BEGIN; LOCK $fed");
 $locker->query('BEGIN; LOCK late IN SHARE MODE');
+
+my $call = $source->background($CUTOVER);
+
+$target->wait_for("SELECT count(*) FROM pg_locks WHERE relation = '$fed'::regclass AND NOT granted", 1);
 $writer->query('SET synchronous_commit = off; INSERT INTO late VALUES (3)');
-open_gate($gate);
+$keeper->finish;
 $source->wait_for(q{SELECT count(*) FROM pg_locks WHERE mode = 'ShareLock' AND relation = 'late'::regclass AND granted}
 	  . q{ AND database = (SELECT oid FROM pg_database WHERE datname = 'shop')}, 1);
 $source->wait_for(q{SELECT error ~ 'waiting on node' FROM tandem.destinations});
 $locker->finish;
 ok($call->finish->{ok}, 'a cutover goes on after a commit between its first catch-up and its locks');
-is($target->query($ROWS), '{1,2,3}|{2,3}', '... and has waited for it');
+is($target->query($ROWS), '{1,2}|{2,3}', '... and has waited for it');
 $writer->finish;
 
 # Routed nodes.

@@ -10,6 +10,7 @@
 
 #include "apply/feeders.h"
 #include "base/call.h"
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "node/blockers.h"
@@ -20,6 +21,9 @@ PG_FUNCTION_INFO_V1(tandem_catch_up);
 
 #define FIRST_POLL_MS 2
 #define LONGEST_POLL_MS 50
+
+/* While a table is awaited, the catalog is looked at this often, and a millisecond later for each of its tables. */
+#define LOOK_AGAIN_MS 2000
 
 /* A poll goes through all tables, so for each so many the pauses are longer. */
 #define TABLES_PER_POLL 500
@@ -35,6 +39,60 @@ enum
 	ROW_WAITS_FOR_US,
 	ROW_HALTED
 };
+
+/* The tables that the destinations must have joined. */
+typedef struct Awaited
+{
+	List *tables; /* TableInfo, as the stream's patterns select them */
+	List *oids;	  /* sorted, of those that were published at the first look */
+	List *names;
+	char *epochs_array;
+	char *names_array;
+	char *fingerprint;
+	int source_tables; /* how many that covers */
+	TimestampTz looked_at;
+} Awaited;
+
+/* Bring the publication up to date, and note its tables.  A later look adds none, but follows those that have changed. */
+static void
+look_at_tables(const Stream *stream, Remote *source, Awaited *awaited)
+{
+	bool first = awaited->fingerprint == NULL;
+	Preflight *outcome;
+	List *epochs = NIL;
+	List *oids = NIL;
+	ListCell *cell;
+
+	awaited->fingerprint = publication_fingerprint(source, &awaited->source_tables);
+	outcome = publication_sync(source, stream);
+	preflight_raise(outcome);
+	awaited->tables = outcome->selection->tables;
+	awaited->names = NIL;
+	foreach(cell, publication_members(source, stream))
+	{
+		Member *member = lfirst(cell);
+
+		if (!first && !sorted_has_oid(awaited->oids, member->source_oid))
+			continue;
+		oids = lappend_oid(oids, member->source_oid);
+		epochs = lappend_oid(epochs, member->epoch);
+		awaited->names = lappend(awaited->names, member->name);
+	}
+	awaited->oids = sorted_oids(oids);
+	awaited->epochs_array = array_of_oids(epochs);
+	awaited->names_array = array_text(awaited->names);
+	awaited->looked_at = GetCurrentTimestamp();
+}
+
+/* A table that has been dropped, or published anew, will never be joined as it was. */
+static bool
+is_out_of_date(Awaited *awaited, Remote *source)
+{
+	if (!TimestampDifferenceExceeds(awaited->looked_at, GetCurrentTimestamp(), LOOK_AGAIN_MS + awaited->source_tables) || !remote_is_usable(source))
+		return false;
+	awaited->looked_at = GetCurrentTimestamp();
+	return strcmp(publication_fingerprint(source, &awaited->source_tables), awaited->fingerprint) != 0;
+}
 
 /* A column that no change has shown yet would be left behind. */
 static void
@@ -95,7 +153,7 @@ visit_targets(const Stream *stream, const char *target, Remote *source, List *ta
 
 /* The first destination that has yet to get there, or NULL. */
 static char **
-find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const char *epochs, const char *names, const char *since)
+find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const Awaited *awaited, const char *since)
 {
 	StoreRows *rows = store_query(
 		"SELECT * FROM (SELECT d.target, t.state, t.error, d.error_code, $3::pg_lsn - position AS to_go,"
@@ -108,7 +166,7 @@ find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const 
 		"  FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id) LEFT JOIN tandem.job j USING (job_id)"
 		"  WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true)) s"
 		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL OR rerouted ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
-		6, stream->id, target, lsn_text(goal), epochs, names, since);
+		6, stream->id, target, lsn_text(goal), awaited->epochs_array, awaited->names_array, since);
 
 	return rows->count > 0 ? rows->values[0] : NULL;
 }
@@ -141,12 +199,8 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 	char *since = store_query("SELECT clock_timestamp()", 0)->values[0][0];
 	Remote *source = remote_connect(node_lookup(stream->source));
 	XLogRecPtr goal = source_mark(source);
-	Preflight *outcome;
-	List *epochs = NIL;
-	List *names = NIL;
-	char *arrays[2];
+	Awaited awaited = {0};
 	char **straggler;
-	ListCell *cell;
 
 	if (routing_is_uncommitted())
 		ereport(ERROR,
@@ -156,18 +210,10 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 
 	/* Look first: a table that is not published yet has changes that no position covers. */
 	stream_poke(stream->id);
-	outcome = publication_sync(source, stream);
-	preflight_raise(outcome);
-	foreach(cell, publication_members(source, stream))
-	{
-		epochs = lappend_oid(epochs, ((Member *) lfirst(cell))->epoch);
-		names = lappend(names, ((Member *) lfirst(cell))->name);
-	}
-	arrays[0] = array_of_oids(epochs);
-	arrays[1] = array_text(names);
+	look_at_tables(stream, source, &awaited);
 
 	MemoryContextSwitchTo(poll);
-	for (long pause = FIRST_POLL_MS; (straggler = find_straggler(stream, target, goal, arrays[0], arrays[1], since)) != NULL;
+	for (long pause = FIRST_POLL_MS; (straggler = find_straggler(stream, target, goal, &awaited, since)) != NULL;
 		 pause = Min(pause + 1, LONGEST_POLL_MS))
 	{
 		if (straggler[ROW_WAITS_FOR_US] != NULL && *straggler[ROW_WAITS_FOR_US] == 't')
@@ -176,11 +222,17 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 			raise_straggler(stream, straggler);
 		if (meanwhile != NULL)
 			meanwhile(arg);
+		if (straggler[ROW_UNJOINED] != NULL && is_out_of_date(&awaited, source))
+		{
+			MemoryContextSwitchTo(work);
+			look_at_tables(stream, source, &awaited);
+			MemoryContextSwitchTo(poll);
+		}
 		stream_poke(stream->id);
-		sleep_interruptibly(pause * (1 + list_length(names) / TABLES_PER_POLL));
+		sleep_interruptibly(pause * (1 + list_length(awaited.names) / TABLES_PER_POLL));
 		MemoryContextReset(poll);
 	}
-	visit_targets(stream, target, source, outcome->selection->tables, names);
+	visit_targets(stream, target, source, awaited.tables, awaited.names);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
 }
