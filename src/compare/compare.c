@@ -160,7 +160,7 @@ run_compare(Job *job)
 	List *numbers;
 
 	/* A stream's destination is seen at the very moment of the source's snapshot. */
-	if (job->alignment != NULL && !preflight->routed_by_present)
+	if (job->alignment != NULL)
 		job_set_option(job, "rechecks", "0");
 	compare_check_pairs(preflight);
 	job_say_warnings(job, preflight);

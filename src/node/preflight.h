@@ -58,7 +58,6 @@ typedef struct Preflight
 
 	/* Set if the target gets only a part of the source. */
 	struct Routing *routing;
-	bool routed_by_present; /* then a stream may have brought it rows ahead of their time */
 	List *broken_keys;
 } Preflight;
 

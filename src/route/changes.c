@@ -554,7 +554,7 @@ router_abandon(Router *router)
 }
 
 List *
-router_begin(Router *router, List *changes, bool make_room)
+router_begin(Router *router, List *changes, bool make_room, const char *snapshot)
 {
 	MemoryContext caller;
 	List *routed = NIL;
@@ -564,6 +564,7 @@ router_begin(Router *router, List *changes, bool make_room)
 	router_abandon(router);
 	router->makes_room = make_room;
 	caller = MemoryContextSwitchTo(router->work_context);
+	router->snapshot = snapshot != NULL && strcmp(snapshot, router->useless_snapshot) != 0 ? pstrdup(snapshot) : NULL;
 	tables = prepare_tables(router, changes);
 	foreach(cell, changes)
 	{

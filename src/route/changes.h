@@ -35,8 +35,11 @@ extern void router_note_transaction(Router *router, TransactionId xid);
  * A row of the present may have a unique value that an outdated row still holds on
  * the node.  With "make_room", that row is deleted first; its own change, which is
  * yet to come, brings it back.  No foreign key may act on the node then.
+ *
+ * Given an exported snapshot that shows all the changes, rows are read as of that,
+ * as long as it can be done, so that the node does not get ahead of it.
  */
-extern List *router_begin(Router *router, List *changes, bool make_room);
+extern List *router_begin(Router *router, List *changes, bool make_room, const char *snapshot);
 extern List *router_next(Router *router);
 extern void router_abandon(Router *router);
 

@@ -5,6 +5,7 @@
  */
 #include "postgres.h"
 
+#include "access/transam.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
@@ -27,6 +28,10 @@ static const char uniques_sql[] =
 	" JOIN pg_opclass o ON o.oid = class LEFT JOIN pg_attribute a ON (attrelid, a.attnum) = ($1::oid, k.attnum)"
 	" WHERE indrelid = $1::oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL"
 	" GROUP BY indexrelid HAVING bool_and(opcdefault AND coll = attcollation AND (opcintype = atttypid OR atttypid = 'varchar'::regtype))";
+
+/* A table that we have read, and that was rewritten or made after our snapshot, and so looked empty. */
+static const char rewritten_sql[] =
+	"SELECT FROM pg_locks LEFT JOIN pg_class c ON c.oid = relation WHERE pid = pg_backend_pid() AND relation >= " CppAsString2(FirstNormalObjectId) " AND pg_get_indexdef(relation) IS NULL AND relfilenode IS DISTINCT FROM coalesce(pg_relation_filenode(relation), 0)";
 
 #define WAL_POSITION_SQL "SELECT pg_current_wal_insert_lsn()"
 
@@ -302,15 +307,36 @@ await_visibility(Router *router)
 	router->xids = NIL;
 }
 
+/* Returns false if the snapshot is gone, or cannot show the rows.  Only running the query locks all that it reads. */
+static bool
+declare_under_snapshot(Router *router, const char *query)
+{
+	Remote *source = router->source;
+
+	if (!remote_failed(remote_try(source, psprintf("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET TRANSACTION SNAPSHOT %s;"
+												   "DECLARE routed SCROLL CURSOR WITH HOLD FOR %s; MOVE ALL routed; MOVE ABSOLUTE 0 routed",
+												   sql_literal(router->snapshot), query))) &&
+		PQntuples(remote_exec(source, rewritten_sql)) == 0)
+		return true;
+	(void) remote_exec(source, "ROLLBACK");
+	strlcpy(router->useless_snapshot, router->snapshot, sizeof(router->useless_snapshot));
+	router->snapshot = NULL;
+	return false;
+}
+
 /* The source sets the rows aside and commits, so that a target that is blocked keeps no lock or snapshot there. */
 static void
 open_reading(Router *router, Reading *reading)
 {
+	char *query = reading->chain == NIL ? keys_query(router, reading) : dependents_query(router, reading);
+	char *declare = "";
+
 	(void) router_source(router);
 	router->keeps_source = true;
 	await_visibility(router);
-	run_and_note_position(router, psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR WITH HOLD FOR %s; COMMIT; " WAL_POSITION_SQL,
-										   reading->chain == NIL ? keys_query(router, reading) : dependents_query(router, reading)));
+	if (router->snapshot == NULL || !declare_under_snapshot(router, query))
+		declare = psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR WITH HOLD FOR %s;", query);
+	run_and_note_position(router, psprintf("%s COMMIT; " WAL_POSITION_SQL, declare));
 	router->open_reading = reading;
 }
 

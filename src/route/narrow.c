@@ -209,12 +209,7 @@ route_narrow(Preflight *preflight)
 	/* Under the snapshot, a lookup table that is truncated would read as empty. */
 	snapshot_lock_tables(preflight->source, routing_input_tables(routing, preflight->source, preflight->selection->tables));
 	foreach(cell, preflight->pairs)
-	{
-		TableRouting *table = routing_for(routing, ((TablePair *) lfirst(cell))->source->name);
-
-		narrow_pair(lfirst(cell), table);
-		preflight->routed_by_present |= !table->row_only;
-	}
+		narrow_pair(lfirst(cell), routing_for(routing, ((TablePair *) lfirst(cell))->source->name));
 	if (preflight->writes)
 		find_broken_keys(preflight, routing);
 }

@@ -61,6 +61,8 @@ struct Router
 	XLogRecPtr last_lsn;
 	XLogRecPtr read_through; /* no row that was read shows a later change */
 	bool makes_room;
+	char *snapshot; /* to read under; NULL for the present */
+	char useless_snapshot[NAMEDATALEN];
 	List *readings;
 	Reading *open_reading; /* that has the cursor */
 };

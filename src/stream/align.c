@@ -155,7 +155,7 @@ shut_gate(const Job *job, const char *id)
 
 /* Let a destination go up to a position, and wait for it.  Returns false if it was beyond, or is not held. */
 static bool
-bring_to(const Job *job, const char *id, XLogRecPtr lsn)
+bring_to(const Job *job, const char *id, XLogRecPtr lsn, const char *snapshot)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem align", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
@@ -163,8 +163,8 @@ bring_to(const Job *job, const char *id, XLogRecPtr lsn)
 	XLogRecPtr position;
 	bool held;
 
-	(void) store_query("UPDATE tandem.destination SET gate = $2::pg_lsn WHERE destination_id = $1::bigint AND gate_job = $3::bigint",
-					   3, id, lsn_text(lsn), job->id_text);
+	(void) store_query("UPDATE tandem.destination SET gate = $2::pg_lsn, gate_snapshot = $4 WHERE destination_id = $1::bigint AND gate_job = $3::bigint",
+					   4, id, lsn_text(lsn), job->id_text, snapshot);
 	for (;; MemoryContextReset(scratch))
 	{
 		char **now = destination_now(job, id);
@@ -188,11 +188,12 @@ hold_destinations(Job *job, Alignment *alignment)
 	MemoryContext caller = MemoryContextSwitchTo(alignment->slot_context);
 	char *snapshot;
 	bool level;
+	bool may_be_ahead = !job->kind->writes && source_is_routed(job->source->name);
 	ListCell *cell;
 
 	/* The first slot waits out the source's long transactions while the gates are still open. */
 	snapshot = take_snapshot(job, &alignment->lsn);
-	for (level = alignment->destinations == NIL; !level;)
+	for (level = alignment->destinations == NIL; !level; may_be_ahead = false)
 	{
 		MemoryContextReset(alignment->slot_context);
 		foreach(cell, alignment->destinations)
@@ -200,9 +201,11 @@ hold_destinations(Job *job, Alignment *alignment)
 		tell_streams(alignment->destinations, true);
 
 		snapshot = take_snapshot(job, &alignment->lsn);
-		level = true;
+
+		/* A batch that was under way at the first shutting may have had its routers read later rows. */
+		level = !may_be_ahead;
 		foreach(cell, alignment->destinations)
-			level &= bring_to(job, lfirst(cell), alignment->lsn);
+			level &= bring_to(job, lfirst(cell), alignment->lsn, snapshot);
 	}
 	MemoryContextSwitchTo(caller);
 	return pstrdup(snapshot);

@@ -117,10 +117,12 @@ write_changes(Feed *feed, List *changes)
 static Failure *
 write_routed(Feed *feed, List *changes)
 {
+	const Destination *destination = feed->destination;
+	bool before_gate = destination->gated && feed->place.transaction.commit_lsn < destination->gate;
 	bool make_room = feed->as_replica && feed->place.transaction.commit_lsn == feed->pacing->careful_commit;
 	Failure *failure = NULL;
 
-	for (changes = router_begin(feed->router, changes, make_room); changes != NIL; changes = router_next(feed->router))
+	for (changes = router_begin(feed->router, changes, make_room, before_gate ? destination->gate_snapshot : NULL); changes != NIL; changes = router_next(feed->router))
 	{
 		if ((failure = write_changes(feed, changes)) != NULL)
 			break;

@@ -103,6 +103,7 @@ typedef struct Destination
 	bool split_transactions;
 	bool gated;
 	XLogRecPtr gate; /* invalid: nothing may pass */
+	char gate_snapshot[NAMEDATALEN];
 	int64 job_id;
 	Move request;
 	bool waits_to_split;

@@ -82,6 +82,8 @@ CREATE TABLE tandem.destination (
 	-- while this job lives, nothing is applied beyond "gate", or at all if that is NULL
 	gate_job bigint,
 	gate pg_lsn,
+	-- the source as of the gate, for routers to read
+	gate_snapshot text,
 	-- a split or a merge that a call has asked the worker for
 	request text CHECK (request IN ('split', 'merge')),
 	-- why it is not split off although it should be

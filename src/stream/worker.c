@@ -50,6 +50,7 @@ enum
 	ROW_SPLIT_TRANSACTIONS,
 	ROW_GATE_JOB,
 	ROW_GATE,
+	ROW_GATE_SNAPSHOT,
 	ROW_JOB,
 	ROW_ROUTING_VERSION,
 	ROW_REQUEST,
@@ -204,6 +205,7 @@ follow_destination(Destination *destination, char **row)
 		fiber_wake(destination->fiber);
 	destination->gated = gated;
 	destination->gate = gate;
+	strlcpy(destination->gate_snapshot, row[ROW_GATE_SNAPSHOT], sizeof(destination->gate_snapshot));
 	destination->job_id = text_int(row[ROW_JOB]);
 	destination->request = row[ROW_REQUEST] == NULL ? MOVE_NONE : (strcmp(row[ROW_REQUEST], "split") == 0 ? MOVE_SPLIT : MOVE_MERGE);
 	destination->waits_to_split = row[ROW_WAITING] != NULL;
@@ -238,7 +240,7 @@ follow_destinations(void)
 {
 	StoreRows *rows = store_query("SELECT destination_id, target, d.token, capture_id, generation, state, position,"
 								  "  coalesce(d.mode, s.mode), coalesce(d.max_changes, s.max_changes), coalesce(d.max_bytes, s.max_bytes),"
-								  "  coalesce(d.split_transactions, s.split_transactions), gate_job, gate, job_id, r.version,"
+								  "  coalesce(d.split_transactions, s.split_transactions), gate_job, gate, coalesce(gate_snapshot, ''), job_id, r.version,"
 								  "  request, waiting, coalesce((1000 * extract(epoch FROM d.merge_within))::bigint, -1), resyncs_itself,"
 								  "  (1000000 * extract(epoch FROM behind_since - timestamptz '2000-01-01 UTC'))::bigint"
 								  " FROM tandem.destination d JOIN tandem.stream s USING (stream_id)"

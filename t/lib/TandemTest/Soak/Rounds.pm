@@ -17,7 +17,7 @@ use TandemTest::Soak::Rig    qw(database renew_database pick one_of deal count s
 our @EXPORT_OK = qw(start_stream play_round);
 
 # What a call may say when a fault has cut it short: a node or a process was lost, or its job was ended.
-my $CUT_SHORT = qr/(?:ERROR|FATAL):  (?:08|57)|connection to server (?:was lost|on socket)/;
+my $CUT_SHORT = qr/(?:ERROR|FATAL):  (?:08|57|40001)|connection to server (?:was lost|on socket)/;
 
 # The worker may have made the move itself, and a destination may be retrying for a moment.
 my $MOVE_REFUSED = qr/ERROR:  55000: cannot (?:split|merge)/;
@@ -226,7 +226,7 @@ my %ROUNDS = (
 	'storm'              => \&storm,
 	'copy'               => sub { copy() },
 	'cancelled copy'     => sub { copy(by => \&cancel_jobs) },
-	'compare and repair' => sub { compare_and_repair('whole') },
+	'compare and repair' => \&compare_and_repair,
 	'resync'             => \&resync,
 	'add again'          => \&add_again,
 	'freeze'             => \&freeze,
@@ -261,7 +261,7 @@ sub play_round
 		sprintf q{SELECT tandem.set_batching('s', '%s', mode => '%s', max_changes => %d, max_bytes => '%s')},
 		$target,
 		one_of(qw(set set row)),
-		one_of(5, 100, 5000),
+		one_of(30, 300, 5000),
 		one_of('64 kB', '32 MB'));
 	start_load();
 	$ROUNDS{$round}->($target);

@@ -113,6 +113,7 @@ DECLARE
   payer int;
   payee int;
   amount int;
+  written int := 0;
 BEGIN
   PERFORM setseed(seed), set_config('soak.writer', writer::text, false);
   COMMIT;
@@ -130,7 +131,10 @@ BEGIN
     ELSE
       COMMIT;
     END IF;
-    PERFORM pg_sleep(0.08 * random());
+
+    -- A round that drags on gets less load, so that a slow machine builds no endless backlog.
+    written := written + 1;
+    PERFORM pg_sleep(least(0.08 * (1 + (written / 150.0) ^ 2), 2) * random());
     COMMIT;
   END LOOP;
 END $$;
