@@ -129,7 +129,7 @@ check_widening(Preflight *preflight, List *tables)
 									   1, tables_oid_array(tables));
 	List *refused = NIL;
 
-	for (int row = 0; row < PQntuples(positions); row++)
+	for (int row = 0; tables != NIL && row < PQntuples(positions); row++)
 	{
 		TableInfo *table = list_nth(tables, (int) remote_int(positions, row, 0) - 1);
 
