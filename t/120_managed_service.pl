@@ -138,6 +138,8 @@ SELECT tandem.$CREATE;
 SELECT tandem.add_destination('s', 'new', copy => false);
 SELECT tandem.add_destination('s', 'store', workers => 1);
 SQL
+is($mover->query(q{SELECT count(*) FROM tandem.job_messages WHERE message ~ 'foreign key of table sales.sale can stop'}),
+	$has_set_grant ? 0 : 1, 'a warning comes if foreign keys will be in the way of routed rows');
 
 # As the manual advises where foreign keys cannot be suspended.
 $store->query('ALTER TABLE sales.sale DROP CONSTRAINT sale_customer_fkey') if !$has_set_grant;

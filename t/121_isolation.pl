@@ -190,6 +190,7 @@ as_role(bob => $shared)->query(<<'SQL');
 CREATE SCHEMA tandem_meta;
 CREATE FUNCTION tandem_meta.bait() RETURNS oid[] LANGUAGE plpgsql AS $$ BEGIN RAISE 'ran as %', current_user; END $$;
 CREATE VIEW tandem_meta.copy_0 AS SELECT tandem_meta.bait() AS created;
+CREATE VIEW tandem_meta.stream_0_fed AS SELECT tandem_meta.bait()::text AS target_table, '{}'::text[] AS publications;
 SQL
 $host->add_node(shared => $shared)->add_node(plain => new_database($cluster, 'plain'));
 $host->query(q{SELECT tandem.create_stream('theirs', source => 'plain')});
@@ -198,7 +199,7 @@ for my $call (q{copy('shared', source => 'plain')}, q{add_destination('theirs', 
 	$host->fails("SELECT tandem.$call", '42501', qr/tandem_meta on node "shared" belongs to role bob/, "a stranger's tandem_meta is refused: $call");
 }
 $shared->query('ALTER SCHEMA tandem_meta OWNER TO postgres');
-is($host->query(q{SELECT state FROM tandem.copy('shared', source => 'plain')}), 'done', 'a view in it is not read');
+is($host->query(q{SELECT state FROM tandem.copy('shared', source => 'plain')}), 'done', 'views in it are not read');
 
 # Statements that run with the extension's rights find nothing of the caller's.
 my $traps = $bob->attempt(<<'SQL');

@@ -145,6 +145,11 @@ extern bool sqlstate_passes(int sqlstate);
 /* meta.c */
 #define META_SCHEMA "tandem_meta"
 
+/* A condition on pg_class "c", for a record that is another's: reading it runs nobody's code. */
+#define META_IS_PLAIN_TABLE                                                                            \
+	"c.relkind = 'r' AND NOT c.relhassubclass AND NOT EXISTS (SELECT FROM pg_attribute JOIN pg_type t" \
+	" ON t.oid = atttypid WHERE attrelid = c.oid AND typnamespace <> 'pg_catalog'::regnamespace)"
+
 extern void meta_check_owner(Remote *target);
 extern void meta_begin(Remote *target);
 extern void meta_drop_schema(Remote *target);

@@ -21,12 +21,17 @@
 static PGresult *
 find_records(Remote *remote, List *own_tokens)
 {
-	return remote_query(remote,
-						"SELECT format('%I.%I', nspname, relname), obj_description(c.oid, 'pg_class')"
-						" FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
-						" WHERE nspname = '" META_SCHEMA "' AND relname ~ '^stream_[0-9a-f]+_fed$' AND split_part(relname, '_', 2) <> ALL ($1::text[])"
-						"  AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT') ORDER BY 1",
-						1, array_text(own_tokens));
+	PGresult *records = remote_query(remote,
+									 "SELECT format('%I.%I', nspname, relname), obj_description(c.oid, 'pg_class')"
+									 " FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+									 " WHERE nspname = '" META_SCHEMA "' AND relname ~ '^stream_[0-9a-f]+_fed$' AND split_part(relname, '_', 2) <> ALL ($1::text[])"
+									 "  AND has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'SELECT')"
+									 "  AND " META_IS_PLAIN_TABLE " ORDER BY 1",
+									 1, array_text(own_tokens));
+
+	if (PQntuples(records) > 0)
+		meta_check_owner(remote);
+	return records;
 }
 
 /* A destination can be dropped at any moment, and then has no rows to give. */

@@ -158,7 +158,8 @@ arg_size(FunctionCallInfo fcinfo, int n, const char *name, int64 min, int64 max)
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				 errmsg("argument \"%s\" is out of range: %s", name, text),
-				 errhint("Give a size between %s and %s.", size_text(min), size_text(max))));
+				 max == PG_INT64_MAX ? errhint("Give a size of %s or more.", size_text(min))
+									 : errhint("Give a size between %s and %s.", size_text(min), size_text(max))));
 	return size;
 }
 

@@ -468,6 +468,22 @@ relax_broken_keys(CopyPlan *plan)
 	}
 }
 
+/* A stream moves routed rows a table at a time, in no order that foreign keys would accept. */
+static void
+warn_of_enforced_keys(Preflight *preflight)
+{
+	PGresult *keys = remote_query(preflight->source,
+								  "SELECT DISTINCT conrelid::regclass::text FROM pg_constraint WHERE contype = 'f'"
+								  " AND conrelid IN (SELECT unnest($1::oid[])) ORDER BY 1",
+								  1, tables_oid_array(preflight->selection->tables));
+
+	for (int row = 0; row < PQntuples(keys); row++)
+		preflight_warning(preflight, remote_text(keys, row, 0),
+						  psprintf("a foreign key of table %s can stop destination \"%s\" when routers move rows",
+								   PQgetvalue(keys, row, 0), preflight->target->node->name),
+						  "Let the role set session_replication_role, or drop the key there.");
+}
+
 CopyPlan *
 copy_check(Preflight *preflight, List *options)
 {
@@ -503,6 +519,8 @@ copy_check(Preflight *preflight, List *options)
 	schema_check_needs(plan);
 	room_for_partitions(plan, workers != NULL ? text_int(workers) : tandem_workers);
 	relax_broken_keys(plan);
+	if (option_value(options, "stream") != NULL && preflight->routing != NULL && !preflight->target->replica_role)
+		warn_of_enforced_keys(preflight);
 
 	foreach(cell, preflight->pairs)
 	{

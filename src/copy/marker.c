@@ -85,8 +85,7 @@ markers_check_unfinished(Preflight *preflight)
 	PGresult *jobs = remote_exec(preflight->target,
 								 "SELECT format('%I.%I', nspname, relname), obj_description(c.oid, 'pg_class')"
 								 " FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid"
-								 " WHERE nspname = '" META_SCHEMA "' AND relname ~ '^copy_[0-9a-f]+$' AND relkind = 'r'"
-								 "  AND attname = 'created' AND atttypid = 'oid[]'::regtype"
+								 " WHERE nspname = '" META_SCHEMA "' AND relname ~ '^copy_[0-9a-f]+$' AND attname = 'created' AND " META_IS_PLAIN_TABLE
 								 "  AND has_schema_privilege(n.oid, 'USAGE') AND has_column_privilege(c.oid, attnum, 'SELECT')");
 
 	for (int row = 0; row < PQntuples(jobs); row++)
@@ -98,7 +97,7 @@ markers_check_unfinished(Preflight *preflight)
 
 		remote_send_query(preflight->target,
 						  psprintf("SELECT min(c.oid::regclass::text), count(created) > 0"
-								   " FROM ONLY %s LEFT JOIN unnest(created) m(oid) ON true LEFT JOIN pg_class c"
+								   " FROM %s LEFT JOIN unnest(created) m(oid) ON true LEFT JOIN pg_class c"
 								   "  ON c.oid = m.oid AND c.oid IN (SELECT unnest($1::oid[]))",
 								   markers),
 						  1, &tables);
