@@ -25,7 +25,9 @@ sub new_part
 
 sub masked
 {
-	return { map { $_ => "SELECT id, store, md5(buyer) FROM $_ WHERE store = 'north'" } @_ };
+	my @tables = @_;
+
+	return { map { $_ => "SELECT id, store, md5(buyer) FROM $_ WHERE store = 'north'" } @tables };
 }
 
 # No stream runs, and no job has seen these.
