@@ -29,11 +29,9 @@ sub flap
 	my $locker = $flapping->session;
 
 	$locker->query('BEGIN; LOCK item');
-	$source->query(<<'SQL');
-INSERT INTO item DEFAULT VALUES;
-SELECT tandem.catch_up('s', 'steady', '150 s');
-SELECT tandem.alter_stream('s', split_after => '100 ms', merge_within => '0')
-SQL
+	$source->query(q{INSERT INTO item DEFAULT VALUES; SELECT tandem.catch_up('s', 'steady', '150 s')});
+	$flapping->wait_for(q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'item'::regclass AND NOT granted});
+	$source->query(q{SELECT tandem.alter_stream('s', split_after => '100 ms', merge_within => '0')});
 	$source->wait_for(q{SELECT is_split FROM tandem.destinations WHERE target = 'flapping'});
 	$locker->finish;
 

@@ -87,8 +87,9 @@ sub struck_job
 
 sub cancel_jobs
 {
-	host(q{SELECT tandem.cancel(job_id) FROM tandem.jobs WHERE state = 'running'});
-	return count(faults => 'cancel');
+	my $states = host(q{SELECT c.state FROM (SELECT job_id FROM tandem.jobs WHERE state = 'running' OFFSET 0) j, tandem.cancel(j.job_id) c});
+
+	return $states =~ /cancelled/ && count(faults => 'cancel');
 }
 
 sub copy
