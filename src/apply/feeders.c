@@ -58,7 +58,7 @@ table_names(List *pairs, bool on_target)
 	{
 		TablePair *pair = lfirst(cell);
 
-		names = lappend(names, on_target && pair->target_name != NULL ? quote_qualified_identifier(pair->target_schema, pair->target_name)
+		names = lappend(names, on_target && pair->target_name != NULL ? canonical_name(pair->target_schema, pair->target_name)
 																	  : pair->source->name);
 	}
 	return array_text(names);

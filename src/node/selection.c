@@ -262,7 +262,7 @@ append_tree_names(List *names, const Candidate *candidate)
 
 	check_stack_depth();
 	if (candidate->relkind != RELKIND_PARTITIONED_TABLE)
-		names = lappend(names, quote_qualified_identifier(candidate->schema, candidate->name));
+		names = lappend(names, canonical_name(candidate->schema, candidate->name));
 	foreach(cell, candidate->children)
 		names = append_tree_names(names, lfirst(cell));
 	return names;
