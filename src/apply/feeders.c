@@ -12,8 +12,6 @@
  */
 #include "postgres.h"
 
-#include "utils/builtins.h"
-
 #include "apply/feeders.h"
 #include "base/text.h"
 
