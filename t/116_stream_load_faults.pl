@@ -95,6 +95,20 @@ $source->query('SELECT pg_terminate_backend(active_pid, 150000) FROM pg_replicat
 open_gate($gate);
 like($call->finish->{err}, qr/08006: .*lost the snapshot on node "shop"/, 'a snapshot that is gone before it is used counts as a lost connection');
 in_step($host, $source, $target, 'so the stream goes on with that load');
+
+# The snapshot waits for a writer, and the stream's worker for the job that it has started again.
+my $writer  = $source->session;
+my $RUNNING = q{FROM tandem.job JOIN tandem.destination d USING (job_id) WHERE d.state = 'resyncing' AND pid IN (SELECT pid FROM pg_stat_activity)};
+
+$writer->query("BEGIN; $ADD_ROW");
+$call = $host->background(q{SELECT tandem.resync('s', 'mirror')});
+$host->wait_for("SELECT pg_terminate_backend(pid, 150000) $RUNNING");
+$call->finish;
+$host->wait_for("SELECT true $RUNNING");
+$host->query('SELECT pg_terminate_backend(pid, 150000) FROM tandem.streams');
+$writer->query('COMMIT');
+$writer->finish;
+in_step($host, $source, $target, 'a worker that is ended does not cancel the load that it has started');
 $host->query(q{SELECT tandem.drop_destination('s', 'mirror')});
 
 for my $way (qw(by_itself by_hand))

@@ -9,6 +9,7 @@
 #include "storage/ipc.h"
 
 #include "base/compat.h"
+#include "base/fiber.h"
 #include "base/settings.h"
 #include "base/store.h"
 #include "base/text.h"
@@ -57,11 +58,18 @@ send_request(dsm_segment *segment, int64 job_id, const StringInfoData *strings, 
 
 	watch_begin(&watch);
 	handle = process_launch_surely("tandem_coordinator_main", "pg_tandem coordinator", segment);
-	PG_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
-	{
+
+	/* A call that is interrupted cancels its job.  A stream's worker that goes down has no such wish. */
+	if (fiber_current() != NULL)
 		follow_coordinator(handle, request, &watch, wait);
+	else
+	{
+		PG_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
+		{
+			follow_coordinator(handle, request, &watch, wait);
+		}
+		PG_END_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
 	}
-	PG_END_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
 
 	if (request->error.sqlstate != 0)
 		shared_error_raise(&request->error);

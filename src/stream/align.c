@@ -564,8 +564,8 @@ job_ended(const char *job_id, const ErrorData *error, bool cancelled)
 		return;
 	}
 
-	/* The stream's worker goes on with a job that was only unlucky, or that went down with it. */
-	if (cancelled ? strcmp(row[2], "join") == 0 && *row[1] == 'f' : sqlstate_passes(error->sqlerrcode))
+	/* The stream's worker goes on with a job that was only unlucky. */
+	if (!cancelled && sqlstate_passes(error->sqlerrcode))
 		return;
 	if (*row[1] == 'f' && *row[3] == 't')
 		(void) store_query("UPDATE tandem.destination SET job_id = NULL WHERE destination_id = $1::bigint", 1, row[0]);

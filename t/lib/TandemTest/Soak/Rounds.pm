@@ -17,7 +17,7 @@ use TandemTest::Soak::Rig    qw(database renew_database pick one_of deal count s
 our @EXPORT_OK = qw(start_stream play_round);
 
 # What a call may say when a fault has cut it short: a node or a process was lost, or its job was ended.
-my $CUT_SHORT = qr/(?:ERROR|FATAL):  (?:08|57|40001)|connection to server (?:was lost|on socket)/;
+my $CUT_SHORT = qr/(?:ERROR|FATAL):  (?:08|57|40001|53000: the job's coordinator ended)|connection to server (?:was lost|on socket)/;
 
 # The worker may have made the move itself, and a destination may be retrying for a moment.
 my $MOVE_REFUSED = qr/ERROR:  55000: cannot (?:split|merge)/;
@@ -48,7 +48,7 @@ sub storm
 	return;
 }
 
-# Makes a call, and has something happen to it at some point of its course.
+# Makes a call, and has something happen to it at some point of its course.  Returns its messages.
 sub struck_call
 {
 	my ($sql, %given) = @_;
@@ -59,9 +59,9 @@ sub struck_call
 
 	my $result = $call->finish;
 
-	return count(outcomes => 'call outlived a fault') if $result->{ok};
-	croak "$result->{err}\nwhile running: $sql" if $result->{err} !~ $CUT_SHORT && !($given{or} && $result->{err} =~ $given{or});
-	return count(outcomes => 'call failed');
+	count(outcomes => $result->{ok} ? 'call outlived a fault' : 'call failed');
+	croak "$result->{err}\nwhile running: $sql" if !$result->{ok} && $result->{err} !~ $CUT_SHORT && !($given{or} && $result->{err} =~ $given{or});
+	return $result->{err};
 }
 
 # Has a job struck, and sees it to its end.  Returns its id.
@@ -133,7 +133,17 @@ sub compare_and_repair
 	return struck_job("repair($job)", lasts => 0.5);
 }
 
-# The stream itself goes on with a load that was recorded.
+# The stream itself goes on with a load that was recorded, unless the end of the calling session has cancelled it.
+sub struck_load
+{
+	my ($sql) = @_;
+
+	host(q{SELECT tandem.resume_stream('s', target) FROM tandem.destinations WHERE state = 'stopped' AND error ~ 'was cancelled'})
+	  if struck_call($sql, lasts => 1.5) =~ /FATAL:  57P01/;
+	strike() if pick(2);
+	return await_streaming();
+}
+
 sub resync
 {
 	my ($target) = @_;
@@ -141,9 +151,7 @@ sub resync
 	my $sql      = "SELECT tandem.resync('s', '$target')";
 
 	plant_drift($target);
-	struck_call($sql);
-	strike() if pick(2);
-	await_streaming();
+	struck_load($sql);
 	return host("SELECT count(*) FROM tandem.jobs WHERE job_id > $before AND state = 'done'") || host($sql);
 }
 
@@ -160,9 +168,7 @@ sub add_again
 
 	host("SELECT tandem.drop_destination('s', '$target')");
 	renew_database($target);
-	struck_call(add_destination($target), lasts => 1.5);
-	strike() if pick(2);
-	await_streaming();
+	struck_load(add_destination($target));
 	return host("SELECT count(*) FROM tandem.destinations WHERE target = '$target'") || host(add_destination($target));
 }
 
