@@ -144,6 +144,24 @@ for my $way (qw(by_itself by_hand))
 	$host->query("SELECT tandem.drop_destination('s', '$way')");
 }
 
+# The unfinished load is that of a new table, and all the others have a gap too.
+my $grown = new_target($host, $home, 'grown');
+
+$gate = close_ddl_gate($grown, 'extra_n');
+$host->query(q{SELECT tandem.alter_stream('s', max_retained => '0'); SELECT tandem.add_destination('s', 'grown')});
+$source->query('BEGIN; CREATE TABLE extra (id int PRIMARY KEY, n int); CREATE INDEX extra_n ON extra (n); COMMIT');
+await_gate($grown);
+$host->query('SELECT tandem.cancel(job_id) FROM tandem.destinations');
+await_state($host, $grown, 'stopped');
+open_gate($gate);
+$source->query("$ADD_ROW; $NOISE");
+$host->query(q{SELECT tandem.alter_stream('s', max_retained => '16 MB')});
+await_state($host, $grown, 'needs_resync');
+$host->query(q{SELECT tandem.alter_stream('s', max_retained => '0')});
+is($host->query(q{SELECT FROM tandem.resync('s', 'grown'); SELECT bool_and(joined) FROM tandem.destination_table}), 't', 'a resync that finishes a new table waits for the others');
+same_data($source, $grown, rows_only => 1, name => 'which are level');
+$host->query(q{SELECT tandem.drop_destination('s', 'grown')});
+
 # The heir lacks a row that the copy has, and writes another before the snapshot's position.
 my $standby = new_standby($shop, 'heir');
 my $late    = new_target($host, $home, 'late');

@@ -90,10 +90,39 @@ $ddl->query('ALTER TABLE item DROP CONSTRAINT item_pkey; COMMIT');
 like($create->finish->{err}, qr/(?:40001|55P03).*item/s, 'a table that loses its key while it is being published is not');
 is($remote->attempt('UPDATE item SET n = 1')->{err}, '', '... and can be updated');
 
-$ddl->query('ALTER TABLE item ADD PRIMARY KEY (id)');
+$ddl->query('ALTER TABLE item ADD twice int GENERATED ALWAYS AS (2 * n) STORED, ADD PRIMARY KEY (id) INCLUDE (twice)');
 $source->query(q{SELECT tandem.create_stream('r', source => 'remote')});
 $ddl->query('ALTER TABLE item DROP CONSTRAINT item_pkey');
 $ddl->finish;
 ok($remote->wait_for('UPDATE item SET n = 2 RETURNING n', 2), 'where the extension is not, the worker unpublishes the table');
+
+my $PUBLISHED = q{SELECT count(*) FROM pg_publication_tables WHERE tablename = $$%s$$};
+my %LOSSES    = (
+	deferred => ['', 'DROP CONSTRAINT deferred_pkey, ADD PRIMARY KEY (id) DEFERRABLE'],
+	replaced => ['REPLICA IDENTITY USING INDEX replaced_pkey', 'DROP CONSTRAINT replaced_pkey, ADD PRIMARY KEY (id)']);
+
+$LOSSES{computed} = ['REPLICA IDENTITY FULL', 'ADD twice int GENERATED ALWAYS AS (2 * n) VIRTUAL'] if $source->query('SHOW server_version_num') >= 180000;
+for my $table (sort keys %LOSSES)
+{
+	my ($identity, $loss) = @{ $LOSSES{$table} };
+
+	$remote->query("BEGIN; CREATE TABLE $table (id int PRIMARY KEY, n int); INSERT INTO $table VALUES (1, 0);" . ($identity && "ALTER TABLE $table $identity;") . 'COMMIT');
+	$remote->wait_for(sprintf($PUBLISHED, $table), 1);
+
+	# Publishing is a change of the catalog too, for which the worker looks once more.
+	for my $look (1 .. 2)
+	{
+		my $lsn = $remote->query('SELECT pg_current_wal_insert_lsn()');
+
+		$remote->query(q{SELECT pg_logical_emit_message(true, 'test', repeat('x', 10000))});
+		$source->wait_for("SELECT source_lsn > '$lsn' FROM tandem.stream WHERE name = 'r'");
+	}
+	$remote->query("ALTER TABLE $table $loss");
+	$remote->wait_for(sprintf($PUBLISHED, $table), 0);
+	is($remote->attempt("UPDATE $table SET n = 1")->{err}, '', "... also after $loss");
+}
+
+$source->query('CREATE SCHEMA spare; ALTER SCHEMA spare RENAME TO other; ALTER SCHEMA other OWNER TO clerk');
+$source->fails('ALTER SCHEMA tandem RENAME TO aside', '2BP01', qr/cannot rename schema tandem/, 'the schema that the event triggers need keeps its name');
 
 done_testing();

@@ -77,6 +77,14 @@ $west->query(q{SELECT tandem.catch_up('back')});
 is(join(' ', map { $_->query($ROWS) } $east, $west, $south), join(' ', ('{1,2,3,4}|{2}') x 3), 'a chain is not, and each row is there once');
 
 $east->query(q{SELECT tandem.cutover('t', 'west')});
+$east->query(<<'SQL');
+CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN ASSERT current_query() !~ 'only_row', 'no ledger'; END$$;
+CREATE EVENT TRIGGER refuse ON ddl_command_start WHEN TAG IN ('CREATE TABLE') EXECUTE FUNCTION refuse();
+ALTER EVENT TRIGGER refuse ENABLE ALWAYS
+SQL
+$west->fails(q{SELECT tandem.add_destination('back', 'east', copy => false)}, 'P0004', qr/no ledger/, 'a destination fails halfway through being added');
+is($east->query(q{SELECT to_regnamespace('tandem_meta')}), '', '... and keeps no table from the next');
+$east->query('DROP EVENT TRIGGER refuse');
 $west->query(q{SELECT tandem.add_destination('back', 'east', copy => false); INSERT INTO entry VALUES (5); SELECT tandem.catch_up('back')});
 is($east->query($ROWS), '{1,2,3,4,5}|{2}', 'after a cutover, a stream can go back');
 

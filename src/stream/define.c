@@ -320,8 +320,8 @@ clear_unfinished_loads(const Stream *stream, Remote *target)
 }
 
 /* A node that is gone for good must not keep us from dropping it. */
-static void
-clear_target(const Stream *stream, const char *target, const char *token)
+void
+destination_clear_target(const Stream *stream, const char *target, const char *token)
 {
 	MemoryContext context = CurrentMemoryContext;
 
@@ -358,7 +358,7 @@ remove_destinations(const Stream *stream, const char *target)
 		cancel_jobs(stream, dropped->values[row][0], dropped->values[row][2]);
 	stream_tell(stream->id);
 	for (int row = 0; row < dropped->count; row++)
-		clear_target(stream, dropped->values[row][0], dropped->values[row][1]);
+		destination_clear_target(stream, dropped->values[row][0], dropped->values[row][1]);
 }
 
 void

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * guard.c
- *	  Look at DROP EXTENSION and DROP OWNED before they run.
+ *	  Look at DROP EXTENSION, DROP OWNED and ALTER SCHEMA before they run.
  *
  * The slot of a stream that was forgotten would stay, with nobody to move it on,
  * until the source's disk was full.  A caller who may not run the command is left
@@ -42,6 +42,18 @@ guard_extension(void)
 				 errhint("Use tandem.drop_stream() first.")));
 }
 
+/* Streams would stop, and our other event triggers would fail every ALTER TABLE, and the way back too. */
+static void
+guard_schema(const RenameStmt *statement)
+{
+	if (strcmp(statement->subname, "tandem") == 0 && has_privs_of_role(GetUserId(), extension_owner()))
+		ereport(ERROR,
+				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				 errmsg("cannot rename schema tandem while extension pg_tandem is installed"),
+				 errdetail("The extension finds its tables by that name."),
+				 errhint("Drop the extension first.")));
+}
+
 Datum
 tandem_guard_streams(PG_FUNCTION_ARGS)
 {
@@ -52,14 +64,15 @@ tandem_guard_streams(PG_FUNCTION_ARGS)
 		elog(ERROR, "not called as an event trigger");
 	statement = ((EventTriggerData *) fcinfo->context)->parsetree;
 
+	if (IsA(statement, RenameStmt))
+		guard_schema(castNode(RenameStmt, statement));
 	if (IsA(statement, DropStmt))
 	{
 		foreach(cell, castNode(DropStmt, statement)->objects)
 			if (strcmp(strVal(lfirst(cell)), "pg_tandem") == 0 && has_privs_of_role(GetUserId(), extension_owner()))
 				guard_extension();
-		PG_RETURN_VOID();
 	}
-	foreach(cell, castNode(DropOwnedStmt, statement)->roles)
+	foreach(cell, IsA(statement, DropOwnedStmt) ? castNode(DropOwnedStmt, statement)->roles : NIL)
 	{
 		Oid role = get_rolespec_oid(lfirst(cell), false);
 

@@ -18,6 +18,6 @@
 	" ELSE EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisvalid AND indimmediate"           \
 	"  AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END"               \
 	"  AND (current_setting('server_version_num')::int >= 180000 OR NOT EXISTS (SELECT FROM pg_attribute" \
-	"   WHERE attrelid = c.oid AND attnum = ANY (indkey) AND attgenerated <> ''))) END"
+	"   WHERE attrelid = c.oid AND attnum = ANY (indkey[0:indnkeyatts - 1]) AND attgenerated <> ''))) END"
 
 #endif /* TANDEM_IDENTITY_H */

@@ -211,9 +211,11 @@ shrink_publication(Remote *source, const char *publication)
 void
 publication_drop(Remote *source, const Stream *stream)
 {
-	shrink_publication(source, pstrdup(stream->publication));
-	shrink_publication(source, psprintf("%s" INPUTS_SUFFIX, stream->publication));
-	(void) remote_exec(source, psprintf("BEGIN READ WRITE; DROP PUBLICATION IF EXISTS %s, %s" INPUTS_SUFFIX "; COMMIT", stream->publication, stream->publication));
+	char *name = pstrdup(stream->publication); /* a worker's stream does not outlast a wait */
+
+	shrink_publication(source, name);
+	shrink_publication(source, psprintf("%s" INPUTS_SUFFIX, name));
+	(void) remote_exec(source, psprintf("BEGIN READ WRITE; DROP PUBLICATION IF EXISTS %s, %s" INPUTS_SUFFIX "; COMMIT", name, name));
 }
 
 /* Are both of the stream's publications there? */
@@ -397,8 +399,9 @@ publication_fingerprint(Remote *source, int *tables)
 {
 	PGresult *result = remote_exec(source,
 								   "SELECT count(*), concat_ws(' ',"
-								   " sum(hashtext(concat_ws(' ', oid, relname, relnamespace, relowner, relpersistence, relreplident))),"
-								   " (SELECT sum(hashtext(concat_ws(' ', indrelid, indkey, indisvalid))) FROM pg_index WHERE indisprimary OR indisreplident),"
+								   " sum(hashtext(concat_ws(' ', oid, relname, relnamespace, relowner, relpersistence, relreplident, relnatts))),"
+								   " (SELECT sum(hashtext(concat_ws(' ', indrelid, indkey, indisvalid, indimmediate, indisprimary, indisreplident)))"
+								   "  FROM pg_index WHERE indisprimary OR indisreplident),"
 								   " (SELECT sum(hashtext(nspname)) FROM pg_namespace WHERE nspname !~ '^pg_'),"
 								   " (SELECT sum(hashtext(inhrelid || ' ' || inhparent)) FROM pg_inherits),"
 								   " (SELECT sum(oid::bigint) FROM pg_publication_rel))"

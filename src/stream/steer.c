@@ -130,6 +130,8 @@ tandem_errand_attach(List *options)
 		ErrorData *error = process_catch(context);
 
 		(void) store_query("DELETE FROM tandem.destination WHERE destination_id = $1::bigint", 1, added->values[0][0]);
+		remote_close(preflight->target);
+		destination_clear_target(stream, target, added->values[0][1]);
 		ReThrowError(error);
 	}
 	PG_END_TRY();
@@ -250,9 +252,13 @@ tandem_resync(PG_FUNCTION_ARGS)
 	options = options_add(load_options(stream, "resync", names), "owners", bool_text(*row[0] == 't'));
 	stream_start_surely(stream);
 
-	/* A load that is resumed levels what it has, and goes on to the indexes and keys. */
+	/* A load that is resumed levels the tables that it has, and goes on to their indexes and keys.  The loader sees to any others. */
 	if (unfinished != 0 && !job_is_alive(unfinished))
+	{
 		job_restart(unfinished, wait);
+		if (wait)
+			stream_catch_up(stream, target, PG_INT32_MAX, NULL, NULL);
+	}
 	else
 		(void) job_start(copy_kind.name, stream->source, target, options_add(options, "workers", row[1]), wait);
 	PG_RETURN_VOID();

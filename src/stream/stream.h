@@ -97,6 +97,7 @@ extern void stream_catch_up(const Stream *stream, const char *target, int64 time
 
 /* define.c */
 extern const JobKind stream_kind;
+extern void destination_clear_target(const Stream *stream, const char *target, const char *token);
 extern void destination_drop(const Stream *stream, const char *target);
 
 /* replay.c */
