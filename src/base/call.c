@@ -1,15 +1,17 @@
 /*-------------------------------------------------------------------------
  * call.c
- *	  Read the arguments and return the rows of a SQL-callable function.
+ *	  What a SQL-callable function needs: its arguments, its rows, and steps that may fail.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "funcapi.h"
 #include "miscadmin.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
+#include "utils/resowner.h"
 #include "utils/timestamp.h"
 #include "utils/tuplestore.h"
 
@@ -197,4 +199,37 @@ result_add(FunctionCallInfo fcinfo, char **values)
 
 	tuplestore_puttuple(rsinfo->setResult, tuple);
 	heap_freetuple(tuple);
+}
+
+/*
+ * Run a function in a subtransaction, in the memory context "work".  Returns the
+ * error that ended it, or NULL.  A cancel ends the call as ever.
+ */
+ErrorData *
+call_attempt(void (*function)(void *arg), void *arg, MemoryContext work)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	ErrorData *volatile error = NULL;
+
+	BeginInternalSubTransaction(NULL);
+	PG_TRY();
+	{
+		MemoryContextSwitchTo(work);
+		function(arg);
+		ReleaseCurrentSubTransaction();
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(caller);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(caller);
+	CurrentResourceOwner = owner;
+	if (error != NULL && error->sqlerrcode == ERRCODE_QUERY_CANCELED)
+		ReThrowError(error);
+	return error;
 }

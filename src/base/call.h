@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * call.h
- *	  Read the arguments and return the rows of a SQL-callable function.
+ *	  What a SQL-callable function needs: its arguments, its rows, and steps that may fail.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_CALL_H
@@ -26,5 +26,7 @@ extern int word_index(const char *word, const char *const *words);
 /* Set-returning functions: begin once, then add each row as text, NULL for null. */
 extern void result_begin(FunctionCallInfo fcinfo);
 extern void result_add(FunctionCallInfo fcinfo, char **values);
+
+extern ErrorData *call_attempt(void (*function)(void *arg), void *arg, MemoryContext work);
 
 #endif /* TANDEM_CALL_H */

@@ -5,15 +5,24 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "utils/memutils.h"
-#include "utils/resowner.h"
 
 #include "base/call.h"
 #include "base/text.h"
 #include "job/job.h"
 
 PG_FUNCTION_INFO_V1(tandem_preflight);
+
+typedef struct Check
+{
+	NodeInfo *source;
+	NodeInfo *target;
+	List *tables;
+	List *exclude;
+	const JobKind *kind;
+	List *options;
+	List *findings;
+} Check;
 
 static const JobKind *
 arg_purpose(FunctionCallInfo fcinfo, int n)
@@ -69,54 +78,37 @@ finding_of_error(const ErrorData *error, const NodeInfo *source, const NodeInfo 
 	return finding_make(error->sqlerrcode, of_source ? source->name : target->name, problem_of_error(error), error->hint);
 }
 
+static void
+run_checks(void *arg)
+{
+	Check *check = arg;
+	Preflight *preflight = preflight_begin(check->source, check->target, check->tables, check->exclude, check->kind->writes);
+
+	check->kind->preflight(preflight, check->options);
+	check->findings = preflight->findings;
+}
+
 Datum
 tandem_preflight(PG_FUNCTION_ARGS)
 {
-	NodeInfo *target = node_lookup(arg_text(fcinfo, 0, "target"));
-	List *tables = arg_tables(fcinfo, 1);
-	NodeInfo *source = node_lookup(arg_text(fcinfo, 2, "source"));
-	List *exclude = arg_text_list(fcinfo, 3, "exclude");
-	const JobKind *kind = arg_purpose(fcinfo, 4);
-	List *options = options_add(options_add(NIL, "if_exists", if_exists_words[arg_word(fcinfo, 5, "if_exists", if_exists_words)]),
-								"owners", bool_text(arg_bool(fcinfo, 6, "owners")));
-	MemoryContext caller = CurrentMemoryContext;
-	MemoryContext work = AllocSetContextCreate(caller, "pg_tandem preflight", ALLOCSET_DEFAULT_SIZES);
-	ResourceOwner owner = CurrentResourceOwner;
-	List *volatile findings = NIL;
+	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem preflight", ALLOCSET_DEFAULT_SIZES);
+	Check check = {0};
+	ErrorData *error;
 	ListCell *cell;
 
+	check.target = node_lookup(arg_text(fcinfo, 0, "target"));
+	check.tables = arg_tables(fcinfo, 1);
+	check.source = node_lookup(arg_text(fcinfo, 2, "source"));
+	check.exclude = arg_text_list(fcinfo, 3, "exclude");
+	check.kind = arg_purpose(fcinfo, 4);
+	check.options = options_add(NIL, "if_exists", if_exists_words[arg_word(fcinfo, 5, "if_exists", if_exists_words)]);
+	check.options = options_add(check.options, "owners", bool_text(arg_bool(fcinfo, 6, "owners")));
+
 	result_begin(fcinfo);
-	BeginInternalSubTransaction(NULL);
-	PG_TRY();
-	{
-		Preflight *preflight;
-
-		MemoryContextSwitchTo(work);
-		preflight = preflight_begin(source, target, tables, exclude, kind->writes);
-		kind->preflight(preflight, options);
-		findings = preflight->findings;
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		ErrorData *error;
-
-		MemoryContextSwitchTo(caller);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-		MemoryContextSwitchTo(caller);
-		CurrentResourceOwner = owner;
-		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
-			ReThrowError(error);
-		findings = list_make1(finding_of_error(error, source, target));
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(caller);
-	CurrentResourceOwner = owner;
-
+	if ((error = call_attempt(run_checks, &check, work)) != NULL)
+		check.findings = list_make1(finding_of_error(error, check.source, check.target));
 	for (int errors = 1; errors >= 0; errors--)
-		foreach(cell, findings)
+		foreach(cell, check.findings)
 			if (((Finding *) lfirst(cell))->is_error == errors)
 				add_finding(fcinfo, lfirst(cell));
 	MemoryContextDelete(work);

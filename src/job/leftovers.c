@@ -8,21 +8,27 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "utils/memutils.h"
-#include "utils/resowner.h"
 
+#include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "job/internal.h"
 
 #define LOCK_TIMEOUT "5s"
 
-static void
-clear_node(const char *node, const char *ids)
+typedef struct Leftovers
 {
-	Remote *target = remote_connect_writer(node_lookup(node));
-	StoreRows *jobs = store_query("SELECT job_id, kind, token FROM tandem.job WHERE job_id = ANY ($1::bigint[]) ORDER BY 1", 1, ids);
+	const char *node;
+	const char *ids; /* an array of the jobs that wrote to it */
+} Leftovers;
+
+static void
+clear_node(void *arg)
+{
+	const Leftovers *leftovers = arg;
+	Remote *target = remote_connect_writer(node_lookup(leftovers->node));
+	StoreRows *jobs = store_query("SELECT job_id, kind, token FROM tandem.job WHERE job_id = ANY ($1::bigint[]) ORDER BY 1", 1, leftovers->ids);
 	ListCell *cell;
 
 	(void) remote_exec(target, "SET lock_timeout = '" LOCK_TIMEOUT "'");
@@ -33,40 +39,17 @@ clear_node(const char *node, const char *ids)
 }
 
 static void
-try_to_clear_node(const char *node, const char *ids)
+try_to_clear_node(Leftovers *leftovers)
 {
-	MemoryContext caller = CurrentMemoryContext;
-	MemoryContext work = AllocSetContextCreate(caller, "pg_tandem leftovers", ALLOCSET_DEFAULT_SIZES);
-	ResourceOwner owner = CurrentResourceOwner;
+	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem leftovers", ALLOCSET_DEFAULT_SIZES);
+	ErrorData *error = call_attempt(clear_node, leftovers, work);
 
-	BeginInternalSubTransaction(NULL);
-	PG_TRY();
-	{
-		MemoryContextSwitchTo(work);
-		clear_node(node, ids);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		ErrorData *error;
-
-		MemoryContextSwitchTo(caller);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-		MemoryContextSwitchTo(caller);
-		CurrentResourceOwner = owner;
-		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
-			ReThrowError(error);
+	if (error != NULL)
 		ereport(WARNING,
 				(errcode(error->sqlerrcode),
-				 errmsg("unfinished jobs %s may have left tables in schema tandem_meta on node \"%s\"", ids, node),
+				 errmsg("unfinished jobs %s may have left tables in schema tandem_meta on node \"%s\"", leftovers->ids, leftovers->node),
 				 errdetail_internal("%s", error->message),
 				 errhint("Drop them there. The comment on each names its job.")));
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(caller);
-	CurrentResourceOwner = owner;
 	MemoryContextDelete(work);
 }
 
@@ -88,7 +71,7 @@ leftovers_clear(const char *ids)
 						"  AND (target = '" LOCAL_NODE "' OR target IN (SELECT srvname FROM pg_foreign_server)) GROUP BY 1 ORDER BY 1",
 						2, ids, array_text(kinds));
 	for (int row = 0; row < nodes->count; row++)
-		try_to_clear_node(nodes->values[row][0], nodes->values[row][1]);
+		try_to_clear_node(&(Leftovers) {nodes->values[row][0], nodes->values[row][1]});
 }
 
 /* For node_drop_hook.  "local" is still there afterwards. */

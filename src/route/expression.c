@@ -29,19 +29,13 @@ static const char facts_sql[] =
 
 /* The text with a value of the given type for each placeholder. */
 static char *
-join_parts(List *parts, List *types)
+with_typed_values(List *parts, List *types)
 {
-	StringInfoData sql;
+	List *pieces = list_copy(parts);
 
-	initStringInfo(&sql);
-	for (int i = 0; i < list_length(parts); i++)
-	{
-		if (i % 2 == 0)
-			appendStringInfoString(&sql, list_nth(parts, i));
-		else
-			appendStringInfo(&sql, "(pg_catalog." PLACEHOLDER("%s") "::%s)", (char *) list_nth(parts, i), (char *) list_nth(types, i / 2));
-	}
-	return sql.data;
+	for (int i = 1; i < list_length(parts); i += 2)
+		lfirst(list_nth_cell(pieces, i)) = psprintf("(pg_catalog." PLACEHOLDER("%s") "::%s)", (char *) list_nth(parts, i), (char *) list_nth(types, i / 2));
+	return join_text(pieces, "");
 }
 
 /* Run one statement that holds the user's text.  Its error points into "shown", which has the same layout. */
@@ -94,7 +88,7 @@ expression_check(Remote *source, const TableInfo *table, const char *what, const
 		types = array_parse(PQgetvalue(remote_exec(source, "SELECT parameter_types FROM pg_catalog.pg_prepared_statements"), 0, 0));
 		(void) remote_exec(source, "DEALLOCATE pg_tandem_check");
 	}
-	typed = join_parts(parts, types);
+	typed = with_typed_values(parts, types);
 	shown = types == NIL ? text : "";
 	(void) try_statement(source, table, what, psprintf("CREATE TEMPORARY VIEW pg_tandem_check AS SELECT %s", before), typed, from, shown);
 
