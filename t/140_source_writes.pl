@@ -19,10 +19,12 @@ CREATE TABLE indexed (id int NOT NULL, n int);
 CREATE UNIQUE INDEX indexed_id ON indexed (id);
 ALTER TABLE indexed REPLICA IDENTITY USING INDEX indexed_id;
 CREATE TABLE typed (id code PRIMARY KEY, n int);
+CREATE TYPE pair AS (id int, n int);
+CREATE TABLE paired OF pair (PRIMARY KEY (id));
 CREATE TABLE parted (id int PRIMARY KEY, n int) PARTITION BY RANGE (id);
 CREATE TABLE parted_0 PARTITION OF parted DEFAULT;
 SQL
-my $source = new_host($cluster, 'shop', $TABLES . join '', map { "INSERT INTO $_ VALUES (1, 0), (2, 0);" } qw(keyed rekeyed nothing indexed typed parted));
+my $source = new_host($cluster, 'shop', $TABLES . join '', map { "INSERT INTO $_ VALUES (1, 0), (2, 0);" } qw(keyed rekeyed nothing indexed typed paired parted));
 my $target = new_target($source, $cluster, 'mirror');
 
 $source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'mirror')});
@@ -40,11 +42,13 @@ my $EPOCHS = 'SELECT string_agg(oid::text, \' \' ORDER BY oid) FROM pg_publicati
 my $epochs = $source->query($EPOCHS);
 
 writes_after('DROP DOMAIN code CASCADE',                                                   'typed', 'ROLLBACK');
+writes_after('ALTER TYPE pair DROP ATTRIBUTE id CASCADE', 'paired', 'ROLLBACK');
 writes_after('ALTER TABLE keyed DROP id',                                                  'keyed', 'ROLLBACK');
 writes_after('ALTER TABLE keyed DROP CONSTRAINT keyed_pkey, ADD PRIMARY KEY (id) DEFERRABLE', 'keyed', 'ROLLBACK');
 $source->query('ALTER TABLE rekeyed DROP CONSTRAINT rekeyed_pkey, ADD PRIMARY KEY (id); ALTER TABLE indexed ALTER id TYPE int USING id + 0');
 $source->fails('DROP INDEX CONCURRENTLY indexed_id', '2BP01', qr/public\.indexed.*replica identity/s, 'an identity is not dropped concurrently');
 is($source->attempt('CREATE INDEX spare ON indexed (n); DROP INDEX CONCURRENTLY spare; DROP INDEX CONCURRENTLY IF EXISTS spare')->{sqlstate}, '', 'another index is');
+$source->query('ALTER TABLE IF EXISTS absent DROP id');
 is($source->query($EPOCHS), $epochs, 'all that, and a key that is replaced at once, leave the publication alone');
 
 writes_after('ALTER TABLE keyed DROP CONSTRAINT keyed_pkey',   'keyed',   'COMMIT');

@@ -43,15 +43,29 @@ refuse_concurrent_drop(const DropStmt *statement)
 				 errhint("Give the table another replica identity first, or leave out CONCURRENTLY.")));
 }
 
-/* Only a table that this transaction has locked can have changed, and is ours to unpublish. */
+/* The table whose tree is all that a statement can have changed; invalid if it may have reached others. */
+static Oid
+altered_table(const AlterTableStmt *statement)
+{
+	ListCell *cell;
+
+	foreach(cell, statement->cmds)
+		if (lfirst_node(AlterTableCmd, cell)->behavior == DROP_CASCADE)
+			return InvalidOid;
+	return RangeVarGetRelid(statement->relation, NoLock, true);
+}
+
+/* Look at a table's tree.  Without one, look at all that the transaction has locked, which in a long migration is slow. */
 static void
-unpublish_tables(void)
+unpublish_tables(Oid root)
 {
 	StoreRows *tables = store_query("SELECT c.oid::regclass, array_agg(r.oid) FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid"
 									" WHERE EXISTS (" OUR_PUBLICATIONS ") AND prpubid IN (" OUR_PUBLICATIONS ")"
-									"  AND prrelid = ANY (ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive' AND mode !~ '^Row'))"
+									"  AND prrelid = ANY (CASE WHEN $1::oid <> 0"
+									"   THEN ARRAY(WITH RECURSIVE tree(oid) AS (SELECT $1::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = oid) TABLE tree)"
+									"   ELSE ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive' AND mode !~ '^Row') END)"
 									"  AND NOT " HAS_IDENTITY_SQL " GROUP BY c.oid ORDER BY c.oid",
-									0);
+									1, int_text(root));
 	ListCell *cell;
 
 	for (int row = 0; row < tables->count; row++)
@@ -79,8 +93,9 @@ tandem_guard_identities(PG_FUNCTION_ARGS)
 		if (drop != NULL && drop->concurrent)
 			refuse_concurrent_drop(drop);
 	}
-	else if (drop != NULL ? drop->removeType == OBJECT_INDEX || drop->behavior == DROP_CASCADE
-						  : IsA(event->parsetree, AlterTableStmt) || IsA(event->parsetree, DropOwnedStmt))
-		unpublish_tables();
+	else if (IsA(event->parsetree, AlterTableStmt))
+		unpublish_tables(altered_table((AlterTableStmt *) event->parsetree));
+	else if (drop != NULL ? drop->removeType == OBJECT_INDEX || drop->behavior == DROP_CASCADE : IsA(event->parsetree, DropOwnedStmt))
+		unpublish_tables(InvalidOid);
 	PG_RETURN_VOID();
 }
