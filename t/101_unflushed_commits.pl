@@ -5,7 +5,7 @@ use warnings;
 
 use TandemTest;
 use TandemTest::Compare qw(verdict repair);
-use TandemTest::Jobs    qw(new_target copy_to start_copy last_job job_state close_gate await_gate open_gate);
+use TandemTest::Jobs    qw(new_target copy_to start_copy last_job job_state close_gate await_gate open_gate await_no_processes);
 use Test::More;
 
 my %lazy   = (synchronous_commit => 'off', autovacuum => 'off', bgwriter_lru_maxpages => 0, restart_after_crash => 'on');
@@ -82,6 +82,9 @@ $target->query('DELETE FROM others WHERE id = 1');
 verdict($source, $target);
 my $walwriter = stop_flushing($away);
 is(repair($source), '10|0|0', 'a repair ends');
+
+# A session that drops its temporary tables as it goes would flush the canary.
+await_no_processes($target);
 crash($away, $walwriter);
 same_data($source, $target, name => '... but not the repair');
 
@@ -100,6 +103,7 @@ $target    = new_target($source, $away, 'recorded', $tables);
 $walwriter = stop_flushing($home);
 copy_to($source, $target);
 $job = last_job($source);
+await_no_processes($source);
 crash($home, $walwriter);
 is(job_state($source, $job), 'done', '... but not the end of a job');
 

@@ -57,7 +57,7 @@ sub recovers
 	return is($target->query($ROWS), $source->query($ROWS), $name);
 }
 
-recovers($source, silence($source, q{backend_type = 'walsender'}), 'a silent WAL sender is replaced');
+recovers($source, silence($source, q{backend_type = 'walsender' AND query ~ '^START_REPLICATION'}), 'a silent WAL sender is replaced');
 recovers($target, silence($target, q{pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')}), 'so is a silent session of the target');
 
 my $gate = close_gate($target, 'entry', 'true');

@@ -118,7 +118,7 @@ $try_writing->();
 $mover->query("SELECT tandem.repair($job)");
 same_data($source, $target, name => 'a repair works');
 
-my $CREATE = q{create_stream('s', source => 'old', full_identity => true)};
+my $CREATE = q{create_stream('s', source => 'old', split_after => '0', full_identity => true)};
 my $ROUTE  = q{route_by_column('stores', '{sales.customer}', 'store', source => 'old')};
 my $try_streaming = grant_and_try(
 	$source, 'On the source of a stream, or of routers',

@@ -97,7 +97,7 @@ SELECT tandem.map_table('secret_group', 'secret', key_columns => '{id}', source 
 SELECT tandem.create_stream('s', source => 'secret_source');
 SELECT tandem.add_destination('s', 'secret_target', workers => 1);
 SELECT tandem.on_error('s', 'skip_change');
-SELECT tandem.split('s', 'secret_target');
+SELECT tandem.split('s', 'secret_target', merge_within => '0');
 SQL
 $source->query(q{INSERT INTO secret VALUES (10, 'secret')});
 $alice->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});

@@ -79,7 +79,8 @@ $source->query('CREATE TABLE first (id int PRIMARY KEY)');
 $other->wait_for(q{SELECT count(*) FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted}, 1);
 $source->query('CREATE TABLE second (id int PRIMARY KEY)');
 
-my $LOOKED = q{FROM pg_stat_activity WHERE datname = 'shop' AND state = 'idle' AND query ~ 'pg_publication_rel'};
+# The call's session rests between its looks at the tables, and not within one.
+my $LOOKED = q{FROM pg_stat_activity WHERE datname = 'shop' AND state = 'idle' AND query ~ 'pg_publication_rel' AND now() - state_change > '1.2 s'};
 my $since = $host->query('SELECT now()');
 my $call  = $host->background(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 

@@ -35,8 +35,8 @@ $writer->query(q{COMMIT PREPARED 'slow'});
 $source->query($CUTOVER);
 is($target->query($ROWS), '{1,2}|{2}', '... and both arrive once they commit');
 
-# A catch-up ends by reading the target's list of fed tables, where the first is held.
-$source->query($ADD);
+# A catch-up ends by reading the target's list of fed tables, where the first is held.  The worker must be past it.
+$source->query("$ADD; SELECT tandem.catch_up('s')");
 
 my ($keeper, $locker) = map { $target->session } 1, 2;
 my $fed = $target->query(q{SELECT 'tandem_meta.' || tablename FROM pg_tables WHERE tablename ~ '_fed$'});

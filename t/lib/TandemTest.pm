@@ -29,6 +29,9 @@ INIT
 	$ENV{PGUSER} = 'postgres';    ## no critic (RequireLocalizedPunctuationVars)
 }
 
+# pg_ctl waits as long as the tests do.
+$ENV{PGCTLTIMEOUT} = $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;    ## no critic (RequireLocalizedPunctuationVars)
+
 # Returns a running PostgreSQL::Test::Cluster.  Unlike that module's own, it
 # keeps the stock limits and wal_level, and does not log statements, whose
 # passwords would hide one that the extension wrote.

@@ -53,7 +53,6 @@ sub stop_and_start
 	my ($name, $mode) = @_;
 	my $cluster = server($name)->cluster;
 
-	local $ENV{PGCTLTIMEOUT} = $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;
 	$cluster->stop($mode);
 	sleep one_of(0, 0, 0.3, 1.5);
 	$cluster->start;
