@@ -3,9 +3,9 @@
 use strict;
 use warnings;
 
-use PostgreSQL::Test::Utils qw(slurp_file);
+use PostgreSQL::Test::Utils qw(slurp_file system_or_bail);
 use TandemTest;
-use TandemTest::Jobs      qw(new_target copy_to last_job);
+use TandemTest::Jobs      qw(new_target copy_to start_copy last_job close_gate await_gate open_gate);
 use TandemTest::Lifecycle qw(new_host leftovers);
 use Test::More;
 
@@ -55,6 +55,36 @@ $source->query('ALTER DATABASE closed ALLOW_CONNECTIONS off');
 my $said = $source->attempt(q{SELECT tandem.drop_node('closed')});
 is($source->query(q{SELECT count(*) FROM tandem.nodes WHERE name = 'closed'}), 0, 'a node that cannot be reached is dropped all the same');
 like($said->{err}, qr/WARNING: .*jobs \{$job\} may have left tables .* node "closed"/, '... with a warning');
+
+# The job never hears of its commit, which waits for a standby.
+my $away = new_cluster('away', synchronous_standby_names => 'absent', synchronous_commit => 'local');
+$target = new_target($source, $away, 'appended', <<'SQL');
+CREATE TABLE items (id int);
+CREATE FUNCTION linger() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN SET LOCAL synchronous_commit = on; RETURN NEW; END';
+CREATE TRIGGER linger BEFORE INSERT ON items FOR EACH ROW EXECUTE FUNCTION linger();
+ALTER TABLE items ENABLE ALWAYS TRIGGER linger
+SQL
+$job = start_copy($source, $target, q{'{items}'}, q{if_exists => 'append'});
+$target->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'}, 1);
+$source->query("SELECT tandem.cancel($job)");
+$target->query(q{SELECT pg_terminate_backend(pid, 150000) FROM pg_stat_activity WHERE application_name ~ '^pg_tandem'; DROP TRIGGER linger ON items});
+$source->query(q{SELECT tandem.drop_node('appended')});
+$source->add_node(appended => $target);
+$source->fails("SELECT tandem.resume($job)", '55000', qr/has no record of the job/, 'an append that was given up is not resumed');
+is($target->query('TABLE items'), 1, '... which would double its rows');
+
+$target = new_target($source, $cluster, 'busy', 'CREATE TABLE items (id int)');
+my $gate     = close_gate($target, 'items', 'true');
+my $restored = new_database($cluster, 'restored');
+my $dump     = $cluster->backup_dir . '/host.sql';
+$job = start_copy($source, $target, q{'{items}'});
+await_gate($target);
+system_or_bail('pg_dump', '-f', $dump, '-d', $source->conninfo);
+$restored->run_files($dump);
+like($restored->attempt(q{SELECT tandem.drop_node('busy')})->{err}, qr/WARNING: .*Job $job still has sessions/s,
+	'a restored dump leaves the markers of a job that runs on');
+open_gate($gate);
+is($source->query("SELECT state FROM tandem.wait($job)"), 'done', '... which ends');
 
 $target = new_target($source, $cluster, 'shared');
 $source->query(q{SELECT tandem.create_stream('s', tables => '{streamed}'); SELECT tandem.add_destination('s', 'shared')});

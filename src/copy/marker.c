@@ -16,6 +16,10 @@
 #include "compare/compare.h"
 #include "copy/copy.h"
 
+/* The sessions of a run that has just ended may take this long to go. */
+#define FAREWELL_LOOKS 50
+#define FAREWELL_LOOK_MS 100
+
 char *
 marker_table(const Job *job)
 {
@@ -168,6 +172,19 @@ markers_drop(Job *job)
 	drop_from(job, job_target(job));
 }
 
+/* In a restored dump or a backup of the host, a job looks interrupted while the original runs on. */
+static bool
+runs_elsewhere(const Job *job, Remote *target)
+{
+	for (int look = 0; look < FAREWELL_LOOKS; look++)
+	{
+		if (PQntuples(remote_query(target, "SELECT FROM pg_stat_activity WHERE application_name = $1", 1, job_application_name(job))) == 0)
+			return false;
+		sleep_interruptibly(FAREWELL_LOOK_MS);
+	}
+	return true;
+}
+
 /* The markers stay while they are all that tells a later copy of unfinished tables. */
 void
 markers_abandon(const Job *job, Remote *target)
@@ -176,6 +193,13 @@ markers_abandon(const Job *job, Remote *target)
 
 	if (!markers_exist(job, target))
 		return;
+	if (runs_elsewhere(job, target))
+	{
+		ereport(WARNING,
+				(errmsg("table %s is left on node \"%s\"", marker_table(job), target->node->name),
+				 errdetail("Job %s still has sessions there. It may be running in the database that this one was copied from.", job->id_text)));
+		return;
+	}
 	table = remote_text(remote_exec(target, psprintf("SELECT min(c.oid::regclass::text) FROM %s, unnest(created) m(oid)"
 													 " JOIN pg_class c USING (oid) WHERE relkind IN ('r', 'p')",
 													 marker_table(job))),

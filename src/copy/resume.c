@@ -52,14 +52,18 @@ match_tables(Job *job)
 
 /* The target's markers decide which tasks are done; our rows may lag behind them. */
 static void
-adopt_markers(Job *job)
+adopt_markers(Job *job, bool append)
 {
 	Remote *target = job_target(job);
 	PGresult *markers;
 
 	if (!markers_exist(job, target))
 	{
-		if (store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'done' LIMIT 1", 1, job->id_text)->count > 0)
+		/* A task that was begun may have committed unheard, and nothing else would tell appended rows. */
+		if (store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint"
+						" AND (state = 'done' OR ($2::bool AND phase = '" PHASE_ROWS "' AND started_at IS NOT NULL)) LIMIT 1",
+						2, job->id_text, bool_text(append))
+				->count > 0)
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 					 errmsg("node \"%s\" has no record of the job", job->target->name),
@@ -218,7 +222,7 @@ copy_resume(Job *job)
 
 	match_tables(job);
 	level_tables(job, NIL);
-	adopt_markers(job);
+	adopt_markers(job, append);
 	progress = store_query("SELECT coalesce(bool_or(state = 'done') FILTER (WHERE carries), false),"
 						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE carries), false),"
 						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE stage = $2::int), false)"

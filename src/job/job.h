@@ -154,6 +154,9 @@ extern bool job_claim(int64 id);
 extern bool job_is_alive(int64 id);
 extern char *job_using_node(const char *node);
 
+/* process.c */
+extern char *job_application_name(const Job *job);
+
 /* leftovers.c */
 extern void job_leave_node(const char *node);
 

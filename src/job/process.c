@@ -117,13 +117,19 @@ record_blockers(const Remote *remote, const char *who, List *local_pids)
 	job_say(served_job, NOTICE, psprintf("waiting on node \"%s\" for %s", remote->node->name, who), NULL);
 }
 
+char *
+job_application_name(const Job *job)
+{
+	return psprintf("pg_tandem job %s (%.8s)", job->id_text, job->token);
+}
+
 /* From now on this process works for a job, here and on the nodes. */
 void
 process_serve(Job *job)
 {
 	served_job = job;
 	blockers_hook = record_blockers;
-	remote_application_name = psprintf("pg_tandem job %s (%.8s)", job->id_text, job->token);
+	remote_application_name = job_application_name(job);
 	SetConfigOption("application_name", remote_application_name, PGC_USERSET, PGC_S_OVERRIDE);
 }
 
