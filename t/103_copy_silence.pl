@@ -32,7 +32,11 @@ sub held_job
 	$host->add_node($name => $target->with(host => $proxies{target}->host, %impatient));
 
 	my $gate = close_gate($target, 'items', 'NEW.id = 100');
-	my $job  = start_copy($host, $target, q{source => 'source'});
+
+	# A session that is at work is spared under any name.
+	$target->query(q{ALTER FUNCTION gate() SET application_name = 'audit'});
+
+	my $job = start_copy($host, $target, q{source => 'source'});
 	return ($target, $gate, $job, await_gate($target));
 }
 
@@ -70,10 +74,16 @@ open_gate($gate);
 ends_level($target, "resume($job)", '... and the job resumes');
 
 # Nobody can end the silent session until the node is back.
-($target, $gate, $job) = held_job('everything');
+($target, $gate, $job, $writer) = held_job('everything');
 $proxies{target}->silence_all;
 open_gate($gate);
 wait_until('the job to give up the connection', sub { messages_of($host, $job) =~ /connection lost/ });
+
+# The silence may have caught a probe, whose session holds no lock and is left to TCP.
+$target->query(<<"SQL");
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'everything' AND application_name ~ '^pg_tandem'
+  AND pid <> $writer AND pid NOT IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')
+SQL
 $proxies{target}->restore;
 ends_level($target, "wait($job)", 'a job outlives a time in which its target answers nobody');
 

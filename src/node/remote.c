@@ -35,6 +35,7 @@ static bool
 wait_for_socket(Remote *remote, Wait *wait, bool writing)
 {
 	TimestampTz now = GetCurrentTimestamp();
+	int wanted = WL_SOCKET_READABLE | (writing ? WL_SOCKET_WRITEABLE : 0);
 	int events;
 
 	if (PQsocket(remote->conn) < 0)
@@ -47,15 +48,14 @@ wait_for_socket(Remote *remote, Wait *wait, bool writing)
 	}
 	else if (now >= wait->next_probe)
 	{
-		if (remote->is_probe || silence_give_up(remote, &wait->silence))
+		if (remote->is_probe || silence_give_up(remote, &wait->silence, wanted))
 			return false;
 		wait->interval = blockers_look(remote) ? FIRST_PROBE_MS : Min(wait->interval * 2, LONGEST_PROBE_MS);
 		now = GetCurrentTimestamp();
 		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
 	}
 
-	events = wait_for_event(PQsocket(remote->conn), WL_SOCKET_READABLE | (writing ? WL_SOCKET_WRITEABLE : 0),
-							TimestampDifferenceMilliseconds(now, wait->next_probe));
+	events = wait_for_event(PQsocket(remote->conn), wanted, TimestampDifferenceMilliseconds(now, wait->next_probe));
 	if (events != 0)
 		silence_heard(&wait->silence);
 	return !(events & WL_SOCKET_READABLE) || PQconsumeInput(remote->conn);

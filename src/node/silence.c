@@ -15,13 +15,11 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "base/fiber.h"
 #include "base/text.h"
 #include "node/silence.h"
 
-/* A pid alone may have been given to somebody else since. */
-#define OUR_SESSION                                                     \
-	" FROM pg_stat_activity WHERE pid = %d AND pid <> pg_backend_pid()" \
-	" AND application_name = current_setting('application_name')"
+#define SESSION_WITH_PID " FROM pg_stat_activity WHERE pid = %d AND pid <> pg_backend_pid()"
 
 static int64
 positive_option(const NodeInfo *node, const char *keyword)
@@ -43,7 +41,10 @@ silence_limit(const NodeInfo *node)
 void
 silence_end_session(Remote *remote, int lost_pid)
 {
-	(void) remote_try(remote, psprintf("SELECT pg_terminate_backend(pid)" OUR_SESSION, lost_pid));
+	/* A pid alone may have been given to somebody else since. */
+	(void) remote_try(remote, psprintf("SELECT pg_terminate_backend(pid)" SESSION_WITH_PID
+									   " AND application_name = current_setting('application_name')",
+									   lost_pid));
 }
 
 /*
@@ -52,7 +53,7 @@ silence_end_session(Remote *remote, int lost_pid)
  * ended.  A node that refuses the second connection gives no reason to think so.
  */
 static bool
-looks_silent(Remote *remote, bool last)
+looks_silent(Remote *remote, int events, bool last)
 {
 	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem probe", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
@@ -61,14 +62,18 @@ looks_silent(Remote *remote, bool last)
 
 	if (probe != NULL)
 	{
-		PGresult *at_work = remote_try(probe, psprintf("SELECT" OUR_SESSION
+		/* Its application_name is not asked for: a pooler or a function may have changed that. */
+		PGresult *at_work = remote_try(probe, psprintf("SELECT" SESSION_WITH_PID " AND usename = session_user"
 													   " AND coalesce(wait_event NOT IN ('ClientRead', 'ClientWrite'), true)",
 													   remote->pid));
 
 		silent = !remote_failed(at_work) && PQntuples(at_work) == 0;
-		if (silent && last)
-			silence_end_session(probe, remote->pid);
 	}
+
+	/* The work may have ended while we were asking. */
+	silent = silent && wait_for_event(PQsocket(remote->conn), events, 0) == 0;
+	if (silent && last && probe != NULL)
+		silence_end_session(probe, remote->pid);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 	return silent;
@@ -81,9 +86,9 @@ silence_heard(Silence *silence)
 	*silence = (Silence) {.heard_at = GetCurrentTimestamp()};
 }
 
-/* Give up a connection that has looked silent twice running, and for as long as its node allows. */
+/* Give up a connection that has looked silent twice running, and for as long as its node allows.  "events" would end the wait. */
 bool
-silence_give_up(Remote *remote, Silence *silence)
+silence_give_up(Remote *remote, Silence *silence, int events)
 {
 	int limit_ms = (int) silence_limit(remote->node) * 1000;
 	TimestampTz now = GetCurrentTimestamp();
@@ -91,7 +96,7 @@ silence_give_up(Remote *remote, Silence *silence)
 
 	if (limit_ms == 0 || !TimestampDifferenceExceeds(silence->heard_at, now, limit_ms / 3))
 		return false;
-	silence->suspect = looks_silent(remote, last);
+	silence->suspect = looks_silent(remote, events, last);
 	if (!silence->suspect)
 		silence->heard_at = now;
 	if (!silence->suspect || !last)

@@ -18,7 +18,7 @@ typedef struct Silence
 
 extern int64 silence_limit(const NodeInfo *node);
 extern void silence_heard(Silence *silence);
-extern bool silence_give_up(Remote *remote, Silence *silence);
+extern bool silence_give_up(Remote *remote, Silence *silence, int events);
 extern void silence_end_session(Remote *remote, int lost_pid);
 
 #endif /* TANDEM_SILENCE_H */

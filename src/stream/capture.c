@@ -146,7 +146,7 @@ tend_status(Reader *reader)
 	reader->status_due = false;
 
 	/* One that decodes a large transaction may not reply for long, and is given time. */
-	if (periodic && silence_give_up(reader->walsender, &reader->silence))
+	if (periodic && silence_give_up(reader->walsender, &reader->silence, WL_SOCKET_READABLE))
 		remote_raise_lost(reader->walsender);
 }
 
