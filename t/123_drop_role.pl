@@ -99,6 +99,14 @@ is(leftovers($host) . leftovers($mirror), '', '... and leaves no slot');
 
 $host->fails(q{CREATE TRIGGER t AFTER INSERT ON item FOR EACH ROW EXECUTE FUNCTION tandem.note_owner(); INSERT INTO item VALUES (3)},
 	'39P01', qr/only for the tables of pg_tandem/, 'the trigger serves no other table');
+
+# pg_upgrade keeps the rows, but not what ties them to their roles.
+$host->query('CREATE ROLE ghost SUPERUSER LOGIN');
+$host->with(user => 'ghost')->query($ROUTING);
+$host->query(q{DELETE FROM pg_shdepend WHERE refobjid = 'ghost'::regrole; DROP ROLE ghost});
+is($host->attempt('CREATE TABLE child () INHERITS (item); ALTER TABLE child RENAME TO heir')->{err},
+	'', 'the routers of a role that is gone break no DDL');
+
 $_->query('DROP EXTENSION pg_tandem CASCADE') for $host, $restored;
 ok($admin->attempt('DROP ROLE stayer')->{ok}, 'without the extension, nothing holds a role');
 

@@ -23,6 +23,14 @@ PG_FUNCTION_INFO_V1(tandem_keep_routed);
 	"  JOIN pg_namespace n ON n.oid = relnamespace WHERE (nspname, relname) = (part[1]::name, part[2]::name)"    \
 	" UNION SELECT name, inhrelid FROM tree JOIN pg_inherits ON inhparent = oid)"
 
+/* After pg_upgrade a role can be dropped from under its routers, which must not make anybody's DDL fail. */
+#define LOCAL_NAMES "tandem.routed_name WHERE source = 'local' AND owner::oid IN (SELECT oid FROM pg_roles)"
+#define LOCAL_TREES TREES_OF("ARRAY(SELECT table_name FROM " LOCAL_NAMES ")")
+
+static const char keep_local_sql[] =
+	LOCAL_TREES " INSERT INTO tandem.routed_relation SELECT owner, source, name, oid FROM tree, " LOCAL_NAMES
+				" AND table_name = name EXCEPT TABLE tandem.routed_relation";
+
 /* Note which tables the routers and mappings of a source cover now. */
 void
 routing_keep_relations(Remote *source)
@@ -73,8 +81,6 @@ tandem_keep_routed(PG_FUNCTION_ARGS)
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		elog(ERROR, "not called as an event trigger");
 	if (moves_tables(((EventTriggerData *) fcinfo->context)->parsetree))
-		(void) store_query(TREES_OF("ARRAY(SELECT table_name FROM tandem.routed_name WHERE source = 'local')") " INSERT INTO tandem.routed_relation SELECT owner, source, name, oid FROM tree JOIN tandem.routed_name ON table_name = name"
-																											   " WHERE source = 'local' EXCEPT TABLE tandem.routed_relation",
-						   0);
+		(void) store_query(keep_local_sql, 0);
 	PG_RETURN_VOID();
 }
