@@ -4,13 +4,8 @@
  *
  * A temporary slot gives a snapshot together with its position in the WAL.  A
  * destination is then held at exactly that position, by a gate that lasts as long
- * as the job, or is loaded as of it.  Either way source and target show the same
- * moment, whatever is being written.
- *
- * A copy job with the option "purpose" loads tables of one destination:
- *   add     all, for a new destination
- *   join    some that it does not follow yet
- *   resync  all or some, levelling those that are there
+ * as the job, or is loaded as of it (load.c). Either way source and target show
+ * the same moment, whatever is being written.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -19,53 +14,14 @@
 #include "utils/timestamp.h"
 
 #include "apply/feeders.h"
-#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "node/snapshot.h"
 #include "route/route.h"
-#include "stream/stream.h"
+#include "stream/align.h"
 
 #define POLL_MS 10
-
-/* How long a destination may be retrying before a job gives up waiting for it. */
-#define PATIENCE_MS 60000
-
-typedef struct Alignment
-{
-	MemoryContext slot_context; /* holds the snapshot until the job has taken it */
-	XLogRecPtr lsn;
-	List *destinations; /* the ids of those that are held */
-
-	/* Of a job that loads tables. */
-	Stream *stream;
-	char *loaded; /* the destination */
-	char *token;
-	bool whole;	   /* is it loaded afresh, and not held? */
-	char *history; /* of the source */
-	List *members; /* what was published before the snapshot */
-} Alignment;
-
-/* The options of a copy job for some of a stream's tables, or for all. */
-List *
-load_options(const Stream *stream, const char *purpose, List *tables)
-{
-	List *options = options_add(NIL, "stream", stream->id);
-
-	options = options_add(options, "purpose", purpose);
-	options = options_add(options, "some", bool_text(tables != NIL));
-	options = options_add_list(options, "tables", tables != NIL ? tables : stream->tables);
-	options = options_add_list(options, "exclude", stream->exclude);
-	options = options_add(options, "lenient", "true");
-	return options_add(options, "if_exists", if_exists_words[IF_EXISTS_ERROR]);
-}
-
-static bool
-has_purpose(const Job *job, const char *purpose)
-{
-	return strcmp(option_value(job->options, "purpose"), purpose) == 0;
-}
 
 static void
 tell_streams(List *destinations, bool wait)
@@ -110,7 +66,7 @@ require_moving(const Job *job, const char *state, const char *error, TimestampTz
 }
 
 /* A destination can be dropped at any moment of a job. */
-static char **
+char **
 destination_row(const Job *job, const StoreRows *rows)
 {
 	if (rows->count == 0)
@@ -232,183 +188,15 @@ is_destination(const char *source, const char *target)
 	return destinations_between(source, target) != NIL;
 }
 
-/* Make the job the one that loads its destination, adding that if it is new. */
-static void
-claim_destination(Job *job, Alignment *alignment)
-{
-	const Stream *stream = alignment->stream;
-	char **row;
-
-	if (has_purpose(job, "add") && !job->planned)
-		(void) store_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, job_id)"
-						   " SELECT stream_id, $2, capture_id, $3::bool, $4::int, 'copying', $5::bigint FROM tandem.capture"
-						   " WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING",
-						   5, stream->id, job->target->name, option_value(job->options, "owners"), option_value(job->options, "workers"), job->id_text);
-	alignment->loaded = destination_find(stream, job->target->name);
-
-	store_begin();
-	row = destination_row(job, store_query("SELECT token, job_id, position IS NULL OR state = 'needs_resync', state,"
-										   "  CASE WHEN position IS NOT NULL THEN gate_job END FROM tandem.destination"
-										   " WHERE destination_id = $1::bigint FOR NO KEY UPDATE",
-										   1, alignment->loaded));
-	if (text_int(row[1]) != job->id &&
-		(job->planned || has_purpose(job, "add") || (row[1] != NULL && job_is_alive(text_int(row[1]))) ||
-		 (has_purpose(job, "join") && strcmp(row[3], "streaming") != 0)))
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_IN_USE),
-				 errmsg("destination \"%s\" of stream \"%s\" is in the hands of another job", job->target->name, stream->name),
-				 errdetail("That job is loading it, or has loaded it since this one began."),
-				 errhint("The view tandem.destinations shows its state and its job.")));
-
-	/* It could not go on after us. */
-	if (text_int(row[1]) != job->id && destination_unfinished_job(alignment->loaded) != 0)
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_IN_USE),
-				 errmsg("job %s has not finished the tables that it created on node \"%s\"", row[1], job->target->name),
-				 errhint("Use tandem.resume_stream() to go on with it first.")));
-
-	alignment->token = row[0];
-	alignment->whole = *row[2] == 't' || !option_bool(job->options, "some");
-	if (!alignment->whole)
-		alignment->destinations = list_make1(alignment->loaded);
-	else if (row[4] != NULL && text_int(row[4]) != job->id && job_is_alive(text_int(row[4])))
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_IN_USE),
-				 errmsg("destination \"%s\" of stream \"%s\" is held by job %s", job->target->name, stream->name, row[4]),
-				 errhint("Wait for that job, or cancel it.")));
-	(void) store_query("UPDATE tandem.destination SET job_id = $2::bigint, resyncs_itself = false, position = CASE WHEN NOT $3::bool THEN position END"
-					   " WHERE destination_id = $1::bigint",
-					   3, alignment->loaded, job->id_text, bool_text(alignment->whole));
-	destination_set_state(alignment->loaded, NULL, has_purpose(job, "resync") ? "resyncing" : "copying", 0, NULL);
-	store_commit();
-}
-
-/* Those of some members that are for one of the source's tables. */
-List *
-members_among(List *members, List *tables)
-{
-	List *selected = NIL;
-	List *oids = sorted_oids(tables_oids(tables));
-	ListCell *cell;
-
-	foreach(cell, members)
-		if (sorted_has_oid(oids, ((Member *) lfirst(cell))->source_oid))
-			selected = lappend(selected, lfirst(cell));
-	return selected;
-}
-
-/*
- * Have the destination pass over the tables that are to be loaded.  One that it
- * has followed before, under any name, is levelled; any other must be empty.
- */
-static void
-unjoin_tables(Job *job, Alignment *alignment, Remote *source)
-{
-	Remote *target = remote_connect_writer(job->target);
-	List *tables = tables_select_leniently(source, array_parse(option_value(job->options, "tables")),
-										   array_parse(option_value(job->options, "exclude")))
-					   ->tables;
-	Ledger *ledger = ledger_read(target, alignment->token);
-	List *known = members_among(ledger->members, tables);
-	List *known_oids = NIL;
-	List *levelled = NIL;
-	ListCell *cell;
-
-	foreach(cell, known)
-		known_oids = lappend_oid(known_oids, ((Member *) lfirst(cell))->source_oid);
-	known_oids = sorted_oids(known_oids);
-
-	foreach(cell, tables)
-	{
-		TableInfo *table = lfirst(cell);
-
-		if (has_purpose(job, "resync") || ledger_member(ledger, table->name) != NULL || sorted_has_oid(known_oids, table->oid))
-			levelled = lappend(levelled, table->name);
-	}
-	if (!job->planned)
-		job_set_option(job, "level", array_text(levelled));
-
-	ledger_create(target, alignment->token);
-	if (alignment->whole)
-		ledger_set_position(target, alignment->token, InvalidXLogRecPtr);
-	else
-		ledger_set_members(target, alignment->token, known, false);
-	remote_close(target);
-
-	/* The worker reads the ledger again. */
-	(void) store_query("UPDATE tandem.destination SET generation = generation + 1 WHERE destination_id = $1::bigint", 1, alignment->loaded);
-}
-
-/* After a slot was lost, the worker makes a new one, which must be older than our snapshot. */
-static void
-await_slot(Job *job, Alignment *alignment, Remote *source)
-{
-	TimestampTz since = GetCurrentTimestamp();
-
-	for (;; sleep_interruptibly(POLL_MS * 10L))
-	{
-		char **row = destination_row(job, store_query("SELECT slot, history, c.error FROM tandem.destination JOIN tandem.capture c USING (capture_id)"
-													  " WHERE destination_id = $1::bigint",
-													  1, alignment->loaded));
-
-		alignment->history = row[1];
-		if (slot_state(source, row[0]).usable && row[1] != NULL && strcmp(row[1], source_history(source)) == 0 &&
-			publication_exists(source, alignment->stream))
-			return;
-		if (TimestampDifferenceExceeds(since, GetCurrentTimestamp(), PATIENCE_MS))
-			ereport(ERROR,
-					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-					 errmsg("stream \"%s\" has no usable slot on node \"%s\"", alignment->stream->name, job->source->name),
-					 row[2] ? errdetail_internal("%s", row[2]) : 0,
-					 errhint("Its worker makes a new one; tandem.resume_stream() starts that.")));
-	}
-}
-
-static void
-prepare_load(Job *job, Alignment *alignment)
-{
-	bool routed = source_is_routed(job->source->name);
-	Remote *source;
-
-	alignment->stream = stream_load(option_value(job->options, "stream"));
-	if (alignment->stream == NULL || !alignment->stream->ready || !alignment->stream->at_home)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream of job %s is gone", job->id_text)));
-	claim_destination(job, alignment);
-
-	/* Without a position, all must be loaded, whatever was asked for. */
-	if (alignment->whole && option_bool(job->options, "some"))
-	{
-		job_set_option(job, "some", "false");
-		job_set_option(job, "tables", array_text(alignment->stream->tables));
-	}
-
-	source = remote_connect(job->source);
-	if (!has_purpose(job, "add"))
-		unjoin_tables(job, alignment, source);
-	stream_tell(alignment->stream->id);
-	await_slot(job, alignment, source);
-
-	/* A table that routers depend on must be published before the snapshot too. */
-	if (!has_purpose(job, "join") || routed)
-	{
-		Preflight *outcome = publication_sync(source, alignment->stream);
-
-		if (has_purpose(job, "add") && routed)
-			preflight_raise(outcome);
-	}
-	alignment->members = publication_members(source, alignment->stream);
-	remote_close(source);
-}
-
 static char *
 begin_alignment(Job *job)
 {
 	Alignment *alignment = palloc0(sizeof(Alignment));
 	ListCell *cell;
 
-	if (option_value(job->options, "purpose") != NULL && !has_purpose(job, ""))
-		prepare_load(job, alignment);
-	else if (strcmp(job->kind->name, "copy") == 0 ||
+	if (job_is_load(job))
+		load_prepare(job, alignment);
+	else if (job->kind == &copy_kind ||
 			 (alignment->destinations = destinations_between(job->source->name, job->target->name)) == NIL)
 		return NULL;
 
@@ -464,115 +252,18 @@ check_feeders(Job *job)
 	preflight_raise(job->preflight);
 }
 
-/* The job has passed preflight, so from here on its tables are the destination's. */
-static void
-begin_load(Job *job)
-{
-	const Alignment *alignment = job->alignment;
-
-	(void) job_target(job);
-	feeders_enter(job->preflight, alignment->token, alignment->stream->name, alignment->stream->publication);
-}
-
-/* Indexes and keys are built without the source.  A failover meanwhile voids the snapshot's position, so the job must run again. */
-static void
-require_same_history(Job *job, const Alignment *alignment)
-{
-	Remote *source = remote_connect(node_lookup_now(job->source->name));
-
-	if (strcmp(source_history(source), alignment->history) != 0 || source_wal_end(source) < alignment->lsn)
-		ereport(ERROR,
-				(errcode(ERRCODE_CONNECTION_FAILURE),
-				 errmsg("node \"%s\" was replaced or put back during the load", job->source->name),
-				 errhint("The stream goes on with the job, which levels the tables.")));
-	remote_close(source);
-}
-
-/* The tables are loaded as of the snapshot: from there on the destination follows them. */
-static void
-finish_load(Job *job)
-{
-	Alignment *alignment = job->alignment;
-	List *tables = job->preflight->selection->tables;
-	List *joined = members_among(alignment->members, tables);
-	List *copied = NIL;
-	Remote *target;
-	ListCell *cell;
-
-	if (alignment->loaded == NULL)
-		return;
-	require_same_history(job, alignment);
-
-	/* One that was published only since then has its rows now, and will be levelled. */
-	foreach(cell, tables)
-	{
-		Member *member = palloc0(sizeof(Member));
-
-		member->name = ((TableInfo *) lfirst(cell))->name;
-		member->source_oid = ((TableInfo *) lfirst(cell))->oid;
-		copied = lappend(copied, member);
-	}
-	foreach(cell, joined)
-		((Member *) lfirst(cell))->routing = routing_signature(job->preflight->routing, ((Member *) lfirst(cell))->name);
-	target = job_target(job);
-	ledger_create(target, alignment->token);
-	(void) remote_exec(target, "BEGIN");
-	ledger_set_members(target, alignment->token, copied, false);
-	ledger_set_members(target, alignment->token, joined, true);
-	if (alignment->whole)
-		ledger_set_position(target, alignment->token, alignment->lsn);
-
-	/* Its tables are finished, and the next load must not think otherwise should the job fail to drop its markers. */
-	(void) remote_exec(target, psprintf("UPDATE %s SET created = NULL WHERE created IS NOT NULL", marker_table(job)));
-	(void) remote_exec(target, "COMMIT");
-	joined = ledger_read(target, alignment->token)->members;
-
-	store_begin();
-	if (store_query("UPDATE tandem.destination SET job_id = NULL, gate_job = NULL, gate = NULL, position = $3::pg_lsn"
-					" WHERE destination_id = $1::bigint AND job_id = $2::bigint AND state IN ('copying', 'resyncing')",
-					3, alignment->loaded, job->id_text, lsn_text(alignment->lsn))
-			->processed == 0)
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("destination \"%s\" was dropped, or lost its slot, while it was being loaded", job->target->name)));
-	destination_save_members(alignment->loaded, joined);
-	destination_set_state(alignment->loaded, NULL, "streaming", 0, NULL);
-	store_commit();
-	stream_tell(alignment->stream->id);
-}
-
-/* This runs in the transaction that records the job's end. */
 static void
 job_ended(const char *job_id, const ErrorData *error, bool cancelled)
 {
-	StoreRows *rows;
-	char **row;
-
 	open_gates(job_id);
-	rows = store_query("SELECT destination_id, planned, options ->> 'purpose', position IS NOT NULL"
-					   " FROM tandem.destination d JOIN tandem.job USING (job_id) WHERE job_id = $1::bigint"
-					   " AND d.state IN ('copying', 'resyncing', 'stopped')",
-					   1, job_id);
-	if (error == NULL || rows->count == 0)
-		return;
-	row = rows->values[0];
-
-	/* A destination that preflight has refused never was one. */
-	if (*row[1] == 'f' && strcmp(row[2], "add") == 0)
-	{
-		(void) store_query("DELETE FROM tandem.destination WHERE destination_id = $1::bigint", 1, row[0]);
-		return;
-	}
-
-	/* The stream's worker goes on with a job that was only unlucky. */
-	if (!cancelled && sqlstate_passes(error->sqlerrcode))
-		return;
-	if (*row[1] == 'f' && *row[3] == 't')
-		(void) store_query("UPDATE tandem.destination SET job_id = NULL WHERE destination_id = $1::bigint", 1, row[0]);
-	destination_set_state(row[0], NULL, "stopped", error->sqlerrcode,
-						  error_sentence(cancelled ? psprintf("Job %s was cancelled", job_id) : psprintf("Job %s failed: %s", job_id, error->message),
-										 cancelled ? NULL : error->detail,
-										 psprintf("%s%standem.resume_stream() goes on with it.", error->hint ? error->hint : "", error->hint ? " " : "")));
+	load_ended(job_id, error, cancelled);
 }
 
-const Aligner stream_aligner = {begin_alignment, check_feeders, snapshots_taken, begin_load, finish_load, job_ended, is_destination};
+const Aligner stream_aligner = {
+	.begin = begin_alignment,
+	.check_feeders = check_feeders,
+	.snapshots_taken = snapshots_taken,
+	.begin_load = load_begin,
+	.finish_load = load_finish,
+	.job_ended = job_ended,
+	.is_destination = is_destination};

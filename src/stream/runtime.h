@@ -5,8 +5,7 @@
  * One process runs a whole stream.  It has a fiber for each capture, which reads a
  * slot into a log; one for each destination, which applies from that log; one that
  * looks after the source; one that has new tables loaded; one that splits and
- * merges; and the first, which
- * follows the store and reports to it.
+ * merges; and the first, which follows the store and reports to it.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_RUNTIME_H
@@ -196,6 +195,8 @@ extern void balancer_main(void *arg);
 
 /* lookout.c */
 extern void lookout_main(void *arg);
+
+/* loader.c */
 extern void loader_main(void *arg);
 
 #endif /* TANDEM_RUNTIME_H */

@@ -86,6 +86,8 @@ extern void errand_add_row(const char *text);
 
 /* align.c */
 extern const Aligner stream_aligner;
+
+/* load.c */
 extern List *load_options(const Stream *stream, const char *purpose, List *tables);
 extern List *members_among(List *members, List *tables);
 
