@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * define.c
- *	  Create, alter and drop streams, and drop their destinations.
+ *	  Create and alter streams.
  *
  * Each SQL function checks its arguments, and has an errand do the rest.
  *-------------------------------------------------------------------------
@@ -11,7 +11,6 @@
 
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
-#include "utils/builtins.h"
 
 #include "apply/feeders.h"
 #include "base/call.h"
@@ -25,15 +24,9 @@
 
 PG_FUNCTION_INFO_V1(tandem_create_stream);
 PG_FUNCTION_INFO_V1(tandem_alter_stream);
-PG_FUNCTION_INFO_V1(tandem_drop_stream);
-PG_FUNCTION_INFO_V1(tandem_drop_destination);
 
 PGDLLEXPORT void tandem_errand_create(List *options);
 PGDLLEXPORT void tandem_errand_alter(List *options);
-PGDLLEXPORT void tandem_errand_drop(List *options);
-PGDLLEXPORT void tandem_errand_drop_destination(List *options);
-
-#define POLL_MS 20
 
 /* The three thresholds, from argument n on; those that are null are left out. */
 static List *
@@ -73,11 +66,12 @@ static void
 preflight_stream(Preflight *preflight, List *options)
 {
 	List *to_widen;
+	List *inputs;
 
 	copy_kind.preflight(preflight, options);
 	feeders_check_loop(preflight);
-	publication_check_source(preflight);
-	(void) publication_check_tables(preflight, preflight->selection->tables, false, &to_widen);
+	fitness_check_source(preflight);
+	(void) fitness_check_tables(preflight, preflight->selection->tables, false, &to_widen, &inputs);
 	if (!preflight->target->replica_role)
 		preflight_warning(preflight, "session_replication_role",
 						  psprintf("triggers, rules and foreign keys on node \"%s\" will act on the stream's changes", preflight->target->node->name),
@@ -106,24 +100,6 @@ tandem_create_stream(PG_FUNCTION_ARGS)
 	process_check_can_start(source, source);
 	errand_run(fcinfo, "tandem_errand_create", options);
 	PG_RETURN_VOID();
-}
-
-static void
-clear_source(const Stream *stream)
-{
-	Remote *source = remote_connect(node_lookup_now(stream->source));
-	PGresult *slots = remote_query(source, "SELECT slot_name FROM pg_replication_slots WHERE starts_with(slot_name, $1)", 1, stream->publication);
-
-	for (int row = 0; row < PQntuples(slots); row++)
-		slot_drop(source, PQgetvalue(slots, row, 0));
-	publication_drop(source, stream);
-}
-
-static void
-forget_stream(const Stream *stream)
-{
-	(void) store_query("WITH d AS (DELETE FROM tandem.destination WHERE stream_id = $1::bigint) DELETE FROM tandem.stream WHERE stream_id = $1::bigint",
-					   1, stream->id);
 }
 
 /* The row comes first, so that whatever is made on the source can be found and dropped. */
@@ -167,11 +143,12 @@ tandem_errand_create(List *options)
 	Selection *selection = tables_select(preflight.source, array_parse(option_value(options, "tables")), array_parse(option_value(options, "exclude")));
 	MemoryContext context = CurrentMemoryContext;
 	List *to_widen;
+	List *inputs;
 	List *tables;
 	Stream *stream;
 
-	publication_check_source(&preflight);
-	tables = publication_check_tables(&preflight, selection->tables, option_bool(options, "full_identity"), &to_widen);
+	fitness_check_source(&preflight);
+	tables = fitness_check_tables(&preflight, selection->tables, option_bool(options, "full_identity"), &to_widen, &inputs);
 	preflight_raise(&preflight);
 	stream = record_stream(options);
 	print_warnings(&preflight);
@@ -188,9 +165,7 @@ tandem_errand_create(List *options)
 		pqsignal(SIGINT, SIG_IGN);
 		QueryCancelPending = false;
 		remote_close(preflight.source);
-		stream_stop(stream->id);
-		clear_source(stream);
-		forget_stream(stream);
+		stream_discard(stream);
 		ReThrowError(error);
 	}
 	PG_END_TRY();
@@ -258,9 +233,10 @@ tandem_errand_alter(List *options)
 		List *added = tables_select(preflight.source, add, drop)->tables;
 		bool full_identity = option_value(options, "full_identity") != NULL ? option_bool(options, "full_identity") : stream->full_identity;
 		List *to_widen;
+		List *inputs;
 
 		locks_require_room(preflight.source, added, 0, psprintf("add %d tables to a stream", list_length(added)));
-		(void) publication_check_tables(&preflight, added, full_identity, &to_widen);
+		(void) fitness_check_tables(&preflight, added, full_identity, &to_widen, &inputs);
 		preflight_raise(&preflight);
 		print_warnings(&preflight);
 		stream->exclude = exclusions_without(preflight.source, stream->exclude, added);
@@ -282,154 +258,4 @@ tandem_errand_alter(List *options)
 	if (preflight.source != NULL)
 		(void) publication_sync(preflight.source, stream);
 	stream_tell(stream->id);
-}
-
-/* Cancel the jobs that load or hold a destination, and wait for them to end. */
-static void
-cancel_jobs(const Stream *stream, const char *target, const char *gate_job)
-{
-	StoreRows *jobs = store_query("SELECT job_id, pid FROM tandem.job WHERE state = 'running'"
-								  " AND (job_id = $3::bigint OR (options ->> 'stream' = $1 AND target = $2))",
-								  3, stream->id, target, gate_job);
-
-	for (int row = 0; row < jobs->count; row++)
-	{
-		if (job_is_alive(text_int(jobs->values[row][0])))
-			(void) kill(text_int(jobs->values[row][1]), SIGINT);
-		while (job_is_alive(text_int(jobs->values[row][0])))
-			sleep_interruptibly(POLL_MS);
-	}
-}
-
-/* The loads that were cut short can never go on, so what they kept on the target for that goes. */
-static void
-clear_unfinished_loads(const Stream *stream, Remote *target)
-{
-	StoreRows *jobs = store_query("SELECT job_id FROM tandem.job WHERE state <> 'done' AND planned AND options ->> 'stream' = $1 AND target = $2",
-								  2, stream->id, target->node->name);
-	Preflight *preflight = palloc0(sizeof(Preflight));
-
-	preflight->target = target;
-	for (int row = 0; row < jobs->count; row++)
-	{
-		Job *job = job_load(text_int(jobs->values[row][0]));
-
-		job->preflight = preflight;
-		markers_drop(job);
-	}
-}
-
-/* A node that is gone for good must not keep us from dropping it. */
-void
-destination_clear_target(const Stream *stream, const char *target, const char *token)
-{
-	MemoryContext context = CurrentMemoryContext;
-
-	PG_TRY();
-	{
-		Remote *remote = remote_connect_writer(node_lookup_now(target));
-
-		ledger_drop(remote, token);
-		clear_unfinished_loads(stream, remote);
-		remote_close(remote);
-	}
-	PG_CATCH();
-	{
-		ErrorData *error = process_catch(context);
-
-		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
-			ReThrowError(error);
-		ereport(WARNING,
-				(errmsg("the stream's tables in tandem_meta stay on node \"%s\": %s", target, error->message),
-				 errhint("Drop the tables there whose names start with %s.stream_%s. Until then, nothing else can be copied or streamed to its tables.", META_SCHEMA, token)));
-	}
-	PG_END_TRY();
-}
-
-/* One destination, or all.  The rows go first, so that no job can be started for them any more. */
-static void
-remove_destinations(const Stream *stream, const char *target)
-{
-	StoreRows *dropped = store_query("DELETE FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
-									 " RETURNING target, token, gate_job",
-									 2, stream->id, target);
-
-	for (int row = 0; row < dropped->count; row++)
-		cancel_jobs(stream, dropped->values[row][0], dropped->values[row][2]);
-	stream_tell(stream->id);
-	for (int row = 0; row < dropped->count; row++)
-		destination_clear_target(stream, dropped->values[row][0], dropped->values[row][1]);
-}
-
-void
-destination_drop(const Stream *stream, const char *target)
-{
-	errand_run(NULL, "tandem_errand_drop_destination", options_add(options_add(NIL, "stream", stream->name), "target", target));
-}
-
-Datum
-tandem_drop_destination(PG_FUNCTION_ARGS)
-{
-	destination_drop(stream_find(arg_text(fcinfo, 0, "stream"), true), arg_text(fcinfo, 1, "target"));
-	PG_RETURN_VOID();
-}
-
-void
-tandem_errand_drop_destination(List *options)
-{
-	Stream *stream = stream_find(option_value(options, "stream"), true);
-	const char *target = option_value(options, "target");
-
-	(void) destination_find(stream, target);
-	remove_destinations(stream, target);
-	stream_await_tidy(stream);
-}
-
-Datum
-tandem_drop_stream(PG_FUNCTION_ARGS)
-{
-	List *options = options_add(NIL, "stream", stream_find(arg_text(fcinfo, 0, "stream"), false)->name);
-
-	errand_run(fcinfo, "tandem_errand_drop", options_add(options, "force", bool_text(arg_bool(fcinfo, 1, "force"))));
-	PG_RETURN_VOID();
-}
-
-static void
-suggest_force(void *arg)
-{
-	errcontext("dropping the stream's slot and publication; if its source is gone for good, pass force => true");
-}
-
-void
-tandem_errand_drop(List *options)
-{
-	Stream *stream = stream_find(option_value(options, "stream"), false);
-	ErrorContextCallback context = {error_context_stack, suggest_force, NULL};
-
-	if (!stream->at_home)
-	{
-		ereport(WARNING,
-				(errmsg("stream \"%s\" is only forgotten here", stream->name),
-				 errdetail("Its slots, its publication and its targets belong to the database that this one is a copy of."),
-				 errhint("If that is gone, drop the slots on node \"%s\" whose names start with %s, or they fill its disk.",
-						 stream->source, stream->publication)));
-		forget_stream(stream);
-		return;
-	}
-
-	/* Find out that the source cannot be reached while the stream is still whole. */
-	error_context_stack = &context;
-	if (!option_bool(options, "force"))
-		remote_close(remote_connect(node_lookup_now(stream->source)));
-	error_context_stack = context.previous;
-
-	stream_stop(stream->id);
-	if (option_bool(options, "force"))
-		ereport(WARNING,
-				(errmsg("the slots and the publication of stream \"%s\" stay on node \"%s\"", stream->name, stream->source),
-				 errhint("Their names start with %s. A slot that is not dropped fills the source's disk.", stream->publication)));
-	else
-		clear_source(stream);
-	remove_destinations(stream, NULL);
-	forget_stream(stream);
 }

@@ -12,7 +12,6 @@
  */
 #include "postgres.h"
 
-#include "base/sorted.h"
 #include "base/text.h"
 #include "node/locks.h"
 #include "route/route.h"
@@ -27,151 +26,6 @@
 
 #define OUR_TABLES "FROM pg_publication p JOIN pg_publication_rel r ON prpubid = p.oid" \
 				   " JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace WHERE pubname = $1"
-
-static const char fitness_sql[] =
-	"SELECT " HAS_IDENTITY_SQL ", pg_has_role(relowner, 'USAGE'), current_user"
-	" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) LEFT JOIN pg_class c USING (oid) ORDER BY position";
-
-/* What a source needs before it can have a stream at all. */
-void
-publication_check_source(Preflight *preflight)
-{
-	const char *node = preflight->source->node->name;
-	PGresult *facts = remote_exec(
-		preflight->source,
-		"SELECT current_setting('wal_level') = 'logical', NOT pg_is_in_recovery(),"
-		"  (SELECT rolsuper OR rolreplication OR EXISTS (SELECT FROM pg_roles g WHERE g.rolname = 'rds_replication'"
-		"    AND pg_has_role(g.oid, 'USAGE')) FROM pg_roles WHERE rolname = current_user),"
-		"  has_database_privilege(current_database(), 'CREATE'),"
-		"  current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) >= 2,"
-		"  current_setting('max_wal_senders')::int - (SELECT count(*) FROM pg_stat_replication) >= 2,"
-		"  current_setting('synchronous_standby_names') !~* '\\*|pg_tandem'");
-	static const struct
-	{
-		int sqlstate;
-		const char *object;
-		const char *problem;
-		const char *hint;
-	} needs[] = {
-		{ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "wal_level", "does not have wal_level = logical", "Set it there, and restart the server."},
-		{ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "standby", "is a standby", "Use its primary as the source."},
-		{ERRCODE_INSUFFICIENT_PRIVILEGE, "REPLICATION", "is reached as a role without REPLICATION", "Use ALTER ROLE ... REPLICATION there."},
-		{ERRCODE_INSUFFICIENT_PRIVILEGE, "CREATE", "is reached as a role that may not create a publication", "Grant it CREATE on the database."},
-		{ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, "max_replication_slots", "has fewer than two replication slots free",
-		 "A stream takes one, and another for a moment. Raise max_replication_slots."},
-		{ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, "max_wal_senders", "has fewer than two WAL senders free",
-		 "A stream takes one, and another for a moment. Raise max_wal_senders."},
-		{ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "synchronous_standby_names", "would take a stream for a synchronous standby",
-		 "List the real standbys by name in synchronous_standby_names, without \"*\"."}};
-
-	for (int i = 0; i < (int) lengthof(needs); i++)
-		if (!remote_bool(facts, 0, i))
-			preflight_error(preflight, needs[i].sqlstate, needs[i].object, psprintf("node \"%s\" %s", node, needs[i].problem), needs[i].hint);
-}
-
-static List *
-check_fitness(Preflight *preflight, List *tables, bool full_identity, List **to_widen)
-{
-	PGresult *fitness = remote_query(preflight->source, fitness_sql, 1, tables_oid_array(tables));
-	List *fit = NIL;
-	ListCell *cell;
-
-	foreach(cell, tables)
-	{
-		TableInfo *table = lfirst(cell);
-		int row = foreach_current_index(cell);
-
-		if (table->unlogged || table->of_extension)
-			preflight_warning(preflight, table->name,
-							  psprintf("the changes of table %s are left out: %s", table->name,
-									   table->unlogged ? "it is unlogged" : "it belongs to an extension"),
-							  NULL);
-		else if (PQgetisnull(fitness, row, 1))
-			continue; /* it was dropped just now */
-		else if (!remote_bool(fitness, row, 1))
-			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, table->name,
-							psprintf("role \"%s\" does not own table %s on node \"%s\"", PQgetvalue(fitness, row, 2), table->name,
-									 preflight->source->node->name),
-							"Only its owner can publish a table. Make the role a member of the owner, or leave the table out.");
-		else if (!remote_bool(fitness, row, 0) && !full_identity)
-			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
-							psprintf("table %s has no usable replica identity", table->name),
-							"Give it a primary key that is not deferrable, pass full_identity => true, or leave the table out.");
-		else
-		{
-			fit = lappend(fit, table);
-			if (!remote_bool(fitness, row, 0))
-				*to_widen = lappend(*to_widen, table);
-		}
-	}
-	return fit;
-}
-
-static List *
-tables_except(List *tables, List *others)
-{
-	List *oids = sorted_oids(tables_oids(others));
-	List *rest = NIL;
-	ListCell *cell;
-
-	foreach(cell, tables)
-		if (!sorted_has_oid(oids, ((TableInfo *) lfirst(cell))->oid))
-			rest = lappend(rest, lfirst(cell));
-	return rest;
-}
-
-/* Those of some tables that REPLICA IDENTITY FULL would leave without updates and deletes, each with a finding. */
-static List *
-check_widening(Preflight *preflight, List *tables)
-{
-	PGresult *positions = remote_query(preflight->source,
-									   "SELECT position FROM unnest($1::oid[]) WITH ORDINALITY c(oid, position) WHERE " HAS_VIRTUAL_COLUMN_SQL,
-									   1, tables_oid_array(tables));
-	List *refused = NIL;
-
-	for (int row = 0; tables != NIL && row < PQntuples(positions); row++)
-	{
-		TableInfo *table = list_nth(tables, (int) remote_int(positions, row, 0) - 1);
-
-		preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
-						psprintf("table %s cannot be published with REPLICA IDENTITY FULL: it has a virtual generated column", table->name),
-						"Make a key its replica identity, with any columns that its routers read, or leave the table out.");
-		refused = lappend(refused, table);
-	}
-	return refused;
-}
-
-static List *
-check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen, List **inputs)
-{
-	Routing *routing = routing_read(preflight->source, NULL);
-	List *fit;
-	List *refused;
-
-	*to_widen = *inputs = NIL;
-	fit = check_fitness(preflight, tables, full_identity, to_widen);
-	if (routing != NULL)
-	{
-		*inputs = check_fitness(preflight, tables_except(routing_input_tables(routing, preflight->source, fit), tables), full_identity, to_widen);
-		*to_widen = list_concat(*to_widen, tables_except(route_check_identities(preflight, routing, list_concat_copy(fit, *inputs), full_identity), *to_widen));
-	}
-	refused = check_widening(preflight, *to_widen);
-	*to_widen = tables_except(*to_widen, refused);
-	*inputs = tables_except(*inputs, refused);
-	return tables_except(fit, refused);
-}
-
-/*
- * Return the tables that can be published, and add a finding for each other.
- * *to_widen gets those that need REPLICA IDENTITY FULL first.
- */
-List *
-publication_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen)
-{
-	List *inputs;
-
-	return check_tables(preflight, tables, full_identity, to_widen, &inputs);
-}
 
 /* The publication's tables, as members that could be joined. */
 List *
@@ -353,7 +207,7 @@ publish(Remote *source, const Stream *stream, List *tables, List *inputs)
 	(void) remote_exec(source, "COMMIT");
 }
 
-/* The tables are those that publication_check_tables() has passed. */
+/* The tables are those that fitness_check_tables() has passed. */
 void
 publication_create(Remote *source, const Stream *stream, List *tables, List *to_widen)
 {
@@ -382,7 +236,7 @@ publication_sync(Remote *source, const Stream *stream)
 		if ((stream = stream_load(stream->id)) == NULL)
 			elog(ERROR, "the stream was dropped");
 		outcome->selection = tables_select_leniently(source, stream->tables, stream->exclude);
-		tables = check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
+		tables = fitness_check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
 		if (to_widen == NIL)
 		{
 			publish(source, stream, tables, inputs);

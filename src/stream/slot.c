@@ -90,7 +90,7 @@ source_mark(Remote *source)
 void
 refuse_synchronous_standby(Remote *source)
 {
-	if (remote_bool(remote_exec(source, "SELECT current_setting('synchronous_standby_names') ~* '\\*|pg_tandem'"), 0, 0))
+	if (remote_bool(remote_exec(source, "SELECT " SYNCHRONOUS_STANDBY_SQL), 0, 0))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("node \"%s\" would take a stream for a synchronous standby", source->node->name),

@@ -47,11 +47,13 @@ extern void stream_poke(const char *id);
 extern void stream_tell(const char *id);
 extern void stream_stop(const char *id);
 
+/* fitness.c */
+extern void fitness_check_source(Preflight *preflight);
+extern List *fitness_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen, List **inputs);
+
 /* publication.c */
 #define INPUTS_SUFFIX "_inputs"
 
-extern void publication_check_source(Preflight *preflight);
-extern List *publication_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen);
 extern void publication_create(Remote *source, const Stream *stream, List *tables, List *to_widen);
 extern Preflight *publication_sync(Remote *source, const Stream *stream);
 extern List *publication_members(Remote *source, const Stream *stream);
@@ -60,7 +62,9 @@ extern bool publication_exists(Remote *source, const Stream *stream);
 extern Oid publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table);
 extern char *publication_fingerprint(Remote *source, int *tables);
 
-/* slot.c */
+/* slot.c.  The condition holds on a source that would take a stream for a synchronous standby. */
+#define SYNCHRONOUS_STANDBY_SQL "current_setting('synchronous_standby_names') ~* '\\*|pg_tandem'"
+
 typedef struct SlotState
 {
 	bool usable; /* it exists, and its WAL does */
@@ -100,7 +104,10 @@ extern void stream_catch_up(const Stream *stream, const char *target, int64 time
 /* define.c */
 extern const JobKind stream_kind;
 extern void destination_clear_target(const Stream *stream, const char *target, const char *token);
+
+/* drop.c */
 extern void destination_drop(const Stream *stream, const char *target);
+extern void stream_discard(const Stream *stream);
 
 /* replay.c */
 extern const JobKind replay_kind;
