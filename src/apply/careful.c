@@ -144,10 +144,7 @@ complete_row(Attempt *attempt)
 
 	for (int i = 0, n = 0; i < source->ncolumns; i++)
 		if (!value_is_known(row[i]))
-		{
-			row[i] = PQgetisnull(result, 0, n) ? (RowValue) {NULL, VALUE_NULL} : (RowValue) {PQgetvalue(result, 0, n), PQgetlength(result, 0, n)};
-			n++;
-		}
+			row[i] = row_value_at(result, 0, n++);
 	return row;
 }
 

@@ -29,15 +29,6 @@ static const char watchers_sql[] =
 	"  OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_enabled = ANY (states)),"
 	" (SELECT count(*) FROM pg_index WHERE indrelid = $1::oid AND (indisunique OR indisexclusion)) FROM active";
 
-static int
-source_position(const ChangeTable *source, const char *name)
-{
-	for (int i = 0; i < source->ncolumns; i++)
-		if (strcmp(source->columns[i], name) == 0)
-			return i;
-	return -1;
-}
-
 static void
 find_target(Applier *applier, ApplyTable *table)
 {
@@ -87,7 +78,7 @@ match_by_operators(Applier *applier, const ApplyTable *table, List *names)
 	Match match = {.ncolumns = list_length(names), .columns = palloc(list_length(names) * sizeof(int))};
 
 	for (int n = 0; n < match.ncolumns; n++)
-		if ((match.columns[n] = source_position(table->source, list_nth(names, n))) < 0)
+		if ((match.columns[n] = column_position(table->source, list_nth(names, n))) == NOT_SENT)
 			return (Match) {0};
 	if (names != NIL)
 		match.order = key_order_make(applier->target, table->target, names, KEYS_PORTABLE);

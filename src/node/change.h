@@ -7,6 +7,7 @@
 #define TANDEM_CHANGE_H
 
 #include "access/xlogdefs.h"
+#include "libpq-fe.h"
 #include "nodes/pg_list.h"
 
 /* A source table as it was when a change was made. */
@@ -63,5 +64,15 @@ typedef struct Change
 
 	XLogRecPtr lsn;
 } Change;
+
+/* The position of a column that the changes of a table do not have. */
+#define NOT_SENT (-1)
+
+extern int column_position(const ChangeTable *table, const char *column);
+extern bool identity_covers(const ChangeTable *table, List *columns);
+extern Change *change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn);
+
+/* It points into the result. */
+extern RowValue row_value_at(const PGresult *result, int row, int column);
 
 #endif /* TANDEM_CHANGE_H */

@@ -11,40 +11,6 @@
 #include "base/text.h"
 #include "route/router.h"
 
-#define NOT_SENT (-1)
-
-typedef enum Method
-{
-	METHOD_PASS,	/* the node gets it as it is */
-	METHOD_MEMORY,	/* its columns tell, and nothing is masked */
-	METHOD_QUERY,	/* the source tests and masks the changes' rows, a batch at a time */
-	METHOD_CONVERGE /* the source's present rows are read */
-} Method;
-
-/* How the changes of one version of a table are routed. */
-typedef struct RoutedTable
-{
-	const ChangeTable *source;
-	PresentTable *present;
-	const ChangeTable *outgoing;
-	bool followed;
-	Method method;
-	int *origins;	   /* for each outgoing column, its position in a change */
-	List *reads;	   /* the names of the columns that its condition and masks need */
-	bool tolerant;	   /* may a row be missing because it had to be read, and was gone? */
-	List *dependences; /* Dependence */
-
-	/* Of the changes in hand. */
-	int64 turn;
-	Reading *keys;
-	List **moved; /* for each dependence, the rows of a Reading */
-	bool truncated;
-	List *images;	/* arrays of texts, for the query */
-	List *is_whole; /* for each, whether all of its masks are wanted, and not only the identity's */
-	PGresult *answers;
-	int next_answer;
-} RoutedTable;
-
 Router *
 router_open(Routing *routing, const NodeInfo *source, FollowsTable follows, void *arg)
 {
@@ -86,163 +52,6 @@ router_rest(Router *router)
 	MemoryContextReset(router->source_context);
 }
 
-static int
-position_of(const ChangeTable *table, const char *column)
-{
-	for (int i = 0; i < table->ncolumns; i++)
-		if (strcmp(table->columns[i], column) == 0)
-			return i;
-	return NOT_SENT;
-}
-
-static bool
-identifies_all(const ChangeTable *table, List *columns)
-{
-	ListCell *cell;
-
-	foreach(cell, columns)
-		if (position_of(table, lfirst(cell)) == NOT_SENT || !table->in_identity[position_of(table, lfirst(cell))])
-			return false;
-	return true;
-}
-
-/* This version of the table, less what is not sent, under the node's name for it. */
-static void
-make_outgoing(RoutedTable *table)
-{
-	const ChangeTable *source = table->source;
-	const Mapping *mapping = table->present->routing->mapping;
-	ChangeTable *outgoing = memcpy(palloc(sizeof(ChangeTable)), source, sizeof(ChangeTable));
-	List *named_key = mapping != NULL ? mapping->key_columns : NIL;
-
-	/* An index that serves as the replica identity may be on what is hidden; the key was checked with the mapping. */
-	if (mapping != NULL && mapping->limits_columns && !source->full_identity)
-		named_key = table->present->key;
-
-	outgoing->name = table->present->outgoing->name;
-	outgoing->schema = table->present->outgoing->schema;
-	outgoing->relname = table->present->outgoing->relname;
-	outgoing->full_identity &= named_key == NIL;
-	outgoing->ncolumns = 0;
-	outgoing->columns = palloc(source->ncolumns * sizeof(char *));
-	outgoing->in_identity = palloc(source->ncolumns * sizeof(bool));
-	table->origins = palloc(source->ncolumns * sizeof(int));
-	for (int i = 0; i < source->ncolumns; i++)
-	{
-		if (mapping != NULL && mapping->limits_columns && !list_has_text(mapping->sent_columns, source->columns[i]))
-			continue;
-		table->origins[outgoing->ncolumns] = i;
-		outgoing->columns[outgoing->ncolumns] = source->columns[i];
-		outgoing->in_identity[outgoing->ncolumns++] = named_key != NIL ? list_has_text(named_key, source->columns[i]) : source->in_identity[i];
-	}
-	table->outgoing = outgoing;
-}
-
-static Method
-choose_method(RoutedTable *table)
-{
-	const ChangeTable *source = table->source;
-	const TableRouting *routing = table->present->routing;
-	const Mapping *mapping = routing->mapping;
-	bool plain = mapping == NULL || mapping->masks == NIL;
-	List *reads = list_copy(routing->reads);
-	ListCell *cell;
-
-	if (!routing->row_only || !identifies_all(source, routing->reads))
-		return METHOD_CONVERGE;
-	for (int i = 0; i < table->outgoing->ncolumns; i++)
-		if (table->outgoing->in_identity[i] && !source->in_identity[table->origins[i]])
-			return METHOD_CONVERGE;
-	foreach(cell, routing->routes)
-		plain &= ((Route *) lfirst(cell))->plain_column != NULL;
-	if (plain)
-		return METHOD_MEMORY;
-
-	foreach(cell, mapping != NULL ? mapping->masks : NIL)
-	{
-		Mask *mask = lfirst(cell);
-
-		/* The old row must be enough to work out what the node knows it by. */
-		if (identifies_all(table->outgoing, list_make1(mask->column)) && !identifies_all(source, mask->reads))
-			return METHOD_CONVERGE;
-		reads = list_concat(reads, mask->reads);
-	}
-	foreach(cell, reads)
-	{
-		if (position_of(source, lfirst(cell)) == NOT_SENT)
-			return METHOD_CONVERGE;
-		if (!list_has_text(table->reads, lfirst(cell)))
-			table->reads = lappend(table->reads, lfirst(cell));
-	}
-	return METHOD_QUERY;
-}
-
-static bool
-knows_family(const Routing *routing, const ChangeTable *table)
-{
-	ListCell *cell;
-
-	foreach(cell, table->family)
-		if (routing->kin == NULL || !list_has_text(routing_family(routing, table->name), lfirst(cell)))
-			return false;
-	return routing->kin != NULL;
-}
-
-static void
-describe_routed(Router *router, RoutedTable *table)
-{
-	const ChangeTable *source = table->source;
-	const TableRouting *routing;
-
-	/* The table may be a partition that is newer than what we know. */
-	if (!knows_family(router->routing, source))
-	{
-		routing_require_tables(router->routing, router_source(router));
-		routing_read_kin(router->routing, router->source);
-	}
-	table->present = present_table(router, source->oid);
-	table->outgoing = source;
-
-	/* Of a table that is gone there is no telling what the node may see. */
-	if (table->present->info == NULL)
-		return;
-
-	/* It may have been described before it was attached. */
-	if (table->present->signature != routing_signature(router->routing, table->present->info->name))
-		describe_present(router, table->present);
-
-	routing = table->present->routing;
-	table->dependences = find_dependences(router, routing_family(router->routing, table->present->info->name));
-	if (routing->condition != NULL || routing->mapping != NULL)
-	{
-		make_outgoing(table);
-		table->method = choose_method(table);
-		table->tolerant = !source->full_identity && table->present->can_toast && (routing->condition != NULL || table->method == METHOD_QUERY);
-	}
-	table->followed = router->follows(router->arg, table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing,
-									  table->present->signature);
-}
-
-static RoutedTable *
-routed_table(Router *router, const ChangeTable *source)
-{
-	RoutedTable *table = router->last_table;
-	bool known;
-
-	if (table != NULL && table->source == source)
-		return table;
-	table = hash_search(router->routed_tables, &source, HASH_ENTER, &known);
-	if (!known)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(router->tables_context);
-
-		*table = (RoutedTable) {.source = source};
-		describe_routed(router, table);
-		MemoryContextSwitchTo(caller);
-	}
-	return router->last_table = table;
-}
-
 bool
 router_concerns(Router *router, const Change *change)
 {
@@ -272,7 +81,7 @@ texts_of(const ChangeTable *table, const RowValue *row, List *columns, bool loos
 
 	foreach(cell, columns)
 	{
-		int position = position_of(table, lfirst(cell));
+		int position = column_position(table, lfirst(cell));
 
 		if (!loosely && (position == NOT_SENT || !value_is_known(row[position])))
 			return NULL;
@@ -287,10 +96,10 @@ columns_stay(const Change *change, List *columns)
 	const ChangeTable *table = change->tables[0];
 	ListCell *cell;
 
-	if (change->old_row == NULL || change->new_row == NULL || !identifies_all(table, columns))
+	if (change->old_row == NULL || change->new_row == NULL || !identity_covers(table, columns))
 		return false;
 	foreach(cell, columns)
-		if (!values_are_equal(change->old_row[position_of(table, lfirst(cell))], change->new_row[position_of(table, lfirst(cell))]))
+		if (!values_are_equal(change->old_row[column_position(table, lfirst(cell))], change->new_row[column_position(table, lfirst(cell))]))
 			return false;
 	return true;
 }
@@ -387,7 +196,7 @@ columns_select(const RoutedTable *table, const RowValue *row)
 	foreach(cell, routing->routes)
 	{
 		const Route *route = lfirst(cell);
-		const char *text = row[position_of(table->source, route->plain_column)].text;
+		const char *text = row[column_position(table->source, route->plain_column)].text;
 
 		if (text != NULL && list_has_text(route->plain_values, text))
 			return true;
@@ -412,7 +221,7 @@ outgoing_row(RoutedTable *table, RowValue *row, bool is_old)
 	values = palloc(outgoing->ncolumns * sizeof(RowValue));
 	for (int i = 0, masks = 0; i < outgoing->ncolumns; i++)
 	{
-		values[i] = mapping_mask(mapping, outgoing->columns[i]) != NULL ? value_at(table->answers, answer, ++masks) : row[table->origins[i]];
+		values[i] = mapping_mask(mapping, outgoing->columns[i]) != NULL ? row_value_at(table->answers, answer, ++masks) : row[table->origins[i]];
 		if (is_old && !outgoing->in_identity[i])
 			values[i] = (RowValue) {NULL, VALUE_ABSENT};
 	}

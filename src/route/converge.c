@@ -6,8 +6,6 @@
 #include "postgres.h"
 
 #include "access/transam.h"
-#include "utils/hsearch.h"
-#include "utils/memutils.h"
 
 #include "base/text.h"
 #include "plan/boundaries.h"
@@ -21,13 +19,6 @@
 static const char invisible_sql[] =
 	"SELECT FROM unnest($1::xid[]) x, pg_current_snapshot() s"
 	" WHERE age(x) <= age(pg_snapshot_xmax(s)::xid) OR x = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) LIMIT 1";
-
-/* The columns of each unique index that goes by their plain equality. */
-static const char uniques_sql[] =
-	"SELECT array_agg(attname) FROM pg_index, unnest(indkey::int2[], indclass::oid[], indcollation::oid[]) k(attnum, class, coll)"
-	" JOIN pg_opclass o ON o.oid = class LEFT JOIN pg_attribute a ON (attrelid, a.attnum) = ($1::oid, k.attnum)"
-	" WHERE indrelid = $1::oid AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL"
-	" GROUP BY indexrelid HAVING bool_and(opcdefault AND coll = attcollation AND (opcintype = atttypid OR atttypid = 'varchar'::regtype))";
 
 /* A table that we have read, and that was rewritten or made after our snapshot, and so looked empty. */
 static const char rewritten_sql[] =
@@ -55,136 +46,6 @@ router_source(Router *router)
 		MemoryContextSwitchTo(caller);
 	}
 	return router->source;
-}
-
-/* A mask can make values collide that do not at the source, so those count for nothing. */
-static void
-describe_uniques(Remote *source, PresentTable *table)
-{
-	PGresult *indexes = remote_query(source, uniques_sql, 1, int_text(table->oid));
-
-	for (int row = 0; row < PQntuples(indexes); row++)
-	{
-		List *names = array_parse(PQgetvalue(indexes, row, 0));
-		ChangeTable *variant = memcpy(palloc(sizeof(ChangeTable)), table->outgoing, sizeof(ChangeTable));
-		int usable = 0;
-		bool covers_key = true;
-
-		variant->in_identity = palloc(variant->ncolumns * sizeof(bool));
-		for (int i = 0; i < variant->ncolumns; i++)
-		{
-			variant->in_identity[i] = list_has_text(names, variant->columns[i]);
-			usable += variant->in_identity[i] && mapping_mask(table->routing->mapping, variant->columns[i]) == NULL;
-			covers_key &= variant->in_identity[i] || !table->outgoing->in_identity[i];
-		}
-		if (usable == list_length(names) && !covers_key)
-			table->by_unique = lappend(table->by_unique, variant);
-	}
-}
-
-void
-describe_present(Router *router, PresentTable *table)
-{
-	Remote *source = router_source(router);
-	const TableInfo *info = table->info;
-	ChangeTable *outgoing = palloc0(sizeof(ChangeTable));
-	const Mapping *mapping;
-	List *written = NIL;
-	ListCell *cell;
-
-	table->routing = routing_for(router->routing, info->name);
-	table->signature = routing_signature(router->routing, info->name);
-	table->key = routed_key(table->routing, info);
-	table->can_toast = PQntuples(remote_query(source, "SELECT FROM pg_class WHERE oid = $1::oid AND reltoastrelid <> 0", 1, int_text(info->oid))) > 0;
-	foreach(cell, routed_columns(table->routing, info))
-		if (!((TableColumn *) lfirst(cell))->generated || list_has_text(table->key, ((TableColumn *) lfirst(cell))->name))
-			written = lappend(written, lfirst(cell));
-	table->sent = written;
-
-	mapping = table->routing->mapping;
-	outgoing->oid = info->oid;
-	outgoing->name = info->name;
-	outgoing->schema = mapping != NULL && mapping->target_name != NULL ? mapping->target_schema : info->schema;
-	outgoing->relname = mapping != NULL && mapping->target_name != NULL ? mapping->target_name : info->relname;
-	outgoing->family = routing_family(router->routing, info->name);
-	outgoing->checks = table_checks(source, info->oid);
-	outgoing->columns = palloc(list_length(written) * sizeof(char *));
-	outgoing->in_identity = palloc(list_length(written) * sizeof(bool));
-	foreach(cell, written)
-	{
-		outgoing->columns[outgoing->ncolumns] = ((TableColumn *) lfirst(cell))->name;
-		outgoing->in_identity[outgoing->ncolumns++] = list_has_text(table->key, ((TableColumn *) lfirst(cell))->name);
-	}
-	table->outgoing = outgoing;
-	table->by_unique = NIL;
-	if (!table->routing->row_only)
-		describe_uniques(source, table);
-}
-
-PresentTable *
-present_table(Router *router, Oid oid)
-{
-	bool known;
-	PresentTable *table = hash_search(router->present_tables, &oid, HASH_ENTER, &known);
-	MemoryContext caller = MemoryContextSwitchTo(router->tables_context);
-
-	if (!known)
-	{
-		*table = (PresentTable) {.oid = oid};
-		if ((table->info = linitial(tables_describe(router_source(router), list_make1_oid(oid)))) != NULL)
-			describe_present(router, table);
-	}
-	MemoryContextSwitchTo(caller);
-	return table;
-}
-
-static List *
-followed_leaves(Router *router, const char *tree)
-{
-	List *leaves = NIL;
-	ListCell *cell;
-
-	foreach(cell, tables_select_leniently(router_source(router), lappend(list_copy(routing_strays(router->routing, tree)), pstrdup(tree)), NIL)->tables)
-	{
-		PresentTable *leaf = present_table(router, ((TableInfo *) lfirst(cell))->oid);
-
-		if (leaf->info != NULL && router->follows(router->arg, leaf->outgoing, leaf->signature))
-			leaves = lappend(leaves, leaf);
-	}
-	return leaves;
-}
-
-static void
-add_dependences(Router *router, List *family, List *above, List **dependences)
-{
-	ListCell *cell;
-
-	foreach(cell, routing_readers(router->routing, family))
-	{
-		Route *route = lfirst(cell);
-		Dependence *dependence;
-
-		/* A row that moves takes its children along, but does not change what it says as a lookup row. */
-		if (list_member_ptr(above, route) || (above != NIL && route->condition != NULL))
-			continue;
-		dependence = palloc(sizeof(Dependence));
-		dependence->chain = lappend(list_copy(above), route);
-		dependence->leaves = followed_leaves(router, route->table_name);
-		if (dependence->leaves != NIL)
-			*dependences = lappend(*dependences, dependence);
-		add_dependences(router, list_concat(routing_tree(router->routing, route->table_name), routing_family(router->routing, route->table_name)),
-						dependence->chain, dependences);
-	}
-}
-
-/* The ways in which a change to a table, given with its ancestors, can move rows that the node follows. */
-List *
-find_dependences(Router *router, List *family)
-{
-	List *dependences = NIL;
-
-	add_dependences(router, family, NIL, &dependences);
-	return dependences;
 }
 
 /*
@@ -340,23 +201,6 @@ open_reading(Router *router, Reading *reading)
 	router->open_reading = reading;
 }
 
-RowValue
-value_at(const PGresult *result, int row, int column)
-{
-	if (PQgetisnull(result, row, column))
-		return (RowValue) {NULL, VALUE_NULL};
-	return (RowValue) {PQgetvalue(result, row, column), PQgetlength(result, row, column)};
-}
-
-Change *
-change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn)
-{
-	Change *change = palloc(sizeof(Change));
-
-	*change = (Change) {.kind = kind, .ntables = 1, .tables = table, .old_row = old_row, .new_row = new_row, .lsn = lsn};
-	return change;
-}
-
 static Change *
 change_of_row(const Reading *reading, const PGresult *result, int row, XLogRecPtr lsn)
 {
@@ -369,10 +213,10 @@ change_of_row(const Reading *reading, const PGresult *result, int row, XLogRecPt
 
 	for (int i = 0; i < outgoing->ncolumns; i++)
 	{
-		values[i] = found ? value_at(result, row, first_value + i) : (RowValue) {NULL, VALUE_ABSENT};
+		values[i] = found ? row_value_at(result, row, first_value + i) : (RowValue) {NULL, VALUE_ABSENT};
 		for (int n = 0; n < list_length(table->key) && !found && outgoing->in_identity[i]; n++)
 			if (strcmp(list_nth(table->key, n), outgoing->columns[i]) == 0)
-				values[i] = value_at(result, row, 1 + n);
+				values[i] = row_value_at(result, row, 1 + n);
 	}
 	change = change_make(found ? CHANGE_INSERT : CHANGE_DELETE, (const ChangeTable **) &table->outgoing, found ? NULL : values, found ? values : NULL, lsn);
 	change->lenient = true;

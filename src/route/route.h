@@ -79,24 +79,30 @@ typedef struct TableRouting
 	bool row_only;
 } TableRouting;
 
-/* routing.c.  routing_load() gives NULL if the node gets everything. */
+/* load.c.  routing_load() gives NULL if the node gets everything. */
 extern Routing *routing_load(Remote *source, const NodeInfo *node);
 extern Routing *routing_read(Remote *source, const NodeInfo *node);
-extern void routing_read_kin(Routing *routing, Remote *source);
 extern void routing_require_tables(const Routing *routing, Remote *source);
 extern bool source_is_routed(const char *source);
+extern bool routing_is_uncommitted(void);
+
+/* kin.c */
+extern void routing_read_kin(Routing *routing, Remote *source);
 extern List *routing_family(const Routing *routing, const char *table);
 extern List *routing_tree(const Routing *routing, const char *table);
+extern List *routing_strays(const Routing *routing, const char *table);
 extern List *routing_readers(const Routing *routing, List *tables);
 extern List *routing_mappings(const Routing *routing, const char *table);
-extern List *routing_strays(const Routing *routing, const char *table);
+extern List *routing_routes(const Routing *routing, List *tables);
+extern const Route *routing_route_below(const Routing *routing, const Route *route);
+
+/* routing.c */
 extern TableRouting *routing_for(const Routing *routing, const char *table);
 extern Oid routing_signature(const Routing *routing, const char *table);
 extern List *routing_input_tables(const Routing *routing, Remote *source, List *tables);
 extern List *routing_dependents(const Routing *routing, List *tables, List *leaves);
 extern char *route_link(const Route *route, const char *input_condition);
 extern const Mask *mapping_mask(const Mapping *mapping, const char *column);
-extern bool routing_is_uncommitted(void);
 
 /* relations.c */
 extern void routing_keep_relations(Remote *source);
@@ -107,6 +113,8 @@ extern List *routed_columns(const TableRouting *routing, const TableInfo *table)
 extern char *routed_values(const TableRouting *routing, List *columns);
 extern List *routed_key(const TableRouting *routing, const TableInfo *table);
 extern void route_narrow(Preflight *preflight);
+
+/* identities.c */
 extern List *route_check_identities(Preflight *preflight, const Routing *routing, List *tables, bool full_identity);
 
 /* expression.c */

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * router.h
- *	  What changes.c and converge.c share.
+ *	  What describe.c, changes.c and converge.c share.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_ROUTER_H
@@ -40,6 +40,38 @@ typedef struct Reading
 	List *is_new;			/* of keys: was the row only inserted, so that the node cannot have it? */
 } Reading;
 
+typedef enum Method
+{
+	METHOD_PASS,	/* the node gets it as it is */
+	METHOD_MEMORY,	/* its columns tell, and nothing is masked */
+	METHOD_QUERY,	/* the source tests and masks the changes' rows, a batch at a time */
+	METHOD_CONVERGE /* the source's present rows are read */
+} Method;
+
+/* How the changes of one version of a table are routed. */
+typedef struct RoutedTable
+{
+	const ChangeTable *source;
+	PresentTable *present;
+	const ChangeTable *outgoing;
+	bool followed;
+	Method method;
+	int *origins;	   /* for each outgoing column, its position in a change */
+	List *reads;	   /* the names of the columns that its condition and masks need */
+	bool tolerant;	   /* may a row be missing because it had to be read, and was gone? */
+	List *dependences; /* Dependence */
+
+	/* Of the changes in hand. */
+	int64 turn;
+	Reading *keys;
+	List **moved; /* for each dependence, the rows of a Reading */
+	bool truncated;
+	List *images;	/* arrays of texts, for the query */
+	List *is_whole; /* for each, whether all of its masks are wanted, and not only the identity's */
+	PGresult *answers;
+	int next_answer;
+} RoutedTable;
+
 struct Router
 {
 	Routing *routing;
@@ -54,7 +86,7 @@ struct Router
 	MemoryContext tables_context;
 	struct HTAB *present_tables;
 	struct HTAB *routed_tables;
-	struct RoutedTable *last_table;
+	RoutedTable *last_table;
 
 	MemoryContext work_context; /* from router_begin() to the end */
 	List *xids;					/* that may not be visible yet */
@@ -67,14 +99,12 @@ struct Router
 	Reading *open_reading; /* that has the cursor */
 };
 
+/* describe.c */
+extern RoutedTable *routed_table(Router *router, const ChangeTable *source);
+
 /* converge.c */
 extern Remote *router_source(Router *router);
-extern void describe_present(Router *router, PresentTable *table);
-extern PresentTable *present_table(Router *router, Oid oid);
-extern List *find_dependences(Router *router, List *family);
 extern char *given_rows_sql(const TableInfo *table, List *names, List *rows, List *flags);
 extern void router_close_reading(Router *router);
-extern RowValue value_at(const PGresult *result, int row, int column);
-extern Change *change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn);
 
 #endif /* TANDEM_ROUTER_H */
