@@ -3,7 +3,7 @@ MODULE_big = pg_tandem
 DATA_built = pg_tandem--0.1.sql
 
 # A folder includes only those before it, and its SQL is installed after theirs.
-FOLDERS = base node plan route job apply compare copy stream
+FOLDERS = base node plan route job apply compare copy stream guard
 in_folders = $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/$(1))))
 
 SOURCES = $(call in_folders,*.c) src/pg_tandem.c

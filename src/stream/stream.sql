@@ -298,12 +298,3 @@ CREATE FUNCTION tandem.set_batching(
 	max_bytes text DEFAULT NULL, split_transactions boolean DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_set_batching' LANGUAGE C;
 COMMENT ON FUNCTION tandem.set_batching IS 'changes how changes are grouped into the target''s transactions';
-
-CREATE FUNCTION tandem.guard_streams() RETURNS event_trigger
-AS 'MODULE_PATHNAME', 'tandem_guard_streams' LANGUAGE C;
-COMMENT ON FUNCTION tandem.guard_streams IS 'internal: refuses to drop the extension while it has streams, or to rename its schema';
-
-CREATE EVENT TRIGGER tandem_guard_streams ON ddl_command_start WHEN TAG IN ('DROP EXTENSION', 'DROP OWNED', 'ALTER SCHEMA')
-EXECUTE FUNCTION tandem.guard_streams();
-ALTER EVENT TRIGGER tandem_guard_streams ENABLE ALWAYS;
-COMMENT ON EVENT TRIGGER tandem_guard_streams IS 'keeps a stream''s slot from being forgotten';

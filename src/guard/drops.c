@@ -1,5 +1,5 @@
 /*-------------------------------------------------------------------------
- * guard.c
+ * drops.c
  *	  Look at DROP EXTENSION, DROP OWNED and ALTER SCHEMA before they run.
  *
  * The slot of a stream that was forgotten would stay, with nobody to move it on,
@@ -17,7 +17,7 @@
 
 #include "base/store.h"
 #include "base/text.h"
-#include "stream/owners.h"
+#include "guard/owners.h"
 
 PG_FUNCTION_INFO_V1(tandem_guard_streams);
 

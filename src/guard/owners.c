@@ -27,7 +27,7 @@
 
 #include "base/store.h"
 #include "base/text.h"
-#include "stream/owners.h"
+#include "guard/owners.h"
 
 PG_FUNCTION_INFO_V1(tandem_note_owner);
 
