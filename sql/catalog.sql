@@ -15,6 +15,18 @@ SELECT type, identity FROM members m
 WHERE NOT EXISTS (SELECT FROM pg_description WHERE (classoid, objoid, objsubid) = (classid, objid, 0))
 	AND NOT EXISTS (SELECT FROM pg_depend d WHERE (d.classid, d.objid) = (m.classid, m.objid) AND deptype IN ('i', 'a'));
 
+-- Functions, relations and types that are for users.
+CREATE TEMPORARY VIEW interface AS
+SELECT classid, objid, coalesce(nullif(t.typrelid, 0), c.oid) AS relid
+FROM members JOIN pg_description ON (classoid, objoid, objsubid) = (classid, objid, 0)
+LEFT JOIN pg_class c ON (c.tableoid, c.oid) = (classid, objid)
+LEFT JOIN pg_type t ON (t.tableoid, t.oid) = (classid, objid)
+WHERE description NOT LIKE 'internal: %';
+
+-- Their columns without a comment.
+SELECT attrelid::regclass, attname FROM interface JOIN pg_attribute ON attrelid = relid
+WHERE attnum > 0 AND col_description(attrelid, attnum) IS NULL;
+
 -- Objects outside the schema.
 SELECT type, identity FROM members WHERE schema IS DISTINCT FROM 'tandem' ORDER BY type, identity COLLATE "C";
 
@@ -38,20 +50,27 @@ SELECT c.oid::regclass FROM pg_class c, pg_extension
 WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND c.oid <> ALL (extconfig)
 	AND relname <> 'routed_relation';
 
--- Users' scripts rely on these names.
+-- Users' scripts rely on these names, and other databases' compares on the two for digests.
 \pset format unaligned
 SELECT proname, pg_get_function_arguments(oid), pg_get_function_result(oid) FROM pg_proc
-WHERE pronamespace = 'tandem'::regnamespace
-	AND proname IN ('add_node', 'alter_node', 'drop_node', 'preflight', 'copy', 'wait', 'cancel', 'resume', 'purge',
-		'compare', 'repair', 'repair_script', 'digest_sums', 'digest_rows')
+WHERE (tableoid, oid) IN (SELECT classid, objid FROM interface)
+	OR oid IN ('tandem.digest_sums'::regproc, 'tandem.digest_rows'::regproc)
 ORDER BY proname;
-SELECT attrelid::regclass::text, string_agg(attname, ', ' ORDER BY attnum) FROM pg_attribute
-WHERE attrelid = ANY ('{tandem.nodes, tandem.jobs, tandem.job_tables, tandem.job_tasks, tandem.job_messages,
-	tandem.comparisons, tandem.repairs, tandem.differences}'::regclass[])
+SELECT relname, string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY attnum) AS columns
+FROM interface JOIN pg_class c ON c.oid = relid JOIN pg_attribute ON attrelid = relid AND attnum > 0
 GROUP BY 1 ORDER BY 1;
+
+-- The words that the views take from tables.  A running job whose processes died reads as "interrupted".
+SELECT conname, ARRAY(SELECT (regexp_matches(pg_get_constraintdef(oid), $$'(\w+)'$$, 'g'))[1]) AS words FROM pg_constraint
+WHERE connamespace = 'tandem'::regnamespace AND pg_get_constraintdef(oid) LIKE 'CHECK % = ANY %'
+ORDER BY 1;
+INSERT INTO tandem.job (owner, kind, source, target, options) VALUES (quote_ident(current_user)::regrole, 'copy', 'local', 'new', '{}');
+SELECT state FROM tandem.jobs;
+
+SELECT name, vartype, boot_val, context, short_desc FROM pg_settings WHERE name LIKE 'tandem.%' ORDER BY name COLLATE "C";
 \pset format aligned
 
-DROP VIEW members;
+DROP VIEW interface, members;
 DROP EXTENSION pg_tandem;
 SELECT to_regnamespace('tandem') IS NULL AS schema_is_gone;
 

@@ -57,6 +57,13 @@ SELECT d.job_id, t.table_name, d.kind, d.key, d.columns, d.source_row, d.target_
 FROM tandem.job j JOIN tandem.job_table t USING (job_id) JOIN tandem.difference d USING (job_id, table_no)
 WHERE pg_has_role(j.owner, 'USAGE');
 COMMENT ON VIEW tandem.differences IS 'the rows that a compare found to differ, up to max_differences a table';
+COMMENT ON COLUMN tandem.differences.job_id IS 'the compare';
+COMMENT ON COLUMN tandem.differences.table_name IS 'the table, qualified and quoted, as the source names it';
+COMMENT ON COLUMN tandem.differences.kind IS 'missing (on the source only), extra (on the target only) or changed';
+COMMENT ON COLUMN tandem.differences.key IS 'the row''s key; null in a table without one';
+COMMENT ON COLUMN tandem.differences.columns IS 'the columns in which a changed row differs';
+COMMENT ON COLUMN tandem.differences.source_row IS 'the row on the source';
+COMMENT ON COLUMN tandem.differences.target_row IS 'the row on the target';
 
 -- Only a finished compare of readable tables can say "equal".
 CREATE VIEW tandem.comparisons WITH (security_barrier) AS
@@ -71,6 +78,16 @@ FROM tandem.jobs j,
 		FROM tandem.job_table t WHERE t.job_id = j.job_id) t
 WHERE j.kind = 'compare';
 COMMENT ON VIEW tandem.comparisons IS 'the verdict of each compare, as tandem.compare() returns it';
+COMMENT ON COLUMN tandem.comparisons.job_id IS 'what tandem.repair() takes';
+COMMENT ON COLUMN tandem.comparisons.state IS 'running, done, failed, cancelled or interrupted';
+COMMENT ON COLUMN tandem.comparisons.equal IS 'false if a row differs or a table failed; else null while unfinished, or if rows are unsettled';
+COMMENT ON COLUMN tandem.comparisons.tables IS 'how many tables it covers';
+COMMENT ON COLUMN tandem.comparisons.rows IS 'rows read on the source';
+COMMENT ON COLUMN tandem.comparisons.missing IS 'rows on the source only';
+COMMENT ON COLUMN tandem.comparisons.extra IS 'rows on the target only';
+COMMENT ON COLUMN tandem.comparisons.changed IS 'rows with the same key and another value';
+COMMENT ON COLUMN tandem.comparisons.unsettled IS 'rows that kept changing, and could not be judged';
+COMMENT ON COLUMN tandem.comparisons.elapsed IS 'how long it has run, without the time between runs';
 
 CREATE VIEW tandem.repairs WITH (security_barrier) AS
 SELECT j.job_id, j.state, t.inserted, t.updated, t.deleted, j.elapsed
@@ -80,6 +97,12 @@ FROM tandem.jobs j,
 		FROM tandem.job_table t WHERE t.job_id = j.job_id) t
 WHERE j.kind = 'repair';
 COMMENT ON VIEW tandem.repairs IS 'the outcome of each repair, as tandem.repair() returns it';
+COMMENT ON COLUMN tandem.repairs.job_id IS 'the job';
+COMMENT ON COLUMN tandem.repairs.state IS 'running, done, failed, cancelled or interrupted';
+COMMENT ON COLUMN tandem.repairs.inserted IS 'rows that were missing on the target';
+COMMENT ON COLUMN tandem.repairs.updated IS 'rows that were changed there';
+COMMENT ON COLUMN tandem.repairs.deleted IS 'rows that were extra there';
+COMMENT ON COLUMN tandem.repairs.elapsed IS 'how long it has run, without the time between runs';
 
 CREATE FUNCTION tandem.compare(
 	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,

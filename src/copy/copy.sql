@@ -2,6 +2,12 @@
 CREATE TYPE tandem.copy_result AS (
 	job_id bigint, state text, tables bigint, rows bigint, bytes bigint, elapsed interval);
 COMMENT ON TYPE tandem.copy_result IS 'what tandem.copy() returns';
+COMMENT ON COLUMN tandem.copy_result.job_id IS 'the job';
+COMMENT ON COLUMN tandem.copy_result.state IS 'running, done, failed, cancelled or interrupted';
+COMMENT ON COLUMN tandem.copy_result.tables IS 'how many tables it covers';
+COMMENT ON COLUMN tandem.copy_result.rows IS 'rows copied so far';
+COMMENT ON COLUMN tandem.copy_result.bytes IS 'bytes copied so far';
+COMMENT ON COLUMN tandem.copy_result.elapsed IS 'how long it has run, without the time between runs';
 
 CREATE FUNCTION tandem.copy(
 	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,

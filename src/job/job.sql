@@ -112,6 +112,21 @@ FROM tandem.job j,
 			ELSE coalesce(j.finished_at, t.last_sign) END - j.started_at - j.paused, '0') AS elapsed) e
 WHERE pg_has_role(j.owner, 'USAGE');
 COMMENT ON VIEW tandem.jobs IS 'the jobs of the current role, with their progress';
+COMMENT ON COLUMN tandem.jobs.job_id IS 'what tandem.wait(), cancel(), resume() and report() take';
+COMMENT ON COLUMN tandem.jobs.kind IS 'copy, compare, repair or replay';
+COMMENT ON COLUMN tandem.jobs.source IS 'the node that it reads';
+COMMENT ON COLUMN tandem.jobs.target IS 'the node that it writes to, or compares with';
+COMMENT ON COLUMN tandem.jobs.state IS 'running, done, failed, cancelled or interrupted';
+COMMENT ON COLUMN tandem.jobs.phase IS 'what it is doing, or was when it ended early';
+COMMENT ON COLUMN tandem.jobs.percent IS 'how much of its planned work is done';
+COMMENT ON COLUMN tandem.jobs.rows IS 'rows copied, compared or repaired so far';
+COMMENT ON COLUMN tandem.jobs.bytes IS 'bytes copied or compared so far';
+COMMENT ON COLUMN tandem.jobs.bytes_per_second IS 'bytes, divided by elapsed';
+COMMENT ON COLUMN tandem.jobs.eta IS 'an estimate of the time to go, while it runs';
+COMMENT ON COLUMN tandem.jobs.started_at IS 'when its first run began';
+COMMENT ON COLUMN tandem.jobs.finished_at IS 'when it ended, if it could record that';
+COMMENT ON COLUMN tandem.jobs.error IS 'why it failed';
+COMMENT ON COLUMN tandem.jobs.elapsed IS 'how long it has run, without the time between runs';
 
 CREATE VIEW tandem.job_tables WITH (security_barrier) AS
 SELECT t.job_id, t.table_name,
@@ -128,6 +143,17 @@ FROM tandem.job j JOIN tandem.job_table t USING (job_id)
 		FROM tandem.job_task GROUP BY job_id, table_no) k USING (job_id, table_no)
 WHERE pg_has_role(j.owner, 'USAGE');
 COMMENT ON VIEW tandem.job_tables IS 'what each job did with each of its tables';
+COMMENT ON COLUMN tandem.job_tables.job_id IS 'the job';
+COMMENT ON COLUMN tandem.job_tables.table_name IS 'the table, qualified and quoted, as the source names it';
+COMMENT ON COLUMN tandem.job_tables.state IS 'pending, running, done, failed, cancelled or interrupted';
+COMMENT ON COLUMN tandem.job_tables.rows IS 'rows copied, compared or repaired so far';
+COMMENT ON COLUMN tandem.job_tables.bytes IS 'bytes copied or compared so far';
+COMMENT ON COLUMN tandem.job_tables.elapsed IS 'from the start of its first task to the end of its last';
+COMMENT ON COLUMN tandem.job_tables.missing IS 'rows on the source only; of a repair, rows inserted';
+COMMENT ON COLUMN tandem.job_tables.extra IS 'rows on the target only; of a repair, rows deleted';
+COMMENT ON COLUMN tandem.job_tables.changed IS 'rows with the same key and another value; of a repair, rows updated';
+COMMENT ON COLUMN tandem.job_tables.error IS 'why it failed';
+COMMENT ON COLUMN tandem.job_tables.unsettled IS 'rows that kept changing, and were left alone';
 
 CREATE VIEW tandem.job_tasks WITH (security_barrier) AS
 SELECT k.job_id, k.worker, k.phase, k.bucket, t.table_name, k.predicate,
@@ -136,12 +162,28 @@ SELECT k.job_id, k.worker, k.phase, k.bucket, t.table_name, k.predicate,
 FROM tandem.job j JOIN tandem.job_task k USING (job_id) LEFT JOIN tandem.job_table t USING (job_id, table_no)
 WHERE pg_has_role(j.owner, 'USAGE');
 COMMENT ON VIEW tandem.job_tasks IS 'the units of work of each job; worker 0 is the coordinator';
+COMMENT ON COLUMN tandem.job_tasks.job_id IS 'the job';
+COMMENT ON COLUMN tandem.job_tasks.worker IS 'who took it, from 1; 0 is the coordinator';
+COMMENT ON COLUMN tandem.job_tasks.phase IS 'the kind of work';
+COMMENT ON COLUMN tandem.job_tasks.bucket IS 'its bucket in the plan';
+COMMENT ON COLUMN tandem.job_tasks.table_name IS 'its table, if it has one';
+COMMENT ON COLUMN tandem.job_tasks.predicate IS 'the part of the table that it covers';
+COMMENT ON COLUMN tandem.job_tasks.state IS 'pending, running, done, failed or interrupted';
+COMMENT ON COLUMN tandem.job_tasks.rows IS 'rows handled so far';
+COMMENT ON COLUMN tandem.job_tasks.bytes IS 'bytes handled so far';
+COMMENT ON COLUMN tandem.job_tasks.started_at IS 'when a worker last took it';
+COMMENT ON COLUMN tandem.job_tasks.finished_at IS 'when it ended';
 
 CREATE VIEW tandem.job_messages WITH (security_barrier) AS
 SELECT m.job_id, m.level, m.message, m.hint, m.happened_at
 FROM tandem.job j JOIN tandem.job_message m USING (job_id)
 WHERE pg_has_role(j.owner, 'USAGE');
 COMMENT ON VIEW tandem.job_messages IS 'what each job left out, waited for or had to repeat';
+COMMENT ON COLUMN tandem.job_messages.job_id IS 'the job';
+COMMENT ON COLUMN tandem.job_messages.level IS 'notice or warning';
+COMMENT ON COLUMN tandem.job_messages.message IS 'what happened';
+COMMENT ON COLUMN tandem.job_messages.hint IS 'what to do about it';
+COMMENT ON COLUMN tandem.job_messages.happened_at IS 'when';
 
 CREATE FUNCTION tandem.preflight(
 	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,

@@ -27,3 +27,7 @@ COMMENT ON FUNCTION tandem.list_nodes IS 'internal: the rows of the view nodes';
 
 CREATE VIEW tandem.nodes WITH (security_barrier) AS SELECT * FROM tandem.list_nodes();
 COMMENT ON VIEW tandem.nodes IS 'the nodes that the current role may use, without passwords';
+COMMENT ON COLUMN tandem.nodes.name IS 'what calls know it by';
+COMMENT ON COLUMN tandem.nodes.conninfo IS 'its connection string, without secrets';
+COMMENT ON COLUMN tandem.nodes.external_id IS 'what routers know it by; the name, unless one was given';
+COMMENT ON COLUMN tandem.nodes.node_group IS 'the group whose routers and mappings it obeys';

@@ -24,6 +24,13 @@ FROM (SELECT DISTINCT ON (source, table_name, owner) *
 	ORDER BY source, table_name, owner, sampled_at DESC) newest,
 	jsonb_array_elements(keys) WITH ORDINALITY stored (key, ordinal);
 COMMENT ON VIEW tandem.boundaries IS 'the stored keys that cut tables into runs of equal row count';
+COMMENT ON COLUMN tandem.boundaries.source IS 'the node that was sampled';
+COMMENT ON COLUMN tandem.boundaries.table_name IS 'the table, qualified and quoted, as the source names it';
+COMMENT ON COLUMN tandem.boundaries.key_columns IS 'the columns that the keys are of';
+COMMENT ON COLUMN tandem.boundaries.ordinal IS 'the key''s place in ascending order, from 1';
+COMMENT ON COLUMN tandem.boundaries.key IS 'a value for each key column, as text';
+COMMENT ON COLUMN tandem.boundaries.sampled_at IS 'when the keys were taken';
+COMMENT ON COLUMN tandem.boundaries.owner IS 'the role whose calls use them';
 
 CREATE FUNCTION tandem.create_boundaries(table_name text, keys integer DEFAULT 63,
 	key_columns text[] DEFAULT NULL, source text DEFAULT 'local')

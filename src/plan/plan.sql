@@ -14,6 +14,11 @@ CREATE POLICY own_rows ON tandem.durations USING (pg_has_role(owner, 'USAGE'));
 SELECT pg_extension_config_dump('tandem.durations', '');
 COMMENT ON TABLE tandem.durations IS
 	'how long each table took to copy; a plan uses the calling role''s newest row for a table';
+COMMENT ON COLUMN tandem.durations.source IS 'the node that was copied from';
+COMMENT ON COLUMN tandem.durations.table_name IS 'the table, qualified and quoted, as the source names it';
+COMMENT ON COLUMN tandem.durations.seconds IS 'the time of all workers on its rows and indexes';
+COMMENT ON COLUMN tandem.durations.recorded_at IS 'when the row was written';
+COMMENT ON COLUMN tandem.durations.owner IS 'the role whose plans use it';
 COMMENT ON POLICY own_rows ON tandem.durations IS 'a role reads and writes its own durations';
 
 CREATE FUNCTION tandem.simulate(names text[], sizes bigint[], workers integer DEFAULT NULL)

@@ -79,6 +79,12 @@ SELECT router_id, source, node_group, kind,
 FROM tandem.router r
 WHERE pg_has_role(owner, 'USAGE');
 COMMENT ON VIEW tandem.routers IS 'the routers of the current role';
+COMMENT ON COLUMN tandem.routers.router_id IS 'what tandem.drop_router() takes';
+COMMENT ON COLUMN tandem.routers.source IS 'the node whose rows it routes';
+COMMENT ON COLUMN tandem.routers.node_group IS 'the group among whose nodes it chooses';
+COMMENT ON COLUMN tandem.routers.kind IS 'column, filter, lookup, parent, query or function';
+COMMENT ON COLUMN tandem.routers.tables IS 'its topmost tables; each stands for its whole tree';
+COMMENT ON COLUMN tandem.routers.definition IS 'the other arguments of the call that made it';
 
 CREATE VIEW tandem.mappings WITH (security_barrier) AS
 SELECT source, node_group, table_name, quote_ident(target_schema) || '.' || quote_ident(target_name) AS target_table,
@@ -86,6 +92,13 @@ SELECT source, node_group, table_name, quote_ident(target_schema) || '.' || quot
 FROM tandem.mapping
 WHERE pg_has_role(owner, 'USAGE');
 COMMENT ON VIEW tandem.mappings IS 'the mappings of the current role';
+COMMENT ON COLUMN tandem.mappings.source IS 'the node that has the table';
+COMMENT ON COLUMN tandem.mappings.node_group IS 'the group whose nodes get it this way';
+COMMENT ON COLUMN tandem.mappings.table_name IS 'the table, qualified and quoted, as the source names it';
+COMMENT ON COLUMN tandem.mappings.target_table IS 'its name on those nodes, if that is another';
+COMMENT ON COLUMN tandem.mappings.key_columns IS 'the columns that serve as its key, if they were named';
+COMMENT ON COLUMN tandem.mappings.exclude_columns IS 'the columns that are left out';
+COMMENT ON COLUMN tandem.mappings.expressions IS 'the mask of each masked column';
 
 CREATE FUNCTION tandem.route_by_column(node_group text, tables text[], column_name text,
 	matches text DEFAULT 'external_id', all_value text DEFAULT NULL, source text DEFAULT 'local')

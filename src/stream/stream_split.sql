@@ -24,6 +24,17 @@ SELECT s.name AS stream, e.target, e.action, e.automatic, e.original_capture, e.
 FROM tandem.stream s JOIN tandem.split_event e USING (stream_id)
 WHERE pg_has_role(s.owner, 'USAGE');
 COMMENT ON VIEW tandem.split_merge IS 'when and why destinations were split off and merged back';
+COMMENT ON COLUMN tandem.split_merge.stream IS 'the stream''s name';
+COMMENT ON COLUMN tandem.split_merge.target IS 'the destination''s node';
+COMMENT ON COLUMN tandem.split_merge.action IS 'split or merge';
+COMMENT ON COLUMN tandem.split_merge.automatic IS 'false if a call asked for it';
+COMMENT ON COLUMN tandem.split_merge.original_capture IS 'the stream''s first slot';
+COMMENT ON COLUMN tandem.split_merge.cloned_capture IS 'the slot that the destination moved to, or left';
+COMMENT ON COLUMN tandem.split_merge.lag IS 'how far it was behind the others';
+COMMENT ON COLUMN tandem.split_merge.threshold IS 'the split_after or merge_within that applied';
+COMMENT ON COLUMN tandem.split_merge.status IS 'done, waiting or failed';
+COMMENT ON COLUMN tandem.split_merge.error IS 'why it waits, or has failed';
+COMMENT ON COLUMN tandem.split_merge.happened_at IS 'when';
 
 CREATE FUNCTION tandem.split(stream text, target text, merge_within interval DEFAULT NULL, dry_run boolean DEFAULT false)
 RETURNS SETOF text AS 'MODULE_PATHNAME', 'tandem_split' LANGUAGE C ROWS 5;
