@@ -38,9 +38,6 @@ notebook_open(const char *table, LOCKMODE mode)
 
 		/* There is one commit for each table of a job, and none is precious. */
 		set_local("synchronous_commit", "off");
-
-		/* A plan that is made while the table is small is kept as it grows. */
-		set_local("enable_seqscan", "off");
 	}
 	if (ConditionalLockRelationOid(get_relname_relid(table, get_namespace_oid("tandem", false)), mode))
 		return true;

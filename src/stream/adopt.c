@@ -11,7 +11,6 @@
 
 #include "base/call.h"
 #include "base/store.h"
-#include "base/text.h"
 #include "job/process.h"
 #include "stream/stream.h"
 
@@ -22,7 +21,7 @@ PGDLLEXPORT void tandem_errand_adopt(List *options);
 Datum
 tandem_adopt_stream(PG_FUNCTION_ARGS)
 {
-	errand_run(fcinfo, "tandem_errand_adopt", options_add(NIL, "stream", stream_find(arg_text(fcinfo, 0, "stream"), false)->name));
+	errand_run("tandem_errand_adopt", options_add(NIL, "stream", stream_find(arg_text(fcinfo, 0, "stream"), false)->name));
 	PG_RETURN_VOID();
 }
 

@@ -33,7 +33,6 @@ enum
 	ROW_TARGET,
 	ROW_STATE,
 	ROW_ERROR,
-	ROW_ERROR_CODE,
 	ROW_BYTES_TO_GO,
 	ROW_UNJOINED,
 	ROW_WAITS_FOR_US,
@@ -156,7 +155,7 @@ static char **
 find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const Awaited *awaited, const char *since)
 {
 	StoreRows *rows = store_query(
-		"SELECT * FROM (SELECT d.target, t.state, t.error, d.error_code, $3::pg_lsn - position AS to_go,"
+		"SELECT * FROM (SELECT d.target, t.state, t.error, $3::pg_lsn - position AS to_go,"
 		"   (SELECT min(name) FROM (SELECT * FROM unnest($4::oid[], $5::text[]) EXCEPT SELECT epoch, table_name FROM tandem.destination_table m"
 		"     WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)) AS unjoined,"
 		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > $6::timestamptz)"

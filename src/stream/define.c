@@ -98,7 +98,7 @@ tandem_create_stream(PG_FUNCTION_ARGS)
 	options = add_thresholds(options, fcinfo, 4);
 	options = options_add(options, "full_identity", bool_text(arg_bool(fcinfo, 7, "full_identity")));
 	process_check_can_start(source, source);
-	errand_run(fcinfo, "tandem_errand_create", options);
+	errand_run("tandem_errand_create", options);
 	PG_RETURN_VOID();
 }
 
@@ -181,7 +181,7 @@ tandem_alter_stream(PG_FUNCTION_ARGS)
 	options = options_add_list(options, "drop", arg_text_list(fcinfo, 2, "drop_tables"));
 	if (!PG_ARGISNULL(6))
 		options = options_add(options, "full_identity", bool_text(PG_GETARG_BOOL(6)));
-	errand_run(fcinfo, "tandem_errand_alter", options);
+	errand_run("tandem_errand_alter", options);
 	PG_RETURN_VOID();
 }
 

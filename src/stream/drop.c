@@ -129,7 +129,7 @@ remove_destinations(const Stream *stream, const char *target)
 void
 destination_drop(const Stream *stream, const char *target)
 {
-	errand_run(NULL, "tandem_errand_drop_destination", options_add(options_add(NIL, "stream", stream->name), "target", target));
+	errand_run("tandem_errand_drop_destination", options_add(options_add(NIL, "stream", stream->name), "target", target));
 }
 
 Datum
@@ -155,7 +155,7 @@ tandem_drop_stream(PG_FUNCTION_ARGS)
 {
 	List *options = options_add(NIL, "stream", stream_find(arg_text(fcinfo, 0, "stream"), false)->name);
 
-	errand_run(fcinfo, "tandem_errand_drop", options_add(options, "force", bool_text(arg_bool(fcinfo, 1, "force"))));
+	errand_run("tandem_errand_drop", options_add(options, "force", bool_text(arg_bool(fcinfo, 1, "force"))));
 	PG_RETURN_VOID();
 }
 

@@ -3,7 +3,7 @@
  *	  Run part of a call in a process of its own, so that it commits on its own.
  *
  * A slot or a publication stays whatever becomes of the caller's transaction, and
- * so must the rows that record them.  The process's notices, error and result come
+ * so must the rows that record them.  The process's notices and error come
  * back through a queue, as a parallel worker's do.
  *-------------------------------------------------------------------------
  */
@@ -19,7 +19,6 @@
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 
-#include "base/call.h"
 #include "base/compat.h"
 #include "base/store.h"
 #include "base/text.h"
@@ -32,7 +31,6 @@ PGDLLEXPORT void tandem_errand_main(Datum segment_handle);
 #define QUEUE_BYTES 16384
 #define LOCK_CHECK_MS 1000
 
-#define MESSAGE_ROW 'D'
 #define MESSAGE_DONE 'Z'
 
 /* It follows the queue in the segment. */
@@ -44,13 +42,6 @@ typedef struct Order
 	char errand[NAMEDATALEN]; /* the name of an exported function */
 	char options[FLEXIBLE_ARRAY_MEMBER];
 } Order;
-
-/* Add a row to the result of the call. */
-void
-errand_add_row(const char *text)
-{
-	pq_puttextmessage(MESSAGE_ROW, text);
-}
 
 void
 tandem_errand_main(Datum segment_handle)
@@ -83,16 +74,14 @@ tandem_errand_main(Datum segment_handle)
 
 /* Returns false after the last. */
 static bool
-relay_message(FunctionCallInfo fcinfo, const char *data, Size length)
+relay_message(const char *data, Size length)
 {
 	StringInfoData message;
 	ErrorData report;
 
 	initStringInfo(&message);
 	appendBinaryStringInfo(&message, data + 1, length - 1);
-	if (*data == MESSAGE_ROW)
-		result_add(fcinfo, &message.data);
-	else if (*data == 'E' || *data == 'N')
+	if (*data == 'E' || *data == 'N')
 	{
 		pq_parse_errornotice(&message, &report);
 		report.elevel = Min(report.elevel, ERROR);
@@ -102,7 +91,7 @@ relay_message(FunctionCallInfo fcinfo, const char *data, Size length)
 }
 
 static void
-follow_errand(FunctionCallInfo fcinfo, shm_mq_handle *queue, BackgroundWorkerHandle *handle)
+follow_errand(shm_mq_handle *queue, BackgroundWorkerHandle *handle)
 {
 	for (;;)
 	{
@@ -111,7 +100,7 @@ follow_errand(FunctionCallInfo fcinfo, shm_mq_handle *queue, BackgroundWorkerHan
 		pid_t pid;
 		shm_mq_result result = shm_mq_receive(queue, &length, &data, true);
 
-		if (result == SHM_MQ_SUCCESS && !relay_message(fcinfo, data, length))
+		if (result == SHM_MQ_SUCCESS && !relay_message(data, length))
 			return;
 		if (result == SHM_MQ_DETACHED)
 			ereport(ERROR,
@@ -127,9 +116,9 @@ follow_errand(FunctionCallInfo fcinfo, shm_mq_handle *queue, BackgroundWorkerHan
 	}
 }
 
-/* "fcinfo" takes the errand's rows, if it has any; result_begin() is the caller's. */
+/* "errand" names an exported function of type Errand.  This returns when that has, or raises its error. */
 void
-errand_run(FunctionCallInfo fcinfo, const char *errand, List *options)
+errand_run(const char *errand, List *options)
 {
 	char *text = options_text(options);
 	dsm_segment *segment = dsm_create(QUEUE_BYTES + sizeof(Order) + strlen(text) + 1, 0);
@@ -145,7 +134,7 @@ errand_run(FunctionCallInfo fcinfo, const char *errand, List *options)
 	handle = process_launch_surely("tandem_errand_main", "pg_tandem call", segment);
 	PG_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
 	{
-		follow_errand(fcinfo, shm_mq_attach(queue, segment, handle), handle);
+		follow_errand(shm_mq_attach(queue, segment, handle), handle);
 	}
 	PG_END_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
 	process_await_stop(handle);

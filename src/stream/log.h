@@ -26,7 +26,6 @@ typedef struct Transaction
 	XLogRecPtr commit_lsn; /* where its commit record starts */
 	TransactionId xid;
 	TimestampTz committed_at; /* by the source's clock */
-	TimestampTz received_at;  /* by ours */
 
 	/* Zero until it is all in the log. */
 	int64 changes;

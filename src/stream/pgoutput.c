@@ -13,7 +13,6 @@
 #include "libpq/pqformat.h"
 #include "replication/logicalproto.h"
 #include "utils/hsearch.h"
-#include "utils/timestamp.h"
 
 #include "base/text.h"
 #include "stream/pgoutput.h"
@@ -171,7 +170,6 @@ begin_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, int ntables, Siz
 	{
 		decoder->begin = log_reserve(decoder->log, ENTRY_BEGIN, 0);
 		decoder->begin->begin = decoder->transaction;
-		decoder->begin->begin.received_at = GetCurrentTimestamp();
 		decoder->begin_offset = decoder->begin->offset;
 		log_append(decoder->log, decoder->begin);
 	}

@@ -5,8 +5,6 @@
  */
 #include "postgres.h"
 
-#include "utils/memutils.h"
-
 #include "base/call.h"
 #include "base/store.h"
 #include "base/text.h"
@@ -55,7 +53,7 @@ tandem_on_collision(PG_FUNCTION_ARGS)
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				 errmsg("no rule for a collision was given"),
 				 errhint("Pass duplicate_insert, missing_update or missing_delete.")));
-	errand_run(fcinfo, "tandem_errand_rules", options_add_list(options_add_list(options, "events", events), "actions", actions));
+	errand_run("tandem_errand_rules", options_add_list(options_add_list(options, "events", events), "actions", actions));
 	PG_RETURN_VOID();
 }
 
@@ -88,7 +86,7 @@ tandem_on_error(PG_FUNCTION_ARGS)
 	options = options_add_list(options, "events", list_make1(arg_sqlstate(fcinfo, 2)));
 	options = options_add(options, "max_retries", int_text(arg_int(fcinfo, 5, "max_retries", 0, MAX_RETRIES)));
 	options = options_add(options, "delay", int_text(arg_milliseconds(fcinfo, 6, "delay")));
-	errand_run(fcinfo, "tandem_errand_rules", options);
+	errand_run("tandem_errand_rules", options);
 	PG_RETURN_VOID();
 }
 
@@ -144,7 +142,7 @@ tandem_set_batching(PG_FUNCTION_ARGS)
 		options = options_add(options, "max_bytes", int_text(arg_size(fcinfo, 4, "max_bytes", MIN_BATCH_BYTES, MAX_BATCH_BYTES)));
 	if (!PG_ARGISNULL(5))
 		options = options_add(options, "split_transactions", bool_text(PG_GETARG_BOOL(5)));
-	errand_run(fcinfo, "tandem_errand_batching", options);
+	errand_run("tandem_errand_batching", options);
 	PG_RETURN_VOID();
 }
 

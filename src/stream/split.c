@@ -5,7 +5,6 @@
  */
 #include "postgres.h"
 
-#include "utils/builtins.h"
 #include "utils/memutils.h"
 
 #include "base/call.h"
@@ -77,7 +76,7 @@ move(FunctionCallInfo fcinfo, bool splits, List *options, bool dry_run, const ch
 
 	result_begin(fcinfo);
 	if (!dry_run)
-		errand_run(fcinfo, "tandem_errand_move", options_add(options_add(options, "action", action), "target", target));
+		errand_run("tandem_errand_move", options_add(options_add(options, "action", action), "target", target));
 	if (splits)
 	{
 		add_row(fcinfo, psprintf("-- 1. Copy slot %s%s%s.", before[ROW_SLOT], dry_run ? "" : " to ",

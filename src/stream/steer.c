@@ -5,8 +5,6 @@
  */
 #include "postgres.h"
 
-#include "miscadmin.h"
-
 #include "apply/feeders.h"
 #include "base/call.h"
 #include "base/store.h"
@@ -62,7 +60,7 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	if (copy)
 		(void) job_start(copy_kind.name, stream->source, target, options, wait);
 	else
-		errand_run(fcinfo, "tandem_errand_attach", options_add(options, "target", target));
+		errand_run("tandem_errand_attach", options_add(options, "target", target));
 	PG_RETURN_VOID();
 }
 
@@ -138,7 +136,7 @@ tandem_errand_attach(List *options)
 	stream_tell(stream->id);
 }
 
-/* The options for an errand about the stream and target that are the first two arguments. */
+/* The options for an errand about the stream that the first argument names, and the target if one is given. */
 List *
 destination_options(FunctionCallInfo fcinfo, int target_argument)
 {
@@ -161,7 +159,7 @@ lock_destinations(const Stream *stream, List *options)
 Datum
 tandem_pause_stream(PG_FUNCTION_ARGS)
 {
-	errand_run(fcinfo, "tandem_errand_pause", destination_options(fcinfo, 1));
+	errand_run("tandem_errand_pause", destination_options(fcinfo, 1));
 	PG_RETURN_VOID();
 }
 
@@ -192,7 +190,7 @@ tandem_errand_pause(List *options)
 Datum
 tandem_resume_stream(PG_FUNCTION_ARGS)
 {
-	errand_run(fcinfo, "tandem_errand_resume", destination_options(fcinfo, 1));
+	errand_run("tandem_errand_resume", destination_options(fcinfo, 1));
 	PG_RETURN_VOID();
 }
 

@@ -85,8 +85,7 @@ extern void refuse_synchronous_standby(Remote *source);
 /* errand.c */
 typedef void (*Errand)(List *options);
 
-extern void errand_run(FunctionCallInfo fcinfo, const char *errand, List *options);
-extern void errand_add_row(const char *text);
+extern void errand_run(const char *errand, List *options);
 
 /* align.c */
 extern const Aligner stream_aligner;
