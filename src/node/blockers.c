@@ -47,6 +47,14 @@ tell_session(const Remote *remote, const char *who, List *local_pids)
 	ereport(NOTICE, (errmsg("waiting on node \"%s\" for %s", remote->node->name, who)));
 }
 
+/* A condition that holds only on this server, whose pids then are those of our processes. */
+char *
+this_server_sql(void)
+{
+	return psprintf("extract(epoch FROM pg_postmaster_start_time()) * 1000000 = " INT64_FORMAT,
+					PgStartTime + (int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY);
+}
+
 /* Tell the hook if the connection waits for anybody but its own job.  Returns whether it does. */
 bool
 blockers_look(Remote *remote)
@@ -63,7 +71,6 @@ blockers_look_at(Remote *remote, const char *pid_sql)
 {
 	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem probe", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
-	int64 our_start = PgStartTime + (int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY;
 	Remote *probe = remote_connect_probe(remote, false, NULL);
 	PGresult *result = NULL;
 	List *names = NIL;
@@ -74,10 +81,10 @@ blockers_look_at(Remote *remote, const char *pid_sql)
 			probe,
 			psprintf("WITH RECURSIVE p(pid) AS (SELECT unnest(pg_blocking_pids(%s))"
 					 "  UNION SELECT unnest(pg_blocking_pids(pid)) FROM p)"
-					 " SELECT pid, " WHO ", extract(epoch FROM pg_postmaster_start_time()) * 1000000 = " INT64_FORMAT
+					 " SELECT pid, " WHO ", %s"
 					 " FROM p WHERE pid NOT IN (SELECT pid FROM pg_stat_activity"
 					 "  WHERE application_name = current_setting('application_name')) ORDER BY pid",
-					 pid_sql, our_start));
+					 pid_sql, this_server_sql()));
 	for (int row = 0; row < PQntuples(result); row++)
 	{
 		names = lappend(names, valid_text(PQgetvalue(result, row, 1)));

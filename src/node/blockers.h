@@ -21,6 +21,7 @@ extern int blockers_caller_pid;
 /* If set, called whenever a wait is looked into, whoever is in the way. */
 extern void (*long_wait_hook)(void);
 
+extern char *this_server_sql(void);
 extern bool blockers_look(Remote *remote);
 extern bool blockers_look_at(Remote *remote, const char *pid_sql);
 extern char *blockers_of_tables(Remote *remote, const char *oids);

@@ -69,16 +69,6 @@ refuse(const Fence *fence, const char *who)
 }
 
 static bool
-is_this_server(Remote *remote)
-{
-	int64 our_start = PgStartTime + (int64) (POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE) * USECS_PER_DAY;
-
-	return remote_bool(remote_query(remote, "SELECT extract(epoch FROM pg_postmaster_start_time()) * 1000000 = $1::bigint",
-									1, int_text(our_start)),
-					   0, 0);
-}
-
-static bool
 holder_is_busy(const Fence *fence)
 {
 	return PQconsumeInput(fence->holder->conn) && PQisBusy(fence->holder->conn);
@@ -94,7 +84,7 @@ judge_rivals(const Fence *fence, TimestampTz since)
 	{
 		int patience = remote_bool(rivals, row, RIVAL_WRITES) ? WRITER_PATIENCE_MS : VACUUM_PATIENCE_MS;
 
-		if (remote_int(rivals, row, RIVAL_PID) == MyProcPid && is_this_server(fence->watcher))
+		if (remote_int(rivals, row, RIVAL_PID) == MyProcPid && remote_bool(remote_exec(fence->watcher, psprintf("SELECT %s", this_server_sql())), 0, 0))
 			blockers_refuse_own("the cutover");
 		if (!remote_bool(rivals, row, RIVAL_GRANTED) || TimestampDifferenceExceeds(since, GetCurrentTimestamp(), patience))
 			refuse(fence, valid_text(PQgetvalue(rivals, row, RIVAL_WHO)));
