@@ -110,12 +110,18 @@ typedef struct Aligner
 	/* Raise an error if the job would write tables that belong to a stream other than its own. */
 	void (*check_feeders)(Job *job);
 
-	/* These three are for jobs that have an alignment. */
+	/*
+	 * These three are for jobs that have an alignment.  The first is called when the job has
+	 * its snapshots; the others before a copy writes anything, and when it has written all.
+	 */
 	void (*snapshots_taken)(Job *job);
 	void (*begin_load)(Job *job);
 	void (*finish_load)(Job *job);
 
+	/* Called for any job, in the transaction that records its end. */
 	void (*job_ended)(const char *job_id, const ErrorData *error, bool cancelled);
+
+	/* Does a stream of the calling role feed the one node from the other? */
 	bool (*is_destination)(const char *source, const char *target);
 } Aligner;
 
