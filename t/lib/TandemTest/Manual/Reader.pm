@@ -1,0 +1,142 @@
+# Somebody who types the SQL of one page into psql, in the database "shop" on the host db1.
+# Each host that the page names becomes a new cluster.  Nothing else is changed.
+
+package TandemTest::Manual::Reader;
+
+use strict;
+use warnings;
+
+use Carp           qw(croak);
+use File::Basename qw(basename);
+use Test::More;
+
+use TandemTest;
+use TandemTest::Manual qw(statements);
+
+my $HAS_CRON = has_extension('pg_cron');
+
+sub new
+{
+	my ($class, $page) = @_;
+	my $self = bless { page => $page, left => [ statements($page) ], hosts => {} }, $class;
+	my $sql  = join '', @{ $self->{left} };
+	my $home = $self->host('db1');
+
+	$home->query('CREATE ROLE app LOGIN');
+	$home->run_files('t/lib/TandemTest/Manual/shop.sql');
+	$home->query('CREATE EXTENSION pg_tandem') if $sql !~ /CREATE EXTENSION pg_tandem/;
+	$self->_preload_cron if $HAS_CRON && $sql =~ /pg_cron/;
+
+	# A cluster that started after psql would inherit its input, and keep it open.
+	$_ = $self->_with_real_hosts($_) for @{ $self->{left} };
+	return $self;
+}
+
+# With no room for a job, pg_cron runs none before run_cron_job(), whatever the hour.
+sub _preload_cron
+{
+	my ($self) = @_;
+	my $cluster = $self->host('db1')->cluster;
+
+	$cluster->append_conf('postgresql.conf', <<"END");
+shared_preload_libraries = 'pg_cron'
+cron.database_name = 'shop'
+cron.host = @{[ literal($cluster->host) ]}
+cron.max_running_jobs = 0
+END
+	return $cluster->restart;
+}
+
+# The database "shop" of a host.  It is empty, except on db1.
+sub host
+{
+	my ($self, $name) = @_;
+
+	return $self->{hosts}{$name} //= do
+	{
+		my $cluster  = new_cluster(basename($self->{page}, '.md') . "-$name", wal_level => 'logical');
+		my $database = new_database($cluster, 'shop');
+
+		$database->query('CREATE ROLE admin LOGIN SUPERUSER');
+		$database;
+	};
+}
+
+sub _with_real_hosts
+{
+	my ($self, $sql) = @_;
+	my $as_keywords = sub { return 'host=' . $_[0]->host . ' port=' . $_[0]->port };
+	my $as_uri      = sub { return ($_[0]->host =~ s{/}{%2F}gr) . ':' . $_[0]->port };
+
+	croak "an example must name its host: $sql" if $sql =~ /\b(?:hostaddr|service)=/;
+	$sql =~ s{\bhost=([\w.-]+)}{$as_keywords->($self->host("$1")->cluster)}ge;
+	$sql =~ s{postgres(?:ql)?://(?:[^@/']*@)?\K([\w.-]+)}{$as_uri->($self->host("$1")->cluster)}ge;
+	return $sql;
+}
+
+# Runs the next statement and returns its output.  Dies on an error.
+sub _step
+{
+	my ($self) = @_;
+	my $sql = shift @{ $self->{left} };
+
+	return '' if !$HAS_CRON                                  && $sql =~ /\bpg_cron\b|\bcron\./;
+	return '' if $self->host('db1')->cluster->pg_version < 15 && $sql =~ /^GRANT SET ON PARAMETER/;
+	$self->{psql} //= $self->host('db1')->session;
+	return $self->{psql}->query($sql);
+}
+
+# Runs the statements before the next one that matches, and returns the text of that.
+sub run_up_to
+{
+	my ($self, $pattern) = @_;
+
+	croak "$self->{page} has no further statement like $pattern" if !grep { $_ =~ $pattern } @{ $self->{left} };
+	$self->_step while $self->{left}[0] !~ $pattern;
+	return $self->{left}[0];
+}
+
+# Runs that one too, and returns its output.
+sub run_through
+{
+	my ($self, $pattern) = @_;
+
+	$self->run_up_to($pattern);
+	return $self->_step;
+}
+
+sub _quit
+{
+	my ($self) = @_;
+	my $psql = delete $self->{psql};
+
+	return !$psql || $psql->finish->{ok};
+}
+
+# Has pg_cron run a job now, by restarting db1.  Returns the run's status and message.
+sub run_cron_job
+{
+	my ($self, $name) = @_;
+	my $home = $self->host('db1');
+
+	$self->_quit;
+	$home->query('SELECT DISTINCT nodename FROM cron.job') eq $home->cluster->host or croak 'pg_cron would connect elsewhere';
+	$home->query("TRUNCATE cron.job_run_details; UPDATE cron.job SET schedule = '\@reboot', active = (jobname = @{[ literal($name) ]})");
+	$home->cluster->append_conf('postgresql.conf', 'cron.max_running_jobs = 1');
+	$home->cluster->restart;
+	$home->wait_for(q{SELECT count(*) FROM cron.job_run_details WHERE status IN ('succeeded', 'failed')}, 1);
+	return $home->query('SELECT status, return_message FROM cron.job_run_details');
+}
+
+# A test: the rest of the page runs.  Then the clusters stop.
+sub finish
+{
+	my ($self) = @_;
+
+	$self->_step while @{ $self->{left} };
+	ok($self->_quit, "the SQL of $self->{page} runs");
+	$self->host($_)->cluster->stop for 'db1', grep { $_ ne 'db1' } keys %{ $self->{hosts} };
+	return;
+}
+
+1;
