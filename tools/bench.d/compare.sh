@@ -9,7 +9,9 @@ require_count ROWS "${ROWS:=3000000}" 1000000000
 
 start_cluster source "max_worker_processes = $((WORKERS + 8))"
 start_cluster target
+start_links source target
 shop=$(conninfo source shop)
+source=${DELAY_MS:+far}
 
 # load CLUSTER DATABASE KEY: KEY is an expression of the row's number n.
 load()
@@ -38,7 +40,7 @@ compare()
 	local found
 
 	found=$(sql "$shop" -c "SELECT equal, missing, extra, changed
-	                          FROM tandem.compare('$1', workers => $WORKERS, recheck_delay => '0')")
+	                          FROM tandem.compare('$1', source => '${source:-local}', workers => $WORKERS, recheck_delay => '0')")
 	echo "found $found, expected $2"
 	[[ $found == "$2" ]]
 }
@@ -56,9 +58,9 @@ run_checksum()
 {
 	local query='SELECT sum(hashtext(t::text)) FROM orders t' theirs ours
 
-	sql "$(conninfo target same)" -c "$query" >"${sandbox:?}/checksum" &
+	sql "$(link_conninfo target same)" -c "$query" >"${sandbox:?}/checksum" &
 	theirs=$!
-	ours=$(sql "$shop" -c "$query") && wait "$theirs" && [[ $ours == "$(<"$sandbox/checksum")" ]]
+	ours=$(sql "$(link_conninfo source shop)" -c "$query") && wait "$theirs" && [[ $ours == "$(<"$sandbox/checksum")" ]]
 }
 
 # contest TITLE OURS PEER
@@ -79,7 +81,8 @@ measure()
 	load target same "$2"
 	load target drifted "$2"
 	sql "$shop" >/dev/null <<-END
-		SELECT tandem.add_node('same', '$(conninfo target same)'), tandem.add_node('drifted', '$(conninfo target drifted)');
+		SELECT tandem.add_node('same', '$(link_conninfo target same)'), tandem.add_node('drifted', '$(link_conninfo target drifted)'),
+		       tandem.add_node('far', '$(link_conninfo source shop)');
 	END
 	sql "$(conninfo target drifted)" <<-END
 		CREATE TEMPORARY VIEW chosen AS SELECT * FROM orders WHERE number % $step = 0 AND number <= $step * 1000;

@@ -99,21 +99,6 @@ verify()
 	fingerprint "$new" | diff "$sandbox/fingerprint" - | head -n 20 >&2 || die "$1 gave a wrong result"
 }
 
-# generate_tables COUNT: each has a primary key and 20 rows.
-generate_tables()
-{
-	local columns='(id bigint PRIMARY KEY, placed_at timestamptz, total numeric, note text)'
-
-	fresh_database source shop
-	sql "$shop" -c 'SET synchronous_commit = off' -f - <<-SQL
-		SELECT 'CREATE TABLE orders $columns PARTITION BY RANGE (id)' WHERE '$scale' = 'partitions' \\gexec
-		SELECT format(CASE '$scale' WHEN 'tables' THEN 'CREATE TABLE orders_%s $columns'
-		              ELSE 'CREATE TABLE orders_%s PARTITION OF orders FOR VALUES FROM (%s) TO (%s)' END, t, t * 20, t * 20 + 20)
-		    || format('; INSERT INTO orders_%s SELECT n, now(), n / 4.0, md5(n::text) FROM generate_series(%s, %s) n', t, t * 20, t * 20 + 19)
-		  FROM generate_series(1, $1) t \\gexec
-	SQL
-}
-
 # Each table gets an update and a delete, in a transaction of its own.
 change_tables()
 {
@@ -159,7 +144,7 @@ for scale in "${scales[@]}"; do
 			copy_and_compare
 		else
 			printf '\n-- %s %s\n' $((TABLES * times)) "$scale"
-			generate_tables $((TABLES * times))
+			generate_tables source $((TABLES * times)) "$scale"
 			copy_and_compare
 			stream
 		fi

@@ -18,6 +18,7 @@ require_count TRANSACTION_MB "${TRANSACTION_MB:=1024}" 100000
 start_cluster source "wal_level = logical"
 # Or a subscription that is enabled would be timed while it waits for its worker.
 start_cluster target "wal_retrieve_retry_interval = 10ms"
+start_links source target
 
 shop=$(conninfo source shop)
 control=$(conninfo target control)
@@ -45,7 +46,7 @@ load_tables()
 			VACUUM ANALYZE orders;
 		SQL
 	done
-	make_control target "$shop" "${database[pg_tandem]}"
+	make_control target "$(link_conninfo source shop)" "$(link_conninfo target new)"
 	sql "$shop" -c 'CREATE PUBLICATION native FOR ALL TABLES'
 	mark=0
 }
@@ -56,7 +57,7 @@ subscribe()
 	quietly sql "$control" -c "SELECT tandem.create_stream('bench', source => 'shop', full_identity => true)" \
 		-c "SELECT tandem.add_destination('bench', 'new', copy => false)" -c "SELECT tandem.pause_stream('bench')"
 	quietly sql "${database[native]}" \
-		-c "CREATE SUBSCRIPTION native CONNECTION '$shop' PUBLICATION native WITH (copy_data = false, enabled = false)"
+		-c "CREATE SUBSCRIPTION native CONNECTION '$(link_conninfo source shop)' PUBLICATION native WITH (copy_data = false, enabled = false)"
 }
 
 unsubscribe()

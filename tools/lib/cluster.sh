@@ -120,6 +120,21 @@ generate_shop()
 	sql "$(conninfo "$1" shop)" -v "megabytes=$2" -f "$checkout/tools/lib/shop.sql"
 }
 
+# generate_tables CLUSTER COUNT tables|partitions: makes "shop" of that many, each with a primary key and 20 rows.
+generate_tables()
+{
+	local columns='(id bigint PRIMARY KEY, placed_at timestamptz, total numeric, note text)'
+
+	fresh_database "$1" shop
+	sql "$(conninfo "$1" shop)" -c 'SET synchronous_commit = off' -f - <<-SQL
+		SELECT 'CREATE TABLE orders $columns PARTITION BY RANGE (id)' WHERE '$3' = 'partitions' \\gexec
+		SELECT format(CASE '$3' WHEN 'tables' THEN 'CREATE TABLE orders_%s $columns'
+		              ELSE 'CREATE TABLE orders_%s PARTITION OF orders FOR VALUES FROM (%s) TO (%s)' END, t, t * 20, t * 20 + 20)
+		    || format('; INSERT INTO orders_%s SELECT n, now(), n / 4.0, md5(n::text) FROM generate_series(%s, %s) n', t, t * 20, t * 20 + 19)
+		  FROM generate_series(1, $2) t \\gexec
+	SQL
+}
+
 # make_control CLUSTER SOURCE TARGET
 #
 # Makes the database "control", which holds the extension and knows the two

@@ -1,5 +1,6 @@
 # A relay in front of a cluster, on a Unix socket, whose connections can go
-# silent: they stay open at both ends, and carry nothing any more.
+# silent: they stay open at both ends, and carry nothing any more.  The
+# benchmarks use it for a link with a delay.
 
 package TandemTest::Proxy;
 
@@ -10,8 +11,13 @@ use Carp qw(croak);
 use IO::Select;
 use IO::Socket::UNIX;
 use IPC::Run;
+use List::Util  qw(max min);
+use Time::HiRes qw(time);
 
 my $CHUNK = 65_536;
+
+# With a delay, this many bytes may be under way in each direction.
+my $WINDOW = 4 * 1024 * 1024;
 
 sub new
 {
@@ -64,13 +70,15 @@ sub _order
 }
 
 # The rest runs in the relay's own process.  Each end of a connection is
-# { socket, peer, pending }, with what is pending yet to be written to it.
+# { socket, peer, coming, held, pending }.  What is on its way to it is coming, as
+# [ time of arrival, bytes ], and then pending, until it is written.  "held"
+# counts the bytes of both.  No bytes at all stand for the peer's closing.
 
 sub _connect_ends
 {
 	my ($client, $path) = @_;
 	my $server = IO::Socket::UNIX->new(Peer => $path) or return;
-	my @ends   = map { { socket => $_, pending => '' } } $client, $server;
+	my @ends   = map { { socket => $_, coming => [], held => 0, pending => '' } } $client, $server;
 
 	$_->{socket}->blocking(0) for @ends;
 	($ends[0]{peer}, $ends[1]{peer}) = reverse @ends;
@@ -78,18 +86,44 @@ sub _connect_ends
 	return @ends;
 }
 
-# Returns false once the end has closed.  The server's greeting has its pid.
+# The server's greeting has its pid.
 sub _receive
 {
-	my ($end) = @_;
+	my ($end, $arrival) = @_;
+	my $bytes = '';
 
-	sysread $end->{socket}, $end->{peer}{pending}, $CHUNK or return 0;
-	if (defined $end->{greeting} && ($end->{greeting} .= $end->{peer}{pending}) =~ /K\0\0\0\x0c(.{4})/s)
+	$end->{closed} = !sysread $end->{socket}, $bytes, $CHUNK;
+	push @{ $end->{peer}{coming} }, [ $arrival, $bytes ];
+	$end->{peer}{held} += length $bytes;
+	if (defined $end->{greeting} && ($end->{greeting} .= $bytes) =~ /K\0\0\0\x0c(.{4})/s)
 	{
 		$end->{pid} = $end->{peer}{pid} = unpack 'N', $1;
 		delete $end->{greeting};
 	}
-	return 1;
+	return;
+}
+
+# When more arrives at an end that is ready for it; else nothing.
+sub _next_arrival
+{
+	my ($end) = @_;
+
+	return $end->{pending} eq '' && @{ $end->{coming} } ? $end->{coming}[0][0] : ();
+}
+
+# Makes pending what has arrived, and closes the connections that have ended.
+sub _deliver
+{
+	my ($ends) = @_;
+	my @due = grep { (_next_arrival($_) // 'inf') <= time } values %$ends;
+
+	for my $end (@due)
+	{
+		$end->{pending} = shift(@{ $end->{coming} })->[1];
+		next if $end->{pending} ne '' || !$ends->{ $end->{socket} };
+		close delete($ends->{ $_->{socket} })->{socket} for $end, $end->{peer};
+	}
+	return;
 }
 
 sub _send
@@ -97,14 +131,17 @@ sub _send
 	my ($end) = @_;
 	my $sent = syswrite $end->{socket}, $end->{pending};
 
-	substr $end->{pending}, 0, $sent // length $end->{pending}, '' if defined $sent || !$!{EAGAIN};
+	return if !defined $sent && $!{EAGAIN};
+	$end->{held} -= length substr $end->{pending}, 0, $sent // length $end->{pending}, '';
 	return;
 }
 
-# Serves until its standard input, from which it takes orders, is closed.
+# Serves until its standard input, from which it takes orders, is closed.  Each
+# round trip takes $delay_ms longer.
 sub serve
 {
-	my ($own_path, $server_path) = @_;
+	my ($own_path, $server_path, $delay_ms) = @_;
+	my $room     = $delay_ms ? $WINDOW : 1;
 	my $listener = IO::Socket::UNIX->new(Local => $own_path, Listen => 64) or croak "cannot listen: $!";
 	my (%ends, @silenced, $deaf);
 
@@ -112,18 +149,18 @@ sub serve
 	STDOUT->autoflush;
 	while (1)
 	{
+		_deliver(\%ends);
+
+		my $arrival = min map { _next_arrival($_) } values %ends;
 		my ($readable, $writable) = IO::Select->select(
-			IO::Select->new(\*STDIN, $listener, map { $_->{socket} } grep { $_->{peer}{pending} eq '' } values %ends),
-			IO::Select->new(map { $_->{socket} } grep { $_->{pending} ne '' } values %ends));
+			IO::Select->new(\*STDIN, $listener, map { $_->{socket} } grep { !$_->{closed} && $_->{peer}{held} < $room } values %ends),
+			IO::Select->new(map { $_->{socket} } grep { $_->{pending} ne '' } values %ends),
+			undef, $arrival && max($arrival - time, 0));
 		my %ready = map { $_ => 1 } @$readable;
 		my @heard = grep { $ready{ $_->{socket} } } values %ends;
 
 		_send($ends{$_}) for @$writable;
-		for my $end (@heard)
-		{
-			next if !$ends{ $end->{socket} } || _receive($end);
-			close delete($ends{ $_->{socket} })->{socket} for $end, $end->{peer};
-		}
+		_receive($_, time + ($delay_ms // 0) / 2000) for @heard;
 		if ($ready{$listener})
 		{
 			my $client = $listener->accept;
