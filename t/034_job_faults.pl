@@ -60,7 +60,7 @@ open_gate($gate);
 ends_level($target, "wait($job)", 'a terminated backend of the target is replaced');
 
 ($target, $gate, $job) = held_job('reader_lost');
-is($source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'active' AND query ~ '^COPY .*items'}),
+is($source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'active' AND query ~ '^BEGIN.*; COPY .*items'}),
 	't', 'the source is still sending');
 open_gate($gate);
 ends_level($target, "wait($job)", 'a terminated backend of the source is replaced');

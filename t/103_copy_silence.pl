@@ -60,13 +60,13 @@ ends_level($target, "wait($job)", 'a silent connection to the target is replaced
 like(messages_of($host, $job), qr/trying again after an error: node "writer": connection lost/, '... which the job records');
 
 ($target, $gate, $job) = held_job('reader');
-$proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query ~ '^COPY'}));
+$proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query ~ '^BEGIN.*; COPY '}));
 open_gate($gate);
 ends_level($target, "wait($job)", 'so is one to the source');
 like(messages_of($host, $job), qr/node "source": connection lost/, '... which the job records');
 
 ($target, $gate, $job) = held_job('holder');
-$proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query !~ '^COPY'}) =~ /\d+/g);
+$proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query !~ '^BEGIN.*; COPY '}) =~ /\d+/g);
 $host->fails("SELECT tandem.wait($job)", '08006', qr/node "source": connection lost.*silent for more than 2 seconds/s,
 	'silence of the connection that holds the snapshot fails the job');
 ok($source->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'items'::regclass}, 0), '... and frees the source of its locks');

@@ -234,29 +234,48 @@ digest_rows_sql(const Comparison *comparison, const TableInfo *table, const char
 					select_sql(psprintf("%s, tableoid, ctid", row_hash(comparison)), table, range), bitmap, set->groups - 1);
 }
 
-/* What a node makes of the probe row; NULL if it cannot use the method.  It must be in a transaction. */
-static char *
-probe(Remote *remote, DigestMethod method)
+/* Have both nodes run the same at once, and return the two results. */
+static List *
+ask_both(Remote *source, Remote *target, const char *sql, PGresult *(*finish)(Remote *remote))
 {
-	PGresult *result;
+	PGresult *ours;
+
+	remote_send(source, sql);
+	remote_send(target, sql);
+	ours = finish(source);
+	return list_make2(ours, finish(target));
+}
+
+/* Can both nodes use the method, and do they make the same of the probe row?  They must be in transactions. */
+static bool
+nodes_agree(Remote *source, Remote *target, DigestMethod method)
+{
+	List *results;
 
 	if (method == DIGEST_SQL)
-		return remote_text(remote_exec(remote, psprintf("SELECT concat(%s, ' ', hashint4extended(1, 4294967297), ' ',"
-														" uuid_hash_extended(md5('')::uuid, 1), ' ', getdatabaseencoding())",
-														text_hash(method, PROBE_VALUES))),
-						   0, 0);
-
-	/* Functions that merely have these names could be anybody's. */
-	result = remote_exec(remote,
-						 "SELECT FROM pg_extension e JOIN pg_depend d ON (refclassid, refobjid, deptype) = (e.tableoid, e.oid, 'e')"
-						 " JOIN pg_proc p ON (p.tableoid, p.oid) = (classid, objid)"
-						 " WHERE extname = 'pg_tandem' AND proname IN ('digest_sums', 'digest_rows')"
-						 "  AND has_schema_privilege(pronamespace, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')");
-	if (PQntuples(result) != 2)
-		return NULL;
-	result = remote_try(remote, psprintf("SAVEPOINT probe; SELECT tandem.digest_sums(%s::text, 0::int)", sql_literal("SELECT " PROBE_VALUES)));
-	(void) remote_exec(remote, "ROLLBACK TO probe; RELEASE probe");
-	return remote_failed(result) ? NULL : remote_text(result, 0, 0);
+		results = ask_both(source, target,
+						   psprintf("SELECT concat(%s, ' ', hashint4extended(1, 4294967297), ' ',"
+									" uuid_hash_extended(md5('')::uuid, 1), ' ', getdatabaseencoding())",
+									text_hash(method, PROBE_VALUES)),
+						   remote_finish);
+	else
+	{
+		/* Functions that merely have these names could be anybody's. */
+		results = ask_both(source, target,
+						   "SELECT FROM pg_extension e JOIN pg_depend d ON (refclassid, refobjid, deptype) = (e.tableoid, e.oid, 'e')"
+						   " JOIN pg_proc p ON (p.tableoid, p.oid) = (classid, objid)"
+						   " WHERE extname = 'pg_tandem' AND proname IN ('digest_sums', 'digest_rows')"
+						   "  AND has_schema_privilege(pronamespace, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')",
+						   remote_finish);
+		if (PQntuples(linitial(results)) != 2 || PQntuples(lsecond(results)) != 2)
+			return false;
+		results = ask_both(source, target,
+						   psprintf("SAVEPOINT probe; SELECT tandem.digest_sums(%s::text, 0::int)", sql_literal("SELECT " PROBE_VALUES)),
+						   remote_try_finish);
+		(void) ask_both(source, target, "ROLLBACK TO probe; RELEASE probe", remote_finish);
+	}
+	return !remote_failed(linitial(results)) && !remote_failed(lsecond(results)) &&
+		   strcmp(PQgetvalue(linitial(results), 0, 0), PQgetvalue(lsecond(results), 0, 0)) == 0;
 }
 
 /* The fastest method on which the nodes agree, but none faster than "best". */
@@ -265,15 +284,8 @@ digest_choose(Remote *source, Remote *target, DigestMethod best)
 {
 	DigestMethod chosen = DIGEST_PORTABLE;
 
-	while (chosen > best)
-	{
-		char *ours = probe(source, chosen - 1);
-		char *theirs = ours != NULL ? probe(target, chosen - 1) : NULL;
-
-		if (theirs == NULL || strcmp(ours, theirs) != 0)
-			break;
+	while (chosen > best && nodes_agree(source, target, chosen - 1))
 		chosen--;
-	}
 	return chosen;
 }
 

@@ -40,7 +40,8 @@ typedef struct Division
 	int table_no;
 	TablePair *pair;
 	int bits;
-	bool refreshes; /* must a task sample its keys? */
+	bool refreshes;	  /* must a task sample its keys? */
+	bool with_digest; /* is that its one digest task? */
 	KeyOrder *order;
 	List *keys; /* NIL to cut both nodes at the same pages */
 
@@ -236,6 +237,7 @@ divide(Job *job, Division *division, const TableInfo *measure, List *pieces)
 
 	/* The keys are of the whole table, and unmasked, so they say nothing of a subset and must not reach its node. */
 	division->refreshes = job->kind == &compare_kind && division->pair->source->nkeys > 0 && division->pair->source->subset == NULL;
+	division->with_digest = division->refreshes && segments == 1 && boundaries_table_is_small(division->pair->source);
 	if (segments > 1 && division->refreshes)
 		choose_keys(job, division, segments);
 	if (division->keys != NIL)
@@ -271,7 +273,7 @@ ranges_add_tasks(Job *job, List *table_numbers)
 
 	store_begin();
 	for (int i = 0; i < count; i++)
-		if (divisions[i].refreshes && list_length(pieces_of[i]) > 1)
+		if (divisions[i].refreshes && !divisions[i].with_digest)
 			job_add_task(job, &(Task) {.stage = STAGE_COMPARE, .phase = PHASE_BOUNDARIES, .table_no = divisions[i].table_no, .work = TABLE_WORK});
 	foreach(cell, pieces)
 	{
@@ -288,7 +290,7 @@ ranges_add_tasks(Job *job, List *table_numbers)
 								   .predicate = piece->predicate,
 								   .sql = ranges_of(division, piece),
 								   .label = int_text(division->bits),
-								   .flag = division->refreshes && piece->segments == 1,
+								   .flag = division->with_digest,
 								   .work = bytes + TABLE_WORK,
 								   .expected_bytes = bytes});
 		bucket = piece->bucket;

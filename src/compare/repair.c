@@ -398,8 +398,7 @@ level_tables(Job *job, List *table_numbers)
 		return;
 
 	/* The target's keys may be newer than its description. */
-	snapshot_begin(job_target(job));
-	job->target_snapshot = snapshot_export(preflight->target);
+	job->target_snapshot = snapshot_begin_exported(job_target(job), NULL);
 	preflight_pair_tables(preflight);
 	store_begin();
 	foreach(cell, table_numbers)

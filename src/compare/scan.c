@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "compare/compare.h"
 #include "node/snapshot.h"
+#include "plan/boundaries.h"
 
 #define BUFFER_ENTRIES (256 * 1024)
 
@@ -41,12 +42,23 @@ typedef struct Lister
 	int count;
 } Lister;
 
-/* Begin to read the task's table on both nodes: under the job's snapshots while it has them. */
+/* Begin to read the task's table on both nodes, under the job's snapshots while it has them, and start a query on each. */
+static void
+start_queries(Worker *worker, const Task *task, const char *source_sql, const char *target_sql)
+{
+	Remote *target = worker_target(worker);
+	Locking *on_source = snapshot_send(worker_source(worker), worker->job->snapshot, task->pair->source, source_sql);
+
+	snapshot_await(snapshot_send(target, worker->job->target_snapshot, task->pair->target, target_sql));
+	snapshot_await(on_source);
+}
+
 void
 scan_begin(Worker *worker, const Task *task)
 {
-	snapshot_read_table(worker_target(worker), worker->job->target_snapshot, task->pair->target);
-	snapshot_read_table(worker_source(worker), worker->job->snapshot, task->pair->source);
+	start_queries(worker, task, "", "");
+	(void) remote_finish_all(worker->source);
+	(void) remote_finish_all(worker->target);
 }
 
 void
@@ -75,7 +87,8 @@ clear_scratch(const Worker *worker, const Task *task)
 /*
  * The task's sql is an array of the source's range and the target's, and its label
  * the number of group bits.  If the nodes differ, it leaves the difference of their
- * counts, followed by the differences of their sums.
+ * counts, followed by the differences of their sums.  Its flag has it refresh the
+ * table's boundary keys too.  All this takes one round trip.
  */
 void
 scan_digest(Worker *worker, Task *task)
@@ -86,16 +99,21 @@ scan_digest(Worker *worker, Task *task)
 	int length = 1 + (1 << bits);
 	uint64 *numbers = palloc0(length * sizeof(uint64));
 	uint64 any = 0;
+	const char *node = worker->job->source->name;
+	int wanted = 0;
+	KeyOrder *order = task->flag ? key_order_of_names(task->pair->source, boundaries_stored_columns(node, task->pair->source, &wanted)) : NULL;
+	List *ours;
 
-	scan_begin(worker, task);
-	remote_send(worker->source, digest_sums_sql(comparison, task->pair->source, linitial(ranges), bits));
-	remote_send(worker->target, digest_sums_sql(comparison, task->pair->target, lsecond(ranges), bits));
-	task->rows = digest_add_sums(comparison, remote_finish(worker->source), numbers + 1, bits, 1);
-	numbers[0] = task->rows - digest_add_sums(comparison, remote_finish(worker->target), numbers + 1, bits, -1);
+	start_queries(worker, task,
+				  psprintf("%s; %s; COMMIT", digest_sums_sql(comparison, task->pair->source, linitial(ranges), bits),
+						   order != NULL ? boundaries_exact_sql(order, wanted) : ""),
+				  psprintf("%s; COMMIT", digest_sums_sql(comparison, task->pair->target, lsecond(ranges), bits)));
+	ours = remote_finish_all(worker->source);
+	task->rows = digest_add_sums(comparison, linitial(ours), numbers + 1, bits, 1);
+	numbers[0] = task->rows - digest_add_sums(comparison, linitial(remote_finish_all(worker->target)), numbers + 1, bits, -1);
 	task->bytes = task->expected_bytes;
-	if (task->flag)
-		ranges_refresh(worker->source, task->pair->source);
-	scan_end(worker);
+	if (order != NULL)
+		(void) boundaries_save(node, order, boundaries_of_result(order, lsecond(ours)), wanted);
 
 	for (int i = 0; i < length; i++)
 		any |= numbers[i];
@@ -193,7 +211,7 @@ read_listing(Lister *lister, Remote *remote, int sign)
 void
 scan_narrow(Worker *worker, Task *task)
 {
-	static const char copy[] = "SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary)";
+	static const char copy[] = "SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary); COMMIT";
 	Comparison *comparison = comparison_make(task->pair, worker->job->options);
 	Lister lister = {worker, task, text_int(task->label), palloc(BUFFER_ENTRIES * sizeof(Listed)), 0};
 	List *ranges = array_parse(task->sql);
@@ -204,12 +222,10 @@ scan_narrow(Worker *worker, Task *task)
 	set.groups = size * 8;
 	clear_scratch(worker, task);
 
-	scan_begin(worker, task);
-	remote_send(worker->source, psprintf(copy, digest_rows_sql(comparison, task->pair->source, linitial(ranges), &set)));
-	remote_send(worker->target, psprintf(copy, digest_rows_sql(comparison, task->pair->target, lsecond(ranges), &set)));
+	start_queries(worker, task, psprintf(copy, digest_rows_sql(comparison, task->pair->source, linitial(ranges), &set)),
+				  psprintf(copy, digest_rows_sql(comparison, task->pair->target, lsecond(ranges), &set)));
 	read_listing(&lister, worker->source, 1);
 	read_listing(&lister, worker->target, -1);
-	scan_end(worker);
 	spill(&lister);
 }
 

@@ -147,6 +147,8 @@ create_schema(Job *job)
 	}
 	job_set_phase(job, "schema");
 	markers_create(job, has_unlogged);
+	job_run_tasks(job, STAGE_HEAD, true);
+	job_run_tasks(job, STAGE_TABLES, false);
 	job_run_tasks(job, STAGE_SCHEMA, true);
 
 	/* What is worth a warning here has had one. */

@@ -11,7 +11,9 @@
 
 typedef enum CopyStage
 {
-	STAGE_SCHEMA = 1,  /* what must be there before the rows, in order */
+	STAGE_HEAD = 1,	   /* in a schema of many tables: what comes before the first, in order */
+	STAGE_TABLES,	   /* those of them that need nothing more */
+	STAGE_SCHEMA,	   /* all else that must be there before the rows, in order */
 	STAGE_ROWS,		   /* rows, large objects, and each table's indexes */
 	STAGE_CONSTRAINTS, /* the rest of the schema up to its last foreign key, in order */
 	STAGE_VALIDATE,	   /* foreign keys of big tables */

@@ -225,7 +225,7 @@ copy_resume(Job *job)
 	adopt_markers(job, append);
 	progress = store_query("SELECT coalesce(bool_or(state = 'done') FILTER (WHERE carries), false),"
 						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE carries), false),"
-						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE stage = $2::int), false)"
+						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE stage <= $2::int), false)"
 						   " FROM tandem.job_task, LATERAL (SELECT phase IN ('" PHASE_ROWS "', '" PHASE_LARGE_OBJECTS "') AS carries) c"
 						   " WHERE job_id = $1::bigint",
 						   2, job->id_text, int_text(STAGE_SCHEMA))

@@ -73,12 +73,9 @@ copy_in_sql(const Task *task, List *columns, const char *format)
 static int64
 finish_copy(Remote *remote)
 {
-	PGresult *result = remote_next_result(remote);
-	int64 rows = text_int(PQcmdTuples(result));
+	int64 rows = text_int(PQcmdTuples(remote_next(remote)));
 
-	for (; result != NULL; result = remote_next_result(remote))
-		if (remote_failed(result))
-			remote_raise(remote, result);
+	(void) remote_finish_all(remote);
 	return rows;
 }
 
@@ -152,20 +149,25 @@ copy_rows(Worker *worker, Task *task)
 	const char *format = binary ? "binary" : "text";
 	const char *encoding = pstrdup(PQparameterStatus(source->conn, "server_encoding"));
 	const char *copy_in = in_encoding(target, encoding, copy_in_sql(task, columns, format));
+	const char *copy_out = in_encoding(source, encoding, copy_out_sql(task, columns, format));
+	const char *types_sql = types_version_sql(task->pair->source);
 	const char *types;
 	const char *altered;
 	int64 written;
 
 	marker_begin(worker, task, should_freeze(task) ? psprintf("TRUNCATE %s; %s", task->pair->target->only, copy_in) : copy_in);
-	snapshot_read_table(source, worker->job->snapshot, task->pair->source);
+	snapshot_await(snapshot_send(source, worker->job->snapshot, task->pair->source,
+								 psprintf("%s; %s; COMMIT", types_sql != NULL ? types_sql : "", copy_out)));
 	if (!marker_is_new(worker, task, remote_try_finish(target)))
 	{
-		(void) remote_exec(source, "COMMIT");
+		/* Its rows are under way. */
+		remote_close(source);
+		worker->source = NULL;
 		return;
 	}
 
-	types = types_version(source, task->pair->source);
-	(void) remote_exec(source, psprintf("%s; COMMIT", in_encoding(source, encoding, copy_out_sql(task, columns, format))));
+	types = types_sql != NULL ? remote_text(remote_next(source), 0, 0) : NULL;
+	(void) remote_finish(source);
 	written = relay(worker, task, copy_in, binary);
 
 	/* An error also ends the source's rows, so its verdict comes first. */

@@ -9,6 +9,7 @@
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_extension.h"
 #include "catalog/pg_namespace.h"
+#include "catalog/pg_proc.h"
 
 #include "base/store.h"
 #include "base/text.h"
@@ -17,6 +18,9 @@
 
 /* A transaction holds a lock on each object that it creates. */
 #define ENTRIES_PER_TASK 200
+
+/* Fewer are created sooner than workers start. */
+#define TABLES_WORTH_WORKERS 50
 
 /* In the job's percentage, a statement weighs as much as this many bytes. */
 #define STATEMENT_WORK 100000
@@ -115,7 +119,7 @@ static void
 add_serial_task(Builder *builder, const char *phase, const char *sql, int statements, const char *optional_label)
 {
 	job_add_task(builder->job, &(Task) {.stage = builder->stage,
-										.chained = builder->stage_has_task,
+										.chained = builder->stage_has_task && builder->stage != STAGE_TABLES,
 										.phase = phase,
 										.sql = sql,
 										.label = optional_label,
@@ -126,10 +130,10 @@ add_serial_task(Builder *builder, const char *phase, const char *sql, int statem
 static void
 flush_entries(Builder *builder)
 {
-	if (builder->entries > 0 && builder->stage == STAGE_SCHEMA)
+	if (builder->entries > 0 && builder->stage <= STAGE_SCHEMA)
 		appendStringInfoString(&builder->sql, marker_created_sql(builder->job, builder->job->ntasks + 1, builder->relations));
 	if (builder->entries > 0)
-		add_serial_task(builder, builder->stage == STAGE_SCHEMA ? "schema" : "constraints",
+		add_serial_task(builder, builder->stage <= STAGE_SCHEMA ? "schema" : "constraints",
 						builder->sql.data, builder->entries, NULL);
 	resetStringInfo(&builder->sql);
 	builder->relations = NIL;
@@ -160,6 +164,70 @@ add_entry(Builder *builder, DumpEntry *entry)
 		add_serial_task(builder, "schema", builder->sql.data, 1, entry_label(entry));
 		builder->entries = 0;
 		flush_entries(builder);
+	}
+}
+
+static bool
+precedes_rows(const DumpEntry *entry)
+{
+	return !entry->after_data && !is_grant(entry) && !joins_existing_parent(entry);
+}
+
+/*
+ * Is it a table that can be created at the same time as others?  A function may
+ * use any of them.  The name of a table's array type is its own with underscores
+ * before it, cut to length, and two sessions must not pick the same.
+ */
+static bool
+stands_alone(const DumpEntry *entry)
+{
+	const char *name = entry->create && entry->work != NULL ? entry->work->table->relname : NULL;
+	ListCell *cell;
+
+	if (name == NULL || *name == '_' || strlen(name) >= NAMEDATALEN - 8)
+		return false;
+	foreach(cell, entry->dependencies)
+		if (((DumpEntry *) lfirst(cell))->catalog == RelationRelationId || ((DumpEntry *) lfirst(cell))->catalog == ProcedureRelationId)
+			return false;
+	return true;
+}
+
+static bool
+has_what_it_needs(const DumpEntry *entry)
+{
+	ListCell *cell;
+
+	foreach(cell, entry->dependencies)
+		if (((DumpEntry *) lfirst(cell))->create && !((DumpEntry *) lfirst(cell))->scheduled)
+			return false;
+	return true;
+}
+
+/* Creating a small table costs half as much as loading it, so the workers share that too.  Together they hold one task's locks. */
+static void
+add_table_tasks(Builder *builder, int workers)
+{
+	List *tables = NIL;
+	ListCell *cell;
+
+	foreach(cell, builder->plan->entries)
+		if (stands_alone(lfirst(cell)))
+			tables = lappend(tables, lfirst(cell));
+	if (workers == 1 || list_length(tables) < TABLES_WORTH_WORKERS)
+		return;
+
+	begin_stage(builder, STAGE_HEAD);
+	for (int i = 0; list_nth(builder->plan->entries, i) != linitial(tables); i++)
+		if (precedes_rows(list_nth(builder->plan->entries, i)))
+			add_entry(builder, list_nth(builder->plan->entries, i));
+
+	begin_stage(builder, STAGE_TABLES);
+	foreach(cell, tables)
+	{
+		if (has_what_it_needs(lfirst(cell)))
+			add_entry(builder, lfirst(cell));
+		if (builder->entries * workers >= Min(list_length(tables), ENTRIES_PER_TASK))
+			flush_entries(builder);
 	}
 }
 
@@ -474,14 +542,11 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 		job_add_table(job, i + 1, builder.tables[i].table->name, builder.tables[i].created, false);
 
 	/* Rows are only thrown away once the schema has proved to fit. */
+	add_table_tasks(&builder, options.workers);
 	begin_stage(&builder, STAGE_SCHEMA);
 	foreach(cell, plan->entries)
-	{
-		DumpEntry *entry = lfirst(cell);
-
-		if (!entry->after_data && !is_grant(entry) && !joins_existing_parent(entry))
-			add_entry(&builder, entry);
-	}
+		if (precedes_rows(lfirst(cell)))
+			add_entry(&builder, lfirst(cell));
 	flush_entries(&builder);
 	add_relaxing_task(&builder);
 	if (plan->empty_sql != NULL)

@@ -67,6 +67,10 @@ static const char pinned_settings[] =
 	"SET tcp_keepalives_count = 3;"
 	"SELECT set_config('client_connection_check_interval', '1s', false) WHERE version() ~ 'linux';";
 
+static const char writer_settings[] =
+	"SET check_function_bodies = off;"
+	"SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off';";
+
 /*
  * Ask the node to stop the running statement.  PQcancel() can block for as long
  * as TCP likes, so it runs in a child process that we stop waiting for.
@@ -242,7 +246,7 @@ refuse_without_password(const NodeInfo *node, const char *detail)
 }
 
 static void
-pin_settings(Remote *remote)
+pin_settings(Remote *remote, bool writes)
 {
 	StringInfoData sql;
 	PGresult *result;
@@ -255,18 +259,25 @@ pin_settings(Remote *remote)
 	/* With no encoding of our own, text still needs one to get between two nodes. */
 	if (GetDatabaseEncoding() == PG_SQL_ASCII)
 		appendStringInfoString(&sql, "SELECT set_config('client_encoding', 'UTF8', false)"
-									 " WHERE getdatabaseencoding() NOT IN ('SQL_ASCII', 'MULE_INTERNAL')");
+									 " WHERE getdatabaseencoding() NOT IN ('SQL_ASCII', 'MULE_INTERNAL');");
+
+	/* The role may be refused, which must not undo the rest. */
+	appendStringInfo(&sql, "%sBEGIN; COMMIT;%s", writes ? writer_settings : "", writes ? "SET session_replication_role = replica" : "");
 
 	remote_send(remote, sql.data);
 	do
-	{
-		result = remote_next_result(remote);
-		if (remote_failed(result))
-			remote_raise(remote, result);
-	} while (PQresultStatus(result) != PGRES_TUPLES_OK);
+		result = remote_next(remote);
+	while (PQresultStatus(result) != PGRES_TUPLES_OK);
 	remote->default_schemas = remote_text(result, 0, 0);
 	remote->pid = remote_int(result, 0, 1);
-	(void) remote_finish(remote);
+	while (strcmp(PQcmdStatus(result), "COMMIT") != 0)
+		result = remote_next(remote);
+
+	result = remote_try_next(remote);
+	if (writes && remote_failed(result) && remote_sqlstate(result) != ERRCODE_INSUFFICIENT_PRIVILEGE)
+		remote_raise(remote, result);
+	remote->replica_role = writes && !remote_failed(result);
+	(void) remote_finish_all(remote);
 }
 
 static Remote *
@@ -295,8 +306,8 @@ connect_to_any_host(const NodeInfo *node)
 	}
 }
 
-Remote *
-remote_connect(const NodeInfo *node)
+static Remote *
+connect_pinned(const NodeInfo *node, bool writes)
 {
 	const char *password = option_value(node->options, "password");
 	Remote *remote;
@@ -315,25 +326,21 @@ remote_connect(const NodeInfo *node)
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg("node \"%s\" runs PostgreSQL %d", node->name, remote->version / 10000),
 				 errhint("pg_tandem needs PostgreSQL 14 or later on every node.")));
-	pin_settings(remote);
+	pin_settings(remote, writes);
 	return remote;
+}
+
+Remote *
+remote_connect(const NodeInfo *node)
+{
+	return connect_pinned(node, false);
 }
 
 /* A connection whose commits are flushed, and that fires no ordinary trigger if it may. */
 Remote *
 remote_connect_writer(const NodeInfo *node)
 {
-	Remote *remote = remote_connect(node);
-	PGresult *result;
-
-	(void) remote_exec(remote, "SET check_function_bodies = off;"
-							   "SELECT set_config('synchronous_commit', 'local', false)"
-							   " WHERE current_setting('synchronous_commit') = 'off'");
-	result = remote_try(remote, "SET session_replication_role = replica");
-	if (remote_failed(result) && remote_sqlstate(result) != ERRCODE_INSUFFICIENT_PRIVILEGE)
-		remote_raise(remote, result);
-	remote->replica_role = !remote_failed(result);
-	return remote;
+	return connect_pinned(node, true);
 }
 
 /* A connection for replication commands, and for SQL without parameters. */

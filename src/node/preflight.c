@@ -324,8 +324,7 @@ preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include
 	preflight->writes = writes;
 	preflight->source = remote_connect(source);
 	preflight->target = writes ? remote_connect_writer(target) : remote_connect(target);
-	snapshot_read_table(preflight->source, snapshot, NULL);
-	preflight->snapshot = snapshot_export(preflight->source);
+	preflight->snapshot = snapshot_begin_exported(preflight->source, snapshot);
 	refuse_same_database(preflight);
 	if (writes)
 	{
@@ -334,8 +333,7 @@ preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include
 	}
 	else
 	{
-		snapshot_begin(preflight->target);
-		preflight->target_snapshot = snapshot_export(preflight->target);
+		preflight->target_snapshot = snapshot_begin_exported(preflight->target, NULL);
 		preflight->selection = tables_select_on_both(preflight->source, preflight->target, include, exclude,
 													 &preflight->target_selection);
 	}

@@ -220,6 +220,40 @@ remote_finish(Remote *remote)
 	return result;
 }
 
+/* The next statement's result, or NULL after the last.  A failure leaves nothing more to read. */
+PGresult *
+remote_try_next(Remote *remote)
+{
+	PGresult *result = remote_next_result(remote);
+
+	if (PQresultErrorField(result, PG_DIAG_SQLSTATE) != NULL)
+		(void) remote_try_finish(remote);
+	return result;
+}
+
+PGresult *
+remote_next(Remote *remote)
+{
+	PGresult *result = remote_try_next(remote);
+
+	if (result != NULL && remote_failed(result))
+		remote_raise(remote, result);
+	return result;
+}
+
+/* Await the remaining statements, and return the results of those that are queries. */
+List *
+remote_finish_all(Remote *remote)
+{
+	List *results = NIL;
+	PGresult *result;
+
+	while ((result = remote_next(remote)) != NULL)
+		if (PQresultStatus(result) == PGRES_TUPLES_OK)
+			results = lappend(results, result);
+	return results;
+}
+
 void
 remote_send(Remote *remote, const char *sql)
 {

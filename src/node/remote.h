@@ -68,6 +68,11 @@ extern PGresult *remote_finish(Remote *remote);
 extern PGresult *remote_try_finish(Remote *remote);
 extern PGresult *remote_next_result(Remote *remote);
 
+/* For the results of several statements that were sent as one, to save round trips. */
+extern PGresult *remote_try_next(Remote *remote);
+extern PGresult *remote_next(Remote *remote);
+extern List *remote_finish_all(Remote *remote);
+
 /* COPY.  After the last row, or remote_copy_end(), call remote_finish(). */
 extern int remote_copy_poll(Remote *remote, char **row);
 extern int remote_copy_read(Remote *remote, char **row);

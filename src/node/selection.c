@@ -64,10 +64,16 @@ compare_names(const ListCell *a, const ListCell *b)
 	return order != 0 ? order : strcmp(left->schema, right->schema);
 }
 
-static Candidates *
-read_candidates(Remote *remote)
+static void
+ask_for_candidates(Remote *remote)
 {
-	PGresult *result = remote_query(remote, candidates_sql, 1, remote->default_schemas);
+	remote_send_query(remote, candidates_sql, 1, (const char *const *) &remote->default_schemas);
+}
+
+static Candidates *
+receive_candidates(Remote *remote)
+{
+	PGresult *result = remote_finish(remote);
 	Candidate *candidates = palloc0(PQntuples(result) * sizeof(Candidate));
 	Candidates *all = palloc0(sizeof(Candidates));
 
@@ -90,6 +96,13 @@ read_candidates(Remote *remote)
 	all->by_name = list_copy(all->listed);
 	list_sort(all->by_name, compare_names);
 	return all;
+}
+
+static Candidates *
+read_candidates(Remote *remote)
+{
+	ask_for_candidates(remote);
+	return receive_candidates(remote);
 }
 
 /* Those that a pattern might match.  A call may name every table, so a plain name is not tried on them all. */
@@ -244,12 +257,15 @@ tables_select_leniently(Remote *remote, List *include, List *exclude)
 Selection *
 tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other)
 {
-	Candidates *ours = read_candidates(remote);
+	Candidates *ours;
 	Candidates *theirs;
 	Selection *selection;
 
 	other->default_schemas = remote->default_schemas;
-	theirs = read_candidates(other);
+	ask_for_candidates(remote);
+	ask_for_candidates(other);
+	ours = receive_candidates(remote);
+	theirs = receive_candidates(other);
 	selection = select_tables(remote, ours, include, exclude, theirs);
 	*on_other = select_tables(other, theirs, include, exclude, ours);
 	return selection;

@@ -23,6 +23,8 @@
 #define LOCK_RETRY_MS 100
 
 #define BEGIN_READING "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+#define LOCK_TABLES "LOCK TABLE %s IN ACCESS SHARE MODE NOWAIT"
+#define EXPORT_SNAPSHOT "SELECT pg_export_snapshot()"
 
 void
 snapshot_begin(Remote *holder)
@@ -33,7 +35,15 @@ snapshot_begin(Remote *holder)
 char *
 snapshot_export(Remote *holder)
 {
-	return remote_text(remote_exec(holder, "SELECT pg_export_snapshot()"), 0, 0);
+	return remote_text(remote_exec(holder, EXPORT_SNAPSHOT), 0, 0);
+}
+
+/* Both in one round trip; under another's snapshot, unless that is NULL. */
+char *
+snapshot_begin_exported(Remote *holder, const char *snapshot)
+{
+	snapshot_await(snapshot_send(holder, snapshot, NULL, EXPORT_SNAPSHOT));
+	return remote_text(remote_finish(holder), 0, 0);
 }
 
 /* How SET TRANSACTION SNAPSHOT fails once the holder has gone, depending on the version and the moment. */
@@ -53,29 +63,53 @@ snapshot_raise_lost(const Remote *remote)
 			 errdetail("The connection that held it has ended.")));
 }
 
-/* Run statements that may import a snapshot, and lock with NOWAIT; "undo" makes it possible to run them again. */
-static void
-lock_or_name_blocker(Remote *remote, const char *sql, const char *undo, List *tables)
+/* Statements that may import a snapshot and lock with NOWAIT, and that others may follow in the same round trip. */
+struct Locking
 {
+	Remote *remote;
+	List *tables;
+	int statements;	  /* without those that follow */
+	char *sql;		  /* with them */
+	const char *undo; /* makes it possible to send them again */
+};
+
+static Locking *
+send_locking(Remote *remote, List *tables, List *statements, const char *then, const char *undo)
+{
+	Locking *locking = palloc(sizeof(Locking));
+
+	*locking = (Locking) {remote, tables, list_length(statements), psprintf("%s; %s", join_text(statements, "; "), then), undo};
+	remote_send(remote, locking->sql);
+	return locking;
+}
+
+/* Wait until the locks are held, or name their blocker.  The results of what follows are left to read. */
+void
+snapshot_await(const Locking *locking)
+{
+	Remote *remote = locking->remote;
 	PGresult *result;
 	char *blocker;
 
 	for (int attempt = 1;; attempt++)
 	{
-		result = remote_try(remote, sql);
+		result = remote_try_next(remote);
+		for (int done = 1; done < locking->statements && !remote_failed(result); done++)
+			result = remote_try_next(remote);
 		if (!remote_failed(result))
 			return;
 		if (snapshot_is_gone(remote_sqlstate(result)))
 			snapshot_raise_lost(remote);
 		if (remote_sqlstate(result) != ERRCODE_LOCK_NOT_AVAILABLE)
 			remote_raise(remote, result);
-		(void) remote_exec(remote, undo);
+		(void) remote_exec(remote, locking->undo);
 		if (attempt == LOCK_ATTEMPTS)
 			break;
 		sleep_interruptibly(LOCK_RETRY_MS);
+		remote_send(remote, locking->sql);
 	}
 
-	blocker = blockers_of_tables(remote, tables_oid_array(tables));
+	blocker = blockers_of_tables(remote, tables_oid_array(locking->tables));
 	ereport(ERROR,
 			(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 			 errmsg("node \"%s\": %s", remote->node->name,
@@ -125,10 +159,9 @@ snapshot_lock_tables(Remote *holder, List *tables)
 		targets = lappend(targets, table->only);
 		array_append_text(&names, table->sql);
 	}
-	lock_or_name_blocker(holder,
-						 psprintf("SAVEPOINT locking; LOCK TABLE %s IN ACCESS SHARE MODE NOWAIT; RELEASE locking",
-								  join_text(targets, ", ")),
-						 "ROLLBACK TO locking; RELEASE locking", tables);
+	snapshot_await(send_locking(holder, tables, list_make2("SAVEPOINT locking", psprintf(LOCK_TABLES, join_text(targets, ", "))),
+								"RELEASE locking", "ROLLBACK TO locking; RELEASE locking"));
+	(void) remote_finish(holder);
 
 	/* pg_class is read under the snapshot, while the functions see the present. */
 	changed = remote_query(holder,
@@ -146,16 +179,21 @@ snapshot_lock_tables(Remote *holder, List *tables)
 				 errhint("Try again.")));
 }
 
+Locking *
+snapshot_send(Remote *reader, const char *snapshot, const TableInfo *table, const char *then)
+{
+	List *statements = list_make1(BEGIN_READING);
+
+	if (snapshot != NULL)
+		statements = lappend(statements, psprintf("SET TRANSACTION SNAPSHOT %s", sql_literal(snapshot)));
+	if (table != NULL)
+		statements = lappend(statements, psprintf(LOCK_TABLES, table->only));
+	return send_locking(reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL, statements, then, "ROLLBACK");
+}
+
 void
 snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table)
 {
-	StringInfoData sql;
-
-	initStringInfo(&sql);
-	appendStringInfoString(&sql, BEGIN_READING ";");
-	if (snapshot != NULL)
-		appendStringInfo(&sql, "SET TRANSACTION SNAPSHOT %s;", sql_literal(snapshot));
-	if (table != NULL)
-		appendStringInfo(&sql, "LOCK TABLE %s IN ACCESS SHARE MODE NOWAIT", table->only);
-	lock_or_name_blocker(reader, sql.data, "ROLLBACK", table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL);
+	snapshot_await(snapshot_send(reader, snapshot, table, ""));
+	(void) remote_finish_all(reader);
 }

@@ -11,11 +11,18 @@
 /* The holder: begin, describe the tables, then lock them.  It must stay open. */
 extern void snapshot_begin(Remote *holder);
 extern char *snapshot_export(Remote *holder);
+extern char *snapshot_begin_exported(Remote *holder, const char *snapshot);
 extern List *snapshot_find_locked(Remote *holder, List *tables);
 extern void snapshot_lock_tables(Remote *holder, List *tables);
 
 /* A reader: begin a transaction under an exported snapshot, and lock.  Either may be NULL. */
 extern void snapshot_raise_lost(const Remote *remote);
 extern void snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table);
+
+/* The same in two steps, and in one round trip with the statements "then", whose results the caller reads afterwards. */
+typedef struct Locking Locking;
+
+extern Locking *snapshot_send(Remote *reader, const char *snapshot, const TableInfo *table, const char *then);
+extern void snapshot_await(const Locking *locking);
 
 #endif /* TANDEM_SNAPSHOT_H */

@@ -13,19 +13,20 @@
 #include "base/text.h"
 #include "node/table.h"
 
-#define WANTED "unnest($1::oid[]) WITH ORDINALITY w(oid, position)"
+/* The three queries of a description each follow this, which gives them the wanted tables. */
+#define WITH_WANTED "WITH RECURSIVE w(oid, position) AS NOT MATERIALIZED (SELECT * FROM unnest(%s::oid[]) WITH ORDINALITY)"
 
 static const char tables_sql[] =
 	"SELECT w.position, c.oid, n.nspname, c.relname, c.relkind, c.relpersistence = 'u', c.relfilenode"
-	" FROM " WANTED " JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace";
+	" FROM w JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace";
 
 /*
  * Types are peeled of domains and arrays.  Binary form is for those that mean
  * the same on every server, which reg* types, for one, do not.
  */
 static const char columns_sql[] =
-	"WITH RECURSIVE peeled(type, core, shape, depth) AS ("
-	"  SELECT DISTINCT atttypid, atttypid, '', 0 FROM " WANTED " JOIN pg_attribute ON attrelid = w.oid"
+	", peeled(type, core, shape, depth) AS ("
+	"  SELECT DISTINCT atttypid, atttypid, '', 0 FROM w JOIN pg_attribute ON attrelid = w.oid"
 	"  UNION ALL"
 	"  SELECT p.type, CASE typtype WHEN 'd' THEN typbasetype ELSE typelem END,"
 	"   p.shape || CASE typtype WHEN 'd' THEN '' ELSE '[]' END, p.depth + 1"
@@ -43,13 +44,13 @@ static const char columns_sql[] =
 	"  (SELECT format('%I.%I', nspname, collname) FROM pg_collation l JOIN pg_namespace n ON n.oid = collnamespace"
 	"   WHERE l.oid = attcollation),"
 	"  t.wire, attnotnull, attgenerated <> '', attidentity = 'a', count(*) OVER (PARTITION BY w.position)"
-	" FROM " WANTED " JOIN pg_attribute ON attrelid = w.oid JOIN types t ON t.type = atttypid"
+	" FROM w JOIN pg_attribute ON attrelid = w.oid JOIN types t ON t.type = atttypid"
 	" WHERE attnum > 0 AND NOT attisdropped ORDER BY w.position, attnum";
 
 /* A plain index compares as its columns do: default operator class, same collation. */
 static const char keys_sql[] =
 	"SELECT DISTINCT ON (w.position) w.position, k.names, k.schemas, NOT i.indimmediate"
-	" FROM " WANTED " JOIN pg_index i ON i.indrelid = w.oid JOIN pg_class x ON x.oid = i.indexrelid,"
+	" FROM w JOIN pg_index i ON i.indrelid = w.oid JOIN pg_class x ON x.oid = i.indexrelid,"
 	" LATERAL (SELECT array_agg(a.attname ORDER BY p) AS names,"
 	"   array_agg((SELECT nspname FROM pg_amop m JOIN pg_operator r ON r.oid = m.amopopr"
 	"     JOIN pg_namespace n ON n.oid = r.oprnamespace"
@@ -64,17 +65,6 @@ static const char keys_sql[] =
 	"  AND (i.indisprimary OR NOT EXISTS (SELECT FROM pg_constraint"
 	"   WHERE conrelid = w.oid AND contype = 'n' AND NOT convalidated))"
 	" ORDER BY w.position, i.indisprimary DESC, i.indimmediate DESC, i.indisreplident DESC, i.indnkeyatts, x.relname";
-
-/* Run a query whose result is released with "scratch". */
-static PGresult *
-query_in(MemoryContext scratch, Remote *remote, const char *sql, const char *oids)
-{
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	PGresult *result = remote_query(remote, sql, 1, oids);
-
-	MemoryContextSwitchTo(caller);
-	return result;
-}
 
 /* The table that a row of one of the queries above is about. */
 static TableInfo *
@@ -172,7 +162,9 @@ List *
 tables_describe(Remote *remote, List *oids)
 {
 	MemoryContext scratch;
-	char *array = array_of_oids(oids);
+	MemoryContext caller;
+	char *with;
+	List *results;
 	List *tables = NIL;
 	bool any = false;
 	ListCell *cell;
@@ -186,9 +178,15 @@ tables_describe(Remote *remote, List *oids)
 		return tables;
 
 	scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem describe", ALLOCSET_SMALL_SIZES);
-	read_tables(tables, query_in(scratch, remote, tables_sql, array));
-	read_columns(tables, query_in(scratch, remote, columns_sql, array));
-	read_keys(tables, query_in(scratch, remote, keys_sql, array));
+	caller = MemoryContextSwitchTo(scratch);
+	with = psprintf(WITH_WANTED, sql_literal(array_of_oids(oids)));
+	remote_send(remote, psprintf("%s %s; %s %s; %s %s", with, tables_sql, with, columns_sql, with, keys_sql));
+	results = remote_finish_all(remote);
+	MemoryContextSwitchTo(caller);
+
+	read_tables(tables, linitial(results));
+	read_columns(tables, lsecond(results));
+	read_keys(tables, lthird(results));
 	MemoryContextDelete(scratch);
 	return tables;
 }
@@ -229,7 +227,7 @@ tables_measure(Remote *remote, List *tables)
 		"SELECT w.position, pg_relation_size(c.oid), coalesce(pg_relation_size(nullif(c.reltoastrelid, 0)), 0),"
 		"  (SELECT coalesce(sum(pg_relation_size(indexrelid)), 0) FROM pg_index WHERE indrelid = c.oid),"
 		"  c.reltuples, current_setting('block_size')"
-		" FROM " WANTED " JOIN pg_class c USING (oid)",
+		" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) JOIN pg_class c USING (oid)",
 		1, tables_oid_array(tables));
 
 	for (int row = 0; row < PQntuples(result); row++)

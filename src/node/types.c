@@ -14,11 +14,11 @@
 
 /*
  * A text, which begins with the type's OID, for each label and each composite
- * type in the columns of table $1.  A new label changes no older value.  A label
+ * type in the columns of a table.  A new label changes no older value.  A label
  * is known by its row's xmin, as it may be renamed and renamed back.
  */
 #define VERSIONS_SQL                                                                                              \
-	"WITH RECURSIVE used(type) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0"     \
+	"WITH RECURSIVE used(type) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = %u::oid AND attnum > 0"     \
 	"  UNION SELECT part FROM used JOIN pg_type t ON t.oid = used.type, LATERAL (VALUES (typbasetype), (typelem)" \
 	"   UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0"                     \
 	"   UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) p(part))"             \
@@ -33,14 +33,23 @@ is_built_in(const TableColumn *column)
 	return OidIsValid(column->base_type) || (column->binary != NULL && strncmp(column->binary, "enum", strlen("enum")) != 0);
 }
 
+/* The query behind types_version(); NULL if the table has only built-in types. */
+char *
+types_version_sql(const TableInfo *table)
+{
+	for (int i = 0; i < table->ncolumns; i++)
+		if (!is_built_in(&table->columns[i]))
+			return psprintf("SELECT nullif(ARRAY(" VERSIONS_SQL "), '{}')", table->oid);
+	return NULL;
+}
+
 /* What the table's values depend on; NULL if on nothing that can be altered. */
 char *
 types_version(Remote *remote, const TableInfo *table)
 {
-	for (int i = 0; i < table->ncolumns; i++)
-		if (!is_built_in(&table->columns[i]))
-			return remote_text(remote_query(remote, "SELECT nullif(ARRAY(" VERSIONS_SQL "), '{}')", 1, int_text(table->oid)), 0, 0);
-	return NULL;
+	char *sql = types_version_sql(table);
+
+	return sql == NULL ? NULL : remote_text(remote_exec(remote, sql), 0, 0);
 }
 
 /* Names a type that is no longer as in that version, in the words of an error; NULL if there is none. */
@@ -52,9 +61,10 @@ types_find_altered(Remote *remote, const TableInfo *table, const char *version)
 	if (version == NULL)
 		return NULL;
 	type = remote_text(remote_query(remote,
-									"SELECT min(format_type(split_part(gone, ' ', 1)::oid, NULL))"
-									" FROM (SELECT unnest($2::text[]) EXCEPT (" VERSIONS_SQL ")) g(gone)",
-									2, int_text(table->oid), version),
+									psprintf("SELECT min(format_type(split_part(gone, ' ', 1)::oid, NULL))"
+											 " FROM (SELECT unnest($1::text[]) EXCEPT (" VERSIONS_SQL ")) g(gone)",
+											 table->oid),
+									1, version),
 					   0, 0);
 	return type == NULL ? NULL : psprintf("type %s on node \"%s\" was altered after the snapshot was taken", type, remote->node->name);
 }

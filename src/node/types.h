@@ -9,6 +9,7 @@
 #include "node/table.h"
 
 /* The first is to be asked under the snapshot, and the second, after the reading, outside it. */
+extern char *types_version_sql(const TableInfo *table);
 extern char *types_version(Remote *remote, const TableInfo *table);
 extern char *types_find_altered(Remote *remote, const TableInfo *table, const char *version);
 

@@ -10,16 +10,6 @@
 #include "plan/boundaries.h"
 #include "plan/notebook.h"
 
-static char *
-column_names_text(const KeyOrder *order)
-{
-	List *names = NIL;
-
-	for (int i = 0; i < order->ncolumns; i++)
-		names = lappend(names, order->columns[i].name);
-	return array_text(names);
-}
-
 /* Returns false, having stored nothing, if another transaction has locked the store. */
 bool
 boundaries_save(const char *node, const KeyOrder *order, List *keys, int wanted)
@@ -40,7 +30,7 @@ boundaries_save(const char *node, const KeyOrder *order, List *keys, int wanted)
 				"INSERT INTO tandem.boundary_sets (source, table_name, owner, key_columns, keys, wanted) "
 				"SELECT $1, $2, $3::oid, $4::text[], coalesce(jsonb_agg(key::text[] ORDER BY n), '[]'), $6::int "
 				"FROM unnest($5::text[]) WITH ORDINALITY given (key, n)",
-				6, node, order->table->name, store_owner(), column_names_text(order), array_text(texts), int_text(wanted));
+				6, node, order->table->name, store_owner(), key_order_names_text(order), array_text(texts), int_text(wanted));
 	store_commit();
 	return true;
 }
@@ -88,7 +78,7 @@ read_keys(const char *node, const KeyOrder *order)
 					   "      ORDER BY sampled_at DESC LIMIT 1) newest,"
 					   "  jsonb_array_elements(keys) WITH ORDINALITY stored (key, n) "
 					   "WHERE key_columns = $4::text[] ORDER BY n",
-					   4, node, order->table->name, store_owner(), column_names_text(order));
+					   4, node, order->table->name, store_owner(), key_order_names_text(order));
 	store_commit();
 
 	for (int row = 0; row < rows->count; row++)

@@ -62,7 +62,11 @@ typedef enum KeyStyle
 
 /* key_order.c.  "columns" holds names; NIL means the table's key. */
 extern KeyOrder *key_order_make(Remote *remote, const TableInfo *table, List *columns, KeyStyle style);
+extern char *key_order_names_text(const KeyOrder *order);
 extern char *key_array_text(const KeyOrder *order, char *const *key);
+
+/* Without asking the node.  Such an order serves to sample and to store keys, but not for predicates. */
+extern KeyOrder *key_order_of_names(const TableInfo *table, List *columns);
 
 /*
  * key_range.c.  The condition for low <= row < high, where a NULL key leaves
@@ -77,6 +81,11 @@ extern char *key_value_sql(const OrderColumn *column, const char *value);
  * remote transaction, and the lock on the table, are the caller's.
  */
 extern List *boundaries_sample(Remote *remote, const KeyOrder *order, int count);
+
+/* A table that was measured as small is not sampled: one query, which the caller runs, sorts all of it. */
+extern bool boundaries_table_is_small(const TableInfo *table);
+extern char *boundaries_exact_sql(const KeyOrder *order, int count);
+extern List *boundaries_of_result(const KeyOrder *order, const PGresult *result);
 
 /*
  * boundaries.c: the calling role's stored keys, one set for a node and table.

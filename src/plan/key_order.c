@@ -131,10 +131,9 @@ describe_column(KeyOrder *order, int n, const PGresult *result, KeyStyle style)
 }
 
 KeyOrder *
-key_order_make(Remote *remote, const TableInfo *table, List *columns, KeyStyle style)
+key_order_of_names(const TableInfo *table, List *columns)
 {
 	KeyOrder *order = palloc0(sizeof(KeyOrder));
-	PGresult *result;
 	ListCell *cell;
 
 	if (columns == NIL)
@@ -147,8 +146,15 @@ key_order_make(Remote *remote, const TableInfo *table, List *columns, KeyStyle s
 	order->table = table;
 	foreach(cell, columns)
 		add_column(order, lfirst(cell));
+	return order;
+}
 
-	result = remote_query(remote, order_query, 2, int_text(table->oid), array_text(columns));
+KeyOrder *
+key_order_make(Remote *remote, const TableInfo *table, List *columns, KeyStyle style)
+{
+	KeyOrder *order = key_order_of_names(table, columns);
+	PGresult *result = remote_query(remote, order_query, 2, int_text(table->oid), key_order_names_text(order));
+
 	if (PQntuples(result) != order->ncolumns)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -158,6 +164,17 @@ key_order_make(Remote *remote, const TableInfo *table, List *columns, KeyStyle s
 	for (int i = 0; i < order->ncolumns; i++)
 		describe_column(order, i, result, style);
 	return order;
+}
+
+/* The names of the columns, as an array. */
+char *
+key_order_names_text(const KeyOrder *order)
+{
+	List *names = NIL;
+
+	for (int i = 0; i < order->ncolumns; i++)
+		names = lappend(names, order->columns[i].name);
+	return array_text(names);
 }
 
 /* A key as a literal of type text[]. */

@@ -9,6 +9,7 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "catalog/pg_class.h"
 
 #include "base/text.h"
@@ -137,7 +138,24 @@ keys_query(const KeyOrder *order, const char *sample, int runs)
 List *
 boundaries_sample(Remote *remote, const KeyOrder *order, int count)
 {
-	PGresult *result = remote_exec(remote, keys_query(order, choose_sample(remote, order->table, count), count + 1));
+	return boundaries_of_result(order, remote_exec(remote, keys_query(order, choose_sample(remote, order->table, count), count + 1)));
+}
+
+bool
+boundaries_table_is_small(const TableInfo *table)
+{
+	return (double) table->pages * MaxHeapTuplesPerPage <= SAMPLE_ROWS;
+}
+
+char *
+boundaries_exact_sql(const KeyOrder *order, int count)
+{
+	return keys_query(order, sample_clauses(order->table, 1, 1), count + 1);
+}
+
+List *
+boundaries_of_result(const KeyOrder *order, const PGresult *result)
+{
 	List *keys = NIL;
 
 	for (int row = 0; row < PQntuples(result); row++)
