@@ -237,3 +237,14 @@ store_query(const char *sql, int nparams, ...)
 	MemoryContextSwitchTo(caller);
 	return rows;
 }
+
+/* The row of an object that was there a moment ago.  "what" is its kind, such as "job". */
+char **
+store_row(const StoreRows *rows, const char *what)
+{
+	if (rows->count == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("the %s was just removed by another session", what)));
+	return rows->values[0];
+}

@@ -20,6 +20,7 @@ typedef struct StoreRows
  * The parameters are C strings or NULL, and arrive as text: write $1::bigint.
  */
 extern StoreRows *store_query(const char *sql, int nparams, ...);
+extern char **store_row(const StoreRows *rows, const char *what);
 
 /* Make several statements one transaction.  In a user's session they are anyway. */
 extern void store_begin(void);

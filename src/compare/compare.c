@@ -63,7 +63,7 @@ tandem_compare(PG_FUNCTION_ARGS)
 				 errhint("Leave out one of the two arguments. The view tandem.comparisons has the verdict later.")));
 
 	id = int_text(job_start(compare_kind.name, source, target, options, wait));
-	result = store_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint", 1, id)->values[0];
+	result = store_row(store_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint", 1, id), "job");
 	if (fail_on_difference && result[RESULT_EQUAL] != NULL && *result[RESULT_EQUAL] == 'f')
 		raise_difference(id, source, target, result);
 	result_begin(fcinfo);

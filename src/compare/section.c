@@ -27,11 +27,11 @@ void
 compare_report_section(StringInfo page, const char *job_id)
 {
 	html_element(page, "h2", NULL,
-				 store_query("SELECT CASE WHEN equal THEN 'The nodes are equal' WHEN NOT equal THEN 'The nodes differ'"
-							 " WHEN state = 'done' THEN 'No drift was found, but some rows kept changing' ELSE 'There is no verdict' END"
-							 " FROM tandem.comparisons WHERE job_id = $1::bigint",
-							 1, job_id)
-					 ->values[0][0]);
+				 store_row(store_query("SELECT CASE WHEN equal THEN 'The nodes are equal' WHEN NOT equal THEN 'The nodes differ'"
+									   " WHEN state = 'done' THEN 'No drift was found, but some rows kept changing' ELSE 'There is no verdict' END"
+									   " FROM tandem.comparisons WHERE job_id = $1::bigint",
+									   1, job_id),
+						   "job")[0]);
 	html_table(page, "Tables that differ", table_columns, lengthof(table_columns),
 			   store_query("SELECT table_name, missing, extra, changed, unsettled, count(*) OVER () FROM tandem.job_table"
 						   " WHERE job_id = $1::bigint AND missing + extra + changed + unsettled > 0"

@@ -115,7 +115,7 @@ tandem_resume(PG_FUNCTION_ARGS)
 {
 	char *id = arg_job(fcinfo, 0);
 	bool wait = arg_bool(fcinfo, 1, "wait");
-	char **job = store_query("SELECT state, owner::oid, owner FROM tandem.job WHERE job_id = $1::bigint", 1, id)->values[0];
+	char **job = store_row(store_query("SELECT state, owner::oid, owner FROM tandem.job WHERE job_id = $1::bigint", 1, id), "job");
 	Watch watch;
 
 	if (strcmp(job[0], "done") == 0 || coordinator_pid(id) > 0)

@@ -201,7 +201,7 @@ start_compare(Cutover *cutover)
 	options = options_add(options, "rechecks", "0");
 	options = options_add(options, "recheck_delay", "0");
 	cutover->job_id = job_start("compare", cutover->stream->source, cutover->target, options, false);
-	cutover->job_pid = text_int(store_query("SELECT pid FROM tandem.job WHERE job_id = $1::bigint", 1, int_text(cutover->job_id))->values[0][0]);
+	cutover->job_pid = text_int(store_row(store_query("SELECT pid FROM tandem.job WHERE job_id = $1::bigint", 1, int_text(cutover->job_id)), "job")[0]);
 }
 
 static void

@@ -268,7 +268,7 @@ tandem_replay_exceptions(PG_FUNCTION_ARGS)
 
 	options = options_add(options, "lenient", "true");
 	options = options_add(options, "workers",
-						  store_query("SELECT workers FROM tandem.destination WHERE destination_id = $1::bigint", 1, destination)->values[0][0]);
+						  store_row(store_query("SELECT workers FROM tandem.destination WHERE destination_id = $1::bigint", 1, destination), "destination")[0]);
 	id = job_start(replay_kind.name, stream->source, target, options, true);
-	PG_RETURN_INT64(text_int(store_query("SELECT options ->> 'replayed' FROM tandem.job WHERE job_id = $1::bigint", 1, int_text(id))->values[0][0]));
+	PG_RETURN_INT64(text_int(store_row(store_query("SELECT options ->> 'replayed' FROM tandem.job WHERE job_id = $1::bigint", 1, int_text(id)), "job")[0]));
 }

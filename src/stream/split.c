@@ -38,9 +38,7 @@ capture_of(const char *destination_id)
 								  "  JOIN tandem.capture f ON f.stream_id = d.stream_id AND NOT f.is_clone WHERE destination_id = $1::bigint",
 								  1, destination_id);
 
-	if (rows->count == 0)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the destination was just dropped")));
-	return rows->values[0];
+	return store_row(rows, "destination");
 }
 
 static void

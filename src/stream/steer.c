@@ -60,7 +60,7 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	if (copy)
 		(void) job_start(copy_kind.name, stream->source, target, options, wait);
 	else
-		errand_run("tandem_errand_attach", options_add(options, "target", target));
+		errand_run("tandem_errand_attach", options_add(options_add(options, "name", stream->name), "target", target));
 	PG_RETURN_VOID();
 }
 
@@ -104,7 +104,7 @@ start_from_now(const Stream *stream, Preflight *preflight, List *members, const 
 void
 tandem_errand_attach(List *options)
 {
-	Stream *stream = stream_load(option_value(options, "stream"));
+	Stream *stream = stream_find(option_value(options, "name"), true);
 	const char *target = option_value(options, "target");
 	Preflight *preflight;
 	List *members = check_target(stream, target, &preflight);
@@ -228,7 +228,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 	List *patterns = arg_tables(fcinfo, 2);
 	bool wait = arg_bool(fcinfo, 3, "wait");
 	char *id = destination_find(stream, target);
-	char **row = store_query("SELECT owners, workers, state FROM tandem.destination WHERE destination_id = $1::bigint", 1, id)->values[0];
+	char **row = store_row(store_query("SELECT owners, workers, state FROM tandem.destination WHERE destination_id = $1::bigint", 1, id), "destination");
 	int64 unfinished = strcmp(row[2], "needs_resync") == 0 ? destination_unfinished_job(id) : 0;
 	List *names = NIL;
 	List *options;
