@@ -104,4 +104,11 @@ $job = last_job($source);
 $target->query('ALTER TABLE items DROP CONSTRAINT items_pkey');
 $source->fails("SELECT tandem.repair($job)", '55000', qr/no longer apply.*Compare again/s, 'a table whose key has changed since is refused');
 
+$locker = $source->session;
+$locker->query('BEGIN; LOCK tandem.job_table');
+my $call = $source->background("SELECT tandem.repair($job)");
+$source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'relation' AND query ^@ 'SELECT tandem.repair'}, 1);
+$locker->submit(q{SELECT tandem.purge('0'); COMMIT})->finish;
+like($call->finish->{err}, qr/ERROR:  42704: the job was just removed/, 'a compare that is purged during the call is refused');
+
 done_testing();

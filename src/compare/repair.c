@@ -25,11 +25,11 @@ static Job *
 arg_compare(FunctionCallInfo fcinfo, int n)
 {
 	char *id = arg_job(fcinfo, n);
-	char **found = store_query("SELECT kind, tandem.job_state(job_id, state), options ->> 'mode',"
-							   "  (SELECT count(error) FROM tandem.job_table t WHERE t.job_id = j.job_id)"
-							   " FROM tandem.job j WHERE job_id = $1::bigint",
-							   1, id)
-					   ->values[0];
+	char **found = store_row(store_query("SELECT kind, tandem.job_state(job_id, state), options ->> 'mode',"
+										 "  (SELECT count(error) FROM tandem.job_table t WHERE t.job_id = j.job_id)"
+										 " FROM tandem.job j WHERE job_id = $1::bigint",
+										 1, id),
+							 "job");
 	const char *obstacle = NULL;
 
 	if (strcmp(found[0], compare_kind.name) != 0)
@@ -270,7 +270,7 @@ tandem_repair(PG_FUNCTION_ARGS)
 	id = job_start(repair_kind.name, compare->source->name, compare->target->name, options, wait);
 
 	result_begin(fcinfo);
-	result_add(fcinfo, store_query("SELECT * FROM tandem.repairs WHERE job_id = $1::bigint", 1, int_text(id))->values[0]);
+	result_add(fcinfo, store_row(store_query("SELECT * FROM tandem.repairs WHERE job_id = $1::bigint", 1, int_text(id)), "job"));
 	return (Datum) 0;
 }
 

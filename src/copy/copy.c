@@ -36,10 +36,10 @@ tandem_copy(PG_FUNCTION_ARGS)
 	id = job_start(copy_kind.name, source, target, options, arg_bool(fcinfo, 7, "wait"));
 
 	result_begin(fcinfo);
-	result_add(fcinfo, store_query("SELECT job_id, state, (SELECT count(*) FROM tandem.job_table t WHERE t.job_id = j.job_id),"
-								   " rows, bytes, elapsed FROM tandem.jobs j WHERE job_id = $1::bigint",
-								   1, int_text(id))
-						   ->values[0]);
+	result_add(fcinfo, store_row(store_query("SELECT job_id, state, (SELECT count(*) FROM tandem.job_table t WHERE t.job_id = j.job_id),"
+											 " rows, bytes, elapsed FROM tandem.jobs j WHERE job_id = $1::bigint",
+											 1, int_text(id)),
+								 "job"));
 	return (Datum) 0;
 }
 
