@@ -19,11 +19,10 @@
 #include "miscadmin.h"
 
 #include "base/sorted.h"
-#include "base/text.h"
 #include "copy/copy.h"
 
 /* Is it an index, a comment or the like, which has no life of its own? */
-bool
+static bool
 entry_is_part(const DumpEntry *entry)
 {
 	return !OidIsValid(entry->catalog) || OidIsValid(entry->owner_oid);
@@ -293,7 +292,7 @@ decide_creation(CopyPlan *plan)
 	}
 }
 
-/* What an existing plain table lacks is told by check.c, which needs no dump. */
+/* What an existing plain table lacks is told by existing.c, which needs no dump. */
 static void
 report_outcome(CopyPlan *plan, const List *selected)
 {

@@ -58,6 +58,9 @@ extern const JobKind copy_kind;
 /* check.c */
 extern CopyPlan *copy_check(Preflight *preflight, List *options);
 extern void copy_check_pairs(Preflight *preflight, List *pairs);
+
+/* existing.c */
+extern void existing_check(CopyPlan *plan);
 extern List *pairs_with_rows(Remote *target, List *pairs);
 
 /* database.c */
@@ -70,7 +73,6 @@ extern DumpEntry *schema_entry(const CopyPlan *plan, Oid catalog, Oid oid);
 
 /* choose.c */
 extern void schema_choose(CopyPlan *plan);
-extern bool entry_is_part(const DumpEntry *entry);
 
 /* needs.c */
 extern void schema_check_needs(CopyPlan *plan);

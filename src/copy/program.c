@@ -20,7 +20,6 @@
 #include "storage/pmsignal.h"
 #include "utils/timestamp.h"
 
-#include "base/text.h"
 #include "copy/program.h"
 
 #define POLL_MS 100

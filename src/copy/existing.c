@@ -1,0 +1,359 @@
+/*-------------------------------------------------------------------------
+ * existing.c
+ *	  Preflight of the tables that the target of a copy has already.
+ *
+ * Such a table keeps its definition, triggers and keys. Its rows are refused, emptied
+ * or added to, as "if_exists" says.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/pg_class.h"
+
+#include "base/text.h"
+#include "copy/copy.h"
+
+/* Each table looked into stays locked to the end of its statement. */
+#define TABLES_PER_QUERY 100
+
+/* Those of the pairs whose target table has a row. */
+List *
+pairs_with_rows(Remote *target, List *pairs)
+{
+	List *occupied = NIL;
+
+	for (int first = 0; first < list_length(pairs); first += TABLES_PER_QUERY)
+	{
+		List *probes = NIL;
+		PGresult *result;
+
+		for (int i = first; i < Min(first + TABLES_PER_QUERY, list_length(pairs)); i++)
+		{
+			TableInfo *table = ((TablePair *) list_nth(pairs, i))->target;
+
+			probes = lappend(probes, psprintf("EXISTS (SELECT FROM %s%s)", table->only, table_where(table, NULL)));
+		}
+		result = remote_exec(target, psprintf("SELECT %s", join_text(probes, ", ")));
+		for (int i = 0; i < list_length(probes); i++)
+			if (remote_bool(result, 0, i))
+				occupied = lappend(occupied, list_nth(pairs, first + i));
+	}
+	return occupied;
+}
+
+/*
+ * TRUNCATE wants every table that refers to one of its tables.  A partitioned
+ * one can be named if all its leaves are ours; any other stops the copy.
+ */
+static void
+plan_emptying(CopyPlan *plan, List *existing)
+{
+	Preflight *preflight = plan->preflight;
+	StringInfoData sql;
+	List *tables = NIL;
+	List *names = NIL;
+	PGresult *result;
+	ListCell *cell;
+
+	initStringInfo(&sql);
+	foreach(cell, existing)
+	{
+		TableInfo *table = ((TablePair *) lfirst(cell))->target;
+
+		if (table->predicate != NULL)
+			appendStringInfo(&sql, "DELETE FROM %s%s;", table->only, table_where(table, NULL));
+		else
+		{
+			tables = lappend(tables, table);
+			names = lappend(names, table->only);
+		}
+	}
+
+	room_for_truncation(preflight, tables);
+	result = remote_query(
+		preflight->target,
+		"WITH RECURSIVE ours AS (SELECT coalesce(t.relid, w.oid) AS oid"
+		"   FROM unnest($1::oid[]) w(oid) LEFT JOIN LATERAL pg_partition_tree(w.oid) t ON true),"
+		" reached(oid, referenced, allowed) AS (SELECT oid, oid, true FROM ours UNION"
+		"  SELECT k.conrelid, k.confrelid, c.relkind = 'p' AND NOT EXISTS (SELECT FROM pg_partition_tree(c.oid)"
+		"    WHERE isleaf AND relid NOT IN (TABLE ours))"
+		"  FROM reached r JOIN pg_constraint k ON k.confrelid = r.oid AND k.contype = 'f'"
+		"   JOIN pg_class c ON c.oid = k.conrelid WHERE r.allowed AND c.oid NOT IN (TABLE ours))"
+		" SELECT DISTINCT ON (oid) oid::regclass, referenced::regclass, allowed FROM reached"
+		" WHERE oid NOT IN (TABLE ours)",
+		1, tables_oid_array(tables));
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		if (remote_bool(result, row, 2))
+			names = lappend(names, remote_text(result, row, 0));
+		else
+			preflight_error(preflight, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, remote_text(result, row, 1),
+							psprintf("table %s on node \"%s\" cannot be truncated: table %s refers to it, and is not copied",
+									 PQgetvalue(result, row, 1), preflight->target->node->name, PQgetvalue(result, row, 0)),
+							"Copy that table too, or drop its foreign key.");
+	}
+	if (names != NIL)
+		appendStringInfo(&sql, "TRUNCATE %s;", join_text(names, ", "));
+	plan->empty_sql = sql.data;
+}
+
+/* Without session_replication_role, tables that are there keep their triggers and foreign keys in force. */
+static void
+check_triggers(Preflight *preflight, List *existing)
+{
+	static const char hint[] = "Let the role set session_replication_role, or drop the tables so that the copy creates them.";
+	PGresult *result = remote_query(
+		preflight->target,
+		"SELECT conrelid::regclass, quote_ident(conname), true FROM pg_constraint"
+		"  WHERE contype = 'f' AND conrelid = ANY ($1::oid[]) AND confrelid = ANY ($1::oid[]) AND NOT $2::bool"
+		" UNION ALL SELECT tgrelid::regclass, quote_ident(tgname), false FROM pg_trigger"
+		"  WHERE tgrelid = ANY ($1::oid[]) AND NOT tgisinternal AND tgtype & 4 <> 0"
+		"   AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\")",
+		2, tables_oid_array(pairs_side(existing, true)), bool_text(preflight->target->replica_role));
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		char *table = remote_text(result, row, 0);
+
+		if (remote_bool(result, row, 2))
+			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, table,
+							psprintf("foreign key %s of table %s on node \"%s\" would refuse rows that are loaded in parallel",
+									 PQgetvalue(result, row, 1), table, preflight->target->node->name),
+							hint);
+		else
+			preflight_warning(preflight, table,
+							  psprintf("trigger %s of table %s on node \"%s\" will fire for the copied rows",
+									   PQgetvalue(result, row, 1), table, preflight->target->node->name),
+							  preflight->target->replica_role ? "It is enabled for replicas too." : hint);
+	}
+}
+
+/* The foreign keys of the tables $1: what each demands, whatever its name and actions. */
+#define FOREIGN_KEYS_SQL                                                                                                \
+	"WITH ours AS (SELECT * FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position))"                                   \
+	" SELECT position, substring(pg_get_constraintdef(k.oid) FROM '^.*[)]'), quote_ident(conname), confrelid::regclass" \
+	" FROM ours JOIN pg_constraint k ON conrelid = ours.oid AND contype = 'f'"                                          \
+	" WHERE NOT EXISTS (SELECT FROM pg_constraint p WHERE (p.oid, p.conrelid) = (k.conparentid, k.conrelid))"
+
+/*
+ * The replica role checks no foreign key.  One is sure to hold only if the source
+ * has it too, and the rows that it refers to come along.
+ */
+static void
+check_unchecked_keys(Preflight *preflight, List *existing)
+{
+	PGresult *theirs = remote_query(preflight->target, FOREIGN_KEYS_SQL " ORDER BY 1, 3", 1, tables_oid_array(pairs_side(existing, true)));
+	PGresult *ours = remote_query(preflight->source,
+								  FOREIGN_KEYS_SQL " AND convalidated AND NOT EXISTS ("
+												   "  SELECT confrelid WHERE pg_partition_root(confrelid) IS NULL"
+												   "  UNION ALL SELECT relid FROM pg_partition_tree(confrelid) WHERE isleaf"
+												   "  EXCEPT SELECT unnest($2::oid[])) ORDER BY 1",
+								  2, tables_oid_array(pairs_side(existing, false)), tables_oid_array(preflight->selection->tables));
+	int first = 0;
+
+	for (int row = 0; row < PQntuples(theirs); row++)
+	{
+		int position = remote_int(theirs, row, 0);
+		const char *name = ((TablePair *) list_nth(existing, position - 1))->target->name;
+		bool holds = false;
+
+		while (first < PQntuples(ours) && remote_int(ours, first, 0) < position)
+			first++;
+		for (int other = first; other < PQntuples(ours) && remote_int(ours, other, 0) == position; other++)
+			holds |= strcmp(PQgetvalue(ours, other, 1), PQgetvalue(theirs, row, 1)) == 0;
+		if (!holds)
+			preflight_warning(preflight, name,
+							  psprintf("foreign key %s of table %s on node \"%s\" is not checked, and copied rows may have no match in %s",
+									   PQgetvalue(theirs, row, 2), name, preflight->target->node->name, PQgetvalue(theirs, row, 3)),
+							  "That table is not copied, or the source has no such key. To check it, drop it and add it after the copy.");
+	}
+}
+
+/* The parts of the tables $1, with their grants if $2.  A definition leaves out the name. */
+#define PARTS_SQL                                                                                                                 \
+	"SELECT position, label, definition FROM unnest($1::oid[]) WITH ORDINALITY w(relid, position), LATERAL ("                     \
+	" SELECT format('constraint %I', conname), pg_get_constraintdef(oid) FROM pg_constraint"                                      \
+	"  WHERE conrelid = relid AND contype IN ('p', 'u', 'x', 'f', 'c')"                                                           \
+	" UNION ALL SELECT format('index %I', relname), indisunique || substring(pg_get_indexdef(indexrelid) FROM ' USING .*')"       \
+	"  FROM pg_index JOIN pg_class c ON c.oid = indexrelid WHERE indrelid = relid AND NOT EXISTS ("                               \
+	"   SELECT FROM pg_constraint WHERE conrelid = relid AND conindid = indexrelid AND contype <> 'f')"                           \
+	" UNION ALL SELECT format('trigger %I', tgname), NULL FROM pg_trigger WHERE tgrelid = relid AND NOT tgisinternal"             \
+	" UNION ALL SELECT format('policy %I', polname), NULL FROM pg_policy WHERE polrelid = relid"                                  \
+	" UNION ALL SELECT format('rule %I', rulename), NULL FROM pg_rewrite WHERE ev_class = relid"                                  \
+	" UNION ALL SELECT format('statistics %I', stxname), NULL FROM pg_statistic_ext WHERE stxrelid = relid"                       \
+	" UNION ALL SELECT format('the default of %I', attname), NULL FROM pg_attribute"                                              \
+	"  WHERE attrelid = relid AND (atthasdef OR attidentity <> '') AND NOT attisdropped"                                          \
+	" UNION ALL SELECT 'row security', NULL FROM pg_class WHERE oid = relid AND relrowsecurity"                                   \
+	" UNION ALL SELECT 'forced row security', NULL FROM pg_class WHERE oid = relid AND relforcerowsecurity"                       \
+	" UNION ALL SELECT DISTINCT format('%s for %s', privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')), NULL" \
+	"  FROM pg_class, aclexplode(relacl) WHERE oid = relid AND grantee <> relowner AND $2"                                        \
+	") p(label, definition)"
+
+/* A table that is there keeps its definition, so say what it will go without. */
+static void
+check_lacking_parts(Preflight *preflight, List *existing, bool grants)
+{
+	PGresult *ours = remote_query(preflight->source, PARTS_SQL " ORDER BY 1, 2", 2, tables_oid_array(pairs_side(existing, false)), bool_text(grants));
+	PGresult *theirs = remote_query(preflight->target, PARTS_SQL " ORDER BY 1", 2, tables_oid_array(pairs_side(existing, true)), bool_text(grants));
+	int row = 0;
+	int other = 0;
+
+	for (int position = 1; position <= list_length(existing); position++)
+	{
+		const char *name = ((TablePair *) list_nth(existing, position - 1))->target->name;
+		List *known = NIL;
+		List *lacking = NIL;
+
+		/* A part counts as there under its own name, or with its definition under any. */
+		for (; other < PQntuples(theirs) && remote_int(theirs, other, 0) == position; other++)
+			known = lappend(lappend(known, PQgetvalue(theirs, other, 1)), PQgetvalue(theirs, other, 2));
+		for (; row < PQntuples(ours) && remote_int(ours, row, 0) == position; row++)
+			if (!list_has_text(known, PQgetvalue(ours, row, 1)) &&
+				(PQgetisnull(ours, row, 2) || !list_has_text(known, PQgetvalue(ours, row, 2))))
+				lacking = lappend(lacking, PQgetvalue(ours, row, 1));
+		if (lacking != NIL)
+			preflight_warning(preflight, name,
+							  psprintf("table %s on node \"%s\" keeps its definition, which lacks %s", name,
+									   preflight->target->node->name, join_text(lacking, ", ")),
+							  "Add them there, or drop the table so that the copy creates it.");
+	}
+}
+
+/* The OIDs of the target's tables whose children are read with them, and are not emptied with them. */
+static List *
+target_parents(Preflight *preflight, List *existing)
+{
+	List *parents = tables_describe_namesakes(preflight->target, tables_describe(preflight->source, preflight->selection->parents));
+	List *oids = NIL;
+	ListCell *cell;
+
+	foreach(cell, parents)
+		if (lfirst(cell) != NULL)
+			oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
+	foreach(cell, pairs_side(existing, true))
+		if (((TableInfo *) lfirst(cell))->relkind == RELKIND_RELATION)
+			oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
+	return oids;
+}
+
+/*
+ * The partitions and children that only the target has under the selected tables,
+ * each as a pair with itself.  Their rows would pass for the source's.
+ */
+static List *
+find_strays(Preflight *preflight, List *existing)
+{
+	List *parents = target_parents(preflight, existing);
+	List *seen = list_copy(parents);
+	List *strays = NIL;
+
+	while (parents != NIL)
+	{
+		PGresult *result = remote_query(preflight->target,
+										"SELECT ARRAY(SELECT inhrelid FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid"
+										" WHERE inhparent IN (SELECT unnest($1::oid[])) AND relpersistence <> 't'"
+										" EXCEPT SELECT unnest($2::oid[]) ORDER BY 1)",
+										2, array_of_oids(parents), array_of_oids(seen));
+		List *oids = NIL;
+		List *children;
+		List *namesakes;
+		ListCell *cell;
+
+		foreach(cell, array_parse(remote_text(result, 0, 0)))
+			oids = lappend_oid(oids, text_int(lfirst(cell)));
+		seen = list_concat(seen, oids);
+		children = tables_describe(preflight->target, oids);
+		namesakes = tables_describe_namesakes(preflight->source, children);
+		parents = NIL;
+		foreach(cell, children)
+		{
+			TableInfo *child = lfirst(cell);
+			TablePair *pair;
+
+			if (child == NULL || list_nth(namesakes, foreach_current_index(cell)) != NULL)
+				continue;
+			parents = lappend_oid(parents, child->oid);
+			if (child->relkind == RELKIND_FOREIGN_TABLE)
+				preflight_warning(preflight, child->name,
+								  psprintf("foreign table %s on node \"%s\" keeps its rows, which show in a copied table",
+										   child->name, preflight->target->node->name),
+								  "Detach it, if they are not wanted there.");
+			if (child->relkind != RELKIND_RELATION)
+				continue;
+			pair = palloc0(sizeof(TablePair));
+			pair->source = pair->target = child;
+			strays = lappend(strays, pair);
+		}
+	}
+	return strays;
+}
+
+/* The strays that the role may look into, or empty.  Any other is an error. */
+static List *
+check_strays(CopyPlan *plan, List *existing)
+{
+	Preflight *preflight = plan->preflight;
+	Preflight strays = {.target = preflight->target, .pairs = find_strays(preflight, existing)};
+	bool truncate = plan->if_exists == IF_EXISTS_TRUNCATE;
+	List *usable = NIL;
+	ListCell *cell;
+
+	preflight_check_target_tables(&strays, truncate ? "TRUNCATE" : "SELECT");
+	foreach(cell, strays.pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		if (pair->fault != NULL)
+			preflight->findings = lappend(preflight->findings, pair->fault);
+		else
+			usable = lappend(usable, pair);
+		if (truncate)
+			preflight_warning(preflight, pair->target->name,
+							  psprintf("table %s, which only node \"%s\" has, is emptied with its parent",
+									   pair->target->name, preflight->target->node->name),
+							  "Detach it from its parent to keep its rows.");
+	}
+	return usable;
+}
+
+void
+existing_check(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	List *existing = NIL;
+	ListCell *cell;
+
+	preflight_check_target_tables(preflight, "INSERT");
+	if (plan->if_exists != IF_EXISTS_APPEND)
+		preflight_check_target_tables(preflight, plan->if_exists == IF_EXISTS_ERROR ? "SELECT" : "TRUNCATE");
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		if (pair->target != NULL && pair->fault == NULL && !pair->levelled)
+			existing = lappend(existing, pair);
+	}
+	if (existing != NIL)
+	{
+		check_triggers(preflight, existing);
+		check_lacking_parts(preflight, existing, plan->owners);
+		if (preflight->target->replica_role)
+			check_unchecked_keys(preflight, existing);
+	}
+	if (plan->if_exists != IF_EXISTS_APPEND)
+		existing = list_concat(existing, check_strays(plan, existing));
+	if (existing == NIL)
+		return;
+
+	if (plan->if_exists == IF_EXISTS_TRUNCATE)
+		plan_emptying(plan, existing);
+	else if (plan->if_exists == IF_EXISTS_ERROR)
+		foreach(cell, pairs_with_rows(preflight->target, existing))
+		{
+			const char *name = ((TablePair *) lfirst(cell))->target->name;
+
+			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
+							psprintf("table %s on node \"%s\" already has rows", name, preflight->target->node->name),
+							"Pass if_exists => 'truncate' to replace them, or 'append' to add to them.");
+		}
+}
