@@ -60,6 +60,9 @@ extern const JobKind repair_kind;
 
 extern void repair_add_tasks(Job *job, List *numbers);
 extern void repair_run_task(Worker *worker, Task *task);
+extern List *differing_tables(const char *compare_id, List **names);
+
+/* level.c */
 extern void level_tables(Job *job, List *table_numbers);
 
 #endif /* TANDEM_MEND_H */

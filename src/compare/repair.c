@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * repair.c
- *	  tandem.repair() and tandem.repair_script(), and levelling within another job.
+ *	  tandem.repair() and tandem.repair_script(), and the course of a repair job.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -52,7 +52,7 @@ arg_compare(FunctionCallInfo fcinfo, int n)
 }
 
 /* The numbers of a compare's tables that differ; and their names, which serve as patterns. */
-static List *
+List *
 differing_tables(const char *compare_id, List **names)
 {
 	StoreRows *rows = store_query("SELECT table_no, table_name FROM tandem.job_table WHERE " DIFFERING " ORDER BY table_no", 1, compare_id);
@@ -354,73 +354,4 @@ tandem_repair_script(PG_FUNCTION_ARGS)
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
 	return (Datum) 0;
-}
-
-/* The rounds of a compare and a repair are no part of the job that asked for them. */
-static void
-forget_levelling(Job *job)
-{
-	(void) store_query("WITH scratch AS (DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint),"
-					   " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint),"
-					   " tables AS (UPDATE tandem.job_table SET open = false WHERE job_id = $1::bigint AND open)"
-					   " DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND stage = $2::int",
-					   2, job->id_text, int_text(STAGE_COMPARE));
-}
-
-static void
-raise_failed_table(Job *job)
-{
-	StoreRows *failed = store_query("SELECT table_name, error FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NOT NULL",
-									1, job->id_text);
-
-	if (failed->count > 0)
-		ereport(ERROR,
-				(errcode(ERRCODE_DATA_EXCEPTION),
-				 errmsg("table %s: %s", failed->values[0][0], failed->values[0][1])));
-}
-
-/*
- * Make some tables of a job that writes hold exactly the rows of its snapshot.
- * Nothing else may be changing them.  The job's kind passes tasks of
- * STAGE_COMPARE to repair_run_task().  Called with NIL, it only clears away
- * what an interrupted call left.
- */
-void
-level_tables(Job *job, List *table_numbers)
-{
-	Preflight *preflight = job->preflight;
-	List *targets = NIL;
-	List *names;
-	ListCell *cell;
-
-	forget_levelling(job);
-	if (table_numbers == NIL)
-		return;
-
-	/* The target's keys may be newer than its description. */
-	job->target_snapshot = snapshot_begin_exported(job_target(job), NULL);
-	preflight_pair_tables(preflight);
-	store_begin();
-	foreach(cell, table_numbers)
-	{
-		targets = lappend(targets, ((TablePair *) list_nth(job->pairs, lfirst_int(cell) - 1))->target);
-		(void) store_query("UPDATE tandem.job_table SET open = true WHERE job_id = $1::bigint AND table_no = $2::int",
-						   2, job->id_text, int_text(lfirst_int(cell)));
-	}
-	(void) store_query("UPDATE tandem.job_table SET missing = NULL, extra = NULL, changed = NULL WHERE job_id = $1::bigint", 1, job->id_text);
-	store_commit();
-	snapshot_lock_tables(preflight->target, targets);
-	tables_measure(preflight->target, targets);
-	job_set_option(job, "digest", digest_words[digest_choose(preflight->source, preflight->target, DIGEST_C)]);
-
-	compare_under_snapshots(job, table_numbers);
-	raise_failed_table(job);
-	compare_tally(job);
-	job->target_snapshot = NULL;
-	(void) remote_exec(preflight->target, "COMMIT");
-
-	repair_add_tasks(job, differing_tables(job->id_text, &names));
-	job_set_phase(job, PHASE_REPAIR);
-	job_run_tasks(job, STAGE_COMPARE, false);
-	forget_levelling(job);
 }

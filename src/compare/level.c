@@ -1,0 +1,82 @@
+/*-------------------------------------------------------------------------
+ * level.c
+ *	  Compare and repair some tables within another job, under its snapshot.
+ *
+ * A resumed copy, a resync and a replay use this for tables that hold older rows.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/store.h"
+#include "base/text.h"
+#include "compare/mend.h"
+#include "node/snapshot.h"
+
+/* The rounds of a compare and a repair are no part of the job that asked for them. */
+static void
+forget_levelling(Job *job)
+{
+	(void) store_query("WITH scratch AS (DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint),"
+					   " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint),"
+					   " tables AS (UPDATE tandem.job_table SET open = false WHERE job_id = $1::bigint AND open)"
+					   " DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND stage = $2::int",
+					   2, job->id_text, int_text(STAGE_COMPARE));
+}
+
+static void
+raise_failed_table(Job *job)
+{
+	StoreRows *failed = store_query("SELECT table_name, error FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NOT NULL",
+									1, job->id_text);
+
+	if (failed->count > 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_DATA_EXCEPTION),
+				 errmsg("table %s: %s", failed->values[0][0], failed->values[0][1])));
+}
+
+/*
+ * Make some tables of a job that writes hold exactly the rows of its snapshot.
+ * Nothing else may be changing them.  The job's kind passes tasks of
+ * STAGE_COMPARE to repair_run_task().  Called with NIL, it only clears away
+ * what an interrupted call left.
+ */
+void
+level_tables(Job *job, List *table_numbers)
+{
+	Preflight *preflight = job->preflight;
+	List *targets = NIL;
+	List *names;
+	ListCell *cell;
+
+	forget_levelling(job);
+	if (table_numbers == NIL)
+		return;
+
+	/* The target's keys may be newer than its description. */
+	job->target_snapshot = snapshot_begin_exported(job_target(job), NULL);
+	preflight_pair_tables(preflight);
+	store_begin();
+	foreach(cell, table_numbers)
+	{
+		targets = lappend(targets, ((TablePair *) list_nth(job->pairs, lfirst_int(cell) - 1))->target);
+		(void) store_query("UPDATE tandem.job_table SET open = true WHERE job_id = $1::bigint AND table_no = $2::int",
+						   2, job->id_text, int_text(lfirst_int(cell)));
+	}
+	(void) store_query("UPDATE tandem.job_table SET missing = NULL, extra = NULL, changed = NULL WHERE job_id = $1::bigint", 1, job->id_text);
+	store_commit();
+	snapshot_lock_tables(preflight->target, targets);
+	tables_measure(preflight->target, targets);
+	job_set_option(job, "digest", digest_words[digest_choose(preflight->source, preflight->target, DIGEST_C)]);
+
+	compare_under_snapshots(job, table_numbers);
+	raise_failed_table(job);
+	compare_tally(job);
+	job->target_snapshot = NULL;
+	(void) remote_exec(preflight->target, "COMMIT");
+
+	repair_add_tasks(job, differing_tables(job->id_text, &names));
+	job_set_phase(job, PHASE_REPAIR);
+	job_run_tasks(job, STAGE_COMPARE, false);
+	forget_levelling(job);
+}
