@@ -17,7 +17,7 @@
 #define WITH_WANTED "WITH RECURSIVE w(oid, position) AS NOT MATERIALIZED (SELECT * FROM unnest(%s::oid[]) WITH ORDINALITY)"
 
 static const char tables_sql[] =
-	"SELECT w.position, c.oid, n.nspname, c.relname, c.relkind, c.relpersistence = 'u', c.relfilenode"
+	"SELECT w.position, c.oid, n.nspname, c.relname, c.relkind, c.relpersistence = 'u'"
 	" FROM w JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace";
 
 /*
@@ -97,7 +97,6 @@ read_tables(List *tables, const PGresult *result)
 		table->relname = remote_text(result, row, 3);
 		table->relkind = *PQgetvalue(result, row, 4);
 		table->unlogged = remote_bool(result, row, 5);
-		table->filenode = remote_int(result, row, 6);
 		derive_names(table);
 		lfirst(list_nth_cell(tables, remote_int(result, row, 0) - 1)) = table;
 	}

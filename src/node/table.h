@@ -35,7 +35,6 @@ typedef struct TableInfo
 	char *only; /* "ONLY " and the same, for reads and changes of its own rows */
 	char relkind;
 	bool unlogged;
-	Oid filenode;
 
 	int ncolumns; /* may be zero */
 	TableColumn *columns;
