@@ -150,10 +150,6 @@ extern void job_set_phase(Job *job, const char *phase);
 extern void job_fail_table(Job *job, int table_no, const char *error);
 extern void job_say(Job *job, int level, const char *message, const char *hint);
 extern void job_say_warnings(Job *job, const Preflight *preflight);
-extern List *options_add(List *options, const char *name, const char *value);
-extern List *options_add_list(List *options, const char *name, List *strings);
-extern char *options_text(List *options);
-extern bool option_bool(List *options, const char *name);
 
 /* liveness.c */
 extern bool job_claim(int64 id);

@@ -5,14 +5,11 @@
  */
 #include "postgres.h"
 
-#include "commands/defrem.h"
-#include "nodes/makefuncs.h"
 #include "utils/memutils.h"
 
 #include "base/store.h"
 #include "base/text.h"
 #include "job/job.h"
-#include "node/node.h"
 
 const char *const if_exists_words[] = {"error", "truncate", "append", NULL};
 
@@ -42,43 +39,6 @@ find_kind(const char *name)
 		if (strcmp(((JobKind *) lfirst(cell))->name, name) == 0)
 			return lfirst(cell);
 	elog(ERROR, "unknown kind of job \"%s\"", name);
-}
-
-List *
-options_add(List *options, const char *name, const char *value)
-{
-	return lappend(options, makeDefElem(pstrdup(name), (Node *) makeString(pstrdup(value)), -1));
-}
-
-/* Read it back with array_parse(). */
-List *
-options_add_list(List *options, const char *name, List *strings)
-{
-	return strings == NIL ? options : options_add(options, name, array_text(strings));
-}
-
-/* An array of each name and its value. */
-char *
-options_text(List *options)
-{
-	StringInfoData pairs;
-	ListCell *cell;
-
-	initStringInfo(&pairs);
-	foreach(cell, options)
-	{
-		array_append_text(&pairs, lfirst_node(DefElem, cell)->defname);
-		array_append_text(&pairs, defGetString(lfirst(cell)));
-	}
-	return array_finish(&pairs);
-}
-
-bool
-option_bool(List *options, const char *name)
-{
-	const char *value = option_value(options, name);
-
-	return value != NULL && strcmp(value, "true") == 0;
 }
 
 Job *

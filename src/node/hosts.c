@@ -8,8 +8,6 @@
  */
 #include "postgres.h"
 
-#include "nodes/makefuncs.h"
-
 #include "base/call.h"
 #include "base/text.h"
 #include "node/remote.h"
@@ -49,8 +47,7 @@ node_with_hosts(const NodeInfo *node, List *values)
 		if (word_index(lfirst_node(DefElem, cell)->defname, place_keywords) < 0)
 			copy->options = lappend(copy->options, lfirst(cell));
 	for (int part = 0; part < PLACE_PARTS; part++)
-		copy->options = lappend(copy->options,
-								makeDefElem(pstrdup(place_keywords[part]), (Node *) makeString(list_nth(values, part)), -1));
+		copy->options = options_add(copy->options, place_keywords[part], list_nth(values, part));
 	return copy;
 }
 

@@ -17,7 +17,6 @@
 #include "libpq-fe.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
-#include "nodes/makefuncs.h"
 #include "postmaster/postmaster.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
@@ -59,19 +58,6 @@ libpq_option_is_secret(const char *keyword)
 	const PQconninfoOption *option = libpq_option(keyword);
 
 	return option != NULL && strchr(option->dispchar, '*') != NULL;
-}
-
-/* As in libpq, the last of several values counts. */
-const char *
-option_value(List *options, const char *keyword)
-{
-	const char *value = NULL;
-	ListCell *cell;
-
-	foreach(cell, options)
-		if (strcmp(lfirst_node(DefElem, cell)->defname, keyword) == 0)
-			value = defGetString(lfirst(cell));
-	return value;
 }
 
 void
@@ -145,8 +131,7 @@ changed_by_us(HeapTuple tuple)
 static void
 add_option(NodeInfo *node, const char *keyword, const char *value)
 {
-	node->options = lappend(node->options,
-							makeDefElem(pstrdup(keyword), (Node *) makeString(pstrdup(value)), -1));
+	node->options = options_add(node->options, keyword, value);
 }
 
 static void

@@ -9,6 +9,8 @@
 #include "foreign/foreign.h"
 #include "lib/stringinfo.h"
 
+#include "base/options.h"
+
 #define LOCAL_NODE "local"
 #define WRAPPER_NAME "tandem"
 
@@ -36,7 +38,6 @@ extern ForeignServer *node_server(const char *name, bool missing_ok);
 extern bool server_is_ours(const ForeignServer *server);
 extern bool libpq_option_exists(const char *keyword);
 extern bool libpq_option_is_secret(const char *keyword);
-extern const char *option_value(List *options, const char *keyword);
 extern void conninfo_append(StringInfo conninfo, const char *keyword, const char *value);
 
 /* Higher layers say what is using a node, such as "job 7", or return NULL. */

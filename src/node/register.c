@@ -99,12 +99,6 @@ tandem_validate_options(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-static DefElem *
-make_option(const char *keyword, const char *value)
-{
-	return makeDefElem(pstrdup(keyword), (Node *) makeString(pstrdup(value)), -1);
-}
-
 /* An "@" or "/" that is not encoded leaves part of a URI's password in the host, port or database, which views show. */
 static void
 refuse_spilled_password(const char *name, const char *conninfo)
@@ -152,7 +146,7 @@ parse_conninfo(const char *name, const char *conninfo, List **server, List **map
 		List **list = belongs_in_mapping(option->keyword) ? mapping : server;
 
 		if (option->val != NULL && strcmp(option->keyword, "client_encoding") != 0)
-			*list = lappend(*list, make_option(option->keyword, option->val));
+			*list = options_add(*list, option->keyword, option->val);
 	}
 	PQconninfoFree(options);
 
@@ -253,7 +247,7 @@ set_options(FunctionCallInfo fcinfo, const char *name, const ForeignServer *serv
 	replace = is_new || names_a_database(added);
 	for (int i = 0; node_options[i] != NULL; i++)
 		if (!PG_ARGISNULL(2 + i))
-			added = lappend(added, make_option(node_options[i], arg_text_or_null(fcinfo, 2 + i)));
+			added = options_add(added, node_options[i], arg_text_or_null(fcinfo, 2 + i));
 
 	foreach(cell, server->options)
 	{
