@@ -12,7 +12,6 @@
 #include "commands/defrem.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
-#include "nodes/makefuncs.h"
 #include "storage/fd.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
@@ -351,7 +350,7 @@ remote_connect_walsender(const NodeInfo *node)
 	Remote *remote;
 
 	*copy = *node;
-	copy->options = lappend(list_copy(node->options), makeDefElem("replication", (Node *) makeString("database"), -1));
+	copy->options = options_add(list_copy(node->options), "replication", "database");
 	remote = remote_connect(copy);
 	remote->node = node;
 	return remote;
