@@ -90,12 +90,9 @@ static void
 choose_matches(Applier *applier, ApplyTable *table)
 {
 	const ChangeTable *source = table->source;
-	List *names = NIL;
+	List *names = table->target->key_deferrable ? NIL : table_key_names(table->target);
 	bool covered;
-	ListCell *cell;
 
-	foreach(cell, table->target->key_deferrable ? NIL : table_key_columns(table->target))
-		names = lappend(names, ((TableColumn *) lfirst(cell))->name);
 	table->key = match_by_operators(applier, table, names);
 	covered = table->key.unique = table->key.ncolumns > 0;
 	for (int n = 0; n < table->key.ncolumns; n++)

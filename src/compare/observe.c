@@ -65,12 +65,8 @@ observer_key(Observer *observer)
 	if (observer->key == NULL)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(observer->context);
-		List *names = NIL;
-		ListCell *cell;
 
-		foreach(cell, table_key_columns(observer->comparison->pair->source))
-			names = lappend(names, ((TableColumn *) lfirst(cell))->name);
-		observer->key = key_order_make(observer->remote, observer->table, names, KEYS_PORTABLE);
+		observer->key = key_order_make(observer->remote, observer->table, table_key_names(observer->comparison->pair->source), KEYS_PORTABLE);
 		MemoryContextSwitchTo(caller);
 	}
 	return observer->key;

@@ -316,11 +316,17 @@ column_names(List *columns)
 	return names;
 }
 
+List *
+table_key_names(const TableInfo *table)
+{
+	return column_names(table_key_columns(table));
+}
+
 /* Forget some columns, and take others for the key unless that list is empty.  A key that lacks a column is none. */
 void
 table_reshape(TableInfo *table, List *left_out, List *key)
 {
-	List *key_names = key != NIL ? key : column_names(table_key_columns(table));
+	List *key_names = key != NIL ? key : table_key_names(table);
 	int kept = 0;
 	ListCell *cell;
 

@@ -67,6 +67,7 @@ extern const TableColumn *table_column(const TableInfo *table, const char *name)
 extern List *table_all_columns(const TableInfo *table);
 extern List *table_key_columns(const TableInfo *table);
 extern List *column_names(List *columns);
+extern List *table_key_names(const TableInfo *table);
 extern void table_reshape(TableInfo *table, List *left_out, List *key);
 extern const char *table_from(const TableInfo *table);
 extern char *table_where(const TableInfo *table, const char *condition);

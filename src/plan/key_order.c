@@ -64,17 +64,13 @@ enum
 static List *
 key_column_names(const TableInfo *table)
 {
-	List *names = NIL;
-
 	if (table->nkeys == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("table %s has no key", table->name),
 				 errdetail("It has no primary key, and no plain unique index on NOT NULL columns."),
 				 errhint("Name the columns to cut by with create_boundaries(..., key_columns => ...).")));
-	for (int i = 0; i < table->nkeys; i++)
-		names = lappend(names, table->columns[table->keys[i]].name);
-	return names;
+	return table_key_names(table);
 }
 
 static void

@@ -37,7 +37,7 @@ columns_to_identify(const Routing *routing, const TableInfo *table)
 			columns = list_concat(columns, mapping->key_columns);
 			needs_key |= mapping->limits_columns;
 		}
-	return needs_key ? list_concat(columns, column_names(table_key_columns(table))) : columns;
+	return needs_key ? list_concat(columns, table_key_names(table)) : columns;
 }
 
 static void

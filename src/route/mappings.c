@@ -106,7 +106,7 @@ tandem_map_table(PG_FUNCTION_ARGS)
 	Pattern *renamed = PG_ARGISNULL(2) ? NULL : pattern_parse(arg_text_or_null(fcinfo, 2), false);
 	Remote *source = route_connect(fcinfo, 6);
 	TableInfo *table = table_find(source, arg_text(fcinfo, 1, "table_name"));
-	List *key = key_columns != NIL ? key_columns : column_names(table_key_columns(table));
+	List *key = key_columns != NIL ? key_columns : table_key_names(table);
 	char *masks;
 	ListCell *cell;
 

@@ -64,7 +64,7 @@ routed_key(const TableRouting *routing, const TableInfo *table)
 {
 	if (routing->mapping != NULL && routing->mapping->key_columns != NIL)
 		return routing->mapping->key_columns;
-	return column_names(table_key_columns(table));
+	return table_key_names(table);
 }
 
 static char *

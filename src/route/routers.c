@@ -261,7 +261,7 @@ link_to_parent(Remote *source, Route *route, const TableInfo *table, const Table
 	else if (columns != NIL && list_length(columns) == parent->nkeys)
 	{
 		route->own_columns = columns;
-		route->input_columns = column_names(table_key_columns(parent));
+		route->input_columns = table_key_names(parent);
 	}
 	else
 		ereport(ERROR,

@@ -94,17 +94,6 @@ enlist_tables(Job *job, List *names)
 	store_commit();
 }
 
-static char *
-key_names(const TablePair *pair)
-{
-	List *names = NIL;
-	ListCell *cell;
-
-	foreach(cell, table_key_columns(pair->source))
-		names = lappend(names, ((TableColumn *) lfirst(cell))->name);
-	return array_text(names);
-}
-
 /* Do the table's exceptions all name their rows, by a key that means the same on both nodes? */
 static bool
 has_usable_keys(const Replay *replay, const TablePair *pair)
@@ -125,7 +114,7 @@ has_usable_keys(const Replay *replay, const TablePair *pair)
 	return store_query("SELECT FROM tandem.exception WHERE " BEFORE_SNAPSHOT " AND table_name = $3 AND (operation = 'truncate'"
 					   " OR EXISTS (SELECT FROM (VALUES (old_row), (new_row)) v(r), unnest($4::text[]) c WHERE r IS NOT NULL AND r ->> c IS NULL))"
 					   " LIMIT 1",
-					   4, replay->destination, replay->lsn, pair->source->name, key_names(pair))
+					   4, replay->destination, replay->lsn, pair->source->name, array_text(table_key_names(pair->source)))
 			   ->count == 0;
 }
 
@@ -142,7 +131,7 @@ send_keys(const Replay *replay, const TablePair *pair, Remote *target)
 		char **page = store_query("SELECT max(exception_id), array_agg(ARRAY(SELECT r ->> c FROM unnest($4::text[]) WITH ORDINALITY k(c, n) ORDER BY n)::text)"
 								  " FROM (SELECT * FROM tandem.exception WHERE " BEFORE_SNAPSHOT " AND table_name = $3 AND exception_id > $5::bigint"
 								  "  ORDER BY exception_id LIMIT $6::int) e, LATERAL (VALUES (old_row), (new_row)) v(r) WHERE r IS NOT NULL",
-								  6, replay->destination, replay->lsn, pair->source->name, key_names(pair), int_text(last), int_text(BATCH_SUSPECTS))
+								  6, replay->destination, replay->lsn, pair->source->name, array_text(table_key_names(pair->source)), int_text(last), int_text(BATCH_SUSPECTS))
 						  ->values[0];
 
 		if (page[0] == NULL)
