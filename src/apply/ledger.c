@@ -10,6 +10,7 @@
 #include "postgres.h"
 
 #include "apply/feeders.h"
+#include "base/sorted.h"
 #include "base/text.h"
 
 #define POSITION_TABLE META_SCHEMA ".stream_%s"
@@ -105,23 +106,11 @@ ledger_read(Remote *target, const char *token)
 Member *
 ledger_member(const Ledger *ledger, const char *name)
 {
-	int low = 0;
-	int high = list_length(ledger->members);
+	ListCell key = {.ptr_value = &(Member) {.name = unconstify(char *, name)}};
+	int position = sorted_position(ledger->members, &key, compare_members);
+	Member *member = position < list_length(ledger->members) ? list_nth(ledger->members, position) : NULL;
 
-	while (low < high)
-	{
-		int middle = low + (high - low) / 2;
-		Member *member = list_nth(ledger->members, middle);
-		int order = strcmp(name, member->name);
-
-		if (order == 0)
-			return member;
-		if (order < 0)
-			high = middle;
-		else
-			low = middle + 1;
-	}
-	return NULL;
+	return member != NULL && strcmp(member->name, name) == 0 ? member : NULL;
 }
 
 /* Their counters stay as the target has them. */

@@ -158,6 +158,15 @@ list_has_text(const List *strings, const char *string)
 	return false;
 }
 
+bool
+same_texts(const List *a, const List *b)
+{
+	for (int i = 0; i < list_length(a) && list_length(a) == list_length(b); i++)
+		if (strcmp(list_nth(a, i), list_nth(b, i)) != 0)
+			return false;
+	return list_length(a) == list_length(b);
+}
+
 /* A copy of foreign text, with "?" for each byte that this database cannot hold. */
 char *
 valid_text(const char *text)

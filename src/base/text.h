@@ -24,6 +24,7 @@ extern char *hex_text(const void *bytes, Size size);
 extern void *hex_bytes(const char *text, Size *size);
 extern char *join_text(const List *strings, const char *separator);
 extern bool list_has_text(const List *strings, const char *string);
+extern bool same_texts(const List *a, const List *b);
 extern char *valid_text(const char *text);
 
 extern void array_append_text(StringInfo array, const char *element);

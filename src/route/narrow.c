@@ -106,12 +106,6 @@ narrow_pair(TablePair *pair, const TableRouting *routing)
 }
 
 static bool
-same_names(List *a, List *b)
-{
-	return strcmp(array_text(a), array_text(b)) == 0;
-}
-
-static bool
 alters_any(const Mapping *mapping, List *columns)
 {
 	ListCell *cell;
@@ -129,14 +123,14 @@ keeps_with_parent(const Route *route, const char *parent_name, const TableRoutin
 	ListCell *cell;
 
 	if (route->condition == NULL)
-		return strcmp(route->input_table, parent_name) == 0 && same_names(route->own_columns, own) && same_names(route->input_columns, theirs);
+		return strcmp(route->input_table, parent_name) == 0 && same_texts(route->own_columns, own) && same_texts(route->input_columns, theirs);
 	foreach(cell, route->plain_column != NULL ? parent->routes : NIL)
 	{
 		const Route *other = lfirst(cell);
 
 		for (int i = 0; i < list_length(own) && other->plain_column != NULL; i++)
 			if (strcmp(list_nth(own, i), route->plain_column) == 0 && strcmp(list_nth(theirs, i), other->plain_column) == 0 &&
-				same_names(route->plain_values, other->plain_values))
+				same_texts(route->plain_values, other->plain_values))
 				return true;
 	}
 	return false;

@@ -78,15 +78,6 @@ copy_strings(List *strings)
 }
 
 static bool
-same_strings(List *a, List *b)
-{
-	for (int i = 0; i < list_length(a) && list_length(a) == list_length(b); i++)
-		if (strcmp(list_nth(a, i), list_nth(b, i)) != 0)
-			return false;
-	return list_length(a) == list_length(b);
-}
-
-static bool
 same_table(const ChangeTable *a, const ChangeTable *b)
 {
 	if (strcmp(a->name, b->name) != 0 || a->full_identity != b->full_identity || a->ncolumns != b->ncolumns)
@@ -94,7 +85,7 @@ same_table(const ChangeTable *a, const ChangeTable *b)
 	for (int i = 0; i < a->ncolumns; i++)
 		if (strcmp(a->columns[i], b->columns[i]) != 0 || a->in_identity[i] != b->in_identity[i])
 			return false;
-	return same_strings(a->family, b->family) && same_strings(a->checks, b->checks);
+	return same_texts(a->family, b->family) && same_texts(a->checks, b->checks);
 }
 
 static ChangeTable *
