@@ -35,7 +35,8 @@ SELECT tandem.resume_stream('s')
 SQL
 }
 
-like($source->attempt(q{SELECT tandem.create_stream('s')})->{err}, qr/\A(?!.*plain).*WARNING.*public\.member.*unique index/s, 'a stream warns of the table that can clash');
+like($source->attempt(q{SELECT tandem.create_stream('s')})->{err}, qr/\A(?!.*plain).*WARNING.*public\.member.*unique index.*HINT: +Pass full_identity/s,
+	'a stream warns of the table that can clash, and gives the cure');
 $source->query(q{SELECT tandem.add_destination('s', 'north'), tandem.set_batching('s', max_changes => 1)});
 move_and_take_over(1, 2);
 ok(await_state($source, $store, 'stopped'), 'a clash stops the destination');

@@ -74,12 +74,8 @@ tandem_compare(PG_FUNCTION_ARGS)
 static void
 preflight_compare(Preflight *preflight, List *options)
 {
-	ListCell *cell;
-
 	compare_check_pairs(preflight);
-	foreach(cell, preflight->pairs)
-		if (((TablePair *) lfirst(cell))->fault != NULL)
-			preflight->findings = lappend(preflight->findings, ((TablePair *) lfirst(cell))->fault);
+	preflight_add_faults(preflight);
 	preflight->findings = list_concat(preflight->findings, compare_target_only_tables(preflight));
 }
 

@@ -137,9 +137,7 @@ prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **o
 	preflight_check_mending(preflight);
 	compare_check_pairs(preflight);
 	preflight->findings = NIL;
-	foreach(cell, preflight->pairs)
-		if (((TablePair *) lfirst(cell))->fault != NULL)
-			preflight->findings = lappend(preflight->findings, ((TablePair *) lfirst(cell))->fault);
+	preflight_add_faults(preflight);
 	preflight_raise(preflight);
 	check_other_subscriptions(preflight);
 	preflight_raise(preflight);
@@ -298,8 +296,7 @@ write_script(FunctionCallInfo fcinfo, Job *compare, List *numbers, List *names)
 	ListCell *cell;
 	ListCell *member;
 
-	foreach(cell, preflight->findings)
-		ereport(WARNING, (errmsg_internal("%s", ((Finding *) lfirst(cell))->problem)));
+	preflight_print_warnings(preflight);
 	(void) remote_exec(preflight->source, "COMMIT");
 
 	/* The lines reach a file in the caller's encoding, and psql would read it in the target's. */

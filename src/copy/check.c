@@ -155,9 +155,7 @@ copy_check(Preflight *preflight, List *options)
 	plan->without_large_objects = option_value(options, "level") != NULL || preflight->routing != NULL;
 
 	/* pg_dump would only stumble over a table that we cannot read. */
-	foreach(cell, preflight->pairs)
-		if (((TablePair *) lfirst(cell))->fault != NULL)
-			preflight->findings = lappend(preflight->findings, ((TablePair *) lfirst(cell))->fault);
+	preflight_add_faults(preflight);
 	if (preflight->findings != NIL)
 		return plan;
 

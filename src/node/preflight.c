@@ -52,6 +52,32 @@ preflight_check_spelling(Preflight *preflight, const char *object, const char *t
 	return false;
 }
 
+/* Make an error of each pair's fault. */
+void
+preflight_add_faults(Preflight *preflight)
+{
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+		if (((TablePair *) lfirst(cell))->fault != NULL)
+			preflight->findings = lappend(preflight->findings, ((TablePair *) lfirst(cell))->fault);
+}
+
+/* For a call that is no job; see job_say_warnings(). */
+void
+preflight_print_warnings(const Preflight *preflight)
+{
+	ListCell *cell;
+
+	foreach(cell, preflight->findings)
+	{
+		const Finding *finding = lfirst(cell);
+
+		if (!finding->is_error)
+			ereport(WARNING, (errmsg_internal("%s", finding->problem), finding->hint ? errhint("%s", finding->hint) : 0));
+	}
+}
+
 /* Raise the first error, if there is one. */
 void
 preflight_raise(const Preflight *preflight)

@@ -77,6 +77,8 @@ extern Finding *finding_make(int sqlstate, const char *object, const char *probl
 extern void preflight_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint);
 extern void preflight_warning(Preflight *preflight, const char *object, const char *problem, const char *hint);
 extern bool preflight_check_spelling(Preflight *preflight, const char *object, const char *text);
+extern void preflight_add_faults(Preflight *preflight);
+extern void preflight_print_warnings(const Preflight *preflight);
 extern void preflight_raise(const Preflight *preflight);
 
 extern List *pairs_side(List *pairs, bool target);

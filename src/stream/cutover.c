@@ -68,15 +68,8 @@ check_fence(void *arg)
 static void
 print_findings(Cutover *cutover)
 {
-	ListCell *cell;
-
 	preflight_raise(&cutover->sides);
-	foreach(cell, cutover->sides.findings)
-	{
-		const Finding *finding = lfirst(cell);
-
-		ereport(WARNING, (errmsg_internal("%s", finding->problem), finding->hint ? errhint("%s", finding->hint) : 0));
-	}
+	preflight_print_warnings(&cutover->sides);
 	cutover->sides.findings = NIL;
 }
 

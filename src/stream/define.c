@@ -53,16 +53,6 @@ store_thresholds(const char *id, List *options)
 }
 
 static void
-print_warnings(const Preflight *preflight)
-{
-	ListCell *cell;
-
-	foreach(cell, preflight->findings)
-		if (!((Finding *) lfirst(cell))->is_error)
-			ereport(WARNING, (errmsg_internal("%s", ((Finding *) lfirst(cell))->problem)));
-}
-
-static void
 preflight_stream(Preflight *preflight, List *options)
 {
 	List *to_widen;
@@ -151,7 +141,7 @@ tandem_errand_create(List *options)
 	tables = fitness_check_tables(&preflight, selection->tables, option_bool(options, "full_identity"), &to_widen, &inputs);
 	preflight_raise(&preflight);
 	stream = record_stream(options);
-	print_warnings(&preflight);
+	preflight_print_warnings(&preflight);
 
 	PG_TRY();
 	{
@@ -238,7 +228,7 @@ tandem_errand_alter(List *options)
 		locks_require_room(preflight.source, added, 0, psprintf("add %d tables to a stream", list_length(added)));
 		(void) fitness_check_tables(&preflight, added, full_identity, &to_widen, &inputs);
 		preflight_raise(&preflight);
-		print_warnings(&preflight);
+		preflight_print_warnings(&preflight);
 		stream->exclude = exclusions_without(preflight.source, stream->exclude, added);
 		if (stream->tables != NIL)
 			stream->tables = list_concat(stream->tables, add);
