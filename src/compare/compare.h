@@ -57,6 +57,7 @@ extern void scan_begin(Worker *worker, const Task *task);
 extern void scan_end(Worker *worker);
 extern void scan_digest(Worker *worker, Task *task);
 extern void scan_narrow(Worker *worker, Task *task);
+extern void *scan_load_chunk(const char *chunk_id, Size *size);
 extern Listed *scan_load_part(const Job *job, int table_no, int part, int *count);
 extern void scan_save_balance(const Worker *worker, const Task *task, uint64 balance);
 extern StoreRows *scan_unbalanced_tables(const Job *job);

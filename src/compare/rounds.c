@@ -35,10 +35,7 @@ load_sums(const char *chunk_id)
 {
 	Size size;
 
-	return hex_bytes(store_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch WHERE chunk_id = $1::uuid",
-								 1, chunk_id)
-						 ->values[0][0],
-					 &size);
+	return scan_load_chunk(chunk_id, &size);
 }
 
 /* The ranges of a table that differ: (chunk, predicate, bits, work, rows on the source, sql). */

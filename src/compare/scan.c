@@ -76,6 +76,14 @@ save_scratch(const Worker *worker, const Task *task, const char *part, const voi
 					   5, worker->job->id_text, int_text(task->table_no), int_text(task->number), part, hex_text(data, size));
 }
 
+void *
+scan_load_chunk(const char *chunk_id, Size *size)
+{
+	StoreRows *chunk = store_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch WHERE chunk_id = $1::uuid", 1, chunk_id);
+
+	return hex_bytes(chunk->values[0][0], size);
+}
+
 /* An earlier attempt at the task may have left some. */
 static void
 clear_scratch(const Worker *worker, const Task *task)
@@ -244,10 +252,7 @@ scan_load_part(const Job *job, int table_no, int part, int *count)
 	for (int row = 0; row < chunks->count; row++)
 	{
 		Size size;
-		void *chunk = hex_bytes(store_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch WHERE chunk_id = $1::uuid",
-											1, chunks->values[row][0])
-									->values[0][0],
-								&size);
+		void *chunk = scan_load_chunk(chunks->values[row][0], &size);
 
 		memcpy(entries + used, chunk, size);
 		used += size;
@@ -259,7 +264,7 @@ scan_load_part(const Job *job, int table_no, int part, int *count)
 	return (Listed *) entries;
 }
 
-/* See note_match(). */
+/* A part's share of the check that matches are mutual; see note_match() in examine.c. */
 void
 scan_save_balance(const Worker *worker, const Task *task, uint64 balance)
 {
