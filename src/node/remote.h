@@ -86,11 +86,11 @@ extern void remote_raise_lost(Remote *remote) __attribute__((noreturn));
 extern bool sqlstate_is_transient(int sqlstate);
 
 /* Fields of a result.  remote_text() makes a copy, and gives NULL for null. */
-extern bool remote_can_spell(Remote *remote, const char *text);
 extern char *remote_text(const PGresult *result, int row, int column);
 extern int64 remote_int(const PGresult *result, int row, int column);
 extern bool remote_bool(const PGresult *result, int row, int column);
 
+extern bool remote_can_spell(Remote *remote, const char *text);
 extern void sleep_interruptibly(long milliseconds);
 
 #endif /* TANDEM_REMOTE_H */

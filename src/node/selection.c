@@ -133,7 +133,10 @@ name_pattern_in_error(void *text)
 	errcontext("table pattern \"%s\"", (const char *) text);
 }
 
-/* A pattern must match one of the candidates or of those "elsewhere", if there are such; unless the two are the same. */
+/*
+ * The candidates that a pattern matches.  That there are none is an error, unless it
+ * matches one of those "elsewhere", or "elsewhere" is the candidates themselves.
+ */
 static List *
 find_matches(Remote *remote, const Candidates *candidates, const char *text, bool wildcards, const Candidates *elsewhere)
 {

@@ -16,8 +16,10 @@ extern List *snapshot_find_locked(Remote *holder, List *tables);
 extern void snapshot_lock_tables(Remote *holder, List *tables);
 
 /* A reader: begin a transaction under an exported snapshot, and lock.  Either may be NULL. */
-extern void snapshot_raise_lost(const Remote *remote);
 extern void snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table);
+
+/* The error for a snapshot whose holder has gone. */
+extern void snapshot_raise_lost(const Remote *remote);
 
 /* The same in two steps, and in one round trip with the statements "then", whose results the caller reads afterwards. */
 typedef struct Locking Locking;
