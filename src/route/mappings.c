@@ -80,7 +80,7 @@ check_masks(Remote *source, const TableInfo *table, const char *expressions, Lis
 	return psprintf("{%s}", join_text(members, ", "));
 }
 
-/* A source's generated column may be made from what is hidden, so it is not among them. */
+/* The names of the columns to send.  A generated one may be made from what is hidden, so it stays out unless it is in the key. */
 static List *
 sent_columns(const TableInfo *table, List *key, List *excluded)
 {

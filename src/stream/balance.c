@@ -230,7 +230,7 @@ merge_destination(Destination *destination, const Reason *reason, TimestampTz no
 	return false;
 }
 
-/* It has no split to wait for, and no merge. */
+/* Clear its note of a split that it was waiting for, and any request to merge. */
 static void
 stop_waiting(const Destination *destination)
 {

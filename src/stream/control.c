@@ -21,7 +21,7 @@ PG_FUNCTION_INFO_V1(tandem_stream_is_running);
 #define POLL_MS 5
 #define START_POLLS 2000
 
-/* A stream's worker holds the locks of the job with the opposite number. */
+/* A stream's worker shows that it is alive as a coordinator does (job/liveness.c), under the negative of the stream's id. */
 bool
 stream_claim(const char *id)
 {

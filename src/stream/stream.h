@@ -27,7 +27,7 @@ typedef struct Stream
 	int64 max_retained;
 } Stream;
 
-/* record.c */
+/* record.c.  With "must_work", a stream that is not ready or not at home is an error. */
 extern Stream *stream_load(const char *id);
 extern Stream *stream_find(const char *name, bool must_work);
 extern char *stream_application_name(const Stream *stream);
