@@ -132,6 +132,11 @@ sub nightly_check
 		'... and is shown');
 	$reader->run_through(qr/repair/);
 	same_data($source, $replica, schema => 'public', name => 'the repair mends it');
+  SKIP:
+	{
+		skip('pg_cron is not installed', 1) if !has_extension('pg_cron');
+		like($reader->run_cron_job('check'), qr/^succeeded/, '... and the next run passes');
+	}
 	return;
 }
 
