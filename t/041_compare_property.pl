@@ -5,8 +5,9 @@ use warnings;
 
 use List::Util qw(max min uniq);
 use TandemTest;
-use TandemTest::Compare qw(new_source new_targets verdict repair run_script digest_of table_counts);
-use TandemTest::Jobs    qw(new_target);
+use TandemTest::Compare   qw(new_targets verdict repair run_script digest_of table_counts);
+use TandemTest::Jobs      qw(new_target);
+use TandemTest::Lifecycle qw(new_host);
 use Test::More;
 
 my $seed = $ENV{SEED} // 20_240;
@@ -127,7 +128,7 @@ for my $table (1 .. 40)
 }
 
 my $cluster = new_cluster('main');
-my $source  = new_source($cluster, 'source', $source_sql);
+my $source  = new_host($cluster, 'source', $source_sql);
 my $latin   = new_database($cluster, 'portable', q{TEMPLATE template0 ENCODING 'LATIN1'});
 
 $latin->query($target_sql);

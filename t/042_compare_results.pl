@@ -4,8 +4,9 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare qw(new_source new_targets compare_call verdict repair table_counts);
-use TandemTest::Jobs    qw(last_job);
+use TandemTest::Compare   qw(new_targets compare_call verdict repair table_counts);
+use TandemTest::Jobs      qw(last_job);
+use TandemTest::Lifecycle qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -15,7 +16,7 @@ CREATE TABLE log (line text);
 INSERT INTO log VALUES ('a'), ('a'), ('a'), ('b');
 SQL
 my $cluster = new_cluster('main');
-my $source  = new_source($cluster, 'source', $tables);
+my $source  = new_host($cluster, 'source', $tables);
 my @targets = new_targets($source, $cluster, $tables);
 
 sub shown

@@ -4,12 +4,13 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare qw(new_source new_targets compare_call verdict repair run_script digest_of table_counts);
-use TandemTest::Jobs    qw(last_job messages_of);
+use TandemTest::Compare   qw(new_targets compare_call verdict repair run_script digest_of table_counts);
+use TandemTest::Jobs      qw(last_job messages_of);
+use TandemTest::Lifecycle qw(new_host);
 use Test::More;
 
 my $cluster = new_cluster('main');
-my $source  = new_source($cluster, 'source', <<'SQL');
+my $source  = new_host($cluster, 'source', <<'SQL');
 CREATE ROLE reader LOGIN;
 CREATE SCHEMA unknown;
 CREATE TABLE unknown.fine AS SELECT 1 AS id;

@@ -6,8 +6,9 @@ use warnings;
 use List::Util              qw(max);
 use PostgreSQL::Test::Utils qw(slurp_file);
 use TandemTest;
-use TandemTest::Compare qw(new_source new_targets compare_call verdict repair table_counts);
-use TandemTest::Jobs    qw(last_job);
+use TandemTest::Compare   qw(new_targets compare_call verdict repair table_counts);
+use TandemTest::Jobs      qw(last_job);
+use TandemTest::Lifecycle qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -19,7 +20,7 @@ ALTER TABLE by_uuid ADD PRIMARY KEY (id);
 ANALYZE;
 SQL
 my $cluster = new_cluster('main', autovacuum => 'off');
-my $source  = new_source($cluster, 'source', $tables);
+my $source  = new_host($cluster, 'source', $tables);
 my @targets = new_targets($source, $cluster, $tables);
 
 sub ranges_of

@@ -4,8 +4,9 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare qw(new_source compare_call);
-use TandemTest::Jobs    qw(new_target await_no_processes);
+use TandemTest::Compare   qw(compare_call);
+use TandemTest::Jobs      qw(new_target await_no_processes);
+use TandemTest::Lifecycle qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -17,7 +18,7 @@ INSERT INTO keyed SELECT id, 'note' FROM same;
 INSERT INTO keyless TABLE same;
 SQL
 my $cluster = new_cluster('main');
-my $source  = new_source($cluster, 'source', $tables);
+my $source  = new_host($cluster, 'source', $tables);
 my $target  = new_target($source, $cluster, 'target', $tables);
 
 $target->query(q{UPDATE keyed SET note = 'wrong' WHERE id = 1; DELETE FROM keyed WHERE id = 2; INSERT INTO keyless VALUES (3)});

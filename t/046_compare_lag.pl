@@ -4,8 +4,9 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare qw(new_source compare_call verdict repair);
-use TandemTest::Jobs    qw(new_target last_job messages_of close_gate await_gate open_gate);
+use TandemTest::Compare   qw(compare_call verdict repair);
+use TandemTest::Jobs      qw(new_target last_job messages_of close_gate await_gate open_gate);
+use TandemTest::Lifecycle qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -16,7 +17,7 @@ ALTER TABLE log REPLICA IDENTITY FULL;
 SQL
 my $rows    = 'INSERT INTO items SELECT generate_series(1, 100), 0; INSERT INTO log SELECT generate_series(1, 10);';
 my $cluster = new_cluster('main', wal_level => 'logical', wal_writer_delay => '10ms', wal_retrieve_retry_interval => '100ms');
-my $source  = new_source($cluster, 'source', "$tables $rows CREATE PUBLICATION everything FOR TABLE items, log, brake");
+my $source  = new_host($cluster, 'source', "$tables $rows CREATE PUBLICATION everything FOR TABLE items, log, brake");
 my $target  = new_target($source, $cluster, 'target', $tables);
 
 $source->query(q{SELECT pg_create_logical_replication_slot('follower', 'pgoutput')});

@@ -4,8 +4,9 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare qw(new_source verdict repair run_script);
-use TandemTest::Jobs    qw(new_target last_job);
+use TandemTest::Compare   qw(verdict repair run_script);
+use TandemTest::Jobs      qw(new_target last_job);
+use TandemTest::Lifecycle qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -18,7 +19,7 @@ INSERT INTO children VALUES (1, 1), (2, 2);
 INSERT INTO items VALUES (1, E'it''s $repair$ :x \\q\n\\echo\r;');
 SQL
 my $cluster = new_cluster('main');
-my $source  = new_source($cluster, 'source', "$tables CREATE ROLE writer LOGIN IN ROLE pg_read_all_data, pg_write_all_data");
+my $source  = new_host($cluster, 'source', "$tables CREATE ROLE writer LOGIN IN ROLE pg_read_all_data, pg_write_all_data");
 my $target  = new_target($source, $cluster, 'target', $tables);
 
 $source->add_node(as_writer => $target->with(user => 'writer'));

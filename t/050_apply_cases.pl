@@ -4,7 +4,8 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Modes qw(follow catch_up);
+use TandemTest::Lifecycle qw(catch_up);
+use TandemTest::Modes     qw(follow);
 use Test::More;
 
 my @cases   = case_names('changes');

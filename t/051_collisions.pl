@@ -4,7 +4,8 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Modes qw(new_stream on_each each_is backlog catch_up await_state);
+use TandemTest::Lifecycle qw(catch_up);
+use TandemTest::Modes     qw(new_stream on_each each_is backlog await_state);
 use Test::More;
 
 # Each table starts with rows 1 to 3.  Its targets then lose row 2 and gain row 9.

@@ -4,7 +4,8 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Modes qw(new_stream on_each each_is backlog catch_up await_state);
+use TandemTest::Lifecycle qw(catch_up);
+use TandemTest::Modes     qw(new_stream on_each each_is backlog await_state);
 use Test::More;
 
 my @tables = qw(stops retries skips drops ranks late);

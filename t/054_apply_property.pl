@@ -4,7 +4,8 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Modes qw(new_stream backlog catch_up);
+use TandemTest::Lifecycle qw(catch_up);
+use TandemTest::Modes     qw(new_stream backlog);
 use Test::More;
 
 my $seed = $ENV{SEED} // 1;

@@ -4,7 +4,8 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Modes qw(new_stream on_each backlog catch_up);
+use TandemTest::Lifecycle qw(catch_up);
+use TandemTest::Modes     qw(new_stream on_each backlog);
 use Test::More;
 
 my ($source, @targets) = new_stream(<<'SQL');

@@ -5,8 +5,8 @@ use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(verdict repair);
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow catch_up holds);
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store follow holds);
 use Test::More;
 
 plan skip_all => 'Pagila is absent' if !-d TandemTest::Database::pagila_directory();

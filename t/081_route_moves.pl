@@ -4,8 +4,8 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow catch_up holds);
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store follow holds);
 use Test::More;
 
 my $source = new_host(routing_cluster(), 'source', '')->load_cases('row_filter_moves');

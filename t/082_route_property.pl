@@ -7,8 +7,8 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow catch_up holds);
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store follow holds);
 use Test::More;
 
 my $SEED   = $ENV{TANDEM_SEED} // 1;

@@ -5,8 +5,8 @@ use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(verdict);
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow catch_up holds);
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store follow holds);
 use Test::More;
 
 plan skip_all => 'citext is not installed' if !has_extension('citext');

@@ -4,15 +4,16 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare qw(new_source compare_call);
-use TandemTest::Jobs    qw(start_copy messages_of close_gate await_gate open_gate hold_tasks await_no_processes);
+use TandemTest::Compare   qw(compare_call);
+use TandemTest::Jobs      qw(start_copy messages_of close_gate await_gate open_gate hold_tasks await_no_processes);
+use TandemTest::Lifecycle qw(new_host);
 use TandemTest::Proxy;
 use Test::More;
 
 my $cluster = new_cluster('main');
 my $other   = new_cluster('other');
 my $tables  = 'CREATE TABLE items (id int PRIMARY KEY); CREATE TABLE others (id int);';
-my $source  = new_source($cluster, 'source', "$tables INSERT INTO items SELECT generate_series(1, 50); INSERT INTO others TABLE items");
+my $source  = new_host($cluster, 'source', "$tables INSERT INTO items SELECT generate_series(1, 50); INSERT INTO others TABLE items");
 my ($first, $second) = map { TandemTest::Proxy->new($_)->silence_all } $other, $cluster;
 my ($first_host, $second_host) = map { $_->host } $first, $second;
 my $ports = join ',', $other->port, $cluster->port;

@@ -4,8 +4,9 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare qw(new_source compare_call);
-use TandemTest::Jobs    qw(new_target hold_tasks await_gate open_gate);
+use TandemTest::Compare   qw(compare_call);
+use TandemTest::Jobs      qw(new_target hold_tasks await_gate open_gate);
+use TandemTest::Lifecycle qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -15,7 +16,7 @@ CREATE TABLE items (id int PRIMARY KEY, size int, mood mood, part part);
 SQL
 my $fill    = q{TRUNCATE items; INSERT INTO items SELECT n, n, 'calm', (n, n)::part FROM generate_series(1, 2000) n;};
 my $cluster = new_cluster('main', autovacuum => 'off');
-my $source  = new_source($cluster, 'source', $tables . $fill);
+my $source  = new_host($cluster, 'source', $tables . $fill);
 my $target  = new_target($source, $cluster, 'target', $tables . $fill . 'UPDATE items SET size = 0 WHERE id = 7');
 
 sub held_at

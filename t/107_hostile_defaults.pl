@@ -5,9 +5,10 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare qw(compare_call verdict repair);
-use TandemTest::Jobs    qw(hold_tasks await_gate open_gate);
-use TandemTest::Routes  qw(routing_cluster catch_up);
+use TandemTest::Compare   qw(compare_call verdict repair);
+use TandemTest::Jobs      qw(hold_tasks await_gate open_gate);
+use TandemTest::Lifecycle qw(catch_up);
+use TandemTest::Routes    qw(routing_cluster);
 use Test::More;
 
 my $cluster = routing_cluster();

@@ -8,9 +8,9 @@ use PostgreSQL::Test::Utils ();
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(leftovers);
+use TandemTest::Lifecycle qw(catch_up leftovers);
 use TandemTest::Roles     qw(manual_grants create_roles admit as_role set_hba make_certificate);
-use TandemTest::Routes    qw(catch_up holds);
+use TandemTest::Routes    qw(holds);
 use TandemTest::Split     qw(await_split);
 
 my $keys = PostgreSQL::Test::Utils::tempdir_short();

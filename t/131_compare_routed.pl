@@ -7,8 +7,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Routes    qw(routing_cluster follow catch_up holds);
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster follow holds);
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
 CREATE TABLE customer (id int PRIMARY KEY, store int);

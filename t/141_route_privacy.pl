@@ -8,8 +8,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(copy_to);
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow catch_up holds);
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store follow holds);
 
 my $SALE   = 'CREATE TABLE sale (id int PRIMARY KEY, store text, buyer text) PARTITION BY RANGE (id);';
 my $ROUTES = q{SELECT tandem.route_by_column('stores', '{sale}', 'store', source => '%1$s');}

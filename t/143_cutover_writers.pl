@@ -7,8 +7,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host leftovers);
-use TandemTest::Routes    qw(new_store follow catch_up holds);
+use TandemTest::Lifecycle qw(catch_up new_host leftovers);
+use TandemTest::Routes    qw(new_store follow holds);
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_prepared_transactions => 1, wal_writer_delay => '10s', autovacuum => 'off');
 my $TABLES  = 'CREATE TABLE item (id int PRIMARY KEY); CREATE TABLE late (id int PRIMARY KEY);';

@@ -6,8 +6,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host await_state);
-use TandemTest::Routes    qw(routing_cluster new_store catch_up holds);
+use TandemTest::Lifecycle qw(catch_up new_host await_state);
+use TandemTest::Routes    qw(routing_cluster new_store holds);
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
 CREATE TABLE member (store text, id int, badge int UNIQUE, photo text, PRIMARY KEY (store, id));

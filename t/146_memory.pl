@@ -9,8 +9,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Routes    qw(routing_cluster new_store catch_up);
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store);
 
 plan skip_all => 'there is no /proc to tell the memory of a process' if !-r '/proc/self/status';
 

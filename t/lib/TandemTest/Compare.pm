@@ -8,21 +8,10 @@ use warnings;
 use Carp     qw(croak);
 use Exporter qw(import);
 
-use TandemTest       qw(new_database);
 use TandemTest::Jobs qw(new_target last_job);
 use TandemTest::Psql qw(literal);
 
-our @EXPORT_OK = qw(new_source new_targets compare_call verdict repair run_script digest_of table_counts);
-
-# Makes a database with the extension, and runs $sql in it.
-sub new_source
-{
-	my ($cluster, $name, $sql) = @_;
-	my $source = new_database($cluster, $name);
-
-	$source->query('CREATE EXTENSION pg_tandem;' . ($sql // ''));
-	return $source;
-}
+our @EXPORT_OK = qw(new_targets compare_call verdict repair run_script digest_of table_counts);
 
 # Makes a target for each digest, named for it: "c" has the extension, and "sql" does not.
 sub new_targets

@@ -11,7 +11,7 @@ use Test::More;
 use TandemTest       qw(new_database same_data);
 use TandemTest::Psql qw(literal);
 
-our @EXPORT_OK = qw(new_host state_of await_state in_step leftovers);
+our @EXPORT_OK = qw(new_host catch_up state_of await_state in_step leftovers);
 
 # Makes a database with the extension, and runs $sql in it.
 sub new_host
@@ -19,8 +19,15 @@ sub new_host
 	my ($cluster, $name, $sql) = @_;
 	my $host = new_database($cluster, $name);
 
-	$host->query("CREATE EXTENSION pg_tandem; $sql");
+	$host->query('CREATE EXTENSION pg_tandem;' . ($sql // ''));
 	return $host;
+}
+
+sub catch_up
+{
+	my ($host) = @_;
+
+	return $host->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 }
 
 sub state_query

@@ -10,7 +10,7 @@ use TandemTest;
 use TandemTest::Jobs qw(new_target);
 use Test::More;
 
-our @EXPORT_OK = qw(new_stream follow on_each each_is backlog catch_up await_state);
+our @EXPORT_OK = qw(new_stream follow on_each each_is backlog await_state);
 
 # Makes the stream of a database, and returns its targets.  $options is the rest of create_stream's arguments.
 sub follow
@@ -55,13 +55,6 @@ sub backlog
 	my ($source, $sql) = @_;
 
 	return $source->query("SELECT tandem.pause_stream('s');\n$sql;\nSELECT tandem.resume_stream('s')");
-}
-
-sub catch_up
-{
-	my ($source) = @_;
-
-	return $source->query(q{SELECT tandem.catch_up('s')});
 }
 
 # Waits until all destinations are in a state, and returns their errors.

@@ -11,7 +11,7 @@ use Test::More;
 use TandemTest       qw(new_cluster new_database);
 use TandemTest::Psql qw(literal);
 
-our @EXPORT_OK = qw(routing_cluster new_store follow catch_up holds);
+our @EXPORT_OK = qw(routing_cluster new_store follow holds);
 
 sub routing_cluster
 {
@@ -36,13 +36,6 @@ sub follow
 	$source->query("SELECT tandem.create_stream('s', $options)");
 	$source->query(q{SELECT tandem.add_destination('s', } . literal($_->name) . ', workers => 1)') for @stores;
 	return;
-}
-
-sub catch_up
-{
-	my ($source) = @_;
-
-	return $source->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 }
 
 # A test: for each { what follows FROM on the store => a query of the source }, both give the same rows, and some.
