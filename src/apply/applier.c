@@ -264,7 +264,7 @@ applier_commit(Applier *applier, Position position)
 	Failure *failure;
 
 	applier_begin(applier);
-	applier->last_count = 0;
+	Assert(!applier->must_count);
 	send_position(applier, position);
 	pipeline_sql(applier, "COMMIT");
 	if ((failure = pipeline_sync(applier)) == NULL)
@@ -272,7 +272,7 @@ applier_commit(Applier *applier, Position position)
 		applier->ledger->position = position;
 		end_transaction(applier, true);
 	}
-	else if (applier->last_count == 0 && !sqlstate_is_about_size(failure->sqlstate))
+	else if (applier->failed == &applier->commit && !sqlstate_is_about_size(failure->sqlstate))
 	{
 		/* It is the ledger that failed.  A new session reads it, and finds out why. */
 		ereport(ERROR,

@@ -30,7 +30,8 @@ typedef struct ApplyTable
 	Match key;					 /* the target's; no columns if it cannot be used */
 	Match identity;				 /* what finds the row of an update or a delete */
 	bool has_identity_column;	 /* GENERATED ALWAYS AS IDENTITY */
-	bool watched;				 /* do triggers or foreign keys see each change? */
+	bool has_rules;				 /* that rewrite its statements */
+	bool watched;				 /* do rules, triggers or foreign keys see each change? */
 	bool collapsible;			 /* would nothing show if only net changes were written? */
 	List *statements;
 	struct NetChanges *pending; /* the fast way's */
@@ -46,11 +47,14 @@ typedef enum StatementKind
 	STATEMENT_FIND
 } StatementKind;
 
+#define statement_writes(kind) ((kind) != STATEMENT_DELETE && (kind) != STATEMENT_FIND)
+
 /* Its parameters are the values of the columns in "mask", then those of "match". */
 typedef struct Statement
 {
 	StatementKind kind;
-	bool is_set; /* is each parameter an array, with an element per row? */
+	bool is_set;  /* is each parameter an array, with an element per row? */
+	bool insists; /* does it fail unless it finds each row, or as STATEMENT_FIND none? */
 	const Match *match;
 	bool *mask;
 	int nparams;
@@ -78,8 +82,10 @@ struct Applier
 	bool in_transaction;
 	List *touched; /* Member */
 
-	List *expected; /* what the statements in the pipeline should give */
+	List *expected;	 /* what the statements in the pipeline should give */
+	bool must_count; /* has any of them a count that only we check? */
 	int64 last_count;
+	const Statement *failed; /* at the last sync, if it was a prepared one */
 };
 
 /* applier.c */
@@ -91,11 +97,9 @@ extern void applier_count(Applier *applier, const ApplyTable *table, Counter cou
 extern void apply_table_describe(Applier *applier, ApplyTable *table);
 
 /* statement.c */
-extern Statement *statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_set, const Match *match,
-								const RowValue *row, bool key_changes);
 extern void send_row(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, const RowValue *old_row,
 					 const RowValue *new_row, int64 expected);
-extern void send_set(Applier *applier, const ApplyTable *table, Statement *statement, List *rows, int64 expected);
+extern bool send_set(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, List *rows, int64 expected);
 extern bool match_differs(const Match *match, const RowValue *a, const RowValue *b);
 extern char *truncate_list(Applier *applier, const Change *change);
 

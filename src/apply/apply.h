@@ -129,7 +129,7 @@ extern Failure *applier_commit(Applier *applier, Position position);
 extern void applier_rollback(Applier *applier);
 
 /* fast.c and careful.c.  The changes must be of tables that the target follows. */
-extern Failure *apply_fast(Applier *applier, List *changes);
+extern Failure *apply_fast(Applier *applier, List *changes, bool commit_follows);
 extern Failure *apply_carefully(Applier *applier, const Change *change, bool can_shrink);
 extern void apply_skip(Applier *applier, const Change *change, const Failure *why);
 

@@ -12,22 +12,28 @@
 #include "base/text.h"
 
 /*
- * Text is cast to a column's type without its domain or modifier, and then
- * assigned.  A cast to varchar(5) would cut a value that assignment refuses.
+ * Text is cast to a column's type without its domain or modifier, and then assigned: a cast
+ * to varchar(5) would cut a value that assignment refuses.  Foreign keys act through triggers.
  */
-static const char types_sql[] =
+static const char facts_sql[] =
 	"WITH RECURSIVE layers(attnum, type) AS ("
 	"  SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped"
-	"  UNION ALL SELECT attnum, typbasetype FROM layers JOIN pg_type t ON t.oid = type AND typtype = 'd')"
-	" SELECT format_type(type, -1) FROM layers JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum";
-
-/* Foreign keys act through triggers. */
-static const char watchers_sql[] =
-	"WITH tree AS (SELECT $1::oid AS oid UNION SELECT relid FROM pg_partition_tree($1::oid)),"
+	"  UNION ALL SELECT attnum, typbasetype FROM layers JOIN pg_type t ON t.oid = type AND typtype = 'd'),"
+	" tree AS (SELECT $1::oid AS oid UNION SELECT relid FROM pg_partition_tree($1::oid)),"
 	" active AS (SELECT ARRAY['A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END]::\"char\"[] AS states)"
-	" SELECT EXISTS (SELECT FROM pg_trigger WHERE tgrelid IN (TABLE tree) AND tgenabled = ANY (states))"
-	"  OR EXISTS (SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_enabled = ANY (states)),"
-	" (SELECT count(*) FROM pg_index WHERE indrelid = $1::oid AND (indisunique OR indisexclusion)) FROM active";
+	" SELECT ARRAY(SELECT format_type(type, -1) FROM layers JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum),"
+	"  EXISTS (SELECT FROM pg_trigger WHERE tgrelid IN (TABLE tree) AND tgenabled = ANY (states)),"
+	"  EXISTS (SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_enabled = ANY (states)),"
+	"  (SELECT count(*) FROM pg_index WHERE indrelid = $1::oid AND (indisunique OR indisexclusion)), " TABLE_CHECKS_SQL " FROM active";
+
+enum
+{
+	FIELD_TYPES,
+	FIELD_HAS_TRIGGERS,
+	FIELD_HAS_RULES,
+	FIELD_UNIQUE_INDEXES,
+	FIELD_CHECKS
+};
 
 static void
 find_target(Applier *applier, ApplyTable *table)
@@ -47,12 +53,11 @@ find_target(Applier *applier, ApplyTable *table)
 }
 
 static void
-match_columns(Applier *applier, ApplyTable *table)
+match_columns(Applier *applier, ApplyTable *table, List *types)
 {
 	const ChangeTable *source = table->source;
-	PGresult *types = remote_query(applier->target, types_sql, 1, int_text(table->target->oid));
 
-	if (PQntuples(types) != table->target->ncolumns)
+	if (list_length(types) != table->target->ncolumns)
 		ereport(ERROR, (errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg("table %s is being altered", source->name)));
 	table->columns = palloc(source->ncolumns * sizeof(TableColumn *));
 	table->types = palloc(source->ncolumns * sizeof(char *));
@@ -67,7 +72,7 @@ match_columns(Applier *applier, ApplyTable *table)
 							sql_name(source->columns[i])),
 					 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
 		table->columns[i] = column;
-		table->types[i] = remote_text(types, column - table->target->columns, 0);
+		table->types[i] = list_nth(types, column - table->target->columns);
 		table->has_identity_column |= column->identity_always;
 	}
 }
@@ -118,11 +123,11 @@ choose_matches(Applier *applier, ApplyTable *table)
 
 /* Could the target refuse a row that the source took?  Then it must see every version of each. */
 static bool
-is_stricter(Applier *applier, const ApplyTable *table)
+is_stricter(const ApplyTable *table, List *checks)
 {
 	ListCell *cell;
 
-	foreach(cell, table_checks(applier->target, table->target->oid))
+	foreach(cell, checks)
 		if (!list_has_text(table->source->checks, lfirst(cell)))
 			return true;
 	return false;
@@ -131,14 +136,15 @@ is_stricter(Applier *applier, const ApplyTable *table)
 void
 apply_table_describe(Applier *applier, ApplyTable *table)
 {
-	PGresult *watchers;
+	PGresult *facts;
 
 	find_target(applier, table);
-	match_columns(applier, table);
+	facts = remote_query(applier->target, facts_sql, 2, int_text(table->target->oid), bool_text(applier->target->replica_role));
+	match_columns(applier, table, array_parse(PQgetvalue(facts, 0, FIELD_TYPES)));
 	choose_matches(applier, table);
 
-	watchers = remote_query(applier->target, watchers_sql, 2, int_text(table->target->oid), bool_text(applier->target->replica_role));
-	table->watched = remote_bool(watchers, 0, 0);
-	table->collapsible = table->identity.unique && remote_int(watchers, 0, 1) == 1 && !table->watched &&
-						 table->target->relkind == RELKIND_RELATION && !is_stricter(applier, table);
+	table->has_rules = remote_bool(facts, 0, FIELD_HAS_RULES);
+	table->watched = table->has_rules || remote_bool(facts, 0, FIELD_HAS_TRIGGERS);
+	table->collapsible = table->identity.unique && remote_int(facts, 0, FIELD_UNIQUE_INDEXES) == 1 && !table->watched &&
+						 table->target->relkind == RELKIND_RELATION && !is_stricter(table, array_parse(PQgetvalue(facts, 0, FIELD_CHECKS)));
 }

@@ -80,20 +80,13 @@ typedef struct NetChanges
 static void
 send_rows(Applier *applier, ApplyTable *table, StatementKind kind, List *rows, int64 expected)
 {
-	bool writes = kind != STATEMENT_DELETE && kind != STATEMENT_FIND;
 	const Match *match = kind == STATEMENT_INSERT || kind == STATEMENT_UPSERT ? NULL : &table->identity;
-	Statement *statement = NULL;
 	ListCell *cell;
 
-	if (list_length(rows) >= SMALLEST_SET)
-		statement = statement_for(applier, table, kind, true, match, writes ? linitial(rows) : NULL, false);
-
-	/* A row without a column to write makes no arrays. */
-	if (statement != NULL && statement->nparams > 0)
-		send_set(applier, table, statement, rows, expected == 1 ? list_length(rows) : expected);
-	else
-		foreach(cell, rows)
-			send_row(applier, table, kind, match, lfirst(cell), writes ? lfirst(cell) : NULL, expected);
+	if (list_length(rows) >= SMALLEST_SET && send_set(applier, table, kind, match, rows, expected))
+		return;
+	foreach(cell, rows)
+		send_row(applier, table, kind, match, lfirst(cell), statement_writes(kind) ? lfirst(cell) : NULL, expected);
 }
 
 static bool
@@ -289,9 +282,12 @@ send_change(Applier *applier, ApplyTable *table, const Change *change)
 		send_row(applier, table, STATEMENT_DELETE, &table->identity, change->old_row, NULL, expected);
 }
 
-/* It uses the current memory context freely. */
+/*
+ * It uses the current memory context freely.  With "commit_follows", the outcome may be left
+ * to applier_commit(), which must then be the next call, with that context not reset.
+ */
 Failure *
-apply_fast(Applier *applier, List *changes)
+apply_fast(Applier *applier, List *changes, bool commit_follows)
 {
 	List *waiting = NIL;
 	ListCell *cell;
@@ -329,5 +325,5 @@ apply_fast(Applier *applier, List *changes)
 		send_change(applier, table, change);
 	}
 	flush_tables(applier, &waiting);
-	return pipeline_sync(applier);
+	return commit_follows && !applier->must_count ? NULL : pipeline_sync(applier);
 }

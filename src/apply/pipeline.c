@@ -10,18 +10,20 @@
 
 typedef struct Expected
 {
-	Statement *preparing; /* else it is an execution ... */
+	Statement *statement; /* NULL for plain SQL */
+	bool preparing;		  /* else it is an execution ... */
 	int64 count;		  /* ... that should find this many rows */
 } Expected;
 
 static void
-expect(Applier *applier, bool sent, Statement *preparing, int64 count)
+expect(Applier *applier, bool sent, Statement *statement, bool preparing, int64 count)
 {
 	Expected *expected = palloc(sizeof(Expected));
 
 	if (!sent)
 		remote_raise_lost(applier->target);
-	*expected = (Expected) {preparing, count};
+	*expected = (Expected) {statement, preparing, count};
+	applier->must_count |= count != ANY_COUNT;
 	applier->expected = lappend(applier->expected, expected);
 }
 
@@ -37,7 +39,7 @@ enter_pipeline(Applier *applier)
 void
 pipeline_sql(Applier *applier, const char *sql)
 {
-	expect(applier, PQsendQueryParams(enter_pipeline(applier), sql, 0, NULL, NULL, NULL, NULL, 0), NULL, ANY_COUNT);
+	expect(applier, PQsendQueryParams(enter_pipeline(applier), sql, 0, NULL, NULL, NULL, NULL, 0), NULL, false, ANY_COUNT);
 }
 
 /* With "lengths", the values are in binary form. */
@@ -49,7 +51,7 @@ pipeline_send(Applier *applier, Statement *statement, const char *const *values,
 
 	if (!statement->prepared)
 	{
-		expect(applier, PQsendPrepare(conn, statement->name, statement->sql, 0, NULL), statement, ANY_COUNT);
+		expect(applier, PQsendPrepare(conn, statement->name, statement->sql, 0, NULL), statement, true, ANY_COUNT);
 		applier->statements_prepared++;
 	}
 	statement->prepared = true;
@@ -60,7 +62,8 @@ pipeline_send(Applier *applier, Statement *statement, const char *const *values,
 		for (int i = 0; i < statement->nparams; i++)
 			formats[i] = 1;
 	}
-	expect(applier, PQsendQueryPrepared(conn, statement->name, statement->nparams, values, lengths, formats, 0), NULL, expected);
+	expect(applier, PQsendQueryPrepared(conn, statement->name, statement->nparams, values, lengths, formats, 0), statement, false,
+		   statement->insists ? ANY_COUNT : expected);
 }
 
 static Failure *
@@ -93,6 +96,7 @@ pipeline_sync(Applier *applier)
 	if (awaited == NIL)
 		return NULL;
 	applier->expected = NIL;
+	applier->must_count = false;
 	if (!PQpipelineSync(target->conn))
 		remote_raise_lost(target);
 	remote_flush(target);
@@ -108,9 +112,10 @@ pipeline_sync(Applier *applier)
 			Failure *this = failure_of(applier, result);
 
 			failure = failure != NULL ? failure : this;
+			applier->failed = expected->statement;
 		}
-		if (expected->preparing != NULL)
-			expected->preparing->prepared = ran;
+		if (expected->preparing)
+			expected->statement->prepared = ran;
 		else if (ran && *PQcmdTuples(result) != '\0')
 			applier->last_count = text_int(PQcmdTuples(result));
 

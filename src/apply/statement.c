@@ -13,12 +13,19 @@
 #include "base/text.h"
 #include "node/preflight.h"
 
+/*
+ * A statement that checks its own count lets COMMIT follow it without a round trip.
+ * The check costs the target some microseconds, so only a short pipeline has it for single rows.
+ */
+#define SHORT_PIPELINE 100
+
 /* A statement in the making.  The target's row is t, and a row of the set is s. */
 typedef struct Builder
 {
 	const ApplyTable *table;
 	Statement *statement;
 	List *arrays; /* the select list that turns the parameters into the set */
+	bool only_reads;
 } Builder;
 
 /* The next parameter, as a value for a column. */
@@ -38,6 +45,13 @@ static char *
 set_clause(const Builder *builder, const char *keyword)
 {
 	return builder->statement->is_set ? psprintf(" %s (SELECT %s) s", keyword, join_text(builder->arrays, ", ")) : "";
+}
+
+static char *
+select_sql(Builder *builder, const char *where)
+{
+	builder->only_reads = true;
+	return psprintf("SELECT FROM %s t%s WHERE %s", builder->table->target->only, set_clause(builder, ","), where);
 }
 
 static char *
@@ -123,7 +137,7 @@ update_sql(Builder *builder)
 	}
 	where = join_text(lappend(conditions, match_condition(builder)), " AND ");
 	if (assignments == NIL)
-		return psprintf("SELECT FROM %s t%s WHERE %s", table->target->only, set_clause(builder, ","), where);
+		return select_sql(builder, where);
 	return psprintf("UPDATE %s t SET %s%s WHERE %s", table->target->only, join_text(assignments, ", "), set_clause(builder, "FROM"), where);
 }
 
@@ -153,34 +167,48 @@ replace_sql(Builder *builder)
 }
 
 static char *
-build_sql(const ApplyTable *table, Statement *statement)
+plain_sql(Builder *builder)
 {
-	Builder builder = {table, statement, NIL};
 	char *where;
 
-	switch (statement->kind)
+	switch (builder->statement->kind)
 	{
 		case STATEMENT_INSERT:
 		case STATEMENT_UPSERT:
-			return insert_sql(&builder);
+			return insert_sql(builder);
 		case STATEMENT_UPDATE:
-			return update_sql(&builder);
+			return update_sql(builder);
 		case STATEMENT_REPLACE:
-			return replace_sql(&builder);
+			return replace_sql(builder);
 		case STATEMENT_DELETE:
-			where = match_condition(&builder);
-			return psprintf("DELETE FROM %s t%s WHERE %s", table->target->only, set_clause(&builder, "USING"), where);
+			where = match_condition(builder);
+			return psprintf("DELETE FROM %s t%s WHERE %s", builder->table->target->only, set_clause(builder, "USING"), where);
 		case STATEMENT_FIND:
-			where = match_condition(&builder);
-			return psprintf("SELECT FROM %s t%s WHERE %s", table->target->only, set_clause(&builder, ","), where);
+			return select_sql(builder, match_condition(builder));
 	}
 	pg_unreachable();
 }
 
-/* The statement that writes what "row" has; "row" and "match" are NULL where the kind needs none. */
-Statement *
-statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_set, const Match *match, const RowValue *row, bool key_changes)
+/* One that insists fails with a division by zero. */
+static char *
+build_sql(const ApplyTable *table, Statement *statement)
 {
+	Builder builder = {.table = table, .statement = statement};
+	char *sql = plain_sql(&builder);
+
+	if (!statement->insists)
+		return sql;
+	return psprintf("WITH expected_rows AS (%s%s) SELECT 1 / (count(*) = %s)::int FROM expected_rows", sql, builder.only_reads ? "" : " RETURNING 1",
+					statement->kind == STATEMENT_FIND ? "0" : (statement->is_set ? "cardinality($1::text[])" : "1"));
+}
+
+/* The statement that writes what "row" has; "row" and "match" are NULL where the kind needs none. */
+static Statement *
+statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_set, const Match *match, const RowValue *row, bool key_changes,
+			  int64 expected)
+{
+	/* Rules cannot rewrite a statement inside WITH. */
+	bool insists = expected != ANY_COUNT && !table->has_rules && (is_set || list_length(applier->expected) < SHORT_PIPELINE);
 	int ncolumns = table->source->ncolumns;
 	bool mask[MaxHeapAttributeNumber];
 	MemoryContext caller;
@@ -199,13 +227,13 @@ statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_s
 	foreach(cell, table->statements)
 	{
 		statement = lfirst(cell);
-		if (statement->kind == kind && statement->is_set == is_set && statement->match == match &&
+		if (statement->kind == kind && statement->is_set == is_set && statement->insists == insists && statement->match == match &&
 			memcmp(statement->mask, mask, ncolumns) == 0)
 			return statement;
 	}
 
 	statement = MemoryContextAllocZero(applier->tables_context, sizeof(Statement));
-	*statement = (Statement) {.kind = kind, .is_set = is_set, .match = match, .mask = mask};
+	*statement = (Statement) {.kind = kind, .is_set = is_set, .insists = insists, .match = match, .mask = mask};
 	sql = build_sql(table, statement);
 	snprintf(statement->name, sizeof(statement->name), "s%d", ++applier->statements_made);
 
@@ -240,6 +268,7 @@ require_identity(const Applier *applier, const ApplyTable *table, const Match *m
 				 errhint("Give the table a replica identity on the source, and call tandem.resync() for it.")));
 }
 
+/* "expected" is ANY_COUNT, or else 1 but for STATEMENT_FIND, which then expects no row. */
 void
 send_row(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, const RowValue *old_row, const RowValue *new_row, int64 expected)
 {
@@ -250,7 +279,7 @@ send_row(Applier *applier, ApplyTable *table, StatementKind kind, const Match *m
 
 	if (match != NULL)
 		require_identity(applier, table, match, old_row);
-	statement = statement_for(applier, table, kind, false, match, new_row, key_changes);
+	statement = statement_for(applier, table, kind, false, match, new_row, key_changes, expected);
 	values = palloc(statement->nparams * sizeof(char *));
 	for (int i = 0; new_row != NULL && i < table->source->ncolumns; i++)
 		if (statement->mask[i])
@@ -290,25 +319,32 @@ column_array(List *rows, int column, int *length)
 	return array.data;
 }
 
-/* The rows are arrays of RowValue, each with its own key. */
-void
-send_set(Applier *applier, const ApplyTable *table, Statement *statement, List *rows, int64 expected)
+/*
+ * The rows are arrays of RowValue, each with its own key, and "expected" holds for each.
+ * Returns false, having sent nothing, if they have no value to make an array of.
+ */
+bool
+send_set(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, List *rows, int64 expected)
 {
+	Statement *statement = statement_for(applier, table, kind, true, match, statement_writes(kind) ? linitial(rows) : NULL, false, expected);
 	const char **values = palloc(statement->nparams * sizeof(char *));
 	int *lengths = palloc(statement->nparams * sizeof(int));
 	int n = 0;
 
+	if (statement->nparams == 0)
+		return false;
 	for (int i = 0; i < table->source->ncolumns; i++)
 		if (statement->mask[i])
 		{
 			values[n] = column_array(rows, i, &lengths[n]);
 			n++;
 		}
-	for (int i = 0; statement->match != NULL && i < statement->match->ncolumns; i++, n++)
-		values[n] = column_array(rows, statement->match->columns[i], &lengths[n]);
-	pipeline_send(applier, statement, values, lengths, expected);
+	for (int i = 0; match != NULL && i < match->ncolumns; i++, n++)
+		values[n] = column_array(rows, match->columns[i], &lengths[n]);
+	pipeline_send(applier, statement, values, lengths, expected == 1 ? list_length(rows) : expected);
 	while (n > 0)
 		pfree(unconstify(char *, values[--n]));
+	return true;
 }
 
 /* The target's tables that a truncate is for, with commas. */

@@ -90,6 +90,7 @@ extern char *marker_table(const Job *job);
 extern void markers_create(Job *job, bool has_unlogged);
 extern char *marker_created_sql(const Job *job, int task_number, List *names);
 extern char *markers_created_sequences(Job *job);
+extern void markers_forget_created(const Job *job, Remote *target);
 extern void markers_check_unfinished(Preflight *preflight);
 extern bool markers_show_crash(Job *job);
 extern void markers_check_kept(Job *job);

@@ -77,6 +77,13 @@ markers_created_sequences(Job *job)
 					   0, 0);
 }
 
+/* The job's tables are finished, and the next copy must not think otherwise should the job fail to drop its markers. */
+void
+markers_forget_created(const Job *job, Remote *target)
+{
+	(void) remote_exec(target, psprintf("UPDATE %s SET created = NULL WHERE created IS NOT NULL", marker_table(job)));
+}
+
 /*
  * Keys, triggers, row security and grants come after the rows.  A new copy would
  * take the tables of an unfinished one as the user's, and leave them without.

@@ -116,7 +116,7 @@ append_statements(StringInfo sql, DumpEntry *entry, List *statements)
 }
 
 static void
-add_serial_task(Builder *builder, const char *phase, const char *sql, int statements, const char *optional_label)
+add_statement_task(Builder *builder, const char *phase, const char *sql, int statements, const char *optional_label)
 {
 	job_add_task(builder->job, &(Task) {.stage = builder->stage,
 										.chained = builder->stage_has_task && builder->stage != STAGE_TABLES,
@@ -133,8 +133,8 @@ flush_entries(Builder *builder)
 	if (builder->entries > 0 && builder->stage <= STAGE_SCHEMA)
 		appendStringInfoString(&builder->sql, marker_created_sql(builder->job, builder->job->ntasks + 1, builder->relations));
 	if (builder->entries > 0)
-		add_serial_task(builder, builder->stage <= STAGE_SCHEMA ? "schema" : "constraints",
-						builder->sql.data, builder->entries, NULL);
+		add_statement_task(builder, builder->stage <= STAGE_SCHEMA ? "schema" : "constraints",
+						   builder->sql.data, builder->entries, NULL);
 	resetStringInfo(&builder->sql);
 	builder->relations = NIL;
 	builder->entries = 0;
@@ -161,7 +161,7 @@ add_entry(Builder *builder, DumpEntry *entry)
 		builder->relations = lappend(builder->relations, entry->identity);
 	if (is_optional(entry))
 	{
-		add_serial_task(builder, "schema", builder->sql.data, 1, entry_label(entry));
+		add_statement_task(builder, "schema", builder->sql.data, 1, entry_label(entry));
 		builder->entries = 0;
 		flush_entries(builder);
 	}
@@ -476,10 +476,10 @@ add_finishing_tasks(Builder *builder)
 		/* A view's functions may rely on the search path that its users have. */
 		if (entry->catalog == RelationRelationId && entry->kind == RELKIND_MATVIEW && entry->populated &&
 			(entry->create || (entry->exists && entry->wanted && !entry->left_out)))
-			add_serial_task(builder, "materialized views",
-							psprintf("SET LOCAL search_path TO DEFAULT; REFRESH MATERIALIZED VIEW %s; ANALYZE %s",
-									 entry->identity, entry->identity),
-							1, psprintf("the content of %s", entry_label(entry)));
+			add_statement_task(builder, "materialized views",
+							   psprintf("SET LOCAL search_path TO DEFAULT; REFRESH MATERIALIZED VIEW %s; ANALYZE %s",
+										entry->identity, entry->identity),
+							   1, psprintf("the content of %s", entry_label(entry)));
 	}
 }
 
@@ -518,7 +518,7 @@ add_relaxing_task(Builder *builder)
 													  (char *) lfirst(cell)));
 	}
 	if (statements != NIL)
-		add_serial_task(builder, "schema", join_text(statements, ";\n"), list_length(statements), NULL);
+		add_statement_task(builder, "schema", join_text(statements, ";\n"), list_length(statements), NULL);
 }
 
 void
@@ -550,7 +550,7 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 	flush_entries(&builder);
 	add_relaxing_task(&builder);
 	if (plan->empty_sql != NULL)
-		add_serial_task(&builder, "truncate", plan->empty_sql, 1, NULL);
+		add_statement_task(&builder, "truncate", plan->empty_sql, 1, NULL);
 
 	add_data_tasks(&builder, pieces);
 	add_constraint_tasks(&builder);

@@ -241,21 +241,6 @@ tables_measure(Remote *remote, List *tables)
 	}
 }
 
-/* All that could make a table refuse a row by itself, as texts that are equal on nodes that agree. */
-List *
-table_checks(Remote *remote, Oid table)
-{
-	PGresult *result = remote_query(
-		remote,
-		"SELECT ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = $1::oid AND contype = 'c'"
-		"  UNION ALL SELECT concat_ws(' ', attname, format_type(atttypid, atttypmod), attnotnull) FROM pg_attribute"
-		"   WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped"
-		"  UNION ALL SELECT pg_get_expr(relpartbound, 0) FROM pg_class WHERE oid = $1::oid AND relispartition)",
-		1, int_text(table));
-
-	return array_parse(PQgetvalue(result, 0, 0));
-}
-
 /* The tables' OIDs, with 0 for a NULL in the list. */
 List *
 tables_oids(List *tables)

@@ -56,11 +56,17 @@ typedef struct TableInfo
 	double tuples; /* an estimate; negative if there is none */
 } TableInfo;
 
+/* All that could make table $1 refuse a row by itself, as an array of texts that are equal on nodes that agree. */
+#define TABLE_CHECKS_SQL                                                                                        \
+	"ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = $1::oid AND contype = 'c'"      \
+	" UNION ALL SELECT concat_ws(' ', attname, format_type(atttypid, atttypmod), attnotnull) FROM pg_attribute" \
+	"  WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped"                                            \
+	" UNION ALL SELECT pg_get_expr(relpartbound, 0) FROM pg_class WHERE oid = $1::oid AND relispartition)"
+
 /* table.c.  Lists of tables hold TableInfo. */
 extern List *tables_describe(Remote *remote, List *oids);
 extern List *tables_describe_namesakes(Remote *remote, List *tables);
 extern void tables_measure(Remote *remote, List *tables);
-extern List *table_checks(Remote *remote, Oid table);
 extern List *tables_oids(List *tables);
 extern char *tables_oid_array(List *tables);
 extern const TableColumn *table_column(const TableInfo *table, const char *name);

@@ -41,6 +41,7 @@ extern void router_note_transaction(Router *router, TransactionId xid);
  */
 extern List *router_begin(Router *router, List *changes, bool make_room, const char *snapshot);
 extern List *router_next(Router *router);
+extern bool router_has_more(const Router *router); /* if not, router_next() would give NIL */
 extern void router_abandon(Router *router);
 
 #endif /* TANDEM_CHANGES_H */

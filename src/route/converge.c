@@ -281,12 +281,18 @@ router_close_reading(Router *router)
 	router->open_reading = NULL;
 }
 
+bool
+router_has_more(const Router *router)
+{
+	return router->open_reading != NULL || router->readings != NIL;
+}
+
 List *
 router_next(Router *router)
 {
 	List *changes = NIL;
 
-	while (changes == NIL && (router->open_reading != NULL || router->readings != NIL))
+	while (changes == NIL && router_has_more(router))
 	{
 		if (router->open_reading == NULL)
 		{

@@ -52,13 +52,16 @@ describe_present(Router *router, PresentTable *table)
 	const TableInfo *info = table->info;
 	ChangeTable *outgoing = palloc0(sizeof(ChangeTable));
 	const Mapping *mapping;
+	PGresult *facts;
 	List *written = NIL;
 	ListCell *cell;
 
 	table->routing = routing_for(router->routing, info->name);
 	table->signature = routing_signature(router->routing, info->name);
 	table->key = routed_key(table->routing, info);
-	table->can_toast = PQntuples(remote_query(source, "SELECT FROM pg_class WHERE oid = $1::oid AND reltoastrelid <> 0", 1, int_text(info->oid))) > 0;
+	facts = remote_query(source, "SELECT EXISTS (SELECT FROM pg_class WHERE oid = $1::oid AND reltoastrelid <> 0), " TABLE_CHECKS_SQL,
+						 1, int_text(info->oid));
+	table->can_toast = remote_bool(facts, 0, 0);
 	foreach(cell, routed_columns(table->routing, info))
 		if (!((TableColumn *) lfirst(cell))->generated || list_has_text(table->key, ((TableColumn *) lfirst(cell))->name))
 			written = lappend(written, lfirst(cell));
@@ -70,7 +73,7 @@ describe_present(Router *router, PresentTable *table)
 	outgoing->schema = mapping != NULL && mapping->target_name != NULL ? mapping->target_schema : info->schema;
 	outgoing->relname = mapping != NULL && mapping->target_name != NULL ? mapping->target_name : info->relname;
 	outgoing->family = routing_family(router->routing, info->name);
-	outgoing->checks = table_checks(source, info->oid);
+	outgoing->checks = array_parse(PQgetvalue(facts, 0, 1));
 	outgoing->columns = palloc(list_length(written) * sizeof(char *));
 	outgoing->in_identity = palloc(list_length(written) * sizeof(bool));
 	foreach(cell, written)

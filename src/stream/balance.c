@@ -187,7 +187,7 @@ limit_retention(Destination *destination, TimestampTz now)
 	store_begin();
 	(void) store_query("UPDATE tandem.destination SET resyncs_itself = $3::bool WHERE destination_id = $1::bigint AND generation = $2::bigint",
 					   3, destination->id, int_text(destination->generation), bool_text(by_itself));
-	destination_enter(destination, STATE_NEEDS_RESYNC, ERRCODE_CONFIGURATION_LIMIT_EXCEEDED,
+	destination_enter(destination, STATE_NEEDS_RESYNC,
 					  error_sentence(psprintf("It held more than max_retained, %s, of the source's WAL, and has given that up", size_text(limit)), NULL,
 									 by_itself ? "It is resynced when it can be reached." : "Call tandem.resync()."));
 	store_commit();

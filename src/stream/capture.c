@@ -94,15 +94,17 @@ static void
 describe_table(void *arg, ChangeTable *table)
 {
 	Remote *source = shared_borrow(runtime.source);
-	PGresult *ancestors = remote_query(source,
-									   "WITH RECURSIVE a(oid) AS (SELECT $1::oid UNION SELECT inhparent FROM pg_inherits, a WHERE inhrelid = a.oid)"
-									   " SELECT nspname, relname FROM a JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace",
-									   1, int_text(table->oid));
+	PGresult *result = remote_query(source,
+									"WITH RECURSIVE a(oid) AS (SELECT $1::oid UNION SELECT inhparent FROM pg_inherits, a WHERE inhrelid = a.oid)"
+									" SELECT nspname, relname, " TABLE_CHECKS_SQL
+									" FROM a LEFT JOIN (pg_class c JOIN pg_namespace n ON n.oid = relnamespace) ON c.oid = a.oid",
+									1, int_text(table->oid));
 
 	table->family = list_make1(table->name);
-	for (int row = 0; row < PQntuples(ancestors); row++)
-		table->family = lappend(table->family, canonical_name(PQgetvalue(ancestors, row, 0), PQgetvalue(ancestors, row, 1)));
-	table->checks = table_checks(source, table->oid);
+	for (int row = 0; row < PQntuples(result); row++)
+		if (!PQgetisnull(result, row, 0))
+			table->family = lappend(table->family, canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
+	table->checks = array_parse(PQgetvalue(result, 0, 2));
 	destinations_note_epoch(table, publication_epoch(source, runtime.stream, table));
 	shared_return(runtime.source);
 }

@@ -30,7 +30,7 @@ destination_claim(const Destination *destination)
 }
 
 void
-destination_enter(Destination *destination, DestinationState state, int sqlstate, const char *error)
+destination_enter(Destination *destination, DestinationState state, const char *error)
 {
 	if (state != destination->state && error != NULL)
 		ereport(LOG,
@@ -40,7 +40,7 @@ destination_enter(Destination *destination, DestinationState state, int sqlstate
 	destination->was_blocked = false;
 	store_begin();
 	destination_report(destination);
-	destination_set_state(destination->id, int_text(destination->generation), state_words[state], sqlstate, error);
+	destination_set_state(destination->id, int_text(destination->generation), state_words[state], error);
 	store_commit();
 }
 
@@ -57,7 +57,7 @@ destination_restart(Destination *destination)
 void
 destination_lose_place(Destination *destination, const char *why)
 {
-	destination_enter(destination, STATE_NEEDS_RESYNC, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+	destination_enter(destination, STATE_NEEDS_RESYNC,
 					  error_sentence(why, NULL, "Changes are missing there: call tandem.resync()."));
 	destination_restart(destination);
 }
@@ -283,7 +283,7 @@ deal_with_error(Destination *destination, const ErrorData *error)
 	/* After a failover the node may be read-only for a moment. */
 	if (sqlstate_passes(error->sqlerrcode) || error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION)
 	{
-		destination_enter(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state, error->sqlerrcode, text);
+		destination_enter(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state, text);
 		destination->was_blocked = true;
 		return true;
 	}
@@ -292,7 +292,7 @@ deal_with_error(Destination *destination, const ErrorData *error)
 	if (pacing->transactions > 1)
 		pacing->single_through = pacing->last_commit;
 	else
-		destination_enter(destination, STATE_STOPPED, error->sqlerrcode, text);
+		destination_enter(destination, STATE_STOPPED, text);
 	return false;
 }
 

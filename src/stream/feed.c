@@ -14,7 +14,6 @@
 
 #include "base/store.h"
 #include "base/text.h"
-#include "job/process.h"
 #include "stream/feed.h"
 
 #define CHUNK_BYTES (2 * 1024 * 1024)
@@ -94,7 +93,7 @@ attach(Feed *feed)
 
 /* Write some of the target's changes, at the pace that their transaction has. */
 static Failure *
-write_changes(Feed *feed, List *changes)
+write_changes(Feed *feed, List *changes, bool commit_follows)
 {
 	Pacing *pacing = feed->pacing;
 	XLogRecPtr commit = feed->place.transaction.commit_lsn;
@@ -102,7 +101,7 @@ write_changes(Feed *feed, List *changes)
 	ListCell *cell;
 
 	if (commit != pacing->skipped_commit && commit != pacing->careful_commit)
-		return apply_fast(feed->applier, changes);
+		return apply_fast(feed->applier, changes, commit_follows);
 	foreach(cell, changes)
 	{
 		if (commit == pacing->skipped_commit)
@@ -115,7 +114,7 @@ write_changes(Feed *feed, List *changes)
 
 /* One change of a parent can move any number of rows, so a router gives them a part at a time. */
 static Failure *
-write_routed(Feed *feed, List *changes)
+write_routed(Feed *feed, List *changes, bool commit_follows)
 {
 	const Destination *destination = feed->destination;
 	bool before_gate = destination->gated && feed->place.transaction.commit_lsn < destination->gate;
@@ -124,7 +123,9 @@ write_routed(Feed *feed, List *changes)
 
 	for (changes = router_begin(feed->router, changes, make_room, before_gate ? destination->gate_snapshot : NULL); changes != NIL; changes = router_next(feed->router))
 	{
-		if ((failure = write_changes(feed, changes)) != NULL)
+		bool is_last = !router_has_more(feed->router);
+
+		if ((failure = write_changes(feed, changes, commit_follows && is_last)) != NULL || is_last)
 			break;
 		MemoryContextReset(feed->chunk_context);
 	}
@@ -133,17 +134,17 @@ write_routed(Feed *feed, List *changes)
 }
 
 static Failure *
-flush_chunk(Feed *feed)
+flush_chunk(Feed *feed, bool commit_follows)
 {
 	MemoryContext caller = MemoryContextSwitchTo(feed->chunk_context);
 	Failure *failure = NULL;
 
 	if (feed->chunk != NIL)
-		failure = (feed->router != NULL ? write_routed : write_changes)(feed, feed->chunk);
+		failure = (feed->router != NULL ? write_routed : write_changes)(feed, feed->chunk, commit_follows);
 	MemoryContextSwitchTo(caller);
 	feed->chunk = NIL;
 	feed->chunk_offset = feed->cursor->last->offset;
-	if (failure == NULL)
+	if (failure == NULL && !commit_follows)
 		MemoryContextReset(feed->chunk_context);
 	return failure;
 }
@@ -219,8 +220,8 @@ take_change(Feed *feed, const Change *change)
 
 	/* A skipped change is recorded under its own number. */
 	if (commit == feed->pacing->skipped_commit || commit == feed->pacing->careful_commit ||
-		list_length(feed->chunk) >= feed->destination->max_changes || feed->cursor->last->offset - feed->chunk_offset >= CHUNK_BYTES)
-		return flush_chunk(feed);
+		list_length(feed->chunk) > feed->destination->max_changes || feed->cursor->last->offset - feed->chunk_offset >= CHUNK_BYTES)
+		return flush_chunk(feed, false);
 	return NULL;
 }
 
@@ -304,7 +305,7 @@ await_more(Feed *feed)
 		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS / 10);
 		return NULL;
 	}
-	if ((failure = flush_chunk(feed)) != NULL)
+	if ((failure = flush_chunk(feed, false)) != NULL)
 		return failure;
 	feed->rewindable = false;
 	cursor_move_anchor(feed->cursor);
@@ -342,7 +343,7 @@ write_batch(Feed *feed, bool *cut_off)
 			place->inside = false;
 		}
 	}
-	return failure != NULL ? failure : flush_chunk(feed);
+	return failure != NULL ? failure : flush_chunk(feed, feed->wrote);
 }
 
 static Failure *
@@ -457,8 +458,9 @@ describe_interval(const Feed *feed)
 	return DESCRIBE_INTERVAL_MS * (1 + applier_tables_described(feed->applier) / TABLES_PER_DESCRIBE_INTERVAL);
 }
 
-static void
-feed_for_ever(Destination *destination, Remote *target, Routing *routing)
+/* Apply changes until an error or an interrupt ends the session. */
+void
+feed_destination(Destination *destination, Remote *target, Routing *routing)
 {
 	Feed feed = {.destination = destination, .cursor = &destination->cursor, .pacing = &destination->pacing};
 	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
@@ -474,7 +476,7 @@ feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 	if (destination->reached_from == destination->position && destination->reached.lsn > destination->position)
 		feed.start.position = destination->reached;
 	if (destination->state == STATE_RETRYING && !destination->failed_to_apply)
-		destination_enter(destination, STATE_STREAMING, 0, NULL);
+		destination_enter(destination, STATE_STREAMING, NULL);
 	attach(&feed);
 
 	for (MemoryContextSwitchTo(turn);; MemoryContextReset(turn))
@@ -502,27 +504,4 @@ feed_for_ever(Destination *destination, Remote *target, Routing *routing)
 			idle(&feed);
 		}
 	}
-}
-
-/* Apply changes until an error or an interrupt ends the session. */
-void
-feed_destination(Destination *destination, Remote *target, Routing *routing)
-{
-	MemoryContext session = CurrentMemoryContext;
-	ErrorData *volatile error = NULL;
-
-	PG_TRY();
-	{
-		feed_for_ever(destination, target, routing);
-	}
-	PG_CATCH();
-	{
-		error = process_catch(session);
-	}
-	PG_END_TRY();
-
-	/* The counters go with the session, and there may be no other for a long time. */
-	if (!destination->restarts)
-		destination_report(destination);
-	ReThrowError(error);
 }

@@ -96,7 +96,7 @@ claim_destination(Job *job, Alignment *alignment)
 	(void) store_query("UPDATE tandem.destination SET job_id = $2::bigint, resyncs_itself = false, position = CASE WHEN NOT $3::bool THEN position END"
 					   " WHERE destination_id = $1::bigint",
 					   3, alignment->loaded, job->id_text, bool_text(alignment->whole));
-	destination_set_state(alignment->loaded, NULL, has_purpose(job, "resync") ? "resyncing" : "copying", 0, NULL);
+	destination_set_state(alignment->loaded, NULL, has_purpose(job, "resync") ? "resyncing" : "copying", NULL);
 	store_commit();
 }
 
@@ -274,9 +274,7 @@ load_finish(Job *job)
 	ledger_set_members(target, alignment->token, joined, true);
 	if (alignment->whole)
 		ledger_set_position(target, alignment->token, alignment->lsn);
-
-	/* Its tables are finished, and the next load must not think otherwise should the job fail to drop its markers. */
-	(void) remote_exec(target, psprintf("UPDATE %s SET created = NULL WHERE created IS NOT NULL", marker_table(job)));
+	markers_forget_created(job, target);
 	(void) remote_exec(target, "COMMIT");
 	joined = ledger_read(target, alignment->token)->members;
 
@@ -289,7 +287,7 @@ load_finish(Job *job)
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("destination \"%s\" was dropped, or lost its slot, while it was being loaded", job->target->name)));
 	destination_save_members(alignment->loaded, joined);
-	destination_set_state(alignment->loaded, NULL, "streaming", 0, NULL);
+	destination_set_state(alignment->loaded, NULL, "streaming", NULL);
 	store_commit();
 	stream_tell(alignment->stream->id);
 }
@@ -321,7 +319,7 @@ load_ended(const char *job_id, const ErrorData *error, bool cancelled)
 		return;
 	if (*row[1] == 'f' && *row[3] == 't')
 		(void) store_query("UPDATE tandem.destination SET job_id = NULL WHERE destination_id = $1::bigint", 1, row[0]);
-	destination_set_state(row[0], NULL, "stopped", error->sqlerrcode,
+	destination_set_state(row[0], NULL, "stopped",
 						  error_sentence(cancelled ? psprintf("Job %s was cancelled", job_id) : psprintf("Job %s failed: %s", job_id, error->message),
 										 cancelled ? NULL : error->detail,
 										 psprintf("%s%standem.resume_stream() goes on with it.", error->hint ? error->hint : "", error->hint ? " " : "")));

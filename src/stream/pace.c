@@ -57,7 +57,7 @@ pace_after_success(Feed *feed)
 		pacing->successes = 0;
 	}
 	if (feed->destination->state == STATE_RETRYING || feed->destination->was_blocked)
-		destination_enter(feed->destination, feed->destination->state == STATE_RETRYING ? STATE_STREAMING : feed->destination->state, 0, NULL);
+		destination_enter(feed->destination, feed->destination->state == STATE_RETRYING ? STATE_STREAMING : feed->destination->state, NULL);
 }
 
 void
@@ -104,7 +104,7 @@ follow_rule(Feed *feed, const Failure *failure)
 	pacing->careful_commit = pacing->last_commit;
 
 	/* One that a job is loading keeps the state that says so.  While it waits, it must not hold up the others. */
-	destination_enter(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state, failure->sqlstate,
+	destination_enter(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state,
 					  error_sentence(failure->message, NULL, NULL));
 	destination->was_blocked = true;
 	feed->cursor->parked = true;

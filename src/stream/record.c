@@ -104,17 +104,17 @@ destination_unfinished_job(const char *id)
  * else gives NULL, which raises it.
  */
 void
-destination_set_state(const char *id, const char *generation, const char *state, int sqlstate, const char *error)
+destination_set_state(const char *id, const char *generation, const char *state, const char *error)
 {
-	(void) store_query("WITH changed AS (UPDATE tandem.destination d SET state = $3, error = $5, error_code = $4,"
+	(void) store_query("WITH changed AS (UPDATE tandem.destination d SET state = $3, error = $4,"
 					   "   generation = d.generation + ($2 IS NULL)::int"
 					   "  FROM tandem.destination was JOIN tandem.stream s USING (stream_id)"
 					   "  WHERE d.destination_id = $1::bigint AND was.destination_id = $1::bigint"
-					   "   AND ($2 IS NULL OR d.generation = $2::bigint AND (d.state, d.error) IS DISTINCT FROM ($3, $5))"
+					   "   AND ($2 IS NULL OR d.generation = $2::bigint AND (d.state, d.error) IS DISTINCT FROM ($3, $4))"
 					   "  RETURNING s.name, d.target, was.state)"
 					   " SELECT pg_notify('tandem', json_build_object('stream', name, 'target', target, 'state', $3)::text)"
 					   " FROM changed WHERE state <> $3",
-					   5, id, generation, state, sqlstate != 0 ? unpack_sql_state(sqlstate) : NULL, error);
+					   4, id, generation, state, error);
 }
 
 /* Copy to the store those of a ledger's members that have changed. */

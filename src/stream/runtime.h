@@ -167,7 +167,7 @@ extern void capture_main(void *arg);
 extern void destination_main(void *arg);
 extern bool destination_may_apply(const Destination *destination);
 extern XLogRecPtr destination_claim(const Destination *destination);
-extern void destination_enter(Destination *destination, DestinationState state, int sqlstate, const char *error);
+extern void destination_enter(Destination *destination, DestinationState state, const char *error);
 extern void destination_lose_place(Destination *destination, const char *why);
 extern void destination_raise_lost(Destination *destination, const char *why) __attribute__((noreturn));
 extern void destination_restart(Destination *destination);

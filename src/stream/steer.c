@@ -96,7 +96,7 @@ start_from_now(const Stream *stream, Preflight *preflight, List *members, const 
 	store_begin();
 	(void) store_query("UPDATE tandem.destination SET position = $2::pg_lsn WHERE destination_id = $1::bigint", 2, id, lsn_text(position));
 	destination_save_members(id, members);
-	destination_set_state(id, NULL, "streaming", 0, NULL);
+	destination_set_state(id, NULL, "streaming", NULL);
 	store_commit();
 }
 
@@ -176,7 +176,7 @@ tandem_errand_pause(List *options)
 		char **row = rows->values[i];
 
 		if (strcmp(row[1], "streaming") == 0 || strcmp(row[1], "retrying") == 0)
-			destination_set_state(row[0], NULL, "paused", 0, NULL);
+			destination_set_state(row[0], NULL, "paused", NULL);
 		else if (strcmp(row[1], "copying") == 0 || strcmp(row[1], "resyncing") == 0)
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_IN_USE),
@@ -209,7 +209,7 @@ tandem_errand_resume(List *options)
 
 		/* The worker goes on with the job of one that is being loaded. */
 		if (halted && (row[4] != NULL || *row[3] == 't'))
-			destination_set_state(row[0], NULL, row[4] != NULL ? "copying" : "streaming", 0, NULL);
+			destination_set_state(row[0], NULL, row[4] != NULL ? "copying" : "streaming", NULL);
 		else if (halted || strcmp(row[1], "needs_resync") == 0)
 			ereport(WARNING,
 					(errmsg("destination \"%s\" cannot go on from where it is", row[2]),

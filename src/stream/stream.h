@@ -33,7 +33,7 @@ extern Stream *stream_find(const char *name, bool must_work);
 extern char *stream_application_name(const Stream *stream);
 extern char *destination_find(const Stream *stream, const char *target);
 extern int64 destination_unfinished_job(const char *id);
-extern void destination_set_state(const char *id, const char *generation, const char *state, int sqlstate, const char *error);
+extern void destination_set_state(const char *id, const char *generation, const char *state, const char *error);
 extern void destination_save_members(const char *id, List *members);
 extern char *error_sentence(const char *message, const char *detail, const char *hint);
 extern char *stream_using_node(const char *node);

@@ -69,7 +69,6 @@ CREATE TABLE tandem.destination (
 	state text NOT NULL
 		CHECK (state IN ('copying', 'streaming', 'retrying', 'paused', 'stopped', 'needs_resync', 'resyncing')),
 	error text,
-	error_code text,
 	-- raised by whoever changes it; the worker then begins afresh, and writes only under the number it knows
 	generation bigint NOT NULL DEFAULT 1,
 	-- at most the target's own; NULL while it has none, which holds the slot where it is

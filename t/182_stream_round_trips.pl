@@ -1,0 +1,66 @@
+# A batch goes to the target together with its COMMIT, and still no missing row is overlooked.
+
+use strict;
+use warnings;
+
+use PostgreSQL::Test::Utils qw(slurp_file);
+use TandemTest;
+use TandemTest::Lifecycle qw(catch_up);
+use TandemTest::Modes     qw(new_stream on_each each_is backlog await_state);
+use Test::More;
+
+my ($source, @targets) =
+  new_stream(join '', map { "CREATE TABLE $_ (id int PRIMARY KEY, v int); INSERT INTO $_ SELECT generate_series(1, 300), 0;" } qw(items ruled));
+
+on_each(\@targets, <<'SQL');
+CREATE TABLE audit (id int);
+CREATE RULE audited AS ON UPDATE TO ruled DO ALSO INSERT INTO audit VALUES (NEW.id);
+ALTER TABLE ruled ENABLE ALWAYS RULE audited
+SQL
+
+# The worker is stopped while its first statement waits for a row, so all that commits was sent with that one.
+my @holders = map { $_->session } @targets;
+
+$_->query('BEGIN; SELECT FROM items WHERE id = 1 FOR UPDATE') for @holders;
+$source->query(<<'SQL');
+BEGIN;
+UPDATE items SET v = 1 WHERE id <= 5;
+INSERT INTO items VALUES (301, 1), (302, 1), (303, 1), (304, 1);
+DELETE FROM items WHERE id IN (303, 304);
+COMMIT
+SQL
+$source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'transactionid'}, scalar @targets);
+
+my $worker = $source->query('SELECT pid FROM tandem.streams');
+
+kill 'STOP', $worker;
+$_->finish for @holders;
+ok(eval { $_->wait_for('SELECT sum(v) FROM items', 7); 1 }, $_->name . ' mode: a batch commits with no second word from the worker') for @targets;
+kill 'CONT', $worker;
+
+my $log_start = -s $source->cluster->logfile;
+
+$source->query('UPDATE ruled SET v = 1 WHERE id <= 3');
+catch_up($source);
+each_is(\@targets, 'SELECT sum(id) FROM audit', 6, 'a rule on the target acts once');
+unlike(slurp_file($source->cluster->logfile, $log_start), qr/ERROR/, '... and no statement failed for it');
+
+# In row mode the target checks the counts of a pipeline's first statements, and the worker those of the rest.
+for my $case ([ items => 10 ], [ items => 290 ], [ ruled => 10 ])
+{
+	my ($table, $id) = @$case;
+	my $sum = $source->query("SELECT sum(v) FROM $table WHERE id <> $id");
+	my $row = $source->query("SELECT t FROM $table t WHERE id = $id");
+
+	on_each(\@targets, "DELETE FROM $table WHERE id = $id");
+	backlog($source, "UPDATE $table SET v = v + 1");
+	like($_, qr/key \(id\)=\($id\): the row is missing.*P0002/, "row $id of $table is missed") for await_state($source, 'stopped');
+	each_is(\@targets, "SELECT sum(v) FROM $table", $sum, '... and nothing of its transaction commits');
+
+	on_each(\@targets, "INSERT INTO $table VALUES $row");
+	$source->query(q{SELECT tandem.resume_stream('s')});
+	catch_up($source);
+	each_is(\@targets, "TABLE $table ORDER BY id", $source->query("TABLE $table ORDER BY id"), '... until the row is back');
+}
+
+done_testing();
