@@ -16,11 +16,14 @@ my ($old, $new) =
 plan skip_all => 'PEER_CONFIG names the same version' if $old->pg_version->major == $new->pg_version->major;
 
 # Each version's pg_dump writes definitions in its own way, so the catalogs are asked.
+# They differ on whether the array of an extension's type is a member too.
 my $objects = <<'SQL';
+WITH members AS (SELECT objid FROM pg_depend WHERE deptype = 'e')
 SELECT DISTINCT type, identity FROM pg_depend, pg_identify_object(classid, objid, 0)
  WHERE objid >= 16384 AND type ~ '^(table|index|sequence|view|materialized view|function|type|trigger|rule|policy|table constraint)$'
    AND identity !~ 'tandem|pg_toast|_ConstraintTrigger_'
-   AND objid NOT IN (SELECT oid FROM pg_constraint WHERE contype = 'n' UNION SELECT objid FROM pg_depend WHERE deptype = 'e')
+   AND objid NOT IN (SELECT oid FROM pg_constraint WHERE contype = 'n' UNION TABLE members)
+   AND objid NOT IN (SELECT typarray FROM pg_type WHERE oid IN (TABLE members))
  ORDER BY 1, 2
 SQL
 
