@@ -78,6 +78,15 @@ same_data($source, $spare, definitions => 1, schema => 'public', name => 'a tabl
 as_role(alice => $made)->query($tables);
 $alice->fails(q{SELECT tandem.copy('made')}, '42501', qr/children_parent_fkey.*session_replication_role/s,
 	'a foreign key that it cannot suspend is refused');
+
+my $granted = new_database($made->cluster, 'granted', 'OWNER alice');
+
+as_role(alice => $granted)->query($tables);
+$granted->query('ALTER ROLE alice IN DATABASE granted SET session_replication_role = replica');
+$alice->add_node(granted => as_role(alice => $granted));
+copy_to($alice, $granted);
+same_data($source, $granted, rows_only => 1, name => '... unless a superuser has made that its default');
+
 as_role(alice => $made)->query('ALTER TABLE children DROP CONSTRAINT children_parent_fkey');
 $made->query('ALTER TABLE parents OWNER TO postgres; GRANT ALL ON parents TO alice');
 $alice->fails(q{SELECT tandem.copy('made')}, '42501', qr/sequence public\.parents_id_seq .* may not be set/,

@@ -93,7 +93,7 @@ is_deeply(by_schema($source, $sums, 'job_tables'), { %expected{@plain} }, 'an or
 
 my $job    = last_job($source);
 my $script = $source->query("SELECT tandem.repair_script($job)");
-unlike($script, qr/^SET.* session_replication_role/m, 'its script sets no replica role');
+unlike($script, qr/set_config\('session_replication_role'/, 'its script sets no replica role');
 is($target->with(user => 'writer')->attempt($script =~ s/COMMIT;\z/ROLLBACK;/r)->{err}, '', '... and runs');
 repair($source, $job);
 is_deeply([ grep { !/^triggers_and_rules\./ } differences($source, $target, rows_only => 1) ], [], 'its repair levels them');

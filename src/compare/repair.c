@@ -305,7 +305,7 @@ write_script(FunctionCallInfo fcinfo, Job *compare, List *numbers, List *names)
 	add_lines(fcinfo, remote_value_settings);
 	add_lines(fcinfo, "BEGIN;");
 	if (preflight->target->replica_role)
-		add_lines(fcinfo, "SET LOCAL session_replication_role = replica;");
+		add_lines(fcinfo, BECOME_REPLICA_SQL(true) ";");
 	foreach(cell, mend_groups(preflight->target, numbers, pairs))
 	{
 		Mender mender = {.compare_job = compare->id_text,

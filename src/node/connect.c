@@ -261,7 +261,7 @@ pin_settings(Remote *remote, bool writes)
 									 " WHERE getdatabaseencoding() NOT IN ('SQL_ASCII', 'MULE_INTERNAL');");
 
 	/* The role may be refused, which must not undo the rest. */
-	appendStringInfo(&sql, "%sBEGIN; COMMIT;%s", writes ? writer_settings : "", writes ? "SET session_replication_role = replica" : "");
+	appendStringInfo(&sql, "%sBEGIN; COMMIT;%s", writes ? writer_settings : "", writes ? BECOME_REPLICA_SQL(false) : "");
 
 	remote_send(remote, sql.data);
 	do

@@ -34,6 +34,11 @@ typedef struct Remote
 	dlist_node link;
 } Remote;
 
+/* A role that may not change this setting can have been given it as its default. */
+#define BECOME_REPLICA_SQL(is_local)                                          \
+	"SELECT set_config('session_replication_role', 'replica', " #is_local ")" \
+	" WHERE current_setting('session_replication_role') <> 'replica'"
+
 /* connect.c */
 extern const char *remote_application_name;
 extern const char remote_value_settings[];
