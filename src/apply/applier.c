@@ -16,7 +16,7 @@
 #define MAX_STATEMENTS 2000
 
 /* Their texts take ours.  A table has more than this only if its updates leave out ever other columns. */
-#define STATEMENTS_PER_TABLE 8
+#define STATEMENTS_PER_TABLE 16
 
 #define POSITION_PARAMS 7
 #define COMMIT_PARAMS (POSITION_PARAMS + 1 + COUNTERS)

@@ -15,9 +15,11 @@
 
 /*
  * A statement that checks its own count lets COMMIT follow it without a round trip.
- * The check costs the target some microseconds, so only a short pipeline has it for single rows.
+ * For single rows the check adds to each one's cost, and a second form to each statement
+ * that is prepared.  So they have it only while there are few of both.
  */
-#define SHORT_PIPELINE 100
+#define FEW_IN_PIPELINE 100
+#define FEW_PREPARED 500
 
 /* A statement in the making.  The target's row is t, and a row of the set is s. */
 typedef struct Builder
@@ -202,13 +204,21 @@ build_sql(const ApplyTable *table, Statement *statement)
 					statement->kind == STATEMENT_FIND ? "0" : (statement->is_set ? "cardinality($1::text[])" : "1"));
 }
 
+static bool
+should_insist(const Applier *applier, const ApplyTable *table, bool is_set)
+{
+	/* Rules cannot rewrite a statement inside WITH. */
+	if (table->has_rules)
+		return false;
+	return is_set || (!applier->must_count && list_length(applier->expected) < FEW_IN_PIPELINE && applier->statements_prepared < FEW_PREPARED);
+}
+
 /* The statement that writes what "row" has; "row" and "match" are NULL where the kind needs none. */
 static Statement *
 statement_for(Applier *applier, ApplyTable *table, StatementKind kind, bool is_set, const Match *match, const RowValue *row, bool key_changes,
 			  int64 expected)
 {
-	/* Rules cannot rewrite a statement inside WITH. */
-	bool insists = expected != ANY_COUNT && !table->has_rules && (is_set || list_length(applier->expected) < SHORT_PIPELINE);
+	bool insists = expected != ANY_COUNT && should_insist(applier, table, is_set);
 	int ncolumns = table->source->ncolumns;
 	bool mask[MaxHeapAttributeNumber];
 	MemoryContext caller;

@@ -218,7 +218,7 @@ take_change(Feed *feed, const Change *change)
 	feed->chunk = lappend(feed->chunk, unconstify(Change *, change));
 	MemoryContextSwitchTo(caller);
 
-	/* A skipped change is recorded under its own number. */
+	/* A skipped change is recorded under its own number.  A batch that is just full stays one chunk, to go with its commit. */
 	if (commit == feed->pacing->skipped_commit || commit == feed->pacing->careful_commit ||
 		list_length(feed->chunk) > feed->destination->max_changes || feed->cursor->last->offset - feed->chunk_offset >= CHUNK_BYTES)
 		return flush_chunk(feed, false);

@@ -15,8 +15,8 @@ our @EXPORT_OK = qw(new_stream follow on_each each_is backlog await_state);
 # Makes the stream of a database, and returns its targets.  $options is the rest of create_stream's arguments.
 sub follow
 {
-	my ($source, $options) = @_;
-	my @targets = map { new_target($source, $source->cluster, $_) } qw(set row);
+	my ($source, $options, $cluster) = @_;
+	my @targets = map { new_target($source, $cluster // $source->cluster, $_) } qw(set row);
 
 	$source->query("SELECT tandem.create_stream('s', full_identity => true" . ($options // '') . ')');
 	$source->query("SELECT tandem.add_destination('s', '$_', workers => 1), tandem.set_batching('s', '$_', mode => '$_')") for qw(set row);
