@@ -60,13 +60,24 @@ sub new
 }
 
 # Calls a method of the harness, and says what we were waiting for if it hangs.
+#
+# psql may end before it has all of its input, as when its connection is refused.  IPC::Run then dies of the broken pipe,
+# ahead of reading the reason, and has no public way to give up on that pipe alone.
 sub _drive
 {
 	my ($self, $method, $what) = @_;
+	my $run = $self->{run};
 	my $result;
 
-	eval { $result = $self->{run}->$method; 1 } or croak "gave up waiting for $what: ${@}psql said: $self->{err}";
-	return $result;
+	return $result if eval { $result = $run->$method; 1 };
+
+	my $error = $@;
+	my ($input) = grep { $_->{TYPE} eq '<' } @{ $run->{PIPES} };
+
+	croak "gave up waiting for $what: ${error}psql said: $self->{err}" if !$input || $error !~ /\Aack .*?: write\(/;
+	$run->_clobber($input);
+	$self->{in} = '';
+	return $run->finish;
 }
 
 # Moves psql's input and output until $condition holds or psql has ended.
