@@ -1,6 +1,9 @@
 EXTENSION = pg_tandem
 MODULE_big = pg_tandem
-DATA_built = pg_tandem--0.1.sql
+
+# The scripts of released versions are frozen in updates/.  The others are joined from parts.
+DATA = updates/pg_tandem--0.1.sql
+DATA_built = pg_tandem--0.2.sql pg_tandem--0.1--0.2.sql
 
 # A folder includes only those before it, and its SQL is installed after theirs.
 FOLDERS = base node plan route job apply compare copy stream guard
@@ -8,7 +11,6 @@ in_folders = $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/$(1))))
 
 SOURCES = $(call in_folders,*.c) src/pg_tandem.c
 HEADER_FILES = $(call in_folders,*.h)
-SCRIPT_PARTS = $(call in_folders,*.sql) src/privileges.sql
 OBJS = $(SOURCES:.c=.o)
 
 REGRESS = $(sort $(basename $(notdir $(wildcard sql/*.sql))))
@@ -33,7 +35,10 @@ endif
 
 $(OBJS): $(HEADER_FILES)
 
-$(DATA_built): $(SCRIPT_PARTS)
+pg_tandem--0.2.sql: $(call in_folders,*.sql) src/privileges.sql
+pg_tandem--0.1--0.2.sql: $(wildcard $(FOLDERS:%=updates/0.1--0.2/%.sql))
+
+$(DATA_built):
 	cat $^ > $@
 
 # A conninfo is data: make must neither expand it nor pass it on in MAKEFLAGS.

@@ -62,7 +62,7 @@ build()
 		flock 9
 		cd "$checkout"
 		find "$build_dir" -type l -delete
-		find Makefile pg_tandem.control src -type f ! -name '*.o' | while read -r file; do
+		find Makefile pg_tandem.control src updates -type f ! -name '*.o' | while read -r file; do
 			link=$build_dir/$file
 			[[ -d ${link%/*} ]] || mkdir -p "${link%/*}"
 			ln -s "$checkout/$file" "$link"
