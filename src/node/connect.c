@@ -19,7 +19,7 @@
 
 #include "base/fiber.h"
 #include "base/text.h"
-#include "node/remote.h"
+#include "node/own_settings.h"
 
 #define PROBE_CONNECT_TIMEOUT_S 2
 #define CANCEL_TIMEOUT_MS 300
@@ -28,10 +28,10 @@ const char *remote_application_name = "pg_tandem";
 
 static dlist_head open_remotes = DLIST_STATIC_INIT(open_remotes);
 
-/* Everything that changes how values read. */
+/* Everything that changes how values read.  own_settings.c undoes it for the user's SQL. */
 const char remote_value_settings[] =
 	"SET search_path = pg_catalog, pg_temp;\n"
-	"SET DateStyle = 'ISO, YMD';\n"
+	"SET DateStyle = ISO;\n"
 	"SET IntervalStyle = postgres;\n"
 	"SET TimeZone = 'UTC';\n"
 	"SET extra_float_digits = 3;\n"
@@ -251,9 +251,9 @@ pin_settings(Remote *remote, bool writes)
 	PGresult *result;
 
 	initStringInfo(&sql);
-	appendStringInfo(&sql, FIRST_SETTINGS "%s"
-										  "SELECT pg_catalog.current_schemas(false), pg_catalog.pg_backend_pid();%s%s",
-					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "", remote_value_settings, pinned_settings);
+	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; SELECT pg_catalog.pg_backend_pid();%s%s",
+					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "",
+					 own_settings_query(), remote_value_settings, pinned_settings);
 
 	/* With no encoding of our own, text still needs one to get between two nodes. */
 	if (GetDatabaseEncoding() == PG_SQL_ASCII)
@@ -267,8 +267,9 @@ pin_settings(Remote *remote, bool writes)
 	do
 		result = remote_next(remote);
 	while (PQresultStatus(result) != PGRES_TUPLES_OK);
-	remote->default_schemas = remote_text(result, 0, 0);
-	remote->pid = remote_int(result, 0, 1);
+	own_settings_note(remote, result);
+	result = remote_next(remote);
+	remote->pid = remote_int(result, 0, 0);
 	while (strcmp(PQcmdStatus(result), "COMMIT") != 0)
 		result = remote_next(remote);
 

@@ -25,6 +25,8 @@ typedef struct Remote
 	int version;		   /* as server_version_num */
 	int pid;			   /* of its server process */
 	char *default_schemas; /* the search path before it was pinned, as an array */
+	char *own_search_path; /* the same as a setting, with pg_catalog first */
+	List *own_settings;	   /* others before they were pinned; NULL for one that was as good */
 	bool replica_role;	   /* is session_replication_role "replica"? */
 	bool is_streaming;	   /* then closing it is enough to end its work */
 	bool is_probe;		   /* does it only watch another connection? */
