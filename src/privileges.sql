@@ -1,28 +1,44 @@
 
--- A role is admitted by USAGE on the schema and the wrapper, and EXECUTE on the
--- functions.  The installer's default privileges must admit nobody, least of all
--- to the tables.
-REVOKE ALL ON ALL FUNCTIONS IN SCHEMA tandem FROM PUBLIC;
+-- This ends the install script and every update script.  It covers the objects that the script has made, and leaves
+-- the grants on the others as they are.
+--
+-- A role is admitted by USAGE on the schema and the wrapper, and EXECUTE on the functions.  The installer's default
+-- privileges must admit nobody, least of all to the tables.  The views that keep each role to its own rows are open
+-- to whoever may use the schema.
 DO $$
 DECLARE
-	grantee text;
+	grantees text := concat_ws(', ', 'PUBLIC', (SELECT string_agg(DISTINCT a.grantee::regrole::text, ', ')
+		FROM pg_default_acl, aclexplode(defaclacl) a WHERE a.grantee NOT IN (0, quote_ident(current_user)::regrole)));
+	made record;
 BEGIN
-	FOR grantee IN SELECT DISTINCT coalesce(nullif(a.grantee, 0)::regrole::text, 'PUBLIC')
-		FROM pg_default_acl, aclexplode(defaclacl) a WHERE a.grantee <> quote_ident(current_user)::regrole
+	FOR made IN SELECT kind, identity, is_open FROM (
+			SELECT 'SCHEMA', tableoid, oid, false FROM pg_namespace WHERE nspname = 'tandem'
+			UNION ALL SELECT 'FUNCTION', tableoid, oid, false FROM pg_proc WHERE pronamespace = 'tandem'::regnamespace
+			UNION ALL SELECT 'TABLE', tableoid, oid, 'security_barrier=true' = ANY (reloptions) FROM pg_class
+			WHERE relnamespace = 'tandem'::regnamespace AND relkind IN ('r', 'v', 'S')) o(kind, classid, objid, is_open),
+		pg_identify_object(classid, objid, 0)
+		WHERE classid || '/' || objid <> ALL (current_setting('pg_tandem_script.earlier_objects')::text[])
 	LOOP
-		EXECUTE format('REVOKE ALL ON SCHEMA tandem FROM %1$s; REVOKE ALL ON ALL FUNCTIONS IN SCHEMA tandem FROM %1$s;'
-			'REVOKE ALL ON ALL TABLES IN SCHEMA tandem FROM %1$s; REVOKE ALL ON ALL SEQUENCES IN SCHEMA tandem FROM %1$s', grantee);
+		EXECUTE format('REVOKE ALL ON %s %s FROM %s', made.kind, made.identity, grantees);
+		IF made.is_open THEN
+			EXECUTE format('GRANT SELECT ON %s TO PUBLIC', made.identity);
+		ELSIF made.identity = 'tandem.durations' THEN
+			GRANT SELECT, INSERT, UPDATE, DELETE ON tandem.durations TO PUBLIC;
+		END IF;
 	END LOOP;
 END $$;
 
--- What keeps each role to its own rows is open to whoever may use the schema.
-GRANT SELECT, INSERT, UPDATE, DELETE ON tandem.durations TO PUBLIC;
+-- Each table with an "owner" column keeps DROP ROLE from leaving its rows behind.
 DO $$
 DECLARE
-	barrier regclass;
+	owned regclass;
 BEGIN
-	FOR barrier IN SELECT oid FROM pg_class WHERE relnamespace = 'tandem'::regnamespace AND 'security_barrier=true' = ANY (reloptions)
+	FOR owned IN SELECT attrelid FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+		WHERE relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND attname = 'owner'
+			AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = c.oid AND tgname = 'note_owner')
 	LOOP
-		EXECUTE format('GRANT SELECT ON %s TO PUBLIC', barrier);
+		EXECUTE format('CREATE TRIGGER note_owner AFTER INSERT OR UPDATE OF owner ON %1$s FOR EACH ROW EXECUTE FUNCTION tandem.note_owner();'
+			'ALTER TABLE %1$s ENABLE ALWAYS TRIGGER note_owner;'
+			'COMMENT ON TRIGGER note_owner ON %1$s IS ''keeps DROP ROLE from leaving rows without an owner''', owned);
 	END LOOP;
 END $$;

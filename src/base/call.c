@@ -19,6 +19,7 @@
 #include "base/compat.h"
 #include "base/settings.h"
 #include "base/text.h"
+#include "base/version.h"
 
 void
 arg_require(FunctionCallInfo fcinfo, int n, const char *name)
@@ -33,13 +34,16 @@ arg_require(FunctionCallInfo fcinfo, int n, const char *name)
 char *
 arg_text(FunctionCallInfo fcinfo, int n, const char *name)
 {
+	char *value = arg_text_or_null(fcinfo, n);
+
 	arg_require(fcinfo, n, name);
-	return text_to_cstring(PG_GETARG_TEXT_PP(n));
+	return value;
 }
 
 char *
 arg_text_or_null(FunctionCallInfo fcinfo, int n)
 {
+	version_require();
 	return PG_ARGISNULL(n) ? NULL : text_to_cstring(PG_GETARG_TEXT_PP(n));
 }
 
@@ -112,6 +116,7 @@ arg_text_list(FunctionCallInfo fcinfo, int n, const char *name)
 	int count;
 	List *list = NIL;
 
+	version_require();
 	if (PG_ARGISNULL(n))
 		return NIL;
 

@@ -29,6 +29,7 @@
 #include "base/compat.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "base/version.h"
 
 #define MAX_PARAMS 20
 
@@ -174,13 +175,12 @@ pin_setting(const char *name, const char *value)
 	(void) set_config_option(name, value, PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
 }
 
-StoreRows *
-store_query(const char *sql, int nparams, ...)
+static StoreRows *
+run_query(bool any_version, const char *sql, int nparams, va_list params)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	Datum values[MAX_PARAMS];
 	char nulls[MAX_PARAMS];
-	va_list params;
 	Oid role;
 	int security;
 	int nest_level;
@@ -189,6 +189,8 @@ store_query(const char *sql, int nparams, ...)
 
 	Assert(nparams <= MAX_PARAMS);
 	store_begin();
+	if (!any_version)
+		version_require();
 
 	/* An abort undoes all of this. */
 	GetUserIdAndSecContext(&role, &security);
@@ -208,7 +210,6 @@ store_query(const char *sql, int nparams, ...)
 	PushActiveSnapshot(GetTransactionSnapshot());
 	SPI_connect();
 
-	va_start(params, nparams);
 	for (int i = 0; i < nparams; i++)
 	{
 		const char *param = va_arg(params, const char *);
@@ -216,7 +217,6 @@ store_query(const char *sql, int nparams, ...)
 		values[i] = param == NULL ? (Datum) 0 : CStringGetTextDatum(param);
 		nulls[i] = param == NULL ? 'n' : ' ';
 	}
-	va_end(params);
 
 	{
 		SPIPlanPtr plan = plan_for(sql, nparams);
@@ -235,6 +235,30 @@ store_query(const char *sql, int nparams, ...)
 	SetUserIdAndSecContext(role, security);
 	store_commit();
 	MemoryContextSwitchTo(caller);
+	return rows;
+}
+
+StoreRows *
+store_query(const char *sql, int nparams, ...)
+{
+	va_list params;
+	StoreRows *rows;
+
+	va_start(params, nparams);
+	rows = run_query(false, sql, nparams, params);
+	va_end(params);
+	return rows;
+}
+
+StoreRows *
+store_query_any_version(const char *sql, int nparams, ...)
+{
+	va_list params;
+	StoreRows *rows;
+
+	va_start(params, nparams);
+	rows = run_query(true, sql, nparams, params);
+	va_end(params);
 	return rows;
 }
 

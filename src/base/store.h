@@ -20,6 +20,13 @@ typedef struct StoreRows
  * The parameters are C strings or NULL, and arrive as text: write $1::bigint.
  */
 extern StoreRows *store_query(const char *sql, int nparams, ...);
+
+/*
+ * The same without version_require(), for what must work before ALTER EXTENSION UPDATE.
+ * The statement may use only the system catalogs and what every released version has.
+ */
+extern StoreRows *store_query_any_version(const char *sql, int nparams, ...);
+
 extern char **store_row(const StoreRows *rows, const char *what);
 
 /* Make several statements one transaction.  In a user's session they are anyway. */

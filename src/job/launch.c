@@ -13,6 +13,7 @@
 #include "base/settings.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "job/format.h"
 #include "job/internal.h"
 
 #define POLL_MS 250
@@ -112,6 +113,7 @@ job_start(const char *kind, const char *source, const char *target, List *option
 
 	process_check_can_start(source, target);
 
+	options = options_add(options, OPTION_FORMAT, int_text(JOB_FORMAT));
 	initStringInfo(&strings);
 	foreach(cell, list_make4(pstrdup(kind), pstrdup(source), pstrdup(target), options_text(options)))
 		appendBinaryStringInfo(&strings, lfirst(cell), strlen(lfirst(cell)) + 1);

@@ -9,7 +9,8 @@
 
 #include "base/store.h"
 #include "base/text.h"
-#include "job/job.h"
+#include "base/version.h"
+#include "job/format.h"
 
 const char *const if_exists_words[] = {"error", "truncate", "append", NULL};
 
@@ -52,11 +53,13 @@ job_load(int64 id)
 	job->id_text = int_text(id);
 	store_begin();
 	rows = store_query("SELECT kind, source, target, token, planned,"
-					   "  (SELECT max(task_no) FROM tandem.job_task k WHERE k.job_id = j.job_id)"
+					   "  (SELECT max(task_no) FROM tandem.job_task k WHERE k.job_id = j.job_id),"
+					   "  options ->> '" OPTION_FORMAT "'"
 					   " FROM tandem.job j WHERE job_id = $1::bigint",
 					   1, job->id_text);
 	if (rows->count == 0)
 		elog(ERROR, "job %s has vanished", job->id_text);
+	format_require(text_int(rows->values[0][6]), JOB_FORMAT, psprintf("job %s", job->id_text));
 	job->kind = find_kind(rows->values[0][0]);
 	job->source = node_lookup(rows->values[0][1]);
 	job->target = node_lookup(rows->values[0][2]);
@@ -70,6 +73,17 @@ job_load(int64 id)
 		job->options = options_add(job->options, options->values[row][0], options->values[row][1]);
 	store_commit();
 	return job;
+}
+
+/*
+ * For a coordinator: bring a job of an earlier format up to ours before it goes on.  All
+ * that format 1 stores means the same in format 2, so only the number changes.
+ */
+void
+job_upgrade(Job *job)
+{
+	if (text_int(option_value(job->options, OPTION_FORMAT)) < JOB_FORMAT)
+		job_set_option(job, OPTION_FORMAT, int_text(JOB_FORMAT));
 }
 
 /* A plan is stored in one store_begin() block that ends with job_set_planned(). */

@@ -1,0 +1,161 @@
+/*-------------------------------------------------------------------------
+ * version.c
+ *	  Check that the library and the extension's SQL objects are of one version.
+ *
+ * Installing a new version replaces the library at once, while each database keeps
+ * its tables and function signatures until ALTER EXTENSION UPDATE.  In between, calls
+ * are refused, workers wait, and event triggers keep off the extension's tables.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/indexing.h"
+#include "catalog/pg_extension.h"
+#include "commands/extension.h"
+#include "executor/spi.h"
+#include "fmgr.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+
+#include "base/fiber.h"
+#include "base/store.h"
+#include "base/version.h"
+
+PG_FUNCTION_INFO_V1(tandem_library_version);
+PG_FUNCTION_INFO_V1(tandem_run_outside_script);
+
+#define AWAIT_INTERVAL_MS 250
+
+Datum
+tandem_library_version(PG_FUNCTION_ARGS)
+{
+	PG_RETURN_TEXT_P(cstring_to_text(TANDEM_VERSION));
+}
+
+/* For update scripts: run a statement as if the user had, so that it leaves no initial privileges. */
+Datum
+tandem_run_outside_script(PG_FUNCTION_ARGS)
+{
+	bool was_creating = creating_extension;
+
+	PG_TRY();
+	{
+		creating_extension = false;
+		SPI_connect();
+		if (SPI_execute(text_to_cstring(PG_GETARG_TEXT_PP(0)), false, 0) < 0)
+			elog(ERROR, "could not run a statement of the update script");
+		SPI_finish();
+	}
+	PG_FINALLY();
+	{
+		creating_extension = was_creating;
+	}
+	PG_END_TRY();
+	PG_RETURN_VOID();
+}
+
+/*
+ * Return the extension's version in this database if the library cannot work with it,
+ * and NULL if it can or there is no extension.  While one of our scripts runs, the
+ * catalog already shows the version that the objects have yet to reach.
+ */
+static char *
+other_version(void)
+{
+	char *other = NULL;
+	Relation catalog;
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	store_begin();
+	catalog = table_open(ExtensionRelationId, AccessShareLock);
+	ScanKeyInit(&key, Anum_pg_extension_extname, BTEqualStrategyNumber, F_NAMEEQ,
+				CStringGetDatum("pg_tandem"));
+	scan = systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1, &key);
+	if (HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		Oid extension = ((Form_pg_extension) GETSTRUCT(tuple))->oid;
+		bool is_null;
+		char *version = TextDatumGetCString(heap_getattr(tuple, Anum_pg_extension_extversion,
+														 RelationGetDescr(catalog), &is_null));
+
+		if (strcmp(version, TANDEM_VERSION) != 0 ||
+			(creating_extension && CurrentExtensionObject == extension))
+			other = version;
+		else
+			pfree(version);
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	store_commit();
+	return other;
+}
+
+/* For event triggers, which must not fail a user's statement on this account. */
+bool
+version_is_current(void)
+{
+	return other_version() == NULL;
+}
+
+static void
+report_mismatch(int level, const char *version)
+{
+	bool is_newer = strtod(version, NULL) > strtod(TANDEM_VERSION, NULL);
+
+	ereport(level,
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("extension pg_tandem is at version %s, but its library is version %s",
+					version, TANDEM_VERSION),
+			 is_newer ? errhint("Install version %s and reconnect. If the library is preloaded, "
+								"restart the server.",
+								version)
+					  : errhint("Run ALTER EXTENSION pg_tandem UPDATE in this database.")));
+}
+
+/* store_query() and the functions that read text arguments call this, so every call does. */
+void
+version_require(void)
+{
+	char *version = other_version();
+
+	if (version != NULL)
+		report_mismatch(ERROR, version);
+}
+
+/* For a background worker that is connected: wait for ALTER EXTENSION UPDATE, holding no lock. */
+void
+version_await(void)
+{
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem version",
+												  ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	char *version = other_version();
+
+	if (version != NULL)
+		report_mismatch(LOG, version);
+	for (; !version_is_current(); MemoryContextReset(scratch))
+		(void) wait_for_event(PGINVALID_SOCKET, 0, AWAIT_INTERVAL_MS);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+}
+
+/* Refuse a record that a later version has written.  "what" names it, as in "job 7". */
+void
+format_require(int64 found, int supported, const char *what)
+{
+	if (found > supported)
+		ereport(ERROR,
+				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				 errmsg("%s was written by a newer version of pg_tandem", what),
+				 errdetail("It has format " INT64_FORMAT ", and version %s reads formats up to %d.",
+						   found, TANDEM_VERSION, supported),
+				 errhint("Install the version that wrote it, or a later one.")));
+}

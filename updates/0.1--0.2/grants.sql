@@ -1,0 +1,13 @@
+
+-- A GRANT in a script records the object's whole ACL as its initial one, which pg_dump then leaves out.  These grants
+-- belong to the users of this database, or are on objects that have some of theirs, so they must not be recorded.
+CREATE FUNCTION tandem.run_outside_script(statement text) RETURNS void
+AS 'MODULE_PATHNAME', 'tandem_run_outside_script' LANGUAGE C STRICT;
+
+-- A role that was admitted stays so.
+SELECT tandem.run_outside_script(format('GRANT EXECUTE ON FUNCTION %s TO %s', oid::regprocedure, grantee))
+FROM pg_proc, unnest(current_setting('pg_tandem_script.admitted')::text[]) grantee
+WHERE pronamespace = 'tandem'::regnamespace AND proname <> 'run_outside_script'
+	AND tableoid || '/' || oid <> ALL (current_setting('pg_tandem_script.earlier_objects')::text[]);
+
+DROP FUNCTION tandem.run_outside_script;
