@@ -62,8 +62,7 @@ tandem_run_outside_script(PG_FUNCTION_ARGS)
 
 /*
  * Return the extension's version in this database if the library cannot work with it,
- * and NULL if it can or there is no extension.  While one of our scripts runs, the
- * catalog already shows the version that the objects have yet to reach.
+ * and NULL if it can or there is no extension.
  */
 static char *
 other_version(void)
@@ -81,13 +80,11 @@ other_version(void)
 	scan = systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1, &key);
 	if (HeapTupleIsValid(tuple = systable_getnext(scan)))
 	{
-		Oid extension = ((Form_pg_extension) GETSTRUCT(tuple))->oid;
 		bool is_null;
 		char *version = TextDatumGetCString(heap_getattr(tuple, Anum_pg_extension_extversion,
 														 RelationGetDescr(catalog), &is_null));
 
-		if (strcmp(version, TANDEM_VERSION) != 0 ||
-			(creating_extension && CurrentExtensionObject == extension))
+		if (strcmp(version, TANDEM_VERSION) != 0)
 			other = version;
 		else
 			pfree(version);
@@ -98,11 +95,15 @@ other_version(void)
 	return other;
 }
 
-/* For event triggers, which must not fail a user's statement on this account. */
+/*
+ * For event triggers, which must not fail a user's statement on this account.  While one of
+ * our scripts runs, the catalog already shows the version that the objects have yet to reach.
+ */
 bool
 version_is_current(void)
 {
-	return other_version() == NULL;
+	return other_version() == NULL &&
+		   !(creating_extension && CurrentExtensionObject == get_extension_oid("pg_tandem", true));
 }
 
 static void
