@@ -11,16 +11,3 @@ COMMENT ON EVENT TRIGGER tandem_guard_streams IS 'keeps a stream''s slot from be
 CREATE FUNCTION tandem.note_owner() RETURNS trigger
 AS 'MODULE_PATHNAME', 'tandem_note_owner' LANGUAGE C;
 COMMENT ON FUNCTION tandem.note_owner IS 'internal: makes a table depend on the owner of a row';
-
-DO $$
-DECLARE
-	owned regclass;
-BEGIN
-	FOR owned IN SELECT attrelid FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
-		WHERE relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND attname = 'owner'
-	LOOP
-		EXECUTE format('CREATE TRIGGER note_owner AFTER INSERT OR UPDATE OF owner ON %1$s FOR EACH ROW EXECUTE FUNCTION tandem.note_owner();'
-			'ALTER TABLE %1$s ENABLE ALWAYS TRIGGER note_owner;'
-			'COMMENT ON TRIGGER note_owner ON %1$s IS ''keeps DROP ROLE from leaving rows without an owner''', owned);
-	END LOOP;
-END $$;
