@@ -38,6 +38,7 @@ typedef struct Member
 	Oid epoch;	 /* changes when the table is published anew, which leaves a gap */
 	Oid routing; /* the signature of the routers and mappings that it was loaded by */
 	bool joined;
+	bool shared;				 /* does the target's table hold rows that are not ours? */
 	int64 counts[COUNTERS];		 /* committed */
 	int64 uncommitted[COUNTERS]; /* in the open transaction */
 	bool touched;				 /* by the open transaction */
@@ -63,6 +64,7 @@ typedef struct Position
 typedef struct Ledger
 {
 	char *token;
+	int format; /* see LEDGER_FORMAT in apply/meta.h */
 	Position position;
 	List *members; /* in name order */
 } Ledger;

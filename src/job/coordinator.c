@@ -20,6 +20,7 @@
 #include "base/compat.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "job/format.h"
 #include "job/internal.h"
 #include "node/silence.h"
 #include "route/route.h"
@@ -236,6 +237,7 @@ coordinate(void)
 	wake_caller();
 
 	job = job_load(id);
+	job_upgrade(job);
 	process_serve(job);
 	dispatch_begin(job);
 	job->kind->run(job);

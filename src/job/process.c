@@ -13,12 +13,14 @@
 #include "catalog/pg_namespace.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
+#include "postmaster/interrupt.h"
 #include "storage/latch.h"
 #include "storage/lwlock.h"
 #include "storage/condition_variable.h"
 #include "utils/memutils.h"
 #include "utils/syscache.h"
 
+#include "base/published.h"
 #include "base/compat.h"
 #include "base/fiber.h"
 #include "base/store.h"
@@ -93,6 +95,7 @@ process_connect(Oid database, Oid role)
 		{"synchronous_commit", "local"},
 		{"quote_all_identifiers", "off"}};
 
+	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	BackgroundWorkerInitializeConnectionByOid(database, role, 0);
 	for (int i = 0; i < (int) lengthof(settings); i++)
 		if (GetConfigOption(settings[i][0], true, false) != NULL)
@@ -212,6 +215,7 @@ process_check_can_start(const char *source, const char *target)
 				(errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
 				 errmsg("cannot start a job on a standby"),
 				 errhint("Start it in a database that can be written, with the standby as a node.")));
+	store_refuse_published();
 
 	store_begin();
 	tuple = SearchSysCacheCopy1(NAMESPACENAME, CStringGetDatum("tandem"));

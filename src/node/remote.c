@@ -23,6 +23,11 @@
 #define LONGEST_PROBE_MS 20000
 #define PROBE_ANSWER_MS 3000
 
+/* A smaller result has no value worth noting in remote_longest_value. */
+#define LARGE_RESULT_BYTES ((size_t) 4 * 1024 * 1024)
+
+int remote_longest_value = 0;
+
 typedef struct Wait
 {
 	TimestampTz next_probe; /* zero until we really wait */
@@ -87,6 +92,10 @@ adopt(PGresult *result)
 
 	if (result == NULL)
 		return NULL;
+	if (PQresultMemorySize(result) > LARGE_RESULT_BYTES)
+		for (int row = 0; row < PQntuples(result); row++)
+			for (int column = 0; column < PQnfields(result); column++)
+				remote_longest_value = Max(remote_longest_value, PQgetlength(result, row, column));
 	callback = palloc(sizeof(MemoryContextCallback));
 	callback->func = release_result;
 	callback->arg = result;
@@ -320,6 +329,7 @@ remote_copy_poll(Remote *remote, char **row)
 		length = PQconsumeInput(remote->conn) ? PQgetCopyData(remote->conn, &remote->copy_row, true) : -2;
 	if (length < -1)
 		remote_raise_lost(remote);
+	remote_longest_value = Max(remote_longest_value, length);
 	*row = remote->copy_row;
 	return length;
 }

@@ -86,6 +86,12 @@ extern int remote_copy_read(Remote *remote, char **row);
 extern void remote_copy_write(Remote *remote, const char *data, int length);
 extern void remote_copy_end(Remote *remote);
 
+/*
+ * The longest value or COPY row that any connection has received since somebody reset this.
+ * libpq's buffers never shrink, so a process that lives long reconnects after a large one.
+ */
+extern int remote_longest_value;
+
 extern bool remote_failed(const PGresult *result);
 extern int remote_sqlstate(const PGresult *result);
 extern void remote_raise(Remote *remote, const PGresult *result) __attribute__((noreturn));
