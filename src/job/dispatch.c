@@ -243,6 +243,7 @@ job_run_tasks(Job *job, int last_stage, bool alone)
 																	   ALLOCSET_DEFAULT_SIZES));
 	Crew *crew = palloc0(sizeof(Crew));
 
+	alone |= snapshot_is_unshared(job->snapshot) || snapshot_is_unshared(job->target_snapshot);
 	refresh_statistics(job);
 	crew->job = job;
 	crew->queue = queue_create(job, last_stage);

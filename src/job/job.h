@@ -54,7 +54,8 @@ typedef struct Worker
 	MemoryContext connections;
 	Remote *source;
 	Remote *target;
-	int source_pid; /* of the sessions that it had last, or zero */
+	Remote *source_now; /* see worker_source_now() */
+	int source_pid;		/* of the sessions that it had last, or zero */
 	int target_pid;
 } Worker;
 
@@ -176,6 +177,8 @@ extern void job_run_tasks(Job *job, int last_stage, bool alone);
 /* worker.c */
 extern Remote *worker_source(Worker *worker);
 extern Remote *worker_target(Worker *worker);
+extern Remote *worker_source_now(Worker *worker);
+extern void worker_leave_source(Worker *worker);
 extern TablePair *worker_pair(const Worker *worker, int table_no);
 extern void task_report_progress(Worker *worker, Task *task);
 

@@ -20,9 +20,9 @@
 #include "utils/memutils.h"
 #include "utils/syscache.h"
 
-#include "base/published.h"
 #include "base/compat.h"
 #include "base/fiber.h"
+#include "base/published.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "job/internal.h"

@@ -18,6 +18,7 @@
 #include "base/text.h"
 #include "job/queue.h"
 #include "node/silence.h"
+#include "node/snapshot.h"
 
 PGDLLEXPORT void tandem_worker_main(Datum segment_handle);
 
@@ -42,10 +43,13 @@ connect_worker(Worker *worker, const NodeInfo *node, bool writes, int *pid)
 	return remote;
 }
 
+/* Under an unshared snapshot there is no worker but the coordinator, which holds it. */
 Remote *
 worker_source(Worker *worker)
 {
-	if (worker->source == NULL)
+	if (snapshot_is_unshared(worker->job->snapshot))
+		worker->source = snapshot_lend(worker->job->preflight->source);
+	else if (worker->source == NULL)
 		worker->source = connect_worker(worker, worker->job->source, false, &worker->source_pid);
 	return worker->source;
 }
@@ -53,9 +57,46 @@ worker_source(Worker *worker)
 Remote *
 worker_target(Worker *worker)
 {
-	if (worker->target == NULL)
+	if (snapshot_is_unshared(worker->job->target_snapshot))
+		worker->target = snapshot_lend(worker->job->preflight->target);
+	else if (worker->target == NULL)
 		worker->target = connect_worker(worker, worker->job->target, worker->job->kind->writes, &worker->target_pid);
 	return worker->target;
+}
+
+/* A connection that sees the source as it is now, once the task has ended its reading. */
+Remote *
+worker_source_now(Worker *worker)
+{
+	if (!snapshot_is_unshared(worker->job->snapshot))
+		return worker_source(worker);
+	if (worker->source_now == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(worker->connections);
+
+		worker->source_now = remote_connect(worker->job->source);
+		MemoryContextSwitchTo(caller);
+	}
+	return worker->source_now;
+}
+
+static void
+return_if_lent(Remote **remote)
+{
+	if (*remote == NULL || !(*remote)->is_lent)
+		return;
+	snapshot_take_back(*remote);
+	*remote = NULL;
+}
+
+/* Give up what the task is reading from the source. */
+void
+worker_leave_source(Worker *worker)
+{
+	return_if_lent(&worker->source);
+	if (worker->source != NULL)
+		remote_close(worker->source);
+	worker->source = NULL;
 }
 
 TablePair *
@@ -133,15 +174,21 @@ attempt_task(Worker *worker, Task *task)
 	PG_CATCH();
 	{
 		error = process_catch(caller);
-		MemoryContextReset(worker->connections);
-		worker->source = worker->target = NULL;
 	}
 	PG_END_TRY();
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(attempt);
-
 	if (error != NULL && job_was_cancelled())
 		ReThrowError(error);
+
+	MemoryContextSwitchTo(attempt);
+	return_if_lent(&worker->source);
+	return_if_lent(&worker->target);
+	if (error != NULL)
+	{
+		MemoryContextReset(worker->connections);
+		worker->source = worker->source_now = worker->target = NULL;
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(attempt);
 	return error;
 }
 

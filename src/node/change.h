@@ -25,6 +25,9 @@ typedef struct ChangeTable
 	/* As they are now. */
 	List *family; /* its name, and those of its ancestors */
 	List *checks; /* the definitions of what could refuse a row */
+
+	/* The last transaction in which the source described the table so. */
+	TransactionId described_in;
 } ChangeTable;
 
 #define VALUE_NULL (-1)

@@ -74,10 +74,10 @@ static const char writer_settings[] =
  * Ask the node to stop the running statement.  PQcancel() can block for as long
  * as TCP likes, so it runs in a child process that we stop waiting for.
  */
-static void
-cancel_statement(PGconn *conn)
+void
+remote_cancel(Remote *remote)
 {
-	PGcancel *cancel = PQgetCancel(conn);
+	PGcancel *cancel = PQgetCancel(remote->conn);
 	pid_t child = cancel == NULL ? -1 : fork();
 
 	if (child == 0)
@@ -102,7 +102,7 @@ remote_close(Remote *remote)
 	if (remote->conn == NULL)
 		return;
 	if (PQtransactionStatus(remote->conn) == PQTRANS_ACTIVE && !remote->is_streaming)
-		cancel_statement(remote->conn);
+		remote_cancel(remote);
 	PQfreemem(remote->copy_row);
 	PQfinish(remote->conn);
 	remote->conn = NULL;
@@ -251,7 +251,7 @@ pin_settings(Remote *remote, bool writes)
 	PGresult *result;
 
 	initStringInfo(&sql);
-	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; SELECT pg_catalog.pg_backend_pid();%s%s",
+	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery();%s%s",
 					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "",
 					 own_settings_query(), remote_value_settings, pinned_settings);
 
@@ -270,6 +270,7 @@ pin_settings(Remote *remote, bool writes)
 	own_settings_note(remote, result);
 	result = remote_next(remote);
 	remote->pid = remote_int(result, 0, 0);
+	remote->is_standby = remote_bool(result, 0, 1);
 	while (strcmp(PQcmdStatus(result), "COMMIT") != 0)
 		result = remote_next(remote);
 

@@ -28,6 +28,8 @@ typedef struct Remote
 	char *own_search_path; /* the same as a setting, with pg_catalog first */
 	List *own_settings;	   /* others before they were pinned; NULL for one that was as good */
 	bool replica_role;	   /* is session_replication_role "replica"? */
+	bool is_standby;	   /* was it one when we connected? */
+	bool is_lent;		   /* does it read for a task within the snapshot that it holds? */
 	bool is_streaming;	   /* then closing it is enough to end its work */
 	bool is_probe;		   /* does it only watch another connection? */
 	bool is_silent;		   /* did we give up waiting for it? */
@@ -50,6 +52,7 @@ extern Remote *remote_connect_writer(const NodeInfo *node);
 extern Remote *remote_connect_walsender(const NodeInfo *node);
 extern Remote *remote_connect_probe(const Remote *watched, bool patient, bool *unanswered);
 extern bool remote_is_usable(Remote *remote);
+extern void remote_cancel(Remote *remote);
 extern void remote_close(Remote *remote);
 
 /* hosts.c */

@@ -9,9 +9,16 @@
  * Nobody waits for a lock.  A reader that queued behind an ALTER TABLE, which in
  * turn waits for the holder, would be in a deadlock that no server detects, and
  * the application would queue behind both.
+ *
+ * Most releases lose subtransactions from a snapshot that is exported on a standby.  A
+ * session that imports it marks their rows as aborted there, for good.  So on such a
+ * node nothing is exported.  The holder's connection is lent to each reader in turn,
+ * whose transaction is a savepoint.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
+
+#include "miscadmin.h"
 
 #include "base/text.h"
 #include "node/blockers.h"
@@ -26,6 +33,25 @@
 #define LOCK_TABLES "LOCK TABLE %s IN ACCESS SHARE MODE NOWAIT"
 #define EXPORT_SNAPSHOT "SELECT pg_export_snapshot()"
 
+/* What stands for a snapshot that only its holder can read under. */
+#define UNSHARED "unshared"
+#define BEGIN_LENT "SAVEPOINT lent"
+#define END_LENT "ROLLBACK TO lent; RELEASE lent"
+
+/* The fix is known to be in 15.20.  Add other branches as their releases are known. */
+static bool
+can_share_snapshots(const Remote *remote)
+{
+	return !remote->is_standby || (remote->version >= 150020 && remote->version < 160000);
+}
+
+/* Is there a snapshot, which no connection but its holder's can use? */
+bool
+snapshot_is_unshared(const char *snapshot)
+{
+	return snapshot != NULL && strcmp(snapshot, UNSHARED) == 0;
+}
+
 void
 snapshot_begin(Remote *holder)
 {
@@ -35,6 +61,8 @@ snapshot_begin(Remote *holder)
 char *
 snapshot_export(Remote *holder)
 {
+	if (!can_share_snapshots(holder))
+		return pstrdup(UNSHARED);
 	return remote_text(remote_exec(holder, EXPORT_SNAPSHOT), 0, 0);
 }
 
@@ -42,7 +70,9 @@ snapshot_export(Remote *holder)
 char *
 snapshot_begin_exported(Remote *holder, const char *snapshot)
 {
-	snapshot_await(snapshot_send(holder, snapshot, NULL, EXPORT_SNAPSHOT));
+	const char *export = can_share_snapshots(holder) ? EXPORT_SNAPSHOT : "SELECT '" UNSHARED "'";
+
+	snapshot_await(snapshot_send(holder, snapshot, NULL, export));
 	return remote_text(remote_finish(holder), 0, 0);
 }
 
@@ -182,13 +212,18 @@ snapshot_lock_tables(Remote *holder, List *tables)
 Locking *
 snapshot_send(Remote *reader, const char *snapshot, const TableInfo *table, const char *then)
 {
-	List *statements = list_make1(BEGIN_READING);
+	List *statements = list_make1(reader->is_lent ? BEGIN_LENT : BEGIN_READING);
 
-	if (snapshot != NULL)
+	if (reader->is_lent != snapshot_is_unshared(snapshot) ||
+		(snapshot != NULL && !reader->is_lent && !can_share_snapshots(reader)))
+		elog(ERROR, "cannot read under that snapshot on this connection to node \"%s\"",
+			 reader->node->name);
+	if (snapshot != NULL && !reader->is_lent)
 		statements = lappend(statements, psprintf("SET TRANSACTION SNAPSHOT %s", sql_literal(snapshot)));
 	if (table != NULL)
 		statements = lappend(statements, psprintf(LOCK_TABLES, table->only));
-	return send_locking(reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL, statements, then, "ROLLBACK");
+	return send_locking(reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL, statements, then,
+						reader->is_lent ? END_LENT : "ROLLBACK");
 }
 
 void
@@ -196,4 +231,101 @@ snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table
 {
 	snapshot_await(snapshot_send(reader, snapshot, table, ""));
 	(void) remote_finish_all(reader);
+}
+
+/* The statements that end what snapshot_send() began.  None of them is a query. */
+const char *
+snapshot_end_sql(const Remote *reader)
+{
+	return reader->is_lent ? END_LENT : "COMMIT";
+}
+
+void
+snapshot_end(Remote *reader)
+{
+	(void) remote_exec(reader, snapshot_end_sql(reader));
+}
+
+/* Let the holder of an unshared snapshot serve as a reader, until snapshot_take_back(). */
+Remote *
+snapshot_lend(Remote *holder)
+{
+	if (!holder->is_lent)
+	{
+		if (!remote_is_usable(holder) || PQtransactionStatus(holder->conn) != PQTRANS_INTRANS)
+			snapshot_raise_lost(holder);
+		(void) remote_exec(holder, "SAVEPOINT holder");
+	}
+	holder->is_lent = true;
+	return holder;
+}
+
+/* Stop the running statement, and read past whatever it has sent. */
+static void
+abandon_statement(Remote *remote)
+{
+	PGresult *result;
+	char *row;
+
+	remote_cancel(remote);
+	do
+	{
+		result = remote_try_finish(remote);
+		if (PQresultStatus(result) == PGRES_COPY_OUT)
+			while (remote_copy_read(remote, &row) >= 0)
+				CHECK_FOR_INTERRUPTS();
+	} while (PQresultStatus(result) == PGRES_COPY_OUT);
+}
+
+/*
+ * Bring the holder back to where it was lent, whatever the reader has left undone.  If that
+ * fails it is closed, and the snapshot is lost.
+ */
+void
+snapshot_take_back(Remote *holder)
+{
+	PGresult *result;
+
+	holder->is_lent = false;
+	if (!remote_is_usable(holder))
+		return;
+	if (PQtransactionStatus(holder->conn) == PQTRANS_ACTIVE)
+		abandon_statement(holder);
+
+	/* The cancel request may arrive late. */
+	do
+		result = remote_try(holder, "ROLLBACK TO holder; RELEASE holder");
+	while (remote_sqlstate(result) == ERRCODE_QUERY_CANCELED);
+	if (remote_failed(result))
+		remote_close(holder);
+}
+
+/*
+ * pg_dump cannot read under an unshared snapshot, and takes a later one.  Call this when it has
+ * ended.  The holder's locks keep out most DDL; this raises an error if there was any other that
+ * the snapshot's rows might not fit.
+ */
+void
+snapshot_check_definitions(Remote *holder, const Selection *selection)
+{
+	static const char sql[] =
+		"WITH t AS (SELECT oid FROM pg_class WHERE relkind IN ('r', 'p', 'f') AND relpersistence <> 't'"
+		"  AND ($2::bool OR oid = ANY ($1::oid[])))"
+		" SELECT sum(hashtextextended(d, 0)) FROM (SELECT concat(oid) FROM t"
+		"  UNION ALL SELECT concat_ws(' ', oid, convalidated) FROM pg_constraint WHERE conrelid IN (TABLE t)"
+		"  UNION ALL SELECT concat_ws(' ', indexrelid, indisvalid) FROM pg_index WHERE indrelid IN (TABLE t)"
+		"  UNION ALL SELECT concat_ws(' ', inhrelid, inhparent) FROM pg_inherits WHERE inhparent IN (TABLE t)"
+		" ) definitions(d)";
+	char *oids = array_of_oids(list_concat(tables_oids(selection->tables), selection->parents));
+	Remote *present = remote_connect(node_at(holder->node, holder->place));
+	PGresult *now = remote_query(present, sql, 2, oids, bool_text(selection->whole));
+	PGresult *then = remote_query(holder, sql, 2, oids, bool_text(selection->whole));
+
+	remote_close(present);
+	if (strcmp(PQgetvalue(then, 0, 0), PQgetvalue(now, 0, 0)) != 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("the schema of node \"%s\" changed after the snapshot was taken",
+						holder->node->name),
+				 errhint("Try again.")));
 }

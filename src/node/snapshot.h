@@ -18,6 +18,16 @@ extern void snapshot_lock_tables(Remote *holder, List *tables);
 /* A reader: begin a transaction under an exported snapshot, and lock.  Either may be NULL. */
 extern void snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table);
 
+/* A reader ends its transaction by one of these, and never by a COMMIT of its own. */
+extern void snapshot_end(Remote *reader);
+extern const char *snapshot_end_sql(const Remote *reader);
+
+/* On most standbys a snapshot cannot be exported, and the holder must be the only reader. */
+extern bool snapshot_is_unshared(const char *snapshot);
+extern Remote *snapshot_lend(Remote *holder);
+extern void snapshot_take_back(Remote *holder);
+extern void snapshot_check_definitions(Remote *holder, const Selection *selection);
+
 /* The error for a snapshot whose holder has gone. */
 extern void snapshot_raise_lost(const Remote *remote);
 
