@@ -33,6 +33,10 @@ SELECT type, identity FROM members WHERE schema IS DISTINCT FROM 'tandem' ORDER 
 -- Functions that everybody may call.
 SELECT identity FROM members WHERE classid = 'pg_proc'::regclass AND has_function_privilege('public', objid, 'EXECUTE');
 
+-- Functions that a member of pg_monitor may call.
+SELECT identity FROM members WHERE classid = 'pg_proc'::regclass AND has_function_privilege('pg_monitor', objid, 'EXECUTE')
+ORDER BY identity COLLATE "C";
+
 -- Functions that run as their owner under the caller's search path.
 SELECT oid::regprocedure FROM pg_proc
 WHERE pronamespace = 'tandem'::regnamespace AND prosecdef AND coalesce(proconfig::text, '') !~ 'search_path=';

@@ -42,3 +42,15 @@ BEGIN
 			'COMMENT ON TRIGGER note_owner ON %1$s IS ''keeps DROP ROLE from leaving rows without an owner''', owned);
 	END LOOP;
 END $$;
+
+-- Should a publication come to have these tables, dropping a stream must still be able to delete its rows.
+DO $$
+DECLARE
+	keyless regclass;
+BEGIN
+	FOR keyless IN SELECT oid FROM pg_class c WHERE relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND relreplident = 'd'
+		AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)
+	LOOP
+		EXECUTE format('ALTER TABLE %s REPLICA IDENTITY FULL', keyless);
+	END LOOP;
+END $$;

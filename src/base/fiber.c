@@ -17,10 +17,12 @@
 
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "postmaster/interrupt.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
 #include "storage/pmsignal.h"
 #include "tcop/tcopprot.h"
+#include "utils/guc.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
@@ -152,6 +154,16 @@ fibers_signal(void)
 	signalled = true;
 }
 
+/* A background process reads its configuration again while it waits.  A session does so between statements. */
+static void
+reload_if_asked(void)
+{
+	if (!ConfigReloadPending || IsTransactionState())
+		return;
+	ConfigReloadPending = false;
+	ProcessConfigFile(PGC_SIGHUP);
+}
+
 static void
 poll_for_fibers(void)
 {
@@ -187,6 +199,7 @@ poll_for_fibers(void)
 	if (!PostmasterIsAlive())
 		proc_exit(1);
 	CHECK_FOR_INTERRUPTS();
+	reload_if_asked();
 	if (signalled)
 	{
 		signalled = false;
@@ -264,5 +277,6 @@ wait_for_event(pgsocket socket, int events, long timeout_ms)
 	if (happened & WL_LATCH_SET)
 		ResetLatch(MyLatch);
 	CHECK_FOR_INTERRUPTS();
+	reload_if_asked();
 	return happened & events;
 }

@@ -12,6 +12,7 @@
 #include "utils/timestamp.h"
 
 #include "base/call.h"
+#include "base/published.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "job/internal.h"
@@ -144,12 +145,14 @@ Datum
 tandem_purge(PG_FUNCTION_ARGS)
 {
 	int64 age = arg_milliseconds(fcinfo, 0, "older_than");
-	char *ids = store_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE pg_has_role($1::oid, owner, 'USAGE')"
-							" AND coalesce(finished_at, started_at) <= clock_timestamp() - $2::bigint * interval '1 ms'"
-							" AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
-							2, store_owner(), int_text(age))
-					->values[0][0];
+	char *ids;
 
+	store_refuse_published();
+	ids = store_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE pg_has_role($1::oid, owner, 'USAGE')"
+					  " AND coalesce(finished_at, started_at) <= clock_timestamp() - $2::bigint * interval '1 ms'"
+					  " AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
+					  2, store_owner(), int_text(age))
+			  ->values[0][0];
 	leftovers_clear(ids);
 	PG_RETURN_INT64(store_query("DELETE FROM tandem.job WHERE job_id = ANY ($1::bigint[])", 1, ids)->processed);
 }

@@ -10,4 +10,11 @@ FROM pg_proc, unnest(current_setting('pg_tandem_script.admitted')::text[]) grant
 WHERE pronamespace = 'tandem'::regnamespace AND proname <> 'run_outside_script'
 	AND tableoid || '/' || oid <> ALL (current_setting('pg_tandem_script.earlier_objects')::text[]);
 
+SELECT tandem.run_outside_script('GRANT USAGE ON SCHEMA tandem TO pg_monitor;'
+	'GRANT EXECUTE ON FUNCTION tandem.job_state, tandem.stream_is_running, tandem.is_preloaded TO pg_monitor');
+
 DROP FUNCTION tandem.run_outside_script;
+
+CREATE POLICY admitted ON tandem.durations AS RESTRICTIVE FOR INSERT
+WITH CHECK (has_function_privilege('tandem.library_version'::regproc::oid, 'EXECUTE'));
+COMMENT ON POLICY admitted ON tandem.durations IS 'USAGE on the schema is not enough to add rows';
