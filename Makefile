@@ -35,9 +35,9 @@ endif
 
 $(OBJS): $(HEADER_FILES)
 
-pg_tandem--0.2.sql: $(call in_folders,*.sql) src/privileges.sql
+pg_tandem--0.2.sql: $(call in_folders,*.sql) src/privileges.sql src/monitor.sql
 pg_tandem--0.1--0.2.sql: $(wildcard $(FOLDERS:%=updates/0.1--0.2/%.sql)) \
-	src/privileges.sql updates/0.1--0.2/grants.sql
+	updates/0.1--0.2/shared_tables.sql src/privileges.sql updates/0.1--0.2/grants.sql
 
 $(DATA_built):
 	cat $^ > $@

@@ -13,6 +13,7 @@
 #include "postgres.h"
 
 #include "apply/feeders.h"
+#include "base/sorted.h"
 #include "base/text.h"
 
 /* The records that the role can read, but for those of some destinations: their names, and their streams'. */
@@ -32,13 +33,13 @@ find_records(Remote *remote, List *own_tokens)
 	return records;
 }
 
-/* A destination can be dropped at any moment, and then has no rows to give. */
+/* A destination can be dropped at any moment, and then has no rows to give.  "names" may be NULL. */
 static PGresult *
 query_record(Remote *remote, const char *sql, const char *names)
 {
 	PGresult *result;
 
-	remote_send_query(remote, sql, 1, &names);
+	remote_send_query(remote, sql, names != NULL, &names);
 	result = remote_try_finish(remote);
 	if (remote_failed(result) && remote_sqlstate(result) != ERRCODE_UNDEFINED_TABLE)
 		remote_raise(remote, result);
@@ -176,6 +177,41 @@ feeders_enter(const Preflight *preflight, const char *token, const char *stream,
 								 record),
 						5, table_names(pairs, false), table_names(pairs, true), array_text(tables), array_text(publications), publication);
 	(void) remote_exec(target, "COMMIT");
+}
+
+static int
+compare_source_names(const ListCell *a, const ListCell *b)
+{
+	return strcmp(((FedTable *) lfirst(a))->source_name, ((FedTable *) lfirst(b))->source_name);
+}
+
+/* A FedTable for each table that a destination is recorded as feeding. */
+List *
+feeders_read(Remote *target, const char *token)
+{
+	PGresult *result = query_record(target, psprintf("SELECT source_table, target_table FROM " FED_TABLE, token), NULL);
+	List *fed = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		FedTable *table = palloc(sizeof(FedTable));
+
+		*table = (FedTable) {remote_text(result, row, 0), remote_text(result, row, 1)};
+		fed = lappend(fed, table);
+	}
+	list_sort(fed, compare_source_names);
+	return fed;
+}
+
+/* The target's name for a source's table, from the result of feeders_read(); NULL if it is not fed. */
+const char *
+feeders_target_of(const List *fed, const char *source_name)
+{
+	ListCell key = {.ptr_value = &(FedTable) {.source_name = unconstify(char *, source_name)}};
+	int position = sorted_position(fed, &key, compare_source_names);
+	FedTable *table = position < list_length(fed) ? list_nth(fed, position) : NULL;
+
+	return table != NULL && strcmp(table->source_name, source_name) == 0 ? table->target_name : NULL;
 }
 
 /* The source's names for the tables that a destination is recorded as feeding, other than these. */

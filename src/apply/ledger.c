@@ -10,19 +10,42 @@
 #include "postgres.h"
 
 #include "apply/feeders.h"
+#include "apply/meta.h"
 #include "base/sorted.h"
 #include "base/text.h"
+#include "base/version.h"
 
 #define POSITION_TABLE META_SCHEMA ".stream_%s"
 #define MEMBERS_TABLE META_SCHEMA ".stream_%s_tables"
+#define FORMAT_TABLE META_SCHEMA ".stream_%s_format"
 #define COUNTER_COLUMNS "inserts, updates, deletes, duplicate_inserts, missing_updates, missing_deletes, skipped"
 
 #define CLAIM_KEY "hashtext('pg_tandem stream') & 2147483647, hashtext($1) & 2147483647"
 
+static void
+write_format(Remote *target, const char *token)
+{
+	(void) remote_exec(target, psprintf("CREATE TABLE IF NOT EXISTS " FORMAT_TABLE " (format integer PRIMARY KEY);"
+										"DELETE FROM " FORMAT_TABLE "; INSERT INTO " FORMAT_TABLE " VALUES (%d)",
+										token, token, token, LEDGER_FORMAT));
+}
+
+/* Record that the destination's records have been brought up to the present format. */
+void
+ledger_set_format(Remote *target, const char *token)
+{
+	meta_begin(target);
+	write_format(target, token);
+	(void) remote_exec(target, "COMMIT");
+}
+
+/* A ledger that exists keeps its contents and its format. */
 void
 ledger_create(Remote *target, const char *token)
 {
 	meta_begin(target);
+	if (remote_bool(remote_query(target, "SELECT to_regclass($1) IS NULL", 1, psprintf(POSITION_TABLE, token)), 0, 0))
+		write_format(target, token);
 	(void) remote_exec(target,
 					   psprintf("CREATE TABLE IF NOT EXISTS " POSITION_TABLE " (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),"
 								" position pg_lsn NOT NULL, partial_commit pg_lsn NOT NULL DEFAULT '0/0', partial_changes bigint NOT NULL DEFAULT 0,"
@@ -67,15 +90,25 @@ compare_members(const ListCell *a, const ListCell *b)
 	return strcmp(((Member *) lfirst(a))->name, ((Member *) lfirst(b))->name);
 }
 
-/* The position is invalid if the target has none. */
+/* The position is invalid if the target has none.  Raises an error if we may not write the ledger. */
 Ledger *
 ledger_read(Remote *target, const char *token)
 {
 	Ledger *ledger = palloc0(sizeof(Ledger));
-	PGresult *result = remote_query(target, "SELECT to_regclass($1) IS NOT NULL AND to_regclass($2) IS NOT NULL",
-									2, psprintf(POSITION_TABLE, token), psprintf(MEMBERS_TABLE, token));
+	PGresult *result = remote_query(target,
+									"SELECT to_regclass($1) IS NOT NULL AND to_regclass($2) IS NOT NULL,"
+									" to_regclass($3) IS NOT NULL, EXISTS (" META_PUBLICATIONS_SQL ")",
+									3, psprintf(POSITION_TABLE, token), psprintf(MEMBERS_TABLE, token),
+									psprintf(FORMAT_TABLE, token));
 
 	ledger->token = pstrdup(token);
+	ledger->format = remote_bool(result, 0, 0) ? FORMAT_OF_0_1 : LEDGER_FORMAT;
+	if (remote_bool(result, 0, 1))
+		ledger->format = remote_int(remote_exec(target, psprintf("SELECT max(format) FROM " FORMAT_TABLE, token)), 0, 0);
+	format_require(ledger->format, LEDGER_FORMAT,
+				   psprintf("the destination's record in schema %s on node \"%s\"", META_SCHEMA, target->node->name));
+	if (remote_bool(result, 0, 2))
+		meta_require_unpublished(target);
 	if (!remote_bool(result, 0, 0))
 		return ledger;
 
@@ -154,21 +187,24 @@ void
 ledger_drop(Remote *target, const char *token)
 {
 	ledger_claim(target, token);
-	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " MEMBERS_TABLE ", " FED_TABLE, token, token, token));
+	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " MEMBERS_TABLE ", " FORMAT_TABLE ", " FED_TABLE ", " OBJECTS_TABLE,
+										token, token, token, token, token));
 	meta_drop_schema(target);
 }
 
 /*
  * Parameters: the old position and its partial changes, the five parts of the
  * new one, the tables' names, and an array of increments for each counter.  If
- * the position is not the old one, it fails with a division by zero.
+ * the position is not the old one, or would be published, it fails with a division by
+ * zero, and ledger_read() finds out why.
  */
 char *
 ledger_commit_sql(const char *token)
 {
 	return psprintf("WITH moved AS (UPDATE " POSITION_TABLE " SET position = $3, partial_commit = $4, partial_changes = $5,"
 					"  witness = $6, witness_at = $7"
-					"  WHERE position = $1 AND partial_changes = $2 RETURNING 1),"
+					"  WHERE position = $1 AND partial_changes = $2 AND NOT EXISTS (" META_PUBLICATIONS_SQL ")"
+					"  RETURNING 1),"
 					" counted AS (UPDATE " MEMBERS_TABLE " t SET (" COUNTER_COLUMNS ") = (t.inserts + c.inserts, t.updates + c.updates,"
 					"  t.deletes + c.deletes, t.duplicate_inserts + c.duplicate_inserts, t.missing_updates + c.missing_updates,"
 					"  t.missing_deletes + c.missing_deletes, t.skipped + c.skipped)"

@@ -5,7 +5,7 @@
  */
 #include "postgres.h"
 
-#include "apply/apply.h"
+#include "apply/meta.h"
 
 /* Jobs and streams share the schema, which the first creates and the last drops. */
 #define LOCK_SCHEMA "SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
@@ -32,10 +32,38 @@ meta_check_owner(Remote *target)
 				 errhint("Give the schema to the database's owner, and grant USAGE and CREATE on it to the roles that use it.")));
 }
 
+/*
+ * A publication FOR ALL TABLES would send our records to its subscribers, which lack those tables
+ * and would stop for good.  Add a finding for each that the target has.
+ */
+void
+meta_check_publications(Preflight *preflight)
+{
+	PGresult *names = remote_exec(preflight->target, META_PUBLICATIONS_SQL " ORDER BY 1");
+
+	for (int row = 0; row < PQntuples(names); row++)
+		preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, remote_text(names, row, 0),
+						psprintf("publication \"%s\" on node \"%s\" is FOR ALL TABLES, so the records that "
+								 "pg_tandem keeps in schema " META_SCHEMA " would stop its subscribers",
+								 PQgetvalue(names, row, 0), preflight->target->node->name),
+						"In one transaction, drop that publication and create it again FOR TABLE or "
+						"FOR TABLES IN SCHEMA.");
+}
+
+void
+meta_require_unpublished(Remote *target)
+{
+	Preflight preflight = {.target = target};
+
+	meta_check_publications(&preflight);
+	preflight_raise(&preflight);
+}
+
 /* Begin a transaction in which the schema exists.  Default privileges must not open it to everybody. */
 void
 meta_begin(Remote *target)
 {
+	meta_require_unpublished(target);
 	if (PQntuples(remote_exec(target, "BEGIN;" LOCK_SCHEMA "SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "'")) == 0)
 		(void) remote_exec(target, "CREATE SCHEMA " META_SCHEMA "; REVOKE ALL ON SCHEMA " META_SCHEMA " FROM PUBLIC");
 	else

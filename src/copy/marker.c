@@ -10,7 +10,7 @@
  */
 #include "postgres.h"
 
-#include "apply/apply.h"
+#include "apply/meta.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/compare.h"

@@ -14,6 +14,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "job/internal.h"
+#include "job/shared_tables.h"
 
 #define LOCK_TIMEOUT "5s"
 
@@ -78,9 +79,11 @@ leftovers_clear(const char *ids)
 void
 job_leave_node(const char *node)
 {
-	if (strcmp(node, LOCAL_NODE) != 0)
-		leftovers_clear(store_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE target = $1 AND pg_has_role($2::oid, owner, 'USAGE')"
-									" AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
-									2, node, store_owner())
-							->values[0][0]);
+	if (strcmp(node, LOCAL_NODE) == 0)
+		return;
+	leftovers_clear(store_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE target = $1 AND pg_has_role($2::oid, owner, 'USAGE')"
+								" AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
+								2, node, store_owner())
+						->values[0][0]);
+	shared_tables_forget_node(node);
 }

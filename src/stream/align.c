@@ -16,10 +16,13 @@
 #include "apply/feeders.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "copy/append.h"
 #include "copy/copy.h"
+#include "job/shared_tables.h"
 #include "node/snapshot.h"
 #include "route/route.h"
 #include "stream/align.h"
+#include "stream/ownership.h"
 
 #define POLL_MS 10
 
@@ -231,24 +234,47 @@ snapshots_taken(Job *job)
 	tell_streams(alignment->destinations, false);
 }
 
-/* A load may write the tables of its own destination, and a repair those of any between its nodes.  A plain copy has none. */
+/* The tokens of the destinations between a job's nodes, whose records are brought up to date. */
+static List *
+open_destinations(Job *job)
+{
+	Preflight *preflight = job->preflight;
+	StoreRows *rows = store_query("SELECT d.token, destination_id FROM tandem.stream JOIN tandem.destination d USING (stream_id)"
+								  " WHERE owner = $1::oid AND source = $2 AND target = $3 AND home = (TABLE tandem.home)",
+								  3, store_owner(), job->source->name, job->target->name);
+	List *tokens = NIL;
+
+	for (int row = 0; row < rows->count; row++)
+	{
+		tokens = lappend(tokens, rows->values[row][0]);
+		destination_upgrade(preflight->target, rows->values[row][1],
+							ledger_read(preflight->target, rows->values[row][0]), preflight->routing);
+	}
+	return tokens;
+}
+
+/*
+ * A load may write the tables of its own destination, and a repair those of any between its nodes.
+ * A plain copy has none.  Neither of the first two may delete rows that are not the source's.
+ */
 static void
 check_feeders(Job *job)
 {
 	const Alignment *alignment = job->alignment;
-	List *tokens = NIL;
+	const char *compare_id = option_value(job->options, "compare");
 
 	if (alignment != NULL && alignment->loaded != NULL)
 	{
-		tokens = list_make1(alignment->token);
 		feeders_check_loop(job->preflight);
+		feeders_check(job->preflight, list_make1(alignment->token));
+		load_check_rows(job);
 	}
-	else if (job->kind != &copy_kind)
-		tokens = array_parse(store_query("SELECT ARRAY(SELECT d.token FROM tandem.stream JOIN tandem.destination d USING (stream_id)"
-										 " WHERE owner = $1::oid AND source = $2 AND target = $3 AND home = (TABLE tandem.home))",
-										 3, store_owner(), job->source->name, job->target->name)
-								 ->values[0][0]);
-	feeders_check(job->preflight, tokens);
+	else
+		feeders_check(job->preflight, job->kind != &copy_kind ? open_destinations(job) : NIL);
+	if (job->kind == &copy_kind && job->planned && alignment == NULL)
+		append_check_resumed(job);
+	if (compare_id != NULL)
+		shared_tables_check_repair(job->preflight, compare_id);
 	preflight_raise(job->preflight);
 }
 

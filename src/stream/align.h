@@ -33,6 +33,7 @@ extern char **destination_row(const Job *job, const StoreRows *rows);
 /* load.c, in the order of a job's course. */
 extern bool job_is_load(const Job *job);
 extern void load_prepare(Job *job, Alignment *alignment);
+extern void load_check_rows(Job *job);
 extern void load_begin(Job *job);
 extern void load_finish(Job *job);
 extern void load_ended(const char *job_id, const ErrorData *error, bool cancelled);

@@ -20,6 +20,7 @@
 #include "copy/copy.h"
 #include "route/route.h"
 #include "stream/align.h"
+#include "stream/ownership.h"
 
 #define SLOT_POLL_MS 100
 
@@ -114,10 +115,7 @@ members_among(List *members, List *tables)
 	return selected;
 }
 
-/*
- * Have the destination pass over the tables that are to be loaded.  One that it
- * has followed before, under any name, is levelled; any other must be empty.
- */
+/* Have the destination pass over the tables that are to be loaded. */
 static void
 unjoin_tables(Job *job, Alignment *alignment, Remote *source)
 {
@@ -125,25 +123,7 @@ unjoin_tables(Job *job, Alignment *alignment, Remote *source)
 	List *tables = tables_select_leniently(source, array_parse(option_value(job->options, "tables")),
 										   array_parse(option_value(job->options, "exclude")))
 					   ->tables;
-	Ledger *ledger = ledger_read(target, alignment->token);
-	List *known = members_among(ledger->members, tables);
-	List *known_oids = NIL;
-	List *levelled = NIL;
-	ListCell *cell;
-
-	foreach(cell, known)
-		known_oids = lappend_oid(known_oids, ((Member *) lfirst(cell))->source_oid);
-	known_oids = sorted_oids(known_oids);
-
-	foreach(cell, tables)
-	{
-		TableInfo *table = lfirst(cell);
-
-		if (has_purpose(job, "resync") || ledger_member(ledger, table->name) != NULL || sorted_has_oid(known_oids, table->oid))
-			levelled = lappend(levelled, table->name);
-	}
-	if (!job->planned)
-		job_set_option(job, "level", array_text(levelled));
+	List *known = members_among(ledger_read(target, alignment->token)->members, tables);
 
 	ledger_create(target, alignment->token);
 	if (alignment->whole)
@@ -215,6 +195,46 @@ load_prepare(Job *job, Alignment *alignment)
 	}
 	alignment->members = publication_members(source, alignment->stream);
 	remote_close(source);
+}
+
+/* A resync that version 0.1 has planned did not look whether its tables are shared. */
+static void
+check_resumed_resync(Job *job)
+{
+	const Alignment *alignment = job->alignment;
+	List *planned = array_parse(store_query("SELECT ARRAY(SELECT table_name FROM tandem.job_table"
+											" WHERE job_id = $1::bigint)",
+											1, job->id_text)
+									->values[0][0]);
+	Preflight theirs = *job->preflight;
+	List *sorted = sorted_texts(planned);
+	ListCell *cell;
+
+	theirs.pairs = NIL;
+	foreach(cell, job->preflight->pairs)
+		if (sorted_has_text(sorted, ((TablePair *) lfirst(cell))->source->name))
+			theirs.pairs = lappend(theirs.pairs, lfirst(cell));
+	(void) ownership_choose_resynced(&theirs, alignment->loaded, planned);
+	job->preflight->findings = theirs.findings;
+}
+
+/* Add the findings about the rows that the target has already, and decide what becomes of those. */
+void
+load_check_rows(Job *job)
+{
+	const Alignment *alignment = job->alignment;
+	List *named = array_parse(option_value(job->options, "named"));
+
+	if (has_purpose(job, "add"))
+	{
+		if (!job->planned)
+			ownership_check_append(job->preflight, job->options);
+	}
+	else if (!job->planned)
+		job_set_option(job, "level",
+					   array_text(ownership_choose_resynced(job->preflight, alignment->loaded, named)));
+	else
+		check_resumed_resync(job);
 }
 
 /* The job has passed preflight, so from here on its tables are the destination's. */

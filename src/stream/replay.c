@@ -16,6 +16,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/mend.h"
+#include "job/shared_tables.h"
 #include "node/snapshot.h"
 #include "stream/stream.h"
 
@@ -82,6 +83,13 @@ enlist_tables(Job *job, List *names)
 	}
 	preflight->pairs = job->pairs;
 	preflight_check_mending(preflight);
+
+	/* A skipped change may have collided with a row of somebody else's, which has its key. */
+	foreach(cell, shared_pairs(preflight->target, preflight->pairs))
+		shared_table_refuse(preflight, ((TablePair *) lfirst(cell))->target->name,
+							"replay the exceptions of",
+							"The view tandem.exceptions has the changes, to make by hand. To replay "
+							"those of other tables, take it out of the stream first.");
 	preflight_raise(preflight);
 
 	/* A job that is resumed has a new snapshot, and starts over. */

@@ -5,14 +5,18 @@
  */
 #include "postgres.h"
 
+#include "utils/memutils.h"
+
 #include "apply/feeders.h"
+#include "apply/meta.h"
 #include "base/call.h"
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "job/process.h"
-#include "route/route.h"
-#include "stream/stream.h"
+#include "job/shared_tables.h"
+#include "stream/ownership.h"
 
 /* One process has up to three connections for each, and may open about 330 with a stock max_files_per_process. */
 #define MAX_DESTINATIONS 100
@@ -70,14 +74,20 @@ check_target(const Stream *stream, const char *target, Preflight **checked)
 {
 	Preflight *preflight = preflight_begin_at(node_lookup_now(stream->source), node_lookup_now(target), stream->tables, stream->exclude,
 											  true, NULL, true);
+	List *shared;
 
 	(void) remote_exec(preflight->source, "COMMIT");
 	preflight_check_target_tables(preflight, "INSERT");
 	copy_check_pairs(preflight, pairs_streamed(preflight->pairs));
 	feeders_check_loop(preflight);
 	feeders_check(preflight, NIL);
+	meta_check_publications(preflight);
 	preflight_raise(preflight);
+	shared = ownership_check_attach(preflight);
+	preflight_raise(preflight);
+
 	(void) publication_sync(preflight->source, stream);
+	shared_tables_add(preflight->target, shared);
 	*checked = preflight;
 	return publication_members(preflight->source, stream);
 }
@@ -220,6 +230,41 @@ tandem_errand_resume(List *options)
 	stream_tell(stream->id);
 }
 
+/*
+ * A resync takes its tables from the destination before its job can check them, so that a refusal
+ * there would leave the destination stopped.  Make the same checks first, while nothing has changed.
+ */
+static void
+check_resync(const Stream *stream, const char *target, const char *id, List *options)
+{
+	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem preflight", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(work);
+	char **row = store_row(store_query("SELECT token, position IS NULL OR state = 'needs_resync'"
+									   " FROM tandem.destination WHERE destination_id = $1::bigint",
+									   1, id),
+						   "destination");
+	List *tables = *row[1] == 't' ? stream->tables : array_parse(option_value(options, "tables"));
+	Preflight *preflight = preflight_begin_at(node_lookup(stream->source), node_lookup(target), tables,
+											  stream->exclude, true, NULL, true);
+	List *resynced;
+	ListCell *cell;
+
+	feeders_check_loop(preflight);
+	feeders_check(preflight, list_make1(row[0]));
+	resynced = ownership_choose_resynced(preflight, id, array_parse(option_value(options, "named")));
+	preflight_raise(preflight);
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		pair->levelled = pair->target != NULL && sorted_has_text(resynced, pair->source->name);
+	}
+	(void) copy_check(preflight, options_add(list_copy(options), "level", array_text(resynced)));
+	preflight_raise(preflight);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(work);
+}
+
 Datum
 tandem_resync(PG_FUNCTION_ARGS)
 {
@@ -248,6 +293,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 					 errhint("Use tandem.alter_stream() to add tables.")));
 	}
 	options = options_add(load_options(stream, "resync", names), "owners", bool_text(*row[0] == 't'));
+	options = options_add_list(options_add(options, "workers", row[1]), "named", names);
 	stream_start_surely(stream);
 
 	/* A load that is resumed levels the tables that it has, and goes on to their indexes and keys.  The loader sees to any others. */
@@ -258,6 +304,10 @@ tandem_resync(PG_FUNCTION_ARGS)
 			stream_catch_up(stream, target, PG_INT32_MAX, NULL, NULL);
 	}
 	else
-		(void) job_start(copy_kind.name, stream->source, target, options_add(options, "workers", row[1]), wait);
+	{
+		process_check_can_start(stream->source, target);
+		check_resync(stream, target, id, options);
+		(void) job_start(copy_kind.name, stream->source, target, options, wait);
+	}
 	PG_RETURN_VOID();
 }

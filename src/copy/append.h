@@ -1,0 +1,16 @@
+/*-------------------------------------------------------------------------
+ * append.h
+ *	  Record which tables a copy shares with rows that were there before.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_APPEND_H
+#define TANDEM_APPEND_H
+
+#include "job/job.h"
+
+extern List *pairs_maybe_with_rows(Remote *target, List *pairs);
+extern void append_note_shared(Job *job);
+extern void append_check_resumed(Job *job);
+extern void append_note_emptied(Job *job);
+
+#endif /* TANDEM_APPEND_H */

@@ -1,0 +1,171 @@
+/*-------------------------------------------------------------------------
+ * shared_tables.c
+ *	  Know which tables of a target hold rows that are not ours.
+ *
+ * A table is shared if it had rows when a copy appended to it, or rows outside its routers
+ * when a destination began to follow it without a copy.  A compare cannot tell those from
+ * rows that the source has deleted, so whatever deletes extra rows must refuse the table.
+ *
+ * The record is by node, and outlasts the job or the destination that made it.  It ends
+ * when a copy has found the table empty or has emptied it, or when the node is dropped.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/sorted.h"
+#include "base/store.h"
+#include "base/text.h"
+#include "job/shared_tables.h"
+
+/* Each name of an array that is a table, with its OID. */
+#define NAMED_SQL(array)                                                              \
+	"SELECT name, c.oid FROM unnest(" array "::text[]) name, parse_ident(name) part," \
+	" pg_class c JOIN pg_namespace n ON n.oid = relnamespace"                         \
+	" WHERE (nspname, relname) = (part[1]::name, part[2]::name)"
+
+/* The rows of a partition are also those of its ancestors, so one that is shared makes them so. */
+static const char among_sql[] =
+	"WITH RECURSIVE asked AS (" NAMED_SQL("$1") "),"
+												" recorded AS (SELECT oid FROM (" NAMED_SQL("$2") ") named UNION SELECT unnest($3::oid[])),"
+																								  " partitions AS (SELECT inhrelid, inhparent FROM pg_inherits"
+																								  "  JOIN pg_class c ON c.oid = inhparent WHERE relkind = 'p'),"
+																								  " below AS (TABLE recorded UNION SELECT inhrelid FROM below JOIN partitions ON inhparent = oid),"
+																								  " above AS (TABLE recorded UNION SELECT inhparent FROM above JOIN partitions ON inhrelid = oid)"
+																								  " SELECT ARRAY(SELECT name FROM asked WHERE oid IN (TABLE below UNION TABLE above))";
+
+/* Two arrays: those of the names that are tables on the target, and their OIDs. */
+static PGresult *
+resolve_names(Remote *target, List *names)
+{
+	return remote_query(target, "SELECT array_agg(name), array_agg(oid) FROM (" NAMED_SQL("$1") ") t",
+						1, array_text(names));
+}
+
+/* The record is flushed, since the caller is about to mix our rows with the others. */
+void
+shared_tables_add(Remote *target, List *names)
+{
+	PGresult *tables;
+
+	if (names == NIL)
+		return;
+	tables = resolve_names(target, names);
+	(void) store_query("INSERT INTO tandem.shared_table"
+					   " SELECT DISTINCT $1, * FROM unnest($2::text[], $3::oid[]) t"
+					   " ON CONFLICT (target, table_name) DO UPDATE SET relid = excluded.relid",
+					   3, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
+	store_flush();
+}
+
+/* The names and the OIDs that are on record for a node, as arrays; NULL if there are none. */
+static char **
+read_record(const Remote *target)
+{
+	char **record = store_query("SELECT array_agg(table_name), array_agg(relid)"
+								" FROM tandem.shared_table WHERE target = $1",
+								1, target->node->name)
+						->values[0];
+
+	return record[0] != NULL ? record : NULL;
+}
+
+bool
+shared_tables_exist(const Remote *target)
+{
+	return read_record(target) != NULL;
+}
+
+void
+shared_tables_remove(Remote *target, List *names)
+{
+	PGresult *tables;
+
+	if (names == NIL || !shared_tables_exist(target))
+		return;
+	tables = resolve_names(target, names);
+	(void) store_query("DELETE FROM tandem.shared_table WHERE target = $1"
+					   " AND (table_name IN (SELECT unnest($2::text[]))"
+					   "  OR relid IN (SELECT unnest($3::oid[])))",
+					   3, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
+}
+
+/* Those of the names that are of shared tables, for sorted_has_text(). */
+List *
+shared_tables_among(Remote *target, List *names)
+{
+	char **record = read_record(target);
+	PGresult *shared;
+
+	if (record == NULL || names == NIL)
+		return NIL;
+	shared = remote_query(target, among_sql, 3, array_text(names), record[0], record[1]);
+	return sorted_texts(array_parse(PQgetvalue(shared, 0, 0)));
+}
+
+void
+shared_tables_forget_node(const char *node)
+{
+	(void) store_query("DELETE FROM tandem.shared_table WHERE target = $1", 1, node);
+}
+
+/* The names of those tables that the target has. */
+List *
+pairs_target_names(List *pairs)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, pairs)
+		if (((TablePair *) lfirst(cell))->target != NULL)
+			names = lappend(names, ((TablePair *) lfirst(cell))->target->name);
+	return names;
+}
+
+List *
+shared_pairs(Remote *target, List *pairs)
+{
+	List *names = shared_tables_among(target, pairs_target_names(pairs));
+	List *shared = NIL;
+	ListCell *cell;
+
+	foreach(cell, pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		if (pair->target != NULL && sorted_has_text(names, pair->target->name))
+			shared = lappend(shared, pair);
+	}
+	return shared;
+}
+
+/* Add the finding for a shared table.  "action" completes "cannot", as in "resync". */
+void
+shared_table_refuse(Preflight *preflight, const char *name, const char *action, const char *hint)
+{
+	preflight_error(preflight, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, name,
+					psprintf("cannot %s table %s on node \"%s\": it also holds rows that are not "
+							 "from node \"%s\", which could be lost",
+							 action, name, preflight->target->node->name,
+							 preflight->source->node->name),
+					hint);
+}
+
+/* Add a finding for each shared table in which a compare has found extra rows. */
+void
+shared_tables_check_repair(Preflight *preflight, const char *compare_id)
+{
+	ListCell *cell;
+
+	foreach(cell, shared_pairs(preflight->target, preflight->pairs))
+	{
+		TablePair *pair = lfirst(cell);
+
+		if (store_query("SELECT FROM tandem.job_table"
+						" WHERE job_id = $1::bigint AND table_name = $2 AND extra > 0",
+						2, compare_id, pair->source->name)
+				->count > 0)
+			shared_table_refuse(preflight, pair->target->name, "repair",
+								"Compare again with that table in \"exclude\", and repair the "
+								"others. If its extra rows are not wanted, delete them there first.");
+	}
+}

@@ -1,0 +1,22 @@
+
+CREATE TABLE tandem.shared_table (
+	target text,
+	-- as the target names it; with the OID there, so that it is found after either a restore or a renaming
+	table_name text,
+	relid oid,
+	PRIMARY KEY (target, table_name)
+);
+COMMENT ON TABLE tandem.shared_table IS 'internal: the tables of each target that held other rows when ours were added';
+SELECT pg_extension_config_dump('tandem.shared_table', '');
+
+-- Version 0.1 did not note whether a table had rows before an append, so each that the last copy appended to counts.
+INSERT INTO tandem.shared_table (target, table_name)
+SELECT target, name FROM (
+	SELECT DISTINCT ON (1, 2) j.target, coalesce(quote_ident(m.target_schema) || '.' || quote_ident(m.target_name), t.table_name) AS name,
+		j.options ->> 'if_exists' = 'append' AND NOT t.created AS appended
+	FROM tandem.job j JOIN tandem.job_table t USING (job_id)
+		LEFT JOIN tandem.mapping m ON (m.owner, m.source, m.table_name) = (j.owner, j.source, t.table_name)
+			AND EXISTS (SELECT FROM pg_foreign_server WHERE srvname = j.target AND 'node_group=' || m.node_group = ANY (srvoptions))
+	WHERE j.kind = 'copy' AND (j.options ->> 'if_exists' = 'append' OR (j.state = 'done' AND NOT j.options ? 'level'))
+	ORDER BY 1, 2, j.job_id DESC) last_copy
+WHERE appended;
