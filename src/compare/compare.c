@@ -9,6 +9,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/compare.h"
+#include "node/hash_tree.h"
 
 PG_FUNCTION_INFO_V1(tandem_compare);
 
@@ -74,6 +75,7 @@ tandem_compare(PG_FUNCTION_ARGS)
 static void
 preflight_compare(Preflight *preflight, List *options)
 {
+	compare_merge_hash_trees(preflight);
 	compare_check_pairs(preflight);
 	preflight_add_faults(preflight);
 	preflight->findings = list_concat(preflight->findings, compare_target_only_tables(preflight));
@@ -103,6 +105,22 @@ enlist_table(Job *job, const char *name, const Finding *fault, bool *open)
 	return table_no;
 }
 
+/* An earlier run may have had the partitions of a hash tree, for which its root stands now. */
+static void
+forget_partitions(Job *job, const HashTree *tree)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, pairs_side(tree->pairs, false))
+		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
+	(void) store_query("WITH gone AS (DELETE FROM tandem.job_table WHERE job_id = $1::bigint"
+					   "  AND table_name = ANY ($2::text[]) AND open RETURNING table_no)"
+					   " DELETE FROM tandem.job_task"
+					   " WHERE job_id = $1::bigint AND table_no IN (TABLE gone)",
+					   2, job->id_text, array_text(names));
+}
+
 /* Record the tables, fill job->pairs, and return the numbers of those to read. */
 static List *
 enlist_tables(Job *job)
@@ -114,6 +132,8 @@ enlist_tables(Job *job)
 	bool open;
 
 	store_begin();
+	foreach(cell, job->planned ? preflight->hash_trees : NIL)
+		forget_partitions(job, lfirst(cell));
 	job->pairs = job_match_pairs(job->id_text, NIL);
 
 	/* Whatever an earlier run left open and is not found again keeps this error. */
@@ -158,6 +178,7 @@ run_compare(Job *job)
 	/* A stream's destination is seen at the very moment of the source's snapshot. */
 	if (job->alignment != NULL)
 		job_set_option(job, "rechecks", "0");
+	compare_merge_hash_trees(preflight);
 	compare_check_pairs(preflight);
 	job_say_warnings(job, preflight);
 	if (job->planned)

@@ -68,6 +68,7 @@ extern void examine_again(Worker *worker, Task *task);
 
 /* pairs.c */
 extern bool pair_keys_match(const TablePair *pair);
+extern void compare_merge_hash_trees(Preflight *preflight);
 extern void compare_check_pairs(Preflight *preflight);
 extern List *compare_target_only_tables(Preflight *preflight);
 

@@ -44,7 +44,9 @@ follower_find(Remote *leader, Remote *follower)
 	result = remote_query(follower, "SELECT srrelid FROM pg_subscription_rel JOIN pg_subscription s ON s.oid = srsubid"
 									" WHERE subslotname = ANY ($1::name[])"
 									" UNION SELECT relid FROM pg_subscription_rel JOIN pg_subscription s ON s.oid = srsubid,"
-									"  pg_partition_tree(srrelid) WHERE subslotname = ANY ($1::name[])",
+									"  LATERAL (SELECT relid FROM pg_partition_tree(srrelid)"
+									"   UNION SELECT relid FROM pg_partition_ancestors(srrelid)) kin"
+									" WHERE subslotname = ANY ($1::name[])",
 						  1, link->slots);
 	for (int row = 0; row < PQntuples(result); row++)
 		link->tables = lappend_oid(link->tables, remote_int(result, row, 0));

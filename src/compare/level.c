@@ -10,6 +10,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/mend.h"
+#include "node/hash_tree.h"
 #include "node/snapshot.h"
 
 /* The rounds of a compare and a repair are no part of the job that asked for them. */
@@ -36,6 +37,36 @@ raise_failed_table(Job *job)
 }
 
 /*
+ * Give the number of each hash tree's first partition to the pair of its root, and
+ * return the table numbers without those of its other partitions.
+ */
+static List *
+merge_hash_trees(Job *job, List *table_numbers)
+{
+	List *numbers = NIL;
+	List *merged = NIL;
+	ListCell *cell;
+
+	job->pairs = list_copy(job->pairs);
+	foreach(cell, table_numbers)
+	{
+		ListCell *slot = list_nth_cell(job->pairs, lfirst_int(cell) - 1);
+		HashTree *tree = ((TablePair *) lfirst(slot))->tree;
+
+		if (tree != NULL && list_member_ptr(merged, tree))
+			continue;
+		numbers = lappend_int(numbers, lfirst_int(cell));
+		if (tree == NULL)
+			continue;
+		merged = lappend(merged, tree);
+		lfirst(slot) = hash_tree_pair(job->preflight, tree);
+		if (((TablePair *) lfirst(slot))->fault != NULL)
+			preflight_raise(&(Preflight) {.findings = list_make1(((TablePair *) lfirst(slot))->fault)});
+	}
+	return numbers;
+}
+
+/*
  * Make some tables of a job that writes hold exactly the rows of its snapshot.
  * Nothing else may be changing them.  The job's kind passes tasks of
  * STAGE_COMPARE to repair_run_task().  Called with NIL, it only clears away
@@ -45,6 +76,7 @@ void
 level_tables(Job *job, List *table_numbers)
 {
 	Preflight *preflight = job->preflight;
+	List *pairs = job->pairs;
 	List *targets = NIL;
 	List *names;
 	ListCell *cell;
@@ -56,6 +88,7 @@ level_tables(Job *job, List *table_numbers)
 	/* The target's keys may be newer than its description. */
 	job->target_snapshot = snapshot_begin_exported(job_target(job), NULL);
 	preflight_pair_tables(preflight);
+	table_numbers = merge_hash_trees(job, table_numbers);
 	store_begin();
 	foreach(cell, table_numbers)
 	{
@@ -79,4 +112,5 @@ level_tables(Job *job, List *table_numbers)
 	job_set_phase(job, PHASE_REPAIR);
 	job_run_tasks(job, STAGE_COMPARE, false);
 	forget_levelling(job);
+	job->pairs = pairs;
 }

@@ -434,5 +434,5 @@ mend(Mender *mender)
 		apply_changes(mender, staged);
 
 	(void) remote_exec(mender->target, "COMMIT");
-	(void) remote_exec(mender->source, "COMMIT");
+	snapshot_end(mender->source);
 }

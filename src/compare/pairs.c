@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "compare/compare.h"
+#include "node/hash_tree.h"
 
 static Finding *
 find_lone_column(const TableInfo *table, const TableInfo *other, const Remote *other_node)
@@ -67,6 +68,25 @@ pair_keys_match(const TablePair *pair)
 			return false;
 	}
 	return true;
+}
+
+/* Replace the pairs of each hash tree's partitions with one for its root. */
+void
+compare_merge_hash_trees(Preflight *preflight)
+{
+	List *pairs = NIL;
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		if (pair->tree == NULL || pair->tree->target == NULL)
+			pairs = lappend(pairs, pair);
+		else if (pair == linitial(pair->tree->pairs))
+			pairs = lappend(pairs, hash_tree_pair(preflight, pair->tree));
+	}
+	preflight->pairs = pairs;
 }
 
 /* Give a fault to each pair that cannot be compared, and warn of those that lose their key. */

@@ -237,6 +237,7 @@ divide(Job *job, Division *division, const TableInfo *measure, List *pieces)
 
 	/* The keys are of the whole table, and unmasked, so they say nothing of a subset and must not reach its node. */
 	division->refreshes = job->kind == &compare_kind && division->pair->source->nkeys > 0 && division->pair->source->subset == NULL;
+	division->refreshes &= division->pair->source->relkind == RELKIND_RELATION;
 	division->with_digest = division->refreshes && segments == 1 && boundaries_table_is_small(division->pair->source);
 	if (segments > 1 && division->refreshes)
 		choose_keys(job, division, segments);

@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "compare/lag.h"
 #include "compare/mend.h"
+#include "job/shared_tables.h"
 #include "node/snapshot.h"
 
 PG_FUNCTION_INFO_V1(tandem_repair);
@@ -122,9 +123,11 @@ static List *
 prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **options)
 {
 	DigestMethod used = word_index(option_value(compare->options, "digest"), digest_words);
-	List *pairs = job_match_pairs(compare->id_text, preflight->pairs);
+	List *pairs;
 	ListCell *cell;
 
+	compare_merge_hash_trees(preflight);
+	pairs = job_match_pairs(compare->id_text, preflight->pairs);
 	preflight->pairs = NIL;
 	foreach(cell, numbers)
 		preflight->pairs = lappend(preflight->pairs, list_nth(pairs, lfirst_int(cell) - 1));
@@ -139,6 +142,7 @@ prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **o
 	preflight->findings = NIL;
 	preflight_add_faults(preflight);
 	preflight_raise(preflight);
+	shared_tables_check_repair(preflight, compare->id_text);
 	check_other_subscriptions(preflight);
 	preflight_raise(preflight);
 	warn_of_triggers(preflight);
@@ -225,8 +229,9 @@ run_repair(Job *job)
 	if (numbers == NIL)
 		return;
 	job->options = options_add_list(job->options, "tables", names);
-	job->pairs = prepare_repair(job_preflight(job), compare, numbers, &options);
+	(void) job_preflight(job);
 	job_aligner->check_feeders(job);
+	job->pairs = prepare_repair(job->preflight, compare, numbers, &options);
 	job_set_option(job, "digest", option_value(options, "digest"));
 	job_say_warnings(job, job->preflight);
 

@@ -359,6 +359,6 @@ compare_run_task(Worker *worker, Task *task)
 	{
 		snapshot_read_table(worker_source(worker), worker->job->snapshot, task->pair->source);
 		ranges_refresh(worker->source, task->pair->source);
-		(void) remote_exec(worker->source, "COMMIT");
+		snapshot_end(worker->source);
 	}
 }

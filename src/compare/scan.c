@@ -64,8 +64,8 @@ scan_begin(Worker *worker, const Task *task)
 void
 scan_end(Worker *worker)
 {
-	remote_send(worker->target, "COMMIT");
-	(void) remote_exec(worker->source, "COMMIT");
+	remote_send(worker->target, snapshot_end_sql(worker->target));
+	snapshot_end(worker->source);
 	(void) remote_finish(worker->target);
 }
 
@@ -113,9 +113,11 @@ scan_digest(Worker *worker, Task *task)
 	List *ours;
 
 	start_queries(worker, task,
-				  psprintf("%s; %s; COMMIT", digest_sums_sql(comparison, task->pair->source, linitial(ranges), bits),
-						   order != NULL ? boundaries_exact_sql(order, wanted) : ""),
-				  psprintf("%s; COMMIT", digest_sums_sql(comparison, task->pair->target, lsecond(ranges), bits)));
+				  psprintf("%s; %s; %s", digest_sums_sql(comparison, task->pair->source, linitial(ranges), bits),
+						   order != NULL ? boundaries_exact_sql(order, wanted) : "",
+						   snapshot_end_sql(worker_source(worker))),
+				  psprintf("%s; %s", digest_sums_sql(comparison, task->pair->target, lsecond(ranges), bits),
+						   snapshot_end_sql(worker_target(worker))));
 	ours = remote_finish_all(worker->source);
 	task->rows = digest_add_sums(comparison, linitial(ours), numbers + 1, bits, 1);
 	numbers[0] = task->rows - digest_add_sums(comparison, linitial(remote_finish_all(worker->target)), numbers + 1, bits, -1);
@@ -219,7 +221,7 @@ read_listing(Lister *lister, Remote *remote, int sign)
 void
 scan_narrow(Worker *worker, Task *task)
 {
-	static const char copy[] = "SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary); COMMIT";
+	static const char copy[] = "SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary); %s";
 	Comparison *comparison = comparison_make(task->pair, worker->job->options);
 	Lister lister = {worker, task, text_int(task->label), palloc(BUFFER_ENTRIES * sizeof(Listed)), 0};
 	List *ranges = array_parse(task->sql);
@@ -230,8 +232,11 @@ scan_narrow(Worker *worker, Task *task)
 	set.groups = size * 8;
 	clear_scratch(worker, task);
 
-	start_queries(worker, task, psprintf(copy, digest_rows_sql(comparison, task->pair->source, linitial(ranges), &set)),
-				  psprintf(copy, digest_rows_sql(comparison, task->pair->target, lsecond(ranges), &set)));
+	start_queries(worker, task,
+				  psprintf(copy, digest_rows_sql(comparison, task->pair->source, linitial(ranges), &set),
+						   snapshot_end_sql(worker_source(worker))),
+				  psprintf(copy, digest_rows_sql(comparison, task->pair->target, lsecond(ranges), &set),
+						   snapshot_end_sql(worker_target(worker))));
 	read_listing(&lister, worker->source, 1);
 	read_listing(&lister, worker->target, -1);
 	spill(&lister);

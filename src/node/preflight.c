@@ -9,6 +9,7 @@
 
 #include "base/text.h"
 #include "node/blockers.h"
+#include "node/hash_tree.h"
 #include "node/preflight.h"
 #include "node/snapshot.h"
 
@@ -156,11 +157,10 @@ refuse_read_only_target(Preflight *preflight)
 				 errhint("It is a standby, or has default_transaction_read_only on.")));
 }
 
-/* Give a fault to each pair whose table on one node the role may not use in full. */
+/* Give a fault to each pair whose table on one node, of "tables", the role may not use in full. */
 static void
-check_access(Preflight *preflight, bool on_target, const char *privilege)
+check_access_to(Preflight *preflight, Remote *remote, List *tables, const char *privilege)
 {
-	Remote *remote = on_target ? preflight->target : preflight->source;
 	PGresult *result = remote_query(
 		remote,
 		"SELECT position, permitted, current_user FROM ("
@@ -168,12 +168,12 @@ check_access(Preflight *preflight, bool on_target, const char *privilege)
 		"   has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(c.oid, $2) AS permitted"
 		"  FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) JOIN pg_class c USING (oid)) t"
 		" WHERE restricted OR NOT permitted",
-		2, tables_oid_array(pairs_side(preflight->pairs, on_target)), privilege);
+		2, tables_oid_array(tables), privilege);
 
 	for (int row = 0; row < PQntuples(result); row++)
 	{
 		TablePair *pair = list_nth(preflight->pairs, remote_int(result, row, 0) - 1);
-		const char *name = pair->source->name;
+		const char *name = ((TableInfo *) list_nth(tables, remote_int(result, row, 0) - 1))->name;
 		const char *role = PQgetvalue(result, row, 2);
 
 		if (pair->fault != NULL)
@@ -189,6 +189,27 @@ check_access(Preflight *preflight, bool on_target, const char *privilege)
 												role, privilege, name, remote->node->name),
 									   "Grant it, with USAGE on the schema, or exclude the table.");
 	}
+}
+
+static void
+check_access(Preflight *preflight, bool on_target, const char *privilege)
+{
+	Remote *remote = on_target ? preflight->target : preflight->source;
+	List *roots = NIL;
+	ListCell *cell;
+
+	check_access_to(preflight, remote, pairs_side(preflight->pairs, on_target), privilege);
+	if (!on_target || preflight->hash_trees == NIL)
+		return;
+
+	/* The partitions of a hash tree are reached through its root. */
+	foreach(cell, preflight->pairs)
+	{
+		const HashTree *tree = ((TablePair *) lfirst(cell))->tree;
+
+		roots = lappend(roots, tree != NULL ? tree->target : NULL);
+	}
+	check_access_to(preflight, remote, roots, privilege);
 }
 
 void
@@ -276,6 +297,7 @@ preflight_pair_tables(Preflight *preflight)
 									   psprintf("%s on node \"%s\" is not a table", target->name, preflight->target->node->name),
 									   "Drop or rename it there, or exclude the table.");
 	}
+	hash_trees_find(preflight);
 }
 
 /* The tables of one side of the pairs that have no fault. */
@@ -317,8 +339,9 @@ fault_locked_tables(Preflight *preflight, bool on_target)
 	}
 }
 
-static void
-hold_tables(Preflight *preflight, bool on_target)
+/* Lock and measure one side of the pairs, or give them a fault.  The node must hold a snapshot. */
+void
+preflight_hold_tables(Preflight *preflight, bool on_target)
 {
 	Remote *remote = on_target ? preflight->target : preflight->source;
 
@@ -371,7 +394,7 @@ preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include
 		preflight->pairs = lappend(preflight->pairs, pair);
 	}
 
-	hold_tables(preflight, false);
+	preflight_hold_tables(preflight, false);
 
 	foreach(cell, preflight->selection->tables)
 		(void) preflight_check_spelling(preflight, psprintf("table %s", ((TableInfo *) lfirst(cell))->name),
@@ -380,7 +403,7 @@ preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include
 	preflight_narrow_hook(preflight);
 	preflight_pair_tables(preflight);
 	if (!writes)
-		hold_tables(preflight, true);
+		preflight_hold_tables(preflight, true);
 	return preflight;
 }
 

@@ -25,6 +25,8 @@ typedef struct TablePair
 	bool levelled;	   /* is a copy to compare and repair it, and not load it? */
 	Finding *fault;	   /* why it cannot be worked on, or NULL */
 
+	struct HashTree *tree; /* set if its rows are in other partitions on the target */
+
 	/* From a mapping. */
 	char *target_schema; /* NULL for the source's name */
 	char *target_name;
@@ -50,6 +52,7 @@ typedef struct Preflight
 	char *snapshot;
 	Selection *selection;
 	List *pairs; /* a TablePair for each table of the selection */
+	List *hash_trees; /* a HashTree for each that some pairs are in */
 	List *findings;
 
 	/* A job that only reads holds a snapshot of the target too. */
@@ -69,6 +72,7 @@ extern Preflight *preflight_begin(const NodeInfo *source, const NodeInfo *target
 extern Preflight *preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
 									 bool writes, const char *snapshot, bool lenient);
 extern void preflight_pair_tables(Preflight *preflight);
+extern void preflight_hold_tables(Preflight *preflight, bool on_target);
 extern void preflight_check_target_tables(Preflight *preflight, const char *privilege);
 extern void preflight_check_mending(Preflight *preflight);
 extern void preflight_require_temporary(Remote *remote, const char *purpose);

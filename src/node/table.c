@@ -17,7 +17,7 @@
 #define WITH_WANTED "WITH RECURSIVE w(oid, position) AS NOT MATERIALIZED (SELECT * FROM unnest(%s::oid[]) WITH ORDINALITY)"
 
 static const char tables_sql[] =
-	"SELECT w.position, c.oid, n.nspname, c.relname, c.relkind, c.relpersistence = 'u'"
+	"SELECT w.position, c.oid, n.nspname, c.relname, c.relkind, c.relpersistence = 'u', c.relispartition"
 	" FROM w JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = c.relnamespace";
 
 /*
@@ -97,6 +97,7 @@ read_tables(List *tables, const PGresult *result)
 		table->relname = remote_text(result, row, 3);
 		table->relkind = *PQgetvalue(result, row, 4);
 		table->unlogged = remote_bool(result, row, 5);
+		table->is_partition = remote_bool(result, row, 6);
 		derive_names(table);
 		lfirst(list_nth_cell(tables, remote_int(result, row, 0) - 1)) = table;
 	}
@@ -190,7 +191,7 @@ tables_describe(Remote *remote, List *oids)
 	return tables;
 }
 
-/* The relations that have the same names on another node; NULL where there is none. */
+/* The relations that have the same names on another node; NULL for none, or for a NULL. */
 List *
 tables_describe_namesakes(Remote *remote, List *tables)
 {
@@ -204,8 +205,10 @@ tables_describe_namesakes(Remote *remote, List *tables)
 	initStringInfo(&names);
 	foreach(cell, tables)
 	{
-		array_append_text(&schemas, ((TableInfo *) lfirst(cell))->schema);
-		array_append_text(&names, ((TableInfo *) lfirst(cell))->relname);
+		const TableInfo *table = lfirst(cell);
+
+		array_append_text(&schemas, table != NULL ? table->schema : NULL);
+		array_append_text(&names, table != NULL ? table->relname : NULL);
 	}
 	result = remote_query(remote,
 						  "SELECT c.oid FROM unnest($1::name[], $2::name[]) WITH ORDINALITY w(schema, name, position)"
@@ -335,6 +338,13 @@ table_from(const TableInfo *table)
 	return table->subset != NULL ? table->subset : table->only;
 }
 
+/* What to write the rows of the table's namesake into. */
+const char *
+table_into(const TableInfo *table)
+{
+	return table->hash_root != NULL ? table->hash_root : table->sql;
+}
+
 /* " WHERE ..." for the table's predicate and another condition, either of which may be NULL. */
 char *
 table_where(const TableInfo *table, const char *condition)
@@ -372,6 +382,7 @@ table_serialize(StringInfo out, const TableInfo *table)
 	send_string(out, table->relname);
 	send_string(out, table->predicate);
 	send_string(out, table->subset);
+	send_string(out, table->hash_root);
 	for (int i = 0; i < table->ncolumns; i++)
 	{
 		const TableColumn *column = &table->columns[i];
@@ -395,6 +406,7 @@ table_deserialize(StringInfo in)
 	receive_string(in, &table->relname);
 	receive_string(in, &table->predicate);
 	receive_string(in, &table->subset);
+	receive_string(in, &table->hash_root);
 	derive_names(table);
 	table->columns = palloc(table->ncolumns * sizeof(TableColumn));
 	for (int i = 0; i < table->ncolumns; i++)

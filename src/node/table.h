@@ -35,6 +35,7 @@ typedef struct TableInfo
 	char *only; /* "ONLY " and the same, for reads and changes of its own rows */
 	char relkind;
 	bool unlogged;
+	bool is_partition;
 
 	int ncolumns; /* may be zero */
 	TableColumn *columns;
@@ -47,6 +48,10 @@ typedef struct TableInfo
 	char *predicate;   /* which rows count, or NULL for all */
 	char *subset;	   /* a subquery that reads it for one node, system columns too; or NULL */
 	bool of_extension; /* is it an extension's configuration table? */
+
+	/* For a table of the target that is in a hash tree; see hash_tree.h. */
+	char *hash_root; /* of a partition: the root that rows are written through, as "sql" */
+	int hash_leaves; /* of a root that takes a stream's changes: how many partitions it has */
 
 	/* Set by tables_measure(). */
 	int64 pages;
@@ -76,6 +81,7 @@ extern List *column_names(List *columns);
 extern List *table_key_names(const TableInfo *table);
 extern void table_reshape(TableInfo *table, List *left_out, List *key);
 extern const char *table_from(const TableInfo *table);
+extern const char *table_into(const TableInfo *table);
 extern char *table_where(const TableInfo *table, const char *condition);
 extern void table_serialize(StringInfo out, const TableInfo *table);
 extern TableInfo *table_deserialize(StringInfo in);

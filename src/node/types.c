@@ -19,9 +19,7 @@
  */
 #define VERSIONS_SQL                                                                                              \
 	"WITH RECURSIVE used(type) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = %u::oid AND attnum > 0"     \
-	"  UNION SELECT part FROM used JOIN pg_type t ON t.oid = used.type, LATERAL (VALUES (typbasetype), (typelem)" \
-	"   UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0"                     \
-	"   UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) p(part))"             \
+	"  UNION SELECT part FROM used JOIN pg_type t ON t.oid = used.type, " TYPE_PARTS_SQL ")" \
 	" SELECT concat_ws(' ', type, e.oid, e.xmin) FROM used JOIN pg_enum e ON enumtypid = type"                    \
 	" UNION ALL SELECT concat_ws(' ', type, ARRAY(SELECT attnum FROM pg_attribute"                                \
 	"   WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped ORDER BY 1))"                               \

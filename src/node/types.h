@@ -8,6 +8,12 @@
 
 #include "node/table.h"
 
+/* A FROM item that gives, as "part", the types that the pg_type row "t" is directly made of. */
+#define TYPE_PARTS_SQL \
+	"LATERAL (VALUES (typbasetype), (typelem)" \
+	" UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0" \
+	" UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) p(part)"
+
 /* The first is to be asked under the snapshot, and the second, after the reading, outside it. */
 extern char *types_version_sql(const TableInfo *table);
 extern char *types_version(Remote *remote, const TableInfo *table);

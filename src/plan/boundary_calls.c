@@ -10,6 +10,7 @@
 #include "utils/memutils.h"
 
 #include "base/call.h"
+#include "base/published.h"
 #include "base/text.h"
 #include "node/snapshot.h"
 #include "plan/boundaries.h"
@@ -48,6 +49,7 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 	ListCell *cell;
 
 	PreventCommandIfReadOnly("create_boundaries()");
+	store_refuse_published();
 	if (!PG_ARGISNULL(2) && columns == NIL)
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
@@ -121,7 +123,7 @@ tandem_predicates(PG_FUNCTION_ARGS)
 	if (keys == NIL)
 	{
 		keys = boundaries_sample(remote, order, keys_for_parts(parts));
-		if (!XactReadOnly)
+		if (!XactReadOnly && store_publication() == NULL)
 			(void) boundaries_save(remote->node->name, order, keys, keys_for_parts(parts));
 	}
 	remote_exec(remote, "COMMIT");
