@@ -18,6 +18,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "copy/copy.h"
+#include "node/hash_tree.h"
 #include "route/route.h"
 #include "stream/align.h"
 #include "stream/ownership.h"
@@ -180,6 +181,11 @@ load_prepare(Job *job, Alignment *alignment)
 	}
 
 	source = remote_connect(job->source);
+	if (option_bool(job->options, "some") && !job->planned)
+		job_set_option(job, "tables",
+					   array_text(hash_trees_widen(source, job->target,
+												   array_parse(option_value(job->options, "tables")),
+												   alignment->stream->tables, alignment->stream->exclude)));
 	if (!has_purpose(job, "add"))
 		unjoin_tables(job, alignment, source);
 	stream_tell(alignment->stream->id);

@@ -17,6 +17,7 @@
 #include "base/text.h"
 #include "compare/mend.h"
 #include "job/shared_tables.h"
+#include "node/hash_tree.h"
 #include "node/snapshot.h"
 #include "stream/stream.h"
 
@@ -40,6 +41,21 @@ tables_with_exceptions(const char *destination)
 								   " INTERSECT SELECT table_name FROM tandem.exception WHERE destination_id = $1::bigint)",
 								   1, destination)
 						   ->values[0][0]);
+}
+
+/* A partition of a hash tree is levelled together with the others that the destination follows. */
+static List *
+with_other_partitions(const Replay *replay, List *names)
+{
+	Remote *source = remote_connect(replay->job->source);
+	StoreRows *followed = store_query("SELECT array_agg(table_name) FROM tandem.destination_table"
+									  " WHERE destination_id = $1::bigint AND joined",
+									  1, replay->destination);
+
+	names = hash_trees_widen(source, replay->job->target, names,
+							 array_parse(followed->values[0][0]), NIL);
+	remote_close(source);
+	return names;
 }
 
 static char *
@@ -108,7 +124,7 @@ has_usable_keys(const Replay *replay, const TablePair *pair)
 {
 	ListCell *cell;
 
-	if (!pair_keys_match(pair))
+	if (!pair_keys_match(pair) || pair->tree != NULL)
 		return false;
 
 	/* Cast to a narrower type, one row's key could become another's. */
@@ -217,6 +233,7 @@ run_replay(Job *job)
 
 	if (names == NIL)
 		return;
+	names = with_other_partitions(&replay, names);
 	job->options = options_add_list(job->options, "tables", names);
 	preflight = job_preflight(job);
 	replay.lsn = held_at(job, replay.destination);

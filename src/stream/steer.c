@@ -13,6 +13,7 @@
 #include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "node/hash_tree.h"
 #include "copy/copy.h"
 #include "job/process.h"
 #include "job/shared_tables.h"
@@ -285,6 +286,8 @@ tandem_resync(PG_FUNCTION_ARGS)
 
 		foreach(cell, members_among(publication_members(source, stream), tables_select(source, patterns, NIL)->tables))
 			names = lappend(names, ((Member *) lfirst(cell))->name);
+		if (names != NIL)
+			names = hash_trees_widen(source, node_lookup(target), names, stream->tables, stream->exclude);
 		remote_close(source);
 		if (names == NIL)
 			ereport(ERROR,
