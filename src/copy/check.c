@@ -9,6 +9,7 @@
 #include "catalog/pg_constraint.h"
 
 #include "apply/apply.h"
+#include "apply/meta.h"
 #include "base/call.h"
 #include "base/settings.h"
 #include "base/text.h"
@@ -103,6 +104,26 @@ check_schema(CopyPlan *plan)
 						  "Only rows, sequences and large objects are copied.");
 }
 
+/* The statements that add a foreign key NOT VALID, which a partitioned table takes leaf by leaf. */
+static List *
+not_valid_statements(Remote *source, Oid constraint)
+{
+	PGresult *result = query_quoting_all(
+		source,
+		"SELECT format('ALTER TABLE ONLY %s ADD CONSTRAINT %I %s NOT VALID', c.oid::regclass, conname,"
+		"  pg_get_constraintdef(k.oid))"
+		" FROM pg_constraint k JOIN pg_class c"
+		"  ON c.oid IN (SELECT conrelid UNION SELECT relid FROM pg_partition_tree(conrelid))"
+		" WHERE k.oid = $1::oid AND relkind = 'r'",
+		1, (const char *[]) {int_text(constraint)});
+	List *statements = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+		statements = lappend(statements, remote_text(result, row, 0));
+	return statements;
+}
+
+/* The keys that the target has already are left to keys_verify(). */
 static void
 relax_broken_keys(CopyPlan *plan)
 {
@@ -112,14 +133,16 @@ relax_broken_keys(CopyPlan *plan)
 	{
 		BrokenKey *key = lfirst(cell);
 		DumpEntry *entry = schema_entry(plan, ConstraintRelationId, key->constraint);
+		bool created = entry != NULL && entry->create;
 
-		if (entry != NULL && entry->create)
+		if (created)
 		{
-			entry->statements = key->not_valid_sql != NULL ? list_make1(key->not_valid_sql) : NIL;
+			entry->statements = not_valid_statements(plan->preflight->source, key->constraint);
 			entry->validation = NULL;
 		}
 		preflight_warning(plan->preflight, key->table_name, key->problem,
-						  entry != NULL && entry->create ? "It is created NOT VALID." : "Its rows are not checked there.");
+						  created ? "It is created NOT VALID."
+								  : "It is made NOT VALID there if the copied rows break it.");
 	}
 }
 
@@ -137,6 +160,14 @@ warn_of_enforced_keys(Preflight *preflight)
 						  psprintf("a foreign key of table %s can stop destination \"%s\" when routers move rows",
 								   PQgetvalue(keys, row, 0), preflight->target->node->name),
 						  "Let the role set session_replication_role, or drop the key there.");
+}
+
+/* Do a copy's options have it remove rows from the target? */
+bool
+copy_may_delete(List *options)
+{
+	return word_index(option_value(options, "if_exists"), if_exists_words) == IF_EXISTS_TRUNCATE ||
+		   option_value(options, "level") != NULL;
 }
 
 CopyPlan *
@@ -162,6 +193,7 @@ copy_check(Preflight *preflight, List *options)
 	if (option_value(options, "level") != NULL)
 		preflight_require_temporary(preflight->target, "repair rows");
 	meta_check_owner(preflight->target);
+	meta_check_publications(preflight);
 	markers_check_unfinished(preflight);
 	existing_check(plan);
 	database_check(preflight);
@@ -169,7 +201,14 @@ copy_check(Preflight *preflight, List *options)
 	sequences_check(preflight, plan->if_exists == IF_EXISTS_APPEND);
 	large_objects_check(plan);
 	check_schema(plan);
+	excluded_columns_relax(plan);
 	schema_check_needs(plan);
+	keys_check(plan, options);
+	if (plan->owners)
+	{
+		grants_check_existing(plan);
+		grants_undo_defaults(plan);
+	}
 	room_for_partitions(plan, workers != NULL ? text_int(workers) : tandem_workers);
 	relax_broken_keys(plan);
 	if (option_value(options, "stream") != NULL && preflight->routing != NULL && !preflight->target->replica_role)
@@ -185,5 +224,6 @@ copy_check(Preflight *preflight, List *options)
 			uncreated = lappend(uncreated, pair);
 	}
 	copy_check_pairs(preflight, uncreated);
+	schema_rehearse(plan);
 	return plan;
 }

@@ -19,6 +19,7 @@
 #include "miscadmin.h"
 
 #include "base/sorted.h"
+#include "base/text.h"
 #include "copy/copy.h"
 
 /* Is it an index, a comment or the like, which has no life of its own? */
@@ -151,6 +152,26 @@ report_connections(CopyPlan *plan)
 						"Create it on the target if it is wanted there.");
 }
 
+/* A selected table stands for its whole tree, but for the members whose rows are elsewhere. */
+static void
+report_foreign_children(CopyPlan *plan, List *selected)
+{
+	PGresult *result = remote_query(plan->preflight->source,
+									"SELECT DISTINCT inhrelid FROM pg_inherits"
+									" JOIN pg_foreign_table ON ftrelid = inhrelid"
+									" WHERE inhparent IN (SELECT unnest($1::oid[])) ORDER BY 1",
+									1, array_of_oids(selected));
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		DumpEntry *entry = schema_entry(plan, RelationRelationId, remote_int(result, row, 0));
+
+		if (entry != NULL && !entry->exists && !entry->create)
+			report_left_out(plan, entry_label(entry), "its rows are on another server",
+							"Create it on the target, for its parent to show them there.");
+	}
+}
+
 /* What depends on something that is left out is left out too. */
 static void
 spread_left_out(CopyPlan *plan)
@@ -241,7 +262,7 @@ should_create(const CopyPlan *plan, const DumpEntry *entry)
 	if (!entry->wanted || entry->left_out || entry->statements == NIL)
 		return false;
 
-	/* The schema "public" is always there, and its entry only sets the owner. */
+	/* The schema "public" is always there, and like an adopted one its entry only sets the owner. */
 	if (entry->catalog == NamespaceRelationId && !entry_starts_with(entry, "CREATE "))
 		return plan->preflight->selection->whole;
 	if (entry->exists)
@@ -358,4 +379,6 @@ schema_choose(CopyPlan *plan)
 		want_parts(plan);
 	decide_creation(plan);
 	report_outcome(plan, sorted_oids(oids));
+	if (!selection->whole)
+		report_foreign_children(plan, oids);
 }

@@ -11,6 +11,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "compare/mend.h"
+#include "copy/append.h"
 #include "copy/copy.h"
 #include "plan/plan.h"
 
@@ -118,6 +119,7 @@ plan_job(Job *job)
 	mark_levelled_tables(job);
 	plan = copy_check(job->preflight, job->options);
 	preflight_raise(job->preflight);
+	append_note_shared(job);
 	copy_store_tasks(job, plan);
 	if (plan->left_out_ours)
 		job_say(job, NOTICE, "extension pg_tandem and its nodes are left out", NULL);
@@ -192,14 +194,18 @@ leave_source(Job *job)
 	job_release_snapshot(job);
 }
 
+/* "may_delete" tells whether this run, or an earlier one, may remove rows from the target. */
 static void
-do_tasks(Job *job)
+do_tasks(Job *job, bool may_delete)
 {
 	List *stale = stale_tables(job);
 	Preflight *preflight = job->preflight;
+	List *doubtful_keys;
 
 	job->pairs = preflight->pairs;
 	create_schema(job);
+	append_note_emptied(job);
+	doubtful_keys = keys_in_doubt(preflight, may_delete);
 
 	job_set_phase(job, PHASE_ROWS);
 	if (!option_bool(job->options, OPTION_MIXED))
@@ -215,6 +221,7 @@ do_tasks(Job *job)
 		leave_source(job);
 
 	job_set_phase(job, "constraints");
+	keys_verify(job, doubtful_keys);
 	job_run_tasks(job, STAGE_STATISTICS, false);
 	markers_check_kept(job);
 	if (markers_show_crash(job))
@@ -232,6 +239,8 @@ run_copy(Job *job)
 	(void) job_preflight(job);
 	if (!option_bool(job->options, OPTION_COMPLETE))
 	{
+		bool may_delete = job->planned || copy_may_delete(job->options);
+
 		if (!job_appends(job))
 		{
 			claim_target_tables(job);
@@ -247,7 +256,7 @@ run_copy(Job *job)
 		say_new_warnings(job);
 		job_under_way();
 
-		do_tasks(job);
+		do_tasks(job, may_delete);
 		save_durations(job);
 		if (job->alignment != NULL)
 			job_aligner->finish_load(job);
@@ -256,12 +265,18 @@ run_copy(Job *job)
 	markers_drop(job);
 }
 
-/* May a statement that is allowed to fail do so for this reason? */
+/*
+ * May a statement that is allowed to fail do so for this reason?  One that reads a foreign table
+ * may find that its server or file is out of the target's reach.
+ */
 static bool
 is_forgivable(int sqlstate)
 {
 	int category = ERRCODE_TO_CATEGORY(sqlstate);
 
+	if (sqlstate == ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION ||
+		sqlstate == ERRCODE_UNDEFINED_FILE)
+		return true;
 	return !sqlstate_is_transient(sqlstate) && sqlstate != ERRCODE_UNIQUE_VIOLATION &&
 		   category != ERRCODE_INSUFFICIENT_RESOURCES && category != ERRCODE_OPERATOR_INTERVENTION &&
 		   category != ERRCODE_SYSTEM_ERROR && category != ERRCODE_INTERNAL_ERROR;
@@ -270,9 +285,11 @@ is_forgivable(int sqlstate)
 static void
 run_statements(Worker *worker, Task *task)
 {
+	int keep = strcmp(task->phase, PHASE_VIEWS) == 0 ? KEEP_NOTHING : KEEP_FOR_DUMP;
 	PGresult *result;
 
-	marker_begin(worker, task, psprintf("%s;\nCOMMIT", task->sql));
+	marker_begin(worker, task,
+				 psprintf("%s;\n%s;\nCOMMIT", own_settings_sql(worker_target(worker), keep), task->sql));
 	result = remote_try_finish(worker->target);
 	if (task->label != NULL && remote_failed(result) && is_forgivable(remote_sqlstate(result)))
 	{

@@ -8,17 +8,19 @@
 
 #include "copy/dump.h"
 #include "job/job.h"
+#include "node/own_settings.h"
 
+/* Unfinished jobs hold these numbers, and must resume after an upgrade: never change one. */
 typedef enum CopyStage
 {
-	STAGE_HEAD = 1,	   /* in a schema of many tables: what comes before the first, in order */
-	STAGE_TABLES,	   /* those of them that need nothing more */
-	STAGE_SCHEMA,	   /* all else that must be there before the rows, in order */
-	STAGE_ROWS,		   /* rows, large objects, and each table's indexes */
-	STAGE_CONSTRAINTS, /* the rest of the schema up to its last foreign key, in order */
-	STAGE_VALIDATE,	   /* foreign keys of big tables */
-	STAGE_FINISH,	   /* the rest of the schema, grants, materialized views, in order */
-	STAGE_STATISTICS   /* those that depend on more than their own table */
+	STAGE_HEAD = 1,		   /* in a schema of many tables: what comes before the first, in order */
+	STAGE_TABLES = 2,	   /* those of them that need nothing more */
+	STAGE_SCHEMA = 3,	   /* all else that must be there before the rows, in order */
+	STAGE_ROWS = 4,		   /* rows, large objects, and each table's indexes */
+	STAGE_CONSTRAINTS = 5, /* the rest of the schema up to its last foreign key, in order */
+	STAGE_VALIDATE = 6,	   /* foreign keys of big tables */
+	STAGE_FINISH = 7,	   /* the rest of the schema, grants, materialized views, in order */
+	STAGE_STATISTICS = 8   /* those that depend on more than their own table */
 } CopyStage;
 
 /*
@@ -27,9 +29,18 @@ typedef enum CopyStage
  *
  * Any other task only runs its "sql" on the target.  If it has a "label", it
  * may fail, and what the label names is then reported as left out.
+ *
+ * Phases are stored too, so their texts must not change either.
  */
 #define PHASE_ROWS "rows"
 #define PHASE_LARGE_OBJECTS "large objects"
+#define PHASE_VIEWS "materialized views"
+
+/* pg_dump's statements must be parsed as they were printed, so they keep this much pinned. */
+#define KEEP_FOR_DUMP (KEEP_INPUT | KEEP_MONEY | KEEP_NAMES | KEEP_ROW_SECURITY)
+
+/* A transaction holds a lock on each object that it creates, so it creates no more than this. */
+#define ENTRIES_PER_TASK 200
 
 /* Below this, a table with its indexes and statistics is one task and one commit. */
 #define SMALL_TABLE_BYTES (INT64CONST(8) * 1024 * 1024)
@@ -48,6 +59,7 @@ typedef struct CopyPlan
 	List *entries;		 /* DumpEntry; NIL if the schema is not copied */
 	struct HTAB *by_oid; /* see schema_entry() */
 	char *empty_sql;	 /* empties the target's tables, or NULL */
+	List *relaxing;		 /* statements that let created tables do without their excluded columns */
 	List *object_ranges; /* predicates that divide the large objects */
 	int64 object_bytes;
 	bool left_out_ours; /* does the source have pg_tandem? */
@@ -57,6 +69,7 @@ extern const JobKind copy_kind;
 
 /* check.c */
 extern CopyPlan *copy_check(Preflight *preflight, List *options);
+extern bool copy_may_delete(List *options);
 extern void copy_check_pairs(Preflight *preflight, List *pairs);
 
 /* existing.c */
@@ -70,12 +83,28 @@ extern void database_report(Job *job, bool grants);
 /* schema.c */
 extern void schema_read(CopyPlan *plan);
 extern DumpEntry *schema_entry(const CopyPlan *plan, Oid catalog, Oid oid);
+extern PGresult *query_quoting_all(Remote *source, const char *sql, int nparams, const char *const *params);
 
 /* choose.c */
 extern void schema_choose(CopyPlan *plan);
 
 /* needs.c */
 extern void schema_check_needs(CopyPlan *plan);
+
+/* rehearse.c */
+extern void schema_rehearse(CopyPlan *plan);
+
+/* grants.c */
+extern void grants_check_existing(CopyPlan *plan);
+extern void grants_undo_defaults(CopyPlan *plan);
+
+/* excluded.c */
+extern void excluded_columns_relax(CopyPlan *plan);
+
+/* keys.c */
+extern void keys_check(CopyPlan *plan, List *options);
+extern List *keys_in_doubt(Preflight *preflight, bool deletes);
+extern void keys_verify(Job *job, List *keys);
 
 /* room.c */
 extern void room_for_dump(Preflight *preflight);

@@ -19,6 +19,7 @@
 #include "copy/dump.h"
 #include "copy/program.h"
 #include "node/blockers.h"
+#include "node/snapshot.h"
 
 #define LOCK_TIMEOUT "2000"
 #define PROGRAM_ATTEMPTS 2
@@ -27,9 +28,9 @@
 #define DUMP_APPLICATION_NAME "pg_tandem dump for process %d"
 
 /* What pg_dump does not pin by itself, and would show in defaults and bounds. */
-#define PINNED_OPTIONS                                                            \
-	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC"          \
-	" -c bytea_output=hex -c quote_all_identifiers=off -c idle_session_timeout=0" \
+#define PINNED_OPTIONS                                                   \
+	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC" \
+	" -c bytea_output=hex -c idle_session_timeout=0"                     \
 	" -c statement_timeout=0 -c jit=off -c default_transaction_isolation=read\\ committed"
 
 typedef struct ScratchFile
@@ -63,6 +64,16 @@ dump_obstacle(Remote *source, Remote *target)
 		return NULL;
 	return psprintf("pg_dump %d cannot take a schema from PostgreSQL %d to PostgreSQL %d",
 					major, source->version / 10000, target->version / 10000);
+}
+
+/*
+ * Does pg_dump get PINNED_OPTIONS?  A pooler refuses or ignores them.  It is known by the process
+ * ID that it makes up for its client.
+ */
+bool
+dump_is_pinned(const Remote *source)
+{
+	return PQbackendPID(source->conn) == source->pid;
 }
 
 static void
@@ -100,7 +111,7 @@ conninfo_for_program(Remote *source, List **environment)
 	static const char *const replaced[] = {"host", "hostaddr", "port", "options", "service", "servicefile",
 										   "application_name", "client_encoding", NULL};
 	PQconninfoOption *options = PQconninfo(source->conn);
-	const char *own_options = PQoptions(source->conn);
+	const char *own_options = PQoptions(source->conn) != NULL ? PQoptions(source->conn) : "";
 	StringInfoData conninfo;
 	StringInfoData secrets;
 
@@ -127,7 +138,8 @@ conninfo_for_program(Remote *source, List **environment)
 	conninfo_append(&conninfo, "hostaddr", PQhostaddr(source->conn));
 	conninfo_append(&conninfo, "port", PQport(source->conn));
 	conninfo_append(&conninfo, "application_name", psprintf(DUMP_APPLICATION_NAME, source->pid));
-	conninfo_append(&conninfo, "options", psprintf("%s " PINNED_OPTIONS, own_options ? own_options : ""));
+	conninfo_append(&conninfo, "options",
+					dump_is_pinned(source) ? psprintf("%s " PINNED_OPTIONS, own_options) : own_options);
 	if (secrets.len > 0)
 	{
 		conninfo_append(&conninfo, "service", "node");
@@ -210,9 +222,8 @@ dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owne
 										"--exclude-schema=tandem_meta", ("--lock-wait-timeout=" LOCK_TIMEOUT)};
 	char *archive = scratch_file("");
 	List *environment = NIL;
-	List *arguments = list_make5(program_path("pg_dump"),
+	List *arguments = list_make4(program_path("pg_dump"),
 								 psprintf("--dbname=%s", conninfo_for_program(source, &environment)),
-								 psprintf("--snapshot=%s", snapshot),
 								 psprintf("--encoding=%s", PQparameterStatus(source->conn, "client_encoding")),
 								 psprintf("--file=%s", archive));
 	List *entries;
@@ -220,6 +231,11 @@ dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owne
 
 	for (int i = 0; i < (int) lengthof(flags); i++)
 		arguments = lappend(arguments, pstrdup(flags[i]));
+
+	/* A plain name of the source's may be a keyword on a newer target. */
+	arguments = lappend(arguments, "--quote-all-identifiers");
+	if (!snapshot_is_unshared(snapshot))
+		arguments = lappend(arguments, psprintf("--snapshot=%s", snapshot));
 	if (!owners)
 		arguments = lappend(arguments, "--no-privileges");
 	foreach(cell, hidden_tables)

@@ -6,7 +6,12 @@
 #ifndef TANDEM_DUMP_H
 #define TANDEM_DUMP_H
 
+#include "lib/stringinfo.h"
+
 #include "node/remote.h"
+
+/* How a grant that was passed on begins. */
+#define SET_GRANTOR "SET LOCAL ROLE "
 
 typedef struct DumpEntry
 {
@@ -25,15 +30,19 @@ typedef struct DumpEntry
 	List *dependencies;		 /* DumpEntry */
 	struct DumpEntry *owner; /* the table, view or domain that it is part of */
 	Oid owner_oid;
-	char *identity;
-	char kind; /* relkind, contype, or zero */
+	char *identity; /* for messages; NULL if the object has been dropped since */
+	char *sql;		/* the same for statements, with every name quoted */
+	char *schema;	/* as in "identity"; NULL if it is in none */
+	char kind;		/* relkind, contype, or zero */
 	bool populated;
 	char *validation;  /* for a foreign key that can be added NOT VALID first */
 	bool needs_hidden; /* does it depend on a table that was not dumped? */
 
 	/* What is decided about it. */
-	bool exists; /* on the target */
-	bool needed; /* by a selected table */
+	bool exists;	/* on the target */
+	Oid target_oid; /* if it exists */
+	bool adopted;	/* an empty schema there, which gets the source's owner, grants and comment */
+	bool needed;	/* by a selected table */
 	bool left_out;
 	bool wanted;
 	bool create;
@@ -43,10 +52,15 @@ typedef struct DumpEntry
 
 /* dump.c */
 extern char *dump_obstacle(Remote *source, Remote *target);
+extern bool dump_is_pinned(const Remote *source);
 extern List *dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owners);
 
 /* script.c */
 extern List *script_parse(const char *script, bool after_data);
+extern char *names_for_show(const char *sql);
+extern void entry_append_sql(StringInfo sql, const DumpEntry *entry, List *statements);
+extern bool entry_is_index(const DumpEntry *entry);
+extern List *entry_grantors(const DumpEntry *entry);
 extern bool entry_starts_with(const DumpEntry *entry, const char *words);
 extern char *entry_owner_role(const DumpEntry *entry);
 extern char *entry_label(const DumpEntry *entry);

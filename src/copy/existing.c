@@ -128,44 +128,38 @@ check_triggers(Preflight *preflight, List *existing)
 	}
 }
 
-/* The foreign keys of the tables $1: what each demands, whatever its name and actions. */
-#define FOREIGN_KEYS_SQL                                                                                                \
-	"WITH ours AS (SELECT * FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position))"                                   \
-	" SELECT position, substring(pg_get_constraintdef(k.oid) FROM '^.*[)]'), quote_ident(conname), confrelid::regclass" \
-	" FROM ours JOIN pg_constraint k ON conrelid = ours.oid AND contype = 'f'"                                          \
-	" WHERE NOT EXISTS (SELECT FROM pg_constraint p WHERE (p.oid, p.conrelid) = (k.conparentid, k.conrelid))"
+/* The columns of the tables $1 that refuse a null and fill in nothing, unless a trigger does. */
+static const char required_columns_sql[] =
+	"SELECT position, attname FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position)"
+	" JOIN pg_attribute ON attrelid = w.oid JOIN pg_type t ON t.oid = atttypid"
+	" WHERE attnum > 0 AND (attnotnull OR typnotnull) AND NOT atthasdef AND attidentity = ''"
+	"  AND typdefaultbin IS NULL AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgtype & 7 = 7"
+	"   AND tgrelid IN (SELECT w.oid UNION SELECT relid FROM pg_partition_tree(w.oid))"
+	"   AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\"))"
+	" ORDER BY position, attnum";
 
-/*
- * The replica role checks no foreign key.  One is sure to hold only if the source
- * has it too, and the rows that it refers to come along.
- */
+/* A column that the source does not send must be able to do without a value. */
 static void
-check_unchecked_keys(Preflight *preflight, List *existing)
+check_required_columns(Preflight *preflight, List *existing)
 {
-	PGresult *theirs = remote_query(preflight->target, FOREIGN_KEYS_SQL " ORDER BY 1, 3", 1, tables_oid_array(pairs_side(existing, true)));
-	PGresult *ours = remote_query(preflight->source,
-								  FOREIGN_KEYS_SQL " AND convalidated AND NOT EXISTS ("
-												   "  SELECT confrelid WHERE pg_partition_root(confrelid) IS NULL"
-												   "  UNION ALL SELECT relid FROM pg_partition_tree(confrelid) WHERE isleaf"
-												   "  EXCEPT SELECT unnest($2::oid[])) ORDER BY 1",
-								  2, tables_oid_array(pairs_side(existing, false)), tables_oid_array(preflight->selection->tables));
-	int first = 0;
+	PGresult *result = remote_query(preflight->target, required_columns_sql, 2,
+									tables_oid_array(pairs_side(existing, true)),
+									bool_text(preflight->target->replica_role));
 
-	for (int row = 0; row < PQntuples(theirs); row++)
+	for (int row = 0; row < PQntuples(result); row++)
 	{
-		int position = remote_int(theirs, row, 0);
-		const char *name = ((TablePair *) list_nth(existing, position - 1))->target->name;
-		bool holds = false;
+		const TablePair *pair = list_nth(existing, remote_int(result, row, 0) - 1);
+		const char *column = PQgetvalue(result, row, 1);
 
-		while (first < PQntuples(ours) && remote_int(ours, first, 0) < position)
-			first++;
-		for (int other = first; other < PQntuples(ours) && remote_int(ours, other, 0) == position; other++)
-			holds |= strcmp(PQgetvalue(ours, other, 1), PQgetvalue(theirs, row, 1)) == 0;
-		if (!holds)
-			preflight_warning(preflight, name,
-							  psprintf("foreign key %s of table %s on node \"%s\" is not checked, and copied rows may have no match in %s",
-									   PQgetvalue(theirs, row, 2), name, preflight->target->node->name, PQgetvalue(theirs, row, 3)),
-							  "That table is not copied, or the source has no such key. To check it, drop it and add it after the copy.");
+		if (table_column(pair->source, column) != NULL ||
+			PQntuples(remote_exec(preflight->source,
+								  psprintf("SELECT FROM %s%s LIMIT 1", table_from(pair->source),
+										   table_where(pair->source, NULL)))) == 0)
+			continue;
+		preflight_error(preflight, ERRCODE_NOT_NULL_VIOLATION, pair->target->name,
+						psprintf("column %s of table %s on node \"%s\" is NOT NULL, and gets no values",
+								 sql_name(column), pair->target->name, preflight->target->node->name),
+						"Give it a default there, or drop its NOT NULL.");
 	}
 }
 
@@ -187,6 +181,9 @@ check_unchecked_keys(Preflight *preflight, List *existing)
 	" UNION ALL SELECT 'forced row security', NULL FROM pg_class WHERE oid = relid AND relforcerowsecurity"                       \
 	" UNION ALL SELECT DISTINCT format('%s for %s', privilege_type, coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')), NULL" \
 	"  FROM pg_class, aclexplode(relacl) WHERE oid = relid AND grantee <> relowner AND $2"                                        \
+	" UNION ALL SELECT DISTINCT format('%s (%I) for %s', privilege_type, attname,"                                                \
+	"   coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')), NULL"                                                             \
+	"  FROM pg_attribute, aclexplode(attacl) WHERE attrelid = relid AND NOT attisdropped AND $2"                                  \
 	") p(label, definition)"
 
 /* A table that is there keeps its definition, so say what it will go without. */
@@ -337,8 +334,7 @@ existing_check(CopyPlan *plan)
 	{
 		check_triggers(preflight, existing);
 		check_lacking_parts(preflight, existing, plan->owners);
-		if (preflight->target->replica_role)
-			check_unchecked_keys(preflight, existing);
+		check_required_columns(preflight, existing);
 	}
 	if (plan->if_exists != IF_EXISTS_APPEND)
 		existing = list_concat(existing, check_strays(plan, existing));

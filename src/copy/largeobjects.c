@@ -194,7 +194,7 @@ copy_large_objects(Worker *worker, Task *task)
 	}
 	MemoryContextSwitchTo(caller);
 
-	(void) remote_exec(worker->source, "COMMIT");
+	snapshot_end(worker->source);
 	marker_commit(worker, task, PQgetvalue(range, 0, 1));
 }
 

@@ -1,10 +1,13 @@
 /*-------------------------------------------------------------------------
  * needs.c
- *	  Check that the target has what the schema needs from outside the database.
+ *	  Check that the target has what the schema needs, and that no dump brings.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
+#include "catalog/pg_class.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_default_acl.h"
 #include "catalog/pg_extension.h"
 
 #include "base/text.h"
@@ -26,9 +29,9 @@ append_column(List *strings, const PGresult *result)
 	return strings;
 }
 
-/* The roles in the policies and grants of what is to be created. */
-static List *
-mentioned_roles(CopyPlan *plan)
+/* The catalogs and the OIDs of the objects that are to be created, as two arrays. */
+static void
+created_objects(const CopyPlan *plan, char **catalog_array, char **oid_array)
 {
 	List *catalogs = NIL;
 	List *oids = NIL;
@@ -38,12 +41,24 @@ mentioned_roles(CopyPlan *plan)
 	{
 		DumpEntry *entry = lfirst(cell);
 
-		if (entry->create && OidIsValid(entry->catalog))
+		if (entry->create && OidIsValid(entry->catalog) && !entry->adopted)
 		{
 			catalogs = lappend_oid(catalogs, entry->catalog);
 			oids = lappend_oid(oids, entry->oid);
 		}
 	}
+	*catalog_array = array_of_oids(catalogs);
+	*oid_array = array_of_oids(oids);
+}
+
+/* The roles in the policies and grants of what is to be created. */
+static List *
+mentioned_roles(CopyPlan *plan)
+{
+	char *catalogs;
+	char *oids;
+
+	created_objects(plan, &catalogs, &oids);
 	return append_column(
 		NIL, remote_query(plan->preflight->source,
 						  "SELECT DISTINCT refobjid::regrole::text FROM pg_shdepend"
@@ -52,48 +67,78 @@ mentioned_roles(CopyPlan *plan)
 						  "  AND ((classid, objid) IN (SELECT * FROM unnest($1::oid[], $2::oid[]))"
 						  "   OR ($4 AND classid = 'pg_largeobject'::regclass)"
 						  "   OR ($5 AND classid = 'pg_namespace'::regclass AND objid = to_regnamespace('public')))",
-						  5, array_of_oids(catalogs), array_of_oids(oids), bool_text(plan->owners),
+						  5, catalogs, oids, bool_text(plan->owners),
 						  bool_text(plan->object_ranges != NIL), bool_text(plan->preflight->selection->whole)));
 }
+
+/*
+ * Those of the roles $1 to $4 that are missing, or that the user cannot give objects to ($1), pass
+ * grants on as ($2) or set default privileges for ($3).  $5 is the privilege that SET ROLE takes.
+ */
+static const char roles_sql[] =
+	"SELECT name, use, current_user FROM (SELECT name, CASE WHEN r IS NULL THEN 'missing'"
+	"  WHEN name = ANY ($1) AND NOT (pg_has_role(r, 'USAGE') AND pg_has_role(r, $5))"
+	"   THEN 'give objects to'"
+	"  WHEN name = ANY ($2) AND NOT pg_has_role(session_user, r, $5) THEN 'pass grants on as'"
+	"  WHEN name = ANY ($3) AND NOT pg_has_role(r, 'USAGE') THEN 'set default privileges for' END"
+	" FROM (SELECT DISTINCT unnest($1::text[] || $2::text[] || $3::text[] || $4::text[])) n(name),"
+	"  to_regrole(name) r) u(name, use) WHERE use IS NOT NULL ORDER BY name";
 
 static void
 check_roles(CopyPlan *plan)
 {
 	Preflight *preflight = plan->preflight;
+	bool has_set_option = preflight->target->version >= 160000;
 	List *owners = NIL;
+	List *grantors = NIL;
+	List *defaults = NIL;
 	PGresult *result;
 	ListCell *cell;
 
 	foreach(cell, plan->entries)
 	{
 		DumpEntry *entry = lfirst(cell);
-		char *role = entry->create && !entry->exists ? entry_owner_role(entry) : NULL;
+		char *role;
 
-		if (role != NULL)
+		if (!entry->create || entry->exists)
+			continue;
+		if ((role = entry_owner_role(entry)) != NULL)
 			owners = append_unique_text(owners, role);
+		grantors = list_concat(grantors, entry_grantors(entry));
+		if (entry->catalog == DefaultAclRelationId)
+			defaults = lappend_oid(defaults, entry->oid);
 	}
+	if (defaults != NIL)
+		defaults = append_column(NIL, remote_query(preflight->source,
+												   "SELECT defaclrole::regrole FROM pg_default_acl"
+												   " WHERE oid = ANY ($1::oid[])",
+												   1, array_of_oids(defaults)));
 	if (plan->owners && plan->object_ranges != NIL)
+	{
 		owners = append_column(owners, remote_exec(preflight->source,
 												   "SELECT DISTINCT lomowner::regrole::text FROM pg_largeobject_metadata"));
+		grantors = append_column(grantors, remote_exec(preflight->source,
+													   "SELECT DISTINCT grantor::regrole"
+													   " FROM pg_largeobject_metadata, aclexplode(lomacl)"));
+	}
 
-	result = remote_query(preflight->target,
-						  "SELECT name, to_regrole(name) IS NULL, current_user FROM (SELECT DISTINCT unnest($1::text[] || $2::text[])) r(name)"
-						  " WHERE to_regrole(name) IS NULL OR (name = ANY ($1) AND NOT pg_has_role(to_regrole(name), 'USAGE'))"
-						  " ORDER BY name",
-						  2, array_text(owners), array_text(mentioned_roles(plan)));
+	result = remote_query(preflight->target, roles_sql, 5, array_text(owners), array_text(grantors),
+						  array_text(defaults), array_text(mentioned_roles(plan)),
+						  has_set_option ? "SET" : "MEMBER");
 	for (int row = 0; row < PQntuples(result); row++)
 	{
 		char *role = remote_text(result, row, 0);
 
-		if (remote_bool(result, row, 1))
+		if (strcmp(PQgetvalue(result, row, 1), "missing") == 0)
 			preflight_error(preflight, ERRCODE_UNDEFINED_OBJECT, role,
 							psprintf("role %s does not exist on node \"%s\"", role, preflight->target->node->name),
 							plan->owners ? "Create it there, " WITHOUT_OWNERS "." : "Create it there: a policy names it.");
 		else
 			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, role,
-							psprintf("role \"%s\" cannot give objects to role %s on node \"%s\"",
-									 PQgetvalue(result, row, 2), role, preflight->target->node->name),
-							"Make it a member of that role, " WITHOUT_OWNERS ".");
+							psprintf("role \"%s\" cannot %s role %s on node \"%s\"", PQgetvalue(result, row, 2),
+									 PQgetvalue(result, row, 1), role, preflight->target->node->name),
+							psprintf("Make it a member of that role%s, " WITHOUT_OWNERS ".",
+									 has_set_option ? " with INHERIT and SET" : ""));
 	}
 }
 
@@ -116,7 +161,7 @@ check_schemas(CopyPlan *plan)
 	{
 		DumpEntry *entry = lfirst(cell);
 
-		if (!entry->create || !OidIsValid(entry->catalog) || entry->owner != NULL)
+		if (!entry->create || !OidIsValid(entry->catalog) || entry->owner != NULL || entry->adopted)
 			continue;
 		catalogs = lappend_oid(catalogs, entry->catalog);
 		oids = lappend_oid(oids, entry->oid);
@@ -160,32 +205,179 @@ check_extensions(CopyPlan *plan)
 	{
 		DumpEntry *entry = lfirst(cell);
 
-		if (entry->create && entry->catalog == ExtensionRelationId)
+		if (entry->create && entry->catalog == ExtensionRelationId && entry->identity != NULL)
 			extensions = lappend(extensions, entry->identity);
 	}
 	if (extensions == NIL)
 		return;
 
 	result = remote_query(preflight->target,
-						  "SELECT w.name, a.name IS NULL FROM unnest($1::text[]) w(name)"
-						  " LEFT JOIN pg_available_extensions a ON quote_ident(a.name) = w.name"
-						  " WHERE a.name IS NULL OR CASE WHEN current_setting('is_superuser')::bool THEN false ELSE"
-						  "  (SELECT superuser AND NOT trusted FROM pg_available_extension_versions v"
-						  "   WHERE (v.name, v.version) = (a.name, a.default_version)) END",
+						  "SELECT unnest($1::text[])"
+						  " EXCEPT SELECT quote_ident(name) FROM pg_available_extensions ORDER BY 1",
 						  1, array_text(extensions));
 	for (int row = 0; row < PQntuples(result); row++)
-	{
-		char *name = remote_text(result, row, 0);
+		preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, remote_text(result, row, 0),
+						psprintf("extension %s is not available on node \"%s\"",
+								 PQgetvalue(result, row, 0), preflight->target->node->name),
+						"Install its package on that server, or select tables that do not need it.");
+}
 
-		/* A managed service may let its administrator create what PostgreSQL would not. */
-		if (!remote_bool(result, row, 1))
-			preflight_warning(preflight, name,
-							  psprintf("creating extension %s on node \"%s\" may take a superuser", name, preflight->target->node->name),
-							  "Have it created there first.");
-		else
-			preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, name,
-							psprintf("extension %s is not available on node \"%s\"", name, preflight->target->node->name),
-							"Install its package on that server, or select tables that do not need it.");
+/* initdb makes a collation for each locale that its machine has, and no dump holds those. */
+static void
+check_collations(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	PGresult *result;
+	char *catalogs;
+	char *oids;
+
+	created_objects(plan, &catalogs, &oids);
+	result = remote_query(preflight->source,
+						  "SELECT array_agg(DISTINCT quote_ident(collname)) FROM pg_collation c"
+						  " JOIN pg_depend ON (refclassid, refobjid) = (c.tableoid, c.oid)"
+						  " WHERE collnamespace = 'pg_catalog'::regnamespace"
+						  "  AND (classid, objid) IN (SELECT * FROM unnest($1::oid[], $2::oid[]))",
+						  2, catalogs, oids);
+	if (PQgetisnull(result, 0, 0))
+		return;
+	result = remote_query(preflight->target,
+						  "SELECT name FROM unnest($1::text[]) name WHERE to_regcollation(name) IS NULL",
+						  1, PQgetvalue(result, 0, 0));
+	for (int row = 0; row < PQntuples(result); row++)
+		preflight_error(preflight, ERRCODE_UNDEFINED_OBJECT, remote_text(result, row, 0),
+						psprintf("collation %s does not exist on node \"%s\"",
+								 PQgetvalue(result, row, 0), preflight->target->node->name),
+						"Install its locale on that server, and run pg_import_system_collations('pg_catalog').");
+}
+
+/* A table or a view comes with a type of its name. */
+static void
+check_type_names(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	List *names = NIL;
+	PGresult *result;
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (entry->create && entry->catalog == RelationRelationId && entry->owner == NULL &&
+			entry->kind != RELKIND_SEQUENCE && remote_can_spell(preflight->target, entry->identity))
+			names = lappend(names, entry->identity);
+	}
+	result = remote_query(preflight->target,
+						  "SELECT name FROM unnest($1::text[]) name, parse_ident(name) part, pg_type t"
+						  " JOIN pg_namespace n ON n.oid = typnamespace"
+						  " WHERE (nspname, typname) = (part[1]::name, part[2]::name) AND typisdefined"
+						  "  AND typelem = 0",
+						  1, array_text(names));
+	for (int row = 0; row < PQntuples(result); row++)
+		preflight_error(preflight, ERRCODE_DUPLICATE_OBJECT, remote_text(result, row, 0),
+						psprintf("%s cannot be created on node \"%s\", which has a type of that name",
+								 PQgetvalue(result, row, 0), preflight->target->node->name),
+						"Drop or rename that type.");
+}
+
+/* A new foreign key needs a unique index on the table that it refers to, and the right to use it. */
+static void
+check_referenced_table(Preflight *preflight, const DumpEntry *key, const DumpEntry *table)
+{
+	PGresult *result = remote_query(preflight->source,
+									"SELECT array_agg(attname) FROM pg_constraint k JOIN pg_attribute"
+									" ON attrelid = confrelid AND attnum = ANY (confkey)"
+									" WHERE k.oid = $1::oid AND confrelid = $2::oid",
+									2, int_text(key->oid), int_text(table->oid));
+
+	if (PQgetisnull(result, 0, 0))
+		return;
+	result = remote_query(preflight->target,
+						  "SELECT EXISTS (SELECT FROM pg_index WHERE indrelid = $1::oid AND indisunique"
+						  "  AND indisvalid AND indpred IS NULL AND indnkeyatts = cardinality($2::name[])"
+						  "  AND indkey[0:indnkeyatts - 1] <@ numbers), allowed"
+						  " FROM (SELECT array_agg(attnum),"
+						  "   bool_and(has_column_privilege(attrelid, attnum, 'REFERENCES'))"
+						  "  FROM pg_attribute WHERE attrelid = $1::oid AND attname = ANY ($2::name[]))"
+						  "  a(numbers, allowed)",
+						  2, int_text(table->target_oid), PQgetvalue(result, 0, 0));
+	if (!remote_bool(result, 0, 0))
+		preflight_error(preflight, ERRCODE_INVALID_FOREIGN_KEY, entry_label(key),
+						psprintf("%s cannot be created: table %s on node \"%s\" lacks the key that it refers to",
+								 entry_label(key), table->identity, preflight->target->node->name),
+						"Add that primary key or unique constraint there.");
+	else if (!remote_bool(result, 0, 1))
+		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, entry_label(key),
+						psprintf("%s cannot be created: the role may not refer to table %s on node \"%s\"",
+								 entry_label(key), table->identity, preflight->target->node->name),
+						"Grant it REFERENCES on that table.");
+}
+
+/* Check what the new tables need of the tables that are there: to refer to them, or to join them. */
+static void
+check_existing_relatives(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	List *parents = NIL;
+	PGresult *result;
+	ListCell *cell;
+	ListCell *dependency;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		foreach(dependency, entry->create ? entry->dependencies : NIL)
+		{
+			DumpEntry *table = lfirst(dependency);
+
+			if (!table->exists || table->catalog != RelationRelationId ||
+				(table->kind != RELKIND_RELATION && table->kind != RELKIND_PARTITIONED_TABLE))
+				continue;
+			if (entry->catalog == ConstraintRelationId && entry->kind == CONSTRAINT_FOREIGN)
+				check_referenced_table(preflight, entry, table);
+			else if (strstr(entry->heading, "; Type: TABLE ATTACH; ") != NULL ||
+					 (entry_starts_with(entry, "CREATE ") &&
+					  strstr(linitial(entry->statements), "\nINHERITS (") != NULL))
+				parents = list_append_unique_oid(parents, table->target_oid);
+		}
+	}
+	if (parents == NIL)
+		return;
+	result = remote_query(preflight->target,
+						  "SELECT oid::regclass, current_user FROM pg_class"
+						  " WHERE oid = ANY ($1::oid[]) AND NOT pg_has_role(relowner, 'USAGE')",
+						  1, array_of_oids(parents));
+	for (int row = 0; row < PQntuples(result); row++)
+		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
+						psprintf("role \"%s\" cannot add a partition or child to table %s on node \"%s\"",
+								 PQgetvalue(result, row, 1), PQgetvalue(result, row, 0),
+								 preflight->target->node->name),
+						"Make it a member of the table's owner.");
+}
+
+/* Money is printed in the source's locale if pg_dump cannot be pinned, and would be misread. */
+static void
+check_money(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	ListCell *cell;
+
+	if (dump_is_pinned(preflight->source) ||
+		remote_bool(remote_exec(preflight->source,
+								"SELECT reset_val ~ '^(C|POSIX|en_US)([.]|$)' FROM pg_settings"
+								" WHERE name = 'lc_monetary'"),
+					0, 0))
+		return;
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (entry->create && strstr(join_text(entry->statements, ";"), "'::\"money\"") != NULL)
+			preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, entry_label(entry),
+							psprintf("%s has an amount of money, which cannot be dumped through a pooler",
+									 entry_label(entry)),
+							"Connect to the source directly, or set lc_monetary to C for the node's role.");
 	}
 }
 
@@ -243,4 +435,10 @@ schema_check_needs(CopyPlan *plan)
 	check_schemas(plan);
 	check_extensions(plan);
 	check_tablespaces(plan);
+	if (plan->entries == NIL)
+		return;
+	check_collations(plan);
+	check_type_names(plan);
+	check_existing_relatives(plan);
+	check_money(plan);
 }

@@ -69,6 +69,15 @@ copy_in_sql(const Task *task, List *columns, const char *format)
 					columns != NIL ? psprintf(" (%s)", column_list(columns)) : "", format, bool_text(should_freeze(task)));
 }
 
+/* The target's checks, defaults and triggers run during a COPY, and need the node's own settings. */
+static char *
+under_own_settings(Remote *target, const TableInfo *table, bool binary, const char *copy_in)
+{
+	int keep = KEEP_INPUT | (binary ? KEEP_NOTHING : table_keeps_money(table));
+
+	return psprintf("%s; %s; %s", own_settings_sql(target, keep), copy_in, pinned_settings_sql(target));
+}
+
 /* The count of the COPY that has just ended; then the rest of its query is awaited. */
 static int64
 finish_copy(Remote *remote)
@@ -148,7 +157,8 @@ copy_rows(Worker *worker, Task *task)
 	bool binary = pair_allows_binary(task->pair);
 	const char *format = binary ? "binary" : "text";
 	const char *encoding = pstrdup(PQparameterStatus(source->conn, "server_encoding"));
-	const char *copy_in = in_encoding(target, encoding, copy_in_sql(task, columns, format));
+	const char *copy_in = under_own_settings(
+		target, task->pair->target, binary, in_encoding(target, encoding, copy_in_sql(task, columns, format)));
 	const char *copy_out = in_encoding(source, encoding, copy_out_sql(task, columns, format));
 	const char *types_sql = types_version_sql(task->pair->source);
 	const char *types;
@@ -157,12 +167,12 @@ copy_rows(Worker *worker, Task *task)
 
 	marker_begin(worker, task, should_freeze(task) ? psprintf("TRUNCATE %s; %s", task->pair->target->only, copy_in) : copy_in);
 	snapshot_await(snapshot_send(source, worker->job->snapshot, task->pair->source,
-								 psprintf("%s; %s; COMMIT", types_sql != NULL ? types_sql : "", copy_out)));
+								 psprintf("%s; %s; %s", types_sql != NULL ? types_sql : "", copy_out,
+										  snapshot_end_sql(source))));
 	if (!marker_is_new(worker, task, remote_try_finish(target)))
 	{
 		/* Its rows are under way. */
-		remote_close(source);
-		worker->source = NULL;
+		worker_leave_source(worker);
 		return;
 	}
 
@@ -172,7 +182,7 @@ copy_rows(Worker *worker, Task *task)
 
 	/* An error also ends the source's rows, so its verdict comes first. */
 	task->rows = finish_copy(source);
-	altered = types_find_altered(source, task->pair->source, types);
+	altered = types_find_altered(worker_source_now(worker), task->pair->source, types);
 	if (altered != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -185,5 +195,6 @@ copy_rows(Worker *worker, Task *task)
 				(errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
 				 errmsg("node \"%s\" took " INT64_FORMAT " of " INT64_FORMAT " rows", target->node->name, written, task->rows),
 				 errhint("Disable the trigger that skips rows of the table, and resume the job.")));
-	marker_commit(worker, task, task->sql);
+	marker_commit(worker, task,
+				  psprintf("%s;\n%s", own_settings_sql(target, KEEP_FOR_DUMP), task->sql));
 }

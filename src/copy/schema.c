@@ -15,6 +15,7 @@
 
 #include "base/text.h"
 #include "copy/copy.h"
+#include "node/snapshot.h"
 
 typedef struct EntryKey
 {
@@ -41,9 +42,12 @@ static const char hidden_sql[] =
 	"   OR (NOT relhassubclass AND c.oid IN (SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock'"
 	"    AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))))";
 
-/* The "kind" of an identity column's sequence is 'N', as it cannot exist alone. */
+/*
+ * The "kind" of an identity column's sequence is 'N', as it cannot exist alone.  A relation is named
+ * as of the snapshot, like in the dump, while pg_identify_object() sees the present.
+ */
 static const char facts_sql[] =
-	"SELECT (pg_identify_object(w.catalog, w.oid, 0)).identity,"
+	"SELECT coalesce(quote_ident(nspname) || '.' || quote_ident(c.relname), o.identity),"
 	"  CASE w.catalog"
 	"   WHEN 'pg_class'::regclass THEN coalesce((SELECT indrelid FROM pg_index WHERE indexrelid = w.oid), s.refobjid)"
 	"   WHEN 'pg_constraint'::regclass THEN coalesce(nullif(k.conrelid, 0), k.contypid)"
@@ -60,13 +64,46 @@ static const char facts_sql[] =
 	"   SELECT CASE WHEN r.rulename = '_RETURN' THEN refclassid ELSE classid END,"
 	"    CASE WHEN r.rulename = '_RETURN' THEN r.ev_class ELSE objid END"
 	"   FROM pg_depend LEFT JOIN pg_rewrite r ON classid = r.tableoid AND objid = r.oid"
-	"   WHERE refclassid = 'pg_class'::regclass AND refobjid = ANY ($3::oid[]))"
+	"   WHERE refclassid = 'pg_class'::regclass AND refobjid = ANY ($3::oid[])), o.schema"
 	" FROM unnest($1::oid[], $2::oid[]) WITH ORDINALITY w(catalog, oid, position)"
+	"  CROSS JOIN pg_identify_object(w.catalog, w.oid, 0) o"
 	"  LEFT JOIN pg_class c ON (c.tableoid, c.oid) = (w.catalog, w.oid)"
+	"  LEFT JOIN pg_namespace n ON n.oid = c.relnamespace"
 	"  LEFT JOIN pg_constraint k ON (k.tableoid, k.oid) = (w.catalog, w.oid)"
 	"  LEFT JOIN LATERAL (SELECT refobjid, deptype FROM pg_depend WHERE c.relkind = 'S' AND classid = w.catalog"
 	"   AND objid = w.oid AND refclassid = w.catalog AND deptype IN ('a', 'i') LIMIT 1) s ON true"
 	" ORDER BY w.position";
+
+/* An identity as all versions spell it, although they differ on which words are keywords. */
+#define COMPARABLE(identity)                                                      \
+	"replace(regexp_replace(" identity ", '\"([a-z_][a-z0-9_]*)\"', '\\1', 'g')," \
+	" 'pg_catalog.json', 'json')"
+
+/* Which of the identities $2 are among some objects, and whether each is an empty schema. */
+#define EXISTING_SQL                                                                                                                                                                                                                             \
+	"WITH there AS MATERIALIZED (SELECT catalog, oid,"                                                                                                                                                                                           \
+	"  " COMPARABLE("(pg_identify_object(catalog, oid, 0)).identity") " AS name"                                                                                                                                                                 \
+																	  "  FROM (%s) o(catalog, oid)),"                                                                                                                                            \
+																	  " wanted AS MATERIALIZED (SELECT catalog, position, " COMPARABLE("identity") " AS name"                                                                                    \
+																																				   "  FROM unnest($1::oid[], $2::text[]) WITH ORDINALITY w(catalog, identity, position))"        \
+																																				   " SELECT position, oid, CASE WHEN catalog = 'pg_namespace'::regclass THEN NOT EXISTS ("       \
+																																				   "  SELECT FROM pg_depend WHERE (refclassid, refobjid) = (catalog, oid)) AND oid >= 16384 END" \
+																																				   " FROM wanted JOIN there USING (catalog, name)"
+
+/*
+ * Run a query that prints SQL for the target, where a plain name of the source's may be a keyword.
+ * The source must be in a transaction.
+ */
+PGresult *
+query_quoting_all(Remote *source, const char *sql, int nparams, const char *const *params)
+{
+	PGresult *result;
+
+	(void) remote_exec(source, "SET LOCAL quote_all_identifiers = on");
+	result = remote_query_array(source, sql, nparams, params);
+	(void) remote_exec(source, "SET LOCAL quote_all_identifiers = off");
+	return result;
+}
 
 DumpEntry *
 schema_entry(const CopyPlan *plan, Oid catalog, Oid oid)
@@ -131,14 +168,17 @@ read_facts(CopyPlan *plan, List *objects, const char *catalogs, const char *hidd
 	initStringInfo(&oids);
 	foreach(cell, objects)
 		array_append_text(&oids, int_text(((DumpEntry *) lfirst(cell))->oid));
-	result = remote_query(plan->preflight->source, facts_sql, 3, catalogs, array_finish(&oids), hidden);
+	result = query_quoting_all(plan->preflight->source, facts_sql, 3,
+							   (const char *[]) {catalogs, array_finish(&oids), hidden});
 
 	foreach(cell, objects)
 	{
 		DumpEntry *entry = lfirst(cell);
 		int row = foreach_current_index(cell);
 
-		entry->identity = remote_text(result, row, 0);
+		entry->sql = remote_text(result, row, 0);
+		entry->identity = names_for_show(entry->sql);
+		entry->schema = names_for_show(remote_text(result, row, 7));
 		entry->owner_oid = remote_int(result, row, 1);
 		entry->kind = *PQgetvalue(result, row, 2);
 		entry->populated = remote_bool(result, row, 3);
@@ -194,15 +234,19 @@ find_existing(CopyPlan *plan, List *objects, const char *catalogs)
 						  1, catalogs);
 	if (PQgetisnull(result, 0, 0))
 		return;
-	result = remote_query(target,
-						  psprintf("WITH there AS MATERIALIZED ("
-								   "  SELECT catalog, (pg_identify_object(catalog, oid, 0)).identity FROM (%s) o(catalog, oid))"
-								   " SELECT position FROM unnest($1::oid[], $2::text[]) WITH ORDINALITY w(catalog, identity, position)"
-								   " WHERE (catalog, identity) IN (TABLE there)",
-								   PQgetvalue(result, 0, 0)),
+	result = remote_query(target, psprintf(EXISTING_SQL, PQgetvalue(result, 0, 0)),
 						  2, catalogs, array_finish(&identities));
 	for (int row = 0; row < PQntuples(result); row++)
-		((DumpEntry *) list_nth(objects, remote_int(result, row, 0) - 1))->exists = true;
+	{
+		DumpEntry *entry = list_nth(objects, remote_int(result, row, 0) - 1);
+
+		entry->exists = true;
+		entry->target_oid = remote_int(result, row, 1);
+		entry->adopted = remote_bool(result, row, 2) && plan->preflight->selection->whole &&
+						 entry_starts_with(entry, "CREATE ");
+		if (entry->adopted)
+			entry->statements = list_delete_first(entry->statements);
+	}
 }
 
 void
@@ -223,6 +267,8 @@ schema_read(CopyPlan *plan)
 		hidden_names = lappend(hidden_names, sql_qualified_name(PQgetvalue(hidden, row, 1), PQgetvalue(hidden, row, 2)));
 	}
 	plan->entries = dump_schema(preflight->source, preflight->snapshot, hidden_names, plan->owners);
+	if (snapshot_is_unshared(preflight->snapshot))
+		snapshot_check_definitions(preflight->source, preflight->selection);
 
 	objects = link_entries(plan);
 	foreach(cell, objects)

@@ -11,13 +11,11 @@
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_proc.h"
 
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "plan/plan.h"
-
-/* A transaction holds a lock on each object that it creates. */
-#define ENTRIES_PER_TASK 200
 
 /* Fewer are created sooner than workers start. */
 #define TABLES_WORTH_WORKERS 50
@@ -33,6 +31,7 @@ typedef struct TableWork
 	bool created;
 	List *indexes;	   /* DumpEntry: indexes, and the constraints that have one */
 	bool analyze_last; /* do its statistics cover children or extended statistics? */
+	bool has_foreign;  /* would they cover a foreign table, whose server may be out of reach? */
 	DumpEntry *root;   /* a partitioned table whose ANALYZE covers it */
 	List *validations; /* statements */
 } TableWork;
@@ -58,21 +57,15 @@ is_small(const TableInfo *table)
 	return table->heap_bytes + table->toast_bytes < SMALL_TABLE_BYTES;
 }
 
+/* Does it only change who may do what?  The owner of a schema that exists is such a change. */
 static bool
 is_grant(const DumpEntry *entry)
 {
+	if (entry->adopted)
+		return true;
 	return !OidIsValid(entry->catalog) &&
 		   (entry_starts_with(entry, "GRANT ") || entry_starts_with(entry, "REVOKE ") ||
-			entry_starts_with(entry, "SET SESSION AUTHORIZATION "));
-}
-
-static bool
-is_index(const DumpEntry *entry)
-{
-	if (entry->catalog == ConstraintRelationId)
-		return entry->kind == CONSTRAINT_PRIMARY || entry->kind == CONSTRAINT_UNIQUE || entry->kind == CONSTRAINT_EXCLUSION;
-	return entry->catalog == RelationRelationId &&
-		   (entry->kind == RELKIND_INDEX || entry->kind == RELKIND_PARTITIONED_INDEX);
+			entry_starts_with(entry, SET_GRANTOR));
 }
 
 /* Does it touch something that we did not create, or cannot own?  Then we may lack the right. */
@@ -106,13 +99,7 @@ static void
 append_statements(StringInfo sql, DumpEntry *entry, List *statements)
 {
 	entry->scheduled = true;
-	if (statements == NIL)
-		return;
-	if (entry->catalog == RelationRelationId || is_index(entry))
-		appendStringInfo(sql, "SET LOCAL default_tablespace = %s;\n", entry->tablespace);
-	if (entry->catalog == RelationRelationId && entry->access_method != NULL && !is_index(entry))
-		appendStringInfo(sql, "SET LOCAL default_table_access_method = %s;\n", entry->access_method);
-	appendStringInfo(sql, "%s;\n", join_text(statements, ";\n"));
+	entry_append_sql(sql, entry, statements);
 }
 
 static void
@@ -198,8 +185,12 @@ has_what_it_needs(const DumpEntry *entry)
 	ListCell *cell;
 
 	foreach(cell, entry->dependencies)
-		if (((DumpEntry *) lfirst(cell))->create && !((DumpEntry *) lfirst(cell))->scheduled)
+	{
+		const DumpEntry *dependency = lfirst(cell);
+
+		if (dependency->create && !dependency->scheduled && !dependency->adopted)
 			return false;
+	}
 	return true;
 }
 
@@ -243,9 +234,27 @@ waits_for_later_entry(const DumpEntry *entry)
 	ListCell *cell;
 
 	foreach(cell, entry->dependencies)
-		if (((DumpEntry *) lfirst(cell))->after_data && !is_index(lfirst(cell)))
+		if (((DumpEntry *) lfirst(cell))->after_data && !entry_is_index(lfirst(cell)))
 			return true;
 	return false;
+}
+
+/*
+ * The sorted OIDs of the tables that have a foreign table somewhere below them.  ANALYZE would read
+ * that too, and no copy brings the user mapping that this takes.
+ */
+static List *
+ancestors_of_foreign_tables(Remote *remote)
+{
+	PGresult *result = remote_exec(remote,
+								   "WITH RECURSIVE above(oid) AS (SELECT ftrelid FROM pg_foreign_table"
+								   " UNION SELECT inhparent FROM pg_inherits JOIN above ON inhrelid = oid)"
+								   " TABLE above");
+	List *oids = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+		oids = lappend_oid(oids, remote_int(result, row, 0));
+	return sorted_oids(oids);
 }
 
 static void
@@ -259,6 +268,8 @@ gather_table_work(Builder *builder)
 									" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) JOIN pg_class c USING (oid)"
 									" ORDER BY position",
 									1, tables_oid_array(tables));
+	List *foreign_on_source = ancestors_of_foreign_tables(plan->preflight->source);
+	List *foreign_on_target = ancestors_of_foreign_tables(plan->preflight->target);
 	ListCell *cell;
 
 	builder->ntables = list_length(tables);
@@ -275,8 +286,11 @@ gather_table_work(Builder *builder)
 		work->created = entry != NULL && entry->create;
 		work->analyze_last = remote_bool(result, i, 0);
 		work->root = schema_entry(plan, RelationRelationId, remote_int(result, i, 1));
-		if (work->root != NULL && !work->root->create)
+		if (work->root != NULL &&
+			(!work->root->create || sorted_has_oid(foreign_on_source, work->root->oid)))
 			work->root = NULL;
+		work->has_foreign = sorted_has_oid(foreign_on_source, work->table->oid) ||
+							(pair->target != NULL && sorted_has_oid(foreign_on_target, pair->target->oid));
 		if (entry != NULL)
 			entry->work = work;
 	}
@@ -284,7 +298,7 @@ gather_table_work(Builder *builder)
 	{
 		DumpEntry *entry = lfirst(cell);
 
-		if (entry->create && is_index(entry) && work_of(entry) != NULL && !waits_for_later_entry(entry))
+		if (entry->create && entry_is_index(entry) && work_of(entry) != NULL && !waits_for_later_entry(entry))
 			work_of(entry)->indexes = lappend(work_of(entry)->indexes, entry);
 	}
 }
@@ -292,7 +306,7 @@ gather_table_work(Builder *builder)
 static void
 append_analyze(StringInfo sql, const TableWork *work)
 {
-	if (!work->analyze_last && work->root == NULL)
+	if (!work->analyze_last && work->root == NULL && !work->has_foreign)
 		appendStringInfo(sql, "ANALYZE %s;\n", work->target_sql);
 }
 
@@ -303,16 +317,16 @@ append_analyze(StringInfo sql, const TableWork *work)
 static List *
 index_then_constraint(Builder *builder, const DumpEntry *entry)
 {
-	PGresult *result = remote_query(
+	PGresult *result = query_quoting_all(
 		builder->plan->preflight->source,
 		"SELECT pg_get_indexdef(conindid), format('ALTER TABLE ONLY %s ADD CONSTRAINT %I %s USING INDEX %I',"
 		"  conrelid::regclass, conname, CASE contype WHEN 'p' THEN 'PRIMARY KEY' ELSE 'UNIQUE' END, relname)"
 		"  || CASE WHEN condeferred THEN ' INITIALLY DEFERRED' WHEN condeferrable THEN ' DEFERRABLE' ELSE '' END"
 		" FROM pg_constraint k JOIN pg_class x ON x.oid = conindid JOIN pg_am a ON a.oid = relam"
 		" WHERE k.oid = $1::oid AND contype IN ('p', 'u') AND amname = 'btree'",
-		1, int_text(entry->oid));
+		1, (const char *[]) {int_text(entry->oid)});
 
-	if (PQntuples(result) == 0)
+	if (PQntuples(result) == 0 || PQgetisnull(result, 0, 0))
 		return NIL;
 	return list_concat(list_make2(remote_text(result, 0, 0), remote_text(result, 0, 1)),
 					   list_copy_tail(entry->statements, 1));
@@ -473,12 +487,10 @@ add_finishing_tasks(Builder *builder)
 	{
 		DumpEntry *entry = lfirst(cell);
 
-		/* A view's functions may rely on the search path that its users have. */
 		if (entry->catalog == RelationRelationId && entry->kind == RELKIND_MATVIEW && entry->populated &&
 			(entry->create || (entry->exists && entry->wanted && !entry->left_out)))
-			add_statement_task(builder, "materialized views",
-							   psprintf("SET LOCAL search_path TO DEFAULT; REFRESH MATERIALIZED VIEW %s; ANALYZE %s",
-										entry->identity, entry->identity),
+			add_statement_task(builder, PHASE_VIEWS,
+							   psprintf("REFRESH MATERIALIZED VIEW %s; ANALYZE %s", entry->sql, entry->sql),
 							   1, psprintf("the content of %s", entry_label(entry)));
 	}
 }
@@ -493,32 +505,14 @@ add_statistics_tasks(Builder *builder)
 	{
 		TableWork *work = &builder->tables[i];
 
-		if (work->root != NULL ? list_member_ptr(roots, work->root) : !work->analyze_last)
+		if (work->has_foreign ||
+			(work->root != NULL ? list_member_ptr(roots, work->root) : !work->analyze_last))
 			continue;
 		roots = lappend(roots, work->root);
 		task.table_no = work->root != NULL ? 0 : i + 1;
-		task.sql = psprintf("ANALYZE %s", work->root != NULL ? work->root->identity : work->target_sql);
+		task.sql = psprintf("ANALYZE %s", work->root != NULL ? work->root->sql : work->target_sql);
 		job_add_task(builder->job, &task);
 	}
-}
-
-/* A column that a mapping leaves out gets no values, so a table that we create must not insist on them. */
-static void
-add_relaxing_task(Builder *builder)
-{
-	List *statements = NIL;
-	ListCell *cell;
-
-	for (int i = 0; i < builder->ntables; i++)
-	{
-		const TableWork *work = &builder->tables[i];
-
-		foreach(cell, work->created ? ((TablePair *) list_nth(builder->plan->preflight->pairs, i))->to_relax : NIL)
-			statements = lappend(statements, psprintf("ALTER TABLE %s ALTER %s DROP NOT NULL", work->root != NULL ? work->root->identity : work->table->sql,
-													  (char *) lfirst(cell)));
-	}
-	if (statements != NIL)
-		add_statement_task(builder, "schema", join_text(statements, ";\n"), list_length(statements), NULL);
 }
 
 void
@@ -548,7 +542,9 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 		if (precedes_rows(lfirst(cell)))
 			add_entry(&builder, lfirst(cell));
 	flush_entries(&builder);
-	add_relaxing_task(&builder);
+	if (plan->relaxing != NIL)
+		add_statement_task(&builder, "schema", join_text(plan->relaxing, ";\n"),
+						   list_length(plan->relaxing), NULL);
 	if (plan->empty_sql != NULL)
 		add_statement_task(&builder, "truncate", plan->empty_sql, 1, NULL);
 
