@@ -14,6 +14,7 @@
 #include "base/settings.h"
 #include "base/text.h"
 #include "copy/copy.h"
+#include "copy/hash_trees.h"
 
 static void
 check_columns(Preflight *preflight, const TablePair *pair)
@@ -192,6 +193,7 @@ copy_check(Preflight *preflight, List *options)
 
 	if (option_value(options, "level") != NULL)
 		preflight_require_temporary(preflight->target, "repair rows");
+	hash_trees_check(preflight, option_value(options, "stream") != NULL);
 	meta_check_owner(preflight->target);
 	meta_check_publications(preflight);
 	markers_check_unfinished(preflight);

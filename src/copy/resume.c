@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "compare/mend.h"
 #include "copy/copy.h"
+#include "copy/hash_trees.h"
 
 #define START_ANEW "Drop the tables that the job created, and start a new copy."
 
@@ -106,6 +107,22 @@ refuse_other_rows(Job *job, List *pairs)
 				 errmsg("table %s on node \"%s\" has rows that the job did not copy",
 						((TablePair *) linitial(occupied))->target->name, job->target->name),
 				 errhint("Empty it and resume again.")));
+}
+
+/* The rows of a hash tree's partitions are mixed, so none is kept unless all are. */
+static void
+restart_unfinished_hash_trees(Job *job)
+{
+	ListCell *cell;
+
+	foreach(cell, job->preflight->hash_trees)
+	{
+		const HashTree *tree = lfirst(cell);
+		char *tasks = hash_tree_tasks_to_undo(job, tree);
+
+		if (tasks != NULL && tree->target != NULL)
+			undo_tasks(job, tasks, psprintf("DELETE FROM %s", tree->target->sql));
+	}
 }
 
 /* Empty the tables that were partly loaded.  Those not begun must still be empty. */
@@ -259,5 +276,8 @@ copy_resume(Job *job)
 	if (markers_show_crash(job))
 		restart_unlogged_tables(job);
 	if (!append)
+	{
+		restart_unfinished_hash_trees(job);
 		restart_unfinished_tables(job);
+	}
 }

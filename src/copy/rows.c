@@ -59,13 +59,14 @@ copy_out_sql(const Task *task, List *columns, const char *format)
 static bool
 should_freeze(const Task *task)
 {
-	return task->flag && task->expected_bytes >= FREEZE_MIN_BYTES;
+	return task->flag && task->expected_bytes >= FREEZE_MIN_BYTES &&
+		   task->pair->target->hash_root == NULL;
 }
 
 static char *
 copy_in_sql(const Task *task, List *columns, const char *format)
 {
-	return psprintf("COPY %s%s FROM STDIN (FORMAT %s, FREEZE %s)", task->pair->target->sql,
+	return psprintf("COPY %s%s FROM STDIN (FORMAT %s, FREEZE %s)", table_into(task->pair->target),
 					columns != NIL ? psprintf(" (%s)", column_list(columns)) : "", format, bool_text(should_freeze(task)));
 }
 

@@ -15,6 +15,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "copy/copy.h"
+#include "copy/hash_trees.h"
 #include "plan/plan.h"
 
 /* Fewer are created sooner than workers start. */
@@ -284,14 +285,16 @@ gather_table_work(Builder *builder)
 		work->target_sql = pair->target_name != NULL ? sql_qualified_name(pair->target_schema, pair->target_name) : work->table->sql;
 		entry = schema_entry(plan, RelationRelationId, work->table->oid);
 		work->created = entry != NULL && entry->create;
-		work->analyze_last = remote_bool(result, i, 0);
+		work->analyze_last = remote_bool(result, i, 0) || pair->tree != NULL;
 		work->root = schema_entry(plan, RelationRelationId, remote_int(result, i, 1));
 		if (work->root != NULL &&
 			(!work->root->create || sorted_has_oid(foreign_on_source, work->root->oid)))
 			work->root = NULL;
 		work->has_foreign = sorted_has_oid(foreign_on_source, work->table->oid) ||
 							(pair->target != NULL && sorted_has_oid(foreign_on_target, pair->target->oid));
-		if (entry != NULL)
+
+		/* Other tasks write to a partition of a hash tree too, so its indexes wait for them all. */
+		if (entry != NULL && pair->tree == NULL)
 			entry->work = work;
 	}
 	foreach(cell, plan->entries)
@@ -427,6 +430,39 @@ add_data_tasks(Builder *builder, List *pieces)
 	}
 }
 
+/* Is it an index of a new table, or does it attach such an index to another? */
+static bool
+indexes_new_tables(const DumpEntry *entry)
+{
+	ListCell *cell;
+
+	if (entry_is_index(entry))
+		return !waits_for_later_entry(entry);
+	if (OidIsValid(entry->catalog) || !entry_starts_with(entry, "ALTER INDEX "))
+		return false;
+	foreach(cell, entry->dependencies)
+		if (!((DumpEntry *) lfirst(cell))->create || !((DumpEntry *) lfirst(cell))->scheduled)
+			return false;
+	return true;
+}
+
+/* A new partition may be partitioned itself, and then has indexes that no task of rows builds. */
+static void
+add_attachments(Builder *builder)
+{
+	List *attachments = NIL;
+	ListCell *cell;
+
+	foreach(cell, builder->plan->entries)
+		if (joins_existing_parent(lfirst(cell)))
+			attachments = lappend(attachments, lfirst(cell));
+	foreach(cell, attachments != NIL ? builder->plan->entries : NIL)
+		if (indexes_new_tables(lfirst(cell)))
+			add_entry(builder, lfirst(cell));
+	foreach(cell, attachments)
+		add_entry(builder, lfirst(cell));
+}
+
 /*
  * Adding a foreign key locks both tables, so they are added in order.  Those of
  * big tables are added NOT VALID, and validated side by side.
@@ -439,13 +475,12 @@ add_constraint_tasks(Builder *builder)
 	ListCell *cell;
 
 	begin_stage(builder, STAGE_CONSTRAINTS);
+	add_attachments(builder);
 	foreach(cell, entries)
 	{
 		DumpEntry *entry = lfirst(cell);
 		TableWork *work = work_of(entry);
 
-		if (joins_existing_parent(entry))
-			add_entry(builder, entry);
 		if (!entry->create || entry->catalog != ConstraintRelationId || entry->kind != CONSTRAINT_FOREIGN)
 			continue;
 		last_key = foreach_current_index(cell);
@@ -541,6 +576,8 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 	foreach(cell, plan->entries)
 		if (precedes_rows(lfirst(cell)))
 			add_entry(&builder, lfirst(cell));
+	foreach(cell, hash_trees_early_entries(plan))
+		add_entry(&builder, lfirst(cell));
 	flush_entries(&builder);
 	if (plan->relaxing != NIL)
 		add_statement_task(&builder, "schema", join_text(plan->relaxing, ";\n"),
