@@ -115,7 +115,7 @@ job_target(Job *job)
 		int lost_pid = preflight->target->pid;
 
 		remote_close(preflight->target);
-		preflight->target = job->kind->writes ? remote_connect_writer(job->target) : remote_connect(job->target);
+		preflight->target = job->kind->writes ? remote_connect_writer(job->target) : remote_connect_target(job->target);
 		MemoryContextSwitchTo(caller);
 		silence_end_session(preflight->target, lost_pid);
 		if (job->claim_target != NULL)

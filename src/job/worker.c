@@ -31,10 +31,10 @@ PGDLLEXPORT void tandem_worker_main(Datum segment_handle);
 
 /* A session that a failed attempt left behind would keep the next one waiting. */
 static Remote *
-connect_worker(Worker *worker, const NodeInfo *node, bool writes, int *pid)
+connect_worker(Worker *worker, Remote *(*connect)(const NodeInfo *), const NodeInfo *node, int *pid)
 {
 	MemoryContext caller = MemoryContextSwitchTo(worker->connections);
-	Remote *remote = writes ? remote_connect_writer(node) : remote_connect(node);
+	Remote *remote = connect(node);
 
 	if (*pid != 0)
 		silence_end_session(remote, *pid);
@@ -50,7 +50,7 @@ worker_source(Worker *worker)
 	if (snapshot_is_unshared(worker->job->snapshot))
 		worker->source = snapshot_lend(worker->job->preflight->source);
 	else if (worker->source == NULL)
-		worker->source = connect_worker(worker, worker->job->source, false, &worker->source_pid);
+		worker->source = connect_worker(worker, remote_connect, worker->job->source, &worker->source_pid);
 	return worker->source;
 }
 
@@ -60,7 +60,8 @@ worker_target(Worker *worker)
 	if (snapshot_is_unshared(worker->job->target_snapshot))
 		worker->target = snapshot_lend(worker->job->preflight->target);
 	else if (worker->target == NULL)
-		worker->target = connect_worker(worker, worker->job->target, worker->job->kind->writes, &worker->target_pid);
+		worker->target = connect_worker(worker, worker->job->kind->writes ? remote_connect_writer : remote_connect_target,
+										worker->job->target, &worker->target_pid);
 	return worker->target;
 }
 

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "commands/defrem.h"
+#include "common/hashfn.h"
 #include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "storage/fd.h"
@@ -20,9 +21,11 @@
 #include "base/fiber.h"
 #include "base/text.h"
 #include "node/own_settings.h"
+#include "node/pooler.h"
 
 #define PROBE_CONNECT_TIMEOUT_S 2
 #define CANCEL_TIMEOUT_MS 300
+#define REFUSAL_MS 60000
 
 const char *remote_application_name = "pg_tandem";
 
@@ -45,6 +48,13 @@ const char remote_value_settings[] =
 /* A snapshot under a serializable default may wait for any writer, and fails on a standby. */
 #define FIRST_SETTINGS \
 	"SET statement_timeout = 0; SET transaction_isolation = 'read committed'; SET default_transaction_isolation = 'read committed';"
+
+/* A probe stays in one transaction, so that it leaves nothing on a pooled connection. */
+#define PROBE_SETTINGS                                                       \
+	"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0;" \
+	"SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL search_path = pg_catalog, pg_temp"
+
+#define REPLICA_OPTION "-c session_replication_role=replica"
 
 /* Whatever else would change a result, or cut work short. */
 static const char pinned_settings[] =
@@ -103,6 +113,8 @@ remote_close(Remote *remote)
 		return;
 	if (PQtransactionStatus(remote->conn) == PQTRANS_ACTIVE && !remote->is_streaming)
 		remote_cancel(remote);
+	if (remote->is_pooled)
+		pooler_leave(remote);
 	PQfreemem(remote->copy_row);
 	PQfinish(remote->conn);
 	remote->conn = NULL;
@@ -244,47 +256,99 @@ refuse_without_password(const NodeInfo *node, const char *detail)
 			 errhint("%s", cure_for(node))));
 }
 
-static void
-pin_settings(Remote *remote, bool writes)
+/*
+ * Pin the settings, and learn about the node, in one round trip.  With "guarded" it returns
+ * false, and has changed nothing, if there is a pooler in between.
+ */
+static bool
+pin_settings(Remote *remote, bool writes, bool guarded)
 {
 	StringInfoData sql;
 	PGresult *result;
+	List *results;
 
 	initStringInfo(&sql);
-	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; SELECT pg_catalog.pg_backend_pid(), pg_catalog.pg_is_in_recovery();%s%s",
+	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; %s; %s%s%s",
 					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "",
-					 own_settings_query(), remote_value_settings, pinned_settings);
+					 guarded ? pooler_guard_sql(remote) : "SELECT", own_settings_query(),
+					 remote_value_settings, pinned_settings, writes ? writer_settings : "");
 
 	/* With no encoding of our own, text still needs one to get between two nodes. */
 	if (GetDatabaseEncoding() == PG_SQL_ASCII)
 		appendStringInfoString(&sql, "SELECT set_config('client_encoding', 'UTF8', false)"
 									 " WHERE getdatabaseencoding() NOT IN ('SQL_ASCII', 'MULE_INTERNAL');");
-
-	/* The role may be refused, which must not undo the rest. */
-	appendStringInfo(&sql, "%sBEGIN; COMMIT;%s", writes ? writer_settings : "", writes ? BECOME_REPLICA_SQL(false) : "");
+	appendStringInfoString(&sql, "SELECT pg_backend_pid(), pg_is_in_recovery(),"
+								 " current_setting('session_replication_role') = 'replica'");
 
 	remote_send(remote, sql.data);
 	do
-		result = remote_next(remote);
-	while (PQresultStatus(result) != PGRES_TUPLES_OK);
-	own_settings_note(remote, result);
-	result = remote_next(remote);
-	remote->pid = remote_int(result, 0, 0);
-	remote->is_standby = remote_bool(result, 0, 1);
-	while (strcmp(PQcmdStatus(result), "COMMIT") != 0)
-		result = remote_next(remote);
-
-	result = remote_try_next(remote);
-	if (writes && remote_failed(result) && remote_sqlstate(result) != ERRCODE_INSUFFICIENT_PRIVILEGE)
+		result = remote_try_next(remote);
+	while (PQresultStatus(result) == PGRES_COMMAND_OK);
+	if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_DIVISION_BY_ZERO)
+		return false;
+	if (remote_failed(result))
 		remote_raise(remote, result);
-	remote->replica_role = writes && !remote_failed(result);
-	(void) remote_finish_all(remote);
+
+	results = remote_finish_all(remote);
+	own_settings_note(remote, linitial(results));
+	remote->pid = remote_int(llast(results), 0, 0);
+	remote->is_standby = remote_bool(llast(results), 0, 1);
+	remote->replica_role = writes && remote_bool(llast(results), 0, 2);
+	return true;
 }
 
-static Remote *
-connect_to_any_host(const NodeInfo *node)
+/* Some hosted services allow this by a SET statement alone, and not by set_config(). */
+static void
+ask_for_replica_role(Remote *remote)
 {
-	const NodeInfo *untried = node;
+	PGresult *result = remote_try(remote, "SET session_replication_role = replica");
+
+	if (remote_failed(result) && remote_sqlstate(result) != ERRCODE_INSUFFICIENT_PRIVILEGE)
+		remote_raise(remote, result);
+	remote->replica_role = !remote_failed(result);
+}
+
+static NodeInfo *
+node_with_option(const NodeInfo *node, const char *keyword, const char *value)
+{
+	NodeInfo *copy = palloc(sizeof(NodeInfo));
+
+	*copy = *node;
+	copy->options = options_add(list_copy(node->options), keyword, value);
+	return copy;
+}
+
+/* The node, with the replica role added to the options that libpq would send. */
+static NodeInfo *
+node_as_replica(const NodeInfo *node)
+{
+	const char *options = option_value(node->options, "options");
+
+	if (options == NULL && option_value(node->options, "service") != NULL)
+	{
+		/* libpq reads a service file only on connecting. */
+		Remote *reader = start_connection(node);
+
+		options = PQoptions(reader->conn) != NULL ? pstrdup(PQoptions(reader->conn)) : NULL;
+		remote_close(reader);
+	}
+	else if (options == NULL)
+		options = getenv("PGOPTIONS");
+	return node_with_option(node, "options", psprintf("%s " REPLICA_OPTION, options ? options : ""));
+}
+
+/* Was it the node or a pooler that would not take REPLICA_OPTION?  There is no SQLSTATE to go by. */
+static bool
+option_was_refused(const char *failure)
+{
+	return strstr(failure, "session_replication_role") != NULL || strstr(failure, "options") != NULL;
+}
+
+/* With "as_replica" it returns NULL if the node refuses that. */
+static Remote *
+connect_to_any_host(const NodeInfo *node, bool as_replica)
+{
+	const NodeInfo *untried = as_replica ? node_as_replica(node) : node;
 	List *failures = NIL;
 
 	for (;;)
@@ -293,8 +357,14 @@ connect_to_any_host(const NodeInfo *node)
 		const char *failure = complete_connection(remote, connect_timeout(node));
 
 		remote->node = node;
+		remote->began_as_replica = as_replica;
 		if (failure == NULL)
 			return remote;
+		if (as_replica && option_was_refused(failure))
+		{
+			remote_close(remote);
+			return NULL;
+		}
 		failures = lappend(failures, pstrdup(failure));
 		untried = remote->is_silent ? node_without_host(untried, remote->conn) : NULL;
 		if (untried == NULL)
@@ -307,8 +377,30 @@ connect_to_any_host(const NodeInfo *node)
 	}
 }
 
+/*
+ * A login trigger that was copied to a target would write rows there that the source lacks.  It
+ * fires before our first statement, so the replica role is asked for on connecting.  Each refusal
+ * is a line in the node's log, so the process does not ask the same node again for a while.
+ */
 static Remote *
-connect_pinned(const NodeInfo *node, bool writes)
+connect_as_replica(const NodeInfo *node)
+{
+	static uint32 refuser = 0;
+	static TimestampTz refused_at = 0;
+	uint32 hash = string_hash(node->name, NAMEDATALEN);
+	Remote *remote;
+
+	if (hash == refuser && !TimestampDifferenceExceeds(refused_at, GetCurrentTimestamp(), REFUSAL_MS))
+		return connect_to_any_host(node, false);
+	if ((remote = connect_to_any_host(node, true)) != NULL)
+		return remote;
+	refuser = hash;
+	refused_at = GetCurrentTimestamp();
+	return connect_to_any_host(node, false);
+}
+
+static Remote *
+connect_pinned(const NodeInfo *node, bool is_target, bool writes)
 {
 	const char *password = option_value(node->options, "password");
 	Remote *remote;
@@ -317,7 +409,7 @@ connect_pinned(const NodeInfo *node, bool writes)
 	if (node->password_required && (password == NULL || *password == '\0'))
 		refuse_without_password(node, "A role that is not a superuser must give the node a password.");
 
-	remote = connect_to_any_host(node);
+	remote = is_target ? connect_as_replica(node) : connect_to_any_host(node, false);
 	if (node->password_required && !PQconnectionUsedPassword(remote->conn))
 		refuse_without_password(node, "The node did not ask for one, and only a superuser may use a trusted connection.");
 
@@ -327,33 +419,46 @@ connect_pinned(const NodeInfo *node, bool writes)
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg("node \"%s\" runs PostgreSQL %d", node->name, remote->version / 10000),
 				 errhint("pg_tandem needs PostgreSQL 14 or later on every node.")));
-	pin_settings(remote, writes);
+
+	if (pooler_is_evident(remote) || !pin_settings(remote, writes, true))
+	{
+		/* No pooler shares a WAL sender. */
+		if (option_value(node->options, "replication") == NULL)
+			pooler_require_sessions(remote, connect_to_any_host(node_at(node, remote->place),
+																remote->began_as_replica));
+		(void) pin_settings(remote, writes, false);
+	}
+	if (writes && !remote->replica_role)
+		ask_for_replica_role(remote);
 	return remote;
 }
 
 Remote *
 remote_connect(const NodeInfo *node)
 {
-	return connect_pinned(node, false);
+	return connect_pinned(node, false, false);
+}
+
+/* A connection that only reads a target, and fires no ordinary login trigger if it may. */
+Remote *
+remote_connect_target(const NodeInfo *node)
+{
+	return connect_pinned(node, true, false);
 }
 
 /* A connection whose commits are flushed, and that fires no ordinary trigger if it may. */
 Remote *
 remote_connect_writer(const NodeInfo *node)
 {
-	return connect_pinned(node, true);
+	return connect_pinned(node, true, true);
 }
 
 /* A connection for replication commands, and for SQL without parameters. */
 Remote *
 remote_connect_walsender(const NodeInfo *node)
 {
-	NodeInfo *copy = palloc(sizeof(NodeInfo));
-	Remote *remote;
+	Remote *remote = remote_connect(node_with_option(node, "replication", "database"));
 
-	*copy = *node;
-	copy->options = options_add(list_copy(node->options), "replication", "database");
-	remote = remote_connect(copy);
 	remote->node = node;
 	return remote;
 }
@@ -366,7 +471,8 @@ remote_connect_walsender(const NodeInfo *node)
 Remote *
 remote_connect_probe(const Remote *watched, bool patient, bool *unanswered)
 {
-	Remote *probe = start_connection(node_at(watched->node, watched->place));
+	NodeInfo *node = node_at(watched->node, watched->place);
+	Remote *probe = start_connection(watched->began_as_replica ? node_as_replica(node) : node);
 	const char *failure = complete_connection(probe, patient ? connect_timeout(watched->node) : PROBE_CONNECT_TIMEOUT_S);
 
 	probe->is_probe = true;
@@ -375,7 +481,7 @@ remote_connect_probe(const Remote *watched, bool patient, bool *unanswered)
 	if (failure != NULL ||
 		(watched->node->password_required && !PQconnectionUsedPassword(probe->conn)))
 		return NULL;
-	return remote_failed(remote_try(probe, FIRST_SETTINGS "SET search_path = pg_catalog, pg_temp")) ? NULL : probe;
+	return remote_failed(remote_try(probe, PROBE_SETTINGS)) ? NULL : probe;
 }
 
 /* Is an idle connection still there?  The second read finds the end after a last message. */

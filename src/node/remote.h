@@ -28,6 +28,8 @@ typedef struct Remote
 	char *own_search_path; /* the same as a setting, with pg_catalog first */
 	List *own_settings;	   /* others before they were pinned; NULL for one that was as good */
 	bool replica_role;	   /* is session_replication_role "replica"? */
+	bool began_as_replica; /* did it ask for that on connecting?  Then so do its probes. */
+	bool is_pooled;		   /* does it lead through a pooler in session mode, or a like proxy? */
 	bool is_standby;	   /* was it one when we connected? */
 	bool is_lent;		   /* does it read for a task within the snapshot that it holds? */
 	bool is_streaming;	   /* then closing it is enough to end its work */
@@ -43,11 +45,17 @@ typedef struct Remote
 	"SELECT set_config('session_replication_role', 'replica', " #is_local ")" \
 	" WHERE current_setting('session_replication_role') <> 'replica'"
 
+/* For a script.  A role that may not change this setting can have been given it as its default. */
+#define REPLICA_ROLE_SCRIPT_SQL                                                   \
+	"DO $$BEGIN IF current_setting('session_replication_role') <> 'replica' THEN" \
+	" SET LOCAL session_replication_role = replica; END IF; END$$"
+
 /* connect.c */
 extern const char *remote_application_name;
 extern const char remote_value_settings[];
 
 extern Remote *remote_connect(const NodeInfo *node);
+extern Remote *remote_connect_target(const NodeInfo *node);
 extern Remote *remote_connect_writer(const NodeInfo *node);
 extern Remote *remote_connect_walsender(const NodeInfo *node);
 extern Remote *remote_connect_probe(const Remote *watched, bool patient, bool *unanswered);
