@@ -9,6 +9,7 @@
 #include "utils/varlena.h"
 
 #include "apply/applier.h"
+#include "apply/hash_trees.h"
 #include "base/text.h"
 
 /*
@@ -50,6 +51,7 @@ find_target(Applier *applier, ApplyTable *table)
 				(errcode(ERRCODE_UNDEFINED_TABLE),
 				 errmsg("table %s does not exist on node \"%s\"", source->name, applier->target->node->name),
 				 errhint("Use tandem.resync() to copy it again, or tandem.alter_stream() to drop it from the stream.")));
+	table->target = applier_written_table(applier, source, table->target);
 }
 
 static void
