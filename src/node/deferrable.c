@@ -1,0 +1,144 @@
+/*-------------------------------------------------------------------------
+ * deferrable.c
+ *	  Enforce the keys that the replica role switches off.
+ *
+ * The index of a deferrable constraint takes any row, and leaves the verdict to a trigger,
+ * which does not fire for a replica.  So before we commit, we look for conflicts ourselves.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "node/deferrable.h"
+
+/* pg_index has indnullsnotdistinct from PostgreSQL 15 on. */
+static const char keys_sql[] =
+	"SELECT c.conrelid, format('%I.%I', n.nspname, r.relname), c.conname, c.conexclop IS NOT NULL,"
+	"  coalesce(to_jsonb(i) ->> 'indnullsnotdistinct', 'false')::bool,"
+	"  CASE WHEN i.indpred IS NULL THEN 'true' ELSE pg_get_expr(i.indpred, i.indrelid) END,"
+	"  k.expressions, k.operators, k.whole"
+	" FROM pg_constraint c JOIN pg_index i ON i.indexrelid = c.conindid"
+	"  JOIN pg_class r ON r.oid = c.conrelid JOIN pg_namespace n ON n.oid = r.relnamespace,"
+	" LATERAL (SELECT array_agg(e ORDER BY p), array_agg(op ORDER BY p), bool_and(num_nulls(e, op) = 0)"
+	"  FROM generate_series(1, i.indnkeyatts) p, LATERAL (SELECT"
+	"   '(' || pg_get_indexdef(i.indexrelid, p, false) || ')'"
+	"    || coalesce(' COLLATE ' || nullif(i.indcollation[p - 1], 0)::regcollation, ''),"
+	"   (SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator"
+	"    WHERE oid = coalesce(c.conexclop[p], (SELECT amopopr FROM pg_opclass o JOIN pg_amop"
+	"     ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 3)"
+	"     WHERE o.oid = i.indclass[p - 1])))) x(e, op)) k(expressions, operators, whole)"
+	" WHERE c.condeferrable AND c.contype IN ('p', 'u', 'x') AND r.relkind = 'r' AND c.conrelid IN"
+	"  (SELECT unnest($1::oid[]) UNION SELECT relid FROM unnest($1::oid[]) w, pg_partition_tree(w))"
+	" ORDER BY c.oid";
+
+enum
+{
+	FIELD_TABLE,
+	FIELD_TABLE_NAME,
+	FIELD_NAME,
+	FIELD_IS_EXCLUSION,
+	FIELD_NULLS_CONFLICT,
+	FIELD_PREDICATE,
+	FIELD_EXPRESSIONS,
+	FIELD_OPERATORS,
+	FIELD_IS_WHOLE
+};
+
+/* The query for a key that conflicts, among the rows that meet a condition. */
+static char *
+conflict_sql(const PGresult *result, int row, const char *condition)
+{
+	List *expressions = array_parse(PQgetvalue(result, row, FIELD_EXPRESSIONS));
+	List *operators = array_parse(PQgetvalue(result, row, FIELD_OPERATORS));
+	List *columns = NIL;
+	List *ours = NIL;
+	List *conflicts = NIL;
+	List *null_conflicts = NIL;
+	char *rows;
+	char *other;
+	char *conflict;
+
+	for (int k = 0; k < list_length(expressions); k++)
+	{
+		char *one = psprintf("b.k%d %s a.k%d", k, (char *) list_nth(operators, k), k);
+
+		columns = lappend(columns, psprintf("%s AS k%d", (char *) list_nth(expressions, k), k));
+		ours = lappend(ours, psprintf("a.k%d", k));
+		conflicts = lappend(conflicts, one);
+		null_conflicts = lappend(null_conflicts,
+								 psprintf("(%s OR num_nulls(a.k%d, b.k%d) = 2)", one, k, k));
+	}
+	rows = psprintf("SELECT ctid AS place, %s FROM ONLY %s WHERE %s", join_text(columns, ", "),
+					PQgetvalue(result, row, FIELD_TABLE_NAME), PQgetvalue(result, row, FIELD_PREDICATE));
+	other = psprintf("SELECT FROM (%s) b WHERE b.place <> a.place AND", rows);
+	conflict = psprintf("EXISTS (%s %s)", other, join_text(conflicts, " AND "));
+
+	/* The second form can use no index, so it is kept for the rows that need it. */
+	if (remote_bool(result, row, FIELD_NULLS_CONFLICT))
+		conflict = psprintf("CASE num_nulls(%s) WHEN 0 THEN %s ELSE EXISTS (%s %s) END",
+							join_text(ours, ", "), conflict, other, join_text(null_conflicts, " AND "));
+	return psprintf("SELECT concat(ROW(%s)) FROM (%s AND %s) a WHERE %s LIMIT 1", join_text(ours, ", "),
+					rows, condition, conflict);
+}
+
+/*
+ * The keys of some tables, and of their partitions, that are not in force on this connection.
+ * Their queries are for the pinned settings, and see the transaction's own rows.
+ */
+List *
+deferrable_keys(Remote *target, List *oids)
+{
+	List *keys = NIL;
+	PGresult *result;
+
+	if (!target->replica_role || oids == NIL)
+		return NIL;
+	result = remote_query(target, keys_sql, 1, array_of_oids(oids));
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		bool excludes = remote_bool(result, row, FIELD_IS_EXCLUSION);
+		DeferrableKey *key;
+
+		/* It was dropped while we were reading it. */
+		if (!remote_bool(result, row, FIELD_IS_WHOLE) || PQgetisnull(result, row, FIELD_PREDICATE))
+			continue;
+		key = palloc(sizeof(DeferrableKey));
+		key->table = remote_int(result, row, FIELD_TABLE);
+		key->sqlstate = excludes ? ERRCODE_EXCLUSION_VIOLATION : ERRCODE_UNIQUE_VIOLATION;
+		key->message = psprintf("%s key value violates %s constraint \"%s\" of table %s",
+								excludes ? "conflicting" : "duplicate", excludes ? "exclusion" : "unique",
+								PQgetvalue(result, row, FIELD_NAME),
+								PQgetvalue(result, row, FIELD_TABLE_NAME));
+		key->among_all_sql = conflict_sql(result, row, "true");
+		key->among_some_sql = conflict_sql(result, row, "ctid = ANY ($1::tid[])");
+		keys = lappend(keys, key);
+	}
+	return keys;
+}
+
+/*
+ * A statement, without a semicolon, that fails as the constraint would if any two rows conflict
+ * under one of the keys.  It reads their tables whole.  Without keys it is empty.
+ */
+char *
+deferrable_keys_check_sql(List *keys)
+{
+	StringInfoData body;
+	ListCell *cell;
+
+	if (keys == NIL)
+		return pstrdup("");
+	initStringInfo(&body);
+	foreach(cell, keys)
+	{
+		const DeferrableKey *key = lfirst(cell);
+
+		/* By EXECUTE, no column can be taken for a variable. */
+		appendStringInfo(&body,
+						 " EXECUTE %s INTO key; IF key IS NOT NULL THEN RAISE USING ERRCODE = '%s',"
+						 " MESSAGE = %s, DETAIL = format('Two rows conflict at key %%s.', key); END IF;",
+						 sql_literal(key->among_all_sql), unpack_sql_state(key->sqlstate),
+						 sql_literal(key->message));
+	}
+	return psprintf("DO %s", sql_literal(psprintf("DECLARE key text; BEGIN%s END", body.data)));
+}
