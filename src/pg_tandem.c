@@ -10,6 +10,8 @@
 #include "base/settings.h"
 #include "compare/mend.h"
 #include "copy/copy.h"
+#include "guard/databases.h"
+#include "guard/owners.h"
 #include "job/report.h"
 #include "route/route.h"
 #include "stream/stream.h"
@@ -32,6 +34,8 @@ _PG_init(void)
 	preflight_narrow_hook = route_narrow;
 	job_aligner = &stream_aligner;
 	node_register_user(stream_using_node);
+	database_found_hook = owners_restore;
 	launcher_register();
+	databases_install_guard();
 	report_register_section(compare_kind.name, compare_report_section);
 }

@@ -24,6 +24,7 @@
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
+#include "utils/syscache.h"
 
 #include "base/store.h"
 #include "base/text.h"
@@ -65,6 +66,53 @@ set_dependency(Oid table, int column, Oid role, bool depends)
 	CommandCounterIncrement();
 }
 
+static void
+note_owner(Oid table, int column, Oid role)
+{
+	LockDatabaseObject(AuthIdRelationId, role, 0, RowExclusiveLock);
+	if (!depends_on(table, column, role))
+		set_dependency(table, column, role, true);
+}
+
+/* Return the OID of each table that has owners, and the number of that column. */
+static StoreRows *
+owner_columns(void)
+{
+	return store_query_any_version(
+		"SELECT attrelid, attnum FROM pg_trigger JOIN pg_attribute ON (attrelid, attname) = (tgrelid, 'owner')"
+		" JOIN pg_class c ON c.oid = tgrelid WHERE relnamespace = 'tandem'::regnamespace AND tgname = 'note_owner'",
+		0);
+}
+
+void
+owners_restore(void)
+{
+	StoreRows *columns;
+
+	store_begin();
+	columns = owner_columns();
+	for (int row = 0; row < columns->count; row++)
+	{
+		Relation table = table_open(text_int(columns->values[row][0]), AccessShareLock);
+		SysScanDesc scan = systable_beginscan(table, InvalidOid, false, NULL, 0, NULL);
+		int column = text_int(columns->values[row][1]);
+		List *roles = NIL;
+		HeapTuple tuple;
+		ListCell *cell;
+		bool is_null;
+
+		while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+			roles = list_append_unique_oid(
+				roles, DatumGetObjectId(heap_getattr(tuple, column, table->rd_att, &is_null)));
+		systable_endscan(scan);
+		foreach(cell, roles)
+			if (SearchSysCacheExists1(AUTHOID, ObjectIdGetDatum(lfirst_oid(cell))))
+				note_owner(RelationGetRelid(table), column, lfirst_oid(cell));
+		table_close(table, AccessShareLock);
+	}
+	store_commit();
+}
+
 Datum
 tandem_note_owner(PG_FUNCTION_ARGS)
 {
@@ -89,9 +137,7 @@ tandem_note_owner(PG_FUNCTION_ARGS)
 	role = DatumGetObjectId(SPI_getbinval(TRIGGER_FIRED_BY_UPDATE(trigger->tg_event) ? trigger->tg_newtuple : trigger->tg_trigtuple,
 										  columns, column, &is_null));
 
-	LockDatabaseObject(AuthIdRelationId, role, 0, RowExclusiveLock);
-	if (!depends_on(RelationGetRelid(trigger->tg_relation), column, role))
-		set_dependency(RelationGetRelid(trigger->tg_relation), column, role, true);
+	note_owner(RelationGetRelid(trigger->tg_relation), column, role);
 	return PointerGetDatum(NULL);
 }
 
@@ -137,9 +183,7 @@ owner_release(Oid role)
 					   " DELETE FROM tandem.stream WHERE owner = $1::oid",
 					   1, int_text(role));
 
-	columns = store_query("SELECT attrelid, attnum FROM pg_trigger JOIN pg_attribute ON (attrelid, attname) = (tgrelid, 'owner')"
-						  " JOIN pg_class c ON c.oid = tgrelid WHERE relnamespace = 'tandem'::regnamespace AND tgname = 'note_owner'",
-						  0);
+	columns = owner_columns();
 	for (int row = 0; row < columns->count; row++)
 		set_dependency(text_int(columns->values[row][0]), text_int(columns->values[row][1]), role, false);
 }

@@ -99,7 +99,8 @@ SELECT j.job_id, j.kind, j.source, j.target, s.state, j.phase,
 	(t.bytes / nullif(extract(epoch FROM e.elapsed), 0))::bigint AS bytes_per_second,
 	CASE WHEN s.state = 'running' AND t.share > 0.001
 		THEN make_interval(secs => ceil(extract(epoch FROM e.elapsed) * (1 - t.share) / t.share)) END AS eta,
-	j.started_at, j.finished_at, j.error, e.elapsed
+	j.started_at, j.finished_at,
+	CASE WHEN pg_has_role(j.owner, 'USAGE') THEN j.error ELSE j.error_code END AS error, e.elapsed
 FROM tandem.job j,
 	LATERAL (SELECT tandem.job_state(j.job_id, j.state) AS state) s,
 	LATERAL (SELECT coalesce(sum(k.rows), 0)::bigint AS rows, coalesce(sum(k.bytes), 0)::bigint AS bytes,
@@ -110,8 +111,8 @@ FROM tandem.job j,
 		FROM tandem.job_task k WHERE k.job_id = j.job_id) t,
 	LATERAL (SELECT greatest(CASE s.state WHEN 'running' THEN clock_timestamp()
 			ELSE coalesce(j.finished_at, t.last_sign) END - j.started_at - j.paused, '0') AS elapsed) e
-WHERE pg_has_role(j.owner, 'USAGE');
-COMMENT ON VIEW tandem.jobs IS 'the jobs of the current role, with their progress';
+WHERE pg_has_role(j.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
+COMMENT ON VIEW tandem.jobs IS 'the jobs of the current role, with their progress; for pg_monitor, of all roles';
 COMMENT ON COLUMN tandem.jobs.job_id IS 'what tandem.wait(), cancel(), resume() and report() take';
 COMMENT ON COLUMN tandem.jobs.kind IS 'copy, compare, repair or replay';
 COMMENT ON COLUMN tandem.jobs.source IS 'the node that it reads';
@@ -125,7 +126,7 @@ COMMENT ON COLUMN tandem.jobs.bytes_per_second IS 'bytes, divided by elapsed';
 COMMENT ON COLUMN tandem.jobs.eta IS 'an estimate of the time to go, while it runs';
 COMMENT ON COLUMN tandem.jobs.started_at IS 'when its first run began';
 COMMENT ON COLUMN tandem.jobs.finished_at IS 'when it ended, if it could record that';
-COMMENT ON COLUMN tandem.jobs.error IS 'why it failed';
+COMMENT ON COLUMN tandem.jobs.error IS 'why it failed; of another role''s, the SQLSTATE';
 COMMENT ON COLUMN tandem.jobs.elapsed IS 'how long it has run, without the time between runs';
 
 CREATE VIEW tandem.job_tables WITH (security_barrier) AS

@@ -23,6 +23,10 @@
 
 #define IDLE_WAIT_MS 500
 #define IDLE_CHECK_MS 1000
+
+/* After an error in what it read, a capture counts as working once it has read for this long. */
+#define DOUBT_MS 3000
+
 #define MIN_LOG_BYTES (4 * 1024 * 1024)
 
 /* Reading this much, the fiber lets the others have a turn. */
@@ -51,11 +55,24 @@ typedef struct Reader
 	int64 burst;			/* how many have come without a gap */
 } Reader;
 
+/* An error makes the capture's destinations show as retrying.  NULL clears it. */
 static void
-set_error(const Capture *capture, const char *error)
+set_error(Capture *capture, const ErrorData *error)
 {
-	(void) store_query("UPDATE tandem.capture SET error = $2 WHERE capture_id = $1::bigint AND error IS DISTINCT FROM $2",
-					   2, capture->id, error);
+	char *text = error != NULL ? error_sentence(error->message, error->detail, error->hint) : NULL;
+	StoreRows *before;
+
+	capture->in_doubt &= error != NULL;
+	if (store_query("SELECT FROM tandem.capture WHERE capture_id = $1::bigint"
+					" AND error IS DISTINCT FROM $2",
+					2, capture->id, text)
+			->count == 0)
+		return;
+	before = announce_begin(runtime.stream_id, NULL);
+	(void) store_query("UPDATE tandem.capture SET error = $2, error_code = $3"
+					   " WHERE capture_id = $1::bigint",
+					   3, capture->id, text, sqlstate_text(error != NULL ? error->sqlerrcode : 0));
+	announce_commit(before);
 }
 
 static List *
@@ -218,6 +235,7 @@ read_slot(Reader *reader)
 {
 	Capture *capture = reader->capture;
 	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_DEFAULT_SIZES);
+	TimestampTz began = GetCurrentTimestamp();
 	ListCell *cell;
 
 	for (MemoryContextSwitchTo(turn); !capture->restart && is_needed(capture); MemoryContextReset(turn))
@@ -235,6 +253,8 @@ read_slot(Reader *reader)
 		if (full)
 			silence_heard(&reader->silence);
 		tend_status(reader);
+		if (capture->in_doubt && TimestampDifferenceExceeds(began, GetCurrentTimestamp(), DOUBT_MS))
+			set_error(capture, NULL);
 		if (full)
 		{
 			/* A source that is shutting down ends its sessions, and then waits for us to read on. */
@@ -258,14 +278,17 @@ slot_fault(const Capture *capture, Remote *source)
 {
 	XLogRecPtr furthest = InvalidXLogRecPtr;
 	char *history = source_history(source);
+	const char *fault;
 	ListCell *cell;
 
 	if (store_query("SELECT FROM tandem.capture WHERE capture_id = $1::bigint AND history = $2", 2, capture->id, history)->count == 0)
-		return "The source is another cluster now, or on another timeline";
+		return psprintf("The source is another cluster now, or on another timeline; "
+						"if the former one still runs, drop slot %s there",
+						capture->slot);
 	if (!slot_state(source, capture->slot).usable)
 		return psprintf("Slot %s was dropped or has lost its WAL", capture->slot);
-	if (!publication_exists(source, runtime.stream))
-		return "The stream's publication was dropped";
+	if ((fault = publication_fault(source, runtime.stream)) != NULL)
+		return fault;
 
 	foreach(cell, followers(capture))
 		if (((Destination *) lfirst(cell))->state != STATE_NEEDS_RESYNC)
@@ -279,12 +302,12 @@ slot_fault(const Capture *capture, Remote *source)
 static void
 replace_slot(Capture *capture, Remote *source, const char *why)
 {
-	bool unpublished = !publication_exists(source, runtime.stream);
+	bool unpublished = publication_fault(source, runtime.stream) != NULL;
 	ListCell *cell;
 
 	/* That is a gap in every slot of the stream, and the first capture deals with it for all. */
 	if (unpublished && capture->is_clone)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream's publication was dropped")));
+		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream's publication was dropped or altered")));
 
 	/* Without a history, no job takes the old slot for the new one. */
 	store_begin();
@@ -302,7 +325,7 @@ replace_slot(Capture *capture, Remote *source, const char *why)
 	if (unpublished)
 	{
 		publication_drop(source, runtime.stream);
-		publication_create(source, stream_load(runtime.stream_id), NIL, NIL);
+		publication_create(source, runtime.stream);
 	}
 	slot_create(source, capture->slot);
 	(void) store_query("UPDATE tandem.capture SET history = $2 WHERE capture_id = $1::bigint", 2, capture->id, source_history(source));
@@ -316,6 +339,8 @@ check_slot(Capture *capture, Remote *source)
 
 	if (fault != NULL)
 		replace_slot(capture, source, fault);
+	else
+		publication_record_version(source, runtime.stream);
 	capture->confirmed = capture->confirm = slot_state(source, capture->slot).confirmed;
 }
 
@@ -392,7 +417,7 @@ start_replication(Reader *reader)
 		reader->timeout_ms = (int) (silence_limit(node) > 0 ? silence_limit(node) : SENDER_TIMEOUT_S) * 1000;
 		(void) remote_exec(reader->walsender, psprintf("SET wal_sender_timeout = %d", reader->timeout_ms));
 		(void) remote_exec(reader->walsender,
-						   psprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', publication_names '%s,%s" INPUTS_SUFFIX "')",
+						   psprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', messages 'true', publication_names '%s,%s" INPUTS_SUFFIX "')",
 									capture->slot, lsn_text(start), runtime.stream->publication, runtime.stream->publication));
 		reader->walsender->is_streaming = true;
 		silence_heard(&reader->silence);
@@ -416,7 +441,9 @@ run_capture(void *arg)
 	await_need(capture);
 	capture->log = start_replication(&reader);
 	reader.decoder = decoder_create(capture->log, describe_table, NULL);
-	set_error(capture, NULL);
+	decoder_keep_messages(reader.decoder, runtime.stream->publication);
+	if (!capture->in_doubt)
+		set_error(capture, NULL);
 
 	/* Keep the start of the log for those who are on their way. */
 	foreach(cell, followers(capture))
@@ -447,12 +474,14 @@ capture_main(void *arg)
 		if (capture->log != NULL)
 		{
 			log_close(capture->log);
-			delay = 0;
+			if (!capture->in_doubt)
+				delay = 0;
+			capture->in_doubt |= error != NULL && !sqlstate_passes(error->sqlerrcode);
 		}
 		capture->log = NULL;
 		if (error != NULL && !interrupted)
 		{
-			set_error(capture, error_sentence(error->message, error->detail, error->hint));
+			set_error(capture, error);
 			rest(delay = next_delay(delay));
 		}
 		MemoryContextReset(CurrentMemoryContext);

@@ -84,9 +84,9 @@ move_destination(Destination *destination, const char *capture_id, const char *s
 	XLogRecPtr claim = destination_claim(destination);
 	bool splits = reason != NULL && strcmp(capture_id, first_capture()->id) != 0;
 	char *id = pstrdup(destination->id);
+	StoreRows *before = announce_begin(NULL, id);
 	bool moved;
 
-	store_begin();
 	destination_report(destination);
 	moved = store_query("UPDATE tandem.destination SET capture_id = $3::bigint, generation = generation + 1,"
 						"  merge_within = CASE WHEN $4::bool THEN merge_within END WHERE destination_id = $1::bigint AND generation = $2::bigint",
@@ -94,7 +94,7 @@ move_destination(Destination *destination, const char *capture_id, const char *s
 				->processed > 0;
 	if (moved && reason != NULL)
 		clone_record(destination, splits ? "split" : "merge", splits ? slot : destination->capture->slot, reason, "done", NULL);
-	store_commit();
+	announce_commit(before);
 	store_flush();
 
 	follow_destinations();

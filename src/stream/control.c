@@ -9,6 +9,7 @@
 
 #include "miscadmin.h"
 #include "postmaster/bgworker.h"
+#include "storage/lock.h"
 #include "storage/procarray.h"
 
 #include "base/store.h"
@@ -19,19 +20,28 @@ PG_FUNCTION_INFO_V1(tandem_stream_is_running);
 
 #define RESTART_SECONDS 1
 #define POLL_MS 5
-#define START_POLLS 2000
+#define START_POLLS 3000
+
+/* The field of an advisory lock's tag that follows those of job/liveness.c. */
+#define CALL_LOCK 0x7466
+
+/* The stream that this process runs.  Its own lock would not show to it. */
+static int64 claimed_id = PG_INT64_MAX;
 
 /* A stream's worker shows that it is alive as a coordinator does (job/liveness.c), under the negative of the stream's id. */
 bool
 stream_claim(const char *id)
 {
-	return job_claim(-text_int(id));
+	if (!job_claim(-text_int(id)))
+		return false;
+	claimed_id = text_int(id);
+	return true;
 }
 
 bool
 stream_is_running(const char *id)
 {
-	return job_is_alive(-text_int(id));
+	return text_int(id) == claimed_id || job_is_alive(-text_int(id));
 }
 
 Datum
@@ -40,9 +50,45 @@ tandem_stream_is_running(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(stream_is_running(int_text(PG_GETARG_INT64(0))));
 }
 
+static LOCKTAG
+call_lock(const char *id)
+{
+	int64 number = text_int(id);
+	LOCKTAG tag;
+
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (number >> 32), (uint32) number, CALL_LOCK);
+	return tag;
+}
+
+/* An errand that creates or drops a stream shows by this, until it ends, that it is at work. */
+void
+stream_enter_call(const char *id)
+{
+	LOCKTAG tag = call_lock(id);
+
+	(void) LockAcquire(&tag, ShareLock, true, false);
+}
+
+/* Returns false if such an errand is at work.  Otherwise none begins until stream_admit_calls(). */
+bool
+stream_lock_out_calls(const char *id)
+{
+	LOCKTAG tag = call_lock(id);
+
+	return LockAcquire(&tag, ExclusiveLock, true, true) != LOCKACQUIRE_NOT_AVAIL;
+}
+
+void
+stream_admit_calls(const char *id)
+{
+	LOCKTAG tag = call_lock(id);
+
+	(void) LockRelease(&tag, ExclusiveLock, true);
+}
+
 /*
- * Returns false if the server has no slot for it.  The postmaster starts it
- * again whenever it dies, until it leaves of its own accord.
+ * Have the postmaster start the stream's worker, and start it again whenever it dies, until it
+ * leaves of its own accord.  Returns false if the server has no slot for it.
  */
 bool
 stream_start(const char *id, Oid owner)
@@ -60,15 +106,12 @@ stream_start(const char *id, Oid owner)
 		return true;
 	snprintf(worker.bgw_name, BGW_MAXLEN, "pg_tandem capture of stream %s", id);
 	snprintf(worker.bgw_extra, BGW_EXTRALEN, "%u %u %s", MyDatabaseId, owner, id);
-	if (!RegisterDynamicBackgroundWorker(&worker, &handle))
-		return false;
-	for (int polls = 0; polls < START_POLLS && !stream_is_running(id); polls++)
-		sleep_interruptibly(POLL_MS);
-	return true;
+	return RegisterDynamicBackgroundWorker(&worker, &handle);
 }
 
+/* The same for the calling role's stream, with an error if there is no slot. */
 void
-stream_start_surely(const Stream *stream)
+stream_launch(const Stream *stream)
 {
 	if (!stream_start(stream->id, GetUserId()))
 		ereport(ERROR,
@@ -76,6 +119,30 @@ stream_start_surely(const Stream *stream)
 				 errmsg("could not start the worker of stream \"%s\"", stream->name),
 				 errdetail("All %d background worker slots are in use.", max_worker_processes),
 				 errhint("Wait for jobs to end, or raise max_worker_processes.")));
+}
+
+/* Give a worker that was launched some time to claim its stream, or to find that it may not. */
+void
+stream_await_worker(const char *id)
+{
+	for (int polls = 0; polls < START_POLLS && !stream_is_running(id); polls++)
+	{
+		if (store_query("SELECT FROM tandem.stream WHERE stream_id = $1::bigint"
+						" AND home = (TABLE tandem.home)",
+						1, id)
+				->count == 0)
+			return;
+		sleep_interruptibly(POLL_MS);
+	}
+}
+
+void
+stream_start_surely(const Stream *stream)
+{
+	stream_launch(stream);
+	stream_await_worker(stream->id);
+	if (!stream_is_running(stream->id))
+		(void) stream_find(stream->name, true);
 }
 
 /* Have the worker look at the store now, and report promptly for a while. */

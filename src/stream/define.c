@@ -20,6 +20,7 @@
 #include "copy/copy.h"
 #include "job/process.h"
 #include "node/locks.h"
+#include "stream/ownership.h"
 #include "stream/stream.h"
 
 PG_FUNCTION_INFO_V1(tandem_create_stream);
@@ -59,6 +60,7 @@ preflight_stream(Preflight *preflight, List *options)
 	List *inputs;
 
 	copy_kind.preflight(preflight, options);
+	ownership_check_append(preflight, options);
 	feeders_check_loop(preflight);
 	fitness_check_source(preflight);
 	(void) fitness_check_tables(preflight, preflight->selection->tables, false, &to_widen, &inputs);
@@ -109,21 +111,28 @@ record_stream(List *options)
 				(errcode(ERRCODE_DUPLICATE_OBJECT),
 				 errmsg("stream \"%s\" already exists", option_value(options, "stream")),
 				 errhint("Use tandem.alter_stream() to change it, or tandem.drop_stream() first.")));
+	stream_enter_call(rows->values[0][0]);
 	store_thresholds(rows->values[0][0], options);
 	store_commit();
+	store_flush();
 	return stream_load(rows->values[0][0]);
 }
 
-/* The publication must be committed before the slot is made, or decoding would not find it. */
+/*
+ * The worker is launched first, and cleans up if this process dies.  The publication must be
+ * committed before the slot is made, or decoding would not find it.
+ */
 static void
-set_up_stream(const Stream *stream, Remote *source, List *tables, List *to_widen)
+set_up_stream(const Stream *stream, Remote *source)
 {
-	publication_create(source, stream, tables, to_widen);
+	stream_launch(stream);
+	publication_create(source, stream);
+	preflight_raise(publication_sync(source, stream));
 	slot_create(source, stream->publication);
 	(void) store_query("WITH c AS (UPDATE tandem.capture SET history = $2 WHERE stream_id = $1::bigint)"
 					   " UPDATE tandem.stream SET ready = true WHERE stream_id = $1::bigint",
 					   2, stream->id, source_history(source));
-	stream_start_surely(stream);
+	stream_await_worker(stream->id);
 }
 
 void
@@ -140,12 +149,14 @@ tandem_errand_create(List *options)
 	fitness_check_source(&preflight);
 	tables = fitness_check_tables(&preflight, selection->tables, option_bool(options, "full_identity"), &to_widen, &inputs);
 	preflight_raise(&preflight);
+	locks_require_room(preflight.source, NIL, list_length(tables) + list_length(inputs),
+					   psprintf("publish the tables of stream \"%s\"", option_value(options, "stream")));
 	stream = record_stream(options);
 	preflight_print_warnings(&preflight);
 
 	PG_TRY();
 	{
-		set_up_stream(stream, preflight.source, tables, to_widen);
+		set_up_stream(stream, preflight.source);
 	}
 	PG_CATCH();
 	{
@@ -155,7 +166,8 @@ tandem_errand_create(List *options)
 		pqsignal(SIGINT, SIG_IGN);
 		QueryCancelPending = false;
 		remote_close(preflight.source);
-		stream_discard(stream);
+		stream_stop(stream->id);
+		stream_remove(stream);
 		ReThrowError(error);
 	}
 	PG_END_TRY();

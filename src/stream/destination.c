@@ -10,6 +10,7 @@
 
 #include "base/store.h"
 #include "base/text.h"
+#include "stream/ownership.h"
 #include "stream/runtime.h"
 
 #define IDLE_WAIT_MS 1000
@@ -29,8 +30,9 @@ destination_claim(const Destination *destination)
 	return Max(witness_is_heard(destination) ? destination->position : InvalidXLogRecPtr, destination->capture->confirmed);
 }
 
+/* Enter a state because of an error.  Other roles' monitors see only its SQLSTATE. */
 void
-destination_enter(Destination *destination, DestinationState state, const char *error)
+destination_fail(Destination *destination, DestinationState state, int sqlstate, const char *error)
 {
 	if (state != destination->state && error != NULL)
 		ereport(LOG,
@@ -40,8 +42,15 @@ destination_enter(Destination *destination, DestinationState state, const char *
 	destination->was_blocked = false;
 	store_begin();
 	destination_report(destination);
-	destination_set_state(destination->id, int_text(destination->generation), state_words[state], error);
+	destination_set_error(destination->id, int_text(destination->generation), state_words[state],
+						  sqlstate, error);
 	store_commit();
+}
+
+void
+destination_enter(Destination *destination, DestinationState state, const char *error)
+{
+	destination_fail(destination, state, 0, error);
 }
 
 /* End its session, whatever it is doing.  The target's ledger says how far it got. */
@@ -104,7 +113,8 @@ destination_note_blockers(const Remote *remote, const char *who, List *local_pid
 		return;
 	foreach(cell, local_pids)
 		pids = lappend(pids, int_text(lfirst_int(cell)));
-	(void) store_query("UPDATE tandem.destination SET error = $3, blocker_pids = $4::int[], blocked_at = clock_timestamp()"
+	(void) store_query("UPDATE tandem.destination SET error = $3, error_code = '55P03',"
+					   "  blocker_pids = $4::int[], blocked_at = clock_timestamp()"
 					   " WHERE destination_id = $1::bigint AND generation = $2::bigint",
 					   4, destination->id, int_text(destination->generation),
 					   psprintf("It is waiting on node \"%s\" for %s.", remote->node->name, who), array_text(pids));
@@ -239,6 +249,7 @@ check_other_position(Destination *destination, Remote *target, XLogRecPtr positi
 		destination_raise_lost(destination, SOURCE_PUT_BACK);
 	ledger_settle(target, destination->token);
 	destination->source_started = 0;
+	destination->failed_to_apply = false;
 }
 
 static void
@@ -259,9 +270,13 @@ run_session(void *arg)
 		destination_raise_lost(destination, "The target has no position in tandem_meta");
 	if (ledger->position.lsn != destination->position)
 		check_other_position(destination, target, ledger->position.lsn);
+	else if (destination->state == STATE_RETRYING && !destination->failed_to_apply)
+		ledger_settle(target, destination->token); /* it is not back until it takes a write */
 	exceptions_forget_uncommitted(destination->id, ledger->position);
 	routing = follow_routing(destination, target, ledger);
 	leave_tables_with_gaps(ledger);
+	ownership_mark_members(target, destination->id, ledger, routing);
+	witness_provide(&ledger->position);
 
 	destination->ledger = ledger;
 	destination->position = ledger->position.lsn;
@@ -283,7 +298,8 @@ deal_with_error(Destination *destination, const ErrorData *error)
 	/* After a failover the node may be read-only for a moment. */
 	if (sqlstate_passes(error->sqlerrcode) || error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION)
 	{
-		destination_enter(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state, text);
+		destination_fail(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state,
+						 error->sqlerrcode, text);
 		destination->was_blocked = true;
 		return true;
 	}
@@ -292,7 +308,7 @@ deal_with_error(Destination *destination, const ErrorData *error)
 	if (pacing->transactions > 1)
 		pacing->single_through = pacing->last_commit;
 	else
-		destination_enter(destination, STATE_STOPPED, text);
+		destination_fail(destination, STATE_STOPPED, error->sqlerrcode, text);
 	return false;
 }
 

@@ -40,15 +40,6 @@ forget_stream(const Stream *stream)
 					   1, stream->id);
 }
 
-/* Undo a creation that has failed, and so has no destinations. */
-void
-stream_discard(const Stream *stream)
-{
-	stream_stop(stream->id);
-	clear_source(stream);
-	forget_stream(stream);
-}
-
 /* Cancel the jobs that load or hold a destination, and wait for them to end. */
 static void
 cancel_jobs(const Stream *stream, const char *target, const char *gate_job)
@@ -126,6 +117,15 @@ remove_destinations(const Stream *stream, const char *target)
 		destination_clear_target(stream, dropped->values[row][0], dropped->values[row][1]);
 }
 
+/* Remove a stream whose worker has stopped, with all that it keeps on its nodes. */
+void
+stream_remove(const Stream *stream)
+{
+	clear_source(stream);
+	remove_destinations(stream, NULL);
+	forget_stream(stream);
+}
+
 void
 destination_drop(const Stream *stream, const char *target)
 {
@@ -146,6 +146,8 @@ tandem_errand_drop_destination(List *options)
 	const char *target = option_value(options, "target");
 
 	(void) destination_find(stream, target);
+	if (stream_disown_if_copy(stream))
+		(void) stream_find(stream->name, true);
 	remove_destinations(stream, target);
 	stream_await_tidy(stream);
 }
@@ -171,7 +173,8 @@ tandem_errand_drop(List *options)
 	Stream *stream = stream_find(option_value(options, "stream"), false);
 	ErrorContextCallback context = {error_context_stack, suggest_force, NULL};
 
-	if (!stream->at_home)
+	stream_enter_call(stream->id);
+	if (!stream->at_home || stream_disown_if_copy(stream))
 	{
 		ereport(WARNING,
 				(errmsg("stream \"%s\" is only forgotten here", stream->name),

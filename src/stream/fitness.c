@@ -8,10 +8,11 @@
 #include "base/sorted.h"
 #include "route/route.h"
 #include "stream/identity.h"
-#include "stream/stream.h"
+#include "stream/publication.h"
 
 static const char fitness_sql[] =
-	"SELECT " HAS_IDENTITY_SQL ", pg_has_role(relowner, 'USAGE'), current_user"
+	"SELECT " HAS_IDENTITY_SQL ", pg_has_role(relowner, 'USAGE'), current_user,"
+	"  (SELECT amname FROM pg_am a WHERE a.oid = relam AND amhandler <> 'heap_tableam_handler'::regproc), " HAS_CITUS_SQL
 	" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) LEFT JOIN pg_class c USING (oid) ORDER BY position";
 
 /* What a source needs before it can have a stream at all. */
@@ -51,13 +52,32 @@ fitness_check_source(Preflight *preflight)
 			preflight_error(preflight, needs[i].sqlstate, needs[i].object, psprintf("node \"%s\" %s", node, needs[i].problem), needs[i].hint);
 }
 
+/* Return the OIDs, sorted, of those tables that are only the empty shells of Citus's shards. */
+static List *
+distributed_tables(Remote *source, List *tables)
+{
+	PGresult *result = remote_query(
+		source,
+		"SELECT w.oid FROM unnest($1::oid[]) w(oid) WHERE EXISTS (SELECT FROM pg_dist_partition"
+		" WHERE logicalrelid::oid IN (SELECT w.oid UNION SELECT relid FROM pg_partition_ancestors(w.oid)))",
+		1, tables_oid_array(tables));
+	List *oids = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+		oids = lappend_oid(oids, remote_int(result, row, 0));
+	return sorted_oids(oids);
+}
+
 static List *
 check_fitness(Preflight *preflight, List *tables, bool full_identity, List **to_widen)
 {
 	PGresult *fitness = remote_query(preflight->source, fitness_sql, 1, tables_oid_array(tables));
+	List *distributed = NIL;
 	List *fit = NIL;
 	ListCell *cell;
 
+	if (tables != NIL && remote_bool(fitness, 0, 4))
+		distributed = distributed_tables(preflight->source, tables);
 	foreach(cell, tables)
 	{
 		TableInfo *table = lfirst(cell);
@@ -70,6 +90,17 @@ check_fitness(Preflight *preflight, List *tables, bool full_identity, List **to_
 							  NULL);
 		else if (PQgetisnull(fitness, row, 1))
 			continue; /* it was dropped just now */
+		else if (sorted_has_oid(distributed, table->oid))
+			preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, table->name,
+							psprintf("table %s cannot be streamed: Citus keeps its rows in shards",
+									 table->name),
+							"Their changes are not in this node's WAL under that table. "
+							"Leave it out, or use undistribute_table() first.");
+		else if (!PQgetisnull(fitness, row, 3))
+			preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, table->name,
+							psprintf("table %s cannot be streamed: it uses access method \"%s\"",
+									 table->name, PQgetvalue(fitness, row, 3)),
+							"Only the changes of heap tables are sure to be decoded. Leave it out.");
 		else if (!remote_bool(fitness, row, 1))
 			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, table->name,
 							psprintf("role \"%s\" does not own table %s on node \"%s\"", PQgetvalue(fitness, row, 2), table->name,
@@ -106,17 +137,35 @@ tables_except(List *tables, List *others)
 static List *
 check_widening(Preflight *preflight, List *tables)
 {
-	PGresult *positions = remote_query(preflight->source,
-									   "SELECT position FROM unnest($1::oid[]) WITH ORDINALITY c(oid, position) WHERE " HAS_VIRTUAL_COLUMN_SQL,
-									   1, tables_oid_array(tables));
+	PGresult *obstacles;
 	List *refused = NIL;
+	ListCell *cell;
 
-	for (int row = 0; tables != NIL && row < PQntuples(positions); row++)
+	if (tables == NIL)
+		return NIL;
+	obstacles = remote_query(preflight->source,
+							 psprintf("SELECT " HAS_VIRTUAL_COLUMN_SQL ", %s"
+									  " FROM unnest($1::oid[]) WITH ORDINALITY c(oid, position)"
+									  " ORDER BY position",
+									  full_identity_obstacle_sql(preflight->source->version)),
+							 1, tables_oid_array(tables));
+	foreach(cell, tables)
 	{
-		TableInfo *table = list_nth(tables, (int) remote_int(positions, row, 0) - 1);
+		TableInfo *table = lfirst(cell);
+		int row = foreach_current_index(cell);
+		const char *why;
 
+		if (remote_bool(obstacles, row, 0))
+			why = "it has a virtual generated column";
+		else if (!PQgetisnull(obstacles, row, 1))
+			why = psprintf("publication \"%s\" has a column list for it or leaves out a generated "
+						   "column, so its updates would fail",
+						   PQgetvalue(obstacles, row, 1));
+		else
+			continue;
 		preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
-						psprintf("table %s cannot be published with REPLICA IDENTITY FULL: it has a virtual generated column", table->name),
+						psprintf("table %s cannot be published with REPLICA IDENTITY FULL: %s",
+								 table->name, why),
 						"Make a key its replica identity, with any columns that its routers read, or leave the table out.");
 		refused = lappend(refused, table);
 	}

@@ -5,6 +5,9 @@
  * Its UPDATE and DELETE would otherwise fail until the stream's lookout saw it.
  * Publications are known by their names, so this serves a stream that another
  * database runs as well.
+ *
+ * Likewise, a table loses its full identity in the statement that gives it another
+ * publication which cannot bear that; see full_identity.c.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -13,9 +16,13 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_publication_rel.h"
 #include "commands/event_trigger.h"
+#include "executor/spi.h"
 #include "fmgr.h"
+#include "miscadmin.h"
 #include "nodes/parsenodes.h"
+#include "utils/memutils.h"
 
+#include "base/published.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "stream/identity.h"
@@ -23,17 +30,21 @@
 
 PG_FUNCTION_INFO_V1(tandem_guard_identities);
 
-#define OUR_PUBLICATIONS "SELECT oid FROM pg_publication WHERE pubname ~ '^pg_tandem_[0-9a-f]{16}(" INPUTS_SUFFIX ")?$'"
+#define OUR_PUBLICATIONS "SELECT oid FROM pg_publication WHERE " IS_OUR_PUBLICATION_SQL
+
+#define TREE_OF_TABLE_SQL                               \
+	"ARRAY(WITH RECURSIVE tree(oid) AS (SELECT $1::oid" \
+	" UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = oid) TABLE tree)"
 
 /* It commits the index's loss, and waits, before anything else may be written. */
 static void
 refuse_concurrent_drop(const DropStmt *statement)
 {
 	Oid index = RangeVarGetRelid(makeRangeVarFromNameList(linitial(statement->objects)), NoLock, true);
-	StoreRows *tables = store_query("SELECT indexrelid::regclass, indrelid::regclass FROM pg_index JOIN pg_class c ON c.oid = indrelid"
-									" JOIN pg_publication_rel ON prrelid = indrelid WHERE indexrelid = $1::oid AND indisreplident"
-									"  AND relreplident = 'i' AND prpubid IN (" OUR_PUBLICATIONS ")",
-									1, int_text(index));
+	StoreRows *tables = store_query_any_version("SELECT indexrelid::regclass, indrelid::regclass FROM pg_index JOIN pg_class c ON c.oid = indrelid"
+												" JOIN pg_publication_rel ON prrelid = indrelid WHERE indexrelid = $1::oid AND indisreplident"
+												"  AND relreplident = 'i' AND prpubid IN (" OUR_PUBLICATIONS ")",
+												1, int_text(index));
 
 	if (tables->count > 0)
 		ereport(ERROR,
@@ -55,47 +66,162 @@ altered_table(const AlterTableStmt *statement)
 	return RangeVarGetRelid(statement->relation, NoLock, true);
 }
 
+/* Take a table out of every stream's publication, whoever owns that. */
+static void
+unpublish_table(const char *oid)
+{
+	StoreRows *entries = store_query_any_version(
+		"SELECT oid FROM pg_publication_rel WHERE prrelid = $1::oid AND prpubid IN (" OUR_PUBLICATIONS ")",
+		1, oid);
+
+	for (int row = 0; row < entries->count; row++)
+		performDeletion(&(ObjectAddress) {PublicationRelRelationId, text_int(entries->values[row][0]), 0},
+						DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+}
+
 /* Look at a table's tree.  Without one, look at all that the transaction has locked, which in a long migration is slow. */
 static void
 unpublish_tables(Oid root)
 {
-	StoreRows *tables = store_query("SELECT c.oid::regclass, array_agg(r.oid) FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid"
-									" WHERE EXISTS (" OUR_PUBLICATIONS ") AND prpubid IN (" OUR_PUBLICATIONS ")"
-									"  AND prrelid = ANY (CASE WHEN $1::oid <> 0"
-									"   THEN ARRAY(WITH RECURSIVE tree(oid) AS (SELECT $1::oid UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = oid) TABLE tree)"
-									"   ELSE ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive' AND mode !~ '^Row') END)"
-									"  AND NOT " HAS_IDENTITY_SQL " GROUP BY c.oid ORDER BY c.oid",
-									1, int_text(root));
-	ListCell *cell;
+	StoreRows *tables = store_query_any_version("SELECT c.oid, c.oid::regclass FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid"
+												" WHERE EXISTS (" OUR_PUBLICATIONS ") AND prpubid IN (" OUR_PUBLICATIONS ")"
+												"  AND prrelid = ANY (CASE WHEN $1::oid <> 0"
+												"   THEN " TREE_OF_TABLE_SQL
+												"   ELSE ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive' AND mode !~ '^Row') END)"
+												"  AND NOT " HAS_IDENTITY_SQL " GROUP BY c.oid ORDER BY c.oid",
+												1, int_text(root));
 
 	for (int row = 0; row < tables->count; row++)
 	{
-		foreach(cell, array_parse(tables->values[row][1]))
-			performDeletion(&(ObjectAddress) {PublicationRelRelationId, (Oid) text_int(lfirst(cell)), 0}, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+		unpublish_table(tables->values[row][0]);
 		ereport(WARNING,
-				(errmsg("table %s is no longer streamed: it has no usable replica identity", tables->values[row][0]),
+				(errmsg("table %s is no longer streamed: it has no usable replica identity", tables->values[row][1]),
 				 errhint("Once it has one, it is compared, repaired and followed again. To avoid that, replace a key within one ALTER TABLE.")));
 	}
+}
+
+/* It runs as the role whose statement we are in. */
+static void
+run_statement(const char *sql)
+{
+	SPI_connect();
+	if (SPI_execute(sql, false, 0) != SPI_OK_UTILITY)
+		elog(ERROR, "could not run \"%s\"", sql);
+	SPI_finish();
+}
+
+/*
+ * Look at a table's tree, or else at all streamed tables.  An identity is left alone if a stream
+ * of this database has the table and was not allowed to set one.
+ */
+static void
+take_back_full_identities(Oid root)
+{
+	static char *sql = NULL; /* the store keeps its plan by this address */
+	StoreRows *tables;
+
+	if (PG_VERSION_NUM < 150000)
+		return;
+	if (sql == NULL)
+		sql = MemoryContextStrdup(
+			TopMemoryContext,
+			full_identity_harm_sql(
+				PG_VERSION_NUM,
+				"c.oid = ANY (CASE WHEN $1::oid <> 0 THEN " TREE_OF_TABLE_SQL
+				"  ELSE ARRAY(SELECT prrelid FROM pg_publication_rel) END)"
+				" AND EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid"
+				"  WHERE prrelid = c.oid AND " IS_OUR_PUBLICATION_SQL " AND NOT EXISTS (SELECT"
+				"   FROM tandem.stream WHERE starts_with(pubname, 'pg_tandem_' || token)"
+				"    AND NOT full_identity))"));
+	tables = store_query_any_version(sql, 1, int_text(root));
+	for (int row = 0; row < tables->count; row++)
+	{
+		char **table = tables->values[row];
+
+		unpublish_table(table[0]);
+		run_statement(table[3]);
+		ereport(WARNING,
+				(errmsg("table %s no longer has REPLICA IDENTITY FULL", table[1]),
+				 errdetail("With publication \"%s\", its updates would fail. "
+						   "A stream whose routers need that identity leaves the table behind.",
+						   table[2]),
+				 errhint("Publish all of its columns there, or make a key its replica identity "
+						 "that has the columns which its routers read.")));
+	}
+}
+
+/* Somebody has created or altered a publication. */
+static void
+check_publication(const char *name)
+{
+	char *offender;
+
+	if (strncmp(name, "pg_tandem_", strlen("pg_tandem_")) == 0)
+		return;
+	take_back_full_identities(InvalidOid);
+
+	/* An error would keep a dump of such a database from being restored. */
+	if ((offender = store_publication()) != NULL && strcmp(offender, name) == 0)
+		ereport(WARNING,
+				(errmsg("publication \"%s\" includes the tables of pg_tandem", name),
+				 errdetail("A subscriber would stop at them. So pg_tandem starts no job here, "
+						   "and its streams stop if the database has a subscriber."),
+				 errhint(PUBLISHED_STORE_HINT)));
+}
+
+/*
+ * From version 18, a table with a full identity cannot be updated unless its publications have
+ * its generated columns.  pg_upgrade restores ours without that option, and then our event
+ * triggers, so this is the first chance to set it.
+ */
+static void
+upgrade_publications(void)
+{
+	StoreRows *old;
+
+	if (PG_VERSION_NUM < 180000)
+		return;
+	while ((old = store_query_any_version("SELECT pubname FROM pg_publication WHERE pubgencols <> 's'"
+										  " AND " IS_OUR_PUBLICATION_SQL " LIMIT 1",
+										  0))
+			   ->count > 0)
+		run_statement(psprintf("ALTER PUBLICATION %s SET (publish_generated_columns = stored)",
+							   old->values[0][0]));
 }
 
 Datum
 tandem_guard_identities(PG_FUNCTION_ARGS)
 {
 	EventTriggerData *event = (EventTriggerData *) fcinfo->context;
+	Node *statement;
 	DropStmt *drop;
 
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		elog(ERROR, "not called as an event trigger");
-	drop = IsA(event->parsetree, DropStmt) ? (DropStmt *) event->parsetree : NULL;
+	statement = event->parsetree;
+	drop = IsA(statement, DropStmt) ? (DropStmt *) statement : NULL;
 
-	if (strcmp(event->event, "ddl_command_start") == 0)
+	if (IsBinaryUpgrade)
+		upgrade_publications();
+	else if (strcmp(event->event, "ddl_command_start") == 0)
 	{
 		if (drop != NULL && drop->concurrent)
 			refuse_concurrent_drop(drop);
 	}
-	else if (IsA(event->parsetree, AlterTableStmt))
-		unpublish_tables(altered_table((AlterTableStmt *) event->parsetree));
-	else if (drop != NULL ? drop->removeType == OBJECT_INDEX || drop->behavior == DROP_CASCADE : IsA(event->parsetree, DropOwnedStmt))
+	else if (IsA(statement, AlterTableStmt))
+	{
+		Oid root = altered_table((AlterTableStmt *) statement);
+
+		unpublish_tables(root);
+		take_back_full_identities(root);
+	}
+	else if (IsA(statement, AlterObjectSchemaStmt))
+		take_back_full_identities(InvalidOid);
+	else if (IsA(statement, CreatePublicationStmt))
+		check_publication(((CreatePublicationStmt *) statement)->pubname);
+	else if (IsA(statement, AlterPublicationStmt))
+		check_publication(((AlterPublicationStmt *) statement)->pubname);
+	else if (drop != NULL ? drop->removeType == OBJECT_INDEX || drop->behavior == DROP_CASCADE : IsA(statement, DropOwnedStmt))
 		unpublish_tables(InvalidOid);
 	PG_RETURN_VOID();
 }

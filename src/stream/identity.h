@@ -6,6 +6,11 @@
 #ifndef TANDEM_IDENTITY_H
 #define TANDEM_IDENTITY_H
 
+#include "node/table.h"
+
+/* A condition on "pubname".  It also knows the streams that another database runs. */
+#define IS_OUR_PUBLICATION_SQL "pubname ~ '^pg_tandem_[0-9a-f]{16}(_inputs)?$'"
+
 /* Both are conditions on the pg_class row "c". */
 #define HAS_VIRTUAL_COLUMN_SQL "EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid AND attgenerated = 'v' AND NOT attisdropped)"
 
@@ -19,5 +24,11 @@
 	"  AND CASE c.relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END"               \
 	"  AND (current_setting('server_version_num')::int >= 180000 OR NOT EXISTS (SELECT FROM pg_attribute" \
 	"   WHERE attrelid = c.oid AND attnum = ANY (indkey[0:indnkeyatts - 1]) AND attgenerated <> ''))) END"
+
+/* full_identity.c */
+extern char *full_identity_obstacle_sql(int version);
+extern char *full_identity_harm_sql(int version, const char *condition);
+extern void full_identity_set(Remote *source, const TableInfo *table);
+extern bool full_identity_take_back(Remote *source, const char *publication);
 
 #endif /* TANDEM_IDENTITY_H */

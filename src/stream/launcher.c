@@ -28,6 +28,8 @@ PGDLLEXPORT void tandem_starter_main(Datum database);
 
 #define RETRY_MS 1000
 
+void (*database_found_hook)(void) = NULL;
+
 static bool preloaded = false;
 
 Datum
@@ -61,6 +63,10 @@ launcher_register(void)
 	if (!process_shared_preload_libraries_in_progress)
 		return;
 	preloaded = true;
+
+	/* What we committed inside pg_upgrade would be lost, or corrupt the new cluster. */
+	if (IsBinaryUpgrade)
+		return;
 	launcher.bgw_restart_time = 1;
 	RegisterBackgroundWorker(&launcher);
 }
@@ -131,11 +137,14 @@ tandem_starter_main(Datum database)
 	if (!database_has_extension())
 		return;
 
-	streams = store_query("SELECT stream_id, owner::oid, name FROM tandem.stream WHERE ready AND home = (TABLE tandem.home)", 0);
+	streams = store_query_any_version("SELECT stream_id, owner::oid, name FROM tandem.stream"
+									  " WHERE home = (TABLE tandem.home)",
+									  0);
 	for (int row = 0; row < streams->count; row++)
 		if (!stream_start(streams->values[row][0], text_int(streams->values[row][1])))
 			ereport(WARNING,
 					(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
 					 errmsg("no background worker slot is free for pg_tandem stream \"%s\"", streams->values[row][2]),
 					 errhint("Raise max_worker_processes, or call tandem.resume_stream() when one is.")));
+	database_found_hook();
 }

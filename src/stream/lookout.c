@@ -19,20 +19,25 @@
 /* Reading the catalog is work for the source, so it waits one more interval for each so many tables. */
 #define TABLES_PER_INTERVAL 1000
 
+/* While we wait for a table's lock the application may wait behind us, so we rarely try again. */
+#define LOCK_RETRY_MS 10000
+
 typedef struct Lookout
 {
-	MemoryContext memory; /* of the fingerprint and runtime.published */
-	char *fingerprint;
+	MemoryContext memory; /* of runtime.published */
+	char *fingerprint;	  /* at the last attempt to publish, in TopMemoryContext */
+	TimestampTz retry_at; /* zero unless that attempt failed */
 	int64 version;
 	char *catalog; /* its part of the fingerprint, in TopMemoryContext */
 	TimestampTz catalog_due;
 } Lookout;
 
 static void
-set_problem(const char *problem)
+set_problem(int sqlstate, const char *problem)
 {
-	(void) store_query("UPDATE tandem.stream SET problem = $2 WHERE stream_id = $1::bigint AND problem IS DISTINCT FROM $2",
-					   2, runtime.stream_id, problem);
+	(void) store_query("UPDATE tandem.stream SET problem = $2, problem_code = $3"
+					   " WHERE stream_id = $1::bigint AND problem IS DISTINCT FROM $2",
+					   3, runtime.stream_id, problem, sqlstate_text(sqlstate));
 }
 
 static void
@@ -56,6 +61,7 @@ sync_tables(Lookout *lookout, Remote *source)
 {
 	Stream *stream = stream_load(runtime.stream_id);
 	const char *problem = NULL;
+	int sqlstate = 0;
 	MemoryContext memory;
 	MemoryContext caller;
 	List *published;
@@ -69,9 +75,12 @@ sync_tables(Lookout *lookout, Remote *source)
 		Finding *finding = lfirst(cell);
 
 		if (finding->is_error && problem == NULL)
+		{
 			problem = error_sentence(psprintf("A table is left behind: %s", finding->problem), NULL, finding->hint);
+			sqlstate = finding->sqlstate;
+		}
 	}
-	set_problem(problem);
+	set_problem(sqlstate, problem);
 
 	memory = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem published", ALLOCSET_DEFAULT_SIZES);
 	caller = MemoryContextSwitchTo(memory);
@@ -113,12 +122,16 @@ look(void *arg)
 	fingerprint = store_query("SELECT concat($3, (SELECT version FROM tandem.routing_version WHERE owner = $1::oid AND source = $2))",
 							  3, store_owner(), source->node->name, lookout->catalog)
 					  ->values[0][0];
-	if (lookout->fingerprint == NULL || strcmp(fingerprint, lookout->fingerprint) != 0 || version != lookout->version)
+	if (lookout->fingerprint == NULL || strcmp(fingerprint, lookout->fingerprint) != 0 ||
+		version != lookout->version ||
+		(lookout->retry_at != 0 && GetCurrentTimestamp() >= lookout->retry_at))
 	{
-		lookout->fingerprint = NULL;
-		sync_tables(lookout, source);
-		lookout->fingerprint = MemoryContextStrdup(lookout->memory != NULL ? lookout->memory : TopMemoryContext, fingerprint);
+		if (lookout->fingerprint != NULL)
+			pfree(lookout->fingerprint);
+		lookout->fingerprint = MemoryContextStrdup(TopMemoryContext, fingerprint);
 		lookout->version = version;
+		sync_tables(lookout, source);
+		lookout->retry_at = 0;
 	}
 	shared_return(runtime.source);
 }
@@ -140,10 +153,11 @@ lookout_main(void *arg)
 			(void) wait_for_event(PGINVALID_SOCKET, 0, LOOK_INTERVAL_MS);
 			continue;
 		}
-		set_problem(error_sentence(error->message, error->detail, error->hint));
-		lookout.fingerprint = NULL;
+		set_problem(error->sqlerrcode, error_sentence(error->message, error->detail, error->hint));
+		lookout.retry_at = TimestampTzPlusMilliseconds(
+			GetCurrentTimestamp(), error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? LOCK_RETRY_MS : 0);
 
-		/* A capture that is reading is not told that its publication is gone, or that it has become a synchronous standby. */
+		/* A capture that is reading is not told that its publication is gone or altered, or that it has become a synchronous standby. */
 		if (error->sqlerrcode == ERRCODE_UNDEFINED_OBJECT || error->sqlerrcode == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE)
 			foreach(cell, runtime.captures)
 				((Capture *) lfirst(cell))->restart = true;
@@ -154,7 +168,6 @@ lookout_main(void *arg)
 				if (((Destination *) lfirst(cell))->ledger != NULL)
 					destination_restart(lfirst(cell));
 
-		/* It may have been waiting for a lock, with the application behind it. */
-		rest(delay = error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? 10L * LOOK_INTERVAL_MS : next_delay(delay));
+		rest(delay = next_delay(delay));
 	}
 }

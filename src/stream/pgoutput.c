@@ -29,10 +29,11 @@ struct Decoder
 	HTAB *tables;
 	DescribeTable describe;
 	void *arg;
+	char *kept_prefix; /* see decoder_keep_messages() */
 
 	bool in_transaction;
 	Transaction transaction;
-	Entry *begin; /* NULL until it has a change */
+	Entry *begin; /* NULL until it has a change, or a message that is kept */
 	uint64 begin_offset;
 	int64 changes;
 };
@@ -58,6 +59,13 @@ decoder_create(Log *log, DescribeTable describe, void *arg)
 	decoder->arg = arg;
 	decoder->tables = hash_create("pg_tandem source tables", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	return decoder;
+}
+
+/* A transaction with a message of this prefix goes into the log, even if it has no change. */
+void
+decoder_keep_messages(Decoder *decoder, const char *prefix)
+{
+	decoder->kept_prefix = MemoryContextStrdup(decoder->log->context, prefix);
 }
 
 bool
@@ -96,7 +104,7 @@ keep_table(Decoder *decoder, const ChangeTable *read)
 
 	*table = (ChangeTable) {read->oid, pstrdup(read->schema), pstrdup(read->relname), pstrdup(read->name), read->full_identity,
 							read->ncolumns, palloc(read->ncolumns * sizeof(char *)), palloc(read->ncolumns * sizeof(bool)),
-							copy_strings(read->family), copy_strings(read->checks)};
+							copy_strings(read->family), copy_strings(read->checks), InvalidTransactionId};
 	for (int i = 0; i < read->ncolumns; i++)
 	{
 		table->columns[i] = pstrdup(read->columns[i]);
@@ -134,8 +142,10 @@ read_table(Decoder *decoder, StringInfo in)
 	{
 		ChangeTable *kept = keep_table(decoder, &table);
 
-		((TableSlot *) hash_search(decoder->tables, &table.oid, HASH_ENTER, NULL))->table = kept;
+		slot = hash_search(decoder->tables, &table.oid, HASH_ENTER, NULL);
+		slot->table = kept;
 	}
+	slot->table->described_in = decoder->transaction.xid;
 }
 
 static const ChangeTable *
@@ -149,6 +159,17 @@ find_table(Decoder *decoder, StringInfo in)
 	return slot->table;
 }
 
+static void
+log_transaction(Decoder *decoder)
+{
+	if (decoder->begin != NULL)
+		return;
+	decoder->begin = log_reserve(decoder->log, ENTRY_BEGIN, 0);
+	decoder->begin->begin = decoder->transaction;
+	decoder->begin_offset = decoder->begin->offset;
+	log_append(decoder->log, decoder->begin);
+}
+
 /* An entry for a change, with room for its tables and "extra" more bytes, which *space points to. */
 static Entry *
 begin_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, int ntables, Size extra, char **space)
@@ -157,13 +178,7 @@ begin_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, int ntables, Siz
 
 	if (!decoder->in_transaction)
 		refuse("A change is outside any transaction.");
-	if (decoder->begin == NULL)
-	{
-		decoder->begin = log_reserve(decoder->log, ENTRY_BEGIN, 0);
-		decoder->begin->begin = decoder->transaction;
-		decoder->begin_offset = decoder->begin->offset;
-		log_append(decoder->log, decoder->begin);
-	}
+	log_transaction(decoder);
 	decoder->changes++;
 
 	entry = log_reserve(decoder->log, ENTRY_CHANGE, ntables * sizeof(ChangeTable *) + extra);
@@ -255,6 +270,18 @@ read_truncate(Decoder *decoder, XLogRecPtr lsn, StringInfo in)
 }
 
 static void
+read_message(Decoder *decoder, StringInfo in)
+{
+	const char *prefix;
+
+	(void) pq_getmsgbytes(in, 1 + sizeof(int64)); /* its flags and its position */
+	prefix = pq_getmsgrawstring(in);
+	if (decoder->in_transaction && decoder->kept_prefix != NULL &&
+		strcmp(prefix, decoder->kept_prefix) == 0)
+		log_transaction(decoder);
+}
+
+static void
 read_begin(Decoder *decoder, StringInfo in)
 {
 	if (decoder->in_transaction)
@@ -320,6 +347,9 @@ decoder_take(Decoder *decoder, XLogRecPtr lsn, char *message, int length)
 			break;
 		case LOGICAL_REP_MSG_TRUNCATE:
 			read_truncate(decoder, lsn, &in);
+			break;
+		case LOGICAL_REP_MSG_MESSAGE:
+			read_message(decoder, &in);
 			break;
 		case LOGICAL_REP_MSG_TYPE:
 		case LOGICAL_REP_MSG_ORIGIN:

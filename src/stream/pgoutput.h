@@ -14,6 +14,7 @@ typedef struct Decoder Decoder;
 typedef void (*DescribeTable)(void *arg, ChangeTable *table);
 
 extern Decoder *decoder_create(Log *log, DescribeTable describe, void *arg);
+extern void decoder_keep_messages(Decoder *decoder, const char *prefix);
 extern void decoder_take(Decoder *decoder, XLogRecPtr lsn, char *message, int length);
 extern bool decoder_in_transaction(const Decoder *decoder);
 

@@ -7,6 +7,7 @@
 
 #include "access/xlog.h"
 
+#include "base/published.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "stream/stream.h"
@@ -60,6 +61,8 @@ stream_find(const char *name, bool must_work)
 				 errmsg("stream \"%s\" cannot be used", name),
 				 errdetail("It is being created or dropped, or that was cut short."),
 				 errhint("Use tandem.drop_stream() to remove it.")));
+	if (must_work && stream_endangers_subscribers())
+		store_refuse_published();
 	return stream;
 }
 
@@ -101,20 +104,26 @@ destination_unfinished_job(const char *id)
 /*
  * Every change of state goes through here, and is announced.  The worker gives
  * the generation that it knows, lest it undo what a call has just set.  Anybody
- * else gives NULL, which raises it.
+ * else gives NULL, which raises it.  "sqlstate" is zero if no error is behind the text.
  */
+void
+destination_set_error(const char *id, const char *generation, const char *state, int sqlstate,
+					  const char *error)
+{
+	StoreRows *before = announce_begin(NULL, id);
+
+	(void) store_query("UPDATE tandem.destination SET state = $3, error = $4, error_code = $5,"
+					   "  generation = generation + ($2 IS NULL)::int"
+					   " WHERE destination_id = $1::bigint AND ($2 IS NULL"
+					   "  OR generation = $2::bigint AND (state, error) IS DISTINCT FROM ($3, $4))",
+					   5, id, generation, state, error, sqlstate_text(sqlstate));
+	announce_commit(before);
+}
+
 void
 destination_set_state(const char *id, const char *generation, const char *state, const char *error)
 {
-	(void) store_query("WITH changed AS (UPDATE tandem.destination d SET state = $3, error = $4,"
-					   "   generation = d.generation + ($2 IS NULL)::int"
-					   "  FROM tandem.destination was JOIN tandem.stream s USING (stream_id)"
-					   "  WHERE d.destination_id = $1::bigint AND was.destination_id = $1::bigint"
-					   "   AND ($2 IS NULL OR d.generation = $2::bigint AND (d.state, d.error) IS DISTINCT FROM ($3, $4))"
-					   "  RETURNING s.name, d.target, was.state)"
-					   " SELECT pg_notify('tandem', json_build_object('stream', name, 'target', target, 'state', $3)::text)"
-					   " FROM changed WHERE state <> $3",
-					   4, id, generation, state, error);
+	destination_set_error(id, generation, state, 0, error);
 }
 
 /* Copy to the store those of a ledger's members that have changed. */
@@ -148,6 +157,13 @@ char *
 error_sentence(const char *message, const char *detail, const char *hint)
 {
 	return psprintf("%s.%s%s%s%s", message, detail ? " " : "", detail ? detail : "", hint ? " " : "", hint ? hint : "");
+}
+
+/* An SQLSTATE as a parameter; NULL for zero. */
+char *
+sqlstate_text(int sqlstate)
+{
+	return sqlstate != 0 ? pstrdup(unpack_sql_state(sqlstate)) : NULL;
 }
 
 /* A NodeUserCallback. */

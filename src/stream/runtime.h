@@ -40,6 +40,8 @@ typedef struct Capture
 	XLogRecPtr confirm;	  /* what it may be moved on to */
 	bool restart;		  /* somebody needs what the log no longer has */
 	bool held;			  /* its slot is to stay, so that a destination can pass it and merge */
+	bool in_doubt;		  /* it failed while reading, so to be connected does not clear its error */
+	bool has_large_buffers;
 } Capture;
 
 /* How the next changes are to be applied, after a failure.  It outlasts a session. */
@@ -168,6 +170,8 @@ extern void destination_main(void *arg);
 extern bool destination_may_apply(const Destination *destination);
 extern XLogRecPtr destination_claim(const Destination *destination);
 extern void destination_enter(Destination *destination, DestinationState state, const char *error);
+extern void destination_fail(Destination *destination, DestinationState state, int sqlstate,
+							 const char *error);
 extern void destination_lose_place(Destination *destination, const char *why);
 extern void destination_raise_lost(Destination *destination, const char *why) __attribute__((noreturn));
 extern void destination_restart(Destination *destination);
@@ -183,6 +187,8 @@ extern void feed_destination(Destination *destination, Remote *target, Routing *
 
 extern bool witness_is_heard(const Destination *destination);
 extern XLogRecPtr witness_needs_from(const Destination *destination, const Position *position);
+extern void witness_provide(const Position *position);
+extern void witness_tend(Destination *destination);
 extern bool witness_hear(Destination *destination, const Position *position, XLogRecPtr from);
 
 /* exceptions.c */
@@ -192,6 +198,9 @@ extern void exceptions_forget_uncommitted(const char *destination_id, Position p
 
 /* balance.c */
 extern void balancer_main(void *arg);
+
+/* buffers.c */
+extern void buffers_tend(void);
 
 /* lookout.c */
 extern void lookout_main(void *arg);

@@ -11,13 +11,14 @@
 #define FREE_ATTEMPTS 100
 #define FREE_RETRY_MS 50
 
-#define THE_SLOT "FROM pg_replication_slots s WHERE slot_name = $1 AND database = current_database()"
+/* It is ours in any database, as after alter_node() has named another one of the same server. */
+#define THE_SLOT "FROM pg_replication_slots s WHERE slot_name = $1"
 
 SlotState
 slot_state(Remote *source, const char *slot)
 {
 	PGresult *result = remote_query(source, "SELECT confirmed_flush_lsn, restart_lsn, wal_status <> 'lost'"
-											" AND to_jsonb(s) ->> 'invalidation_reason' IS NULL " THE_SLOT,
+											" AND to_jsonb(s) ->> 'invalidation_reason' IS NULL " THE_SLOT " AND database = current_database()",
 									1, slot);
 
 	if (PQntuples(result) == 0)
@@ -71,19 +72,31 @@ source_start_time(Remote *source)
 	return remote_int(remote_exec(source, "SELECT (1000000 * extract(epoch FROM pg_postmaster_start_time() - '2000-01-01 UTC'))::bigint"), 0, 0);
 }
 
-/*
- * A position after every commit so far, asynchronous ones too.  It is flushed,
- * so it is sent at once and no crash can take it back.
- */
+/* Commit a message, and return its position.  It is flushed, so no crash can take it back. */
+static XLogRecPtr
+emit_message(Remote *source, const char *prefix)
+{
+	PGresult *emitted = remote_exec(
+		source, psprintf("BEGIN READ WRITE; SET LOCAL synchronous_commit = local;"
+						 "SELECT pg_logical_emit_message(true, '%s', '')",
+						 prefix));
+
+	(void) remote_exec(source, "COMMIT");
+	return text_lsn(remote_text(emitted, 0, 0));
+}
+
+/* A position after every commit so far, asynchronous ones too.  It is sent at once. */
 XLogRecPtr
 source_mark(Remote *source)
 {
-	XLogRecPtr mark = text_lsn(remote_text(remote_exec(source, "BEGIN READ WRITE; SET LOCAL synchronous_commit = local;"
-															   "SELECT pg_logical_emit_message(true, 'pg_tandem', '')"),
-										   0, 0));
+	return emit_message(source, "pg_tandem");
+}
 
-	(void) remote_exec(source, "COMMIT");
-	return mark;
+/* Commit a transaction that changes nothing, but that the stream of this publication reads. */
+void
+source_emit_witness(Remote *source, const char *publication)
+{
+	(void) emit_message(source, publication);
 }
 
 /* Commits on the source would wait for our slowest destination, and be taken as safe on a standby. */

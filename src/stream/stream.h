@@ -7,6 +7,7 @@
 #define TANDEM_STREAM_H
 
 #include "apply/apply.h"
+#include "base/store.h"
 #include "job/job.h"
 
 /* A stream's row in the store. */
@@ -34,13 +35,33 @@ extern char *stream_application_name(const Stream *stream);
 extern char *destination_find(const Stream *stream, const char *target);
 extern int64 destination_unfinished_job(const char *id);
 extern void destination_set_state(const char *id, const char *generation, const char *state, const char *error);
+extern void destination_set_error(const char *id, const char *generation, const char *state,
+								  int sqlstate, const char *error);
 extern void destination_save_members(const char *id, List *members);
 extern char *error_sentence(const char *message, const char *detail, const char *hint);
+extern char *sqlstate_text(int sqlstate);
 extern char *stream_using_node(const char *node);
+
+/* announce.c */
+extern StoreRows *announce_begin(const char *stream_id, const char *destination_id);
+extern void announce_commit(const StoreRows *before);
+extern void announce_worker_lost(const char *stream_id);
+
+/* adopt.c */
+extern bool stream_disown_if_copy(const Stream *stream);
+
+/* startup.c */
+extern bool stream_endangers_subscribers(void);
+extern bool startup_claim_stream(const char *id);
 
 /* control.c */
 extern bool stream_claim(const char *id);
 extern bool stream_is_running(const char *id);
+extern void stream_enter_call(const char *id);
+extern bool stream_lock_out_calls(const char *id);
+extern void stream_admit_calls(const char *id);
+extern void stream_launch(const Stream *stream);
+extern void stream_await_worker(const char *id);
 extern bool stream_start(const char *id, Oid owner);
 extern void stream_start_surely(const Stream *stream);
 extern void stream_poke(const char *id);
@@ -54,12 +75,16 @@ extern List *fitness_check_tables(Preflight *preflight, List *tables, bool full_
 /* publication.c */
 #define INPUTS_SUFFIX "_inputs"
 
-extern void publication_create(Remote *source, const Stream *stream, List *tables, List *to_widen);
-extern Preflight *publication_sync(Remote *source, const Stream *stream);
-extern List *publication_members(Remote *source, const Stream *stream);
+extern void publication_create(Remote *source, const Stream *stream);
 extern void publication_drop(Remote *source, const Stream *stream);
+extern const char *publication_fault(Remote *source, const Stream *stream);
 extern bool publication_exists(Remote *source, const Stream *stream);
+extern void publication_record_version(Remote *source, const Stream *stream);
+extern List *publication_members(Remote *source, const Stream *stream);
 extern Oid publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table);
+
+/* publish.c */
+extern Preflight *publication_sync(Remote *source, const Stream *stream);
 extern char *publication_fingerprint(Remote *source, int *tables);
 
 /* slot.c.  The condition holds on a source that would take a stream for a synchronous standby. */
@@ -80,6 +105,7 @@ extern char *source_history(Remote *source);
 extern XLogRecPtr source_wal_end(Remote *source);
 extern TimestampTz source_start_time(Remote *source);
 extern XLogRecPtr source_mark(Remote *source);
+extern void source_emit_witness(Remote *source, const char *publication);
 extern void refuse_synchronous_standby(Remote *source);
 
 /* errand.c */
@@ -106,7 +132,7 @@ extern void destination_clear_target(const Stream *stream, const char *target, c
 
 /* drop.c */
 extern void destination_drop(const Stream *stream, const char *target);
-extern void stream_discard(const Stream *stream);
+extern void stream_remove(const Stream *stream);
 
 /* replay.c */
 extern const JobKind replay_kind;
@@ -114,7 +140,9 @@ extern const JobKind replay_kind;
 /* split.c */
 extern void stream_await_tidy(const Stream *stream);
 
-/* launcher.c */
+/* launcher.c.  The hook is called in each database at the server's start, and on adoption. */
+extern void (*database_found_hook)(void);
+
 extern void launcher_register(void);
 extern bool database_has_extension(void);
 

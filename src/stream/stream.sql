@@ -36,6 +36,9 @@ CREATE TABLE tandem.stream (
 	source_lsn pg_lsn,
 	-- why some table that it should have is not published
 	problem text,
+	problem_code text,
+	-- identifies its rows in pg_publication as it made them; NULL until version 0.2 has seen them
+	publication_version text,
 	UNIQUE (owner, name)
 );
 COMMENT ON TABLE tandem.stream IS 'internal: see the view streams';
@@ -48,7 +51,8 @@ CREATE TABLE tandem.capture (
 	-- the system identifier and timeline that its positions are of
 	history text,
 	restart_lsn pg_lsn,
-	error text
+	error text,
+	error_code text
 );
 COMMENT ON TABLE tandem.capture IS 'internal: the replication slots of each stream';
 
@@ -93,6 +97,7 @@ CREATE TABLE tandem.destination (
 	resyncs_itself boolean NOT NULL DEFAULT false,
 	blocker_pids integer[],
 	blocked_at timestamptz,
+	error_code text,
 	UNIQUE (stream_id, target)
 );
 COMMENT ON TABLE tandem.destination IS 'internal: see the view destinations';

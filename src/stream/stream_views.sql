@@ -13,6 +13,11 @@ SELECT s.stream_id, r.running,
 	CASE WHEN s.home <> h.home THEN 'The stream belongs to the database that this one was restored from, or was a standby of.'
 			' If that is gone, tandem.adopt_stream() takes it over. tandem.drop_stream() forgets it here.'
 		WHEN NOT s.ready THEN 'The stream is being created or dropped. If that was cut short, call tandem.drop_stream().'
+		WHEN NOT r.running AND EXISTS (SELECT FROM pg_replication_slots
+				WHERE database = current_database() AND plugin = 'pgoutput' AND slot_name !~ '^pg_tandem_')
+			AND EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = 'tandem')
+			THEN 'A publication includes the tables of pg_tandem, and the stream would stop its subscribers.'
+				' Have it list its tables or schemas, or call tandem.drop_stream().'
 		WHEN NOT r.running AND NOT (SELECT rolcanlogin FROM pg_roles WHERE oid = s.owner)
 			THEN 'The stream''s owner may not log in, and its slot keeps WAL. Give it LOGIN, and call tandem.resume_stream() or tandem.drop_stream().'
 		WHEN NOT r.running AND s.started_at < pg_postmaster_start_time() AND NOT tandem.is_preloaded()
@@ -23,10 +28,15 @@ COMMENT ON VIEW tandem.stream_status IS 'internal: whether each stream can work'
 CREATE VIEW tandem.streams WITH (security_barrier) AS
 SELECT s.name AS stream, s.source, s.tables, s.exclude, s.split_after, s.merge_within, s.max_retained, s.full_identity,
 	'pg_tandem_' || s.token AS publication, CASE WHEN t.running THEN s.pid END AS pid,
-	coalesce(t.halt, (SELECT min(error) FROM tandem.capture c WHERE c.stream_id = s.stream_id), s.problem) AS error
+	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN coalesce(t.halt, c.error, s.problem)
+		WHEN t.halt IS NOT NULL THEN '55000'
+		WHEN c.error IS NOT NULL THEN coalesce(c.error_code, '55000')
+		WHEN s.problem IS NOT NULL THEN coalesce(s.problem_code, '55000') END AS error
 FROM tandem.stream s JOIN tandem.stream_status t USING (stream_id)
-WHERE pg_has_role(s.owner, 'USAGE');
-COMMENT ON VIEW tandem.streams IS 'the streams of the current role';
+	LEFT JOIN LATERAL (SELECT error, error_code FROM tandem.capture
+		WHERE stream_id = s.stream_id ORDER BY error LIMIT 1) c ON true
+WHERE pg_has_role(s.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
+COMMENT ON VIEW tandem.streams IS 'the streams of the current role; for pg_monitor, of all roles';
 COMMENT ON COLUMN tandem.streams.stream IS 'the stream''s name';
 COMMENT ON COLUMN tandem.streams.source IS 'the node whose changes it captures';
 COMMENT ON COLUMN tandem.streams.tables IS 'the patterns that select its tables; null for all';
@@ -37,7 +47,7 @@ COMMENT ON COLUMN tandem.streams.max_retained IS 'bytes of WAL past which a stal
 COMMENT ON COLUMN tandem.streams.full_identity IS 'whether it may set REPLICA IDENTITY FULL on the source';
 COMMENT ON COLUMN tandem.streams.publication IS 'the name of its publication and its first slot on the source';
 COMMENT ON COLUMN tandem.streams.pid IS 'its worker''s process, while that runs';
-COMMENT ON COLUMN tandem.streams.error IS 'why it cannot work, or leaves a table behind';
+COMMENT ON COLUMN tandem.streams.error IS 'why it cannot work, or leaves a table behind; of another role''s, the SQLSTATE';
 
 CREATE VIEW tandem.destination_routing AS
 SELECT d.destination_id, coalesce(md5(v.version || ARRAY(SELECT o FROM pg_foreign_server, unnest(srvoptions) o
@@ -52,7 +62,10 @@ SELECT d.destination_id,
 		WHEN t.halt IS NOT NULL THEN 'stopped'
 		WHEN NOT t.running OR c.error IS NOT NULL THEN 'retrying' ELSE d.state END AS state,
 	coalesce(t.halt, nullif(concat_ws(' ', d.error, d.waiting), ''), CASE WHEN NOT t.running THEN 'The stream''s worker is not running; it is started again when a slot is free.' END,
-		c.error, s.problem) AS error
+		c.error, s.problem) AS error,
+	coalesce(CASE WHEN t.halt IS NOT NULL THEN NULL WHEN d.error IS NOT NULL THEN d.error_code
+		WHEN d.waiting IS NOT NULL THEN '53400' WHEN NOT t.running THEN NULL
+		WHEN c.error IS NOT NULL THEN c.error_code ELSE s.problem_code END, '55000') AS error_code
 FROM tandem.destination d JOIN tandem.stream s USING (stream_id) JOIN tandem.stream_status t USING (stream_id)
 	JOIN tandem.capture c USING (capture_id);
 COMMENT ON VIEW tandem.destination_status IS 'internal: the state of each destination, all things considered';
@@ -62,14 +75,16 @@ SELECT s.name AS stream, d.target, t.state, c.slot AS capture, c.is_clone AS is_
 	CASE WHEN d.position IS NOT NULL THEN greatest(s.source_lsn - d.position, 0)::bigint END AS lag_bytes,
 	greatest(clock_timestamp() - d.behind_since, '0') AS lag,
 	CASE WHEN d.state = 'needs_resync' THEN 0 ELSE greatest(s.source_lsn - c.restart_lsn, 0)::bigint END AS retained_bytes,
-	d.position AS applied_lsn, n.inserts, n.updates, n.deletes, n.collisions, n.skipped, t.error, d.job_id
+	d.position AS applied_lsn, n.inserts, n.updates, n.deletes, n.collisions, n.skipped,
+	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN t.error WHEN t.error IS NOT NULL THEN t.error_code END AS error,
+	d.job_id
 FROM tandem.stream s JOIN tandem.destination d USING (stream_id) JOIN tandem.capture c USING (capture_id)
 	JOIN tandem.destination_status t USING (destination_id),
 	LATERAL (SELECT coalesce(sum(counts[1]), 0)::bigint AS inserts, coalesce(sum(counts[2]), 0)::bigint AS updates,
 			coalesce(sum(counts[3]), 0)::bigint AS deletes, coalesce(sum(counts[4] + counts[5] + counts[6]), 0)::bigint AS collisions,
 			coalesce(sum(counts[7]), 0)::bigint AS skipped
 		FROM tandem.destination_table m WHERE m.destination_id = d.destination_id) n
-WHERE pg_has_role(s.owner, 'USAGE');
+WHERE pg_has_role(s.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
 COMMENT ON VIEW tandem.destinations IS 'the state, lag and counters of each destination';
 COMMENT ON COLUMN tandem.destinations.stream IS 'the stream''s name';
 COMMENT ON COLUMN tandem.destinations.target IS 'the destination''s node';
@@ -85,7 +100,7 @@ COMMENT ON COLUMN tandem.destinations.updates IS 'updates applied';
 COMMENT ON COLUMN tandem.destinations.deletes IS 'deletes applied';
 COMMENT ON COLUMN tandem.destinations.collisions IS 'collisions that a rule has resolved';
 COMMENT ON COLUMN tandem.destinations.skipped IS 'changes that a rule has skipped';
-COMMENT ON COLUMN tandem.destinations.error IS 'what holds it up, and what to do about it';
+COMMENT ON COLUMN tandem.destinations.error IS 'what holds it up, and what to do about it; of another role''s, the SQLSTATE';
 COMMENT ON COLUMN tandem.destinations.job_id IS 'the job that is loading its tables';
 
 CREATE VIEW tandem.stream_tables WITH (security_barrier) AS

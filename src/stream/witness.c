@@ -10,6 +10,9 @@
  * has started anew, a destination goes on only if the slot gives that transaction
  * again, and no other between it and the position.  What lies before the slot needs
  * no proof, as the slot is not moved on for a destination until then.
+ *
+ * After a load, a position has no witness until the source commits a change.  So the
+ * worker has it commit a message, which serves as well.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -34,6 +37,27 @@ witness_needs_from(const Destination *destination, const Position *position)
 	if (capture->log != NULL && capture->log->source_started == destination->source_started)
 		return position->lsn;
 	return Min(position->lsn, Max(position->witness, capture->confirmed));
+}
+
+/* A session that begins at a position without a witness calls this. */
+void
+witness_provide(const Position *position)
+{
+	Remote *source;
+
+	if (position->witness_at != 0)
+		return;
+	source = shared_borrow(runtime.source);
+	source_emit_witness(source, runtime.stream->publication);
+	shared_return(runtime.source);
+}
+
+/* The first witness is written to the target as soon as it is read. */
+void
+witness_tend(Destination *destination)
+{
+	if (destination->ledger != NULL && destination->ledger->position.witness_at == 0)
+		destination->position_wanted = true;
 }
 
 /*

@@ -7,8 +7,11 @@
 
 #include <signal.h>
 
+#include "catalog/pg_database.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
+#include "storage/lock.h"
+#include "storage/pmsignal.h"
 #include "tcop/tcopprot.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
@@ -27,6 +30,10 @@ PGDLLEXPORT void tandem_stream_main(Datum unused);
 #define HURRY_MS 200
 #define FIRST_DELAY_MS 100
 #define LONGEST_DELAY_MS 3000
+
+/* DROP DATABASE gives up on a process after five seconds. */
+#define OUTLAST_DROP_MS 10000
+#define OUTLAST_POLL_MS 20
 
 const char *const state_words[] = {"copying", "streaming", "retrying", "paused", "stopped", "needs_resync", "resyncing", NULL};
 
@@ -329,6 +336,23 @@ hurry(void)
 	}
 }
 
+/* The worker that the postmaster starts in our place waits until the danger is over. */
+static void
+leave_for_subscribers(void)
+{
+	static TimestampTz checked_at = 0;
+
+	if (!TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), CONTROL_INTERVAL_MS / 2))
+		return;
+	checked_at = GetCurrentTimestamp();
+	if (!stream_endangers_subscribers())
+		return;
+	ereport(LOG,
+			(errmsg("pg_tandem stream \"%s\" stops: a publication includes the tables of pg_tandem",
+					runtime.stream->name)));
+	proc_exit(1);
+}
+
 static void
 control_main(void *arg)
 {
@@ -348,12 +372,17 @@ control_main(void *arg)
 		if (stream->version != runtime.stream->version)
 			fiber_wake(runtime.lookout);
 		runtime.stream = stream;
+		leave_for_subscribers();
 
 		follow_destinations();
 		foreach(cell, runtime.captures)
 			allow_confirmation(lfirst(cell));
 		foreach(cell, runtime.destinations)
+		{
 			destination_report(lfirst(cell));
+			witness_tend(lfirst(cell));
+		}
+		buffers_tend();
 		acknowledge(stream->version);
 		if (poked)
 		{
@@ -379,6 +408,30 @@ leave_if_gone(ErrorData *error)
 		proc_exit(0);
 }
 
+/*
+ * DROP DATABASE WITH (FORCE) ends us, and would leave the stream's slot on its source.  It fails
+ * if we are still there when it has waited, so we stay for as long as it holds its lock.
+ */
+static void
+outlast_drop_database(int code, Datum arg)
+{
+	LOCKTAG tag;
+
+	store_abort();
+	SET_LOCKTAG_OBJECT(tag, InvalidOid, DatabaseRelationId, MyDatabaseId, 0);
+	for (int waited = 0; code != 0 && waited < OUTLAST_DROP_MS && PostmasterIsAlive();
+		 waited += OUTLAST_POLL_MS)
+	{
+		if (LockAcquire(&tag, AccessShareLock, true, true) != LOCKACQUIRE_NOT_AVAIL)
+			return;
+		if (waited == 0)
+			ereport(LOG,
+					(errmsg("pg_tandem keeps its database from being dropped while it has streams"),
+					 errhint("Use tandem.drop_stream() first.")));
+		pg_usleep(OUTLAST_POLL_MS * 1000L);
+	}
+}
+
 void
 tandem_stream_main(Datum unused)
 {
@@ -396,9 +449,13 @@ tandem_stream_main(Datum unused)
 	emit_log_hook = other_hook;
 
 	runtime.stream_id = int_text(text_int(more));
-	if (!database_has_extension() || (runtime.stream = stream_load(runtime.stream_id)) == NULL || !runtime.stream->ready ||
-		!runtime.stream->at_home || !stream_claim(runtime.stream_id))
+	before_shmem_exit(outlast_drop_database, 0);
+	if (!startup_claim_stream(runtime.stream_id) ||
+		(runtime.stream = stream_load(runtime.stream_id)) == NULL)
 		return;
+
+	/* The fibers' stacks are made for this depth, so no reload may raise it. */
+	SetConfigOption("max_stack_depth", int_text(max_stack_depth), PGC_SUSET, PGC_S_OVERRIDE);
 
 	/* The store only mirrors the targets.  What must last is followed by store_flush(). */
 	SetConfigOption("synchronous_commit", "off", PGC_SUSET, PGC_S_OVERRIDE);

@@ -1,0 +1,116 @@
+/*-------------------------------------------------------------------------
+ * startup.c
+ *	  Decide whether, and when, a new worker may run its stream.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "base/published.h"
+#include "base/store.h"
+#include "base/version.h"
+#include "job/process.h"
+#include "stream/runtime.h"
+
+#define CALL_POLL_MS 20
+#define HALTED_POLL_MS 500
+#define DISCARD_RETRY_MS 5000
+
+/*
+ * Might a write to the extension's tables stop somebody's subscriber?  As long as nobody reads
+ * the publication that has them, a stream does less harm by going on than by keeping WAL.
+ */
+bool
+stream_endangers_subscribers(void)
+{
+	return store_publication() != NULL &&
+		   store_query("SELECT FROM pg_replication_slots WHERE database = current_database()"
+					   " AND plugin = 'pgoutput' AND slot_name !~ '^pg_tandem_'",
+					   0)
+				   ->count > 0;
+}
+
+/*
+ * A stream that is not ready, and that no call is working on, was cut short while it was being
+ * created or dropped.  Nobody would move its slot on, so it is dropped.  Returns how long to wait
+ * before the next look.
+ */
+static long
+drop_if_abandoned(const char *id)
+{
+	MemoryContext context = CurrentMemoryContext;
+	volatile long pause = 0;
+
+	if (!stream_lock_out_calls(id))
+		return CALL_POLL_MS;
+	PG_TRY();
+	{
+		Stream *stream = stream_load(id);
+
+		if (stream != NULL && !stream->ready)
+		{
+			stream_remove(stream);
+			ereport(LOG,
+					(errmsg("pg_tandem stream \"%s\" is dropped, as the call that was creating or "
+							"dropping it was cut short",
+							stream->name)));
+		}
+	}
+	PG_CATCH();
+	{
+		ErrorData *error = process_catch(context);
+
+		ereport(LOG, (errmsg("could not drop an unfinished pg_tandem stream: %s", error->message)));
+		pause = DISCARD_RETRY_MS;
+	}
+	PG_END_TRY();
+	stream_admit_calls(id);
+	return pause;
+}
+
+static bool
+claim_stream(const char *id)
+{
+	StoreRows *before = announce_begin(id, NULL);
+	bool claimed = stream_claim(id);
+
+	if (claimed)
+		announce_commit(before);
+	else
+		store_commit();
+	return claimed;
+}
+
+/* Wait until the stream can run, and claim it.  Returns false if this process is not needed. */
+bool
+startup_claim_stream(const char *id)
+{
+	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn",
+											   ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(turn);
+	bool claimed = false;
+
+	version_await();
+	for (bool first = true; database_has_extension(); first = false, MemoryContextReset(turn))
+	{
+		Stream *stream = stream_load(id);
+
+		if (stream == NULL || !stream->at_home || stream_is_running(id))
+			break;
+		if (first)
+			announce_worker_lost(id);
+		if (!stream->ready)
+			sleep_interruptibly(drop_if_abandoned(id));
+		else if (stream_endangers_subscribers())
+			sleep_interruptibly(HALTED_POLL_MS);
+		else
+		{
+			claimed = !stream_disown_if_copy(stream) && claim_stream(id);
+			break;
+		}
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(turn);
+	return claimed;
+}

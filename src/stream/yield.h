@@ -1,0 +1,27 @@
+/*-------------------------------------------------------------------------
+ * yield.h
+ *	  Run DDL on a source without making the application wait, or fail, on our account.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_YIELD_H
+#define TANDEM_YIELD_H
+
+#include "datatype/timestamp.h"
+
+#include "node/remote.h"
+
+/* The attempts at one piece of work.  The caller sets the first two fields, and zeroes the rest. */
+typedef struct Attempts
+{
+	const char *purpose; /* completes "could not ..." */
+	int patience_ms;
+	TimestampTz deadline; /* zero until one has failed */
+	int vacuums;		  /* how often it has waited for autovacuum to give way */
+} Attempts;
+
+#define PUBLISH_PATIENCE_MS 2000
+
+extern bool yield_run(Remote *source, const char *sql, const char *tables, Attempts *attempts);
+extern void yield_begin_exclusive(Remote *source, const char *sql, Oid table, const char *purpose);
+
+#endif /* TANDEM_YIELD_H */
