@@ -51,6 +51,10 @@ applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options)
 	list_sort(applier->by_oid, compare_source_oids);
 	applier->options = *options;
 	applier->commit = (Statement) {.name = "commit", .sql = ledger_commit_sql(ledger->token), .nparams = COMMIT_PARAMS};
+	applier->recheck = (Statement) {.name = "recheck", .sql = pstrdup(recheck_versions_sql), .nparams = 2};
+	applier->pin = (Statement) {.name = "pin", .sql = pinned_settings_sql(target)};
+	applier->transaction_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem apply transaction",
+														 ALLOCSET_SMALL_SIZES);
 	applier->tables_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem apply tables", ALLOCSET_DEFAULT_SIZES);
 	make_table_cache(applier);
 
@@ -72,7 +76,9 @@ deallocate_statements(Applier *applier)
 	while ((table = hash_seq_search(&scan)) != NULL)
 		foreach(cell, table->statements)
 			((Statement *) lfirst(cell))->prepared = false;
-	applier->commit.prepared = false;
+	applier->commit.prepared = applier->recheck.prepared = applier->pin.prepared = false;
+	for (int keeps = 0; keeps <= KEEP_ALL; keeps++)
+		applier->unpin[keeps].prepared = false;
 	applier->statements_prepared = 0;
 	(void) remote_exec(applier->target, "DEALLOCATE ALL");
 }
@@ -148,6 +154,9 @@ applier_table(Applier *applier, const ChangeTable *source)
 		{
 			MemoryContext caller = MemoryContextSwitchTo(applier->tables_context);
 
+			if (applier->unpinned != NULL)
+				(void) remote_exec(applier->target, applier->pin.sql);
+			applier->unpinned = NULL;
 			apply_table_describe(applier, table);
 			MemoryContextSwitchTo(caller);
 		}
@@ -193,6 +202,50 @@ applier_begin(Applier *applier)
 	applier->in_transaction = true;
 }
 
+static void
+pin_settings(Applier *applier)
+{
+	if (applier->unpinned != NULL)
+		pipeline_send(applier, &applier->pin, NULL, NULL, ANY_COUNT);
+	applier->unpinned = NULL;
+}
+
+/* Put the target's own settings in effect, but for those that "keeps" names. */
+static void
+unpin_settings(Applier *applier, int keeps)
+{
+	Statement *unpin = &applier->unpin[keeps];
+
+	if (unpin->sql == NULL)
+	{
+		unpin->sql = MemoryContextStrdup(GetMemoryChunkContext(applier), own_settings_sql(applier->target, keeps));
+		snprintf(unpin->name, sizeof(unpin->name), "unpin%d", keeps);
+	}
+	if (applier->unpinned == unpin || (applier->unpinned != NULL && strcmp(applier->unpinned->sql, unpin->sql) == 0))
+		return;
+	pin_settings(applier);
+	pipeline_send(applier, unpin, NULL, NULL, ANY_COUNT);
+	applier->unpinned = unpin;
+}
+
+/*
+ * Call this before each statement on a table, and outside any savepoint first.  The table's checks,
+ * defaults and triggers then run under the target's own settings, its search path among them.
+ */
+void
+applier_begin_writing(Applier *applier, ApplyTable *table)
+{
+	unpin_settings(applier, table->keeps);
+	if (!table->written)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(applier->transaction_context);
+
+		applier->written = lappend(applier->written, table);
+		MemoryContextSwitchTo(caller);
+	}
+	table->written = true;
+}
+
 void
 applier_count(Applier *applier, const ApplyTable *table, Counter counter)
 {
@@ -226,6 +279,14 @@ end_transaction(Applier *applier, bool committed)
 	}
 	list_free(applier->touched);
 	applier->touched = NIL;
+	foreach(cell, applier->written)
+	{
+		((ApplyTable *) lfirst(cell))->written = false;
+		((ApplyTable *) lfirst(cell))->places = NULL;
+	}
+	applier->written = NIL;
+	applier->unpinned = NULL;
+	MemoryContextReset(applier->transaction_context);
 	applier->in_transaction = false;
 	if (applier->statements_made > MAX_STATEMENTS + STATEMENTS_PER_TABLE * applier_tables_described(applier))
 		applier_forget_tables(applier);
@@ -257,6 +318,18 @@ send_position(Applier *applier, Position position)
 	pipeline_send(applier, &applier->commit, params, NULL, ANY_COUNT);
 }
 
+/* Could a deferred trigger fire at the commit? */
+static bool
+wrote_watched_table(const Applier *applier)
+{
+	ListCell *cell;
+
+	foreach(cell, applier->written)
+		if (((ApplyTable *) lfirst(cell))->watched)
+			return true;
+	return false;
+}
+
 /* Commit what was applied, if anything, with a new position.  After a failure, roll back. */
 Failure *
 applier_commit(Applier *applier, Position position)
@@ -265,12 +338,26 @@ applier_commit(Applier *applier, Position position)
 
 	applier_begin(applier);
 	Assert(!applier->must_count);
+	pin_settings(applier);
+	if ((failure = recheck_deferrable_keys(applier)) != NULL)
+		return failure;
+	recheck_send_versions(applier);
 	send_position(applier, position);
+	if (wrote_watched_table(applier))
+		unpin_settings(applier, KEEP_NOTHING);
 	pipeline_sql(applier, "COMMIT");
 	if ((failure = pipeline_sync(applier)) == NULL)
 	{
 		applier->ledger->position = position;
 		end_transaction(applier, true);
+	}
+	else if (applier->failed == &applier->recheck)
+	{
+		/* No change is to blame.  A new session describes the tables anew. */
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("the batch is repeated on node \"%s\": %s", applier->target->node->name,
+						failure->sqlstate == ERRCODE_DIVISION_BY_ZERO ? "a table was altered" : failure->message)));
 	}
 	else if (applier->failed == &applier->commit && !sqlstate_is_about_size(failure->sqlstate))
 	{

@@ -7,7 +7,20 @@
 #define TANDEM_APPLIER_H
 
 #include "apply/apply.h"
+#include "node/deferrable.h"
+#include "node/own_settings.h"
 #include "plan/boundaries.h"
+
+/* A text that changes with anything that a table's description depends on. */
+#define TABLE_VERSION_SQL(table)                                                                       \
+	"concat((SELECT ROW(relnamespace, relname, row_security_active(oid)) FROM pg_class"                \
+	"   WHERE oid = " table "),"                                                                       \
+	" ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = " table " AND attnum > 0 ORDER BY attnum)," \
+	" ARRAY(SELECT xmin FROM pg_trigger WHERE tgrelid = " table " ORDER BY tgname),"                   \
+	" ARRAY(SELECT xmin FROM pg_rewrite WHERE ev_class = " table " ORDER BY rulename),"                \
+	" ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = " table " ORDER BY 1),"                     \
+	" ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = " table " AND indisunique ORDER BY 1),"   \
+	" (SELECT max(oid) FROM pg_cast))"
 
 /* Some columns of a change that pick one row of the target. */
 typedef struct Match
@@ -27,14 +40,23 @@ typedef struct ApplyTable
 	TableInfo *target;
 	const TableColumn **columns; /* the target's, by position in the change */
 	char **types;				 /* what their text is cast to */
+	const char **carriers;		 /* the string type that it has in a set */
 	Match key;					 /* the target's; no columns if it cannot be used */
 	Match identity;				 /* what finds the row of an update or a delete */
 	bool has_identity_column;	 /* GENERATED ALWAYS AS IDENTITY */
 	bool has_rules;				 /* that rewrite its statements */
 	bool watched;				 /* do rules, triggers or foreign keys see each change? */
 	bool collapsible;			 /* would nothing show if only net changes were written? */
+	bool takes_sets;			 /* has every column a carrier? */
+	int keeps;					 /* the pinned settings that its statements need */
+	char *version;				 /* see TABLE_VERSION_SQL */
+	List *deferrable_keys;		 /* DeferrableKey */
 	List *statements;
 	struct NetChanges *pending; /* the fast way's */
+
+	/* In the open transaction. */
+	bool written;
+	StringInfoData *places; /* for each deferrable key, the ctids to check; or NULL */
 } ApplyTable;
 
 typedef enum StatementKind
@@ -58,6 +80,7 @@ typedef struct Statement
 	const Match *match;
 	bool *mask;
 	int nparams;
+	ApplyTable *places_of; /* set if it returns where it has put rows of this table */
 
 	char name[16];
 	char *sql;
@@ -78,9 +101,15 @@ struct Applier
 	int statements_made;
 	int statements_prepared;
 	Statement commit;
+	Statement recheck;
+	Statement pin;
+	Statement unpin[KEEP_ALL + 1]; /* by what they keep pinned; made when first needed */
 
 	bool in_transaction;
-	List *touched; /* Member */
+	MemoryContext transaction_context;
+	List *touched;			   /* Member */
+	List *written;			   /* ApplyTable */
+	const Statement *unpinned; /* the one of "unpin" that is in effect, or NULL */
 
 	List *expected;	 /* what the statements in the pipeline should give */
 	bool must_count; /* has any of them a count that only we check? */
@@ -91,6 +120,7 @@ struct Applier
 /* applier.c */
 extern ApplyTable *applier_table(Applier *applier, const ChangeTable *source);
 extern void applier_begin(Applier *applier);
+extern void applier_begin_writing(Applier *applier, ApplyTable *table);
 extern void applier_count(Applier *applier, const ApplyTable *table, Counter counter);
 
 /* describe.c */
@@ -101,10 +131,20 @@ extern void send_row(Applier *applier, ApplyTable *table, StatementKind kind, co
 					 const RowValue *new_row, int64 expected);
 extern bool send_set(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, List *rows, int64 expected);
 extern bool match_differs(const Match *match, const RowValue *a, const RowValue *b);
-extern char *truncate_list(Applier *applier, const Change *change);
 
 /* fast.c */
 extern void send_change(Applier *applier, ApplyTable *table, const Change *change);
+
+/* recheck.c */
+extern const char recheck_versions_sql[];
+extern void recheck_send_versions(Applier *applier);
+extern void recheck_note_places(Applier *applier, ApplyTable *table, const PGresult *result);
+extern Failure *recheck_deferrable_keys(Applier *applier);
+
+/* truncate.c */
+extern Failure *truncate_refusal(Applier *applier, const Change *change);
+extern void truncate_send(Applier *applier, const Change *change);
+extern Failure *truncate_carefully(Applier *applier, const Change *change);
 
 /* pipeline.c */
 extern void pipeline_sql(Applier *applier, const char *sql);

@@ -172,24 +172,6 @@ apply_update(Attempt *attempt)
 	return refusal(ERRCODE_NO_DATA_FOUND, "the row is missing on the target, and by now on the source too", NULL);
 }
 
-/* TRUNCATE minds any foreign key from another table, even from an empty or a partitioned one. */
-static Failure *
-apply_truncate(Applier *applier, const Change *change)
-{
-	Failure *failure;
-
-	pipeline_sql(applier, psprintf("TRUNCATE %s", truncate_list(applier, change)));
-	failure = pipeline_sync(applier);
-	if (failure == NULL || failure->sqlstate != ERRCODE_FEATURE_NOT_SUPPORTED || !applier->target->replica_role)
-		return failure;
-
-	(void) remote_exec(applier->target, "ROLLBACK TO change");
-	for (int i = 0; i < change->ntables; i++)
-		if (applier_follows(applier, change->tables[i]))
-			pipeline_sql(applier, psprintf("DELETE FROM %s", applier_table(applier, change->tables[i])->target->only));
-	return pipeline_sync(applier);
-}
-
 static Failure *
 apply_change(Attempt *attempt)
 {
@@ -197,7 +179,7 @@ apply_change(Attempt *attempt)
 	Failure *failure;
 
 	if (change->kind == CHANGE_TRUNCATE)
-		return apply_truncate(attempt->applier, change);
+		return truncate_carefully(attempt->applier, change);
 	if (change->lenient)
 	{
 		send_change(attempt->applier, attempt->table, change);
@@ -233,15 +215,6 @@ describe_change(const ApplyTable *table, const Change *change)
 					join_text(names, ", "), join_text(values, ", "));
 }
 
-static ApplyTable *
-first_followed_table(Applier *applier, const Change *change)
-{
-	for (int i = 0; i < change->ntables; i++)
-		if (applier_follows(applier, change->tables[i]))
-			return applier_table(applier, change->tables[i]);
-	elog(ERROR, "a change is for no table that the target follows");
-}
-
 /* Count a change as skipped, and have it kept: a truncate once for each of the target's tables. */
 void
 apply_skip(Applier *applier, const Change *change, const Failure *why)
@@ -261,18 +234,57 @@ apply_skip(Applier *applier, const Change *change, const Failure *why)
 }
 
 /*
+ * Skip a truncate for each shared table that a rule lets it pass over, and leave the other tables
+ * in "change".  Returns the refusal of a shared table that has no such rule.
+ */
+static Failure *
+pass_over_shared_tables(Applier *applier, Change *change)
+{
+	const ChangeTable **tables = change->tables;
+	int ntables = change->ntables;
+
+	change->tables = palloc(ntables * sizeof(ChangeTable *));
+	change->ntables = 0;
+	for (int i = 0; i < ntables; i++)
+	{
+		Change part = *change;
+		Failure *failure;
+
+		part.ntables = 1;
+		part.tables = &tables[i];
+		if ((failure = truncate_refusal(applier, &part)) == NULL)
+		{
+			if (applier_follows(applier, tables[i]))
+				change->tables[change->ntables++] = tables[i];
+		}
+		else if (rule_for_error(applier->options.rules, failure)->action == ACTION_SKIP_CHANGE)
+			apply_skip(applier, &part, failure);
+		else
+			return failure;
+	}
+	return NULL;
+}
+
+/*
  * Returns NULL if the change was applied, or skipped by a rule.  Any other rule is the
  * caller's.  If the caller can shrink the transaction, nothing is skipped for its size.
  */
 Failure *
 apply_carefully(Applier *applier, const Change *change, bool can_shrink)
 {
-	Attempt attempt = {.applier = applier, .table = first_followed_table(applier, change), .change = change};
+	Change rest = *change;
+	Attempt attempt;
 	Failure *failure;
 
-	for (int i = 0; i < change->ntables; i++)
-		(void) applier_table(applier, change->tables[i]);
+	if (change->kind == CHANGE_TRUNCATE)
+	{
+		if ((failure = pass_over_shared_tables(applier, &rest)) != NULL || rest.ntables == 0)
+			return failure;
+		change = &rest;
+	}
+	attempt = (Attempt) {.applier = applier, .table = applier_table(applier, change->tables[0]), .change = change};
 	applier_begin(applier);
+	applier_begin_writing(applier, attempt.table);
 	pipeline_sql(applier, "SAVEPOINT change");
 	failure = apply_change(&attempt);
 	(void) remote_exec(applier->target, failure != NULL ? "ROLLBACK TO change; RELEASE change" : "RELEASE change");

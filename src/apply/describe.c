@@ -15,6 +15,9 @@
 /*
  * Text is cast to a column's type without its domain or modifier, and then assigned: a cast
  * to varchar(5) would cut a value that assignment refuses.  Foreign keys act through triggers.
+ *
+ * In a set the text is a value, which any cast that exists would take in place of the type's
+ * input function.  So it goes by a string type that has no cast to it, or only a trivial one.
  */
 static const char facts_sql[] =
 	"WITH RECURSIVE layers(attnum, type) AS ("
@@ -23,13 +26,24 @@ static const char facts_sql[] =
 	" tree AS (SELECT $1::oid AS oid UNION SELECT relid FROM pg_partition_tree($1::oid)),"
 	" active AS (SELECT ARRAY['A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END]::\"char\"[] AS states)"
 	" SELECT ARRAY(SELECT format_type(type, -1) FROM layers JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum),"
-	"  EXISTS (SELECT FROM pg_trigger WHERE tgrelid IN (TABLE tree) AND tgenabled = ANY (states)),"
-	"  EXISTS (SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_enabled = ANY (states)),"
-	"  (SELECT count(*) FROM pg_index WHERE indrelid = $1::oid AND (indisunique OR indisexclusion)), " TABLE_CHECKS_SQL " FROM active";
+	"  ARRAY(SELECT (SELECT carrier FROM unnest('{text,varchar,bpchar}'::text[]) carrier WHERE NOT EXISTS"
+	"    (SELECT FROM pg_cast WHERE (castsource, casttarget) = (carrier::regtype, type) AND castsource <> type"
+	"     AND castmethod <> 'i' AND NOT (typcategory = 'S' AND castmethod = 'b')"
+	"     AND type NOT IN ('name'::regtype, '\"char\"'::regtype, 'xml'::regtype)) LIMIT 1)"
+	"   FROM layers JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum),"
+	"  row_security_active($1::oid), " TABLE_VERSION_SQL("$1::oid") ","
+																	"  EXISTS (SELECT FROM pg_constraint WHERE conrelid IN (TABLE tree) AND condeferrable AND contype <> 'f'),"
+																	"  EXISTS (SELECT FROM pg_trigger WHERE tgrelid IN (TABLE tree) AND tgenabled = ANY (states)),"
+																	"  EXISTS (SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_enabled = ANY (states)),"
+																	"  (SELECT count(*) FROM pg_index WHERE indrelid = $1::oid AND (indisunique OR indisexclusion)), " TABLE_CHECKS_SQL " FROM active";
 
 enum
 {
 	FIELD_TYPES,
+	FIELD_CARRIERS,
+	FIELD_HAS_POLICIES,
+	FIELD_VERSION,
+	FIELD_HAS_DEFERRABLE,
 	FIELD_HAS_TRIGGERS,
 	FIELD_HAS_RULES,
 	FIELD_UNIQUE_INDEXES,
@@ -55,7 +69,7 @@ find_target(Applier *applier, ApplyTable *table)
 }
 
 static void
-match_columns(Applier *applier, ApplyTable *table, List *types)
+match_columns(Applier *applier, ApplyTable *table, List *types, List *carriers)
 {
 	const ChangeTable *source = table->source;
 
@@ -63,6 +77,8 @@ match_columns(Applier *applier, ApplyTable *table, List *types)
 		ereport(ERROR, (errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg("table %s is being altered", source->name)));
 	table->columns = palloc(source->ncolumns * sizeof(TableColumn *));
 	table->types = palloc(source->ncolumns * sizeof(char *));
+	table->carriers = palloc(source->ncolumns * sizeof(char *));
+	table->takes_sets = true;
 	for (int i = 0; i < source->ncolumns; i++)
 	{
 		const TableColumn *column = table_column(table->target, source->columns[i]);
@@ -75,6 +91,8 @@ match_columns(Applier *applier, ApplyTable *table, List *types)
 					 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
 		table->columns[i] = column;
 		table->types[i] = list_nth(types, column - table->target->columns);
+		table->carriers[i] = list_nth(carriers, column - table->target->columns);
+		table->takes_sets &= table->carriers[i] != NULL;
 		table->has_identity_column |= column->identity_always;
 	}
 }
@@ -130,9 +148,28 @@ is_stricter(const ApplyTable *table, List *checks)
 	ListCell *cell;
 
 	foreach(cell, checks)
-		if (!list_has_text(table->source->checks, lfirst(cell)))
+		if (lfirst(cell) == NULL || !list_has_text(table->source->checks, lfirst(cell)))
 			return true;
 	return false;
+}
+
+/* A catalog function that finds an object gone half-way fails with an internal error. */
+static PGresult *
+read_facts(Remote *target, const TableInfo *table)
+{
+	PGresult *facts;
+
+	remote_send_query(target, facts_sql, 2,
+					  (const char *[]) {int_text(table->oid), bool_text(target->replica_role)});
+	facts = remote_try_finish(target);
+	if (remote_sqlstate(facts) == ERRCODE_INTERNAL_ERROR)
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("table %s is being altered", table->name),
+				 errdetail_internal("%s", valid_text(PQresultErrorField(facts, PG_DIAG_MESSAGE_PRIMARY)))));
+	if (remote_failed(facts))
+		remote_raise(target, facts);
+	return facts;
 }
 
 void
@@ -141,10 +178,17 @@ apply_table_describe(Applier *applier, ApplyTable *table)
 	PGresult *facts;
 
 	find_target(applier, table);
-	facts = remote_query(applier->target, facts_sql, 2, int_text(table->target->oid), bool_text(applier->target->replica_role));
-	match_columns(applier, table, array_parse(PQgetvalue(facts, 0, FIELD_TYPES)));
+	facts = read_facts(applier->target, table->target);
+	match_columns(applier, table, array_parse(PQgetvalue(facts, 0, FIELD_TYPES)),
+				  array_parse(PQgetvalue(facts, 0, FIELD_CARRIERS)));
 	choose_matches(applier, table);
 
+	table->version = remote_text(facts, 0, FIELD_VERSION);
+	table->keeps = KEEP_INPUT | table_keeps_money(table->target) |
+				   (remote_bool(facts, 0, FIELD_HAS_POLICIES) ? KEEP_ROW_SECURITY : 0) |
+				   (table->identity.order == NULL ? KEEP_OUTPUT : 0);
+	if (remote_bool(facts, 0, FIELD_HAS_DEFERRABLE))
+		table->deferrable_keys = deferrable_keys(applier->target, list_make1_oid(table->target->oid));
 	table->has_rules = remote_bool(facts, 0, FIELD_HAS_RULES);
 	table->watched = table->has_rules || remote_bool(facts, 0, FIELD_HAS_TRIGGERS);
 	table->collapsible = table->identity.unique && remote_int(facts, 0, FIELD_UNIQUE_INDEXES) == 1 && !table->watched &&

@@ -83,7 +83,7 @@ send_rows(Applier *applier, ApplyTable *table, StatementKind kind, List *rows, i
 	const Match *match = kind == STATEMENT_INSERT || kind == STATEMENT_UPSERT ? NULL : &table->identity;
 	ListCell *cell;
 
-	if (list_length(rows) >= SMALLEST_SET && send_set(applier, table, kind, match, rows, expected))
+	if (list_length(rows) >= SMALLEST_SET && table->takes_sets && send_set(applier, table, kind, match, rows, expected))
 		return;
 	foreach(cell, rows)
 		send_row(applier, table, kind, match, lfirst(cell), statement_writes(kind) ? lfirst(cell) : NULL, expected);
@@ -290,6 +290,7 @@ Failure *
 apply_fast(Applier *applier, List *changes, bool commit_follows)
 {
 	List *waiting = NIL;
+	Failure *refusal;
 	ListCell *cell;
 
 	/* Describing a table takes queries of its own, which must come before the pipeline. */
@@ -307,7 +308,12 @@ apply_fast(Applier *applier, List *changes, bool commit_follows)
 		if (change->kind == CHANGE_TRUNCATE)
 		{
 			flush_tables(applier, &waiting);
-			pipeline_sql(applier, psprintf("TRUNCATE %s", truncate_list(applier, change)));
+			if ((refusal = truncate_refusal(applier, change)) != NULL)
+			{
+				(void) pipeline_sync(applier);
+				return refusal;
+			}
+			truncate_send(applier, change);
 			continue;
 		}
 

@@ -71,9 +71,11 @@ failure_of(Applier *applier, const PGresult *result)
 {
 	const char *message = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
 	const char *detail = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_DETAIL));
+	const char *severity = PQresultErrorField(result, PG_DIAG_SEVERITY_NONLOCALIZED);
 	Failure *failure = palloc0(sizeof(Failure));
 
-	if (message == NULL || strcmp(PQresultErrorField(result, PG_DIAG_SEVERITY_NONLOCALIZED), "ERROR") != 0)
+	/* A pooler's own errors have no such severity. */
+	if (message == NULL || severity == NULL || strcmp(severity, "ERROR") != 0)
 		remote_raise(applier->target, result);
 	failure->sqlstate = remote_sqlstate(result);
 	failure->message = detail != NULL ? psprintf("%s (%s)", message, detail) : pstrdup(message);
@@ -97,6 +99,7 @@ pipeline_sync(Applier *applier)
 		return NULL;
 	applier->expected = NIL;
 	applier->must_count = false;
+	applier->failed = NULL;
 	if (!PQpipelineSync(target->conn))
 		remote_raise_lost(target);
 	remote_flush(target);
@@ -118,6 +121,8 @@ pipeline_sync(Applier *applier)
 			expected->statement->prepared = ran;
 		else if (ran && *PQcmdTuples(result) != '\0')
 			applier->last_count = text_int(PQcmdTuples(result));
+		if (PQresultStatus(result) == PGRES_TUPLES_OK && expected->statement != NULL && expected->statement->places_of != NULL)
+			recheck_note_places(applier, expected->statement->places_of, result);
 
 		if (ran && failure == NULL && expected->count != ANY_COUNT && expected->count != applier->last_count)
 		{

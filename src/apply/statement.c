@@ -1,6 +1,9 @@
 /*-------------------------------------------------------------------------
  * statement.c
  *	  Build the statements that write one row or a set of rows, and send them.
+ *
+ * They run under the target's search path.  So each function has its schema, and an
+ * operator goes without one only where pg_catalog has it for exactly those types.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -38,8 +41,8 @@ next_value(Builder *builder, int column)
 
 	if (!builder->statement->is_set)
 		return psprintf("$%d::%s", n, builder->table->types[column]);
-	builder->arrays = lappend(builder->arrays, psprintf("unnest($%d::text[]) AS v%d", n, n));
-	return psprintf("s.v%d::%s", n, builder->table->types[column]);
+	builder->arrays = lappend(builder->arrays, psprintf("pg_catalog.unnest($%d::text[]) AS v%d", n, n));
+	return psprintf("s.v%d::%s::%s", n, builder->table->carriers[column], builder->table->types[column]);
 }
 
 /* The set, after a keyword; nothing for a single row.  Call it once all values are made. */
@@ -59,7 +62,16 @@ select_sql(Builder *builder, const char *where)
 static char *
 printed(const char *value)
 {
-	return psprintf("CASE num_nulls(%s) WHEN 0 THEN concat(%s) END COLLATE \"C\"", value, value);
+	return psprintf("CASE pg_catalog.num_nulls(%s) WHEN 0 THEN pg_catalog.concat(%s) END COLLATE \"C\"", value, value);
+}
+
+/* A KeyOrder leaves pg_catalog's operators bare, which a user's for that very type would hide. */
+static const char *
+equality(const OrderColumn *column)
+{
+	const char *name = column->operators[KEY_EQUAL];
+
+	return strchr(name, '(') != NULL ? name : psprintf("OPERATOR(pg_catalog.%s)", name);
 }
 
 /* Without a key, a change is to one row of however many are alike. */
@@ -78,7 +90,7 @@ match_condition(Builder *builder)
 		const OrderColumn *ordered = match->order != NULL ? &match->order->columns[n] : NULL;
 
 		if (ordered != NULL)
-			conditions = lappend(conditions, psprintf("t.%s %s %s", ordered->sql, ordered->operators[KEY_EQUAL], value));
+			conditions = lappend(conditions, psprintf("t.%s %s %s", ordered->sql, equality(ordered), value));
 		else
 			conditions = lappend(conditions, psprintf("%s IS NOT DISTINCT FROM %s",
 													  printed(psprintf("t.%s", table->columns[match->columns[n]]->sql)), printed(value)));
@@ -193,22 +205,27 @@ plain_sql(Builder *builder)
 
 /* One that insists fails with a division by zero. */
 static char *
-build_sql(const ApplyTable *table, Statement *statement)
+build_sql(ApplyTable *table, Statement *statement)
 {
 	Builder builder = {.table = table, .statement = statement};
 	char *sql = plain_sql(&builder);
 
+	if (table->deferrable_keys != NIL && !table->has_rules && statement_writes(statement->kind) && !builder.only_reads)
+	{
+		statement->places_of = table;
+		return psprintf("%s RETURNING tableoid, ctid", sql);
+	}
 	if (!statement->insists)
 		return sql;
-	return psprintf("WITH expected_rows AS (%s%s) SELECT 1 / (count(*) = %s)::int FROM expected_rows", sql, builder.only_reads ? "" : " RETURNING 1",
-					statement->kind == STATEMENT_FIND ? "0" : (statement->is_set ? "cardinality($1::text[])" : "1"));
+	return psprintf("WITH expected_rows AS (%s%s) SELECT 1 / (pg_catalog.count(*) = %s)::int FROM expected_rows", sql, builder.only_reads ? "" : " RETURNING 1",
+					statement->kind == STATEMENT_FIND ? "0" : (statement->is_set ? "pg_catalog.cardinality($1::text[])" : "1"));
 }
 
 static bool
 should_insist(const Applier *applier, const ApplyTable *table, bool is_set)
 {
-	/* Rules cannot rewrite a statement inside WITH. */
-	if (table->has_rules)
+	/* Rules cannot rewrite a statement inside WITH, and deferrable keys need its result. */
+	if (table->has_rules || table->deferrable_keys != NIL)
 		return false;
 	return is_set || (!applier->must_count && list_length(applier->expected) < FEW_IN_PIPELINE && applier->statements_prepared < FEW_PREPARED);
 }
@@ -296,6 +313,7 @@ send_row(Applier *applier, ApplyTable *table, StatementKind kind, const Match *m
 			values[n++] = new_row[i].text;
 	for (int i = 0; match != NULL && i < match->ncolumns; i++)
 		values[n++] = old_row[match->columns[i]].text;
+	applier_begin_writing(applier, table);
 	pipeline_send(applier, statement, values, NULL, expected);
 	pfree(values);
 }
@@ -351,20 +369,9 @@ send_set(Applier *applier, ApplyTable *table, StatementKind kind, const Match *m
 		}
 	for (int i = 0; match != NULL && i < match->ncolumns; i++, n++)
 		values[n] = column_array(rows, match->columns[i], &lengths[n]);
+	applier_begin_writing(applier, table);
 	pipeline_send(applier, statement, values, lengths, expected == 1 ? list_length(rows) : expected);
 	while (n > 0)
 		pfree(unconstify(char *, values[--n]));
 	return true;
-}
-
-/* The target's tables that a truncate is for, with commas. */
-char *
-truncate_list(Applier *applier, const Change *change)
-{
-	List *names = NIL;
-
-	for (int i = 0; i < change->ntables; i++)
-		if (applier_follows(applier, change->tables[i]))
-			names = lappend(names, applier_table(applier, change->tables[i])->target->only);
-	return join_text(names, ", ");
 }

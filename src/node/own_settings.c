@@ -29,9 +29,9 @@ typedef struct PinnedSetting
 /* Remote.own_settings is in this order. */
 static const PinnedSetting settings[] = {
 	{"TimeZone", "UTC", 0, {"Etc/UTC"}},
-	{"DateStyle", "ISO", 0, {"ISO, MDY", "ISO, DMY", "ISO, YMD"}},
+	{"DateStyle", "ISO", KEEP_OUTPUT, {"ISO, MDY", "ISO, DMY", "ISO, YMD"}},
 	{"IntervalStyle", "postgres", 0, {NULL}},
-	{"extra_float_digits", "3", 0, {"1", "2"}},
+	{"extra_float_digits", "3", KEEP_OUTPUT, {"1", "2"}},
 	{"bytea_output", "hex", 0, {NULL}},
 	{"quote_all_identifiers", "off", 0, {NULL}},
 	{"lc_monetary", "C", KEEP_MONEY, {"POSIX", "C.UTF-8", "C.utf8"}},
