@@ -183,8 +183,7 @@ copy_check(Preflight *preflight, List *options)
 	plan->if_exists = word_index(option_value(options, "if_exists"), if_exists_words);
 	plan->owners = option_bool(options, "owners");
 
-	/* Those of a destination that is levelled wait for its cutover. */
-	plan->without_large_objects = option_value(options, "level") != NULL || preflight->routing != NULL;
+	plan->without_large_objects = large_objects_are_skipped(preflight, options);
 
 	/* pg_dump would only stumble over a table that we cannot read. */
 	preflight_add_faults(preflight);
@@ -200,7 +199,7 @@ copy_check(Preflight *preflight, List *options)
 	existing_check(plan);
 	database_check(preflight);
 	check_may_create(plan);
-	sequences_check(preflight, plan->if_exists == IF_EXISTS_APPEND);
+	sequences_check(preflight);
 	large_objects_check(plan);
 	check_schema(plan);
 	excluded_columns_relax(plan);

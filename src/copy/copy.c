@@ -189,7 +189,8 @@ leave_source(Job *job)
 {
 	job->after_first_steps = NULL;
 	job_set_phase(job, "sequences");
-	sequences_copy(job->preflight, job_appends(job), markers_created_sequences(job));
+	sequences_copy(job->preflight, job_appends(job) ? ROWS_APPENDED : ROWS_EQUAL,
+				   markers_created_sequences(job));
 	say_new_warnings(job);
 	job_release_snapshot(job);
 }

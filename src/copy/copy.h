@@ -73,6 +73,7 @@ extern bool copy_may_delete(List *options);
 extern void copy_check_pairs(Preflight *preflight, List *pairs);
 
 /* existing.c */
+extern bool target_has_other_rows(Preflight *preflight);
 extern void existing_check(CopyPlan *plan);
 extern List *pairs_with_rows(Remote *target, List *pairs);
 
@@ -134,13 +135,24 @@ extern void marker_commit(Worker *worker, const Task *task, const char *sql);
 extern void copy_rows(Worker *worker, Task *task);
 
 /* largeobjects.c */
+extern bool large_objects_are_skipped(const Preflight *preflight, List *options);
 extern void large_objects_check(CopyPlan *plan);
 extern void copy_large_objects(Worker *worker, Task *task);
-extern void large_objects_level(Preflight *sides, bool owners, void (*meanwhile)(void *arg), void *arg);
+extern void large_objects_resume(Job *job);
 
-/* sequences.c */
-extern void sequences_check(Preflight *preflight, bool append);
-extern void sequences_copy(Preflight *preflight, bool append, const char *created);
+/* large_object_sync.c */
+extern void large_objects_record(const Job *job, Remote *target, const char *token);
+
+/* sequences.c.  What is known of the target's rows decides which sequences may move back. */
+typedef enum TargetRows
+{
+	ROWS_APPENDED,	 /* the source's were added to others, so none may */
+	ROWS_UNVERIFIED, /* they should be the source's, so one that cycles may follow it round */
+	ROWS_EQUAL		 /* they are the source's */
+} TargetRows;
+
+extern void sequences_check(Preflight *preflight);
+extern void sequences_copy(Preflight *preflight, TargetRows rows, const char *created);
 
 /* resume.c */
 extern void copy_resume(Job *job);

@@ -12,6 +12,7 @@
 
 #include "base/text.h"
 #include "copy/copy.h"
+#include "job/shared_tables.h"
 
 /* Each table looked into stays locked to the end of its statement. */
 #define TABLES_PER_QUERY 100
@@ -39,6 +40,24 @@ pairs_with_rows(Remote *target, List *pairs)
 				occupied = lappend(occupied, list_nth(pairs, first + i));
 	}
 	return occupied;
+}
+
+/*
+ * Has the target a table outside the pairs, or one that is shared?  Its rows may use any sequence or
+ * large object, in ways that no catalog shows.
+ */
+bool
+target_has_other_rows(Preflight *preflight)
+{
+	return shared_pairs(preflight->target, preflight->pairs) != NIL ||
+		   PQntuples(remote_query(
+			   preflight->target,
+			   "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+			   "  WHERE relkind = 'r' AND nspname !~ '^(pg_|information_schema$|tandem_meta$)'"
+			   " EXCEPT SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e'"
+			   " EXCEPT SELECT coalesce(relid, oid) FROM unnest($1::oid[]) oid"
+			   "  LEFT JOIN pg_partition_tree(oid) ON true LIMIT 1",
+			   1, tables_oid_array(pairs_side(preflight->pairs, true)))) > 0;
 }
 
 /*

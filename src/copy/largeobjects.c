@@ -8,27 +8,38 @@
 #include "utils/memutils.h"
 
 #include "base/call.h"
+#include "base/store.h"
 #include "base/text.h"
 #include "copy/copy.h"
+#include "copy/largeobjects.h"
 #include "node/snapshot.h"
 
-#define OBJECTS_PER_TASK "500"
+#define OBJECTS_PER_TASK CppAsString2(OBJECTS_PER_TRANSACTION)
 #define CHUNK_BYTES "65536"
 #define CHUNKS_PER_FETCH "32"
 #define OIDS_PER_FETCH "10000"
 
+/* A role's name, always quoted, as the target may have more keywords. */
+#define ROLE(oid)                       \
+	"CASE " oid " WHEN 0 THEN 'PUBLIC'" \
+	" ELSE '\"' || replace(pg_get_userbyid(" oid "), '\"', '\"\"') || '\"' END"
+
+/* The statement for a row of aclexplode() of the object "m", by the role that made the grant. */
+#define GRANT_STATEMENT                                                                               \
+	"format(CASE grantor WHEN lomowner THEN '%%2$s' ELSE '" SET_GRANTOR "%%s; %%s RESET ROLE;' END,"  \
+	" " ROLE("grantor") ", format('GRANT %%s ON LARGE OBJECT %%s TO %%s%%s;', privilege_type, m.oid," \
+						" " ROLE("grantee") ", CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END))"
+
 /* The statements that give the object "m" its comment and, if $1, its owner and grants. */
-#define ATTRIBUTES                                                                                     \
-	"concat("                                                                                          \
-	"  (SELECT format('COMMENT ON LARGE OBJECT %%s IS %%L;', m.oid, description) FROM pg_description"  \
-	"   WHERE classoid = 'pg_largeobject'::regclass AND objoid = m.oid),"                              \
-	"  CASE WHEN $1 THEN format('ALTER LARGE OBJECT %%s OWNER TO %%s;', oid, lomowner::regrole) END,"  \
-	"  CASE WHEN $1 AND lomacl IS NOT NULL THEN"                                                       \
-	"   format('REVOKE ALL ON LARGE OBJECT %%s FROM %%s;', oid, lomowner::regrole) END,"               \
-	"  (SELECT string_agg(format('GRANT %%s ON LARGE OBJECT %%s TO %%s%%s;', privilege_type, m.oid,"   \
-	"    CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END,"                           \
-	"    CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END), '') FROM aclexplode(lomacl) WHERE $1)" \
-	" )"
+#define ATTRIBUTES                                                                                                                                                                                                                                                       \
+	"concat("                                                                                                                                                                                                                                                            \
+	"  (SELECT format('COMMENT ON LARGE OBJECT %%s IS %%L;', m.oid, description) FROM pg_description"                                                                                                                                                                    \
+	"   WHERE classoid = 'pg_largeobject'::regclass AND objoid = m.oid),"                                                                                                                                                                                                \
+	"  CASE WHEN $1 THEN format('ALTER LARGE OBJECT %%s OWNER TO %%s;', oid, " ROLE("lomowner") ") END,"                                                                                                                                                                 \
+																								"  CASE WHEN $1 AND lomacl <> acldefault('L', lomowner) THEN concat("                                                                                                    \
+																								"   format('REVOKE ALL ON LARGE OBJECT %%s FROM %%s;', oid, " ROLE("lomowner") "),"                                                                                      \
+																																											   "   (SELECT string_agg(" GRANT_STATEMENT ", '' ORDER BY grantor <> lomowner, ordinality)" \
+																																											   "    FROM aclexplode(lomacl) WITH ORDINALITY)) END)"
 
 #define ATTRIBUTES_SQL "SELECT array_agg(oid), coalesce(string_agg(" ATTRIBUTES ", ''), '') FROM pg_largeobject_metadata m WHERE %s"
 
@@ -45,7 +56,11 @@
 	"  FROM generate_series(0, lo_lseek64(lo_open(oid, 262144), 0, 2) - 1, " CHUNK_BYTES ") start), ''))" \
 	" FROM pg_largeobject_metadata m WHERE oid = ANY ($2::oid[]) ORDER BY oid"
 
-#define UNLINK_SQL "SELECT count(lo_unlink(oid)) FROM pg_largeobject_metadata WHERE oid = ANY ($1::oid[])"
+/* The statements that take from the new objects $1 what default privileges gave them, if anything. */
+static const char undo_defaults_sql[] =
+	"SELECT format('REVOKE ALL ON LARGE OBJECT %s FROM %s; GRANT ALL ON LARGE OBJECT %1$s TO CURRENT_USER',"
+	"  string_agg(DISTINCT oid::text, ', '), string_agg(DISTINCT " ROLE("grantee") ", ', '))"
+																				   " FROM pg_largeobject_metadata, aclexplode(lomacl) WHERE oid = ANY ($1::oid[]) HAVING count(*) > 0";
 
 static char *
 column_as_array(const PGresult *result, int column)
@@ -91,12 +106,19 @@ survey_target(Preflight *preflight, char **collision)
 	return own;
 }
 
-static void
-warn_of_own_objects(Preflight *preflight, int64 own)
+void
+large_objects_warn_of_own(Preflight *preflight, int64 count)
 {
 	preflight_warning(preflight, "large objects",
-					  psprintf("node \"%s\" keeps the large objects that only it has: " INT64_FORMAT, preflight->target->node->name, own),
+					  psprintf("node \"%s\" keeps the large objects that only it has: " INT64_FORMAT, preflight->target->node->name, count),
 					  "Remove them with lo_unlink() or vacuumlo, if they are not wanted.");
+}
+
+/* No router can say whose an object is, and those of a resynced destination wait for its cutover. */
+bool
+large_objects_are_skipped(const Preflight *preflight, List *options)
+{
+	return preflight->routing != NULL || option_value(options, "level") != NULL;
 }
 
 /* Divide the source's large objects into ranges, if they are to be copied. */
@@ -140,16 +162,48 @@ large_objects_check(CopyPlan *plan)
 
 	own = survey_target(preflight, &oid);
 	if (own > 0 && plan->if_exists != IF_EXISTS_APPEND)
-		warn_of_own_objects(preflight, own);
+		large_objects_warn_of_own(preflight, own);
 	if (oid != NULL && plan->if_exists != IF_EXISTS_TRUNCATE)
 		preflight_error(preflight, ERRCODE_DUPLICATE_OBJECT, psprintf("large object %s", oid),
 						psprintf("large object %s already exists on node \"%s\"", oid, preflight->target->node->name),
 						"Pass if_exists => 'truncate' to replace it, or name the tables to copy without large objects.");
 }
 
-/* Copy some of what the cursor of CHUNKS_SQL has.  Returns how many bytes: zero after the last. */
-static int64
-copy_chunks(Remote *source, Remote *target)
+/* A query for the OIDs and digests of the objects $2, with their owners and grants if $1. */
+char *
+large_objects_digest_sql(void)
+{
+	return psprintf(DIGESTS_SQL);
+}
+
+/*
+ * Begin to read the objects that meet a condition, in the source's transaction.  Returns one row: the
+ * array of their OIDs, and the statements that give them their comments, owners and grants.
+ */
+PGresult *
+large_objects_open(Remote *source, const char *predicate, bool owners)
+{
+	(void) remote_exec(source, psprintf(CHUNKS_SQL, predicate));
+	return remote_query(source, psprintf(ATTRIBUTES_SQL, predicate), 1, bool_text(owners));
+}
+
+/* Create empty objects.  Those that get the source's grants must have no others, which 18 can add. */
+void
+large_objects_create(Remote *target, const char *oids, bool owners)
+{
+	PGresult *undo;
+
+	(void) remote_query(target, "SELECT count(lo_create(oid)) FROM unnest($1::oid[]) oid", 1, oids);
+	if (!owners || target->version < 180000)
+		return;
+	undo = remote_query(target, undo_defaults_sql, 1, oids);
+	if (PQntuples(undo) > 0)
+		(void) remote_exec(target, PQgetvalue(undo, 0, 0));
+}
+
+/* Copy some of what large_objects_open() reads.  Returns how many bytes: zero after the last. */
+int64
+large_objects_copy_chunks(Remote *source, Remote *target)
 {
 	PGresult *chunks = remote_exec(source, "FETCH " CHUNKS_PER_FETCH " FROM chunks");
 
@@ -166,6 +220,7 @@ void
 copy_large_objects(Worker *worker, Task *task)
 {
 	List *options = worker->job->options;
+	bool owners = option_bool(options, "owners");
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext scratch = AllocSetContextCreate(caller, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
 	PGresult *range;
@@ -175,19 +230,20 @@ copy_large_objects(Worker *worker, Task *task)
 	if (!marker_is_new(worker, task, remote_try_finish(worker->target)))
 		return;
 	snapshot_read_table(worker_source(worker), worker->job->snapshot, NULL);
-	range = remote_query(worker->source, psprintf(ATTRIBUTES_SQL, task->predicate), 1, option_value(options, "owners"));
+	range = large_objects_open(worker->source, task->predicate, owners);
 	oids = remote_text(range, 0, 0);
 
 	if (word_index(option_value(options, "if_exists"), if_exists_words) == IF_EXISTS_TRUNCATE)
 		(void) remote_query(worker->target, UNLINK_SQL, 1, oids);
+	large_objects_create(worker->target, oids, owners);
 	(void) remote_query(worker->target,
-						psprintf("UPDATE %s SET large_objects = ARRAY(SELECT lo_create(unnest($1::oid[]))) WHERE task_no = %d",
+						psprintf("UPDATE %s SET large_objects = $1::oid[] WHERE task_no = %d",
 								 marker_table(worker->job), task->number),
 						1, oids);
 
-	(void) remote_exec(worker->source, psprintf(CHUNKS_SQL, task->predicate));
 	MemoryContextSwitchTo(scratch);
-	for (int64 bytes; (bytes = copy_chunks(worker->source, worker->target)) > 0; MemoryContextReset(scratch))
+	for (int64 bytes; (bytes = large_objects_copy_chunks(worker->source, worker->target)) > 0;
+		 MemoryContextReset(scratch))
 	{
 		task->bytes += bytes;
 		task_report_progress(worker, task);
@@ -198,110 +254,16 @@ copy_large_objects(Worker *worker, Task *task)
 	marker_commit(worker, task, PQgetvalue(range, 0, 1));
 }
 
-/* The next OIDs of a node, as an array; NULL if there are no more.  *last is moved on. */
-static char *
-next_objects(Remote *remote, Oid *last)
-{
-	PGresult *result = remote_query(remote,
-									"SELECT array_agg(oid), max(oid) FROM (SELECT oid FROM pg_largeobject_metadata"
-									" WHERE oid > $1::oid ORDER BY oid LIMIT " OBJECTS_PER_TASK ") t",
-									1, int_text(*last));
-
-	*last = remote_int(result, 0, 1);
-	return remote_text(result, 0, 0);
-}
-
-/* Those of some objects that the target lacks or has otherwise.  Both nodes read at once. */
-static List *
-differing_objects(Preflight *sides, bool owners, const char *oids)
-{
-	const char *params[] = {bool_text(owners), oids};
-	char *sql = psprintf(DIGESTS_SQL);
-	List *differing = NIL;
-	PGresult *ours;
-	PGresult *theirs;
-	int match = 0;
-
-	remote_send_query(sides->source, sql, lengthof(params), params);
-	theirs = remote_query_array(sides->target, sql, lengthof(params), params);
-	ours = remote_finish(sides->source);
-	for (int row = 0; row < PQntuples(ours); row++)
-	{
-		bool on_both = match < PQntuples(theirs) && remote_int(ours, row, 0) == remote_int(theirs, match, 0);
-
-		if (!on_both || strcmp(PQgetvalue(ours, row, 1), PQgetvalue(theirs, match, 1)) != 0)
-			differing = lappend_oid(differing, remote_int(ours, row, 0));
-		match += on_both;
-	}
-	return differing;
-}
-
-static void
-replace_objects(Preflight *sides, bool owners, const char *oids, void (*meanwhile)(void *arg), void *arg)
-{
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
-	char *predicate = psprintf("oid = ANY ('%s'::oid[])", oids);
-	PGresult *attributes = remote_query(sides->source, psprintf(ATTRIBUTES_SQL, predicate), 1, bool_text(owners));
-	MemoryContext caller;
-
-	(void) remote_exec(sides->target, "BEGIN");
-	(void) remote_query(sides->target, UNLINK_SQL, 1, oids);
-	(void) remote_query(sides->target, "SELECT count(lo_create(oid)) FROM unnest($1::oid[]) oid", 1, oids);
-	(void) remote_exec(sides->source, psprintf(CHUNKS_SQL, predicate));
-	for (caller = MemoryContextSwitchTo(scratch); copy_chunks(sides->source, sides->target) > 0; MemoryContextReset(scratch))
-		meanwhile(arg);
-	MemoryContextSwitchTo(caller);
-	(void) remote_exec(sides->target, psprintf("%s COMMIT", PQgetvalue(attributes, 0, 1)));
-}
-
-/* Has the target a table that the source does not fill?  It may refer to objects of the target's own. */
-static bool
-target_has_own_tables(Preflight *sides)
-{
-	return list_length(tables_select_leniently(sides->target, NIL, NIL)->tables) > list_length(sides->selection->tables);
-}
-
-/*
- * Make the target's large objects the source's.  Only those that differ travel.
- * "meanwhile" is called between the steps, and may raise an error.
- */
+/* A job whose rows are read anew needs a task for large objects if the source has got its first since. */
 void
-large_objects_level(Preflight *sides, bool owners, void (*meanwhile)(void *arg), void *arg)
+large_objects_resume(Job *job)
 {
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	bool keep = target_has_own_tables(sides);
-	int64 kept = 0;
-	Oid last = InvalidOid;
-	char *oids;
+	Preflight *preflight = job->preflight;
 
-	do
-	{
-		List *differing;
-
-		MemoryContextReset(scratch);
-		meanwhile(arg);
-		snapshot_begin(sides->source);
-		if ((oids = next_objects(sides->source, &last)) != NULL && (differing = differing_objects(sides, owners, oids)) != NIL)
-			replace_objects(sides, owners, array_of_oids(differing), meanwhile, arg);
-		(void) remote_exec(sides->source, "COMMIT");
-	} while (oids != NULL);
-
-	for (last = InvalidOid; (oids = next_objects(sides->target, &last)) != NULL; MemoryContextReset(scratch))
-	{
-		PGresult *gone = remote_query(sides->source,
-									  "SELECT array_agg(oid), count(*) FROM unnest($1::oid[]) w(oid)"
-									  " WHERE NOT EXISTS (SELECT FROM pg_largeobject_metadata m WHERE m.oid = w.oid)",
-									  1, oids);
-
-		meanwhile(arg);
-		if (keep)
-			kept += remote_int(gone, 0, 1);
-		else
-			(void) remote_query(sides->target, UNLINK_SQL, 1, remote_text(gone, 0, 0));
-	}
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
-	if (kept > 0)
-		warn_of_own_objects(sides, kept);
+	if (preflight->selection->whole && !large_objects_are_skipped(preflight, job->options) &&
+		store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND phase = $2 LIMIT 1",
+					2, job->id_text, PHASE_LARGE_OBJECTS)
+				->count == 0 &&
+		PQntuples(remote_exec(preflight->source, "SELECT FROM pg_largeobject_metadata LIMIT 1")) > 0)
+		job_add_task(job, &(Task) {.stage = STAGE_ROWS, .phase = PHASE_LARGE_OBJECTS, .predicate = "true"});
 }

@@ -251,6 +251,8 @@ copy_resume(Job *job)
 	/* A table that the job created may have been given rows since, which FREEZE would truncate. */
 	if (append)
 		(void) store_query("UPDATE tandem.job_task SET flag = false WHERE job_id = $1::bigint AND flag", 1, job->id_text);
+	if (*progress[1] == 't' || *progress[2] == 't' || job->alignment != NULL)
+		large_objects_resume(job);
 	if (*progress[2] == 't')
 	{
 		if (!append)

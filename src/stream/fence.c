@@ -20,6 +20,7 @@
 #include "stream/fence.h"
 
 #define POLL_MS 10
+#define BLOCKERS_LOOK_MS 1500
 
 /* The guard reads all of the server's locks, so it rests for longer where they are many. */
 #define GUARD_PAUSE_MS 20
@@ -156,6 +157,26 @@ fence_check(Fence *fence)
 
 	if (breach != NULL)
 		refuse(fence, breach);
+}
+
+/* Run SQL that may take long on any node, and give up as soon as the fence falls. */
+void
+fence_run(Fence *fence, Remote *remote, const char *sql)
+{
+	TimestampTz looked_at = GetCurrentTimestamp();
+
+	remote_send(remote, sql);
+	while (PQconsumeInput(remote->conn) && PQisBusy(remote->conn))
+	{
+		fence_check(fence);
+		if (TimestampDifferenceExceeds(looked_at, GetCurrentTimestamp(), BLOCKERS_LOOK_MS))
+		{
+			(void) blockers_look(remote);
+			looked_at = GetCurrentTimestamp();
+		}
+		(void) wait_for_event(PQsocket(remote->conn), WL_SOCKET_READABLE, POLL_MS);
+	}
+	(void) remote_finish(remote);
 }
 
 /* Ask the node itself: silence may also mean that the news has not reached us. */

@@ -18,6 +18,7 @@ typedef struct Fence
 extern void fence_raise(Fence *fence, Remote *watcher, List *tables);
 extern char *fence_breach(Fence *fence);
 extern void fence_check(Fence *fence);
+extern void fence_run(Fence *fence, Remote *remote, const char *sql);
 extern void fence_confirm(Fence *fence);
 extern void fence_lower(Fence *fence);
 

@@ -1,0 +1,253 @@
+/*-------------------------------------------------------------------------
+ * large_object_sync.c
+ *	  Give a destination the changes of the source's large objects, which no stream carries.
+ *
+ * The target may have objects of its own, under any OID.  So a destination's load records those that
+ * it brought, and no other is ever replaced or unlinked.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+
+#include "apply/feeders.h"
+#include "base/text.h"
+#include "copy/copy.h"
+#include "copy/largeobjects.h"
+#include "node/snapshot.h"
+
+/* In the last transaction of a destination's load, record the objects that it has copied. */
+void
+large_objects_record(const Job *job, Remote *target, const char *token)
+{
+	if (!job->preflight->selection->whole || large_objects_are_skipped(job->preflight, job->options))
+		return;
+	(void) remote_exec(target,
+					   psprintf("DROP TABLE IF EXISTS " OBJECTS_TABLE ";"
+								"CREATE TABLE " OBJECTS_TABLE " (oid oid PRIMARY KEY);"
+								"INSERT INTO " OBJECTS_TABLE " SELECT DISTINCT unnest(large_objects) FROM %s",
+								token, token, token, marker_table(job)));
+}
+
+/* A destination that was added without a copy has no record.  One that another role made is none. */
+static char *
+find_record(Remote *target, const char *token)
+{
+	char *record = psprintf(OBJECTS_TABLE, token);
+
+	if (PQntuples(remote_query(target,
+							   "SELECT FROM pg_class"
+							   " WHERE oid = to_regclass($1) AND pg_has_role(relowner, current_user, 'MEMBER')",
+							   1, record)) == 0)
+		return NULL;
+	return record;
+}
+
+/* The next OIDs of a node, as an array; NULL if there are no more.  *last is moved on. */
+static char *
+next_objects(Remote *remote, Oid *last)
+{
+	PGresult *result = remote_query(remote,
+									"SELECT array_agg(oid), max(oid) FROM (SELECT oid FROM pg_largeobject_metadata"
+									" WHERE oid > $1::oid ORDER BY oid LIMIT $2::int) t",
+									2, int_text(*last), int_text(OBJECTS_PER_TRANSACTION));
+
+	*last = remote_int(result, 0, 1);
+	return remote_text(result, 0, 0);
+}
+
+/* Those of some objects that are on record as ours. */
+static List *
+recorded_among(const ObjectSync *sync, List *oids)
+{
+	List *recorded = NIL;
+	PGresult *result;
+
+	if (sync->record == NULL || oids == NIL)
+		return NIL;
+	result = remote_query(sync->sides->target,
+						  psprintf("SELECT oid FROM %s WHERE oid = ANY ($1::oid[])", sync->record),
+						  1, array_of_oids(oids));
+	for (int row = 0; row < PQntuples(result); row++)
+		recorded = lappend_oid(recorded, remote_int(result, row, 0));
+	return recorded;
+}
+
+/* Find those of some objects that the target lacks, or has otherwise.  Both nodes read at once. */
+static void
+compare_objects(const ObjectSync *sync, const char *oids, List **missing, List **changed)
+{
+	const char *params[] = {bool_text(sync->owners), oids};
+	char *sql = large_objects_digest_sql();
+	PGresult *ours;
+	PGresult *theirs;
+	int match = 0;
+
+	remote_send_query(sync->sides->source, sql, lengthof(params), params);
+	theirs = remote_query_array(sync->sides->target, sql, lengthof(params), params);
+	ours = remote_finish(sync->sides->source);
+	for (int row = 0; row < PQntuples(ours); row++)
+	{
+		int64 oid = remote_int(ours, row, 0);
+
+		if (match == PQntuples(theirs) || remote_int(theirs, match, 0) != oid)
+			*missing = lappend_oid(*missing, oid);
+		else if (strcmp(PQgetvalue(ours, row, 1), PQgetvalue(theirs, match++, 1)) != 0)
+			*changed = lappend_oid(*changed, oid);
+	}
+}
+
+static void
+refuse_to_replace(const ObjectSync *sync, Oid oid)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_DUPLICATE_OBJECT),
+			 errmsg("cannot cut over: large object %u on node \"%s\" is not the source's", oid,
+					sync->sides->target->node->name),
+			 errdetail("The source has another object under that OID, and the target's is not known to "
+					   "be a copy of it."),
+			 errhint("Give it another OID there, or remove it with lo_unlink(), and call again. "
+					 "The stream goes on.")));
+}
+
+/* Without a record, a differing object is taken for ours only if nothing else could be using it. */
+static void
+survey_source(ObjectSync *sync, MemoryContext scratch)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	bool all_ours = sync->record == NULL && !target_has_other_rows(sync->sides);
+	Oid last = InvalidOid;
+	char *oids;
+
+	do
+	{
+		List *missing = NIL;
+		List *changed = NIL;
+		List *strangers;
+
+		MemoryContextReset(scratch);
+		MemoryContextSwitchTo(scratch);
+		sync->meanwhile(sync->arg);
+		snapshot_begin(sync->sides->source);
+		if ((oids = next_objects(sync->sides->source, &last)) != NULL)
+			compare_objects(sync, oids, &missing, &changed);
+		(void) remote_exec(sync->sides->source, "COMMIT");
+		strangers = all_ours ? NIL : list_difference_oid(changed, recorded_among(sync, changed));
+		if (strangers != NIL)
+			refuse_to_replace(sync, linitial_oid(strangers));
+		MemoryContextSwitchTo(caller);
+		sync->to_copy = list_concat(list_concat(sync->to_copy, missing), changed);
+	} while (oids != NULL);
+}
+
+/* Of the objects that only the target has, ours are to go.  Returns how many others there are. */
+static int64
+survey_target(ObjectSync *sync, MemoryContext scratch)
+{
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	Oid last = InvalidOid;
+	int64 kept = 0;
+
+	for (char *oids; (oids = next_objects(sync->sides->target, &last)) != NULL; MemoryContextReset(scratch))
+	{
+		PGresult *result = remote_query(sync->sides->source,
+										"SELECT oid FROM unnest($1::oid[]) w(oid) WHERE NOT EXISTS"
+										" (SELECT FROM pg_largeobject_metadata m WHERE m.oid = w.oid)",
+										1, oids);
+		List *extra = NIL;
+		List *ours;
+
+		sync->meanwhile(sync->arg);
+		for (int row = 0; row < PQntuples(result); row++)
+			extra = lappend_oid(extra, remote_int(result, row, 0));
+		ours = recorded_among(sync, extra);
+		kept += list_length(extra) - list_length(ours);
+		MemoryContextSwitchTo(caller);
+		sync->to_unlink = list_concat(sync->to_unlink, ours);
+		MemoryContextSwitchTo(scratch);
+	}
+	MemoryContextSwitchTo(caller);
+	return kept;
+}
+
+/* Find out what there is to do, or raise an error if it must not be done.  This writes nothing. */
+void
+large_objects_survey(ObjectSync *sync)
+{
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
+	int64 kept;
+
+	sync->record = find_record(sync->sides->target, sync->token);
+	survey_source(sync, scratch);
+	kept = survey_target(sync, scratch);
+	MemoryContextDelete(scratch);
+	if (kept > 0)
+		large_objects_warn_of_own(sync->sides, kept);
+}
+
+static void
+unlink_objects(const ObjectSync *sync, const char *oids)
+{
+	(void) remote_query(sync->sides->target, UNLINK_SQL, 1, oids);
+	if (sync->record != NULL)
+		(void) remote_query(sync->sides->target,
+							psprintf("DELETE FROM %s WHERE oid = ANY ($1::oid[])", sync->record), 1, oids);
+}
+
+static void
+replace_objects(const ObjectSync *sync, const char *oids)
+{
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
+	Remote *source = sync->sides->source;
+	Remote *target = sync->sides->target;
+	MemoryContext caller;
+	PGresult *objects;
+
+	unlink_objects(sync, oids);
+	snapshot_begin(source);
+	objects = large_objects_open(source, psprintf("oid = ANY ('%s'::oid[])", oids), sync->owners);
+	large_objects_create(target, remote_text(objects, 0, 0), sync->owners);
+	if (sync->record != NULL)
+		(void) remote_query(target, psprintf("INSERT INTO %s SELECT unnest($1::oid[])", sync->record),
+							1, remote_text(objects, 0, 0));
+	caller = MemoryContextSwitchTo(scratch);
+	for (; large_objects_copy_chunks(source, target) > 0; MemoryContextReset(scratch))
+		sync->meanwhile(sync->arg);
+	MemoryContextSwitchTo(caller);
+	(void) remote_exec(source, "COMMIT");
+	(void) remote_exec(target, PQgetvalue(objects, 0, 1));
+}
+
+/* Do one step for some objects, in batches, with a commit after each but the last. */
+static void
+in_batches(const ObjectSync *sync, List *oids, void (*step)(const ObjectSync *sync, const char *oids))
+{
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+	for (int first = 0; first < list_length(oids); first += OBJECTS_PER_TRANSACTION)
+	{
+		List *batch = NIL;
+
+		for (int i = first; i < Min(first + OBJECTS_PER_TRANSACTION, list_length(oids)); i++)
+			batch = lappend_oid(batch, list_nth_oid(oids, i));
+		sync->meanwhile(sync->arg);
+		if (first > 0)
+			(void) remote_exec(sync->sides->target, "COMMIT AND CHAIN");
+		step(sync, array_of_oids(batch));
+		MemoryContextReset(scratch);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+}
+
+/*
+ * Do what the survey found.  The target must be in a transaction, which the caller commits.  It is
+ * committed on the way, and begun again, only if it would hold too many locks.
+ */
+void
+large_objects_sync(ObjectSync *sync)
+{
+	in_batches(sync, sync->to_copy, replace_objects);
+	in_batches(sync, sync->to_unlink, unlink_objects);
+}
