@@ -105,6 +105,7 @@ extern void excluded_columns_relax(CopyPlan *plan);
 /* keys.c */
 extern void keys_check(CopyPlan *plan, List *options);
 extern List *keys_in_doubt(Preflight *preflight, bool deletes);
+extern List *keys_deferrable_checks(Preflight *preflight);
 extern void keys_verify(Job *job, List *keys);
 
 /* room.c */

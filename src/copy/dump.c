@@ -27,7 +27,10 @@
 /* The pid of the snapshot's holder tells one pg_dump from another. */
 #define DUMP_APPLICATION_NAME "pg_tandem dump for process %d"
 
-/* What pg_dump does not pin by itself, and would show in defaults and bounds. */
+/*
+ * What pg_dump does not pin by itself, and would show in defaults and bounds.  A pooler refuses or
+ * ignores such options, so a dump must be usable without them; see script.c and check_money().
+ */
 #define PINNED_OPTIONS                                                   \
 	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC" \
 	" -c bytea_output=hex -c idle_session_timeout=0"                     \
@@ -64,16 +67,6 @@ dump_obstacle(Remote *source, Remote *target)
 		return NULL;
 	return psprintf("pg_dump %d cannot take a schema from PostgreSQL %d to PostgreSQL %d",
 					major, source->version / 10000, target->version / 10000);
-}
-
-/*
- * Does pg_dump get PINNED_OPTIONS?  A pooler refuses or ignores them.  It is known by the process
- * ID that it makes up for its client.
- */
-bool
-dump_is_pinned(const Remote *source)
-{
-	return PQbackendPID(source->conn) == source->pid;
 }
 
 static void
@@ -139,7 +132,7 @@ conninfo_for_program(Remote *source, List **environment)
 	conninfo_append(&conninfo, "port", PQport(source->conn));
 	conninfo_append(&conninfo, "application_name", psprintf(DUMP_APPLICATION_NAME, source->pid));
 	conninfo_append(&conninfo, "options",
-					dump_is_pinned(source) ? psprintf("%s " PINNED_OPTIONS, own_options) : own_options);
+					source->is_pooled ? own_options : psprintf("%s " PINNED_OPTIONS, own_options));
 	if (secrets.len > 0)
 	{
 		conninfo_append(&conninfo, "service", "node");

@@ -52,7 +52,6 @@ typedef struct DumpEntry
 
 /* dump.c */
 extern char *dump_obstacle(Remote *source, Remote *target);
-extern bool dump_is_pinned(const Remote *source);
 extern List *dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owners);
 
 /* script.c */

@@ -1,17 +1,21 @@
 /*-------------------------------------------------------------------------
  * keys.c
- *	  Keep a load from leaving orphans under a foreign key that the target calls valid.
+ *	  Keep a load from breaking the keys that the replica role does not check.
  *
- * The replica role checks no foreign key.  One is sure to hold after a load only if it holds on the
- * source, and the tables at both its ends get exactly the source's rows.  Any other is checked once
- * the rows are in, and made NOT VALID if they break it.
+ * A foreign key is sure to hold after a load only if it holds on the source, and the tables at both
+ * its ends get exactly the source's rows.  Any other is checked once the rows are in, and made NOT
+ * VALID if they break it.  A deferrable unique key cannot be, so it is checked before they commit.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
+#include "catalog/pg_class.h"
+
 #include "base/sorted.h"
 #include "base/text.h"
 #include "copy/copy.h"
+#include "node/deferrable.h"
+#include "node/hash_tree.h"
 
 #define LEAVES_OF(table)                                                \
 	"ARRAY(SELECT " table " WHERE pg_partition_root(" table ") IS NULL" \
@@ -236,4 +240,47 @@ keys_verify(Job *job, List *keys)
 				psprintf("%s is now NOT VALID: rows have no match in %s", key->label, key->referenced),
 				"It still checks new rows. Mend the others, and use ALTER TABLE ... VALIDATE CONSTRAINT.");
 	}
+}
+
+/* The keys of one pair's table, or of the tree that takes its rows; "all" has those of all pairs. */
+static List *
+deferrable_keys_of(Remote *target, const TablePair *pair, List *all)
+{
+	const TableInfo *table = pair->tree != NULL ? pair->tree->target : pair->target;
+	List *keys = NIL;
+	ListCell *cell;
+
+	if (table == NULL || all == NIL)
+		return NIL;
+	if (table->relkind == RELKIND_PARTITIONED_TABLE)
+		return deferrable_keys(target, list_make1_oid(table->oid));
+	foreach(cell, all)
+		if (((DeferrableKey *) lfirst(cell))->table == table->oid)
+			keys = lappend(keys, lfirst(cell));
+	return keys;
+}
+
+/*
+ * For each pair, the statements that must end a transaction that loads its table, or NULL.  They read
+ * the table whole.  Loads take turns at them, so that each sees the rows of those before it.
+ */
+List *
+keys_deferrable_checks(Preflight *preflight)
+{
+	Remote *target = preflight->target;
+	List *all = deferrable_keys(target, tables_oids(pairs_side(preflight->pairs, true)));
+	List *checks = NIL;
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		List *keys = deferrable_keys_of(target, lfirst(cell), all);
+		char *check = NULL;
+
+		if (keys != NIL)
+			check = psprintf("%s;\nSELECT pg_advisory_xact_lock(hashtext('pg_tandem keys'), 0);\n%s;\n",
+							 pinned_settings_sql(target), deferrable_keys_check_sql(keys));
+		checks = lappend(checks, check);
+	}
+	return checks;
 }

@@ -356,14 +356,14 @@ check_existing_relatives(CopyPlan *plan)
 						"Make it a member of the table's owner.");
 }
 
-/* Money is printed in the source's locale if pg_dump cannot be pinned, and would be misread. */
+/* Money is printed in the source's locale when pg_dump goes through a pooler, and would be misread. */
 static void
 check_money(CopyPlan *plan)
 {
 	Preflight *preflight = plan->preflight;
 	ListCell *cell;
 
-	if (dump_is_pinned(preflight->source) ||
+	if (!preflight->source->is_pooled ||
 		remote_bool(remote_exec(preflight->source,
 								"SELECT reset_val ~ '^(C|POSIX|en_US)([.]|$)' FROM pg_settings"
 								" WHERE name = 'lc_monetary'"),

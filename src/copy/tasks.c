@@ -30,11 +30,12 @@ typedef struct TableWork
 	TableInfo *table;
 	const char *target_sql; /* a mapping may give it another name */
 	bool created;
-	List *indexes;	   /* DumpEntry: indexes, and the constraints that have one */
-	bool analyze_last; /* do its statistics cover children or extended statistics? */
-	bool has_foreign;  /* would they cover a foreign table, whose server may be out of reach? */
-	DumpEntry *root;   /* a partitioned table whose ANALYZE covers it */
-	List *validations; /* statements */
+	List *indexes;		   /* DumpEntry: indexes, and the constraints that have one */
+	bool analyze_last;	   /* do its statistics cover children or extended statistics? */
+	bool has_foreign;	   /* would they cover a foreign table, whose server may be out of reach? */
+	DumpEntry *root;	   /* a partitioned table whose ANALYZE covers it */
+	const char *key_check; /* see keys_deferrable_checks() */
+	List *validations;	   /* statements */
 } TableWork;
 
 typedef struct Builder
@@ -269,6 +270,7 @@ gather_table_work(Builder *builder)
 									" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) JOIN pg_class c USING (oid)"
 									" ORDER BY position",
 									1, tables_oid_array(tables));
+	List *key_checks = keys_deferrable_checks(plan->preflight);
 	List *foreign_on_source = ancestors_of_foreign_tables(plan->preflight->source);
 	List *foreign_on_target = ancestors_of_foreign_tables(plan->preflight->target);
 	ListCell *cell;
@@ -285,6 +287,7 @@ gather_table_work(Builder *builder)
 		work->target_sql = pair->target_name != NULL ? sql_qualified_name(pair->target_schema, pair->target_name) : work->table->sql;
 		entry = schema_entry(plan, RelationRelationId, work->table->oid);
 		work->created = entry != NULL && entry->create;
+		work->key_check = list_nth(key_checks, i);
 		work->analyze_last = remote_bool(result, i, 0) || pair->tree != NULL;
 		work->root = schema_entry(plan, RelationRelationId, remote_int(result, i, 1));
 		if (work->root != NULL &&
@@ -389,6 +392,8 @@ add_piece_task(Builder *builder, const TablePiece *piece, bool chained)
 			append_statements(&sql, lfirst(cell), ((DumpEntry *) lfirst(cell))->statements);
 		append_analyze(&sql, work);
 	}
+	if (work->key_check != NULL)
+		appendStringInfoString(&sql, work->key_check);
 	job_add_task(builder->job, &(Task) {.stage = STAGE_ROWS,
 										.chained = chained,
 										.phase = PHASE_ROWS,
@@ -550,6 +555,28 @@ add_statistics_tasks(Builder *builder)
 	}
 }
 
+/* A table that is only compared and repaired has none.  One whose keys we check is loaded in one. */
+static List *
+pieces_to_load(const Builder *builder, List *planned)
+{
+	List *pieces = NIL;
+	ListCell *cell;
+
+	foreach(cell, planned)
+	{
+		TablePiece *piece = lfirst(cell);
+		bool in_one = builder->tables[piece->table].key_check != NULL;
+
+		if (((TablePair *) list_nth(builder->plan->preflight->pairs, piece->table))->levelled ||
+			(in_one && piece->segment > 1))
+			continue;
+		if (in_one)
+			*piece = (TablePiece) {piece->table, piece->bucket, .segment = 1, .segments = 1, .share = 1};
+		pieces = lappend(pieces, piece);
+	}
+	return pieces;
+}
+
 void
 copy_store_tasks(Job *job, CopyPlan *plan)
 {
@@ -560,11 +587,9 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 	List *pieces = plan_tables(plan->preflight->selection->tables, &options);
 	ListCell *cell;
 
-	foreach(cell, pieces)
-		if (((TablePair *) list_nth(plan->preflight->pairs, ((TablePiece *) lfirst(cell))->table))->levelled)
-			pieces = foreach_delete_current(pieces, cell);
 	initStringInfo(&builder.sql);
 	gather_table_work(&builder);
+	pieces = pieces_to_load(&builder, pieces);
 
 	store_begin();
 	for (int i = 0; i < builder.ntables; i++)
