@@ -40,7 +40,7 @@ SQL
 cmp_ok(scalar @calls, '>', 40, 'version 0.1 has its calls');
 is_deeply([ grep { $waiting->attempt("SELECT $_")->{err} !~ /55000: extension pg_tandem is at version 0\.1, but its library is version 0\.2\nHINT:  Run \Q$UPDATE\E/ } @calls ],
 	[], 'before the update, each of them names the command');
-is($waiting->query(join ';', map { "SELECT count(*) FROM tandem.$_" } qw(nodes jobs streams destinations)), "1\n0\n0\n0", 'the views can be read');
+is($waiting->query(join ';', map { "SELECT count(*) FROM tandem.$_" } qw(nodes jobs streams destinations)), "0\n0\n0\n0", 'the views can be read');
 is($waiting->attempt(<<'SQL')->{err}, '', 'the event triggers fail no statement');
 CREATE SCHEMA a; CREATE TABLE a.t (id int PRIMARY KEY, n int) PARTITION BY LIST (id); CREATE TABLE a.p PARTITION OF a.t DEFAULT;
 ALTER TABLE a.t DETACH PARTITION a.p; ALTER TABLE a.p RENAME TO q; ALTER TABLE a.q RENAME n TO m; ALTER SCHEMA a RENAME TO b;

@@ -150,7 +150,9 @@ install_this_version();
 
 $shop->fails($UPDATE, '55000', qr/restart the server first/, 'the update is refused while the old library is preloaded');
 $preloaded->restart;
-open_gate($gate);
+
+# The restarted server has inherited the input of the gates' psql, which would never see its end.
+open_gate($gate->submit('\q'));
 bring_up($north, $south);
 $shop->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_tandem capture'}, 1);
 wait_until('the worker to say why it waits', sub { slurp_file($preloaded->logfile) =~ /LOG:  extension pg_tandem is at version 0\.1/ });
@@ -183,7 +185,7 @@ same_data($shop, $spare, rows_only => 1, name => '... with each row once');
 is($shop->query("SELECT inserted FROM tandem.repair($compare)"), 600, "the compare's differences are repaired");
 
 $tenants->fails($UPDATE, '55006', qr/while job $busy_copy is running/, 'the update is refused while a job of the old library runs');
-open_gate($busy_gate);
+open_gate($busy_gate->submit('\q'));
 $tenants->wait_for("SELECT state FROM tandem.jobs WHERE job_id = $busy_copy", 'done');
 
 my $worker = $tenants->query('SELECT pid FROM tandem.streams');

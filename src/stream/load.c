@@ -151,7 +151,7 @@ await_slot(Job *job, Alignment *alignment, Remote *source)
 
 		alignment->history = row[1];
 		if (slot_state(source, row[0]).usable && row[1] != NULL && strcmp(row[1], source_history(source)) == 0 &&
-			publication_exists(source, alignment->stream))
+			publication_fault(source, alignment->stream) == NULL)
 			return;
 		if (TimestampDifferenceExceeds(since, GetCurrentTimestamp(), PATIENCE_MS))
 			ereport(ERROR,
@@ -345,7 +345,7 @@ load_ended(const char *job_id, const ErrorData *error, bool cancelled)
 		return;
 	if (*row[1] == 'f' && *row[3] == 't')
 		(void) store_query("UPDATE tandem.destination SET job_id = NULL WHERE destination_id = $1::bigint", 1, row[0]);
-	destination_set_state(row[0], NULL, "stopped",
+	destination_set_error(row[0], NULL, "stopped", error->sqlerrcode,
 						  error_sentence(cancelled ? psprintf("Job %s was cancelled", job_id) : psprintf("Job %s failed: %s", job_id, error->message),
 										 cancelled ? NULL : error->detail,
 										 psprintf("%s%standem.resume_stream() goes on with it.", error->hint ? error->hint : "", error->hint ? " " : "")));

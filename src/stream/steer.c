@@ -13,10 +13,10 @@
 #include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
-#include "node/hash_tree.h"
 #include "copy/copy.h"
 #include "job/process.h"
 #include "job/shared_tables.h"
+#include "node/hash_tree.h"
 #include "stream/ownership.h"
 
 /* One process has up to three connections for each, and may open about 330 with a stock max_files_per_process. */
