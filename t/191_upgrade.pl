@@ -163,7 +163,7 @@ is($north->query('SELECT count(*) FROM visit'), 150, '... and the stream waits')
 
 my $UNCHANGED = 'SELECT xmin FROM client WHERE id < 100 ORDER BY id';
 my @before    = map { $_->query($UNCHANGED) } $north, $south;
-my $jobs      = $shop->query('SELECT count(*) FROM tandem.jobs');
+my $jobs      = $shop->query('SELECT count(*) FROM tandem.job');
 
 $shop->query($UPDATE);
 $shop->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});

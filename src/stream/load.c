@@ -300,6 +300,7 @@ load_finish(Job *job)
 	ledger_set_members(target, alignment->token, joined, true);
 	if (alignment->whole)
 		ledger_set_position(target, alignment->token, alignment->lsn);
+	large_objects_record(job, target, alignment->token);
 	markers_forget_created(job, target);
 	(void) remote_exec(target, "COMMIT");
 	joined = ledger_read(target, alignment->token)->members;
