@@ -134,7 +134,7 @@ my %rest = (
 	parent       => q{'secret'},            older_than => q{'0'},            function_name => q{'f'});
 
 # These take nothing of a role's, or tell only what pg_locks does.
-my %harmless = map { $_ => 1 } qw(digest_rows digest_sums is_preloaded job_state list_nodes purge simulate stream_is_running validate_options);
+my %harmless = map { $_ => 1 } qw(digest_rows digest_sums is_preloaded job_state library_version list_nodes purge simulate stream_is_running validate_options);
 
 my @calls;
 for my $line (split /\n/, $host->query(<<'SQL'))

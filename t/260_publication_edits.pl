@@ -11,13 +11,12 @@ use TandemTest::Lifecycle qw(new_host await_state in_step leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $host    = new_host($cluster, 'host');
-my $source  = new_target($host, $cluster, 'shop', <<'SQL');
+my $OTHERS  = 'CREATE SCHEMA other; CREATE TABLE other.keyless (n int); CREATE TABLE other.sharded (id int PRIMARY KEY);';
+my $source  = new_target($host, $cluster, 'shop', $OTHERS . <<'SQL');
 CREATE TABLE item (id int PRIMARY KEY, n int);
-INSERT INTO item SELECT generate_series(1, 20), 0;
-CREATE SCHEMA other;
-CREATE TABLE other.keyless (n int);
+INSERT INTO item SELECT generate_series(1, 50), 0;
 SQL
-my $target = new_target($host, $cluster, 'mirror');
+my $target = new_target($host, $cluster, 'mirror', $OTHERS);
 my $WRITE  = 'UPDATE item SET n = n + 1; DELETE FROM item WHERE id = (SELECT min(id) FROM item)';
 
 $host->query(<<'SQL');
@@ -48,6 +47,9 @@ for my $edit (sort keys %GAPS)
 
 my %MENDED = ('a table that is taken out and put back' => "$ALTER DROP TABLE item; $WRITE; $ALTER ADD TABLE item");
 
+$source->query('CREATE ROLE heir');
+$MENDED{'an edit behind a new owner'} = "$GAPS{'an option that is set and put back'}; $ALTER OWNER TO heir";
+
 if ($source->query('SHOW server_version_num') >= 150000)
 {
 	$MENDED{'a row filter'}  = "$ALTER SET TABLE item WHERE (id < 0); $WRITE";
@@ -71,7 +73,6 @@ in_step($host, $source, $target, 'a vacuum of the catalog is no edit');
 $source->query(<<'SQL');
 CREATE TABLE other.pg_dist_partition (logicalrelid regclass, partmethod "char");
 ALTER TABLE other.pg_dist_partition SET SCHEMA pg_catalog;
-CREATE TABLE other.sharded (id int PRIMARY KEY);
 INSERT INTO pg_dist_partition VALUES ('other.sharded', 'h')
 SQL
 $host->fails(q{SELECT tandem.create_stream('c', '{other.sharded}', source => 'shop')},

@@ -111,6 +111,8 @@ SKIP:
 }
 $source->query($WRITE);
 in_step($host, $source, $target, 'and goes on');
-$listener->finish;
+
+# The servers that were started meanwhile have its input open, so it sees no end of that.
+$listener->submit('\quit')->finish;
 
 done_testing();

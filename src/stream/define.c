@@ -63,6 +63,7 @@ preflight_stream(Preflight *preflight, List *options)
 	ownership_check_append(preflight, options);
 	feeders_check_loop(preflight);
 	fitness_check_source(preflight);
+	fitness_warn_of_foreign_tables(preflight, preflight->selection);
 	(void) fitness_check_tables(preflight, preflight->selection->tables, false, &to_widen, &inputs);
 	if (!preflight->target->replica_role)
 		preflight_warning(preflight, "session_replication_role",
@@ -147,6 +148,7 @@ tandem_errand_create(List *options)
 	Stream *stream;
 
 	fitness_check_source(&preflight);
+	fitness_warn_of_foreign_tables(&preflight, selection);
 	tables = fitness_check_tables(&preflight, selection->tables, option_bool(options, "full_identity"), &to_widen, &inputs);
 	preflight_raise(&preflight);
 	locks_require_room(preflight.source, NIL, list_length(tables) + list_length(inputs),

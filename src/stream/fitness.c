@@ -6,6 +6,7 @@
 #include "postgres.h"
 
 #include "base/sorted.h"
+#include "base/text.h"
 #include "route/route.h"
 #include "stream/identity.h"
 #include "stream/publication.h"
@@ -50,6 +51,24 @@ fitness_check_source(Preflight *preflight)
 	for (int i = 0; i < (int) lengthof(needs); i++)
 		if (!remote_bool(facts, 0, i))
 			preflight_error(preflight, needs[i].sqlstate, needs[i].object, psprintf("node \"%s\" %s", node, needs[i].problem), needs[i].hint);
+}
+
+/* A foreign partition's rows stay on its server, where the target's own partition reads them. */
+void
+fitness_warn_of_foreign_tables(Preflight *preflight, const Selection *selection)
+{
+	PGresult *foreign = remote_query(
+		preflight->source,
+		"SELECT format('%I.%I', nspname, relname) FROM pg_class c"
+		" JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind = 'f' AND c.oid IN"
+		"  (SELECT inhrelid FROM pg_inherits WHERE inhparent IN (SELECT unnest($1::oid[]))) ORDER BY 1",
+		1, array_of_oids(list_concat(tables_oids(selection->tables), selection->parents)));
+
+	for (int row = 0; row < PQntuples(foreign); row++)
+		preflight_warning(preflight, PQgetvalue(foreign, row, 0),
+						  psprintf("the changes of table %s are left out: it is a foreign table",
+								   PQgetvalue(foreign, row, 0)),
+						  NULL);
 }
 
 /* Return the OIDs, sorted, of those tables that are only the empty shells of Citus's shards. */

@@ -9,6 +9,10 @@
  * Decoding obeys a publication as it was at the time of each change, so an edit of its
  * options loses changes even if it is undone at once.  We never update our rows in
  * pg_publication, and so any new version of one means that changes may be missing.
+ *
+ * The exception is a new owner, as by REASSIGN OWNED.  That is no reason to give up the
+ * slot, but it could hide such an edit.  So the tables are published anew, which has
+ * them levelled, and the publication's comment then has the version in force.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -52,48 +56,70 @@ publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table
 	return PQntuples(result) > 0 ? (Oid) remote_int(result, 0, 0) : InvalidOid;
 }
 
-/*
- * Return what identifies the present rows of both publications, or NULL if one is missing.
- * *as_made is set to whether they have the options that we would give them.
- */
-static char *
-read_version(Remote *source, const char *publication, bool *as_made)
+/* The rows of both publications in pg_publication. */
+typedef struct Version
+{
+	char *text;	  /* "OIDs;owners;xmins", or NULL if one is missing */
+	char *noted;  /* the comment, if that is an earlier or equal version of the same rows */
+	bool as_made; /* do they have the options that we would give them? */
+} Version;
+
+static Version
+read_version(Remote *source, const char *publication)
 {
 	PGresult *result = remote_query(
 		source,
-		"SELECT string_agg(oid || '/' || xmin, ' ' ORDER BY pubname), bool_and(pubinsert AND pubupdate"
-		"  AND pubdelete AND pubtruncate AND NOT pubviaroot AND NOT puballtables"
-		"  AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's')"
-		" FROM pg_publication p WHERE pubname IN ($1::text, $1::text || '" INPUTS_SUFFIX "')"
-		" HAVING count(*) = 2",
+		"SELECT concat_ws(';', oids, owners, xmins),"
+		"  CASE WHEN starts_with(note, oids || ';') THEN note END, as_made"
+		" FROM (SELECT string_agg(oid::text, ' ' ORDER BY pubname) AS oids,"
+		"   string_agg(pubowner::text, ' ' ORDER BY pubname) AS owners,"
+		"   string_agg(xmin::text, ' ' ORDER BY pubname) AS xmins,"
+		"   min(obj_description(oid, 'pg_publication')) FILTER (WHERE pubname = $1) AS note,"
+		"   bool_and(pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot"
+		"    AND NOT puballtables AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's') AS as_made"
+		"  FROM pg_publication p WHERE pubname IN ($1::text, $1::text || '" INPUTS_SUFFIX "')"
+		"  HAVING count(*) = 2) v",
 		1, publication);
 
-	*as_made = PQntuples(result) > 0 && remote_bool(result, 0, 1);
-	return PQntuples(result) > 0 ? remote_text(result, 0, 0) : NULL;
+	if (PQntuples(result) == 0)
+		return (Version) {0};
+	return (Version) {remote_text(result, 0, 0), remote_text(result, 0, 1), remote_bool(result, 0, 2)};
 }
 
-/* Return why the stream's publications may have left changes out, or NULL if they are as made. */
+/*
+ * Return why the stream's publications may have left changes out, or NULL if they are in order.
+ * If they have a new owner, *handed_over gets the statement which records that their tables have
+ * been published anew since; otherwise it gets NULL.
+ */
 const char *
-publication_fault(Remote *source, const Stream *stream)
+publication_examine(Remote *source, const Stream *stream, char **handed_over)
 {
 	char *id = pstrdup(stream->id); /* a worker's stream does not outlast a wait */
-	bool as_made;
-	char *version = read_version(source, pstrdup(stream->publication), &as_made);
+	char *name = pstrdup(stream->publication);
+	Version version = read_version(source, name);
+	StoreRows *changed;
 
-	if (version == NULL)
+	*handed_over = NULL;
+	if (version.text == NULL)
 		return "The stream's publication was dropped";
-	if (!as_made || store_query("SELECT FROM tandem.stream WHERE stream_id = $1::bigint"
-								" AND publication_version <> $2",
-								2, id, version)
-							->count > 0)
+	changed = store_query("SELECT split_part(known, ';', 1) = split_part($2, ';', 1)"
+						  "  AND split_part(known, ';', 2) <> split_part($2, ';', 2)"
+						  " FROM tandem.stream, coalesce($3, publication_version) known"
+						  " WHERE stream_id = $1::bigint AND known <> $2",
+						  3, id, version.text, version.noted);
+	if (!version.as_made || (changed->count > 0 && *changed->values[0][0] == 'f'))
 		return "The stream's publication was altered or made anew";
+	if (changed->count > 0)
+		*handed_over = psprintf("COMMENT ON PUBLICATION %s IS %s;", name, sql_literal(version.text));
 	return NULL;
 }
 
-bool
-publication_exists(Remote *source, const Stream *stream)
+const char *
+publication_fault(Remote *source, const Stream *stream)
 {
-	return publication_fault(source, stream) == NULL;
+	char *handed_over;
+
+	return publication_examine(source, stream, &handed_over);
 }
 
 /* Version 0.1 recorded no version, so the worker takes the first one that it finds in order. */
@@ -101,13 +127,12 @@ void
 publication_record_version(Remote *source, const Stream *stream)
 {
 	char *id = pstrdup(stream->id);
-	bool as_made;
-	char *version = read_version(source, pstrdup(stream->publication), &as_made);
+	Version version = read_version(source, pstrdup(stream->publication));
 
-	if (as_made)
+	if (version.as_made)
 		(void) store_query("UPDATE tandem.stream SET publication_version = $2"
 						   " WHERE stream_id = $1::bigint AND publication_version IS NULL",
-						   2, id, version);
+						   2, id, version.text);
 }
 
 /* Create both publications, empty.  The caller is a background process. */
@@ -118,16 +143,13 @@ publication_create(Remote *source, const Stream *stream)
 		source->version >= 180000 ? " WITH (publish_generated_columns = stored)" : "";
 	char *id = pstrdup(stream->id);
 	char *name = pstrdup(stream->publication);
-	char *version;
-	bool as_made;
 
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE PUBLICATION %s%s;"
 										"CREATE PUBLICATION %s" INPUTS_SUFFIX "%s",
 										name, options, name, options));
-	version = read_version(source, name, &as_made);
 	(void) store_query("UPDATE tandem.stream SET publication_version = $2"
 					   " WHERE stream_id = $1::bigint",
-					   2, id, version);
+					   2, id, read_version(source, name).text);
 	store_flush();
 	(void) remote_exec(source, "COMMIT");
 }

@@ -15,4 +15,6 @@
 /* Citus lists here every table that it keeps in shards, its reference and local tables too. */
 #define HAS_CITUS_SQL "to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL"
 
+extern const char *publication_examine(Remote *source, const Stream *stream, char **handed_over);
+
 #endif /* TANDEM_PUBLICATION_H */

@@ -154,9 +154,13 @@ confirm_identities(Remote *source, const Stream *stream, List *tables)
 			 errhint("Call again.")));
 }
 
-/* This ends the transaction that it is called in.  Returns false if it is to be tried again. */
+/*
+ * This ends the transaction that it is called in, and returns false if it is to be tried again.
+ * "handed_over" is from publication_examine().
+ */
 static bool
-publish(Remote *source, const Stream *stream, List *tables, List *inputs, Attempts *attempts)
+publish(Remote *source, const Stream *stream, List *tables, List *inputs, const char *handed_over,
+		Attempts *attempts)
 {
 	Routing *routing = routing_read(source, NULL);
 	List *renewed = routing != NULL ? tables_to_renew(source, stream, routing, tables, inputs) : NIL;
@@ -164,6 +168,11 @@ publish(Remote *source, const Stream *stream, List *tables, List *inputs, Attemp
 	Alterations plan = {0};
 
 	initStringInfo(&plan.sql);
+	if (handed_over != NULL)
+	{
+		appendStringInfoString(&plan.sql, handed_over);
+		renewed = tables;
+	}
 	plan_alterations(&plan, source, stream->publication, tables, renewed, true);
 	plan_alterations(&plan, source, psprintf("%s" INPUTS_SUFFIX, stream->publication), inputs, NIL,
 					 true);
@@ -180,9 +189,9 @@ publish(Remote *source, const Stream *stream, List *tables, List *inputs, Attemp
 }
 
 static void
-require_publication(Remote *source, const Stream *stream)
+require_publication(Remote *source, const Stream *stream, char **handed_over)
 {
-	const char *fault = publication_fault(source, stream);
+	const char *fault = publication_examine(source, stream, handed_over);
 
 	if (fault != NULL)
 		ereport(ERROR,
@@ -206,6 +215,7 @@ publication_sync(Remote *source, const Stream *stream)
 		List *to_widen;
 		List *inputs;
 		List *tables;
+		char *handed_over;
 		ListCell *cell;
 
 		/* The patterns are read under the lock, lest we undo what a call has just changed. */
@@ -213,14 +223,14 @@ publication_sync(Remote *source, const Stream *stream)
 		(void) remote_exec(source, psprintf("BEGIN READ WRITE; SELECT pg_advisory_xact_lock(hashtext('%s'), 0)", stream->publication));
 		if ((stream = stream_load(stream->id)) == NULL)
 			elog(ERROR, "the stream was dropped");
-		require_publication(source, stream);
+		require_publication(source, stream, &handed_over);
 		if (stream->full_identity && full_identity_take_back(source, stream->publication))
 			continue;
 		outcome->selection = tables_select_leniently(source, stream->tables, stream->exclude);
 		tables = fitness_check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
 		if (unpublish_others(source, stream, list_concat_copy(tables, inputs), &attempts))
 			continue;
-		if (to_widen == NIL && publish(source, stream, tables, inputs, &attempts))
+		if (to_widen == NIL && publish(source, stream, tables, inputs, handed_over, &attempts))
 			return outcome;
 		if (to_widen != NIL)
 			(void) remote_exec(source, "ROLLBACK");

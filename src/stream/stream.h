@@ -70,6 +70,7 @@ extern void stream_stop(const char *id);
 
 /* fitness.c */
 extern void fitness_check_source(Preflight *preflight);
+extern void fitness_warn_of_foreign_tables(Preflight *preflight, const Selection *selection);
 extern List *fitness_check_tables(Preflight *preflight, List *tables, bool full_identity, List **to_widen, List **inputs);
 
 /* publication.c */
@@ -78,7 +79,6 @@ extern List *fitness_check_tables(Preflight *preflight, List *tables, bool full_
 extern void publication_create(Remote *source, const Stream *stream);
 extern void publication_drop(Remote *source, const Stream *stream);
 extern const char *publication_fault(Remote *source, const Stream *stream);
-extern bool publication_exists(Remote *source, const Stream *stream);
 extern void publication_record_version(Remote *source, const Stream *stream);
 extern List *publication_members(Remote *source, const Stream *stream);
 extern Oid publication_epoch(Remote *source, const Stream *stream, const ChangeTable *table);

@@ -38,7 +38,7 @@ SELECT d.destination_id,
 	CASE WHEN d.state NOT IN ('streaming', 'retrying') THEN d.state
 		WHEN t.halt IS NOT NULL THEN 'stopped'
 		WHEN NOT t.running OR c.error IS NOT NULL THEN 'retrying' ELSE d.state END AS state,
-	coalesce(t.halt, nullif(concat_ws(' ', d.error, d.waiting), ''), CASE WHEN NOT t.running THEN 'The stream''s worker is not running; it is started again when a slot is free.' END,
+	coalesce(t.halt, nullif(concat_ws(' ', d.error, d.waiting), ''), CASE WHEN NOT t.running THEN 'The stream''s worker is not running; if it does not come back, call tandem.resume_stream().' END,
 		c.error, s.problem) AS error,
 	coalesce(CASE WHEN t.halt IS NOT NULL THEN NULL WHEN d.error IS NOT NULL THEN d.error_code
 		WHEN d.waiting IS NOT NULL THEN '53400' WHEN NOT t.running THEN NULL
