@@ -274,7 +274,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 	List *patterns = arg_tables(fcinfo, 2);
 	bool wait = arg_bool(fcinfo, 3, "wait");
 	char *id = destination_find(stream, target);
-	char **row = store_row(store_query("SELECT owners, workers, state FROM tandem.destination WHERE destination_id = $1::bigint", 1, id), "destination");
+	char **row = store_row(store_query("SELECT owners, workers, state, job_id FROM tandem.destination WHERE destination_id = $1::bigint", 1, id), "destination");
 	int64 unfinished = strcmp(row[2], "needs_resync") == 0 ? destination_unfinished_job(id) : 0;
 	List *names = NIL;
 	List *options;
@@ -309,7 +309,10 @@ tandem_resync(PG_FUNCTION_ARGS)
 	else
 	{
 		process_check_can_start(stream->source, target);
-		check_resync(stream, target, id, options);
+
+		/* If another job has the destination, ours is refused for that before it changes anything. */
+		if (destination_unfinished_job(id) == 0 && (row[3] == NULL || !job_is_alive(text_int(row[3]))))
+			check_resync(stream, target, id, options);
 		(void) job_start(copy_kind.name, stream->source, target, options, wait);
 	}
 	PG_RETURN_VOID();
