@@ -48,6 +48,7 @@ typedef struct ApplyTable
 	bool watched;				 /* do rules, triggers or foreign keys see each change? */
 	bool collapsible;			 /* would nothing show if only net changes were written? */
 	bool takes_sets;			 /* has every column a carrier? */
+	bool converts_money;		 /* is money's text read by us, as lc_monetary is not pinned? */
 	int keeps;					 /* the pinned settings that its statements need */
 	char *version;				 /* see TABLE_VERSION_SQL */
 	List *deferrable_keys;		 /* DeferrableKey */

@@ -6,6 +6,7 @@
 #include "postgres.h"
 
 #include "catalog/pg_class.h"
+#include "catalog/pg_type.h"
 #include "utils/varlena.h"
 
 #include "apply/applier.h"
@@ -153,6 +154,16 @@ is_stricter(const ApplyTable *table, List *checks)
 	return false;
 }
 
+/* Has the target a monetary locale of its own, and can no money be inside another value? */
+static bool
+can_convert_money(const Remote *target, const ApplyTable *table)
+{
+	for (int i = 0; i < table->source->ncolumns; i++)
+		if (table->columns[i]->base_type != MONEYOID && column_may_hold_money(table->columns[i]))
+			return false;
+	return own_settings_differ(target, KEEP_MONEY);
+}
+
 /* A catalog function that finds an object gone half-way fails with an internal error. */
 static PGresult *
 read_facts(Remote *target, const TableInfo *table)
@@ -184,7 +195,8 @@ apply_table_describe(Applier *applier, ApplyTable *table)
 	choose_matches(applier, table);
 
 	table->version = remote_text(facts, 0, FIELD_VERSION);
-	table->keeps = KEEP_INPUT | table_keeps_money(table->target) |
+	table->converts_money = can_convert_money(applier->target, table);
+	table->keeps = KEEP_INPUT | (table->converts_money ? 0 : table_keeps_money(table->target)) |
 				   (remote_bool(facts, 0, FIELD_HAS_POLICIES) ? KEEP_ROW_SECURITY : 0) |
 				   (table->identity.order == NULL ? KEEP_OUTPUT : 0);
 	if (remote_bool(facts, 0, FIELD_HAS_DEFERRABLE))

@@ -24,6 +24,11 @@
 #define FEW_IN_PIPELINE 100
 #define FEW_PREPARED 500
 
+/* Money that was printed in the C locale, under any other: its digits count the smallest unit. */
+#define MONEY_SQL                                                                          \
+	"(pg_catalog.int8in(pg_catalog.textout(pg_catalog.translate(%s, '$,.', '')))::numeric" \
+	" * pg_catalog.power(0.1, pg_catalog.scale(0::money::numeric)::numeric))::money"
+
 /* A statement in the making.  The target's row is t, and a row of the set is s. */
 typedef struct Builder
 {
@@ -38,10 +43,14 @@ static char *
 next_value(Builder *builder, int column)
 {
 	int n = ++builder->statement->nparams;
+	bool is_money = builder->table->converts_money && builder->table->columns[column]->base_type == MONEYOID;
 
 	if (!builder->statement->is_set)
-		return psprintf("$%d::%s", n, builder->table->types[column]);
+		return is_money ? psprintf(MONEY_SQL, psprintf("$%d::text", n))
+						: psprintf("$%d::%s", n, builder->table->types[column]);
 	builder->arrays = lappend(builder->arrays, psprintf("pg_catalog.unnest($%d::text[]) AS v%d", n, n));
+	if (is_money)
+		return psprintf(MONEY_SQL, psprintf("s.v%d", n));
 	return psprintf("s.v%d::%s::%s", n, builder->table->carriers[column], builder->table->types[column]);
 }
 

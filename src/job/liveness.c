@@ -66,7 +66,7 @@ tandem_job_state(PG_FUNCTION_ARGS)
 		PG_RETURN_TEXT_P(recorded);
 
 	/* It may have ended properly since the caller's snapshot, or been resumed just now. */
-	if (store_query("SELECT FROM tandem.job WHERE job_id = $1::bigint AND state = 'running'", 1, int_text(id))->count == 0 ||
+	if (store_query_any_version("SELECT FROM tandem.job WHERE job_id = $1::bigint AND state = 'running'", 1, int_text(id))->count == 0 ||
 		job_is_alive(id))
 		PG_RETURN_TEXT_P(recorded);
 	PG_RETURN_TEXT_P(cstring_to_text("interrupted"));

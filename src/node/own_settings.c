@@ -141,13 +141,26 @@ pinned_settings_sql(const Remote *remote)
 	return psprintf("SELECT %s", join_text(switching_calls(remote, KEEP_NOTHING, false), ", "));
 }
 
+/* Would keeping these pinned make any difference on this node? */
+bool
+own_settings_differ(const Remote *remote, int keep)
+{
+	return list_length(switching_calls(remote, keep, true)) <
+		   list_length(switching_calls(remote, KEEP_NOTHING, true));
+}
+
+bool
+column_may_hold_money(const TableColumn *column)
+{
+	return column->binary == NULL || strncmp(column->binary, "money", strlen("money")) == 0;
+}
+
 /* KEEP_MONEY if the text of the table's rows may hold money, which reads by lc_monetary. */
 int
 table_keeps_money(const TableInfo *table)
 {
 	for (int i = 0; i < table->ncolumns; i++)
-		if (table->columns[i].binary == NULL ||
-			strncmp(table->columns[i].binary, "money", strlen("money")) == 0)
+		if (column_may_hold_money(&table->columns[i]))
 			return KEEP_MONEY;
 	return KEEP_NOTHING;
 }

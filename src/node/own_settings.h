@@ -26,6 +26,8 @@ extern void own_settings_note(Remote *remote, const PGresult *result);
 
 extern char *own_settings_sql(const Remote *remote, int keep);
 extern char *pinned_settings_sql(const Remote *remote);
+extern bool own_settings_differ(const Remote *remote, int keep);
+extern bool column_may_hold_money(const TableColumn *column);
 extern int table_keeps_money(const TableInfo *table);
 
 extern char *own_settings_expression(const Remote *remote, const char *sql, bool calls_functions);
