@@ -56,7 +56,7 @@ sub pool
 }
 
 my $settings = q{SELECT string_agg(name || '=' || setting, ' ' ORDER BY name) FROM pg_settings}
-  . q{ WHERE source = 'session' AND name <> 'application_name'};
+  . q{ WHERE source = 'session' AND name NOT IN ('application_name', 'transaction_isolation')};
 
 # What has been set on any of the pool's connections.  Each open transaction takes another one.
 sub settings_left
@@ -71,7 +71,7 @@ sub settings_left
 }
 
 my $pooler;
-END { $pooler->kill_kill if $pooler }
+END { local $? = $?; $pooler->kill_kill if $pooler }
 
 $source->add_node($_ => pool($_)) for qw(transaction statement session);
 for my $round_robin (1, 0)
