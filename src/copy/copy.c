@@ -195,9 +195,8 @@ leave_source(Job *job)
 	job_release_snapshot(job);
 }
 
-/* "may_delete" tells whether this run, or an earlier one, may remove rows from the target. */
 static void
-do_tasks(Job *job, bool may_delete)
+do_tasks(Job *job, bool resumed)
 {
 	List *stale = stale_tables(job);
 	Preflight *preflight = job->preflight;
@@ -206,7 +205,7 @@ do_tasks(Job *job, bool may_delete)
 	job->pairs = preflight->pairs;
 	create_schema(job);
 	append_note_emptied(job);
-	doubtful_keys = keys_in_doubt(preflight, may_delete);
+	doubtful_keys = keys_in_doubt(preflight, resumed || copy_may_delete(job->options));
 
 	job_set_phase(job, PHASE_ROWS);
 	if (!option_bool(job->options, OPTION_MIXED))
@@ -240,7 +239,7 @@ run_copy(Job *job)
 	(void) job_preflight(job);
 	if (!option_bool(job->options, OPTION_COMPLETE))
 	{
-		bool may_delete = job->planned || copy_may_delete(job->options);
+		bool resumed = job->planned;
 
 		if (!job_appends(job))
 		{
@@ -257,7 +256,7 @@ run_copy(Job *job)
 		say_new_warnings(job);
 		job_under_way();
 
-		do_tasks(job, may_delete);
+		do_tasks(job, resumed);
 		save_durations(job);
 		if (job->alignment != NULL)
 			job_aligner->finish_load(job);

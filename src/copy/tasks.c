@@ -446,8 +446,13 @@ indexes_new_tables(const DumpEntry *entry)
 	if (OidIsValid(entry->catalog) || !entry_starts_with(entry, "ALTER INDEX "))
 		return false;
 	foreach(cell, entry->dependencies)
-		if (!((DumpEntry *) lfirst(cell))->create || !((DumpEntry *) lfirst(cell))->scheduled)
+	{
+		const DumpEntry *dependency = lfirst(cell);
+
+		/* That of a constraint also depends on the constraints further up, which may be there. */
+		if (dependency->create ? !dependency->scheduled : !entry_is_index(dependency))
 			return false;
+	}
 	return true;
 }
 
