@@ -16,6 +16,17 @@
 #include "copy/copy.h"
 #include "copy/hash_trees.h"
 
+static bool
+is_refused(const Preflight *preflight)
+{
+	ListCell *cell;
+
+	foreach(cell, preflight->findings)
+		if (((Finding *) lfirst(cell))->is_error)
+			return true;
+	return false;
+}
+
 static void
 check_columns(Preflight *preflight, const TablePair *pair)
 {
@@ -187,7 +198,7 @@ copy_check(Preflight *preflight, List *options)
 
 	/* pg_dump would only stumble over a table that we cannot read. */
 	preflight_add_faults(preflight);
-	if (preflight->findings != NIL)
+	if (is_refused(preflight))
 		return plan;
 
 	if (option_value(options, "level") != NULL)
@@ -225,6 +236,7 @@ copy_check(Preflight *preflight, List *options)
 			uncreated = lappend(uncreated, pair);
 	}
 	copy_check_pairs(preflight, uncreated);
-	schema_rehearse(plan);
+	if (!is_refused(preflight))
+		schema_rehearse(plan);
 	return plan;
 }

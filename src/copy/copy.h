@@ -74,6 +74,7 @@ extern void copy_check_pairs(Preflight *preflight, List *pairs);
 
 /* existing.c */
 extern bool target_has_other_rows(Preflight *preflight);
+extern bool labels_include(const List *labels, const char *label);
 extern void existing_check(CopyPlan *plan);
 extern List *pairs_with_rows(Remote *target, List *pairs);
 

@@ -2,7 +2,8 @@
  * excluded.c
  *	  Let the tables that a copy creates do without the columns that they are not sent.
  *
- * Such a column is created, and holds nulls unless it has a default.  So it must not be NOT NULL.
+ * Such a column is created, and holds nulls unless it has a default.  So it must not be NOT NULL.  One
+ * that is only withheld loses its default too, whose values would pass for the source's.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -14,27 +15,33 @@
 #include "copy/copy.h"
 
 /*
- * The columns $2 of the tables $1, and the same columns of those ancestors whose NOT NULL a table
- * cannot be without: a partition's, or any from 18 on ($3), where it is an inherited constraint.
+ * The columns $2 of the tables $1, which are withheld if $3, but for those that an identity is to fill.
+ * With them come the same columns of the ancestors whose NOT NULL a table cannot be without: a
+ * partition's, or any from 18 on ($4), where it is an inherited constraint.
  */
-#define WITH_COLUMNS                                                                             \
-	"WITH RECURSIVE tree(oid, attname, height) AS ("                                             \
-	"  SELECT *, 0 FROM unnest($1::oid[], $2::name[])"                                           \
-	"  UNION SELECT inhparent, attname, height + 1 FROM tree JOIN pg_inherits ON inhrelid = oid" \
-	"   JOIN pg_class c USING (oid) WHERE relispartition OR $3),"                                \
-	" columns AS (SELECT a.*, height FROM tree t JOIN pg_attribute a"                            \
-	"  ON (attrelid, a.attname) = (t.oid, t.attname) WHERE attidentity = '' AND attgenerated = '')"
+#define WITH_COLUMNS \
+	"WITH RECURSIVE tree(oid, attname, withheld, height) AS (" \
+	"  SELECT w.*, 0 FROM unnest($1::oid[], $2::name[], $3::bool[]) w(attrelid, attname, withheld)" \
+	"   JOIN pg_attribute USING (attrelid, attname) WHERE withheld OR attidentity = ''" \
+	"  UNION SELECT inhparent, attname, withheld, height + 1 FROM tree" \
+	"   JOIN pg_inherits ON inhrelid = oid JOIN pg_class c USING (oid) WHERE relispartition OR $4)," \
+	" columns AS (SELECT attrelid, attnum, a.attname, attnotnull, atthasdef, height," \
+	"  withheld AND atthasdef AND attgenerated = '' AS loses_default" \
+	"  FROM tree t JOIN pg_attribute a ON (attrelid, a.attname) = (t.oid, t.attname))"
 
-/* Those that are NOT NULL, ancestors first. */
-static const char not_null_sql[] =
-	WITH_COLUMNS " SELECT attrelid, attname FROM columns WHERE attnotnull"
+/* Ancestors come first. */
+static const char columns_sql[] =
+	WITH_COLUMNS " SELECT attrelid, attname, bool_or(attnotnull), bool_or(loses_default) FROM columns"
 				 " GROUP BY 1, 2 ORDER BY max(height) DESC, 1, 2";
 
-/* The constraints that would make them NOT NULL again after the rows, and whether each is a key. */
-static const char constraints_sql[] =
-	WITH_COLUMNS " SELECT DISTINCT k.oid, contype = 'p' FROM columns JOIN pg_constraint k"
+/* The entries that need those columns NOT NULL, and whether each is worth a warning. */
+static const char obstacles_sql[] =
+	WITH_COLUMNS " SELECT k.tableoid, k.oid, contype = 'p' FROM columns JOIN pg_constraint k"
 				 "  ON conrelid = attrelid AND attnum = ANY (conkey)"
-				 " WHERE contype = 'n' OR (contype = 'p' AND NOT atthasdef)";
+				 "  WHERE contype = 'n' OR (contype = 'p' AND (loses_default OR NOT atthasdef))"
+				 " UNION SELECT classid, objid, false FROM columns JOIN pg_depend"
+				 "  ON (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)"
+				 "  WHERE classid = refclassid AND deptype = 'i' AND objid <> attrelid";
 
 static void
 check_existing_ancestor(Preflight *preflight, const DumpEntry *table, const char *column)
@@ -68,14 +75,37 @@ leave_out(CopyPlan *plan, DumpEntry *entry, const char *why)
 	}
 }
 
+/* For a row of columns_sql. */
+static void
+relax_column(CopyPlan *plan, const PGresult *columns, int row)
+{
+	DumpEntry *table = schema_entry(plan, RelationRelationId, remote_int(columns, row, 0));
+	const char *column = PQgetvalue(columns, row, 1);
+	char *alter;
+
+	if (table != NULL && table->exists && remote_bool(columns, row, 2))
+		check_existing_ancestor(plan->preflight, table, column);
+	if (table == NULL || !table->create)
+		return;
+
+	/* ONLY keeps the constraint on the other children, which partitions do not allow. */
+	alter = psprintf("ALTER TABLE %s%s ALTER %s", table->kind == RELKIND_RELATION ? "ONLY " : "",
+					 table->sql, sql_name(column));
+	if (remote_bool(columns, row, 2))
+		plan->relaxing = lappend(plan->relaxing, psprintf("%s DROP NOT NULL", alter));
+	if (remote_bool(columns, row, 3))
+		plan->relaxing = lappend(plan->relaxing, psprintf("%s DROP DEFAULT", alter));
+}
+
 /* Fill in plan->relaxing, and leave out the constraints that the missing values would break. */
 void
 excluded_columns_relax(CopyPlan *plan)
 {
 	Preflight *preflight = plan->preflight;
-	const char *params[3];
+	const char *params[4];
 	List *oids = NIL;
 	List *names = NIL;
+	List *withheld = NIL;
 	PGresult *result;
 	ListCell *cell;
 	ListCell *name;
@@ -84,41 +114,35 @@ excluded_columns_relax(CopyPlan *plan)
 	{
 		TablePair *pair = lfirst(cell);
 		DumpEntry *entry = schema_entry(plan, RelationRelationId, pair->source->oid);
+		List *withheld_names;
 
-		foreach(name, entry != NULL && entry->create ? pair->left_out : NIL)
+		if (entry == NULL || !entry->create || pair->left_out == NIL)
+			continue;
+		withheld_names = NIL;
+		foreach(name, pair->left_out)
 		{
 			oids = lappend_oid(oids, entry->oid);
 			names = lappend(names, lfirst(name));
+			withheld = lappend(withheld, bool_text(list_has_text(withheld_names, lfirst(name))));
 		}
 	}
 	if (oids == NIL)
 		return;
 	params[0] = array_of_oids(oids);
 	params[1] = array_text(names);
-	params[2] = bool_text(preflight->target->version >= 180000);
+	params[2] = array_text(withheld);
+	params[3] = bool_text(preflight->target->version >= 180000);
 
-	result = remote_query_array(preflight->source, not_null_sql, lengthof(params), params);
+	result = remote_query_array(preflight->source, columns_sql, lengthof(params), params);
+	for (int row = 0; row < PQntuples(result); row++)
+		relax_column(plan, result, row);
+
+	result = remote_query_array(preflight->source, obstacles_sql, lengthof(params), params);
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		DumpEntry *table = schema_entry(plan, RelationRelationId, remote_int(result, row, 0));
-		const char *column = PQgetvalue(result, row, 1);
-
-		/* ONLY keeps the constraint on the other children, which partitions do not allow. */
-		if (table != NULL && table->create)
-			plan->relaxing = lappend(plan->relaxing,
-									 psprintf("ALTER TABLE %s%s ALTER %s DROP NOT NULL",
-											  table->kind == RELKIND_RELATION ? "ONLY " : "", table->sql,
-											  sql_name(column)));
-		else if (table != NULL && table->exists)
-			check_existing_ancestor(preflight, table, column);
-	}
-
-	result = remote_query_array(preflight->source, constraints_sql, lengthof(params), params);
-	for (int row = 0; row < PQntuples(result); row++)
-	{
-		DumpEntry *entry = schema_entry(plan, ConstraintRelationId, remote_int(result, row, 0));
+		DumpEntry *entry = schema_entry(plan, remote_int(result, row, 0), remote_int(result, row, 1));
 
 		if (entry != NULL && entry->create)
-			leave_out(plan, entry, remote_bool(result, row, 1) ? "one of its columns is not sent" : NULL);
+			leave_out(plan, entry, remote_bool(result, row, 2) ? "one of its columns is not sent" : NULL);
 	}
 }

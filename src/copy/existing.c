@@ -205,6 +205,28 @@ check_required_columns(Preflight *preflight, List *existing)
 	"  FROM pg_attribute, aclexplode(attacl) WHERE attrelid = relid AND NOT attisdropped AND $2"                                  \
 	") p(label, definition)"
 
+/* Is a label or a definition among those of the other node?  Versions quote different names. */
+bool
+labels_include(const List *labels, const char *label)
+{
+	ListCell *cell;
+
+	foreach(cell, labels)
+	{
+		const char *ours = label;
+		const char *theirs = lfirst(cell);
+
+		do
+		{
+			ours += strspn(ours, "\"");
+			theirs += strspn(theirs, "\"");
+			if (*ours == '\0' && *theirs == '\0')
+				return true;
+		} while (*ours++ == *theirs++);
+	}
+	return false;
+}
+
 /* A table that is there keeps its definition, so say what it will go without. */
 static void
 check_lacking_parts(Preflight *preflight, List *existing, bool grants)
@@ -224,8 +246,8 @@ check_lacking_parts(Preflight *preflight, List *existing, bool grants)
 		for (; other < PQntuples(theirs) && remote_int(theirs, other, 0) == position; other++)
 			known = lappend(lappend(known, PQgetvalue(theirs, other, 1)), PQgetvalue(theirs, other, 2));
 		for (; row < PQntuples(ours) && remote_int(ours, row, 0) == position; row++)
-			if (!list_has_text(known, PQgetvalue(ours, row, 1)) &&
-				(PQgetisnull(ours, row, 2) || !list_has_text(known, PQgetvalue(ours, row, 2))))
+			if (!labels_include(known, PQgetvalue(ours, row, 1)) &&
+				(PQgetisnull(ours, row, 2) || !labels_include(known, PQgetvalue(ours, row, 2))))
 				lacking = lappend(lacking, PQgetvalue(ours, row, 1));
 		if (lacking != NIL)
 			preflight_warning(preflight, name,

@@ -136,7 +136,7 @@ grants_check_existing(CopyPlan *plan)
 		for (; other < PQntuples(theirs) && remote_int(theirs, other, 0) == position; other++)
 			known = lappend(known, PQgetvalue(theirs, other, 1));
 		for (; row < PQntuples(ours) && remote_int(ours, row, 0) == position; row++)
-			if (!list_has_text(known, PQgetvalue(ours, row, 1)))
+			if (!labels_include(known, PQgetvalue(ours, row, 1)))
 				lacking = lappend(lacking, PQgetvalue(ours, row, 1));
 		if (lacking != NIL)
 			preflight_warning(preflight, lfirst(cell),

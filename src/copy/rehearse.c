@@ -188,17 +188,13 @@ rehearse_entry(CopyPlan *plan, DumpEntry *entry)
 							   : "Install what it needs on that server, or select tables that do not need it.");
 }
 
-/* This must be the last check of the schema.  It does nothing for a copy that is refused already. */
+/* This must be the last check of the schema, and the others must have found no error. */
 void
 schema_rehearse(CopyPlan *plan)
 {
 	Remote *target = plan->preflight->target;
 	List *doubtful;
 	ListCell *cell;
-
-	foreach(cell, plan->preflight->findings)
-		if (((Finding *) lfirst(cell))->is_error)
-			return;
 
 	/* Each transaction takes as many as a task would. */
 	for (doubtful = doubtful_entries(plan); doubtful != NIL;)
