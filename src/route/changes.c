@@ -12,14 +12,13 @@
 #include "route/router.h"
 
 Router *
-router_open(Routing *routing, const NodeInfo *source, FollowsTable follows, void *arg)
+router_open(Routing *routing, const NodeInfo *source, const RouterCalls *calls)
 {
 	Router *router = palloc0(sizeof(Router));
 
 	router->routing = routing;
 	router->source_node = source;
-	router->follows = follows;
-	router->arg = arg;
+	router->calls = *calls;
 	router->context = CurrentMemoryContext;
 	router->source_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem routing source", ALLOCSET_SMALL_SIZES);
 	router->tables_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem routed tables", ALLOCSET_DEFAULT_SIZES);
@@ -39,7 +38,6 @@ router_forget_tables(Router *router)
 	router->present_tables = hash_create("pg_tandem present tables", 16, &present, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	router->routed_tables = hash_create("pg_tandem routed tables", 16, &routed, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	router->last_table = NULL;
-	router->routing->kin = NULL;
 }
 
 /* There is nothing to do.  Nodes can be many, so one whose routers need no queries keeps no connection. */
@@ -169,7 +167,7 @@ static void
 ask_source(Router *router, RoutedTable *table)
 {
 	const TableRouting *routing = table->present->routing;
-	char *condition = routing->condition != NULL ? routing->condition : "true";
+	char *condition = routing->source_condition != NULL ? routing->source_condition : "true";
 	List *values = list_make1(condition);
 
 	/* A mask may fail on a row that is not the node's, or on the nulls of an old row. */
@@ -179,12 +177,12 @@ ask_source(Router *router, RoutedTable *table)
 
 		if (mask != NULL)
 			values = lappend(values, psprintf("CASE WHEN %s%s THEN %s END", table->outgoing->in_identity[i] ? "" : "pg_tandem_flag AND ",
-											  condition, mask->sql));
+											  condition, mask->source_sql));
 	}
 	router->keeps_source = true;
 	table->answers = remote_exec(router_source(router),
 								 psprintf("SELECT %s FROM (%s) r ORDER BY pg_tandem_position", join_text(values, ", "),
-										  given_rows_sql(table->present->info, table->reads, table->images, table->is_whole)));
+										  given_rows_sql(router, table->present->info, table->reads, table->images, table->is_whole)));
 }
 
 static bool

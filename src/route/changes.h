@@ -21,7 +21,19 @@ typedef struct Router Router;
 /* Does the node follow this table, which is as the node gets it under the routing with this signature? */
 typedef bool (*FollowsTable)(void *arg, const ChangeTable *table, Oid signature);
 
-extern Router *router_open(Routing *routing, const NodeInfo *source, FollowsTable follows, void *arg);
+typedef struct RouterCalls
+{
+	FollowsTable follows;
+
+	/* The source's catalog is no longer the routing's.  This must end the session. */
+	void (*start_over)(void *arg);
+
+	/* These tables need a resync.  This must end the session if the node follows any of them. */
+	void (*give_up)(void *arg, List *oids);
+	void *arg;
+} RouterCalls;
+
+extern Router *router_open(Routing *routing, const NodeInfo *source, const RouterCalls *calls);
 extern void router_forget_tables(Router *router);
 extern void router_rest(Router *router);
 extern bool router_concerns(Router *router, const Change *change);

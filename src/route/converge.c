@@ -6,6 +6,7 @@
 #include "postgres.h"
 
 #include "access/transam.h"
+#include "utils/memutils.h"
 
 #include "base/text.h"
 #include "plan/boundaries.h"
@@ -13,7 +14,8 @@
 
 #define FETCH_ROWS 5000
 #define FETCH_BYTES (4 * 1024 * 1024)
-#define VISIBILITY_POLL_MS 2
+#define FIRST_POLL_MS 2
+#define LONGEST_POLL_MS 50
 
 /* A commit can be decoded before it shows in snapshots, for long if it waits for a standby. */
 static const char invisible_sql[] =
@@ -26,11 +28,16 @@ static const char rewritten_sql[] =
 
 #define WAL_POSITION_SQL "SELECT pg_current_wal_insert_lsn()"
 
-/* Run statements that end with WAL_POSITION_SQL. */
-static void
+/* Run statements that end with WAL_POSITION_SQL, and return the results of the queries. */
+static List *
 run_and_note_position(Router *router, const char *sql)
 {
-	router->read_through = text_lsn(PQgetvalue(remote_exec(router->source, sql), 0, 0));
+	List *results;
+
+	remote_send(router->source, sql);
+	results = remote_finish_all(router->source);
+	router->read_through = text_lsn(PQgetvalue(llast(results), 0, 0));
+	return results;
 }
 
 /* The router's own connection, made when it is first needed.  An earlier session may have read rows until now. */
@@ -42,10 +49,59 @@ router_source(Router *router)
 		MemoryContext caller = MemoryContextSwitchTo(router->source_context);
 
 		router->source = remote_connect(router->source_node);
-		run_and_note_position(router, "SET default_transaction_read_only = on; SET cursor_tuple_fraction = 1; " WAL_POSITION_SQL);
+		(void) run_and_note_position(router, "SET default_transaction_read_only = on; SET cursor_tuple_fraction = 1; " WAL_POSITION_SQL);
 		MemoryContextSwitchTo(caller);
 	}
 	return router->source;
+}
+
+/*
+ * The same as given_rows_sql(), by literals.  It is slower to parse, but only a type's input
+ * function reads a literal, whereas a user's cast would get to read a value of type text.
+ */
+static char *
+literal_rows_sql(const TableInfo *table, List *names, List *rows, List *flags)
+{
+	List *columns = NIL;
+	List *nulls = NIL;
+	List *lists = NIL;
+	ListCell *name;
+	ListCell *row;
+
+	foreach(name, names)
+	{
+		const TableColumn *column = route_column(table, lfirst(name));
+
+		columns = lappend(columns, psprintf("column%d%s%s AS %s", foreach_current_index(name) + 1,
+											column->collation ? " COLLATE " : "",
+											column->collation ? column->collation : "", column->sql));
+
+		/* This has the type, but escapes a domain's NOT NULL. */
+		nulls = lappend(nulls, psprintf("CASE WHEN false THEN NULL::%s END", column->type));
+	}
+	foreach(row, rows)
+	{
+		List *values = list_copy(nulls);
+		int position = foreach_current_index(row);
+
+		foreach(name, names)
+		{
+			const char *text = ((const char **) lfirst(row))[foreach_current_index(name)];
+
+			if (text != NULL)
+				lfirst(list_nth_cell(values, foreach_current_index(name))) =
+					psprintf("%s::%s", sql_literal(text), route_column(table, lfirst(name))->type);
+		}
+		if (flags != NIL)
+			values = lappend(values, psprintf("%s, %d", bool_text(list_nth_int(flags, position)),
+											  position));
+		lists = lappend(lists, join_text(values, ", "));
+	}
+	if (flags != NIL)
+		columns = lappend(columns, psprintf("column%d AS pg_tandem_flag, column%d AS pg_tandem_position",
+											list_length(names) + 1, list_length(names) + 2));
+	return psprintf("SELECT %s FROM (VALUES (%s)) literals", join_text(columns, ", "),
+					join_text(lists, "), ("));
 }
 
 /*
@@ -53,13 +109,15 @@ router_source(Router *router)
  * a table.  Given a flag for each, it adds pg_tandem_flag and pg_tandem_position.
  */
 char *
-given_rows_sql(const TableInfo *table, List *names, List *rows, List *flags)
+given_rows_sql(const Router *router, const TableInfo *table, List *names, List *rows, List *flags)
 {
 	List *arrays = NIL;
 	List *columns = NIL;
 	ListCell *name;
 	ListCell *row;
 
+	if (router->routing->catalog->has_text_casts)
+		return literal_rows_sql(table, names, rows, flags);
 	foreach(name, names)
 	{
 		const TableColumn *column = route_column(table, lfirst(name));
@@ -121,13 +179,13 @@ keys_query(Router *router, const Reading *reading)
 	for (int n = 0; n < order->ncolumns; n++)
 		conditions = lappend(conditions, psprintf("r.%s %s given.%s", order->columns[n].sql, order->columns[n].operators[KEY_EQUAL], order->columns[n].sql));
 	if (routing->condition != NULL)
-		conditions = lappend(conditions, routing->condition);
+		conditions = lappend(conditions, routing->source_condition);
 
 	return psprintf("SELECT found.pg_tandem_found IS NOT NULL, k.*, found.* FROM (%s) given"
 					" CROSS JOIN LATERAL (SELECT %s FROM (SELECT given.*) r) k"
 					" LEFT JOIN LATERAL (SELECT %s, true AS pg_tandem_found FROM %s r WHERE %s OFFSET 0) found ON true"
 					" WHERE found.pg_tandem_found OR NOT given.pg_tandem_flag",
-					given_rows_sql(table->info, table->key, reading->rows, reading->is_new),
+					given_rows_sql(router, table->info, table->key, reading->rows, reading->is_new),
 					routed_values(routing, columns), routed_values(routing, table->sent), table->info->only, join_text(conditions, " AND "));
 }
 
@@ -146,7 +204,7 @@ dependents_query(Router *router, const Reading *reading)
 		for (int i = 0; i < list_length(first->own_columns); i++)
 			equalities = lappend(equalities, psprintf("given.%s %s r.%s", sql_name(list_nth(first->input_columns, i)),
 													  (char *) list_nth(first->operators, i), sql_name(list_nth(first->own_columns, i))));
-		affected = psprintf("EXISTS (SELECT FROM (%s) given WHERE %s)", given_rows_sql(reading->input, first->input_columns, reading->rows, NIL),
+		affected = psprintf("EXISTS (SELECT FROM (%s) given WHERE %s)", given_rows_sql(router, reading->input, first->input_columns, reading->rows, NIL),
 							join_text(equalities, " AND "));
 		for (int i = 1; i < list_length(reading->chain); i++)
 			affected = route_link(list_nth(reading->chain, i), affected);
@@ -154,18 +212,28 @@ dependents_query(Router *router, const Reading *reading)
 	return psprintf("SELECT found.pg_tandem_found IS NOT NULL, moved.*, found.* FROM (SELECT %s, r.ctid AS pg_tandem_place FROM %s r WHERE %s) moved"
 					" LEFT JOIN LATERAL (SELECT %s, true AS pg_tandem_found FROM %s r WHERE r.ctid = moved.pg_tandem_place AND %s OFFSET 0) found ON true",
 					routed_values(routing, key_columns(table)), table->info->only, affected,
-					routed_values(routing, table->sent), table->info->only, routing->condition != NULL ? routing->condition : "true");
+					routed_values(routing, table->sent), table->info->only, routing->condition != NULL ? routing->source_condition : "true");
 }
 
-static void
-await_visibility(Router *router)
+/* Wait until some committed transactions show in the source's snapshots. */
+void
+router_await_visibility(Router *router, List *xids)
 {
-	char *xids = array_of_oids(router->xids);
+	Remote *source = router_source(router);
+	char *array = array_of_oids(xids);
+	MemoryContext poll = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem poll",
+											   ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(poll);
+	long pause = FIRST_POLL_MS;
 
-	while (router->xids != NIL && PQntuples(remote_query(router_source(router), invisible_sql, 1, xids)) > 0)
-		sleep_interruptibly(VISIBILITY_POLL_MS);
-	list_free(router->xids);
-	router->xids = NIL;
+	while (xids != NIL && PQntuples(remote_query(source, invisible_sql, 1, array)) > 0)
+	{
+		MemoryContextReset(poll);
+		sleep_interruptibly(pause);
+		pause = Min(pause + 1, LONGEST_POLL_MS);
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(poll);
 }
 
 /* Returns false if the snapshot is gone, or cannot show the rows.  Only running the query locks all that it reads. */
@@ -185,19 +253,31 @@ declare_under_snapshot(Router *router, const char *query)
 	return false;
 }
 
-/* The source sets the rows aside and commits, so that a target that is blocked keeps no lock or snapshot there. */
+/*
+ * The source sets the rows aside and commits, so that a target that is blocked keeps no lock or
+ * snapshot there.  The query goes by names, so the catalog is checked while it has its locks.  A
+ * transaction with an imported snapshot would see the catalog of then, and is ended first.
+ */
 static void
 open_reading(Router *router, Reading *reading)
 {
 	char *query = reading->chain == NIL ? keys_query(router, reading) : dependents_query(router, reading);
-	char *declare = "";
+	List *oids = shapes_to_check(router, reading->table->oid);
+	char *recheck = catalog_recheck_sql(oids);
+	char *sql;
 
-	(void) router_source(router);
 	router->keeps_source = true;
-	await_visibility(router);
-	if (router->snapshot == NULL || !declare_under_snapshot(router, query))
-		declare = psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR WITH HOLD FOR %s;", query);
-	run_and_note_position(router, psprintf("%s COMMIT; " WAL_POSITION_SQL, declare));
+	router_await_visibility(router, router->xids);
+	list_free(router->xids);
+	router->xids = NIL;
+	if (router->snapshot != NULL && declare_under_snapshot(router, query))
+		sql = psprintf("COMMIT; %s; " WAL_POSITION_SQL, recheck);
+	else
+		sql = psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR WITH HOLD FOR %s; %s;"
+					   " COMMIT; " WAL_POSITION_SQL,
+					   query, recheck);
+	if (!catalog_still_holds(router->routing->catalog, oids, linitial(run_and_note_position(router, sql))))
+		router->calls.start_over(router->calls.arg);
 	router->open_reading = reading;
 }
 

@@ -58,11 +58,13 @@ describe_present(Router *router, PresentTable *table)
 
 	table->routing = routing_for(router->routing, info->name);
 	table->signature = routing_signature(router->routing, info->name);
+	if (table->routing->withheld != NULL || !shape_is_current(router, info))
+		table->signature = WITHHELD_SIGNATURE;
 	table->key = routed_key(table->routing, info);
 	facts = remote_query(source, "SELECT EXISTS (SELECT FROM pg_class WHERE oid = $1::oid AND reltoastrelid <> 0), " TABLE_CHECKS_SQL,
 						 1, int_text(info->oid));
 	table->can_toast = remote_bool(facts, 0, 0);
-	foreach(cell, routed_columns(table->routing, info))
+	foreach(cell, table->signature != WITHHELD_SIGNATURE ? routed_columns(table->routing, info) : NIL)
 		if (!((TableColumn *) lfirst(cell))->generated || list_has_text(table->key, ((TableColumn *) lfirst(cell))->name))
 			written = lappend(written, lfirst(cell));
 	table->sent = written;
@@ -83,7 +85,7 @@ describe_present(Router *router, PresentTable *table)
 	}
 	table->outgoing = outgoing;
 	table->by_unique = NIL;
-	if (!table->routing->row_only)
+	if (!table->routing->row_only && written != NIL)
 		describe_uniques(source, table);
 }
 
@@ -114,7 +116,7 @@ followed_leaves(Router *router, const char *tree)
 	{
 		PresentTable *leaf = present_table(router, ((TableInfo *) lfirst(cell))->oid);
 
-		if (leaf->info != NULL && router->follows(router->arg, leaf->outgoing, leaf->signature))
+		if (leaf->info != NULL && router->calls.follows(router->calls.arg, leaf->outgoing, leaf->signature))
 			leaves = lappend(leaves, leaf);
 	}
 	return leaves;
@@ -224,15 +226,18 @@ choose_method(RoutedTable *table)
 	return METHOD_QUERY;
 }
 
-static bool
-knows_family(const Routing *routing, const ChangeTable *table)
+/* Have a table resynced, and those whose rows it moves, instead of guessing what its changes say. */
+static void
+give_up(Router *router, RoutedTable *table)
 {
+	List *oids = list_make1_oid(table->source->oid);
 	ListCell *cell;
+	ListCell *leaf;
 
-	foreach(cell, table->family)
-		if (routing->kin == NULL || !list_has_text(routing_family(routing, table->name), lfirst(cell)))
-			return false;
-	return routing->kin != NULL;
+	foreach(cell, table->dependences)
+		foreach(leaf, ((Dependence *) lfirst(cell))->leaves)
+			oids = lappend_oid(oids, ((PresentTable *) lfirst(leaf))->oid);
+	router->calls.give_up(router->calls.arg, oids);
 }
 
 static void
@@ -241,32 +246,31 @@ describe_routed(Router *router, RoutedTable *table)
 	const ChangeTable *source = table->source;
 	const TableRouting *routing;
 
-	/* The table may be a partition that is newer than what we know. */
-	if (!knows_family(router->routing, source))
-	{
-		routing_require_tables(router->routing, router_source(router));
-		routing_read_kin(router->routing, router->source);
-	}
 	table->present = present_table(router, source->oid);
 	table->outgoing = source;
 
 	/* Of a table that is gone there is no telling what the node may see. */
-	if (table->present->info == NULL)
+	if (table->present->info == NULL || catalog_table(router->routing->catalog, source->oid) == NULL)
 		return;
-
-	/* It may have been described before it was attached. */
-	if (table->present->signature != routing_signature(router->routing, table->present->info->name))
-		describe_present(router, table->present);
+	if (!shape_is_current(router, table->present->info))
+		router->calls.start_over(router->calls.arg);
 
 	routing = table->present->routing;
 	table->dependences = find_dependences(router, routing_family(router->routing, table->present->info->name));
+	if (shape_is_ambiguous(router, table))
+	{
+		give_up(router, table);
+		return;
+	}
+	if (routing->withheld != NULL)
+		return;
 	if (routing->condition != NULL || routing->mapping != NULL)
 	{
 		make_outgoing(table);
 		table->method = choose_method(table);
 		table->tolerant = !source->full_identity && table->present->can_toast && (routing->condition != NULL || table->method == METHOD_QUERY);
 	}
-	table->followed = router->follows(router->arg, table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing,
+	table->followed = router->calls.follows(router->calls.arg, table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing,
 									  table->present->signature);
 }
 
@@ -276,14 +280,22 @@ routed_table(Router *router, const ChangeTable *source)
 	RoutedTable *table = router->last_table;
 	bool known;
 
-	if (table != NULL && table->source == source)
+	if (table != NULL && table->source == source && table->checked_in == source->described_in)
 		return table;
 	table = hash_search(router->routed_tables, &source, HASH_ENTER, &known);
+	if (!known)
+		*table = (RoutedTable) {.source = source};
+
+	/* If the source describes it again while we wait, the next change has us look again. */
+	if (!known || table->checked_in != source->described_in)
+	{
+		table->checked_in = source->described_in;
+		shapes_check(router, source);
+	}
 	if (!known)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(router->tables_context);
 
-		*table = (RoutedTable) {.source = source};
 		describe_routed(router, table);
 		MemoryContextSwitchTo(caller);
 	}

@@ -4,14 +4,17 @@
  *
  * It is made the one column of a temporary view, in a transaction that is rolled
  * back.  The view's definition then has every name qualified, and its dependencies
- * say which columns it reads.
+ * say which columns it reads.  It is parsed under the source's own settings and printed
+ * under ours, so a literal such as '2024-01-02' keeps the meaning that it has there.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
+#include "access/transam.h"
 #include "mb/pg_wchar.h"
 
 #include "base/text.h"
+#include "node/own_settings.h"
 #include "route/placeholders.h"
 #include "route/route.h"
 
@@ -26,6 +29,38 @@ static const char facts_sql[] =
 	"   FROM regexp_matches(ev_action::text, ':(?:op)?funcid (\\d+)', 'g') m JOIN pg_proc p ON p.oid = m[1]::oid"
 	"   WHERE p.oid <> 'current_setting(text)'::regprocedure) f"
 	" WHERE ev_class = 'pg_temp.pg_tandem_check'::regclass";
+
+/* What the view depends on, apart from table $1. */
+#define DEPENDENCIES_SQL \
+	"WITH w AS (SELECT * FROM pg_rewrite WHERE ev_class = 'pg_temp.pg_tandem_check'::regclass)," \
+	" d AS (SELECT refclassid, refobjid, refobjsubid FROM pg_depend, w" \
+	"  WHERE (classid, objid) = ('pg_rewrite'::regclass, w.oid) AND refobjid <> ev_class" \
+	"   AND (refclassid, refobjid) <> ('pg_class'::regclass, $1::oid))"
+
+static const char inputs_sql[] = DEPENDENCIES_SQL
+	" SELECT nspname, relname, array_agg(attname) FROM d JOIN pg_attribute"
+	"  ON (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)"
+	" JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace"
+	" WHERE attnum > 0 AND relkind IN ('r', 'p') GROUP BY 1, 2";
+
+/*
+ * Whether the view has nothing but tables, built-in immutable functions, and at most $2 casts
+ * through text.  And the functions in LANGUAGE sql whose bodies the planner parses to inline them,
+ * with whether a body seems to have a date in it.
+ */
+static const char settings_sql[] = DEPENDENCIES_SQL
+	", called AS (SELECT DISTINCT p.oid, provolatile, prosrc,"
+	"   prolang = (SELECT oid FROM pg_language WHERE lanname = 'sql') AND prosqlbody IS NULL"
+	"    AND proconfig IS NULL AND NOT prosecdef AS inlined"
+	"  FROM w, regexp_matches(ev_action::text, ':(?:op)?funcid (\\d+)', 'g') m"
+	"   JOIN pg_proc p ON p.oid = m[1]::oid WHERE p.oid <> 'current_setting(text)'::regprocedure)"
+	" SELECT NOT EXISTS (SELECT FROM called WHERE provolatile <> 'i' OR oid >= $3::oid)"
+	"   AND NOT EXISTS (SELECT FROM d JOIN pg_class c ON (refclassid, refobjid) = (c.tableoid, c.oid)"
+	"    WHERE relkind = 'v')"
+	"   AND ev_action::text !~ '\\{(SQLVALUEFUNCTION|ROWCOMPARE|XMLEXPR|JSON|AGGREF)'"
+	"   AND (SELECT count(*) FROM regexp_matches(ev_action::text, '\\{COERCEVIAIO ', 'g')) <= $2::int,"
+	"  called.oid::regprocedure, prosrc ~ '\\m\\d{1,4}[-/]\\d\\d?[-/]\\d'"
+	" FROM w LEFT JOIN called ON inlined AND called.oid >= $3::oid";
 
 /* The text with a value of the given type for each placeholder. */
 static char *
@@ -63,6 +98,91 @@ try_statement(Remote *source, const TableInfo *table, const char *what, const ch
 	pg_unreachable();
 }
 
+/* The number of placeholders whose cast from text no setting affects. */
+static int
+count_plain_casts(List *types)
+{
+	List *plain = list_make5("smallint", "integer", "bigint", "numeric", "uuid");
+	int count = 0;
+	ListCell *cell;
+
+	foreach(cell, types)
+		count += list_has_text(plain, lfirst(cell));
+	return count;
+}
+
+/*
+ * Settings are switched as an expression is evaluated, which is too late for a body that the
+ * planner parses.  Refuse a function whose body would then fail, or mean something else.
+ */
+static void
+check_inlined_functions(Remote *source, const TableInfo *table, const char *what,
+						const PGresult *functions)
+{
+	bool settings_differ = strcmp(own_settings_expression(source, "", false), "") != 0;
+
+	for (int row = 0; row < PQntuples(functions) && !PQgetisnull(functions, row, 1); row++)
+	{
+		const char *name = PQgetvalue(functions, row, 1);
+
+		if ((settings_differ && remote_bool(functions, row, 2)) ||
+			remote_failed(remote_try(source, psprintf("SET LOCAL check_function_bodies = on;"
+													  " SELECT fmgr_sql_validator(%s::regprocedure)",
+													  sql_literal(name)))))
+			ereport(ERROR,
+					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+					 errmsg("invalid %s for table %s: the body of function %s depends on settings",
+							what, table->name, name),
+					 errdetail("The planner would read its names and dates under the settings of "
+							   "pg_tandem's sessions."),
+					 errhint("Run ALTER FUNCTION %s SET search_path FROM CURRENT on the source, or "
+							 "write its body with BEGIN ATOMIC.",
+							 name)));
+	}
+}
+
+static List *
+read_inputs(Remote *source, const TableInfo *table)
+{
+	PGresult *result = remote_query(source, inputs_sql, 1, int_text(table->oid));
+	List *inputs = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		ExpressionInput *input = palloc(sizeof(ExpressionInput));
+
+		input->table_name = canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1));
+		input->columns = array_parse(PQgetvalue(result, row, 2));
+		inputs = lappend(inputs, input);
+	}
+	return inputs;
+}
+
+/* Add an expression's inputs to a list of ExpressionInput, unless it has the same ones. */
+List *
+expression_add_inputs(List *inputs, const Expression *expression)
+{
+	ListCell *cell;
+	ListCell *other;
+
+	foreach(cell, expression->inputs)
+	{
+		ExpressionInput *input = lfirst(cell);
+		bool is_listed = false;
+
+		foreach(other, inputs)
+		{
+			ExpressionInput *listed = lfirst(other);
+
+			is_listed |= strcmp(listed->table_name, input->table_name) == 0 &&
+						 same_texts(listed->columns, input->columns);
+		}
+		if (!is_listed)
+			inputs = lappend(inputs, input);
+	}
+	return inputs;
+}
+
 /*
  * The expression is "before", the user's text, and "after"; only the text may
  * have placeholders, each of which takes the type that its place calls for.
@@ -75,13 +195,15 @@ expression_check(Remote *source, const TableInfo *table, const char *what, const
 	Expression *expression = palloc0(sizeof(Expression));
 	List *types = NIL;
 	PGresult *facts;
+	PGresult *settings;
 	const char *shown;
 	char *typed;
 	char *definition;
 	char *end;
 
 	preflight_require_temporary(source, "check a router or a mask");
-	(void) remote_exec(source, "BEGIN READ WRITE; SET LOCAL search_path TO DEFAULT");
+	(void) remote_exec(source, psprintf("BEGIN READ WRITE; %s",
+own_settings_sql(source, KEEP_INPUT | KEEP_ROW_SECURITY)));
 	if (list_length(parts) > 1)
 	{
 		(void) try_statement(source, table, what, psprintf("PREPARE pg_tandem_check AS SELECT %s", before), placeholders_as_parameters(parts), from, text);
@@ -95,11 +217,16 @@ expression_check(Remote *source, const TableInfo *table, const char *what, const
 	/* A select list allows aggregates and sets, and the places where it will stand do not. */
 	(void) try_statement(source, table, what, psprintf("CREATE TEMPORARY VIEW pg_tandem_scalar AS SELECT FROM %s r WHERE (%s", table->sql, before),
 						 typed, psprintf("%s) IS NULL", after), shown);
-	(void) remote_exec(source, "SET LOCAL search_path = pg_catalog, pg_temp");
+	(void) remote_exec(source, pinned_settings_sql(source));
 	facts = remote_query(source, facts_sql, 1, int_text(table->oid));
+	settings = remote_query(source, settings_sql, 3, int_text(table->oid),
+							int_text(count_plain_casts(types)), int_text(FirstNormalObjectId));
+	expression->ignores_settings = remote_bool(settings, 0, 0);
+	expression->inputs = read_inputs(source, table);
+	check_inlined_functions(source, table, what, settings);
 	(void) remote_exec(source, "ROLLBACK");
 
-	definition = remote_text(facts, 0, 0);
+	definition = pstrdup(PQgetvalue(facts, 0, 0));
 	end = strstr(definition, VALUE_ALIAS);
 	for (char *later = end; later != NULL; later = strstr(later + 1, VALUE_ALIAS))
 		end = later;

@@ -10,6 +10,7 @@
 
 #include "utils/hsearch.h"
 
+#include "base/store.h"
 #include "base/text.h"
 #include "route/route.h"
 
@@ -40,18 +41,22 @@ enter_kin(Routing *routing, const char *name)
 }
 
 static void
-read_strays(Routing *routing, Remote *source)
+add_strays(Routing *routing)
 {
-	PGresult *result = remote_query(source,
-									"SELECT nspname, relname, name FROM unnest($1::oid[], $2::text[]) kept(oid, name)"
-									" JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace ORDER BY 1, 2, 3",
-									2, routing->kept_oids, routing->kept_names);
+	StoreRows *kept = store_query("SELECT relid, table_name FROM tandem.routed_relation"
+								  " WHERE owner = $1::oid AND source = $2 ORDER BY table_name COLLATE \"C\"",
+								  2, store_owner(), routing->source);
 
-	for (int row = 0; row < PQntuples(result); row++)
+	for (int row = 0; row < kept->count; row++)
 	{
-		Kin *table = enter_kin(routing, canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
-		Kin *former = enter_kin(routing, PQgetvalue(result, row, 2));
+		CatalogTable *found = catalog_table(routing->catalog, text_int(kept->values[row][0]));
+		Kin *table;
+		Kin *former;
 
+		if (found == NULL)
+			continue;
+		table = enter_kin(routing, found->name);
+		former = enter_kin(routing, kept->values[row][1]);
 		if (list_has_text(routing_family(routing, table->name), former->name))
 			continue;
 		table->parents = lappend(table->parents, former->name);
@@ -83,26 +88,31 @@ index_definitions(Routing *routing)
 	}
 }
 
-/* Read which tables are partitions or children of which, as of now. */
+/* Work out which tables of the routing's catalog are partitions or children of which. */
 void
-routing_read_kin(Routing *routing, Remote *source)
+routing_find_kin(Routing *routing)
 {
 	HASHCTL control = {.keysize = TABLE_NAME_BYTES, .entrysize = sizeof(Kin), .hcxt = CurrentMemoryContext};
-	PGresult *result = remote_exec(source, "SELECT cn.nspname, c.relname, pn.nspname, p.relname FROM pg_inherits"
-										   " JOIN pg_class c ON c.oid = inhrelid JOIN pg_namespace cn ON cn.oid = c.relnamespace"
-										   " JOIN pg_class p ON p.oid = inhparent JOIN pg_namespace pn ON pn.oid = p.relnamespace"
-										   " WHERE c.relkind IN ('r', 'p') ORDER BY 1, 2, inhseqno");
+	ListCell *table;
+	ListCell *cell;
 
 	routing->kin = hash_create("pg_tandem kin", 64, &control, HASH_ELEM | HASH_STRINGS | HASH_CONTEXT);
-	for (int row = 0; row < PQntuples(result); row++)
-	{
-		Kin *child = enter_kin(routing, canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
-		Kin *parent = enter_kin(routing, canonical_name(PQgetvalue(result, row, 2), PQgetvalue(result, row, 3)));
+	foreach(table, routing->catalog->tables)
+		foreach(cell, ((CatalogTable *) lfirst(table))->parents)
+		{
+			CatalogTable *found = catalog_table(routing->catalog, lfirst_oid(cell));
+			Kin *child;
+			Kin *parent;
 
-		child->parents = lappend(child->parents, parent->name);
-		parent->children = lappend(parent->children, child->name);
-	}
-	read_strays(routing, source);
+			if (found == NULL)
+				continue;
+			child = enter_kin(routing, ((CatalogTable *) lfirst(table))->name);
+			parent = enter_kin(routing, found->name);
+			child->parents = lappend(child->parents, parent->name);
+			parent->children = lappend(parent->children, child->name);
+		}
+	if (!routing->was_restored)
+		add_strays(routing);
 	index_definitions(routing);
 }
 

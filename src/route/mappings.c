@@ -15,7 +15,7 @@
 #include "base/text.h"
 #include "node/pattern.h"
 #include "plan/boundaries.h"
-#include "route/route.h"
+#include "route/withheld.h"
 
 PG_FUNCTION_INFO_V1(tandem_map_table);
 PG_FUNCTION_INFO_V1(tandem_unmap_table);
@@ -53,9 +53,10 @@ check_mask(const TableInfo *table, const TableColumn *column, const Expression *
 				   "Mask a key by its own columns only.");
 }
 
-/* The "masks" of the store, from the argument "expressions". */
+/* The "masks" of the store, from the argument "expressions".  *inputs gets the other tables read. */
 static char *
-check_masks(Remote *source, const TableInfo *table, const char *expressions, List *key, List *excluded)
+check_masks(Remote *source, const TableInfo *table, const char *expressions, List *key, List *excluded,
+List **inputs)
 {
 	StoreRows *given;
 	List *members = NIL;
@@ -71,10 +72,14 @@ check_masks(Remote *source, const TableInfo *table, const char *expressions, Lis
 		StringInfoData member;
 
 		check_mask(table, column, mask, key, excluded);
+		*inputs = expression_add_inputs(*inputs, mask);
 		initStringInfo(&member);
 		escape_json(&member, column->name);
 		appendStringInfo(&member, ": %s",
-						 store_query("SELECT jsonb_build_object('sql', $1, 'reads', $2::text[])", 2, mask->sql, array_text(mask->reads))->values[0][0]);
+						 store_query("SELECT jsonb_build_object('sql', $1, 'reads', $2::text[],"
+" 'ignores_settings', $3::bool)",
+3, mask->sql, array_text(mask->reads), bool_text(mask->ignores_settings))
+->values[0][0]);
 		members = lappend(members, member.data);
 	}
 	return psprintf("{%s}", join_text(members, ", "));
@@ -107,6 +112,10 @@ tandem_map_table(PG_FUNCTION_ARGS)
 	Remote *source = route_connect(fcinfo, 6);
 	TableInfo *table = table_find(source, arg_text(fcinfo, 1, "table_name"));
 	List *key = key_columns != NIL ? key_columns : table_key_names(table);
+	List *inputs = NIL;
+	List *tree = NIL;
+	StoreRows *added;
+	Routing *routing;
 	char *masks;
 	ListCell *cell;
 
@@ -116,21 +125,32 @@ tandem_map_table(PG_FUNCTION_ARGS)
 								   (table->relkind != RELKIND_RELATION) >
 							   0)
 		refuse(table, "A table with partitions or children cannot be given another name.", "Map each of its leaves.");
-	masks = check_masks(source, table, expressions, key, excluded);
+	masks = check_masks(source, table, expressions, key, excluded, &inputs);
 	foreach(cell, key)
 		if (route_column(table, lfirst(cell))->generated && (excluded != NIL || expressions != NULL))
 			refuse(table, psprintf("Key column \"%s\" is generated, and could give away what is hidden.", (char *) lfirst(cell)),
 				   "Name another key in \"key_columns\".");
 
+	routing = group_begin_change(source, arg_text(fcinfo, 0, "node_group"));
 	(void) store_query("DELETE FROM tandem.mapping WHERE (owner, source, node_group, table_name) = ($1::oid, $2, $3, $4)",
 					   4, store_owner(), source->node->name, arg_text(fcinfo, 0, "node_group"), table->name);
-	(void) store_query("INSERT INTO tandem.mapping (owner, source, node_group, table_name, target_schema, target_name, key_columns,"
+	added = store_query("INSERT INTO tandem.mapping (owner, source, node_group, table_name, target_schema, target_name, key_columns,"
 					   "  exclude_columns, expressions, sent_columns, masks)"
-					   " VALUES ($1::oid, $2, $3, $4, $5, $6, nullif($7::text[], '{}'), nullif($8::text[], '{}'), $9::jsonb, $10::text[], $11::jsonb)",
+					   " VALUES ($1::oid, $2, $3, $4, $5, $6, nullif($7::text[], '{}'), nullif($8::text[], '{}'), $9::jsonb, $10::text[], $11::jsonb)"
+" RETURNING mapping_id",
 					   11, store_owner(), source->node->name, arg_text(fcinfo, 0, "node_group"), table->name,
 					   renamed == NULL ? NULL : (renamed->qualified ? renamed->schema.literal : table->schema),
 					   renamed == NULL ? NULL : renamed->name.literal, array_text(key_columns), array_text(excluded), expressions,
 					   excluded != NIL || expressions != NULL ? array_text(sent_columns(table, key, excluded)) : NULL, masks);
+	group_note_inputs(routing, -text_int(added->values[0][0]), inputs);
+
+	/* The mapping has decided on every column that there is now. */
+	routing = group_reread(routing);
+	foreach(cell, routing_tree(routing, table->name))
+		if (admission_named(routing, lfirst(cell)) != NULL)
+			tree = lappend_oid(tree, admission_named(routing, lfirst(cell))->oid);
+	known_approve(routing, tree, APPROVE_COLUMNS);
+	group_end_change(routing);
 	routing_keep_relations(source);
 	remote_close(source);
 	PG_RETURN_VOID();
@@ -150,6 +170,7 @@ tandem_unmap_table(PG_FUNCTION_ARGS)
 {
 	char *name = arg_text(fcinfo, 1, "table_name");
 
+	groups_keep_definitions(arg_text(fcinfo, 2, "source"));
 	if (!delete_mapping(fcinfo, name) && !delete_mapping(fcinfo, table_find(route_connect(fcinfo, 2), name)->name))
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),

@@ -13,7 +13,7 @@
 #include "base/call.h"
 #include "base/text.h"
 #include "node/snapshot.h"
-#include "route/route.h"
+#include "route/withheld.h"
 
 PG_FUNCTION_INFO_V1(tandem_explain_route);
 
@@ -21,12 +21,9 @@ PG_FUNCTION_INFO_V1(tandem_explain_route);
 #define COLUMNS_OF(oid, numbers) \
 	"ARRAY(SELECT attname FROM unnest(" numbers ") WITH ORDINALITY a(attnum, n) JOIN pg_attribute USING (attnum) WHERE attrelid = " oid " ORDER BY n)"
 
-/* The foreign keys of some tables, each with the statements that add it NOT VALID to the leaves. */
+/* The foreign keys of some tables. */
 static const char foreign_keys_sql[] =
-	"SELECT k.oid, quote_ident(conname), " NAME_OF("conrelid") ", " NAME_OF("confrelid") ", " COLUMNS_OF("conrelid", "conkey") ", " COLUMNS_OF("confrelid", "confkey") ","
-																																									   "  (SELECT string_agg(format('ALTER TABLE ONLY %s ADD CONSTRAINT %I %s NOT VALID', c.oid::regclass, conname, pg_get_constraintdef(k.oid)), ';')"
-																																									   "   FROM pg_class c WHERE relkind = 'r' AND c.oid IN (SELECT conrelid UNION SELECT relid FROM pg_partition_tree(conrelid)))"
-																																									   " FROM pg_constraint k WHERE contype = 'f' AND convalidated AND conparentid = 0 AND conrelid IN (SELECT unnest($1::oid[] || $2::oid[]))";
+	"SELECT k.oid, quote_ident(conname), " NAME_OF("conrelid") ", " NAME_OF("confrelid") ", " COLUMNS_OF("conrelid", "conkey") ", " COLUMNS_OF("confrelid", "confkey") " FROM pg_constraint k WHERE contype = 'f' AND convalidated AND conparentid = 0 AND conrelid IN (SELECT unnest($1::oid[] || $2::oid[]))";
 
 /* The TableColumn of each column that is sent. */
 List *
@@ -41,9 +38,8 @@ routed_columns(const TableRouting *routing, const TableInfo *table)
 	return columns;
 }
 
-/* A select list over the row r. */
-char *
-routed_values(const TableRouting *routing, List *columns)
+static char *
+select_list(const TableRouting *routing, List *columns, bool for_user)
 {
 	List *values = NIL;
 	ListCell *cell;
@@ -53,9 +49,20 @@ routed_values(const TableRouting *routing, List *columns)
 		TableColumn *column = lfirst(cell);
 		const Mask *mask = mapping_mask(routing->mapping, column->name);
 
-		values = lappend(values, mask != NULL ? psprintf("%s AS %s", mask->sql, column->sql) : psprintf("r.%s", column->sql));
+		if (mask == NULL)
+			values = lappend(values, psprintf("r.%s", column->sql));
+		else
+			values = lappend(values, psprintf("%s AS %s", for_user ? mask->sql : mask->source_sql,
+											  column->sql));
 	}
 	return join_text(values, ", ");
+}
+
+/* A select list over the row r. */
+char *
+routed_values(const TableRouting *routing, List *columns)
+{
+	return select_list(routing, columns, false);
 }
 
 /* The names of the key's columns. */
@@ -67,13 +74,17 @@ routed_key(const TableRouting *routing, const TableInfo *table)
 	return table_key_names(table);
 }
 
+/* A user's session has the source's own settings already, and no use for the system columns. */
 static char *
-routed_select(const TableRouting *routing, const TableInfo *table, const char *first_columns)
+routed_select(const TableRouting *routing, const TableInfo *table, bool for_user)
 {
 	List *columns = routed_columns(routing, table);
+	char *condition = for_user && routing->withheld == NULL ? routing->condition
+															: routing->source_condition;
 
-	return psprintf("SELECT %s%s%s FROM %s r%s%s", first_columns, *first_columns && columns != NIL ? ", " : "", routed_values(routing, columns),
-					table->only, routing->condition != NULL ? " WHERE " : "", routing->condition != NULL ? routing->condition : "");
+	return psprintf("SELECT %s%s%s FROM %s r%s%s", for_user ? "" : "r.tableoid, r.ctid, r.xmin",
+					!for_user && columns != NIL ? ", " : "", select_list(routing, columns, for_user),
+					table->only, condition != NULL ? " WHERE " : "", condition != NULL ? condition : "");
 }
 
 static void
@@ -83,9 +94,9 @@ narrow_pair(TablePair *pair, const TableRouting *routing)
 	TableInfo *table = pair->source;
 	List *sent = column_names(routed_columns(routing, table));
 
-	if (routing->condition == NULL && mapping == NULL)
+	if (routing->source_condition == NULL && mapping == NULL)
 		return;
-	table->subset = psprintf("(%s) routed", routed_select(routing, table, "r.tableoid, r.ctid, r.xmin"));
+	table->subset = psprintf("(%s) routed", routed_select(routing, table, false));
 	if (mapping == NULL)
 		return;
 
@@ -93,15 +104,8 @@ narrow_pair(TablePair *pair, const TableRouting *routing)
 	pair->target_name = mapping->target_name;
 	pair->named_key = mapping->key_columns;
 	for (int i = 0; i < table->ncolumns; i++)
-	{
-		const TableColumn *column = &table->columns[i];
-
-		if (list_has_text(sent, column->name))
-			continue;
-		pair->left_out = lappend(pair->left_out, column->name);
-		if (column->not_null && !column->generated && !column->identity_always)
-			pair->to_relax = lappend(pair->to_relax, column->sql);
-	}
+		if (!list_has_text(sent, table->columns[i].name))
+			pair->left_out = lappend(pair->left_out, table->columns[i].name);
 	table_reshape(table, pair->left_out, pair->named_key);
 }
 
@@ -143,7 +147,7 @@ subset_breaks_key(const Routing *routing, const char *child_name, const char *pa
 	TableRouting *parent = routing_for(routing, parent_name);
 	ListCell *cell;
 
-	if (alters_any(child->mapping, own) || alters_any(parent->mapping, theirs))
+	if (parent->withheld != NULL || alters_any(child->mapping, own) || alters_any(parent->mapping, theirs))
 		return true;
 	foreach(cell, routing_tree(routing, parent_name))
 		if (list_length(routing_for(routing, lfirst(cell))->routes) != list_length(parent->routes))
@@ -175,36 +179,200 @@ find_broken_keys(Preflight *preflight, const Routing *routing)
 
 	for (int row = 0; row < PQntuples(keys); row++)
 	{
-		char *child = table_name_at(keys, row, 2);
-		char *parent = table_name_at(keys, row, 3);
+		char *child;
+		char *parent;
 		BrokenKey *broken;
 
+		if (PQgetisnull(keys, row, 2) || PQgetisnull(keys, row, 3))
+			continue;
+		child = table_name_at(keys, row, 2);
+		parent = table_name_at(keys, row, 3);
 		if (!subset_breaks_key(routing, child, parent, array_parse(PQgetvalue(keys, row, 4)), array_parse(PQgetvalue(keys, row, 5))))
 			continue;
 		broken = palloc(sizeof(BrokenKey));
-		*broken = (BrokenKey) {remote_int(keys, row, 0), remote_text(keys, row, 6), child,
-							   psprintf("foreign key %s of table %s may not hold on node \"%s\", which gets only a part of table %s",
+		*broken = (BrokenKey) {.constraint = remote_int(keys, row, 0), .table_name = child,
+.problem = psprintf("foreign key %s of table %s may not hold on node \"%s\", which gets only a part of table %s",
 										PQgetvalue(keys, row, 1), child, routing->node->name, parent)};
 		preflight->broken_keys = lappend(preflight->broken_keys, broken);
 	}
+}
+
+/*
+ * The catalog was read under the job's snapshot, but a query resolves names as of now.  Check that
+ * no column was renamed before the tables were locked.
+ */
+static void
+require_same_names(Remote *source, List *oids)
+{
+	PGresult *renamed;
+
+	if (oids == NIL)
+		return;
+	renamed = remote_query(source,
+						   "SELECT attrelid::regclass FROM pg_attribute WHERE attrelid = ANY ($1::oid[])"
+						   " AND attnum > 0 AND NOT attisdropped AND attname IS DISTINCT FROM"
+						   "  (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum))"
+						   "  .object_names[3] LIMIT 1",
+						   1, array_of_oids(oids));
+	if (PQntuples(renamed) > 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("table %s on node \"%s\" changed after the snapshot was taken",
+						PQgetvalue(renamed, 0, 0), source->node->name),
+				 errdetail("A column was renamed or dropped."),
+				 errhint("Try again.")));
+}
+
+/* Narrow some pairs.  One that is withheld gets a fault, by which a compare names it. */
+static void
+narrow_pairs(Preflight *preflight, List *pairs)
+{
+	Routing *routing = preflight->routing;
+	List *narrowed = list_copy(routing->input_oids);
+	ListCell *cell;
+
+	/* Under the snapshot, a lookup table that is truncated would read as empty. */
+	snapshot_lock_tables(preflight->source,
+						 routing_input_tables(routing, preflight->source, pairs_side(pairs, false)));
+	foreach(cell, pairs)
+	{
+		TablePair *pair = lfirst(cell);
+		TableRouting *routed = routing_for(routing, pair->source->name);
+		Withheld withheld = {.table_name = pair->source->name, .reason = routed->withheld};
+
+		if (routed->withheld != NULL)
+			pair->fault = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, pair->source->name,
+									   withheld_problem(routing, &withheld),
+									   "See the view tandem.withheld.");
+		if (preflight->writes && pair->fault == NULL && routed->mapping != NULL &&
+			routed->mapping->limits_columns)
+			pair->fault = masks_check_table(preflight, pair, routed);
+		narrow_pair(pair, routed);
+		if (pair->fault == NULL && pair->source->subset != NULL)
+			narrowed = lappend_oid(narrowed, pair->source->oid);
+	}
+	require_same_names(preflight->source, narrowed);
+}
+
+/* Warn of what is withheld, in place of any earlier warnings.  A fault needs none. */
+static void
+warn_of_withheld(Preflight *preflight)
+{
+	Routing *routing = preflight->routing;
+	List *names = NIL;
+	ListCell *cell;
+
+	preflight->findings = list_difference_ptr(preflight->findings, routing->warnings);
+	foreach(cell, list_concat_copy(routing->withheld_pairs, preflight->pairs))
+		names = lappend(names, ((TablePair *) lfirst(cell))->source->name);
+	foreach(cell, routing_withheld(routing, names))
+	{
+		Withheld *withheld = lfirst(cell);
+
+		if (withheld->column == NULL && !preflight->writes)
+			continue;
+		preflight_warning(preflight, withheld->table_name, withheld_problem(routing, withheld),
+						  withheld->hint);
+		routing->warnings = lappend(routing->warnings, llast(preflight->findings));
+	}
+}
+
+/*
+ * For a job that writes, a withheld table is as good as excluded.  Take each of some pairs into
+ * the job or keep it out, and likewise each of some partitioned tables.
+ */
+static void
+sort_out(Preflight *preflight, List *pairs, List *parents)
+{
+	Routing *routing = preflight->routing;
+	Selection *selection = preflight->selection;
+	List *admitted = NIL;
+	ListCell *cell;
+
+	routing->withheld_pairs = routing->withheld_parents = NIL;
+	foreach(cell, pairs)
+	{
+		TablePair *pair = lfirst(cell);
+		bool is_withheld = routing_for(routing, pair->source->name)->withheld != NULL;
+		List **list = is_withheld ? &routing->withheld_pairs : &admitted;
+
+		*list = lappend(*list, pair);
+	}
+	foreach(cell, parents)
+	{
+		Admission *admission = admission_of(routing, lfirst_oid(cell));
+		bool is_withheld = admission != NULL && admission->reason != NULL;
+		List **list = is_withheld ? &routing->withheld_parents : &selection->parents;
+
+		*list = lappend_oid(*list, lfirst_oid(cell));
+	}
+	preflight->pairs = list_concat(preflight->pairs, admitted);
+	selection->tables = pairs_side(preflight->pairs, false);
+	selection->excluded = list_concat(list_concat(selection->excluded, routing->withheld_parents),
+									  tables_oids(pairs_side(routing->withheld_pairs, false)));
+
+	narrow_pairs(preflight, admitted);
+	preflight->broken_keys = NIL;
+	find_broken_keys(preflight, routing);
+	warn_of_withheld(preflight);
 }
 
 /* The hook of preflight_begin(). */
 void
 route_narrow(Preflight *preflight)
 {
-	Routing *routing = routing_load(preflight->source, preflight->target->node);
+	List *pairs = preflight->pairs;
+	List *parents = preflight->selection->parents;
+
+	if ((preflight->routing = routing_load(preflight->source, preflight->target->node)) == NULL)
+		return;
+	if (!preflight->writes)
+	{
+		narrow_pairs(preflight, pairs);
+		warn_of_withheld(preflight);
+		return;
+	}
+	preflight->pairs = preflight->selection->parents = NIL;
+	sort_out(preflight, pairs, parents);
+}
+
+/*
+ * Give a job that writes the withheld tables that its OPTION_APPROVE or OPTION_APPROVE_NEW names exactly.
+ * Call it right after preflight_begin().  Nothing is stored until route_note_sent().
+ */
+void
+route_admit_named(Preflight *preflight, List *options)
+{
+	Routing *routing = preflight->routing;
+	List *named = array_parse(option_value(options, OPTION_APPROVE));
+	Selection *selection = preflight->selection;
+	List *withheld;
 	ListCell *cell;
 
-	if ((preflight->routing = routing) == NULL)
+	if (routing == NULL || routing->withheld_pairs == NIL)
 		return;
+	withheld = list_concat(tables_oids(pairs_side(routing->withheld_pairs, false)),
+						   routing->withheld_parents);
+	routing->named_approvals = named != NIL ? APPROVE_TABLE : APPROVE_NEW;
+	if (named == NIL)
+		named = array_parse(option_value(options, OPTION_APPROVE_NEW));
+	foreach(cell, tables_named_exactly(preflight->source, named))
+		if (list_member_oid(withheld, lfirst_oid(cell)))
+			routing->named = lappend_oid(routing->named, lfirst_oid(cell));
+	if (routing->named == NIL)
+		return;
+	known_approve(routing, routing->named, routing->named_approvals);
+	selection->excluded = list_difference_oid(selection->excluded, withheld);
+	sort_out(preflight, routing->withheld_pairs, routing->withheld_parents);
+	preflight_pair_tables(preflight);
+}
 
-	/* Under the snapshot, a lookup table that is truncated would read as empty. */
-	snapshot_lock_tables(preflight->source, routing_input_tables(routing, preflight->source, preflight->selection->tables));
-	foreach(cell, preflight->pairs)
-		narrow_pair(lfirst(cell), routing_for(routing, ((TablePair *) lfirst(cell))->source->name));
+/* A job has passed its checks, and is about to write. */
+void
+route_note_sent(const Preflight *preflight)
+{
 	if (preflight->writes)
-		find_broken_keys(preflight, routing);
+		group_note_sent(preflight->routing);
 }
 
 Datum
@@ -218,5 +386,6 @@ tandem_explain_route(PG_FUNCTION_ARGS)
 	TableRouting whole = {0};
 
 	remote_close(source);
-	PG_RETURN_TEXT_P(cstring_to_text(routed_select(routing != NULL ? routing_for(routing, table->name) : &whole, table, "")));
+	withheld_warn(routing, routing_withheld(routing, list_make1(table->name)));
+	PG_RETURN_TEXT_P(cstring_to_text(routed_select(routing != NULL ? routing_for(routing, table->name) : &whole, table, true)));
 }

@@ -2,18 +2,21 @@
  * relations.c
  *	  Remember which tables have been under a router or a mapping.
  *
- * A table that is detached or renamed shows no trace of its past, and would go out
- * whole.  So the tables under each routed name are noted at every opportunity.
+ * A table that is detached or renamed shows no trace of its past.  So that it can keep
+ * its routers and masks, the tables under each routed name are noted at every opportunity.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "commands/event_trigger.h"
 #include "fmgr.h"
+#include "miscadmin.h"
 #include "nodes/parsenodes.h"
 
+#include "base/published.h"
 #include "base/store.h"
-#include "route/route.h"
+#include "base/version.h"
+#include "route/withheld.h"
 
 PG_FUNCTION_INFO_V1(tandem_keep_routed);
 
@@ -31,7 +34,7 @@ static const char keep_local_sql[] =
 	LOCAL_TREES " INSERT INTO tandem.routed_relation SELECT owner, source, name, oid FROM tree, " LOCAL_NAMES
 				" AND table_name = name EXCEPT TABLE tandem.routed_relation";
 
-/* Note which tables the routers and mappings of a source cover now. */
+/* Note what the source has now, and which tables its routers and mappings cover. */
 void
 routing_keep_relations(Remote *source)
 {
@@ -40,6 +43,7 @@ routing_keep_relations(Remote *source)
 					  ->values[0][0];
 	PGresult *tables;
 
+	groups_note_catalog(source);
 	if (names == NULL)
 		return;
 	tables = remote_query(source, TREES_OF("$1::text[]") " SELECT array_agg(name), array_agg(oid) FROM tree", 1, names);
@@ -80,7 +84,8 @@ tandem_keep_routed(PG_FUNCTION_ARGS)
 {
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		elog(ERROR, "not called as an event trigger");
-	if (moves_tables(((EventTriggerData *) fcinfo->context)->parsetree))
+	if (!IsBinaryUpgrade && moves_tables(((EventTriggerData *) fcinfo->context)->parsetree) && version_is_current() &&
+		store_publication() == NULL)
 		(void) store_query(keep_local_sql, 0);
 	PG_RETURN_VOID();
 }

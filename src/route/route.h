@@ -11,6 +11,7 @@
 #define TANDEM_ROUTE_H
 
 #include "node/preflight.h"
+#include "route/catalog.h"
 
 /* A node of this group gets all, whatever routers its source has. */
 #define EVERYTHING_GROUP "everything"
@@ -38,6 +39,10 @@ typedef struct Route
 	List *input_columns;
 	List *operators; /* the equality of each pair of those */
 	bool enforced;	 /* by foreign keys, so that no row precedes or outlives its parent */
+	char *lookup_node;
+
+	int64 router_id;
+	char *source_condition; /* the condition as our sessions must run it; see load.c */
 } Route;
 
 typedef struct Mask
@@ -45,6 +50,7 @@ typedef struct Mask
 	char *column;
 	char *sql;
 	List *reads;
+	char *source_sql; /* as our sessions must run it */
 } Mask;
 
 typedef struct Mapping
@@ -56,6 +62,8 @@ typedef struct Mapping
 	bool limits_columns;
 	List *sent_columns;
 	List *masks;
+	List *excluded;
+	int64 mapping_id;
 } Mapping;
 
 /* All of one role's routers and mappings from a source to a node. */
@@ -64,9 +72,30 @@ typedef struct Routing
 	const NodeInfo *node; /* NULL for those of every group together */
 	List *routes;
 	List *mappings;
-	char *kept_oids; /* arrays, of tandem.routed_relation */
-	char *kept_names;
+	const char *source;
+	Catalog *catalog;
 	struct HTAB *kin; /* each table's parents, children, routes and mappings, by name */
+
+	/* From the group's row of tandem.route_group, which version 0.1 did not have. */
+	char *group_id;
+	char *lineage;
+	bool sent;
+	bool guards_columns;
+	bool sends_new_tables;
+
+	/* See withheld.h. */
+	List *records;
+	bool was_restored; /* are the OIDs that were recorded of another database? */
+	struct HTAB *admissions;
+	List *moved_inputs;
+	List *input_oids; /* the other tables that its routers and masks read */
+
+	/* Of a job. */
+	List *withheld_pairs; /* those that were taken out of its preflight */
+	List *withheld_parents; /* likewise, the OIDs of partitioned tables */
+	List *warnings;		  /* its findings about them */
+	List *named;		  /* the OIDs of the tables that its call approves ... */
+	int named_approvals;  /* ... and how far */
 } Routing;
 
 /* A source table as one node gets it. */
@@ -77,17 +106,28 @@ typedef struct TableRouting
 	char *condition;  /* with the node's properties filled in; NULL for all rows */
 	List *reads;
 	bool row_only;
+	char *source_condition; /* as our sessions must run it, and false if the table is withheld */
+	const char *withheld;	/* why it is, or NULL */
+	List *withheld_columns; /* the mapping does not send these */
 } TableRouting;
+
+/* No other signature is even and not zero. */
+#define WITHHELD_SIGNATURE 2
+
+/* Options of a job, with patterns.  The tables that they name exactly are approved ... */
+#define OPTION_APPROVE "approve" /* ... because the call has named them */
+#define OPTION_APPROVE_NEW "approve_new" /* ... if they are new, because the job's stream lists them */
 
 /* load.c.  routing_load() gives NULL if the node gets everything. */
 extern Routing *routing_load(Remote *source, const NodeInfo *node);
 extern Routing *routing_read(Remote *source, const NodeInfo *node);
-extern void routing_require_tables(const Routing *routing, Remote *source);
+extern Routing *routing_of_group(const char *source, const char *group, Catalog *catalog);
+extern Routing *routing_follow(Remote *source, const NodeInfo *node);
 extern bool source_is_routed(const char *source);
 extern bool routing_is_uncommitted(void);
 
 /* kin.c */
-extern void routing_read_kin(Routing *routing, Remote *source);
+extern void routing_find_kin(Routing *routing);
 extern List *routing_family(const Routing *routing, const char *table);
 extern List *routing_tree(const Routing *routing, const char *table);
 extern List *routing_strays(const Routing *routing, const char *table);
@@ -99,6 +139,9 @@ extern const Route *routing_route_below(const Routing *routing, const Route *rou
 /* routing.c */
 extern TableRouting *routing_for(const Routing *routing, const char *table);
 extern Oid routing_signature(const Routing *routing, const char *table);
+extern bool routing_still_sends(const Routing *routing, const char *table, Oid signature);
+extern Mapping *routing_merge_mappings(const Routing *routing, List *family);
+extern bool mapping_hides(const Mapping *mapping);
 extern List *routing_input_tables(const Routing *routing, Remote *source, List *tables);
 extern List *routing_dependents(const Routing *routing, List *tables, List *leaves);
 extern char *route_link(const Route *route, const char *input_condition);
@@ -113,11 +156,28 @@ extern List *routed_columns(const TableRouting *routing, const TableInfo *table)
 extern char *routed_values(const TableRouting *routing, List *columns);
 extern List *routed_key(const TableRouting *routing, const TableInfo *table);
 extern void route_narrow(Preflight *preflight);
+extern void route_admit_named(Preflight *preflight, List *options);
+extern void route_note_sent(const Preflight *preflight);
+
+/* masks.c */
+extern Finding *masks_check_table(Preflight *preflight, const TablePair *pair,
+								  const TableRouting *routing);
+
+/* parents.c */
+extern void route_link_to_parent(Remote *source, Route *route, const TableInfo *table,
+								 const TableInfo *parent, List *columns);
+extern char *equality_operator(Remote *source, const TableColumn *left, const TableColumn *right);
 
 /* identities.c */
 extern List *route_check_identities(Preflight *preflight, const Routing *routing, List *tables, bool full_identity);
 
 /* expression.c */
+typedef struct ExpressionInput
+{
+	char *table_name;
+	List *columns;
+} ExpressionInput;
+
 typedef struct Expression
 {
 	char *sql;
@@ -125,10 +185,13 @@ typedef struct Expression
 	bool row_only;
 	bool is_volatile;
 	bool whole_row;
+	bool ignores_settings; /* is its value the same under any session's settings? */
+	List *inputs;		   /* ExpressionInput, for each other table that it reads */
 } Expression;
 
 extern Expression *expression_check(Remote *source, const TableInfo *table, const char *what, const char *before,
 									const char *text, const char *after);
+extern List *expression_add_inputs(List *inputs, const Expression *expression);
 
 /* routers.c */
 extern Remote *route_connect(FunctionCallInfo fcinfo, int source_argument);

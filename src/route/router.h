@@ -55,6 +55,7 @@ typedef struct RoutedTable
 	PresentTable *present;
 	const ChangeTable *outgoing;
 	bool followed;
+	TransactionId checked_in; /* its "described_in" when we last looked at the catalog */
 	Method method;
 	int *origins;	   /* for each outgoing column, its position in a change */
 	List *reads;	   /* the names of the columns that its condition and masks need */
@@ -79,8 +80,7 @@ struct Router
 	Remote *source; /* NULL while no query has needed it */
 	MemoryContext source_context;
 	bool keeps_source; /* have changes needed it, and not only descriptions? */
-	FollowsTable follows;
-	void *arg;
+	RouterCalls calls;
 	MemoryContext context;
 
 	MemoryContext tables_context;
@@ -102,9 +102,16 @@ struct Router
 /* describe.c */
 extern RoutedTable *routed_table(Router *router, const ChangeTable *source);
 
+/* shapes.c */
+extern List *shapes_to_check(const Router *router, Oid table);
+extern void shapes_check(Router *router, const ChangeTable *source);
+extern bool shape_is_current(const Router *router, const TableInfo *table);
+extern bool shape_is_ambiguous(const Router *router, const RoutedTable *table);
+
 /* converge.c */
 extern Remote *router_source(Router *router);
-extern char *given_rows_sql(const TableInfo *table, List *names, List *rows, List *flags);
+extern void router_await_visibility(Router *router, List *xids);
+extern char *given_rows_sql(const Router *router, const TableInfo *table, List *names, List *rows, List *flags);
 extern void router_close_reading(Router *router);
 
 #endif /* TANDEM_ROUTER_H */

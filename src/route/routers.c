@@ -8,10 +8,11 @@
 #include "catalog/pg_type.h"
 
 #include "base/call.h"
+#include "base/published.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "node/pattern.h"
-#include "route/route.h"
+#include "route/withheld.h"
 
 PG_FUNCTION_INFO_V1(tandem_route_by_column);
 PG_FUNCTION_INFO_V1(tandem_route_by_filter);
@@ -29,6 +30,8 @@ typedef struct Draft
 	List *tables;	  /* the topmost that its patterns select */
 	List *definition; /* names and values */
 	List *routes;
+	List *inputs; /* ExpressionInput */
+	bool ignores_settings;
 } Draft;
 
 /* The connection lasts as long as the call's memory. */
@@ -40,6 +43,7 @@ route_connect(FunctionCallInfo fcinfo, int source_argument)
 				(errcode(ERRCODE_RESERVED_NAME),
 				 errmsg("node group \"%s\" cannot have routers or mappings", arg_text(fcinfo, 0, "node_group")),
 				 errhint("Choose another name. The nodes of group \"%s\" get all rows.", EVERYTHING_GROUP)));
+	store_refuse_published();
 	return remote_connect(node_lookup(arg_text(fcinfo, source_argument, "source")));
 }
 
@@ -65,6 +69,7 @@ begin_draft(FunctionCallInfo fcinfo, int source_argument)
 	PGresult *topmost;
 	List *oids = NIL;
 
+	draft->ignores_settings = true;
 	draft->node_group = arg_text(fcinfo, 0, "node_group");
 	draft->source = route_connect(fcinfo, source_argument);
 	selection = tables_select(draft->source, patterns, NIL);
@@ -98,6 +103,8 @@ add_route(Draft *draft, const TableInfo *table, const Expression *expression)
 		route->condition = expression->sql;
 		route->reads = expression->reads;
 		route->row_only = expression->row_only;
+		draft->ignores_settings &= expression->ignores_settings;
+		draft->inputs = expression_add_inputs(draft->inputs, expression);
 	}
 	draft->routes = lappend(draft->routes, route);
 	return route;
@@ -106,28 +113,30 @@ add_route(Draft *draft, const TableInfo *table, const Expression *expression)
 static Datum
 save_draft(const Draft *draft, const char *kind)
 {
+	Routing *routing = group_begin_change(draft->source, draft->node_group);
 	char *id = store_query("INSERT INTO tandem.router (owner, source, node_group, kind, definition)"
 						   " VALUES ($1::oid, $2, $3, $4, jsonb_object($5::text[])) RETURNING router_id",
 						   5, store_owner(), draft->source->node->name, draft->node_group, kind, array_text(draft->definition))
 				   ->values[0][0];
-	NodeInfo sample = {.name = "", .external_id = "", .node_group = draft->node_group};
-	Routing *routing;
 	ListCell *cell;
 
 	foreach(cell, draft->routes)
 	{
 		Route *route = lfirst(cell);
 
-		(void) store_query("INSERT INTO tandem.router_table VALUES ($1::bigint, $2, $3, $4::text[], $5::bool, $6, $7, $8::text[], $9::text[], $10::bool, $11::text[])",
-						   11, id, route->table_name, route->condition, array_text(route->reads), bool_text(route->row_only),
+		(void) store_query("INSERT INTO tandem.router_table VALUES ($1::bigint, $2, $3, $4::text[], $5::bool, $6, $7, $8::text[], $9::text[], $10::bool, $11::text[], $12::bool)",
+						   12, id, route->table_name, route->condition, array_text(route->reads), bool_text(route->row_only),
 						   route->plain_column, route->input_table, array_text(route->own_columns), array_text(route->input_columns),
-						   bool_text(route->enforced), array_text(route->operators));
+						   bool_text(route->enforced), array_text(route->operators), bool_text(draft->ignores_settings));
 	}
 
+	group_note_inputs(routing, text_int(id), draft->inputs);
+	routing = group_reread(routing);
+
 	/* This refuses parents that go round in a circle, or that are routed only in part. */
-	routing = routing_read(draft->source, &sample);
-	foreach(cell, routing != NULL ? routing->routes : NIL)
+	foreach(cell, routing->routes)
 		(void) routing_for(routing, ((Route *) lfirst(cell))->table_name);
+	group_end_change(routing);
 	routing_keep_relations(draft->source);
 	remote_close(draft->source);
 	return Int64GetDatum(text_int(id));
@@ -142,20 +151,6 @@ names_node(const char *value, const char *property, const char *all_value)
 	/* A stream compares the texts itself, so no operator on the source's search path may get a say. */
 	return psprintf("%s::pg_catalog.text COLLATE pg_catalog.\"C\" OPERATOR(pg_catalog.=) %s", value,
 					all_value != NULL ? psprintf("ANY (ARRAY[%s, %s])", id, sql_literal(all_value)) : id);
-}
-
-/* Our connections search only pg_catalog, where a type such as citext would be compared as text. */
-static char *
-equality_operator(Remote *source, const TableColumn *left, const TableColumn *right)
-{
-	PGresult *found = remote_query(source,
-								   "WITH RECURSIVE types(side, oid) AS (VALUES (1, $1::regtype::oid), (2, $2::regtype::oid)"
-								   "  UNION SELECT side, typbasetype FROM types JOIN pg_type USING (oid) WHERE typtype = 'd')"
-								   " SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator JOIN pg_type t ON t.oid = oprleft"
-								   " WHERE oprname = '=' AND oprnamespace = typnamespace AND (1, oprleft) IN (TABLE types) AND (2, oprright) IN (TABLE types)",
-								   2, left->type, right->type);
-
-	return PQntuples(found) > 0 ? remote_text(found, 0, 0) : "=";
 }
 
 Datum
@@ -226,57 +221,6 @@ tandem_route_by_lookup(PG_FUNCTION_ARGS)
 	return save_draft(draft, "lookup");
 }
 
-/* Each distinct foreign key of a tree's leaves to a parent, on the given columns if any: its two column lists, and whether all leaves have it. */
-static PGresult *
-keys_to_parent(Remote *source, const TableInfo *table, const TableInfo *parent, List *columns)
-{
-	return remote_query(source,
-						"WITH RECURSIVE tree(oid) AS (SELECT $1::oid UNION SELECT inhrelid FROM pg_inherits, tree WHERE inhparent = oid),"
-						" leaves AS (SELECT oid FROM tree JOIN pg_class USING (oid) WHERE relkind = 'r' OR (oid = $1::oid AND NOT relhassubclass)),"
-						" keys AS (SELECT conrelid, convalidated, m.* FROM pg_constraint, LATERAL ("
-						"   SELECT array_agg(c.attname::text ORDER BY n) AS own, array_agg(p.attname::text ORDER BY n) AS theirs"
-						"   FROM unnest(conkey, confkey) WITH ORDINALITY k(child, parent, n)"
-						"    JOIN pg_attribute c ON (c.attrelid, c.attnum) = (conrelid, child)"
-						"    JOIN pg_attribute p ON (p.attrelid, p.attnum) = (confrelid, parent)) m"
-						"  WHERE contype = 'f' AND confrelid = $2::oid AND conrelid IN (TABLE leaves))"
-						" SELECT own, theirs, count(DISTINCT conrelid) = (SELECT count(*) FROM leaves), bool_and(convalidated) FROM keys"
-						" WHERE $3::text[] = '{}' OR (own @> $3 AND own <@ $3) GROUP BY own, theirs",
-						3, int_text(table->oid), int_text(parent->oid), array_text(columns));
-}
-
-static void
-link_to_parent(Remote *source, Route *route, const TableInfo *table, const TableInfo *parent, List *columns)
-{
-	PGresult *keys = keys_to_parent(source, table, parent, columns);
-	ListCell *cell;
-
-	foreach(cell, columns)
-		(void) route_column(table, lfirst(cell));
-	if (PQntuples(keys) == 1 && (columns != NIL || remote_bool(keys, 0, 2)))
-	{
-		route->own_columns = array_parse(PQgetvalue(keys, 0, 0));
-		route->input_columns = array_parse(PQgetvalue(keys, 0, 1));
-		route->enforced = remote_bool(keys, 0, 2) && remote_bool(keys, 0, 3);
-	}
-	else if (columns != NIL && list_length(columns) == parent->nkeys)
-	{
-		route->own_columns = columns;
-		route->input_columns = table_key_names(parent);
-	}
-	else
-		ereport(ERROR,
-				(errcode(ERRCODE_INVALID_FOREIGN_KEY),
-				 errmsg("cannot tell how table %s refers to table %s", table->name, parent->name),
-				 columns != NIL ? errdetail("The columns are not those of a foreign key, nor as many as the parent's key has.")
-								: errdetail("It, or one of its partitions, does not have exactly one foreign key to it."),
-				 errhint("Name the referencing columns in \"columns\", in the order of the parent's key.")));
-	route->input_table = parent->name;
-	route->reads = route->own_columns;
-	for (int i = 0; i < list_length(route->own_columns); i++)
-		route->operators = lappend(route->operators, equality_operator(source, route_column(parent, list_nth(route->input_columns, i)),
-																	   route_column(table, list_nth(route->own_columns, i))));
-}
-
 Datum
 tandem_route_by_parent(PG_FUNCTION_ARGS)
 {
@@ -291,7 +235,7 @@ tandem_route_by_parent(PG_FUNCTION_ARGS)
 	{
 		Route *route = add_route(draft, lfirst(cell), NULL);
 
-		link_to_parent(draft->source, route, lfirst(cell), parent, columns);
+		route_link_to_parent(draft->source, route, lfirst(cell), parent, columns);
 		(void) expression_check(draft->source, lfirst(cell), "reference to the parent", route_link(route, "true"), "", "");
 	}
 	return save_draft(draft, "parent");
@@ -333,15 +277,20 @@ tandem_route_by_function(PG_FUNCTION_ARGS)
 Datum
 tandem_drop_router(PG_FUNCTION_ARGS)
 {
+	StoreRows *found;
 	char *id;
 
 	arg_require(fcinfo, 0, "router_id");
 	id = int_text(PG_GETARG_INT64(0));
-	if (store_query("DELETE FROM tandem.router WHERE router_id = $1::bigint AND owner = $2::oid", 2, id, store_owner())->processed == 0)
+	found = store_query("SELECT source FROM tandem.router WHERE router_id = $1::bigint AND owner = $2::oid",
+						2, id, store_owner());
+	if (found->count == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
 				 errmsg("router %s does not exist", id),
 				 errhint("The view tandem.routers lists the routers.")));
+	groups_keep_definitions(found->values[0][0]);
+	(void) store_query("DELETE FROM tandem.router WHERE router_id = $1::bigint", 1, id);
 	routing_drop_relations();
 	PG_RETURN_VOID();
 }

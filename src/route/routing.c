@@ -10,7 +10,7 @@
 
 #include "base/sorted.h"
 #include "base/text.h"
-#include "route/route.h"
+#include "route/withheld.h"
 
 /* That the row r refers to a row of the route's input table for which a condition on its own "r" holds. */
 char *
@@ -30,11 +30,10 @@ route_link(const Route *route, const char *input_condition)
 
 static TableRouting *resolve(const Routing *routing, List *family, int depth);
 
-static char *
-parent_condition(const Routing *routing, const Route *route, int depth)
+static TableRouting *
+resolve_parent(const Routing *routing, const Route *route, int depth)
 {
 	const Route *below = routing_route_below(routing, route);
-	TableRouting *parent;
 
 	if (depth > list_length(routing->routes))
 		ereport(ERROR,
@@ -46,13 +45,12 @@ parent_condition(const Routing *routing, const Route *route, int depth)
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg("table %s follows table %s, a part of which has a router of its own", route->table_name, route->input_table),
 				 errhint("Route %s as a whole, and not %s alone.", route->input_table, below->table_name)));
-	parent = resolve(routing, routing_family(routing, route->input_table), depth + 1);
-	return route_link(route, parent->condition != NULL ? parent->condition : "true");
+	return resolve(routing, routing_family(routing, route->input_table), depth + 1);
 }
 
 /* A leaf's own mapping may rename it, but must not lift what its ancestors hide. */
-static Mapping *
-merge_mappings(const Routing *routing, List *family)
+Mapping *
+routing_merge_mappings(const Routing *routing, List *family)
 {
 	Mapping *merged = NULL;
 	ListCell *name;
@@ -79,6 +77,7 @@ merge_mappings(const Routing *routing, List *family)
 		merged->sent_columns = mapping->limits_columns ? sent : merged->sent_columns;
 		merged->limits_columns |= mapping->limits_columns;
 		merged->masks = list_concat_copy(merged->masks, mapping->masks);
+		merged->excluded = list_concat_copy(merged->excluded, mapping->excluded);
 		merged->key_columns = merged->key_columns != NIL ? merged->key_columns : mapping->key_columns;
 	}
 	return merged;
@@ -89,10 +88,11 @@ resolve(const Routing *routing, List *family, int depth)
 {
 	TableRouting *table = palloc0(sizeof(TableRouting));
 	List *conditions = NIL;
+	List *source_conditions = NIL;
 	ListCell *cell;
 
 	check_stack_depth();
-	table->mapping = merge_mappings(routing, family);
+	table->mapping = routing_merge_mappings(routing, family);
 	table->row_only = true;
 	foreach(cell, routing_routes(routing, family))
 	{
@@ -101,18 +101,84 @@ resolve(const Routing *routing, List *family, int depth)
 		table->routes = lappend(table->routes, route);
 		table->reads = list_concat(table->reads, route->reads);
 		table->row_only &= route->row_only;
-		if (routing->node != NULL)
-			conditions = lappend(conditions, route->condition != NULL ? route->condition : parent_condition(routing, route, depth));
+		if (routing->node != NULL && route->condition != NULL)
+		{
+			conditions = lappend(conditions, route->condition);
+			source_conditions = lappend(source_conditions, route->source_condition);
+		}
+		else if (routing->node != NULL)
+		{
+			TableRouting *parent = resolve_parent(routing, route, depth);
+			bool is_routed = parent->condition != NULL;
+
+			conditions = lappend(conditions, route_link(route, is_routed ? parent->condition : "true"));
+			source_conditions = lappend(source_conditions,
+										route_link(route, is_routed ? parent->source_condition : "true"));
+		}
 	}
 	if (conditions != NIL)
+	{
 		table->condition = psprintf("(%s)", join_text(conditions, " OR "));
+		table->source_condition = psprintf("(%s)", join_text(source_conditions, " OR "));
+	}
 	return table;
 }
 
+/*
+ * Return a mapping like the given one, which may be NULL, that does not send a table's withheld
+ * columns.  A generated column may be made from them, so it stays out unless it is in the key.
+ */
+static Mapping *
+leave_out_withheld(const Mapping *mapping, const Admission *admission)
+{
+	const CatalogTable *table = admission->table;
+	Mapping *narrowed = palloc0(sizeof(Mapping));
+	List *sent = NIL;
+	ListCell *cell;
+
+	if (mapping != NULL)
+		*narrowed = *mapping;
+	foreach(cell, narrowed->limits_columns ? narrowed->sent_columns : table->columns)
+	{
+		char *name = lfirst(cell);
+
+		if (name != NULL && !list_has_text(admission->withheld_columns, name) &&
+			(!list_has_text(table->generated, name) ||
+			 list_has_text(narrowed->key_columns != NIL ? narrowed->key_columns : table->key, name)))
+			sent = lappend(sent, name);
+	}
+	narrowed->limits_columns = true;
+	narrowed->sent_columns = sent;
+	return narrowed;
+}
+
+/* Work out what the node gets of a table, less whatever is withheld from it. */
 TableRouting *
 routing_for(const Routing *routing, const char *table)
 {
-	return resolve(routing, routing_family(routing, table), 0);
+	TableRouting *routed = resolve(routing, routing_family(routing, table), 0);
+	Admission *admission = admission_named(routing, table);
+
+	/* The caller has seen a table that our catalog is too old or too new to have. */
+	if (admission == NULL && routing->sent)
+		routed->withheld = "it has just been created or renamed";
+	if (admission != NULL)
+	{
+		routed->withheld = admission->reason;
+		routed->withheld_columns = admission->withheld_columns;
+		if (routed->withheld_columns != NIL)
+			routed->mapping = leave_out_withheld(routed->mapping, admission);
+	}
+	if (routed->withheld != NULL)
+		routed->source_condition = "false";
+	return routed;
+}
+
+/* Does a mapping, which may be NULL, mask or exclude any column? */
+bool
+mapping_hides(const Mapping *mapping)
+{
+	return mapping != NULL && (mapping->masks != NIL || mapping->excluded != NIL);
 }
 
 const Mask *
@@ -126,24 +192,43 @@ mapping_mask(const Mapping *mapping, const char *column)
 	return NULL;
 }
 
-/* A number that changes with what the node gets of a table; zero for all of it.  The routing may be NULL. */
+/*
+ * A number that changes with what the node gets of a table; zero for all of it.  The routing may
+ * be NULL.  A column that is withheld does not count until it is approved.
+ *
+ * Targets keep these numbers, and a table whose number changes is resynced.  So the text that is
+ * hashed, which includes that of route_link(), must stay what version 0.1 made it.
+ */
 Oid
 routing_signature(const Routing *routing, const char *table)
 {
-	TableRouting *routed = routing != NULL ? routing_for(routing, table) : NULL;
+	TableRouting *routed = routing != NULL ? resolve(routing, routing_family(routing, table), 0) : NULL;
+	Admission *admission = routing != NULL ? admission_named(routing, table) : NULL;
+	int revision = admission != NULL && admission->approval != NULL ? admission->approval->revision : 0;
 	Mapping *mapping = routed != NULL ? routed->mapping : NULL;
 	List *parts = list_make1(routed != NULL ? routed->condition : NULL);
 	char *text;
 	ListCell *cell;
 
-	if (mapping == NULL && linitial(parts) == NULL)
+	if (admission != NULL && admission->reason != NULL)
+		return WITHHELD_SIGNATURE;
+	if (mapping == NULL && linitial(parts) == NULL && revision == 0)
 		return InvalidOid;
 	if (mapping != NULL)
 		parts = list_concat(parts, list_make4(mapping->target_schema, mapping->target_name, array_text(mapping->key_columns), array_text(mapping->sent_columns)));
 	foreach(cell, mapping != NULL ? mapping->masks : NIL)
 		parts = lappend(lappend(parts, ((Mask *) lfirst(cell))->column), ((Mask *) lfirst(cell))->sql);
+	if (revision > 0)
+		parts = lappend(parts, int_text(revision));
 	text = array_text(parts);
 	return hash_bytes((unsigned char *) text, (int) strlen(text)) | 1;
+}
+
+/* May a destination go on following a table that it loaded under this signature? */
+bool
+routing_still_sends(const Routing *routing, const char *table, Oid signature)
+{
+	return signature != WITHHELD_SIGNATURE && signature == routing_signature(routing, table);
 }
 
 /* The names of the parent and lookup tables that decide, however remotely, where rows of some tables go. */

@@ -14,8 +14,7 @@
 #include "base/store.h"
 #include "base/text.h"
 #include "node/blockers.h"
-#include "route/route.h"
-#include "stream/stream.h"
+#include "stream/withholding.h"
 
 PG_FUNCTION_INFO_V1(tandem_catch_up);
 
@@ -47,14 +46,48 @@ typedef struct Awaited
 	List *names;
 	char *epochs_array;
 	char *names_array;
+	char *withheld_targets; /* two arrays: a destination need not join what is withheld from it */
+	char *withheld_names;
 	char *fingerprint;
 	int source_tables; /* how many that covers */
 	TimestampTz looked_at;
 } Awaited;
 
+static void
+find_withheld(const Stream *stream, const char *target, Remote *source, Awaited *awaited)
+{
+	StoreRows *rows = store_query("SELECT target FROM tandem.destination"
+								  " WHERE stream_id = $1::bigint AND coalesce(target = $2, true) ORDER BY 1",
+								  2, stream->id, target);
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem withheld",
+												  ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller;
+	StringInfoData targets;
+	StringInfoData names;
+	ListCell *cell;
+
+	initStringInfo(&targets);
+	initStringInfo(&names);
+	caller = MemoryContextSwitchTo(scratch);
+	for (int row = 0; row < rows->count; row++, MemoryContextReset(scratch))
+	{
+		Routing *routing = routing_read(source, node_lookup(rows->values[row][0]));
+
+		foreach(cell, withheld_tables(routing, awaited->names))
+		{
+			array_append_text(&targets, rows->values[row][0]);
+			array_append_text(&names, lfirst(cell));
+		}
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+	awaited->withheld_targets = array_finish(&targets);
+	awaited->withheld_names = array_finish(&names);
+}
+
 /* Bring the publication up to date, and note its tables.  A later look adds none, but follows those that have changed. */
 static void
-look_at_tables(const Stream *stream, Remote *source, Awaited *awaited)
+look_at_tables(const Stream *stream, const char *target, Remote *source, Awaited *awaited)
 {
 	bool first = awaited->fingerprint == NULL;
 	Preflight *outcome;
@@ -64,6 +97,7 @@ look_at_tables(const Stream *stream, Remote *source, Awaited *awaited)
 
 	awaited->fingerprint = publication_fingerprint(source, &awaited->source_tables);
 	outcome = publication_sync(source, stream);
+	withholding_excuse(outcome, stream->id, target);
 	preflight_raise(outcome);
 	awaited->tables = outcome->selection->tables;
 	awaited->names = NIL;
@@ -80,41 +114,52 @@ look_at_tables(const Stream *stream, Remote *source, Awaited *awaited)
 	awaited->oids = sorted_oids(oids);
 	awaited->epochs_array = array_of_oids(epochs);
 	awaited->names_array = array_text(awaited->names);
+	find_withheld(stream, target, source, awaited);
 	awaited->looked_at = GetCurrentTimestamp();
 }
 
-/* A table that has been dropped, or published anew, will never be joined as it was. */
+/* A table that has been dropped, published anew or withheld will never be joined as it was. */
 static bool
-is_out_of_date(Awaited *awaited, Remote *source)
+is_out_of_date(const Stream *stream, const char *target, Awaited *awaited, Remote *source)
 {
+	Awaited present;
+
 	if (!TimestampDifferenceExceeds(awaited->looked_at, GetCurrentTimestamp(), LOOK_AGAIN_MS + awaited->source_tables) || !remote_is_usable(source))
 		return false;
 	awaited->looked_at = GetCurrentTimestamp();
-	return strcmp(publication_fingerprint(source, &awaited->source_tables), awaited->fingerprint) != 0;
+	present = *awaited;
+	find_withheld(stream, target, source, &present);
+	return strcmp(present.withheld_names, awaited->withheld_names) != 0 ||
+		   strcmp(publication_fingerprint(source, &awaited->source_tables), awaited->fingerprint) != 0;
 }
 
 /* A column that no change has shown yet would be left behind. */
 static void
-check_columns(Remote *source, Remote *target, List *tables)
+check_columns(const Routing *routing, Remote *target, List *tables)
 {
-	Routing *routing = routing_load(source, target->node);
+	TableRouting whole = {0};
 	ListCell *ours;
 	ListCell *theirs;
+	ListCell *cell;
 
 	forboth(ours, tables, theirs, tables_describe_namesakes(target, tables))
 	{
 		TableInfo *table = lfirst(ours);
-		Mapping *mapping = routing != NULL ? routing_for(routing, table->name)->mapping : NULL;
+		TableRouting *routed = routing != NULL ? routing_for(routing, table->name) : &whole;
 
-		/* A mapping says for itself which columns go, and where. */
-		if (mapping != NULL && (mapping->limits_columns || mapping->target_name != NULL))
+		if (lfirst(theirs) == NULL || table->unlogged || routed->withheld != NULL ||
+			(routed->mapping != NULL && routed->mapping->target_name != NULL))
 			continue;
-		for (int i = 0; i < table->ncolumns && lfirst(theirs) != NULL && !table->unlogged; i++)
-			if (table_column(lfirst(theirs), table->columns[i].name) == NULL)
+		foreach(cell, routed_columns(routed, table))
+		{
+			TableColumn *column = lfirst(cell);
+
+			if (table_column(lfirst(theirs), column->name) == NULL)
 				ereport(ERROR,
 						(errcode(ERRCODE_UNDEFINED_COLUMN),
-						 errmsg("table %s on node \"%s\" has no column %s", table->name, target->node->name, table->columns[i].sql),
+						 errmsg("table %s on node \"%s\" has no column %s", table->name, target->node->name, column->sql),
 						 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
+		}
 	}
 }
 
@@ -139,12 +184,23 @@ visit_targets(const Stream *stream, const char *target, Remote *source, List *ta
 	StoreRows *nodes = store_query("SELECT target, token FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
 								   " AND state = 'streaming'",
 								   2, stream->id, target);
+	List *names = NIL;
+	List *warned = NIL;
+	ListCell *cell;
 
+	foreach(cell, tables)
+		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
 	for (int row = 0; row < nodes->count; row++)
 	{
-		Remote *remote = remote_connect(node_lookup(nodes->values[row][0]));
+		Remote *remote = remote_connect_target(node_lookup(nodes->values[row][0]));
+		Routing *routing = routing_load(source, remote->node);
 
-		check_columns(source, remote, tables);
+		check_columns(routing, remote, tables);
+		if (routing != NULL && !list_has_text(warned, remote->node->node_group))
+		{
+			withheld_warn(routing, routing_withheld(routing, names));
+			warned = lappend(warned, remote->node->node_group);
+		}
 		release_tables(stream, source, remote, nodes->values[row][1], published);
 		remote_close(remote);
 	}
@@ -157,7 +213,8 @@ find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const 
 	StoreRows *rows = store_query(
 		"SELECT * FROM (SELECT d.target, t.state, t.error, $3::pg_lsn - position AS to_go,"
 		"   (SELECT min(name) FROM (SELECT * FROM unnest($4::oid[], $5::text[]) EXCEPT SELECT epoch, table_name FROM tandem.destination_table m"
-		"     WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)) AS unjoined,"
+		"     WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)"
+		"    WHERE (d.target, name) NOT IN (SELECT * FROM unnest($7::text[], $8::text[]))) AS unjoined,"
 		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > $6::timestamptz)"
 		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > $6::timestamptz) AS waits_for_us,"
 		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted,"
@@ -165,7 +222,8 @@ find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const 
 		"  FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id) LEFT JOIN tandem.job j USING (job_id)"
 		"  WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true)) s"
 		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL OR rerouted ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
-		6, stream->id, target, lsn_text(goal), awaited->epochs_array, awaited->names_array, since);
+		8, stream->id, target, lsn_text(goal), awaited->epochs_array, awaited->names_array, since,
+		awaited->withheld_targets, awaited->withheld_names);
 
 	return rows->count > 0 ? rows->values[0] : NULL;
 }
@@ -209,7 +267,7 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 
 	/* Look first: a table that is not published yet has changes that no position covers. */
 	stream_poke(stream->id);
-	look_at_tables(stream, source, &awaited);
+	look_at_tables(stream, target, source, &awaited);
 
 	MemoryContextSwitchTo(poll);
 	for (long pause = FIRST_POLL_MS; (straggler = find_straggler(stream, target, goal, &awaited, since)) != NULL;
@@ -221,10 +279,10 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void
 			raise_straggler(stream, straggler);
 		if (meanwhile != NULL)
 			meanwhile(arg);
-		if (straggler[ROW_UNJOINED] != NULL && is_out_of_date(&awaited, source))
+		if (straggler[ROW_UNJOINED] != NULL && is_out_of_date(stream, target, &awaited, source))
 		{
 			MemoryContextSwitchTo(work);
-			look_at_tables(stream, source, &awaited);
+			look_at_tables(stream, target, source, &awaited);
 			MemoryContextSwitchTo(poll);
 		}
 		stream_poke(stream->id);

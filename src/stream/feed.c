@@ -12,6 +12,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "apply/hash_trees.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "stream/feed.h"
@@ -100,6 +101,11 @@ write_changes(Feed *feed, List *changes, bool commit_follows)
 	Failure *failure = NULL;
 	ListCell *cell;
 
+	if (applier_leave_truncated(feed->applier, changes, feed->destination->token))
+	{
+		destination_restart(feed->destination);
+		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("a hash partition was truncated")));
+	}
 	if (commit != pacing->skipped_commit && commit != pacing->careful_commit)
 		return apply_fast(feed->applier, changes, commit_follows);
 	foreach(cell, changes)
@@ -160,7 +166,7 @@ follows(Feed *feed, const ChangeTable *table)
 	return applier_follows(feed->applier, table);
 }
 
-/* A table that has been attached to a routed one holds the wrong rows, which a new session will see to. */
+/* A table whose signature has changed holds the wrong rows, which a new session will see to. */
 static bool
 target_follows(void *arg, const ChangeTable *table, Oid signature)
 {
@@ -174,6 +180,36 @@ target_follows(void *arg, const ChangeTable *table, Oid signature)
 		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the routing of table %s has changed", table->name)));
 	}
 	return true;
+}
+
+/* A new session loads the routing afresh. */
+static void
+start_over(void *arg)
+{
+	destination_restart(((Feed *) arg)->destination);
+	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("a table of the source has been altered")));
+}
+
+/* Stop following some of the source's tables, so that the loader has them resynced. */
+static void
+give_up_tables(void *arg, List *oids)
+{
+	Feed *feed = arg;
+	List *members = NIL;
+	ListCell *cell;
+
+	foreach(cell, feed->destination->ledger->members)
+	{
+		Member *member = lfirst(cell);
+
+		if (member->joined && list_member_oid(oids, member->source_oid))
+			members = lappend(members, member);
+	}
+	if (members == NIL)
+		return;
+	applier_rollback(feed->applier);
+	ledger_set_members(feed->target, feed->destination->token, members, false);
+	start_over(feed);
 }
 
 static bool
@@ -465,13 +501,15 @@ feed_destination(Destination *destination, Remote *target, Routing *routing)
 	Feed feed = {.destination = destination, .cursor = &destination->cursor, .pacing = &destination->pacing};
 	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
 
+	feed.target = target;
 	feed.as_replica = target->replica_role;
 	feed.rules = pace_load_rules(destination);
 	feed.chunk_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem chunk", ALLOCSET_DEFAULT_SIZES);
 	feed.applier = applier_open(target, destination->ledger,
 								&(ApplyOptions) {destination->use_sets, feed.rules, runtime.source, keep_skipped, &feed});
 	if (routing != NULL)
-		feed.router = router_open(routing, node_lookup_now(runtime.source->node_name), target_follows, &feed);
+		feed.router = router_open(routing, node_lookup_now(runtime.source->node_name), 
+&(RouterCalls) {target_follows, start_over, give_up_tables, &feed});
 	feed.start.position = destination->ledger->position;
 	if (destination->reached_from == destination->position && destination->reached.lsn > destination->position)
 		feed.start.position = destination->reached;

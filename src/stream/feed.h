@@ -26,6 +26,7 @@ typedef struct Feed
 	Destination *destination;
 	Cursor *cursor;
 	Pacing *pacing;
+	Remote *target;
 	Applier *applier;
 	Router *router;	 /* NULL if the target gets all */
 	bool as_replica; /* so that the target's foreign keys do not act */

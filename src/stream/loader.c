@@ -9,18 +9,40 @@
 #include "postgres.h"
 
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
+#include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
 #include "stream/runtime.h"
+#include "stream/withholding.h"
 
 #define LOAD_INTERVAL_MS 1000
+
+/* Unless somebody is waiting, we look this rarely whether a table is still withheld. */
+#define WITHHELD_INTERVAL_MS 5000
+
+/*
+ * The tables that were found withheld from a destination.  It only spares the source a look at
+ * its catalog on every turn: whether a table is sent is decided by the job that would load it.
+ */
+typedef struct Withholding
+{
+	MemoryContext memory;
+	char *destination_id;
+	char *routing_version;
+	List *tables; /* sorted */
+	TimestampTz found_at;
+} Withholding;
+
+static List *withholdings = NIL;
 
 /* A job to start, or to go on with. */
 typedef struct Load
 {
 	char *destination_id;
 	char *target;
+	char *routing_version;
 	int64 job_id;
 	const char *purpose;
 	List *tables;
@@ -44,10 +66,102 @@ unjoined_tables(const Destination *destination)
 	return names;
 }
 
+/* Return what was found for a destination, or NULL, and forget those that were dropped. */
+static Withholding *
+find_withholding(const char *destination_id)
+{
+	Withholding *found = NULL;
+	ListCell *cell;
+	ListCell *other;
+
+	foreach(cell, withholdings)
+	{
+		Withholding *withholding = lfirst(cell);
+		bool exists = false;
+
+		foreach(other, runtime.destinations)
+			exists |= strcmp(((Destination *) lfirst(other))->id, withholding->destination_id) == 0;
+		if (!exists)
+		{
+			withholdings = foreach_delete_current(withholdings, cell);
+			MemoryContextDelete(withholding->memory);
+		}
+		else if (strcmp(withholding->destination_id, destination_id) == 0)
+			found = withholding;
+	}
+	return found;
+}
+
+/* Were all of a load's tables withheld a moment ago?  A large catalog is looked at more rarely. */
+static bool
+was_withheld(const Load *load)
+{
+	Withholding *withholding = find_withholding(load->destination_id);
+	TimestampTz now = GetCurrentTimestamp();
+	int interval = (now < runtime.hurry_until ? LOAD_INTERVAL_MS : WITHHELD_INTERVAL_MS) +
+				   list_length(runtime.published) * list_length(withholdings);
+	ListCell *cell;
+
+	if (withholding == NULL || strcmp(withholding->routing_version, load->routing_version) != 0 ||
+		TimestampDifferenceExceeds(withholding->found_at, now, interval))
+		return false;
+	foreach(cell, load->tables)
+		if (!sorted_has_text(withholding->tables, lfirst(cell)))
+			return false;
+	return true;
+}
+
+static void
+note_withheld(const Load *load, List *tables)
+{
+	Withholding *withholding = find_withholding(load->destination_id);
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+	MemoryContext memory;
+	ListCell *cell;
+
+	if (withholding != NULL)
+	{
+		withholdings = list_delete_ptr(withholdings, withholding);
+		MemoryContextDelete(withholding->memory);
+	}
+	memory = AllocSetContextCreate(TopMemoryContext, "pg_tandem withheld", ALLOCSET_SMALL_SIZES);
+	withholding = MemoryContextAlloc(memory, sizeof(Withholding));
+	withholdings = lappend(withholdings, withholding);
+	MemoryContextSwitchTo(memory);
+	*withholding = (Withholding) {memory, pstrdup(load->destination_id),
+								  pstrdup(load->routing_version), NIL, GetCurrentTimestamp()};
+	foreach(cell, tables)
+		withholding->tables = lappend(withholding->tables, pstrdup(lfirst(cell)));
+	MemoryContextSwitchTo(caller);
+}
+
+/* Take the withheld tables out of a load, and log each when it is first found so. */
+static void
+leave_out_withheld(Load *load)
+{
+	NodeInfo *target = node_lookup_now(load->target);
+	Routing *routing = routing_read(shared_borrow(runtime.source), target);
+	Withholding *earlier;
+	List *withheld;
+	ListCell *cell;
+
+	shared_return(runtime.source);
+	earlier = find_withholding(load->destination_id);
+	withheld = sorted_texts(withheld_tables(routing, load->tables));
+	foreach(cell, withheld)
+		if (earlier == NULL || !sorted_has_text(earlier->tables, lfirst(cell)))
+			withheld_warn(routing, routing_withheld(routing, list_make1(lfirst(cell))));
+	note_withheld(load, withheld);
+	foreach(cell, load->tables)
+		if (sorted_has_text(withheld, lfirst(cell)))
+			load->tables = foreach_delete_current(load->tables, cell);
+}
+
 static bool
 find_load(const Destination *destination, Load *load)
 {
 	*load = (Load) {.destination_id = pstrdup(destination->id), .target = pstrdup(destination->target), .purpose = "join"};
+	load->routing_version = pstrdup(destination->routing_version);
 	if (destination->state == STATE_COPYING || destination->state == STATE_RESYNCING)
 	{
 		load->job_id = destination->job_id;
@@ -64,7 +178,7 @@ find_load(const Destination *destination, Load *load)
 	}
 	if (destination->state == STATE_STREAMING && destination->ledger != NULL && !destination->restarts)
 		load->tables = unjoined_tables(destination);
-	return load->tables != NIL;
+	return load->tables != NIL && !was_withheld(load);
 }
 
 static void
@@ -84,6 +198,12 @@ start_load(void *arg)
 	{
 		job_restart(load->job_id, false);
 		return;
+	}
+	if (load->tables != NIL && source_is_routed(stream->source))
+	{
+		leave_out_withheld(load);
+		if (load->tables == NIL)
+			return;
 	}
 	options = load_options(stream, load->purpose, load->tables);
 	options = options_add(options, "owners", bool_text(*rows->values[0][0] == 't'));
@@ -115,8 +235,10 @@ loader_main(void *arg)
 			(void) wait_for_event(PGINVALID_SOCKET, 0, LOAD_INTERVAL_MS);
 		else if ((error = run_guarded(start_load, &load, &interrupted)) != NULL)
 		{
-			(void) store_query("UPDATE tandem.destination SET error = $2 WHERE destination_id = $1::bigint AND error IS NULL",
-							   2, load.destination_id, error_sentence(error->message, error->detail, error->hint));
+			(void) store_query("UPDATE tandem.destination SET error = $2, error_code = $3"
+" WHERE destination_id = $1::bigint AND error IS NULL",
+							   3, load.destination_id, error_sentence(error->message, error->detail, error->hint),
+sqlstate_text(error->sqlerrcode));
 			rest(2L * LOAD_INTERVAL_MS);
 		}
 		else
