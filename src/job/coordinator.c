@@ -32,6 +32,9 @@ const Aligner *job_aligner = NULL;
 static volatile Request *request;
 static volatile sig_atomic_t cancelled = false;
 
+/* The preflight of the present run, once it has one. */
+static Preflight *checked = NULL;
+
 static void
 handle_cancel(SIGNAL_ARGS)
 {
@@ -62,6 +65,8 @@ wake_caller(void)
 void
 job_under_way(void)
 {
+	if (checked != NULL)
+		route_note_sent(checked);
 	request->under_way = true;
 	wake_caller();
 }
@@ -86,6 +91,11 @@ job_preflight(Job *job)
 										array_parse(option_value(job->options, "tables")),
 										array_parse(option_value(job->options, "exclude")),
 										job->kind->writes, snapshot, option_bool(job->options, "lenient"));
+	checked = job->preflight;
+
+	/* A job that is resumed must not approve what has been withheld since its call. */
+	if (!job->planned)
+		route_admit_named(job->preflight, job->options);
 	job_stay_at(job, job->preflight->source->place, job->preflight->target->place);
 	if (job->preflight->routing != NULL)
 		routing_keep_relations(job->preflight->source);
