@@ -387,7 +387,9 @@ connect_as_replica(const NodeInfo *node)
 {
 	static uint32 refuser = 0;
 	static TimestampTz refused_at = 0;
-	uint32 hash = string_hash(node->name, NAMEDATALEN);
+	const char *user = option_value(node->options, "user");
+	uint32 hash = hash_combine(string_hash(node->name, NAMEDATALEN),
+							   string_hash(user != NULL ? user : "", NAMEDATALEN));
 	Remote *remote;
 
 	if (hash == refuser && !TimestampDifferenceExceeds(refused_at, GetCurrentTimestamp(), REFUSAL_MS))
