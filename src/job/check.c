@@ -10,6 +10,7 @@
 #include "base/call.h"
 #include "base/text.h"
 #include "job/job.h"
+#include "route/route.h"
 
 PG_FUNCTION_INFO_V1(tandem_preflight);
 
@@ -84,6 +85,7 @@ run_checks(void *arg)
 	Check *check = arg;
 	Preflight *preflight = preflight_begin(check->source, check->target, check->tables, check->exclude, check->kind->writes);
 
+	route_admit_named(preflight, options_add_list(NIL, OPTION_APPROVE, check->tables));
 	check->kind->preflight(preflight, check->options);
 	check->findings = preflight->findings;
 }

@@ -49,6 +49,7 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	bool copy = arg_bool(fcinfo, 2, "copy");
 	bool wait = arg_bool(fcinfo, 6, "wait");
 
+	options = options_add_list(options, OPTION_APPROVE_NEW, stream->tables);
 	options = options_add(options, "if_exists", if_exists_words[arg_word(fcinfo, 3, "if_exists", if_exists_words)]);
 	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 4, "owners")));
 	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 5)));
@@ -77,6 +78,7 @@ check_target(const Stream *stream, const char *target, Preflight **checked)
 											  true, NULL, true);
 	List *shared;
 
+	route_admit_named(preflight, options_add_list(NIL, OPTION_APPROVE_NEW, stream->tables));
 	(void) remote_exec(preflight->source, "COMMIT");
 	preflight_check_target_tables(preflight, "INSERT");
 	copy_check_pairs(preflight, pairs_streamed(preflight->pairs));
@@ -87,6 +89,7 @@ check_target(const Stream *stream, const char *target, Preflight **checked)
 	shared = ownership_check_attach(preflight);
 	preflight_raise(preflight);
 
+	route_note_sent(preflight);
 	(void) publication_sync(preflight->source, stream);
 	shared_tables_add(preflight->target, shared);
 	*checked = preflight;
@@ -250,6 +253,7 @@ check_resync(const Stream *stream, const char *target, const char *id, List *opt
 	List *resynced;
 	ListCell *cell;
 
+	route_admit_named(preflight, options);
 	feeders_check_loop(preflight);
 	feeders_check(preflight, list_make1(row[0]));
 	resynced = ownership_choose_resynced(preflight, id, array_parse(option_value(options, "named")));
@@ -297,6 +301,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 	}
 	options = options_add(load_options(stream, "resync", names), "owners", bool_text(*row[0] == 't'));
 	options = options_add_list(options_add(options, "workers", row[1]), "named", names);
+	options = options_add_list(options, OPTION_APPROVE, patterns);
 	stream_start_surely(stream);
 
 	/* A load that is resumed levels the tables that it has, and goes on to their indexes and keys.  The loader sees to any others. */
