@@ -15,6 +15,7 @@
 #include "job/report.h"
 #include "route/route.h"
 #include "stream/stream.h"
+#include "stream/withholding.h"
 
 PG_MODULE_MAGIC;
 
@@ -32,6 +33,7 @@ _PG_init(void)
 	job_register_kind(&stream_kind);
 	job_register_kind(&replay_kind);
 	preflight_narrow_hook = route_narrow;
+	group_history_hook = withholding_history;
 	job_aligner = &stream_aligner;
 	node_register_user(stream_using_node);
 	database_found_hook = owners_restore;

@@ -178,6 +178,7 @@ owner_release(Oid role)
 					   " routers AS (DELETE FROM tandem.router WHERE owner = $1::oid),"
 					   " mappings AS (DELETE FROM tandem.mapping WHERE owner = $1::oid),"
 					   " relations AS (DELETE FROM tandem.routed_relation WHERE owner = $1::oid),"
+					   " groups AS (DELETE FROM tandem.route_group WHERE owner = $1::oid),"
 					   " boundaries AS (DELETE FROM tandem.boundary_sets WHERE owner = $1::oid),"
 					   " durations AS (DELETE FROM tandem.durations WHERE owner = $1::oid)"
 					   " DELETE FROM tandem.stream WHERE owner = $1::oid",

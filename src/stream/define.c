@@ -21,7 +21,7 @@
 #include "job/process.h"
 #include "node/locks.h"
 #include "stream/ownership.h"
-#include "stream/stream.h"
+#include "stream/withholding.h"
 
 PG_FUNCTION_INFO_V1(tandem_create_stream);
 PG_FUNCTION_INFO_V1(tandem_alter_stream);
@@ -259,6 +259,8 @@ tandem_errand_alter(List *options)
 				 errhint("Call again.")));
 	store_thresholds(stream->id, options);
 	store_commit();
+	if (add != NIL)
+		withholding_approve(preflight.source, stream->id, add);
 	if (preflight.source != NULL)
 		(void) publication_sync(preflight.source, stream);
 	stream_tell(stream->id);

@@ -181,20 +181,16 @@ let_go_of_ledger(Destination *destination)
 static Routing *
 follow_routing(Destination *destination, Remote *target, Ledger *ledger)
 {
-	Routing *routing = NULL;
+	Routing *routing = routing_follow(shared_borrow(runtime.source), target->node);
 	List *stale = NIL;
 	ListCell *cell;
 
-	if (source_is_routed(runtime.source->node_name))
-	{
-		routing = routing_load(shared_borrow(runtime.source), target->node);
-		shared_return(runtime.source);
-	}
+	shared_return(runtime.source);
 	foreach(cell, ledger->members)
 	{
 		Member *member = lfirst(cell);
 
-		if (member->joined && member->routing != routing_signature(routing, member->name))
+		if (member->joined && !routing_still_sends(routing, member->name, member->routing))
 		{
 			member->joined = false;
 			stale = lappend(stale, member);

@@ -17,6 +17,7 @@
 #include "stream/identity.h"
 #include "stream/publication.h"
 #include "stream/yield.h"
+#include "stream/withholding.h"
 
 #define OF_BOTH_PUBLICATIONS OUR_TABLES " OR pubname = $1 || '" INPUTS_SUFFIX "'"
 
@@ -228,6 +229,7 @@ publication_sync(Remote *source, const Stream *stream)
 			continue;
 		outcome->selection = tables_select_leniently(source, stream->tables, stream->exclude);
 		tables = fitness_check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
+		withholding_excuse(outcome, stream->id, NULL);
 		if (unpublish_others(source, stream, list_concat_copy(tables, inputs), &attempts))
 			continue;
 		if (to_widen == NIL && publish(source, stream, tables, inputs, handed_over, &attempts))
