@@ -132,9 +132,11 @@ repair($source);
 $target->query('ALTER SUBSCRIPTION follower DISABLE');
 $source->wait_for('SELECT NOT active FROM pg_replication_slots');
 write_source();
-my $result = $source->attempt('SELECT equal, missing, changed, unsettled FROM ' . compare_call($target, 'fail_on_difference => true'));
-is($result->{out}, '|0|0|3', 'behind a disabled subscription, rows are unsettled, which is no error');
-like($result->{err}, qr/WARNING.*not catching up/, '... but a warning');
+$source->fails('SELECT ' . compare_call($target, 'fail_on_difference => true'),
+	'22000', qr/may differ.*Rows unsettled: 3, in 2 of 3 tables/s, 'fail_on_difference raises without a verdict');
+my $result = $source->attempt('SELECT equal, missing, changed, unsettled FROM ' . compare_call($target));
+is($result->{out}, '|0|0|3', 'behind a disabled subscription, rows are unsettled');
+like($result->{err}, qr/WARNING.*not catching up/, '... with a warning');
 is(repair($source), '0|0|0', '... and a repair leaves them alone');
 verdict($source, $target, 'rechecks => 0');
 $job = last_job($source);

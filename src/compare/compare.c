@@ -16,28 +16,25 @@ PG_FUNCTION_INFO_V1(tandem_compare);
 #define MAX_RECHECKS 1000
 #define MAX_KEPT_DIFFERENCES 1000000
 
-/* The columns of the view "comparisons" that fail_on_difference reads. */
-enum
-{
-	RESULT_EQUAL = 2,
-	RESULT_MISSING = 5,
-	RESULT_EXTRA,
-	RESULT_CHANGED
-};
+/* The column of the view "comparisons" that fail_on_difference reads. */
+#define RESULT_EQUAL 2
 
+/* "equal" is the verdict: false, or NULL for none. */
 static void
-raise_difference(const char *id, const char *source, const char *target, char **result)
+raise_not_equal(const char *id, const char *source, const char *target, const char *equal)
 {
-	char **failed = store_query("SELECT count(*), min(error) FROM tandem.job_table WHERE job_id = $1::bigint AND error IS NOT NULL",
-								1, id)
-						->values[0];
-
 	ereport(ERROR,
 			(errcode(ERRCODE_DATA_EXCEPTION),
-			 errmsg("compare job %s: node \"%s\" differs from node \"%s\"", id, target, source),
-			 errdetail("Rows missing: %s, extra: %s, changed: %s.%s", result[RESULT_MISSING], result[RESULT_EXTRA], result[RESULT_CHANGED],
-					   failed[1] ? psprintf(" Tables that could not be compared: %s (%s).", failed[0], failed[1]) : ""),
-			 errhint("The views tandem.job_tables and tandem.differences show where; tandem.repair(%s) mends the rows.", id)));
+			 equal != NULL
+				 ? errmsg("compare job %s: node \"%s\" differs from node \"%s\"", id, target, source)
+				 : errmsg("compare job %s: node \"%s\" may differ from node \"%s\"", id, target, source),
+			 errdetail_internal("%s", compare_summary(id)),
+			 equal != NULL
+				 ? errhint("The views tandem.job_tables and tandem.differences show where;"
+						   " tandem.repair(%s) mends the rows.",
+						   id)
+				 : errhint("The view tandem.job_tables shows where. See that replication is running,"
+						   " and compare again with more rechecks or a longer recheck_delay.")));
 }
 
 Datum
@@ -65,8 +62,8 @@ tandem_compare(PG_FUNCTION_ARGS)
 
 	id = int_text(job_start(compare_kind.name, source, target, options, wait));
 	result = store_row(store_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint", 1, id), "job");
-	if (fail_on_difference && result[RESULT_EQUAL] != NULL && *result[RESULT_EQUAL] == 'f')
-		raise_difference(id, source, target, result);
+	if (fail_on_difference && (result[RESULT_EQUAL] == NULL || *result[RESULT_EQUAL] != 't'))
+		raise_not_equal(id, source, target, result[RESULT_EQUAL]);
 	result_begin(fcinfo);
 	result_add(fcinfo, result);
 	return (Datum) 0;
@@ -178,6 +175,7 @@ run_compare(Job *job)
 	/* A stream's destination is seen at the very moment of the source's snapshot. */
 	if (job->alignment != NULL)
 		job_set_option(job, "rechecks", "0");
+	job_set_option(job, OPTION_SELECTED, int_text(list_length(preflight->pairs)));
 	compare_merge_hash_trees(preflight);
 	compare_check_pairs(preflight);
 	job_say_warnings(job, preflight);

@@ -30,6 +30,9 @@
 #define PHASE_RECHECK "recheck"
 #define PHASE_REPAIR "repair"
 
+/* The job option that says how many tables a compare has selected on the source. */
+#define OPTION_SELECTED "selected"
+
 /* Rows with one hash that the two nodes do not have equally often. */
 typedef struct Listed
 {
@@ -73,6 +76,7 @@ extern void compare_check_pairs(Preflight *preflight);
 extern List *compare_target_only_tables(Preflight *preflight);
 
 /* section.c */
+extern char *compare_summary(const char *job_id);
 extern void compare_report_section(StringInfo page, const char *job_id);
 
 #endif /* TANDEM_COMPARE_H */

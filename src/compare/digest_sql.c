@@ -75,9 +75,14 @@ type_rule(const TableColumn *column)
 static const TypeRule *
 common_rule(const Comparison *comparison, const TableColumn *column)
 {
+	const TableColumn *other = table_column(comparison->pair->target, column->name);
 	const TypeRule *ours = type_rule(column);
-	const TypeRule *theirs = type_rule(table_column(comparison->pair->target, column->name));
+	const TypeRule *theirs = type_rule(other);
 
+	/* The same bytes may be infinity on one node, and a finite interval on the other. */
+	if (column->base_type == INTERVALOID && other->base_type == INTERVALOID &&
+		strcmp(column->binary, other->binary) != 0)
+		return NULL;
 	return ours != NULL && theirs != NULL && ours->family == theirs->family ? ours : NULL;
 }
 
@@ -121,6 +126,9 @@ columns_hash(const Comparison *comparison, int first, int count)
 
 	column = list_nth(comparison->columns, first);
 	rule = common_rule(comparison, column);
+	if (rule != NULL && rule->sql != NULL && strcmp(rule->sql, AS_TEXT) == 0 &&
+		(column->has_text_cast || table_column(comparison->pair->target, column->name)->has_text_cast))
+		rule = NULL;
 	seed = int_text((int64) ((first + 1) * UINT64CONST(0x9E3779B97F4A7C15) >> 1));
 	return psprintf("coalesce(%s, %s)",
 					rule != NULL && rule->sql != NULL ? psprintf(rule->sql, column->sql, seed)
@@ -289,7 +297,7 @@ digest_choose(Remote *source, Remote *target, DigestMethod best)
 	return chosen;
 }
 
-/* The tables must have the same columns.  A job without the options compares whole rows. */
+/* A job without the options compares whole rows. */
 Comparison *
 comparison_make(const TablePair *pair, List *options)
 {
@@ -297,6 +305,14 @@ comparison_make(const TablePair *pair, List *options)
 	const char *mode = option_value(options, "mode");
 	TableInfo *table = pair->source;
 
+	/* A job that levels tables has not been through compare_check_pairs(). */
+	for (int i = 0; i < table->ncolumns; i++)
+		if (table_column(pair->target, table->columns[i].name) == NULL)
+			ereport(ERROR,
+					(errcode(ERRCODE_UNDEFINED_COLUMN),
+					 errmsg("table %s on the target has no column %s", pair->target->name,
+							table->columns[i].sql),
+					 errhint("Add the column there as the source has it.")));
 	comparison->pair = pair;
 	comparison->mode = mode != NULL ? word_index(mode, mode_words) : MODE_ROWS;
 	comparison->method = word_index(option_value(options, "digest"), digest_words);

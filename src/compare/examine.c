@@ -14,6 +14,7 @@
 
 #include "base/store.h"
 #include "base/text.h"
+#include "compare/lag.h"
 #include "compare/suspects.h"
 
 typedef struct Examiner
@@ -26,6 +27,13 @@ typedef struct Examiner
 	int round;
 	int last_round;
 	uint64 balance; /* see note_match() */
+
+	/* For the rechecks of a table without a key; see vanished_unexplained(). */
+	bool source_follows;
+	bool target_follows;
+	bool digested;
+	bool digests_agree;
+
 	MemoryContext batch_context;
 } Examiner;
 
@@ -38,6 +46,13 @@ begin_examining(Worker *worker, Task *task, int round)
 	GroupSet *groups = searches ? batches_groups(worker->job->id_text, task->table_no) : NULL;
 
 	scan_begin(worker, task);
+	if (searches)
+	{
+		examiner->source_follows = follower_has_table(follower_find(worker->target, worker->source),
+													  task->pair->source->oid);
+		examiner->target_follows = follower_has_table(follower_find(worker->source, worker->target),
+													  task->pair->target->oid);
+	}
 	examiner->worker = worker;
 	examiner->task = task;
 	examiner->comparison = comparison;
@@ -54,6 +69,48 @@ static bool
 follows_source(const Examiner *examiner, const Suspect *suspect, const Sighting *target)
 {
 	return examiner->comparison->keyed && examiner->round > 0 && target->hash == suspect->source_hash;
+}
+
+/* Are the two tables equal as a whole, at this look? */
+static bool
+digests_agree(Examiner *examiner)
+{
+	const Comparison *comparison = examiner->comparison;
+	Worker *worker = examiner->worker;
+	uint64 sums[1 << MIN_GROUP_BITS] = {0};
+	int64 surplus;
+
+	if (examiner->digested)
+		return examiner->digests_agree;
+	remote_send(worker->source, digest_sums_sql(comparison, comparison->pair->source, NULL, MIN_GROUP_BITS));
+	remote_send(worker->target, digest_sums_sql(comparison, comparison->pair->target, NULL, MIN_GROUP_BITS));
+	surplus = digest_add_sums(comparison, remote_finish(worker->source), sums, MIN_GROUP_BITS, 1);
+	surplus -= digest_add_sums(comparison, remote_finish(worker->target), sums, MIN_GROUP_BITS, -1);
+
+	examiner->digested = true;
+	examiner->digests_agree = surplus == 0;
+	for (int i = 0; i < (int) lengthof(sums); i++)
+		examiner->digests_agree &= sums[i] == 0;
+	return examiner->digests_agree;
+}
+
+/*
+ * A row without a key is known by its hash, so one that is updated looks as if it had been
+ * deleted.  When neither node has a suspect any more, it may live on as a difference that
+ * we do not know of.  That is ruled out if it went from a node that follows the other,
+ * or if the tables are now equal as a whole.
+ */
+static bool
+vanished_unexplained(Examiner *examiner, const Suspect *suspect, const Sighting *source,
+					 const Sighting *target)
+{
+	bool was_on_source = suspect->source_version > suspect->target_version;
+
+	if (examiner->comparison->keyed || examiner->comparison->mode == MODE_COUNT ||
+		source->copies + target->copies > 0)
+		return false;
+	return !(was_on_source ? examiner->source_follows : examiner->target_follows) &&
+		   !digests_agree(examiner);
 }
 
 /* Note a new look at a suspect, and return whether it is too restless to judge. */
@@ -89,6 +146,14 @@ judge(Examiner *examiner, Batch *batch, const Sighting *source, const Sighting *
 		int64 surplus = source[i].copies - target[i].copies;
 		bool restless;
 
+		if (vanished_unexplained(examiner, suspect, &source[i], &target[i]))
+		{
+			if (last)
+				batch->unsettled++;
+			else
+				batch->suspects[kept++] = *suspect;
+			continue;
+		}
 		if ((surplus == 0 && source[i].hash == target[i].hash) || follows_source(examiner, suspect, &target[i]))
 			continue;
 		restless = note_versions(examiner, suspect, &source[i], &target[i]);
@@ -160,6 +225,24 @@ note_match(Examiner *examiner, const Sighting *source, const Sighting *target)
 }
 
 /*
+ * Later looks and repairs find a row by its key.  One that its own node cannot find that way
+ * would pass for deleted, and so for equal.  The observer must have been asked about the batch.
+ */
+static void
+require_found_by_key(Observer *observer, const Batch *batch, const Remote *node)
+{
+	Sighting *found = observer_answer(observer, batch);
+
+	for (int i = 0; i < batch->count; i++)
+		if (found[i].copies == 0)
+			ereport(ERROR,
+					(errcode(ERRCODE_INDEX_CORRUPTED),
+					 errmsg("node \"%s\" cannot find one of its rows by its key, as an index is corrupt",
+							node->node->name),
+					 errhint("REINDEX the table there.")));
+}
+
+/*
  * The entries are all of one node.  A changed row has one on each, perhaps under
  * keys that are spelled differently, and it is the source's that counts.
  */
@@ -167,6 +250,7 @@ static void
 examine_keyed(Examiner *examiner, Batch *batch, const Listed *entries, int count)
 {
 	bool of_source = entries[0].surplus > 0;
+	Observer *own = of_source ? examiner->source : examiner->target;
 	Observer *other = of_source ? examiner->target : examiner->source;
 	List *listed = NIL;
 	Sighting *here;
@@ -174,8 +258,10 @@ examine_keyed(Examiner *examiner, Batch *batch, const Listed *entries, int count
 
 	for (int i = 0; i < count; i++)
 		listed = lappend(listed, sighting_of(&entries[i]));
-	here = observer_identify(of_source ? examiner->source : examiner->target, listed, batch);
+	here = observer_identify(own, listed, batch);
 	observer_ask(other, batch);
+	observer_ask(own, batch);
+	require_found_by_key(own, batch, of_source ? examiner->worker->source : examiner->worker->target);
 	there = observer_answer(other, batch);
 	for (int i = 0; i < count; i++)
 	{

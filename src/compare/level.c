@@ -38,7 +38,8 @@ raise_failed_table(Job *job)
 
 /*
  * Give the number of each hash tree's first partition to the pair of its root, and
- * return the table numbers without those of its other partitions.
+ * return the table numbers without those of its other partitions.  It is an error if
+ * the target has lost one of the tables.
  */
 static List *
 merge_hash_trees(Job *job, List *table_numbers)
@@ -51,17 +52,23 @@ merge_hash_trees(Job *job, List *table_numbers)
 	foreach(cell, table_numbers)
 	{
 		ListCell *slot = list_nth_cell(job->pairs, lfirst_int(cell) - 1);
-		HashTree *tree = ((TablePair *) lfirst(slot))->tree;
+		TablePair *pair = lfirst(slot);
 
-		if (tree != NULL && list_member_ptr(merged, tree))
+		if (pair->target == NULL)
+			ereport(ERROR,
+					(errcode(ERRCODE_UNDEFINED_TABLE),
+					 errmsg("table %s was dropped from node \"%s\"", pair->source->name,
+							job->target->name),
+					 errhint("Create it there again.")));
+		if (pair->tree != NULL && list_member_ptr(merged, pair->tree))
 			continue;
 		numbers = lappend_int(numbers, lfirst_int(cell));
-		if (tree == NULL)
+		if (pair->tree == NULL)
 			continue;
-		merged = lappend(merged, tree);
-		lfirst(slot) = hash_tree_pair(job->preflight, tree);
-		if (((TablePair *) lfirst(slot))->fault != NULL)
-			preflight_raise(&(Preflight) {.findings = list_make1(((TablePair *) lfirst(slot))->fault)});
+		merged = lappend(merged, pair->tree);
+		lfirst(slot) = pair = hash_tree_pair(job->preflight, pair->tree);
+		if (pair->fault != NULL)
+			preflight_raise(&(Preflight) {.findings = list_make1(pair->fault)});
 	}
 	return numbers;
 }

@@ -17,6 +17,7 @@
 #include "compare/lag.h"
 #include "compare/mend.h"
 #include "node/locks.h"
+#include "node/own_settings.h"
 #include "node/snapshot.h"
 
 /* About what a repair locks on the target: the table, its indexes, and three temporary tables with their types. */
@@ -29,6 +30,7 @@ typedef struct Insert
 {
 	Mender *mender;
 	const char *table;
+	int keep; /* what its values need of the pinned settings */
 	StringInfoData sql;
 } Insert;
 
@@ -84,7 +86,8 @@ mend_groups(Remote *target, List *table_numbers, List *pairs)
 	ties = remote_query(target,
 						"SELECT DISTINCT position - 1, min(position) OVER (PARTITION BY k.oid) - 1"
 						" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position),"
-						"  LATERAL (SELECT w.oid UNION SELECT relid FROM pg_partition_ancestors(w.oid)) a(oid)"
+						"  LATERAL (SELECT w.oid UNION SELECT relid FROM pg_partition_ancestors(w.oid)"
+						"   UNION SELECT relid FROM pg_partition_tree(w.oid)) a(oid)"
 						"  JOIN (SELECT oid, unnest(ARRAY[conrelid, confrelid]) AS relid FROM pg_constraint WHERE contype = 'f') k"
 						"   ON k.relid = a.oid",
 						1, tables_oid_array(tables));
@@ -104,14 +107,25 @@ mend_groups(Remote *target, List *table_numbers, List *pairs)
 }
 
 static Insert *
-insert_begin(Mender *mender, const char *table)
+insert_begin(Mender *mender, const MendTable *table, const char *staging)
 {
 	Insert *insert = palloc(sizeof(Insert));
 
 	insert->mender = mender;
-	insert->table = table;
+	insert->table = staging;
+	insert->keep = KEEP_INPUT | table_keeps_money(mend_target(table));
 	initStringInfo(&insert->sql);
 	return insert;
+}
+
+/* A staging table has the domains of the target's, whose checks need the node's own settings. */
+static void
+insert_emit(const Insert *insert, const char *sql)
+{
+	const Remote *target = insert->mender->target;
+
+	mender_emit(insert->mender, psprintf("%s;\n%s;\n%s;", own_settings_sql(target, insert->keep), sql,
+										 pinned_settings_sql(target)));
 }
 
 static void
@@ -119,8 +133,7 @@ insert_flush(Insert *insert)
 {
 	if (insert->sql.len == 0)
 		return;
-	appendStringInfoChar(&insert->sql, ';');
-	mender_emit(insert->mender, insert->sql.data);
+	insert_emit(insert, insert->sql.data);
 	resetStringInfo(&insert->sql);
 }
 
@@ -162,8 +175,8 @@ insert_row(Insert *insert, List *values, int64 copies)
 	}
 	if (copies > 1 || values == NIL)
 	{
-		mender_emit(insert->mender,
-					psprintf("INSERT INTO %s SELECT %s FROM generate_series(1, " INT64_FORMAT ");", insert->table, row.data, copies));
+		insert_emit(insert, psprintf("INSERT INTO %s SELECT %s FROM pg_catalog.generate_series(1, " INT64_FORMAT ")",
+									 insert->table, row.data, copies));
 		return;
 	}
 	if (insert->sql.len == 0)
@@ -189,7 +202,7 @@ static void
 stage_source_rows(Mender *mender, const MendTable *table, const char *staging, Observer *source, List *sightings)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem row", ALLOCSET_DEFAULT_SIZES);
-	Insert *insert = insert_begin(mender, staging);
+	Insert *insert = insert_begin(mender, table, staging);
 	ListCell *cell;
 
 	observer_fetch(source, sightings, column_list(table_all_columns(table->comparison->pair->source)));
@@ -210,7 +223,7 @@ static void
 stage_deletions(Mender *mender, const MendTable *table, Observer *target, List *sightings)
 {
 	const TableInfo *source = table->comparison->pair->source;
-	Insert *insert = insert_begin(mender, table->gone);
+	Insert *insert = insert_begin(mender, table, table->gone);
 	List *rows = NIL;
 	ListCell *cell;
 
@@ -253,6 +266,7 @@ stage_batch(Mender *mender, MendTable *table, const Batch *batch, Observer *sour
 			continue;
 		if (surplus > 0)
 		{
+			table->present += theirs[i].copies;
 			table->inserted += ours[i].copies = surplus;
 			missing = lappend(missing, &ours[i]);
 		}
@@ -388,13 +402,32 @@ check_nothing_moved(Mender *mender, List *staged)
 	}
 }
 
+/* The number of the table that an error of the target names, or 0. */
+static int
+table_named_in(const Mender *mender, const PGresult *error)
+{
+	const char *schema = PQresultErrorField(error, PG_DIAG_SCHEMA_NAME);
+	const char *name = PQresultErrorField(error, PG_DIAG_TABLE_NAME);
+	ListCell *cell;
+
+	foreach(cell, schema != NULL && name != NULL ? mender->tables : NIL)
+	{
+		const MendTable *table = lfirst(cell);
+
+		if (strcmp(mend_target(table)->schema, schema) == 0 &&
+			strcmp(mend_target(table)->relname, name) == 0)
+			return table->table_no;
+	}
+	return 0;
+}
+
 static void
 apply_changes(Mender *mender, List *staged)
 {
 	char *sql = mend_prepare_changes(mender, staged);
 	PGresult *result;
 
-	if (mender->present == NULL || mender->script != NULL)
+	if (mender->script != NULL)
 	{
 		mender_emit(mender, sql);
 		return;
@@ -402,9 +435,13 @@ apply_changes(Mender *mender, List *staged)
 
 	/* If the subscription got to a row first, our failure is only a reason to try again. */
 	result = remote_try(mender->target, sql);
-	check_nothing_moved(mender, staged);
+	if (mender->present != NULL)
+		check_nothing_moved(mender, staged);
 	if (remote_failed(result))
+	{
+		mender->culprit = table_named_in(mender, result);
 		remote_raise(mender->target, result);
+	}
 }
 
 void
@@ -426,10 +463,12 @@ mend(Mender *mender)
 	{
 		MendTable *table = lfirst(cell);
 
+		mender->culprit = table->table_no;
 		table->moved = survey_table(mender, table, true);
 		if (table->inserted + table->updated + table->deleted > 0)
 			staged = lappend(staged, table);
 	}
+	mender->culprit = 0;
 	if (staged != NIL)
 		apply_changes(mender, staged);
 

@@ -88,40 +88,47 @@ read_sighting(const PGresult *result, int row)
 	return (Sighting) {1, hash, hash ^ remote_int(result, row, 3), PQgetvalue(result, row, 1), PQgetvalue(result, row, 2)};
 }
 
+/* The keys are sent as literals, since a cast from text may be a user's, which can give anything. */
 static void
 ask_by_key(Observer *observer, const Batch *batch)
 {
 	const KeyOrder *key = observer_key(observer);
-	StringInfoData values[INDEX_MAX_KEYS];
-	const char *params[INDEX_MAX_KEYS];
-	List *arrays = NIL;
 	List *aliases = NIL;
 	List *conditions = NIL;
+	StringInfoData keys;
 	ListCell *cell;
 
-	for (int n = 0; n < key->ncolumns; n++)
-		initStringInfo(&values[n]);
+	initStringInfo(&keys);
 	for (int i = 0; i < batch->count; i++)
+	{
+		appendStringInfo(&keys, "%s(%d", i > 0 ? ", " : "", i + 1);
 		foreach(cell, array_parse(batch->suspects[i].identity))
-			array_append_text(&values[foreach_current_index(cell)], lfirst(cell));
+		{
+			const OrderColumn *column = &key->columns[foreach_current_index(cell)];
 
-	/* The other node's integers may be wider. */
+			/* The other node's integers may be wider. */
+			appendStringInfo(&keys, ", %s::%s", sql_literal(lfirst(cell)),
+							 column->is_integer ? "bigint" : column->type);
+		}
+		appendStringInfoChar(&keys, ')');
+	}
 	for (int n = 0; n < key->ncolumns; n++)
 	{
-		const OrderColumn *column = &key->columns[n];
-
-		params[n] = array_finish(&values[n]);
-		arrays = lappend(arrays, psprintf("$%d::text[]", n + 1));
 		aliases = lappend(aliases, psprintf("k%d", n));
-		conditions = lappend(conditions, psprintf("%s %s " GIVEN ".k%d::%s", column->sql, column->operators[KEY_EQUAL], n,
-												  column->is_integer ? "bigint" : column->type));
+		conditions = lappend(conditions, psprintf("%s %s " GIVEN ".k%d", key->columns[n].sql,
+												  key->columns[n].operators[KEY_EQUAL], n));
 	}
-	remote_send_query(observer->remote,
-					  psprintf("SELECT " GIVEN ".position, r.* FROM unnest(%s) WITH ORDINALITY " GIVEN "(%s, position),"
-							   " LATERAL (SELECT %s FROM %s%s OFFSET 0) r",
-							   join_text(arrays, ", "), join_text(aliases, ", "), sighting_sql(observer),
-							   table_from(observer->table), table_where(observer->table, join_text(conditions, " AND "))),
-					  key->ncolumns, params);
+
+	/* A batch that has only unsettled rows left has no keys. */
+	if (batch->count == 0)
+		remote_send(observer->remote, "SELECT WHERE false");
+	else
+		remote_send(observer->remote,
+					psprintf("SELECT " GIVEN ".position, r.* FROM (VALUES %s) " GIVEN "(position, %s),"
+							 " LATERAL (SELECT %s FROM %s%s OFFSET 0) r",
+							 keys.data, join_text(aliases, ", "), sighting_sql(observer),
+							 table_from(observer->table),
+							 table_where(observer->table, join_text(conditions, " AND "))));
 }
 
 /* Both nodes can be asked before either answers. */

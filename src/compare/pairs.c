@@ -113,21 +113,51 @@ compare_check_pairs(Preflight *preflight)
 	}
 }
 
+/*
+ * The positions of those of the target's tables $1 that no pair accounts for.  The targets $2
+ * cover their partitions.  A table that is mapped to another name, $3, says nothing of its
+ * namesake $4.  Nor does it of the other partitions beside the one that it is mapped to, which
+ * hold other sources' rows, unless the source has that partitioned table too, among $5.
+ */
+static const char target_only_sql[] =
+	"WITH RECURSIVE partitions AS (SELECT inhrelid, inhparent FROM pg_inherits"
+	"  JOIN pg_class c ON c.oid = inhparent WHERE relkind = 'p'),"
+	" covered(oid) AS (SELECT unnest($2::oid[])"
+	"  UNION SELECT inhrelid FROM covered JOIN partitions ON inhparent = oid),"
+	" above(oid) AS (SELECT unnest($3::oid[])"
+	"  UNION SELECT inhparent FROM above JOIN partitions ON inhrelid = oid"
+	"   WHERE inhparent <> ALL ($5::oid[])),"
+	" others(oid) AS (SELECT * FROM (TABLE above UNION SELECT unnest($4::oid[])) t"
+	"  UNION SELECT inhrelid FROM others JOIN pg_inherits ON inhparent = oid"
+	"   WHERE oid <> ALL ($2::oid[]))"
+	" SELECT position FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position)"
+	" WHERE oid NOT IN (TABLE covered UNION TABLE others) ORDER BY position";
+
 /* A Finding for each table that the patterns select on the target only. */
 List *
 compare_target_only_tables(Preflight *preflight)
 {
 	List *tables = preflight->target_selection->tables;
 	List *findings = NIL;
+	List *mapped = NIL;
+	List *namesakes = NIL;
+	List *parents = NIL;
 	PGresult *result;
+	ListCell *cell;
 
-	/* The partitions of a table that is compared as a whole are covered. */
-	result = remote_query(preflight->target,
-						  "SELECT position FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position)"
-						  " WHERE w.oid NOT IN (SELECT unnest($2::oid[]))"
-						  "  AND NOT EXISTS (SELECT FROM pg_partition_ancestors(w.oid) WHERE relid = ANY ($2::oid[]))"
-						  " ORDER BY position",
-						  2, tables_oid_array(tables), tables_oid_array(pairs_side(preflight->pairs, true)));
+	foreach(cell, preflight->pairs)
+		if (((TablePair *) lfirst(cell))->target_name != NULL)
+			mapped = lappend(mapped, lfirst(cell));
+	if (mapped != NIL)
+	{
+		namesakes = tables_describe_namesakes(preflight->target, pairs_side(mapped, false));
+		parents = tables_describe_namesakes(preflight->target,
+											tables_describe(preflight->source, preflight->selection->parents));
+	}
+	result = remote_query(preflight->target, target_only_sql, 5, tables_oid_array(tables),
+						  tables_oid_array(pairs_side(preflight->pairs, true)),
+						  tables_oid_array(pairs_side(mapped, true)), tables_oid_array(namesakes),
+						  tables_oid_array(parents));
 	for (int row = 0; row < PQntuples(result); row++)
 		findings = lappend(findings, lone_table(list_nth(tables, remote_int(result, row, 0) - 1), preflight->source));
 	return findings;

@@ -15,6 +15,7 @@
 #include "compare/mend.h"
 #include "job/shared_tables.h"
 #include "node/snapshot.h"
+#include "route/route.h"
 
 PG_FUNCTION_INFO_V1(tandem_repair);
 PG_FUNCTION_INFO_V1(tandem_repair_script);
@@ -98,14 +99,15 @@ check_other_subscriptions(Preflight *preflight)
 								 1, tables_oid_array(pairs_side(preflight->pairs, true)));
 	ListCell *cell;
 
-	foreach(cell, pairs_side(preflight->pairs, false))
+	foreach(cell, preflight->pairs)
 	{
-		TableInfo *table = lfirst(cell);
+		TablePair *pair = lfirst(cell);
+		TableInfo *table = pair->source;
 
 		if (backward != NULL && !backward->is_standby && follower_has_table(backward, table->oid))
-			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
-							psprintf("source \"%s\" subscribes to table %s of target \"%s\"", source, table->name, target),
-							"The repaired rows would come back and stop the subscription. Compare with the publisher as the source.");
+			pair->fault = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
+									   psprintf("source \"%s\" subscribes to table %s of target \"%s\"", source, table->name, target),
+									   "The repaired rows would come back and stop the subscription. Compare with the publisher as the source.");
 	}
 	for (int row = 0; row < PQntuples(fed); row++)
 	{
@@ -118,33 +120,72 @@ check_other_subscriptions(Preflight *preflight)
 	}
 }
 
-/* Check the tables, and return their pairs by the compare's numbers.  Adds "digest" to the options. */
+/* What stands for a table of the compare that the source no longer has, or no longer sends. */
+static TablePair *
+lost_pair(const Preflight *preflight, const Job *compare, char *name)
+{
+	TablePair *pair = palloc0(sizeof(TablePair));
+	ListCell *cell;
+
+	pair->source = palloc0(sizeof(TableInfo));
+	pair->source->name = name;
+	pair->fault = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
+							   psprintf("table %s on node \"%s\" is gone, or is no longer compared as"
+										" job %s did it",
+										name, compare->source->name, compare->id_text),
+							   "Compare again.");
+	foreach(cell, preflight->routing != NULL ? preflight->routing->withheld_pairs : NIL)
+		if (strcmp(((TablePair *) lfirst(cell))->source->name, name) == 0)
+			pair->fault = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
+									   psprintf("table %s is now withheld from node \"%s\"", name,
+												compare->target->name),
+									   "The view tandem.withheld says why. Route, map or approve it.");
+	return pair;
+}
+
 static List *
-prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **options)
+pairs_without_fault(List *pairs)
+{
+	List *sound = NIL;
+	ListCell *cell;
+
+	foreach(cell, pairs)
+		if (((TablePair *) lfirst(cell))->fault == NULL)
+			sound = lappend(sound, lfirst(cell));
+	return sound;
+}
+
+/*
+ * Check the tables, and return their pairs by the compare's numbers.  Those that cannot be
+ * repaired have a fault; if all do, that is an error.  Adds "digest" to the options.
+ */
+static List *
+prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List *names, List **options)
 {
 	DigestMethod used = word_index(option_value(compare->options, "digest"), digest_words);
 	List *pairs;
-	ListCell *cell;
 
 	compare_merge_hash_trees(preflight);
 	pairs = job_match_pairs(compare->id_text, preflight->pairs);
 	preflight->pairs = NIL;
-	foreach(cell, numbers)
-		preflight->pairs = lappend(preflight->pairs, list_nth(pairs, lfirst_int(cell) - 1));
-	if (list_member_ptr(preflight->pairs, NULL))
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("a table that job %s compared has been replaced on node \"%s\"", compare->id_text, compare->source->name),
-				 errhint("Compare again.")));
+	for (int i = 0; i < list_length(numbers); i++)
+	{
+		ListCell *slot = list_nth_cell(pairs, list_nth_int(numbers, i) - 1);
+
+		if (lfirst(slot) == NULL)
+			lfirst(slot) = lost_pair(preflight, compare, list_nth(names, i));
+		preflight->pairs = lappend(preflight->pairs, lfirst(slot));
+	}
 
 	preflight_check_mending(preflight);
 	compare_check_pairs(preflight);
 	preflight->findings = NIL;
-	preflight_add_faults(preflight);
-	preflight_raise(preflight);
 	shared_tables_check_repair(preflight, compare->id_text);
 	check_other_subscriptions(preflight);
+	if (pairs_without_fault(preflight->pairs) == NIL)
+		preflight_add_faults(preflight);
 	preflight_raise(preflight);
+	preflight->pairs = pairs_without_fault(preflight->pairs);
 	warn_of_triggers(preflight);
 
 	snapshot_begin(preflight->target);
@@ -153,69 +194,40 @@ prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List **o
 	return pairs;
 }
 
-/* A task's sql is the numbers of its tables. */
-void
-repair_add_tasks(Job *job, List *numbers)
+/*
+ * Record the tables, with the faults of those that have one, and add tasks for the others.
+ * A job that is resumed leaves out those that it has repaired.
+ */
+static void
+plan_repair(Job *job, List *numbers, List *names)
 {
-	List *groups = mend_groups(job_target(job), numbers, job->pairs);
-	ListCell *cell;
-	ListCell *member;
+	List *sound = NIL;
+	StoreRows *left;
 
 	store_begin();
-	foreach(cell, groups)
+	(void) store_query("DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND state <> 'done'",
+					   1, job->id_text);
+	for (int i = 0; i < list_length(numbers) && !job->planned; i++)
+		job_add_table(job, list_nth_int(numbers, i), list_nth(names, i), false, false);
+	job_set_planned(job);
+	left = store_query("SELECT table_no FROM tandem.job_table"
+					   " WHERE job_id = $1::bigint AND missing IS NULL ORDER BY 1",
+					   1, job->id_text);
+	for (int row = 0; row < left->count; row++)
 	{
-		List *texts = NIL;
+		int table_no = text_int(left->values[row][0]);
+		const Finding *fault = ((TablePair *) list_nth(job->pairs, table_no - 1))->fault;
 
-		foreach(member, lfirst(cell))
-			texts = lappend(texts, int_text(lfirst_int(member)));
-		job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
-								   .phase = PHASE_REPAIR,
-								   .table_no = linitial_int(lfirst(cell)),
-								   .sql = array_text(texts),
-								   .work = list_length(texts)});
+		if (fault == NULL)
+			sound = lappend_int(sound, table_no);
+		else
+			repair_fail_table(job, table_no,
+							  &(ErrorData) {.sqlerrcode = fault->sqlstate,
+											.message = unconstify(char *, fault->problem),
+											.hint = unconstify(char *, fault->hint)});
 	}
 	store_commit();
-}
-
-/* Besides those of repair, this runs the tasks of level_tables(). */
-void
-repair_run_task(Worker *worker, Task *task)
-{
-	Job *job = worker->job;
-	const char *compare_id = option_value(job->options, "compare");
-	Mender mender = {.compare_job = compare_id != NULL ? compare_id : job->id_text, .snapshot = job->snapshot};
-	ListCell *cell;
-
-	if (strcmp(task->phase, PHASE_REPAIR) != 0)
-	{
-		compare_run_task(worker, task);
-		return;
-	}
-
-	mender.source = worker_source(worker);
-	mender.target = worker_target(worker);
-	mender.check_foreign_keys = compare_id != NULL;
-	foreach(cell, array_parse(task->sql))
-		mender.tables = lappend(mender.tables, mend_table_make(text_int(lfirst(cell)), worker_pair(worker, text_int(lfirst(cell))), job->options));
-	mend(&mender);
-
-	store_begin();
-	foreach(cell, mender.tables)
-	{
-		MendTable *table = lfirst(cell);
-
-		task->rows += table->inserted + table->updated + table->deleted;
-		(void) store_query("UPDATE tandem.job_table SET missing = $3::bigint, changed = $4::bigint, extra = $5::bigint, unsettled = $6::bigint"
-						   " WHERE job_id = $1::bigint AND table_no = $2::int",
-						   6, job->id_text, int_text(table->table_no), int_text(table->inserted), int_text(table->updated),
-						   int_text(table->deleted), int_text(table->moved));
-		if (table->moved > 0)
-			job_say(job, WARNING,
-					psprintf(INT64_FORMAT " rows of table %s were changing, and are left to the subscription",
-							 table->moved, table->comparison->pair->source->name),
-					"Compare again.");
-	}
-	store_commit();
+	repair_add_tasks(job, sound);
 }
 
 static void
@@ -228,10 +240,10 @@ run_repair(Job *job)
 
 	if (numbers == NIL)
 		return;
-	job->options = options_add_list(job->options, "tables", names);
+	job->options = options_add(options_add_list(job->options, "tables", names), "lenient", "true");
 	(void) job_preflight(job);
 	job_aligner->check_feeders(job);
-	job->pairs = prepare_repair(job->preflight, compare, numbers, &options);
+	job->pairs = prepare_repair(job->preflight, compare, numbers, names, &options);
 	job_set_option(job, "digest", option_value(options, "digest"));
 	job_say_warnings(job, job->preflight);
 
@@ -239,19 +251,11 @@ run_repair(Job *job)
 	if (job->alignment == NULL)
 		job_release_snapshot(job);
 
-	if (!job->planned)
-	{
-		(void) store_query("DELETE FROM tandem.job_task WHERE job_id = $1::bigint", 1, job->id_text);
-		repair_add_tasks(job, numbers);
-		store_begin();
-		for (int i = 0; i < list_length(numbers); i++)
-			job_add_table(job, list_nth_int(numbers, i), list_nth(names, i), false, false);
-		job_set_planned(job);
-		store_commit();
-	}
+	plan_repair(job, numbers, names);
 	job_under_way();
 	job_set_phase(job, PHASE_REPAIR);
 	job_run_tasks(job, STAGE_COMPARE, false);
+	repair_raise_failure(job);
 }
 
 const JobKind repair_kind = {
@@ -296,11 +300,24 @@ add_lines(void *fcinfo, const char *sql)
 static void
 write_script(FunctionCallInfo fcinfo, Job *compare, List *numbers, List *names)
 {
-	Preflight *preflight = preflight_begin(compare->source, compare->target, names, NIL, true);
-	List *pairs = prepare_repair(preflight, compare, numbers, &compare->options);
+	Preflight *preflight = preflight_begin_at(compare->source, compare->target, names, NIL, true, NULL, true);
+	List *pairs = prepare_repair(preflight, compare, numbers, names, &compare->options);
+	List *sound = NIL;
 	ListCell *cell;
 	ListCell *member;
 
+	foreach(cell, numbers)
+	{
+		const TablePair *pair = list_nth(pairs, lfirst_int(cell) - 1);
+
+		if (pair->fault == NULL)
+			sound = lappend_int(sound, lfirst_int(cell));
+		else
+			preflight_warning(preflight, pair->source->name,
+							  psprintf("the script leaves out table %s: %s", pair->source->name,
+									   pair->fault->problem),
+							  pair->fault->hint);
+	}
 	preflight_print_warnings(preflight);
 	(void) remote_exec(preflight->source, "COMMIT");
 
@@ -310,13 +327,13 @@ write_script(FunctionCallInfo fcinfo, Job *compare, List *numbers, List *names)
 	add_lines(fcinfo, remote_value_settings);
 	add_lines(fcinfo, "BEGIN;");
 	if (preflight->target->replica_role)
-		add_lines(fcinfo, BECOME_REPLICA_SQL(true) ";");
-	foreach(cell, mend_groups(preflight->target, numbers, pairs))
+		add_lines(fcinfo, REPLICA_ROLE_SCRIPT_SQL ";");
+	foreach(cell, mend_groups(preflight->target, sound, pairs))
 	{
 		Mender mender = {.compare_job = compare->id_text,
 						 .source = preflight->source,
 						 .target = preflight->target,
-						 .check_foreign_keys = true,
+						 .is_repair = true,
 						 .script = add_lines,
 						 .script_arg = fcinfo};
 

@@ -207,7 +207,7 @@ fail_tables_of_altered_types(Job *job, bool on_target)
 		char *altered;
 
 		if (version != NULL && present == NULL)
-			present = remote_connect(on_target ? job->target : job->source);
+			present = on_target ? remote_connect_target(job->target) : remote_connect(job->source);
 		altered = types_find_altered(present, table, version);
 		if (altered != NULL)
 			job_fail_table(job, table_no, altered);

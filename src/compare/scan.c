@@ -79,9 +79,11 @@ save_scratch(const Worker *worker, const Task *task, const char *part, const voi
 void *
 scan_load_chunk(const char *chunk_id, Size *size)
 {
-	StoreRows *chunk = store_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch WHERE chunk_id = $1::uuid", 1, chunk_id);
+	StoreRows *chunk = store_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch"
+								   " WHERE chunk_id = uuid_in(textout($1))",
+								   1, chunk_id);
 
-	return hex_bytes(chunk->values[0][0], size);
+	return hex_bytes(store_row(chunk, "job")[0], size);
 }
 
 /* An earlier attempt at the task may have left some. */

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * section.c
- *	  What a compare adds to its HTML report.
+ *	  A compare's outcome in words, and what it adds to its HTML report.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -23,20 +23,47 @@ static const char differences_sql[] =
 	"  ORDER BY row_number() OVER (PARTITION BY table_no ORDER BY key), table_no LIMIT 100) d"
 	" JOIN tandem.job_table USING (job_id, table_no) ORDER BY table_no, key";
 
+/* A sentence for each of: the rows that differ, those that are unsettled, and failed tables. */
+char *
+compare_summary(const char *job_id)
+{
+	StoreRows *rows = store_query(
+		"SELECT concat_ws(' ',"
+		"  CASE WHEN differing > 0 THEN format('Rows missing: %s, extra: %s, changed: %s, in %s of %s.',"
+		"   missing, extra, changed, differing, tables) END,"
+		"  CASE WHEN restless > 0 THEN format('Rows unsettled: %s, in %s of %s.',"
+		"   unsettled, restless, tables) END,"
+		"  CASE WHEN failed > 0 THEN format('Tables that could not be compared: %s (%s).',"
+		"   failed, error) END)"
+		" FROM (SELECT sum(missing) AS missing, sum(extra) AS extra, sum(changed) AS changed,"
+		"   sum(unsettled) AS unsettled, count(error) AS failed, min(error) AS error,"
+		"   count(*) FILTER (WHERE missing + extra + changed > 0) AS differing,"
+		"   count(*) FILTER (WHERE unsettled > 0) AS restless,"
+		"   count(*) || CASE count(*) WHEN 1 THEN ' table' ELSE ' tables' END AS tables"
+		"  FROM tandem.job_table WHERE job_id = $1::bigint) t",
+		1, job_id);
+
+	return rows->values[0][0];
+}
+
 void
 compare_report_section(StringInfo page, const char *job_id)
 {
+	appendStringInfoString(page, "<section>\n");
 	html_element(page, "h2", NULL,
 				 store_row(store_query("SELECT CASE WHEN equal THEN 'The nodes are equal' WHEN NOT equal THEN 'The nodes differ'"
-									   " WHEN state = 'done' THEN 'No drift was found, but some rows kept changing' ELSE 'There is no verdict' END"
+									   " WHEN state = 'done' THEN 'There is no verdict: some rows differ, but may be on their way' ELSE 'There is no verdict' END"
 									   " FROM tandem.comparisons WHERE job_id = $1::bigint",
 									   1, job_id),
 						   "job")[0]);
+	html_element(page, "p", NULL, compare_summary(job_id));
+	appendStringInfoString(page, "</section>\n");
 	html_table(page, "Tables that differ", table_columns, lengthof(table_columns),
 			   store_query("SELECT table_name, missing, extra, changed, unsettled, count(*) OVER () FROM tandem.job_table"
 						   " WHERE job_id = $1::bigint AND missing + extra + changed + unsettled > 0"
 						   " ORDER BY missing + extra + changed DESC, table_no LIMIT 50",
 						   1, job_id),
-			   "job_tables");
-	html_table(page, "Differences", row_columns, lengthof(row_columns), store_query(differences_sql, 1, job_id), "differences");
+			   "tandem.job_tables");
+	html_table(page, "Differences", row_columns, lengthof(row_columns), store_query(differences_sql, 1, job_id),
+			   "tandem.differences");
 }

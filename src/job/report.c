@@ -60,7 +60,7 @@ static const char style[] =
 	"dl div{padding:10px 16px}dt,th,small,.note{color:var(--dim);font-size:13px;font-weight:400}\n"
 	"dd{margin:0;font-size:19px;font-weight:600}section .note{margin-top:10px}\n"
 	".state{padding:3px 10px;border-radius:12px;background:#96600a;color:#fff;font-size:14px;vertical-align:3px;white-space:nowrap}\n"
-	".state.done{background:#1f7a52}.state.running{background:#2f66b8}.state.failed{background:#c62f3e}\n"
+	".state.done{background:#1f7a52}.state.running{background:#2f66b8}.state.failed,.state.differs{background:#c62f3e}\n"
 	".error{border-color:var(--bad)}.error h2{color:var(--bad)}\n"
 	".chart{padding:6px 12px 0 76px}svg{display:block;overflow:visible}line{stroke:var(--rule)}\n"
 	"text{fill:var(--dim);font-size:12px}.x{text-anchor:middle}.y{text-anchor:end}\n"
@@ -129,6 +129,42 @@ add_figure(StringInfo page, const char *name, const char *value)
 	appendStringInfoString(page, "</div>\n");
 }
 
+static bool
+kind_writes(const char *name)
+{
+	ListCell *cell;
+
+	foreach(cell, job_kinds())
+		if (strcmp(((JobKind *) lfirst(cell))->name, name) == 0)
+			return ((JobKind *) lfirst(cell))->writes;
+	return true;
+}
+
+/*
+ * The job's state, which is green only if it is done and has left nothing to see to.  The rows
+ * that a job counts are differences, unless it is one that writes, and so has mended them.
+ */
+static void
+add_badge(StringInfo page, const char *id, char **job)
+{
+	const char *class = job[JOB_STATE];
+	const char *words = job[JOB_STATE];
+	char **found = store_query("SELECT count(error) > 0 OR (sum(missing + extra + changed) > 0"
+							   "  AND NOT $2::bool) IS TRUE, bool_or(open OR unsettled > 0) IS TRUE"
+							   " FROM tandem.job_table WHERE job_id = $1::bigint",
+							   2, id, bool_text(kind_writes(job[JOB_KIND])))
+					   ->values[0];
+
+	if (strcmp(job[JOB_STATE], "done") == 0 && *found[0] == 't')
+	{
+		class = "differs";
+		words = "not equal";
+	}
+	else if (strcmp(job[JOB_STATE], "done") == 0 && *found[1] == 't')
+		class = words = "unsettled";
+	html_element(page, "span", psprintf("state %s", class), words);
+}
+
 static void
 add_summary(StringInfo page, const char *id, const char *title, char **job)
 {
@@ -136,11 +172,9 @@ add_summary(StringInfo page, const char *id, const char *title, char **job)
 
 	appendStringInfoString(page, "<h1>");
 	html_text(page, title);
-	appendStringInfoString(page, " <span class=\"state ");
-	html_text(page, job[JOB_STATE]);
-	appendStringInfoString(page, "\">");
-	html_text(page, job[JOB_STATE]);
-	appendStringInfoString(page, "</span></h1>\n<p>From ");
+	appendStringInfoChar(page, ' ');
+	add_badge(page, id, job);
+	appendStringInfoString(page, "</h1>\n<p>From ");
 	html_element(page, "b", NULL, job[JOB_SOURCE]);
 	appendStringInfoString(page, " to ");
 	html_element(page, "b", NULL, job[JOB_TARGET]);

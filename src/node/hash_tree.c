@@ -244,7 +244,7 @@ hash_trees_widen(Remote *source, const NodeInfo *target, List *tables, List *inc
 
 	if (hashed == NIL)
 		return tables;
-	other = remote_connect(target);
+	other = remote_connect_target(target);
 	foreach(cell, unlike_trees(source, other, hashed))
 		relations = list_concat(relations, ((HashTree *) lfirst(cell))->on_source->relations);
 	remote_close(other);

@@ -372,7 +372,7 @@ preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include
 
 	preflight->writes = writes;
 	preflight->source = remote_connect(source);
-	preflight->target = writes ? remote_connect_writer(target) : remote_connect(target);
+	preflight->target = writes ? remote_connect_writer(target) : remote_connect_target(target);
 	preflight->snapshot = snapshot_begin_exported(preflight->source, snapshot);
 	refuse_same_database(preflight);
 	if (writes)

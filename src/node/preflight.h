@@ -32,14 +32,12 @@ typedef struct TablePair
 	char *target_name;
 	List *named_key;
 	List *left_out; /* the names of columns that neither description has */
-	List *to_relax; /* those of them that are NOT NULL, quoted */
 } TablePair;
 
 /* A foreign key that the rows which the target gets need not satisfy. */
 typedef struct BrokenKey
 {
 	Oid constraint;
-	char *not_valid_sql; /* adds it without checking */
 	char *table_name;
 	char *problem;
 } BrokenKey;
@@ -51,7 +49,7 @@ typedef struct Preflight
 	bool writes; /* will the job write to the target? */
 	char *snapshot;
 	Selection *selection;
-	List *pairs; /* a TablePair for each table of the selection */
+	List *pairs;	  /* a TablePair for each table of the selection */
 	List *hash_trees; /* a HashTree for each that some pairs are in */
 	List *findings;
 

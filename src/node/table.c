@@ -22,7 +22,8 @@ static const char tables_sql[] =
 
 /*
  * Types are peeled of domains and arrays.  Binary form is for those that mean
- * the same on every server, which reg* types, for one, do not.
+ * the same on every server, which reg* types, for one, do not.  From PostgreSQL 17
+ * on, the bytes of the longest intervals mean infinity.
  */
 static const char columns_sql[] =
 	", peeled(type, core, shape, depth) AS ("
@@ -35,17 +36,21 @@ static const char columns_sql[] =
 	" types AS MATERIALIZED ("
 	"  SELECT DISTINCT ON (p.type) p.type, CASE p.shape WHEN '' THEN p.core END AS base,"
 	"   CASE WHEN typtype = 'e' THEN 'enum'"
+	"    WHEN t.oid = 'interval'::regtype AND current_setting('server_version_num')::int >= 170000"
+	"     THEN 'interval with infinity'"
 	"    WHEN typnamespace = 'pg_catalog'::regnamespace AND typname = ANY ('{bool,char,name,int2,int4,int8,oid,"
 	"float4,float8,numeric,money,text,varchar,bpchar,bytea,uuid,date,time,timetz,timestamp,timestamptz,interval,"
 	"json,jsonb,inet,cidr,macaddr,macaddr8,bit,varbit,pg_lsn,point,int4range,int8range,numrange,daterange,"
 	"tsrange,tstzrange}') THEN typname::text END || p.shape AS wire"
 	"  FROM peeled p JOIN pg_type t ON t.oid = p.core ORDER BY p.type, p.depth DESC)"
-	" SELECT w.position, attname, format_type(atttypid, atttypmod), t.base,"
-	"  (SELECT format('%I.%I', nspname, collname) FROM pg_collation l JOIN pg_namespace n ON n.oid = collnamespace"
-	"   WHERE l.oid = attcollation),"
-	"  t.wire, attnotnull, attgenerated <> '', attidentity = 'a', count(*) OVER (PARTITION BY w.position)"
-	" FROM w JOIN pg_attribute ON attrelid = w.oid JOIN types t ON t.type = atttypid"
-	" WHERE attnum > 0 AND NOT attisdropped ORDER BY w.position, attnum";
+	" SELECT w.position, attname, " TYPE_NAME_SQL("atttypid", "atttypmod") ", t.base,"
+																		   "  (SELECT format('%I.%I', nspname, collname) FROM pg_collation l JOIN pg_namespace n ON n.oid = collnamespace"
+																		   "   WHERE l.oid = attcollation),"
+																		   "  t.wire, attnotnull, attgenerated <> '', attidentity = 'a', count(*) OVER (PARTITION BY w.position),"
+																		   "  t.base IN (SELECT castsource FROM pg_cast WHERE casttarget = 'text'::regtype"
+																		   "   AND oid >= " CppAsString2(FirstNormalObjectId) ")"
+																															  " FROM w JOIN pg_attribute ON attrelid = w.oid JOIN types t ON t.type = atttypid"
+																															  " WHERE attnum > 0 AND NOT attisdropped ORDER BY w.position, attnum";
 
 /* A plain index compares as its columns do: default operator class, same collation. */
 static const char keys_sql[] =
@@ -126,6 +131,7 @@ read_columns(List *tables, const PGresult *result)
 		column->not_null = remote_bool(result, row, 6);
 		column->generated = remote_bool(result, row, 7);
 		column->identity_always = remote_bool(result, row, 8);
+		column->has_text_cast = remote_bool(result, row, 10);
 	}
 }
 
@@ -146,8 +152,13 @@ read_keys(List *tables, const PGresult *result)
 		{
 			TableColumn *column = unconstify(TableColumn *, table_column(table, lfirst(name)));
 
-			if (column == NULL)
-				elog(ERROR, "key column \"%s\" of table %s is missing", (char *) lfirst(name), table->name);
+			/* Outside a snapshot, each of the three queries sees the catalog anew. */
+			if (column == NULL || lfirst(schema) == NULL)
+				ereport(ERROR,
+						(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+						 errmsg("the key of table %s changed while it was being read", table->name),
+						 errhint("Try again.")));
+
 			/* An index may name a column twice. */
 			if (column->op_schema == NULL)
 				table->keys[table->nkeys++] = column - table->columns;

@@ -23,6 +23,7 @@ typedef struct TableColumn
 	bool not_null;
 	bool generated;
 	bool identity_always;
+	bool has_text_cast; /* has a user defined a cast of base_type to text? */
 } TableColumn;
 
 typedef struct TableInfo
@@ -61,12 +62,27 @@ typedef struct TableInfo
 	double tuples; /* an estimate; negative if there is none */
 } TableInfo;
 
-/* All that could make table $1 refuse a row by itself, as an array of texts that are equal on nodes that agree. */
-#define TABLE_CHECKS_SQL                                                                                        \
-	"ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = $1::oid AND contype = 'c'"      \
-	" UNION ALL SELECT concat_ws(' ', attname, format_type(atttypid, atttypmod), attnotnull) FROM pg_attribute" \
-	"  WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped"                                            \
-	" UNION ALL SELECT pg_get_expr(relpartbound, 0) FROM pg_class WHERE oid = $1::oid AND relispartition)"
+/*
+ * All that could make table $1 refuse a row by itself, as an array of texts that are equal on nodes
+ * that agree.  A constraint that is dropped meanwhile has no text, and is left out.
+ */
+#define TABLE_CHECKS_SQL                                                                      \
+	"array_remove(ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint"                  \
+	"  WHERE conrelid = $1::oid AND contype = 'c'"                                            \
+	" UNION ALL SELECT concat_ws(' ', attname, format_type(atttypid, atttypmod), attnotnull)" \
+	"  FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped"        \
+	" UNION ALL SELECT pg_get_expr(relpartbound, 0) FROM pg_class"                            \
+	"  WHERE oid = $1::oid AND relispartition), NULL)"
+
+/* The words that have needed quotes as names since some release after PostgreSQL 14. */
+#define NEWER_KEYWORDS                                                                             \
+	"(json|json_array|json_arrayagg|json_exists|json_object|json_objectagg|json_query|json_scalar" \
+	"|json_serialize|json_table|json_value|merge_action|system_user)"
+
+/* As format_type() under the pinned search path, but spelled alike by every version. */
+#define TYPE_NAME_SQL(type, modifier)                                    \
+	"regexp_replace(regexp_replace(format_type(" type ", " modifier ")," \
+	" '^" NEWER_KEYWORDS "[.]', '\"\\1\".'), '[.]" NEWER_KEYWORDS "(?=([[(][^\"]*)?$)', '.\"\\1\"')"
 
 /* table.c.  Lists of tables hold TableInfo. */
 extern List *tables_describe(Remote *remote, List *oids);
