@@ -15,10 +15,12 @@
 
 #include "access/xact.h"
 #include "access/xlog.h"
+#include "catalog/pg_collation.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_type.h"
-#include "executor/spi.h"
+#include "executor/spi_priv.h"
 #include "miscadmin.h"
+#include "parser/parse_coerce.h"
 #include "pgstat.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
@@ -116,12 +118,49 @@ schema_owner(void)
 	return owner;
 }
 
+static Node *
+make_text_param(ParseState *state, ParamRef *reference)
+{
+	Param *param = makeNode(Param);
+
+	param->paramkind = PARAM_EXTERN;
+	param->paramid = reference->number;
+	param->paramtype = TEXTOID;
+	param->paramtypmod = -1;
+	param->paramcollid = DEFAULT_COLLATION_OID;
+	param->location = reference->location;
+	return (Node *) param;
+}
+
+/* $1::bigint must mean the type's input function, even if the database has a cast of its own. */
+static Node *
+coerce_param_by_input(ParseState *state, Param *param, Oid type, int32 typmod, int location)
+{
+	CoerceViaIO *coercion;
+
+	if (TypeCategory(type) == TYPCATEGORY_STRING)
+		return NULL;
+	coercion = makeNode(CoerceViaIO);
+	coercion->arg = (Expr *) param;
+	coercion->resulttype = type;
+	coercion->coerceformat = COERCE_EXPLICIT_CAST;
+	coercion->location = location;
+	return (Node *) coercion;
+}
+
+static void
+set_parser_hooks(ParseState *state, void *arg)
+{
+	state->p_paramref_hook = make_text_param;
+	state->p_coerce_param_hook = coerce_param_by_input;
+}
+
 static SPIPlanPtr
 plan_for(const char *sql, int nparams)
 {
 	KeptPlan *kept;
 	SPIPlanPtr plan;
-	Oid types[MAX_PARAMS];
+	static Oid types[MAX_PARAMS];
 
 	if (kept_plans == NULL)
 	{
@@ -135,9 +174,13 @@ plan_for(const char *sql, int nparams)
 
 	for (int i = 0; i < nparams; i++)
 		types[i] = TEXTOID;
-	plan = SPI_prepare(sql, nparams, types);
+	plan = SPI_prepare_params(sql, set_parser_hooks, NULL, 0);
 	if (plan == NULL || SPI_keepplan(plan) != 0)
 		elog(ERROR, "could not prepare \"%s\": %s", sql, SPI_result_code_string(SPI_result));
+
+	/* SPI_execute_snapshot() takes its values as for a plan that was prepared without hooks. */
+	plan->nargs = nparams;
+	plan->argtypes = types;
 	kept = hash_search(kept_plans, &sql, HASH_ENTER, NULL);
 	kept->plan = plan;
 	return plan;
