@@ -51,10 +51,13 @@ applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options)
 	list_sort(applier->by_oid, compare_source_oids);
 	applier->options = *options;
 	applier->commit = (Statement) {.name = "commit", .sql = ledger_commit_sql(ledger->token), .nparams = COMMIT_PARAMS};
-	applier->recheck = (Statement) {.name = "recheck", .sql = pstrdup(recheck_versions_sql), .nparams = 2};
+	applier->recheck = (Statement) {.name = "recheck",
+									.sql = pstrdup(recheck_versions_sql),
+									.nparams = 2};
 	applier->pin = (Statement) {.name = "pin", .sql = pinned_settings_sql(target)};
-	applier->transaction_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem apply transaction",
-														 ALLOCSET_SMALL_SIZES);
+	applier->transaction_context =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem apply transaction",
+							  ALLOCSET_SMALL_SIZES);
 	applier->tables_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem apply tables", ALLOCSET_DEFAULT_SIZES);
 	make_table_cache(applier);
 
@@ -218,10 +221,12 @@ unpin_settings(Applier *applier, int keeps)
 
 	if (unpin->sql == NULL)
 	{
-		unpin->sql = MemoryContextStrdup(GetMemoryChunkContext(applier), own_settings_sql(applier->target, keeps));
+		unpin->sql = MemoryContextStrdup(GetMemoryChunkContext(applier),
+										 own_settings_sql(applier->target, keeps));
 		snprintf(unpin->name, sizeof(unpin->name), "unpin%d", keeps);
 	}
-	if (applier->unpinned == unpin || (applier->unpinned != NULL && strcmp(applier->unpinned->sql, unpin->sql) == 0))
+	if (applier->unpinned == unpin ||
+		(applier->unpinned != NULL && strcmp(applier->unpinned->sql, unpin->sql) == 0))
 		return;
 	pin_settings(applier);
 	pipeline_send(applier, unpin, NULL, NULL, ANY_COUNT);
@@ -357,7 +362,8 @@ applier_commit(Applier *applier, Position position)
 		ereport(ERROR,
 				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				 errmsg("the batch is repeated on node \"%s\": %s", applier->target->node->name,
-						failure->sqlstate == ERRCODE_DIVISION_BY_ZERO ? "a table was altered" : failure->message)));
+						failure->sqlstate == ERRCODE_DIVISION_BY_ZERO ? "a table was altered"
+																	  : failure->message)));
 	}
 	else if (applier->failed == &applier->commit && !sqlstate_is_about_size(failure->sqlstate))
 	{

@@ -12,14 +12,15 @@
 #include "plan/boundaries.h"
 
 /* A text that changes with anything that a table's description depends on. */
-#define TABLE_VERSION_SQL(table)                                                                       \
-	"concat((SELECT ROW(relnamespace, relname, row_security_active(oid)) FROM pg_class"                \
-	"   WHERE oid = " table "),"                                                                       \
-	" ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = " table " AND attnum > 0 ORDER BY attnum)," \
-	" ARRAY(SELECT xmin FROM pg_trigger WHERE tgrelid = " table " ORDER BY tgname),"                   \
-	" ARRAY(SELECT xmin FROM pg_rewrite WHERE ev_class = " table " ORDER BY rulename),"                \
-	" ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = " table " ORDER BY 1),"                     \
-	" ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = " table " AND indisunique ORDER BY 1),"   \
+#define TABLE_VERSION_SQL(table)                                                              \
+	"concat((SELECT ROW(relnamespace, relname, row_security_active(oid)) FROM pg_class"       \
+	"   WHERE oid = " table "),"                                                              \
+	" ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = " table " ORDER BY attnum),"       \
+	" ARRAY(SELECT (oid, tgenabled) FROM pg_trigger WHERE tgrelid = " table " ORDER BY 1),"   \
+	" ARRAY(SELECT (oid, ev_enabled) FROM pg_rewrite WHERE ev_class = " table " ORDER BY 1)," \
+	" ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = " table " ORDER BY 1),"            \
+	" ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = " table " AND indisunique"       \
+	"   ORDER BY 1),"                                                                         \
 	" (SELECT max(oid) FROM pg_cast))"
 
 /* Some columns of a change that pick one row of the target. */

@@ -282,7 +282,9 @@ apply_carefully(Applier *applier, const Change *change, bool can_shrink)
 			return failure;
 		change = &rest;
 	}
-	attempt = (Attempt) {.applier = applier, .table = applier_table(applier, change->tables[0]), .change = change};
+	attempt = (Attempt) {.applier = applier,
+						 .table = applier_table(applier, change->tables[0]),
+						 .change = change};
 	applier_begin(applier);
 	applier_begin_writing(applier, attempt.table);
 	pipeline_sql(applier, "SAVEPOINT change");

@@ -27,28 +27,34 @@ static const char facts_sql[] =
 	" tree AS (SELECT $1::oid AS oid UNION SELECT relid FROM pg_partition_tree($1::oid)),"
 	" active AS (SELECT ARRAY['A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END]::\"char\"[] AS states)"
 	" SELECT ARRAY(SELECT format_type(type, -1) FROM layers JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum),"
-	"  ARRAY(SELECT (SELECT carrier FROM unnest('{text,varchar,bpchar}'::text[]) carrier WHERE NOT EXISTS"
-	"    (SELECT FROM pg_cast WHERE (castsource, casttarget) = (carrier::regtype, type) AND castsource <> type"
-	"     AND castmethod <> 'i' AND NOT (typcategory = 'S' AND castmethod = 'b')"
-	"     AND type NOT IN ('name'::regtype, '\"char\"'::regtype, 'xml'::regtype)) LIMIT 1)"
+	"  ARRAY(SELECT (SELECT carrier FROM unnest('{text,varchar,bpchar}'::text[]) carrier"
+	"    WHERE NOT EXISTS (SELECT FROM pg_cast"
+	"     WHERE (castsource, casttarget) = (carrier::regtype, type) AND castsource <> type"
+	"      AND castmethod <> 'i' AND NOT (typcategory = 'S' AND castmethod = 'b')"
+	"      AND type NOT IN ('name'::regtype, '\"char\"'::regtype, 'xml'::regtype)) LIMIT 1)"
 	"   FROM layers JOIN pg_type t ON t.oid = type AND typtype <> 'd' ORDER BY attnum),"
-	"  row_security_active($1::oid), " TABLE_VERSION_SQL("$1::oid") ","
-																	"  EXISTS (SELECT FROM pg_constraint WHERE conrelid IN (TABLE tree) AND condeferrable AND contype <> 'f'),"
-																	"  EXISTS (SELECT FROM pg_trigger WHERE tgrelid IN (TABLE tree) AND tgenabled = ANY (states)),"
-																	"  EXISTS (SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_enabled = ANY (states)),"
-																	"  (SELECT count(*) FROM pg_index WHERE indrelid = $1::oid AND (indisunique OR indisexclusion)), " TABLE_CHECKS_SQL " FROM active";
+	"  ARRAY(SELECT attname FROM pg_attribute"
+	"   WHERE attrelid = $1::oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum),"
+	"  row_security_active($1::oid),"
+	"  EXISTS (SELECT FROM pg_constraint"
+	"   WHERE conrelid IN (TABLE tree) AND condeferrable AND contype <> 'f'),"
+	"  EXISTS (SELECT FROM pg_trigger WHERE tgrelid IN (TABLE tree) AND tgenabled = ANY (states)),"
+	"  EXISTS (SELECT FROM pg_rewrite WHERE ev_class = $1::oid AND ev_enabled = ANY (states)),"
+	"  (SELECT count(*) FROM pg_index WHERE indrelid = $1::oid AND (indisunique OR indisexclusion)),"
+	"  " TABLE_CHECKS_SQL ", " TABLE_VERSION_SQL("$1::oid") " FROM active";
 
 enum
 {
 	FIELD_TYPES,
 	FIELD_CARRIERS,
+	FIELD_NAMES,
 	FIELD_HAS_POLICIES,
-	FIELD_VERSION,
 	FIELD_HAS_DEFERRABLE,
 	FIELD_HAS_TRIGGERS,
 	FIELD_HAS_RULES,
 	FIELD_UNIQUE_INDEXES,
-	FIELD_CHECKS
+	FIELD_CHECKS,
+	FIELD_VERSION
 };
 
 static void
@@ -70,11 +76,14 @@ find_target(Applier *applier, ApplyTable *table)
 }
 
 static void
-match_columns(Applier *applier, ApplyTable *table, List *types, List *carriers)
+match_columns(Applier *applier, ApplyTable *table, const PGresult *facts)
 {
 	const ChangeTable *source = table->source;
+	List *names = array_parse(PQgetvalue(facts, 0, FIELD_NAMES));
+	List *types = array_parse(PQgetvalue(facts, 0, FIELD_TYPES));
+	List *carriers = array_parse(PQgetvalue(facts, 0, FIELD_CARRIERS));
 
-	if (list_length(types) != table->target->ncolumns)
+	if (!same_texts(names, column_names(table_all_columns(table->target))))
 		ereport(ERROR, (errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg("table %s is being altered", source->name)));
 	table->columns = palloc(source->ncolumns * sizeof(TableColumn *));
 	table->types = palloc(source->ncolumns * sizeof(char *));
@@ -177,7 +186,8 @@ read_facts(Remote *target, const TableInfo *table)
 		ereport(ERROR,
 				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				 errmsg("table %s is being altered", table->name),
-				 errdetail_internal("%s", valid_text(PQresultErrorField(facts, PG_DIAG_MESSAGE_PRIMARY)))));
+				 errdetail_internal("%s",
+									valid_text(PQresultErrorField(facts, PG_DIAG_MESSAGE_PRIMARY)))));
 	if (remote_failed(facts))
 		remote_raise(target, facts);
 	return facts;
@@ -190,8 +200,7 @@ apply_table_describe(Applier *applier, ApplyTable *table)
 
 	find_target(applier, table);
 	facts = read_facts(applier->target, table->target);
-	match_columns(applier, table, array_parse(PQgetvalue(facts, 0, FIELD_TYPES)),
-				  array_parse(PQgetvalue(facts, 0, FIELD_CARRIERS)));
+	match_columns(applier, table, facts);
 	choose_matches(applier, table);
 
 	table->version = remote_text(facts, 0, FIELD_VERSION);
@@ -200,7 +209,8 @@ apply_table_describe(Applier *applier, ApplyTable *table)
 				   (remote_bool(facts, 0, FIELD_HAS_POLICIES) ? KEEP_ROW_SECURITY : 0) |
 				   (table->identity.order == NULL ? KEEP_OUTPUT : 0);
 	if (remote_bool(facts, 0, FIELD_HAS_DEFERRABLE))
-		table->deferrable_keys = deferrable_keys(applier->target, list_make1_oid(table->target->oid));
+		table->deferrable_keys = deferrable_keys(applier->target,
+												 list_make1_oid(table->target->oid));
 	table->has_rules = remote_bool(facts, 0, FIELD_HAS_RULES);
 	table->watched = table->has_rules || remote_bool(facts, 0, FIELD_HAS_TRIGGERS);
 	table->collapsible = table->identity.unique && remote_int(facts, 0, FIELD_UNIQUE_INDEXES) == 1 && !table->watched &&

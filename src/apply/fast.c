@@ -83,7 +83,8 @@ send_rows(Applier *applier, ApplyTable *table, StatementKind kind, List *rows, i
 	const Match *match = kind == STATEMENT_INSERT || kind == STATEMENT_UPSERT ? NULL : &table->identity;
 	ListCell *cell;
 
-	if (list_length(rows) >= SMALLEST_SET && table->takes_sets && send_set(applier, table, kind, match, rows, expected))
+	if (list_length(rows) >= SMALLEST_SET && table->takes_sets &&
+		send_set(applier, table, kind, match, rows, expected))
 		return;
 	foreach(cell, rows)
 		send_row(applier, table, kind, match, lfirst(cell), statement_writes(kind) ? lfirst(cell) : NULL, expected);

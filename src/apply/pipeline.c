@@ -121,7 +121,8 @@ pipeline_sync(Applier *applier)
 			expected->statement->prepared = ran;
 		else if (ran && *PQcmdTuples(result) != '\0')
 			applier->last_count = text_int(PQcmdTuples(result));
-		if (PQresultStatus(result) == PGRES_TUPLES_OK && expected->statement != NULL && expected->statement->places_of != NULL)
+		if (PQresultStatus(result) == PGRES_TUPLES_OK && expected->statement != NULL &&
+			expected->statement->places_of != NULL)
 			recheck_note_places(applier, expected->statement->places_of, result);
 
 		if (ran && failure == NULL && expected->count != ANY_COUNT && expected->count != applier->last_count)

@@ -40,7 +40,8 @@ recheck_send_versions(Applier *applier)
 		oids = lappend_oid(oids, table->target->oid);
 		versions = lappend(versions, table->version);
 	}
-	pipeline_send(applier, &applier->recheck, (const char *[]) {array_of_oids(oids), array_text(versions)},
+	pipeline_send(applier, &applier->recheck,
+				  (const char *[]) {array_of_oids(oids), array_text(versions)},
 				  NULL, ANY_COUNT);
 }
 
@@ -115,7 +116,8 @@ recheck_deferrable_keys(Applier *applier)
 			continue;
 		foreach(key, table->deferrable_keys)
 		{
-			StringInfo places = table->has_rules ? NULL : &table->places[foreach_current_index(key)];
+			StringInfo places =
+				table->has_rules ? NULL : &table->places[foreach_current_index(key)];
 
 			if ((failure = check_key(applier, lfirst(key), places)) != NULL)
 				return failure;

@@ -43,15 +43,18 @@ static char *
 next_value(Builder *builder, int column)
 {
 	int n = ++builder->statement->nparams;
-	bool is_money = builder->table->converts_money && builder->table->columns[column]->base_type == MONEYOID;
+	bool is_money = builder->table->converts_money &&
+					builder->table->columns[column]->base_type == MONEYOID;
 
 	if (!builder->statement->is_set)
 		return is_money ? psprintf(MONEY_SQL, psprintf("$%d::text", n))
 						: psprintf("$%d::%s", n, builder->table->types[column]);
-	builder->arrays = lappend(builder->arrays, psprintf("pg_catalog.unnest($%d::text[]) AS v%d", n, n));
+	builder->arrays = lappend(builder->arrays,
+							  psprintf("pg_catalog.unnest($%d::text[]) AS v%d", n, n));
 	if (is_money)
 		return psprintf(MONEY_SQL, psprintf("s.v%d", n));
-	return psprintf("s.v%d::%s::%s", n, builder->table->carriers[column], builder->table->types[column]);
+	return psprintf("s.v%d::%s::%s", n, builder->table->carriers[column],
+					builder->table->types[column]);
 }
 
 /* The set, after a keyword; nothing for a single row.  Call it once all values are made. */
@@ -71,7 +74,8 @@ select_sql(Builder *builder, const char *where)
 static char *
 printed(const char *value)
 {
-	return psprintf("CASE pg_catalog.num_nulls(%s) WHEN 0 THEN pg_catalog.concat(%s) END COLLATE \"C\"", value, value);
+	return psprintf("CASE pg_catalog.num_nulls(%s) WHEN 0 THEN pg_catalog.concat(%s) END COLLATE \"C\"",
+					value, value);
 }
 
 /* A KeyOrder leaves pg_catalog's operators bare, which a user's for that very type would hide. */
@@ -99,7 +103,8 @@ match_condition(Builder *builder)
 		const OrderColumn *ordered = match->order != NULL ? &match->order->columns[n] : NULL;
 
 		if (ordered != NULL)
-			conditions = lappend(conditions, psprintf("t.%s %s %s", ordered->sql, equality(ordered), value));
+			conditions = lappend(conditions,
+								 psprintf("t.%s %s %s", ordered->sql, equality(ordered), value));
 		else
 			conditions = lappend(conditions, psprintf("%s IS NOT DISTINCT FROM %s",
 													  printed(psprintf("t.%s", table->columns[match->columns[n]]->sql)), printed(value)));
@@ -219,15 +224,20 @@ build_sql(ApplyTable *table, Statement *statement)
 	Builder builder = {.table = table, .statement = statement};
 	char *sql = plain_sql(&builder);
 
-	if (table->deferrable_keys != NIL && !table->has_rules && statement_writes(statement->kind) && !builder.only_reads)
+	if (table->deferrable_keys != NIL && !table->has_rules &&
+		statement_writes(statement->kind) && !builder.only_reads)
 	{
 		statement->places_of = table;
 		return psprintf("%s RETURNING tableoid, ctid", sql);
 	}
 	if (!statement->insists)
 		return sql;
-	return psprintf("WITH expected_rows AS (%s%s) SELECT 1 / (pg_catalog.count(*) = %s)::int FROM expected_rows", sql, builder.only_reads ? "" : " RETURNING 1",
-					statement->kind == STATEMENT_FIND ? "0" : (statement->is_set ? "pg_catalog.cardinality($1::text[])" : "1"));
+	return psprintf("WITH expected_rows AS (%s%s)"
+					" SELECT 1 / (pg_catalog.count(*) = %s)::int FROM expected_rows",
+					sql,
+					builder.only_reads ? "" : " RETURNING 1",
+					statement->kind == STATEMENT_FIND ? "0"
+													  : (statement->is_set ? "pg_catalog.cardinality($1::text[])" : "1"));
 }
 
 static bool

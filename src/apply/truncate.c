@@ -35,10 +35,12 @@ truncate_refusal(Applier *applier, const Change *change)
 			continue;
 		failure = palloc(sizeof(Failure));
 		failure->sqlstate = ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST;
-		failure->message = psprintf("truncate of table %s: on the target it also holds rows that are not the stream's",
+		failure->message = psprintf("truncate of table %s: on the target it also holds rows"
+									" that are not the stream's",
 									table->target->name);
 		failure->hint = "Delete the source's rows there yourself. Then pass over the change with"
-						" tandem.on_error(action => 'skip_change', sqlstate => '2BP01'), and call tandem.resume_stream().";
+						" tandem.on_error(action => 'skip_change', sqlstate => '2BP01'),"
+						" and call tandem.resume_stream().";
 		failure->table = table->source;
 		return failure;
 	}
@@ -71,7 +73,8 @@ truncate_carefully(Applier *applier, const Change *change)
 
 	truncate_send(applier, change);
 	failure = pipeline_sync(applier);
-	if (failure == NULL || failure->sqlstate != ERRCODE_FEATURE_NOT_SUPPORTED || !applier->target->replica_role)
+	if (failure == NULL || failure->sqlstate != ERRCODE_FEATURE_NOT_SUPPORTED ||
+		!applier->target->replica_role)
 		return failure;
 
 	/* A policy would hide rows from DELETE. */
@@ -81,6 +84,7 @@ truncate_carefully(Applier *applier, const Change *change)
 
 	(void) remote_exec(applier->target, "ROLLBACK TO change");
 	foreach(cell, followed_tables(applier, change))
-		pipeline_sql(applier, psprintf("DELETE FROM %s", ((ApplyTable *) lfirst(cell))->target->only));
+		pipeline_sql(applier,
+					 psprintf("DELETE FROM %s", ((ApplyTable *) lfirst(cell))->target->only));
 	return pipeline_sync(applier);
 }

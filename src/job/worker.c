@@ -50,18 +50,22 @@ worker_source(Worker *worker)
 	if (snapshot_is_unshared(worker->job->snapshot))
 		worker->source = snapshot_lend(worker->job->preflight->source);
 	else if (worker->source == NULL)
-		worker->source = connect_worker(worker, remote_connect, worker->job->source, &worker->source_pid);
+		worker->source = connect_worker(worker, remote_connect, worker->job->source,
+										&worker->source_pid);
 	return worker->source;
 }
 
 Remote *
 worker_target(Worker *worker)
 {
+	bool writes = worker->job->kind->writes;
+
 	if (snapshot_is_unshared(worker->job->target_snapshot))
 		worker->target = snapshot_lend(worker->job->preflight->target);
 	else if (worker->target == NULL)
-		worker->target = connect_worker(worker, worker->job->kind->writes ? remote_connect_writer : remote_connect_target,
-										worker->job->target, &worker->target_pid);
+		worker->target =
+			connect_worker(worker, writes ? remote_connect_writer : remote_connect_target,
+						   worker->job->target, &worker->target_pid);
 	return worker->target;
 }
 

@@ -334,14 +334,16 @@ node_as_replica(const NodeInfo *node)
 	}
 	else if (options == NULL)
 		options = getenv("PGOPTIONS");
-	return node_with_option(node, "options", psprintf("%s " REPLICA_OPTION, options ? options : ""));
+	return node_with_option(node, "options",
+							psprintf("%s " REPLICA_OPTION, options ? options : ""));
 }
 
-/* Was it the node or a pooler that would not take REPLICA_OPTION?  There is no SQLSTATE to go by. */
+/* Did the node or a pooler refuse REPLICA_OPTION?  There is no SQLSTATE to go by. */
 static bool
 option_was_refused(const char *failure)
 {
-	return strstr(failure, "session_replication_role") != NULL || strstr(failure, "options") != NULL;
+	return strstr(failure, "session_replication_role") != NULL ||
+		   strstr(failure, "options") != NULL;
 }
 
 /* With "as_replica" it returns NULL if the node refuses that. */
@@ -392,7 +394,8 @@ connect_as_replica(const NodeInfo *node)
 							   string_hash(user != NULL ? user : "", NAMEDATALEN));
 	Remote *remote;
 
-	if (hash == refuser && !TimestampDifferenceExceeds(refused_at, GetCurrentTimestamp(), REFUSAL_MS))
+	if (hash == refuser &&
+		!TimestampDifferenceExceeds(refused_at, GetCurrentTimestamp(), REFUSAL_MS))
 		return connect_to_any_host(node, false);
 	if ((remote = connect_to_any_host(node, true)) != NULL)
 		return remote;

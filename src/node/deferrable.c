@@ -19,13 +19,15 @@ static const char keys_sql[] =
 	"  k.expressions, k.operators, k.whole"
 	" FROM pg_constraint c JOIN pg_index i ON i.indexrelid = c.conindid"
 	"  JOIN pg_class r ON r.oid = c.conrelid JOIN pg_namespace n ON n.oid = r.relnamespace,"
-	" LATERAL (SELECT array_agg(e ORDER BY p), array_agg(op ORDER BY p), bool_and(num_nulls(e, op) = 0)"
+	" LATERAL (SELECT array_agg(e ORDER BY p), array_agg(op ORDER BY p),"
+	" bool_and(num_nulls(e, op) = 0)"
 	"  FROM generate_series(1, i.indnkeyatts) p, LATERAL (SELECT"
 	"   '(' || pg_get_indexdef(i.indexrelid, p, false) || ')'"
 	"    || coalesce(' COLLATE ' || nullif(i.indcollation[p - 1], 0)::regcollation, ''),"
 	"   (SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator"
 	"    WHERE oid = coalesce(c.conexclop[p], (SELECT amopopr FROM pg_opclass o JOIN pg_amop"
-	"     ON (amopfamily, amoplefttype, amoprighttype, amopstrategy) = (opcfamily, opcintype, opcintype, 3)"
+	"     ON (amopfamily, amoplefttype, amoprighttype, amopstrategy)"
+	" = (opcfamily, opcintype, opcintype, 3)"
 	"     WHERE o.oid = i.indclass[p - 1])))) x(e, op)) k(expressions, operators, whole)"
 	" WHERE c.condeferrable AND c.contype IN ('p', 'u', 'x') AND r.relkind = 'r' AND c.conrelid IN"
 	"  (SELECT unnest($1::oid[]) UNION SELECT relid FROM unnest($1::oid[]) w, pg_partition_tree(w))"
@@ -69,15 +71,18 @@ conflict_sql(const PGresult *result, int row, const char *condition)
 								 psprintf("(%s OR num_nulls(a.k%d, b.k%d) = 2)", one, k, k));
 	}
 	rows = psprintf("SELECT ctid AS place, %s FROM ONLY %s WHERE %s", join_text(columns, ", "),
-					PQgetvalue(result, row, FIELD_TABLE_NAME), PQgetvalue(result, row, FIELD_PREDICATE));
+					PQgetvalue(result, row, FIELD_TABLE_NAME),
+					PQgetvalue(result, row, FIELD_PREDICATE));
 	other = psprintf("SELECT FROM (%s) b WHERE b.place <> a.place AND", rows);
 	conflict = psprintf("EXISTS (%s %s)", other, join_text(conflicts, " AND "));
 
 	/* The second form can use no index, so it is kept for the rows that need it. */
 	if (remote_bool(result, row, FIELD_NULLS_CONFLICT))
 		conflict = psprintf("CASE num_nulls(%s) WHEN 0 THEN %s ELSE EXISTS (%s %s) END",
-							join_text(ours, ", "), conflict, other, join_text(null_conflicts, " AND "));
-	return psprintf("SELECT concat(ROW(%s)) FROM (%s AND %s) a WHERE %s LIMIT 1", join_text(ours, ", "),
+							join_text(ours, ", "), conflict, other,
+							join_text(null_conflicts, " AND "));
+	return psprintf("SELECT concat(ROW(%s)) FROM (%s AND %s) a WHERE %s LIMIT 1",
+					join_text(ours, ", "),
 					rows, condition, conflict);
 }
 
@@ -106,7 +111,8 @@ deferrable_keys(Remote *target, List *oids)
 		key->table = remote_int(result, row, FIELD_TABLE);
 		key->sqlstate = excludes ? ERRCODE_EXCLUSION_VIOLATION : ERRCODE_UNIQUE_VIOLATION;
 		key->message = psprintf("%s key value violates %s constraint \"%s\" of table %s",
-								excludes ? "conflicting" : "duplicate", excludes ? "exclusion" : "unique",
+								excludes ? "conflicting" : "duplicate",
+								excludes ? "exclusion" : "unique",
 								PQgetvalue(result, row, FIELD_NAME),
 								PQgetvalue(result, row, FIELD_TABLE_NAME));
 		key->among_all_sql = conflict_sql(result, row, "true");
@@ -136,7 +142,8 @@ deferrable_keys_check_sql(List *keys)
 		/* By EXECUTE, no column can be taken for a variable. */
 		appendStringInfo(&body,
 						 " EXECUTE %s INTO key; IF key IS NOT NULL THEN RAISE USING ERRCODE = '%s',"
-						 " MESSAGE = %s, DETAIL = format('Two rows conflict at key %%s.', key); END IF;",
+						 " MESSAGE = %s, DETAIL = format('Two rows conflict at key %%s.', key);"
+						 " END IF;",
 						 sql_literal(key->among_all_sql), unpack_sql_state(key->sqlstate),
 						 sql_literal(key->message));
 	}

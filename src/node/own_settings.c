@@ -106,6 +106,7 @@ set_locally(const char *name, const char *value_sql)
 static List *
 switching_calls(const Remote *remote, int keep, bool to_own)
 {
+	const char *path = to_own ? remote->own_search_path : PINNED_SEARCH_PATH;
 	List *calls = NIL;
 
 	for (int i = 0; i < SETTINGS; i++)
@@ -117,8 +118,7 @@ switching_calls(const Remote *remote, int keep, bool to_own)
 											   sql_literal(to_own ? own : settings[i].value)));
 	}
 	if (!(keep & KEEP_NAMES))
-		calls = lappend(calls, set_locally("search_path", sql_literal(to_own ? remote->own_search_path
-																			 : PINNED_SEARCH_PATH)));
+		calls = lappend(calls, set_locally("search_path", sql_literal(path)));
 	return calls;
 }
 

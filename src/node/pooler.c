@@ -39,7 +39,7 @@ pooler_is_evident(const Remote *remote)
 	return PQbackendPID(remote->conn) <= 0 || PQbackendPID(remote->conn) > MAX_PID;
 }
 
-/* A statement that fails with a division by zero unless the connection leads straight to a server. */
+/* A statement that fails with a division by zero if there is a pooler in between. */
 char *
 pooler_guard_sql(const Remote *remote)
 {
@@ -106,8 +106,10 @@ pooler_require_sessions(Remote *remote, Remote *other)
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg("node \"%s\" leads to a pooler in transaction or statement mode",
 						remote->node->name),
-				 errdetail("The settings and locks of pg_tandem's sessions would pass to the pooler's other clients."),
-				 errhint("Use tandem.alter_node() to connect to the server directly, or to a pool in session mode.")));
+				 errdetail("The settings and locks of pg_tandem's sessions would pass"
+						   " to the pooler's other clients."),
+				 errhint("Use tandem.alter_node() to connect to the server directly,"
+						 " or to a pool in session mode.")));
 	remote->is_pooled = true;
 }
 

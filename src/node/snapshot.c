@@ -222,7 +222,8 @@ snapshot_send(Remote *reader, const char *snapshot, const TableInfo *table, cons
 		statements = lappend(statements, psprintf("SET TRANSACTION SNAPSHOT %s", sql_literal(snapshot)));
 	if (table != NULL)
 		statements = lappend(statements, psprintf(LOCK_TABLES, table->only));
-	return send_locking(reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL, statements, then,
+	return send_locking(reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL,
+						statements, then,
 						reader->is_lent ? END_LENT : "ROLLBACK");
 }
 
@@ -309,12 +310,16 @@ void
 snapshot_check_definitions(Remote *holder, const Selection *selection)
 {
 	static const char sql[] =
-		"WITH t AS (SELECT oid FROM pg_class WHERE relkind IN ('r', 'p', 'f') AND relpersistence <> 't'"
+		"WITH t AS (SELECT oid FROM pg_class WHERE relkind IN ('r', 'p', 'f')"
+		" AND relpersistence <> 't'"
 		"  AND ($2::bool OR oid = ANY ($1::oid[])))"
 		" SELECT sum(hashtextextended(d, 0)) FROM (SELECT concat(oid) FROM t"
-		"  UNION ALL SELECT concat_ws(' ', oid, convalidated) FROM pg_constraint WHERE conrelid IN (TABLE t)"
-		"  UNION ALL SELECT concat_ws(' ', indexrelid, indisvalid) FROM pg_index WHERE indrelid IN (TABLE t)"
-		"  UNION ALL SELECT concat_ws(' ', inhrelid, inhparent) FROM pg_inherits WHERE inhparent IN (TABLE t)"
+		"  UNION ALL SELECT concat_ws(' ', oid, convalidated) FROM pg_constraint"
+		" WHERE conrelid IN (TABLE t)"
+		"  UNION ALL SELECT concat_ws(' ', indexrelid, indisvalid) FROM pg_index"
+		" WHERE indrelid IN (TABLE t)"
+		"  UNION ALL SELECT concat_ws(' ', inhrelid, inhparent) FROM pg_inherits"
+		" WHERE inhparent IN (TABLE t)"
 		" ) definitions(d)";
 	char *oids = array_of_oids(list_concat(tables_oids(selection->tables), selection->parents));
 	Remote *present = remote_connect(node_at(holder->node, holder->place));
