@@ -62,7 +62,7 @@ $target->query('DROP TRIGGER note ON k');
 change_after('CREATE RULE note AS ON UPDATE TO k DO ALSO INSERT INTO audit (a) VALUES (NEW.a); ALTER TABLE k ENABLE REPLICA RULE note', $passing);
 catch_up($source);
 is($target->query($audit), '100 3 4', '... and so does a new rule');
-$target->query('DROP RULE note ON k');
+$target->query('DROP RULE note ON k; DROP TABLE audit');
 
 change_after('CREATE UNIQUE INDEX one_a ON k (a)', $passing);
 stops_until(qr/"one_a"/, 'DROP INDEX one_a', '... a new unique index');

@@ -19,7 +19,7 @@
 typedef struct PinnedSetting
 {
 	const char *name;
-	const char *value; /* as remote_value_settings and connect.c have it */
+	const char *value; /* as pin.c has it */
 	int kept_by;	   /* the KEEP_ flag that keeps it pinned, if any */
 
 	/* Other values that have the same effect.  A node that has one needs no switching. */

@@ -20,7 +20,7 @@
 #define KEEP_OUTPUT 0x10	   /* it tells values apart by their text */
 #define KEEP_ALL 0x1F
 
-/* For connect.c: a query to run before anything is pinned, and what takes its result. */
+/* For pin.c: a query to run before anything is pinned, and what takes its result. */
 extern char *own_settings_query(void);
 extern void own_settings_note(Remote *remote, const PGresult *result);
 

@@ -40,11 +40,6 @@ typedef struct Remote
 	dlist_node link;
 } Remote;
 
-/* A role that may not change this setting can have been given it as its default. */
-#define BECOME_REPLICA_SQL(is_local)                                          \
-	"SELECT set_config('session_replication_role', 'replica', " #is_local ")" \
-	" WHERE current_setting('session_replication_role') <> 'replica'"
-
 /* For a script.  A role that may not change this setting can have been given it as its default. */
 #define REPLICA_ROLE_SCRIPT_SQL                                                   \
 	"DO $$BEGIN IF current_setting('session_replication_role') <> 'replica' THEN" \
@@ -52,7 +47,6 @@ typedef struct Remote
 
 /* connect.c */
 extern const char *remote_application_name;
-extern const char remote_value_settings[];
 
 extern Remote *remote_connect(const NodeInfo *node);
 extern Remote *remote_connect_target(const NodeInfo *node);
@@ -62,6 +56,13 @@ extern Remote *remote_connect_probe(const Remote *watched, bool patient, bool *u
 extern bool remote_is_usable(Remote *remote);
 extern void remote_cancel(Remote *remote);
 extern void remote_close(Remote *remote);
+
+/* pin.c.  Its functions are for connect.c. */
+extern const char remote_value_settings[];
+
+extern bool pin_session(Remote *remote, bool writes, bool guarded);
+extern bool pin_probe(Remote *probe);
+extern void pin_replica_role(Remote *remote);
 
 /* hosts.c */
 extern char *connection_place(const PGconn *conn);
