@@ -83,6 +83,19 @@ $target = new_target($source, $cluster, 'demanding', q{CREATE TABLE seat (place 
 $source->fails(q{SELECT tandem.copy('demanding', '{seat}', if_exists => 'truncate')}, '23502', qr/"added" .* gets no values/, 'a column that must have a value is refused');
 is($target->query('SELECT count(*) FROM seat'), 1, '... before the table is emptied');
 
+# The one worker loads the larger table first, and fails on the other.
+$source->query('CREATE TABLE refused AS SELECT 1 AS id');
+$target = new_target($source, $cluster, 'appended', 'CREATE TABLE seat (place int, note text); CREATE TABLE refused (id int CHECK (id < 0))');
+
+my $APPEND = q{SELECT tandem.copy('appended', '{seat, refused}', if_exists => 'append', workers => 1)};
+
+$source->query('DELETE FROM tandem.durations');
+$source->fails($APPEND, '23514', qr/refused/, 'an append fails part of the way');
+$target->query('ALTER TABLE refused DROP CONSTRAINT refused_id_check');
+$source->fails($APPEND, '55000', qr/public\.seat .* would get rows twice/, '... and cannot be repeated where no key would stop it');
+copy_to($source, $target, q{'{refused}', if_exists => 'append'});
+is($target->query('SELECT count(*) FROM seat; TABLE refused'), "10\n1", '... but the rest can be appended');
+
 # The other end: a resync deletes a row that only a table of the target's own refers to.
 $target = new_target($source, $cluster, 'followed');
 $source->query(q{SELECT tandem.create_stream('s', '{parent}'); SELECT tandem.add_destination('s', 'followed')});
@@ -114,5 +127,14 @@ like(copy_to($people, $target), qr/card_pkey .* is left out: one of its columns/
 is($target->query('SELECT id, ssn, late FROM employee; TABLE car; TABLE visit; TABLE card'), "1||\n1|\n1|\n|1", 'excluded columns are null, whatever made them NOT NULL');
 is($target->query('INSERT INTO person (id) VALUES (2) RETURNING id'), 2, '... in later rows too');
 $target->fails('INSERT INTO lorry VALUES (2)', '23502', qr/plate/, 'a sibling that gets the column still insists on it');
+
+$people->query(<<'SQL');
+ALTER TABLE lorry ADD axles int NOT NULL DEFAULT 2, ADD number int GENERATED ALWAYS AS IDENTITY;
+INSERT INTO lorry VALUES (3, 'public', 5);
+SQL
+$target = new_target($people, $cluster, 'later');
+$people->query(q{SELECT tandem.alter_node('later', node_group => 'g')});
+copy_to($people, $target);
+is($target->query('TABLE lorry'), '3|public||', 'a withheld column gets no value from a default or an identity');
 
 done_testing();

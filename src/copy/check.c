@@ -208,6 +208,8 @@ copy_check(Preflight *preflight, List *options)
 	meta_check_publications(preflight);
 	markers_check_unfinished(preflight);
 	existing_check(plan);
+	if (plan->if_exists == IF_EXISTS_APPEND)
+		copy_check_repeated_append(preflight);
 	database_check(preflight);
 	check_may_create(plan);
 	sequences_check(preflight);

@@ -14,6 +14,7 @@
 #include "copy/append.h"
 #include "copy/copy.h"
 #include "plan/plan.h"
+#include "route/route.h"
 
 PG_FUNCTION_INFO_V1(tandem_copy);
 
@@ -30,7 +31,7 @@ tandem_copy(PG_FUNCTION_ARGS)
 	List *options = options_add_list(NIL, "tables", arg_tables(fcinfo, 1));
 	int64 id;
 
-	options = options_add_list(options, "approve", arg_tables(fcinfo, 1));
+	options = options_add_list(options, OPTION_APPROVE, arg_tables(fcinfo, 1));
 	options = options_add_list(options, "exclude", arg_text_list(fcinfo, 3, "exclude"));
 	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 4)));
 	options = options_add(options, "if_exists", if_exists_words[arg_word(fcinfo, 5, "if_exists", if_exists_words)]);

@@ -157,6 +157,7 @@ extern void sequences_check(Preflight *preflight);
 extern void sequences_copy(Preflight *preflight, TargetRows rows, const char *created);
 
 /* resume.c */
+extern void copy_check_repeated_append(Preflight *preflight);
 extern void copy_resume(Job *job);
 extern void copy_check_created_tables(Job *job);
 

@@ -13,6 +13,7 @@
 
 #include "base/text.h"
 #include "copy/copy.h"
+#include "route/route.h"
 
 /*
  * The columns $2 of the tables $1, which are withheld if $3, but for those that an identity is to fill.
@@ -118,7 +119,7 @@ excluded_columns_relax(CopyPlan *plan)
 
 		if (entry == NULL || !entry->create || pair->left_out == NIL)
 			continue;
-		withheld_names = NIL;
+		withheld_names = routing_for(preflight->routing, pair->source->name)->withheld_columns;
 		foreach(name, pair->left_out)
 		{
 			oids = lappend_oid(oids, entry->oid);

@@ -24,6 +24,7 @@
 #include "node/locks.h"
 #include "route/route.h"
 #include "stream/cutover.h"
+#include "stream/withholding.h"
 
 PG_FUNCTION_INFO_V1(tandem_cutover);
 
@@ -123,6 +124,7 @@ survey(Cutover *cutover)
 	sides->source = remote_connect(node_lookup(cutover->stream->source));
 	sides->target = remote_connect_writer(node_lookup(cutover->target));
 	sides->selection = tables_select_leniently(sides->source, cutover->stream->tables, cutover->stream->exclude);
+	withholding_refuse_cutover(sides->source, sides->target->node, sides->selection->tables);
 	sides->routing = routing_load(sides->source, sides->target->node);
 	pair_tables(cutover);
 	locks_require_room(sides->source, sides->selection->tables, 0,
@@ -210,6 +212,7 @@ cut_over(Cutover *cutover)
 	large_objects_sync(&objects);
 	refresh_views(cutover);
 	refuse_new_tables(cutover);
+	withholding_refuse_cutover(sides->source, sides->target->node, sides->selection->tables);
 	fence_confirm(&cutover->fence);
 	(void) remote_exec(sides->target, "COMMIT");
 
