@@ -20,14 +20,14 @@
  * With them come the same columns of the ancestors whose NOT NULL a table cannot be without: a
  * partition's, or any from 18 on ($4), where it is an inherited constraint.
  */
-#define WITH_COLUMNS \
-	"WITH RECURSIVE tree(oid, attname, withheld, height) AS (" \
-	"  SELECT w.*, 0 FROM unnest($1::oid[], $2::name[], $3::bool[]) w(attrelid, attname, withheld)" \
-	"   JOIN pg_attribute USING (attrelid, attname) WHERE withheld OR attidentity = ''" \
-	"  UNION SELECT inhparent, attname, withheld, height + 1 FROM tree" \
+#define WITH_COLUMNS                                                                                 \
+	"WITH RECURSIVE tree(oid, attname, withheld, height) AS ("                                       \
+	"  SELECT w.*, 0 FROM unnest($1::oid[], $2::name[], $3::bool[]) w(attrelid, attname, withheld)"  \
+	"   JOIN pg_attribute USING (attrelid, attname) WHERE withheld OR attidentity = ''"              \
+	"  UNION SELECT inhparent, attname, withheld, height + 1 FROM tree"                              \
 	"   JOIN pg_inherits ON inhrelid = oid JOIN pg_class c USING (oid) WHERE relispartition OR $4)," \
-	" columns AS (SELECT attrelid, attnum, a.attname, attnotnull, atthasdef, height," \
-	"  withheld AND atthasdef AND attgenerated = '' AS loses_default" \
+	" columns AS (SELECT attrelid, attnum, a.attname, attnotnull, atthasdef, height,"                \
+	"  withheld AND atthasdef AND attgenerated = '' AS loses_default"                                \
 	"  FROM tree t JOIN pg_attribute a ON (attrelid, a.attname) = (t.oid, t.attname))"
 
 /* Ancestors come first. */

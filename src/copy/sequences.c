@@ -361,7 +361,8 @@ should_set(Remote *target, const Sequence *sequence, TargetRows rows, int64 last
 
 /*
  * One statement moves those that are behind, each right after a look at it, as the target's own
- * sessions may be drawing on it.  The few others are then judged one by one.
+ * sessions may be drawing on it.  One that is ours alone is set even if it seems to be in place, which
+ * waits for an ALTER SEQUENCE that has not committed.  The few others are then judged one by one.
  */
 static void
 set_positions(Remote *target, List *sequences, TargetRows rows)
@@ -374,8 +375,10 @@ set_positions(Remote *target, List *sequences, TargetRows rows)
 	foreach(cell, sequences)
 	{
 		Sequence *sequence = lfirst(cell);
-		char *behind = psprintf("(%d * (last_value - '" INT64_FORMAT "'::numeric), is_called) < (0, %s)",
-								sequence->direction, sequence->value, bool_text(sequence->called));
+		char *behind = psprintf("(%d * (last_value - '" INT64_FORMAT "'::numeric), is_called) %s (0, %s)",
+								sequence->direction, sequence->value,
+								sequence->exclusive && rows == ROWS_EQUAL ? "<=" : "<",
+								bool_text(sequence->called));
 
 		moves = lappend(moves, psprintf("SELECT %d, last_value, is_called, %s,"
 										" CASE WHEN %s AND NOT %s THEN %s END FROM %s",

@@ -13,7 +13,7 @@
 #include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
-#include "job/job.h"
+#include "compare/compare.h"
 #include "job/shared_tables.h"
 #include "stream/cutover.h"
 
@@ -88,7 +88,8 @@ static char **
 read_verdict(Cutover *cutover, int tables)
 {
 	return store_row(
-		store_query("SELECT coalesce(equal AND c.tables >= $2::int, false), equal IS FALSE,"
+		store_query("SELECT coalesce(equal AND (j.options ->> '" OPTION_SELECTED "')::int >= $2::int, false),"
+					"  equal IS FALSE,"
 					"  CASE WHEN c.state <> 'done' THEN format('Compare job %s ended as \"%s\"%s.', job_id, c.state, ': ' || j.error)"
 					"   ELSE format('Compare job %s found %s rows missing, %s extra and %s changed in %s of %s tables%s.', job_id,"
 					"    missing, extra, changed, (SELECT count(*) FROM tandem.job_table t WHERE t.job_id = c.job_id"
