@@ -138,7 +138,7 @@ coerce_param_by_input(ParseState *state, Param *param, Oid type, int32 typmod, i
 {
 	CoerceViaIO *coercion;
 
-	if (TypeCategory(type) == TYPCATEGORY_STRING)
+	if (param->paramkind != PARAM_EXTERN || TypeCategory(type) == TYPCATEGORY_STRING)
 		return NULL;
 	coercion = makeNode(CoerceViaIO);
 	coercion->arg = (Expr *) param;
