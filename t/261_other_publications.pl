@@ -33,6 +33,9 @@ $host->query(q{DROP PUBLICATION everything; INSERT INTO item DEFAULT VALUES});
 await_state($host, $mirror, 'streaming');
 in_step($host, $host, $mirror, 'and goes on by itself afterwards');
 
+$host->fails('BEGIN; CREATE PUBLICATION theirs; ALTER PUBLICATION theirs ADD TABLE tandem.stream',
+	'55000', qr/"theirs" includes/, 'a publication that may have a subscriber is not given those tables');
+
 $host->query('CREATE PUBLICATION everything FOR ' . ($version >= 150000 ? 'TABLES IN SCHEMA tandem' : 'ALL TABLES'));
 await_state($host, $mirror, 'stopped');
 $host->query(q{SELECT tandem.drop_stream('s')});

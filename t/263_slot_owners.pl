@@ -44,6 +44,7 @@ $host->fails("DROP SERVER $_ CASCADE", '2BP01', qr/"$_".*stream "s"/s, "server $
 $host->fails('ALTER SERVER shop RENAME TO other', '2BP01', qr/rename.*stream "s"/s, 'nor renamed');
 $host->fails('DROP SCHEMA tandem CASCADE',        '2BP01', qr/extension pg_tandem/, 'nor is the schema dropped');
 $admin->fails($DROP, '55006', qr/being accessed/, 'without preloading, the worker keeps its database from being dropped');
+$admin->fails($DROP, '55006', qr/being accessed/, '... also at once again');
 in_step($host, $source, $target, 'and goes on');
 
 $home->append_conf('postgresql.conf', 'shared_preload_libraries = pg_tandem');

@@ -4,7 +4,7 @@ use strict;
 use warnings;
 
 use Cwd qw(abs_path getcwd);
-use PostgreSQL::Test::Utils qw(command_ok run_command);
+use PostgreSQL::Test::Utils qw(command_ok run_command system_or_bail);
 use Test::More;
 
 use TandemTest;
@@ -64,6 +64,17 @@ $host->query(q{SELECT tandem.adopt_stream('s')});
 await_state($host, $target, 'needs_resync');
 $host->query(q{SELECT tandem.resync('s', 'mirror'); UPDATE item SET n = 4});
 in_step($host, $host, $target, 'the stream goes on after adopt_stream and a resync');
+
+# This is how pg_upgrade starts a server.
+$target->cluster->stop;
+$host->query('UPDATE item SET n = 5');
+system_or_bail('pg_ctl', '-D', $target->cluster->data_dir, '-l', $target->cluster->logfile, '-o', '-b -c unix_socket_permissions=0700', 'start');
+ok($host->wait_for(q{SELECT error ~ 'being upgraded' FROM tandem.destinations}), 'nothing is written to a node inside pg_upgrade');
+is($target->query('SELECT n FROM item'), 4, '... so its rows are as they were');
+system_or_bail('pg_ctl', '-D', $target->cluster->data_dir, 'stop');
+$target->cluster->start;
+in_step($host, $host, $target, 'it follows again after a normal start');
+
 $host->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($host), '', 'nothing is left');
 

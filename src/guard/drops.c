@@ -76,7 +76,8 @@ static void
 guard_dropped_nodes(void)
 {
 	StoreRows *servers = store_query_any_version(
-		"SELECT object_name FROM pg_event_trigger_dropped_objects() WHERE object_type = 'server'", 0);
+		"SELECT object_name FROM pg_event_trigger_dropped_objects() WHERE object_type = 'server'",
+		0);
 
 	for (int row = 0; row < servers->count; row++)
 		guard_node(servers->values[row][0], "drop");
@@ -120,7 +121,8 @@ tandem_guard_streams(PG_FUNCTION_ARGS)
 		guard_dropped_nodes();
 		PG_RETURN_VOID();
 	}
-	if (IsA(statement, RenameStmt) && ((RenameStmt *) statement)->renameType == OBJECT_FOREIGN_SERVER)
+	if (IsA(statement, RenameStmt) &&
+		((RenameStmt *) statement)->renameType == OBJECT_FOREIGN_SERVER)
 		guard_renamed_node(castNode(RenameStmt, statement));
 	else if (IsA(statement, RenameStmt))
 		guard_schema(castNode(RenameStmt, statement));

@@ -79,8 +79,9 @@ static StoreRows *
 owner_columns(void)
 {
 	return store_query_any_version(
-		"SELECT attrelid, attnum FROM pg_trigger JOIN pg_attribute ON (attrelid, attname) = (tgrelid, 'owner')"
-		" JOIN pg_class c ON c.oid = tgrelid WHERE relnamespace = 'tandem'::regnamespace AND tgname = 'note_owner'",
+		"SELECT attrelid, attnum FROM pg_trigger JOIN pg_attribute"
+		"  ON (attrelid, attname) = (tgrelid, 'owner') JOIN pg_class c ON c.oid = tgrelid"
+		" WHERE relnamespace = 'tandem'::regnamespace AND tgname = 'note_owner'",
 		0);
 }
 

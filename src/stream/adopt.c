@@ -87,7 +87,8 @@ is_served(const Stream *stream, Remote *remote)
 	{
 		PGresult *active = remote_query(
 			remote,
-			"SELECT bool_or(greatest(backend_start, query_start) > $2::timestamptz + $3::int * interval '1 ms')"
+			"SELECT bool_or(greatest(backend_start, query_start)"
+			"  > $2::timestamptz + $3::int * interval '1 ms')"
 			" FROM pg_stat_activity WHERE application_name = $1 HAVING count(*) > 0",
 			3, stream_application_name(stream), since, int_text(LINGER_MS));
 

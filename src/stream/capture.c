@@ -307,7 +307,9 @@ replace_slot(Capture *capture, Remote *source, const char *why)
 
 	/* That is a gap in every slot of the stream, and the first capture deals with it for all. */
 	if (unpublished && capture->is_clone)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream's publication was dropped or altered")));
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("the stream's publication was dropped or altered")));
 
 	/* Without a history, no job takes the old slot for the new one. */
 	store_begin();
@@ -417,7 +419,8 @@ start_replication(Reader *reader)
 		reader->timeout_ms = (int) (silence_limit(node) > 0 ? silence_limit(node) : SENDER_TIMEOUT_S) * 1000;
 		(void) remote_exec(reader->walsender, psprintf("SET wal_sender_timeout = %d", reader->timeout_ms));
 		(void) remote_exec(reader->walsender,
-						   psprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', messages 'true', publication_names '%s,%s" INPUTS_SUFFIX "')",
+						   psprintf("START_REPLICATION SLOT %s LOGICAL %s (proto_version '1', messages 'true',"
+									" publication_names '%s,%s" INPUTS_SUFFIX "')",
 									capture->slot, lsn_text(start), runtime.stream->publication, runtime.stream->publication));
 		reader->walsender->is_streaming = true;
 		silence_heard(&reader->silence);

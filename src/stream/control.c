@@ -25,7 +25,7 @@ PG_FUNCTION_INFO_V1(tandem_stream_is_running);
 /* The field of an advisory lock's tag that follows those of job/liveness.c. */
 #define CALL_LOCK 0x7466
 
-/* The stream that this process runs.  Its own lock would not show to it. */
+/* The stream that this process runs, if any.  Its own lock would not show to it. */
 static int64 claimed_id = PG_INT64_MAX;
 
 /* A stream's worker shows that it is alive as a coordinator does (job/liveness.c), under the negative of the stream's id. */
@@ -48,6 +48,15 @@ Datum
 tandem_stream_is_running(PG_FUNCTION_ARGS)
 {
 	PG_RETURN_BOOL(stream_is_running(int_text(PG_GETARG_INT64(0))));
+}
+
+/* For a worker that is ending: have another start now, and not after the postmaster's pause. */
+void
+stream_start_successor(const char *id)
+{
+	LockReleaseSession(USER_LOCKMETHOD);
+	claimed_id = PG_INT64_MAX;
+	(void) stream_start(id, GetUserId());
 }
 
 static LOCKTAG

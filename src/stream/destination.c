@@ -88,7 +88,7 @@ destination_report(Destination *destination)
 		!destination->has_news)
 		return;
 	store_begin();
-	if (store_query("UPDATE tandem.destination SET position = nullif($3, '0/0')::pg_lsn,"
+	if (store_query("UPDATE tandem.destination SET position = nullif($3::pg_lsn, '0/0'),"
 					"  behind_since = timestamptz '2000-01-01 UTC' + nullif($4::bigint, 0) * interval '1 microsecond'"
 					" WHERE destination_id = $1::bigint AND generation = $2::bigint",
 					4, destination->id, int_text(destination->generation), lsn_text(destination->position), int_text(destination->behind_since))
@@ -294,7 +294,8 @@ deal_with_error(Destination *destination, const ErrorData *error)
 	/* After a failover the node may be read-only for a moment. */
 	if (sqlstate_passes(error->sqlerrcode) || error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION)
 	{
-		destination_fail(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state,
+		destination_fail(destination,
+						 destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state,
 						 error->sqlerrcode, text);
 		destination->was_blocked = true;
 		return true;

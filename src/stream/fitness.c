@@ -13,7 +13,8 @@
 
 static const char fitness_sql[] =
 	"SELECT " HAS_IDENTITY_SQL ", pg_has_role(relowner, 'USAGE'), current_user,"
-	"  (SELECT amname FROM pg_am a WHERE a.oid = relam AND amhandler <> 'heap_tableam_handler'::regproc), " HAS_CITUS_SQL
+	"  (SELECT amname FROM pg_am a WHERE a.oid = relam"
+	"   AND amhandler <> 'heap_tableam_handler'::regproc), " HAS_CITUS_SQL
 	" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) LEFT JOIN pg_class c USING (oid) ORDER BY position";
 
 /* What a source needs before it can have a stream at all. */
@@ -61,7 +62,8 @@ fitness_warn_of_foreign_tables(Preflight *preflight, const Selection *selection)
 		preflight->source,
 		"SELECT format('%I.%I', nspname, relname) FROM pg_class c"
 		" JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind = 'f' AND c.oid IN"
-		"  (SELECT inhrelid FROM pg_inherits WHERE inhparent IN (SELECT unnest($1::oid[]))) ORDER BY 1",
+		"  (SELECT inhrelid FROM pg_inherits WHERE inhparent IN (SELECT unnest($1::oid[])))"
+		" ORDER BY 1",
 		1, array_of_oids(list_concat(tables_oids(selection->tables), selection->parents)));
 
 	for (int row = 0; row < PQntuples(foreign); row++)
@@ -78,7 +80,8 @@ distributed_tables(Remote *source, List *tables)
 	PGresult *result = remote_query(
 		source,
 		"SELECT w.oid FROM unnest($1::oid[]) w(oid) WHERE EXISTS (SELECT FROM pg_dist_partition"
-		" WHERE logicalrelid::oid IN (SELECT w.oid UNION SELECT relid FROM pg_partition_ancestors(w.oid)))",
+		" WHERE logicalrelid::oid IN"
+		"  (SELECT w.oid UNION SELECT relid FROM pg_partition_ancestors(w.oid)))",
 		1, tables_oid_array(tables));
 	List *oids = NIL;
 

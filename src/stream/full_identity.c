@@ -58,7 +58,8 @@ full_identity_harm_sql(int version, const char *condition)
 		"  WHERE indrelid = c.oid AND indisunique AND indisvalid AND indimmediate"
 		"   AND indpred IS NULL AND indexprs IS NULL"
 		"   AND NOT EXISTS (SELECT FROM pg_attribute WHERE attrelid = c.oid"
-		"    AND attnum = ANY (indkey[0:indnkeyatts - 1]) AND (NOT attnotnull OR attgenerated <> ''))"
+		"    AND attnum = ANY (indkey[0:indnkeyatts - 1])"
+		"    AND (NOT attnotnull OR attgenerated <> ''))"
 		"   AND NOT EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid"
 		"    WHERE prrelid = c.oid AND (pubupdate OR pubdelete)"
 		"     AND NOT prattrs::int2[] @> indkey[0:indnkeyatts - 1])"
@@ -102,8 +103,8 @@ full_identity_take_back(Remote *source, const char *publication)
 	harmed = remote_query(
 		source,
 		full_identity_harm_sql(source->version,
-							   "c.oid IN (SELECT prrelid FROM pg_publication_rel JOIN pg_publication p"
-							   " ON p.oid = prpubid WHERE starts_with(pubname, $1))"),
+							   "c.oid IN (SELECT prrelid FROM pg_publication_rel, pg_publication p"
+							   " WHERE p.oid = prpubid AND starts_with(pubname, $1))"),
 		1, publication);
 	if (PQntuples(harmed) == 0)
 		return false;

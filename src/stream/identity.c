@@ -25,6 +25,7 @@
 #include "base/published.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "base/version.h"
 #include "stream/identity.h"
 #include "stream/stream.h"
 
@@ -71,12 +72,16 @@ static void
 unpublish_table(const char *oid)
 {
 	StoreRows *entries = store_query_any_version(
-		"SELECT oid FROM pg_publication_rel WHERE prrelid = $1::oid AND prpubid IN (" OUR_PUBLICATIONS ")",
+		"SELECT oid FROM pg_publication_rel"
+		" WHERE prrelid = $1::oid AND prpubid IN (" OUR_PUBLICATIONS ")",
 		1, oid);
 
 	for (int row = 0; row < entries->count; row++)
-		performDeletion(&(ObjectAddress) {PublicationRelRelationId, text_int(entries->values[row][0]), 0},
-						DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+	{
+		ObjectAddress entry = {PublicationRelRelationId, text_int(entries->values[row][0]), 0};
+
+		performDeletion(&entry, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+	}
 }
 
 /* Look at a table's tree.  Without one, look at all that the transaction has locked, which in a long migration is slow. */
@@ -129,8 +134,9 @@ take_back_full_identities(Oid root)
 				PG_VERSION_NUM,
 				"c.oid = ANY (CASE WHEN $1::oid <> 0 THEN " TREE_OF_TABLE_SQL
 				"  ELSE ARRAY(SELECT prrelid FROM pg_publication_rel) END)"
-				" AND EXISTS (SELECT FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid"
-				"  WHERE prrelid = c.oid AND " IS_OUR_PUBLICATION_SQL " AND NOT EXISTS (SELECT"
+				" AND EXISTS (SELECT FROM pg_publication_rel, pg_publication p"
+				"  WHERE p.oid = prpubid AND prrelid = c.oid"
+				"  AND " IS_OUR_PUBLICATION_SQL " AND NOT EXISTS (SELECT"
 				"   FROM tandem.stream WHERE starts_with(pubname, 'pg_tandem_' || token)"
 				"    AND NOT full_identity))"));
 	tables = store_query_any_version(sql, 1, int_text(root));
@@ -150,23 +156,51 @@ take_back_full_identities(Oid root)
 	}
 }
 
-/* Somebody has created or altered a publication. */
+static bool
+adds_to_publication(const AlterPublicationStmt *statement)
+{
+#if PG_VERSION_NUM >= 150000
+	return statement->options == NIL && statement->action != AP_DropObjects;
+#else
+	return statement->options == NIL && statement->tableAction != DEFELEM_DROP;
+#endif
+}
+
+/* May somebody be reading this publication?  A new one can only replace one of the same name. */
+static bool
+may_be_read(const char *name, bool is_new)
+{
+	return version_is_current() && stream_endangers_subscribers() &&
+		   (!is_new || store_query("SELECT FROM pg_stat_activity WHERE backend_type = 'walsender'"
+								   " AND datname = current_database()"
+								   " AND strpos(query, '\"' || $1 || '\"') > 0",
+								   1, name)
+							   ->count > 0);
+}
+
+/*
+ * Somebody has created or altered a publication.  That it has our tables is only a warning while
+ * nobody reads it, or a dump of such a database could not be restored.
+ */
 static void
-check_publication(const char *name)
+check_publication(const char *name, bool is_new, bool adds_tables)
 {
 	char *offender;
 
 	if (strncmp(name, "pg_tandem_", strlen("pg_tandem_")) == 0)
 		return;
 	take_back_full_identities(InvalidOid);
+	if (adds_tables && (offender = store_publication()) != NULL && strcmp(offender, name) == 0)
+	{
+		int level = may_be_read(name, is_new) ? ERROR : WARNING;
 
-	/* An error would keep a dump of such a database from being restored. */
-	if ((offender = store_publication()) != NULL && strcmp(offender, name) == 0)
-		ereport(WARNING,
-				(errmsg("publication \"%s\" includes the tables of pg_tandem", name),
+		ereport(level,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("publication \"%s\" includes the tables of pg_tandem", name),
 				 errdetail("A subscriber would stop at them. So pg_tandem starts no job here, "
 						   "and its streams stop if the database has a subscriber."),
 				 errhint(PUBLISHED_STORE_HINT)));
+	}
 }
 
 /*
@@ -177,16 +211,18 @@ check_publication(const char *name)
 static void
 upgrade_publications(void)
 {
-	StoreRows *old;
+	while (PG_VERSION_NUM >= 180000)
+	{
+		StoreRows *old = store_query_any_version(
+			"SELECT pubname FROM pg_publication WHERE pubgencols <> 's' AND " IS_OUR_PUBLICATION_SQL,
+			0);
 
-	if (PG_VERSION_NUM < 180000)
-		return;
-	while ((old = store_query_any_version("SELECT pubname FROM pg_publication WHERE pubgencols <> 's'"
-										  " AND " IS_OUR_PUBLICATION_SQL " LIMIT 1",
-										  0))
-			   ->count > 0)
+		/* The statement fires this trigger again, so the list is read anew each time. */
+		if (old->count == 0)
+			return;
 		run_statement(psprintf("ALTER PUBLICATION %s SET (publish_generated_columns = stored)",
 							   old->values[0][0]));
+	}
 }
 
 Datum
@@ -218,9 +254,10 @@ tandem_guard_identities(PG_FUNCTION_ARGS)
 	else if (IsA(statement, AlterObjectSchemaStmt))
 		take_back_full_identities(InvalidOid);
 	else if (IsA(statement, CreatePublicationStmt))
-		check_publication(((CreatePublicationStmt *) statement)->pubname);
+		check_publication(((CreatePublicationStmt *) statement)->pubname, true, true);
 	else if (IsA(statement, AlterPublicationStmt))
-		check_publication(((AlterPublicationStmt *) statement)->pubname);
+		check_publication(((AlterPublicationStmt *) statement)->pubname, false,
+						  adds_to_publication((AlterPublicationStmt *) statement));
 	else if (drop != NULL ? drop->removeType == OBJECT_INDEX || drop->behavior == DROP_CASCADE : IsA(statement, DropOwnedStmt))
 		unpublish_tables(InvalidOid);
 	PG_RETURN_VOID();

@@ -155,9 +155,13 @@ lookout_main(void *arg)
 		}
 		set_problem(error->sqlerrcode, error_sentence(error->message, error->detail, error->hint));
 		lookout.retry_at = TimestampTzPlusMilliseconds(
-			GetCurrentTimestamp(), error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? LOCK_RETRY_MS : 0);
+			GetCurrentTimestamp(),
+			error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? LOCK_RETRY_MS : 0);
 
-		/* A capture that is reading is not told that its publication is gone or altered, or that it has become a synchronous standby. */
+		/*
+		 * A capture that is reading is not told that its publication is gone or altered, or that
+		 * it has become a synchronous standby.
+		 */
 		if (error->sqlerrcode == ERRCODE_UNDEFINED_OBJECT || error->sqlerrcode == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE)
 			foreach(cell, runtime.captures)
 				((Capture *) lfirst(cell))->restart = true;

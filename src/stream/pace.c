@@ -104,7 +104,8 @@ follow_rule(Feed *feed, const Failure *failure)
 	pacing->careful_commit = pacing->last_commit;
 
 	/* One that a job is loading keeps the state that says so.  While it waits, it must not hold up the others. */
-	destination_fail(destination, destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state,
+	destination_fail(destination,
+					 destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state,
 					 failure->sqlstate, error_sentence(failure->message, NULL, NULL));
 	destination->was_blocked = true;
 	feed->cursor->parked = true;

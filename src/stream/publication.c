@@ -83,7 +83,8 @@ read_version(Remote *source, const char *publication)
 
 	if (PQntuples(result) == 0)
 		return (Version) {0};
-	return (Version) {remote_text(result, 0, 0), remote_text(result, 0, 1), remote_bool(result, 0, 2)};
+	return (Version) {remote_text(result, 0, 0), remote_text(result, 0, 1),
+					  remote_bool(result, 0, 2)};
 }
 
 /*

@@ -16,8 +16,8 @@
 #include "route/route.h"
 #include "stream/identity.h"
 #include "stream/publication.h"
-#include "stream/yield.h"
 #include "stream/withholding.h"
+#include "stream/yield.h"
 
 #define OF_BOTH_PUBLICATIONS OUR_TABLES " OR pubname = $1 || '" INPUTS_SUFFIX "'"
 
@@ -50,7 +50,8 @@ tables_to_renew(Remote *source, const Stream *stream, Routing *routing, List *ta
 		" noted AS (SELECT unnest(string_to_array(" NOTED_ENTRIES_SQL ", ' ')) AS entry)"
 		" SELECT position FROM unnest($2::oid[]) WITH ORDINALITY w(oid, position)"
 		" WHERE oid NOT IN (SELECT oid FROM entries) OR oid::text IN"
-		"  (SELECT split_part(entry, ':', 1) FROM (TABLE noted EXCEPT SELECT entry FROM entries) gone)",
+		"  (SELECT split_part(entry, ':', 1)"
+		"   FROM (TABLE noted EXCEPT SELECT entry FROM entries) gone)",
 		2, stream->publication, tables_oid_array(all));
 
 	for (int row = 0; row < PQntuples(positions); row++)
@@ -64,9 +65,11 @@ note_entries(Remote *source, const Stream *stream, List *depended_on)
 {
 	PGresult *note = remote_query(
 		source,
-		"SELECT quote_nullable(entries) FROM (SELECT string_agg(oid || ':' || entry, ' ' ORDER BY oid)"
-		"  FROM (SELECT c.oid, r.oid AS entry " OF_BOTH_PUBLICATIONS ") e WHERE oid = ANY ($2::oid[]))"
-		" now(entries) WHERE entries IS DISTINCT FROM " NOTED_ENTRIES_SQL,
+		"SELECT quote_nullable(entries)"
+		" FROM (SELECT string_agg(oid || ':' || entry, ' ' ORDER BY oid) AS entries"
+		"  FROM (SELECT c.oid, r.oid AS entry " OF_BOTH_PUBLICATIONS ") e"
+		"  WHERE oid = ANY ($2::oid[])) present"
+		" WHERE entries IS DISTINCT FROM " NOTED_ENTRIES_SQL,
 		2, stream->publication, tables_oid_array(depended_on));
 
 	if (PQntuples(note) > 0)
@@ -90,15 +93,16 @@ plan_alterations(Alterations *plan, Remote *source, const char *publication, Lis
 				 "  INTERSECT SELECT unnest($2::oid[]) EXCEPT SELECT unnest($3::oid[])),"
 				 " dropped AS (SELECT oid FROM entries EXCEPT TABLE kept),"
 				 " added AS (SELECT oid FROM unnest($2::oid[]) WITH ORDINALITY w(oid, position)"
-				 "  WHERE $4::bool AND oid NOT IN (TABLE kept) ORDER BY position)"
+				 "  JOIN pg_class USING (oid) WHERE $4::bool AND oid NOT IN (TABLE kept)"
+				 "  ORDER BY position)"
 				 " SELECT (SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM dropped),"
 				 "  (SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM added), %s,"
 				 "  ARRAY(TABLE dropped UNION TABLE added),"
 				 "  2 * (SELECT count(*) FROM dropped) + (SELECT count(*) FROM added)",
 				 has_filters ? "prqual IS NULL AND prattrs IS NULL" : "true",
 				 has_filters ? "(SELECT string_agg(pnnspid::regnamespace::text, ', ')"
-							   " FROM pg_publication_namespace JOIN pg_publication p ON p.oid = pnpubid"
-							   " WHERE pubname = $1)"
+							   " FROM pg_publication_namespace, pg_publication p"
+							   " WHERE p.oid = pnpubid AND pubname = $1)"
 							 : "NULL"),
 		4, publication, tables_oid_array(tables), tables_oid_array(renewed), bool_text(adds));
 	static const char *const actions[] = {"DROP TABLE", "ADD TABLE", "DROP TABLES IN SCHEMA"};
@@ -250,7 +254,8 @@ publication_fingerprint(Remote *source, int *tables)
 		psprintf("SELECT count(*), concat_ws(' ', sum(hashtext(concat_ws(' ', oid, relname,"
 				 "  relnamespace, relowner, relpersistence, relreplident, relnatts, relam))),"
 				 " (SELECT sum(hashtext(concat_ws(' ', indrelid, indkey, indisvalid, indimmediate,"
-				 "  indisprimary, indisreplident))) FROM pg_index WHERE indisprimary OR indisreplident),"
+				 "  indisprimary, indisreplident)))"
+				 "  FROM pg_index WHERE indisprimary OR indisreplident),"
 				 " (SELECT sum(hashtext(nspname)) FROM pg_namespace WHERE nspname !~ '^pg_'),"
 				 " (SELECT sum(hashtext(inhrelid || ' ' || inhparent)) FROM pg_inherits),"
 				 " (SELECT sum(hashtext(oid || ' ' || xmin)) FROM pg_publication),"
@@ -262,8 +267,9 @@ publication_fingerprint(Remote *source, int *tables)
 	const char *distributed = "";
 
 	if (remote_bool(result, 0, 2))
-		distributed = PQgetvalue(
-			remote_exec(source, "SELECT sum(logicalrelid::oid::bigint) FROM pg_dist_partition"), 0, 0);
+		distributed = PQgetvalue(remote_exec(source, "SELECT sum(logicalrelid::oid::bigint)"
+													 " FROM pg_dist_partition"),
+								 0, 0);
 	*tables = remote_int(result, 0, 0);
 	return psprintf("%s %s", PQgetvalue(result, 0, 1), distributed);
 }

@@ -57,6 +57,7 @@ extern bool startup_claim_stream(const char *id);
 /* control.c */
 extern bool stream_claim(const char *id);
 extern bool stream_is_running(const char *id);
+extern void stream_start_successor(const char *id);
 extern void stream_enter_call(const char *id);
 extern bool stream_lock_out_calls(const char *id);
 extern void stream_admit_calls(const char *id);

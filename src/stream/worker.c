@@ -411,6 +411,7 @@ leave_if_gone(ErrorData *error)
 /*
  * DROP DATABASE WITH (FORCE) ends us, and would leave the stream's slot on its source.  It fails
  * if we are still there when it has waited, so we stay for as long as it holds its lock.
+ * A successor queues for that lock meanwhile, and so is there before the next attempt.
  */
 static void
 outlast_drop_database(int code, Datum arg)
@@ -425,9 +426,12 @@ outlast_drop_database(int code, Datum arg)
 		if (LockAcquire(&tag, AccessShareLock, true, true) != LOCKACQUIRE_NOT_AVAIL)
 			return;
 		if (waited == 0)
+		{
 			ereport(LOG,
 					(errmsg("pg_tandem keeps its database from being dropped while it has streams"),
 					 errhint("Use tandem.drop_stream() first.")));
+			stream_start_successor(runtime.stream_id);
+		}
 		pg_usleep(OUTLAST_POLL_MS * 1000L);
 	}
 }

@@ -112,7 +112,10 @@ attempt(Remote *source, const char *sql, const char *tables, bool exclusive, Att
 
 	if (!remote_failed(result))
 		return true;
-	if (remote_sqlstate(result) != ERRCODE_LOCK_NOT_AVAILABLE)
+
+	/* A table that was dropped or renamed just now will not be in the next attempt's statements. */
+	if (remote_sqlstate(result) != ERRCODE_LOCK_NOT_AVAILABLE &&
+		(exclusive || remote_sqlstate(result) != ERRCODE_UNDEFINED_TABLE))
 		remote_raise(source, result);
 	(void) remote_exec(source, "ROLLBACK");
 	await_turn(source, tables, exclusive, attempts);
