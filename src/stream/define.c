@@ -20,6 +20,7 @@
 #include "copy/copy.h"
 #include "job/process.h"
 #include "node/locks.h"
+#include "route/route.h"
 #include "stream/ownership.h"
 #include "stream/withholding.h"
 
@@ -185,6 +186,12 @@ tandem_alter_stream(PG_FUNCTION_ARGS)
 	options = options_add_list(options, "drop", arg_text_list(fcinfo, 2, "drop_tables"));
 	if (!PG_ARGISNULL(6))
 		options = options_add(options, "full_identity", bool_text(PG_GETARG_BOOL(6)));
+	if (!PG_ARGISNULL(1) && routing_is_uncommitted())
+		ereport(ERROR,
+				(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+				 errmsg("cannot add tables to a stream in the transaction that changed a router "
+						"or a mapping"),
+				 errhint("COMMIT first.")));
 	errand_run("tandem_errand_alter", options);
 	PG_RETURN_VOID();
 }
