@@ -49,14 +49,20 @@ like(copy_to($source, $target), qr/WARNING: .*copy job $job is unfinished/, 'onc
 copy_to($source, $target, q{if_exists => 'truncate'});
 same_data($source, $target, definitions => 1, name => '... and their namesakes are not held against later copies');
 
-# A type in the way of a table fails the job before it has loaded anything.
+# An event trigger fails the job before it has loaded anything.
 sub failed_in_schema
 {
 	my ($name, $if_exists) = @_;
-	my $failed = new_target($source, $cluster, $name, "$items CREATE TYPE guarded AS ENUM ()");
+	my $failed = new_target($source, $cluster, $name, $items . <<'SQL');
+CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN
+  IF to_regclass('public.guarded') IS NOT NULL THEN RAISE duplicate_object; END IF;
+END$$;
+CREATE EVENT TRIGGER refuse ON ddl_command_end EXECUTE FUNCTION refuse();
+ALTER EVENT TRIGGER refuse ENABLE ALWAYS;
+SQL
 
 	$source->fails("SELECT tandem.copy('$name', if_exists => '$if_exists')", '42710', qr/schema: /, 'a job fails in its schema');
-	$failed->query('DROP TYPE guarded; INSERT INTO items VALUES (1)');
+	$failed->query('DROP FUNCTION refuse CASCADE; INSERT INTO items VALUES (1)');
 	return ($failed, last_job($source));
 }
 

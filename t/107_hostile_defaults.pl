@@ -1,5 +1,5 @@
 # Hostile defaults on the source, the target and the host change nothing that a compare, a repair, a stream,
-# a router or a cutover does.  They are a role's, so that the judges, who are another, are spared.
+# a router or a cutover does, but for what a mask prints.  They are a role's, so that the judges, who are another, are spared.
 
 use strict;
 use warnings;
@@ -63,12 +63,18 @@ UPDATE $_ SET store = 1 - store, moment = moment + '10 days' WHERE day BETWEEN '
 DELETE FROM $_ WHERE day BETWEEN '2024-01-15' AND '2024-01-17';
 SQL
 
+# A mask is the user's SQL, so it prints values as the source does for the node's role.
+my $mask = <<'SQL';
+CREATE FUNCTION pg_temp.mask(r filtered) RETURNS text LANGUAGE sql
+  SET DateStyle = 'SQL, DMY' SET IntervalStyle = sql_standard SET extra_float_digits = -10 SET bytea_output = escape
+  AS $$SELECT concat(r.day, r.span, r.ratio, r.raw, 'ß')$$;
+SQL
 my %routed = (
 	'"größe"' => 'SELECT * FROM "größe" WHERE store = 1',
 	keyless   => 'SELECT * FROM keyless WHERE store = 1',
 	listed    => 'SELECT listed.* FROM listed JOIN "größe" g USING (day) WHERE g.store = 1',
 	notes     => 'SELECT notes.* FROM notes JOIN "größe" USING (day) WHERE store = 1',
-	filtered  => q{SELECT day, store, moment, span, ratio, raw, words, fragment, concat(day, span, ratio, raw, 'ß'), relation}
+	filtered  => $mask . q{SELECT day, store, moment, span, ratio, raw, words, fragment, pg_temp.mask(filtered), relation}
 	  . q{ FROM filtered WHERE moment > '2024-03-12 12:00+00' AND span > '-25 days'});
 
 sub sorted_rows
