@@ -94,9 +94,12 @@ $queries{person} =~ s/store = 1/store = 0/;
 judge('another external id gets other rows');
 
 $source->query("SELECT tandem.drop_router($router), tandem.unmap_table('stores', 'card')");
+judge('dropping a router or a mapping leaves the rows as they are');
+
+$source->query(q{SELECT tandem.approve('stores', '{person, card}')});
 $queries{person} =~ s/ WHERE.*//;
 $queries{card} = 'TABLE card';
-judge('dropping a router or a mapping brings back what it hid');
+judge('until approving the tables brings back what was hidden');
 
 $source->fails(qq{BEGIN; SELECT tandem.route_by_filter('stores', '{card}', 'false'); SELECT tandem.$_},
 	'25001', qr/router/, "$_ does not run past an uncommitted router")

@@ -222,7 +222,7 @@ tandem_approve_existing(PG_FUNCTION_ARGS)
 	for (int row = 0; row < groups->count; row++, MemoryContextReset(work))
 	{
 		char **values = groups->values[row];
-		GroupVisit visit = {text_int(values[0]), values[1], values[2]};
+		GroupVisit visit = {text_int(values[0]), values[1], values[2], NIL};
 		ErrorData *error = call_attempt(approve_all_as_owner, &visit, work);
 
 		if (error != NULL)

@@ -170,6 +170,36 @@ bindings_check(const Routing *routing, const Admission *admission)
 	return NULL;
 }
 
+/*
+ * Once a column has been dropped and another added, an old change can have the names that the table
+ * has now, each for its neighbour's values.  So count the columns before a router's that were
+ * dropped from a table that has also grown.  The count is part of the table's signature, and the
+ * resync that follows a new count passes over such changes.
+ */
+int
+bindings_count_shifts(const Routing *routing, const Admission *admission)
+{
+	List *present = admission->table->columns;
+	int shifts = 0;
+	ListCell *cell;
+	ListCell *name;
+
+	foreach(cell, routing_routes(routing, routing_family(routing, admission->table->name)))
+	{
+		Route *route = lfirst(cell);
+		KnownTable *record = known_find(admission->own_records, route->router_id);
+		int last = 0;
+
+		if (record == NULL || !route->row_only || list_length(present) <= list_length(record->columns))
+			continue;
+		foreach(name, route->reads)
+			last = Max(last, column_number(record->columns, lfirst(name)));
+		for (int i = 0; i < last; i++)
+			shifts += list_nth(record->columns, i) != NULL && list_nth(present, i) == NULL;
+	}
+	return shifts;
+}
+
 /* The SQL names an input table, so its record is for whichever table has that name. */
 static const char *
 check_input(const KnownTable *record, const CatalogTable *table)
@@ -189,7 +219,7 @@ bindings_check_inputs(Routing *routing)
 	{
 		KnownTable *record = lfirst(cell);
 		CatalogTable *table = catalog_table_named(routing->catalog, record->name);
-		MovedInput moved = {record->definition};
+		MovedInput moved = {.definition = record->definition};
 
 		if (record->inputs == NIL || record->removed || table == NULL)
 			continue;

@@ -165,7 +165,7 @@ make_outgoing(RoutedTable *table)
 	List *named_key = mapping != NULL ? mapping->key_columns : NIL;
 
 	/* An index that serves as the replica identity may be on what is hidden; the key was checked with the mapping. */
-	if (mapping != NULL && mapping->limits_columns && !source->full_identity)
+	if (mapping_hides(mapping) && !source->full_identity)
 		named_key = table->present->key;
 
 	outgoing->name = table->present->outgoing->name;
@@ -271,7 +271,7 @@ describe_routed(Router *router, RoutedTable *table)
 		table->tolerant = !source->full_identity && table->present->can_toast && (routing->condition != NULL || table->method == METHOD_QUERY);
 	}
 	table->followed = router->calls.follows(router->calls.arg, table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing,
-									  table->present->signature);
+											table->present->signature);
 }
 
 RoutedTable *

@@ -31,10 +31,10 @@ static const char facts_sql[] =
 	" WHERE ev_class = 'pg_temp.pg_tandem_check'::regclass";
 
 /* What the view depends on, apart from table $1. */
-#define DEPENDENCIES_SQL \
+#define DEPENDENCIES_SQL                                                                         \
 	"WITH w AS (SELECT * FROM pg_rewrite WHERE ev_class = 'pg_temp.pg_tandem_check'::regclass)," \
-	" d AS (SELECT refclassid, refobjid, refobjsubid FROM pg_depend, w" \
-	"  WHERE (classid, objid) = ('pg_rewrite'::regclass, w.oid) AND refobjid <> ev_class" \
+	" d AS (SELECT refclassid, refobjid, refobjsubid FROM pg_depend, w"                          \
+	"  WHERE (classid, objid) = ('pg_rewrite'::regclass, w.oid) AND refobjid <> ev_class"        \
 	"   AND (refclassid, refobjid) <> ('pg_class'::regclass, $1::oid))"
 
 static const char inputs_sql[] = DEPENDENCIES_SQL
@@ -45,11 +45,10 @@ static const char inputs_sql[] = DEPENDENCIES_SQL
 
 /*
  * Whether the view has nothing but tables, built-in immutable functions, and at most $2 casts
- * through text.  And the functions in LANGUAGE sql whose bodies the planner parses to inline them,
- * with whether a body seems to have a date in it.
+ * through text.  And the functions in LANGUAGE sql whose bodies the planner parses to inline them.
  */
 static const char settings_sql[] = DEPENDENCIES_SQL
-	", called AS (SELECT DISTINCT p.oid, provolatile, prosrc,"
+	", called AS (SELECT DISTINCT p.oid, provolatile, proargtypes, pronargs,"
 	"   prolang = (SELECT oid FROM pg_language WHERE lanname = 'sql') AND prosqlbody IS NULL"
 	"    AND proconfig IS NULL AND NOT prosecdef AS inlined"
 	"  FROM w, regexp_matches(ev_action::text, ':(?:op)?funcid (\\d+)', 'g') m"
@@ -59,7 +58,7 @@ static const char settings_sql[] = DEPENDENCIES_SQL
 	"    WHERE relkind = 'v')"
 	"   AND ev_action::text !~ '\\{(SQLVALUEFUNCTION|ROWCOMPARE|XMLEXPR|JSON|AGGREF)'"
 	"   AND (SELECT count(*) FROM regexp_matches(ev_action::text, '\\{COERCEVIAIO ', 'g')) <= $2::int,"
-	"  called.oid::regprocedure, prosrc ~ '\\m\\d{1,4}[-/]\\d\\d?[-/]\\d'"
+	"  called.oid::regprocedure, called.oid::regproc, oidvectortypes(proargtypes), pronargs"
 	" FROM w LEFT JOIN called ON inlined AND called.oid >= $3::oid";
 
 /* The text with a value of the given type for each placeholder. */
@@ -111,6 +110,42 @@ count_plain_casts(List *types)
 	return count;
 }
 
+/* Does a function, once inlined, differ by the settings that it was planned under? */
+static bool
+plans_differ(Remote *source, const PGresult *functions, int row)
+{
+	List *parameters = NIL;
+	List *nulls = NIL;
+	char *plans[2] = {NULL, NULL};
+	char *explain;
+
+	for (int i = 0; i < remote_int(functions, row, 4); i++)
+	{
+		parameters = lappend(parameters, psprintf("$%d", i + 1));
+		nulls = lappend(nulls, "NULL");
+	}
+
+	/* One more parameter keeps the lists from being empty. */
+	explain = psprintf("EXPLAIN (VERBOSE, COSTS OFF) EXECUTE pg_tandem_call(%s)",
+					   join_text(lappend(nulls, "NULL"), ", "));
+	for (int own = 0; own <= 1; own++)
+	{
+		PGresult *plan = remote_try(
+			source, psprintf("SAVEPOINT call; SET LOCAL plan_cache_mode = force_generic_plan;"
+							 " PREPARE pg_tandem_call(%s%s boolean) AS SELECT %s(%s); %s; %s; %s; %s",
+							 PQgetvalue(functions, row, 3), parameters != NIL ? "," : "",
+							 PQgetvalue(functions, row, 2), join_text(parameters, ", "),
+							 own ? own_settings_sql(source, KEEP_INPUT | KEEP_NAMES) : "", explain,
+							 pinned_settings_sql(source), explain));
+
+		(void) remote_exec(source, "ROLLBACK TO call; DEALLOCATE ALL");
+		plans[own] = "";
+		for (int line = 0; line < PQntuples(plan); line++)
+			plans[own] = psprintf("%s%s", plans[own], PQgetvalue(plan, line, 0));
+	}
+	return strcmp(plans[0], plans[1]) != 0;
+}
+
 /*
  * Settings are switched as an expression is evaluated, which is too late for a body that the
  * planner parses.  Refuse a function whose body would then fail, or mean something else.
@@ -119,16 +154,14 @@ static void
 check_inlined_functions(Remote *source, const TableInfo *table, const char *what,
 						const PGresult *functions)
 {
-	bool settings_differ = strcmp(own_settings_expression(source, "", false), "") != 0;
-
 	for (int row = 0; row < PQntuples(functions) && !PQgetisnull(functions, row, 1); row++)
 	{
 		const char *name = PQgetvalue(functions, row, 1);
 
-		if ((settings_differ && remote_bool(functions, row, 2)) ||
-			remote_failed(remote_try(source, psprintf("SET LOCAL check_function_bodies = on;"
+		if (remote_failed(remote_try(source, psprintf("SET LOCAL check_function_bodies = on;"
 													  " SELECT fmgr_sql_validator(%s::regprocedure)",
-													  sql_literal(name)))))
+													  sql_literal(name)))) ||
+			plans_differ(source, functions, row))
 			ereport(ERROR,
 					(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 					 errmsg("invalid %s for table %s: the body of function %s depends on settings",
@@ -203,7 +236,7 @@ expression_check(Remote *source, const TableInfo *table, const char *what, const
 
 	preflight_require_temporary(source, "check a router or a mask");
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; %s",
-own_settings_sql(source, KEEP_INPUT | KEEP_ROW_SECURITY)));
+										own_settings_sql(source, KEEP_INPUT | KEEP_ROW_SECURITY)));
 	if (list_length(parts) > 1)
 	{
 		(void) try_statement(source, table, what, psprintf("PREPARE pg_tandem_check AS SELECT %s", before), placeholders_as_parameters(parts), from, text);

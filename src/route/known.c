@@ -29,8 +29,7 @@ known_add(Routing *routing, int64 definition, const CatalogTable *table)
 {
 	KnownTable *record = palloc(sizeof(KnownTable));
 
-	*record = (KnownTable) {.definition = definition, .oid = table->oid, .name = table->name,
-							.columns = table->columns, .changed = true};
+	*record = (KnownTable) {.definition = definition, .oid = table->oid, .name = table->name, .columns = table->columns, .changed = true};
 	routing->records = lappend(routing->records, record);
 	return record;
 }
@@ -49,12 +48,7 @@ read_records(Routing *routing)
 		char **row = rows->values[i];
 		KnownTable *record = palloc(sizeof(KnownTable));
 
-		*record = (KnownTable) {.id = row[0], .definition = text_int(row[1]),
-								.oid = text_int(row[2]), .name = row[3],
-								.columns = array_parse(row[4]), .inputs = array_parse(row[5]),
-								.had_router = *row[6] == 't', .had_mask = *row[7] == 't',
-								.revision = (int) text_int(row[8]), .is_gone = *row[9] == 't',
-								.has_expired = *row[10] == 't'};
+		*record = (KnownTable) {.id = row[0], .definition = text_int(row[1]), .oid = text_int(row[2]), .name = row[3], .columns = array_parse(row[4]), .inputs = array_parse(row[5]), .had_router = *row[6] == 't', .had_mask = *row[7] == 't', .revision = (int) text_int(row[8]), .is_gone = *row[9] == 't', .has_expired = *row[10] == 't'};
 		routing->records = lappend(routing->records, record);
 	}
 }
@@ -228,18 +222,19 @@ write_record(const Routing *routing, KnownTable *record)
 						   1, record->id);
 	else if (record->changed)
 		record->id = store_query(
-			"INSERT INTO tandem.known_table AS k"
-			" VALUES (coalesce($1::bigint, nextval('tandem.known_table_known_id_seq')), $2::bigint,"
-			"  $3::bigint, $4::oid, $5, $6::text[], $7::text[], $8::bool, $9::bool, $10::int,"
-			"  CASE WHEN $11::bool THEN now() END)"
-			" ON CONFLICT (known_id) DO UPDATE"
-			" SET (relid, table_name, columns, had_router, had_mask, revision, gone_at) ="
-			"  (excluded.relid, excluded.table_name, excluded.columns, excluded.had_router,"
-			"   excluded.had_mask, excluded.revision, excluded.gone_at) RETURNING known_id",
-			11, record->id, routing->group_id, int_text(record->definition), int_text(record->oid),
-			record->name, array_text(record->columns), array_text(record->inputs),
-			bool_text(record->had_router), bool_text(record->had_mask), int_text(record->revision),
-			bool_text(record->is_gone))->values[0][0];
+						 "INSERT INTO tandem.known_table AS k"
+						 " VALUES (coalesce($1::bigint, nextval('tandem.known_table_known_id_seq')), $2::bigint,"
+						 "  $3::bigint, $4::oid, $5, $6::text[], $7::text[], $8::bool, $9::bool, $10::int,"
+						 "  CASE WHEN $11::bool THEN now() END)"
+						 " ON CONFLICT (known_id) DO UPDATE"
+						 " SET (relid, table_name, columns, had_router, had_mask, revision, gone_at) ="
+						 "  (excluded.relid, excluded.table_name, excluded.columns, excluded.had_router,"
+						 "   excluded.had_mask, excluded.revision, excluded.gone_at) RETURNING known_id",
+						 11, record->id, routing->group_id, int_text(record->definition), int_text(record->oid),
+						 record->name, array_text(record->columns), array_text(record->inputs),
+						 bool_text(record->had_router), bool_text(record->had_mask), int_text(record->revision),
+						 bool_text(record->is_gone))
+						 ->values[0][0];
 	record->changed = false;
 }
 

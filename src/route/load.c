@@ -69,7 +69,7 @@ load_routes(Routing *routing, const Remote *source, const char *group)
 		Route *route = palloc(sizeof(Route));
 
 		*route = (Route) {row[0], row[1], array_parse(row[2]), *row[3] == 't', row[4], NIL, row[5], array_parse(row[6]), array_parse(row[7]),
-						  array_parse(row[11]), *row[8] == 't', row[12], text_int(row[13])};
+						  array_parse(row[11]), *row[8] == 't', row[12], text_int(row[13]), NULL};
 		if (routing->node != NULL && route->condition != NULL)
 			route->condition = fill_placeholders(route->condition, routing->node);
 		route->source_condition = under_own_settings(source, route->condition, row[14], row[15]);

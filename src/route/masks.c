@@ -59,8 +59,9 @@ typedef struct MaskedRows
 	char *constants_sql; /* two rows of the constant columns */
 } MaskedRows;
 
+/* In a table that the copy creates, a withheld column has no default. */
 static MaskedRows
-describe_rows(Remote *source, const TableInfo *table, const TableRouting *routing)
+describe_rows(Remote *source, const TableInfo *table, const TableRouting *routing, bool is_created)
 {
 	PGresult *filled = remote_query(source,
 									"SELECT ARRAY(SELECT attname FROM pg_attribute"
@@ -79,7 +80,8 @@ describe_rows(Remote *source, const TableInfo *table, const TableRouting *routin
 		bool is_sent = list_member_ptr(sent, column);
 		const Mask *mask = is_sent ? mapping_mask(routing->mapping, column->name) : NULL;
 
-		if (!is_sent && list_has_text(defaulted, column->name))
+		if (!is_sent && list_has_text(defaulted, column->name) &&
+			(!is_created || column->generated || !list_has_text(routing->withheld_columns, column->name)))
 			continue;
 		values = lappend(values, is_sent ? routed_values(routing, list_make1(column))
 										 : psprintf("NULL::%s AS %s", column->type, column->sql));
@@ -122,6 +124,14 @@ common_texts(List *texts, List *others)
 	return common;
 }
 
+static bool
+is_not_null_constraint(const PGresult *constraints, int row)
+{
+	static const char start[] = "WHERE num_nulls(";
+
+	return strncmp(PQgetvalue(constraints, row, FIELD_PROBE), start, strlen(start)) == 0;
+}
+
 /*
  * Return the row of the target's constraints that is the same as one of the source's, or -1.  Only
  * the source's text is ever run, since the target's could be anything.
@@ -162,8 +172,7 @@ check_nulls(Preflight *preflight, const TableInfo *table, const TableRouting *ro
 		PGresult *nulls;
 
 		/* A column that is left out loses its NOT NULL in a table that the copy creates. */
-		if (strstr(PQgetvalue(constraints, row, FIELD_PROBE), "WHERE num_nulls(") !=
-				PQgetvalue(constraints, row, FIELD_PROBE) ||
+		if (!is_not_null_constraint(constraints, row) ||
 			columns == NIL || mapping_mask(routing->mapping, linitial(columns)) == NULL ||
 			!list_has_text(column_names(routed_columns(routing, table)), linitial(columns)))
 			continue;
@@ -191,7 +200,7 @@ check_others(Preflight *preflight, const TableInfo *table, const TableRouting *r
 		int other = same_constraint(theirs, ours, row);
 		bool is_constant = columns != NIL && same_texts(common_texts(columns, rows->constant), columns);
 
-		if (*probe == '\0' || strstr(probe, "WHERE num_nulls(") == probe || altered == NIL || other < 0)
+		if (*probe == '\0' || is_not_null_constraint(ours, row) || altered == NIL || other < 0)
 			continue;
 
 		/* A router may give each node a single row. */
@@ -214,18 +223,17 @@ masks_check_table(Preflight *preflight, const TablePair *pair, const TableRoutin
 {
 	const TableInfo *table = pair->source;
 	const Mapping *mapping = routing->mapping;
-	MaskedRows rows = describe_rows(preflight->source, table, routing);
+	PGresult *theirs = remote_query(preflight->target, constraints_sql, 2,
+									mapping->target_name != NULL ? mapping->target_schema : table->schema,
+									mapping->target_name != NULL ? mapping->target_name : table->relname);
+	MaskedRows rows = describe_rows(preflight->source, table, routing, PQntuples(theirs) == 0);
 	PGresult *result;
 	PGresult *ours;
-	PGresult *theirs;
 	Finding *finding;
 
 	if (rows.altered == NIL)
 		return NULL;
 	ours = remote_query(preflight->source, constraints_sql, 2, table->schema, table->relname);
-	theirs = remote_query(preflight->target, constraints_sql, 2,
-						  mapping->target_name != NULL ? mapping->target_schema : table->schema,
-						  mapping->target_name != NULL ? mapping->target_name : table->relname);
 
 	/* A domain refuses a value as soon as it is cast.  An existing table may have another type. */
 	result = try_query(preflight->source,

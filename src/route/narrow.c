@@ -190,9 +190,7 @@ find_broken_keys(Preflight *preflight, const Routing *routing)
 		if (!subset_breaks_key(routing, child, parent, array_parse(PQgetvalue(keys, row, 4)), array_parse(PQgetvalue(keys, row, 5))))
 			continue;
 		broken = palloc(sizeof(BrokenKey));
-		*broken = (BrokenKey) {.constraint = remote_int(keys, row, 0), .table_name = child,
-.problem = psprintf("foreign key %s of table %s may not hold on node \"%s\", which gets only a part of table %s",
-										PQgetvalue(keys, row, 1), child, routing->node->name, parent)};
+		*broken = (BrokenKey) {.constraint = remote_int(keys, row, 0), .table_name = child, .problem = psprintf("foreign key %s of table %s may not hold on node \"%s\", which gets only a part of table %s", PQgetvalue(keys, row, 1), child, routing->node->name, parent)};
 		preflight->broken_keys = lappend(preflight->broken_keys, broken);
 	}
 }

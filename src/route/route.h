@@ -91,11 +91,11 @@ typedef struct Routing
 	List *input_oids; /* the other tables that its routers and masks read */
 
 	/* Of a job. */
-	List *withheld_pairs; /* those that were taken out of its preflight */
+	List *withheld_pairs;	/* those that were taken out of its preflight */
 	List *withheld_parents; /* likewise, the OIDs of partitioned tables */
-	List *warnings;		  /* its findings about them */
-	List *named;		  /* the OIDs of the tables that its call approves ... */
-	int named_approvals;  /* ... and how far */
+	List *warnings;			/* its findings about them */
+	List *named;			/* the OIDs of the tables that its call approves ... */
+	int named_approvals;	/* ... and how far */
 } Routing;
 
 /* A source table as one node gets it. */
@@ -115,7 +115,7 @@ typedef struct TableRouting
 #define WITHHELD_SIGNATURE 2
 
 /* Options of a job, with patterns.  The tables that they name exactly are approved ... */
-#define OPTION_APPROVE "approve" /* ... because the call has named them */
+#define OPTION_APPROVE "approve"		 /* ... because the call has named them */
 #define OPTION_APPROVE_NEW "approve_new" /* ... if they are new, because the job's stream lists them */
 
 /* load.c.  routing_load() gives NULL if the node gets everything. */

@@ -205,6 +205,7 @@ routing_signature(const Routing *routing, const char *table)
 	TableRouting *routed = routing != NULL ? resolve(routing, routing_family(routing, table), 0) : NULL;
 	Admission *admission = routing != NULL ? admission_named(routing, table) : NULL;
 	int revision = admission != NULL && admission->approval != NULL ? admission->approval->revision : 0;
+	int shifts = admission != NULL ? bindings_count_shifts(routing, admission) : 0;
 	Mapping *mapping = routed != NULL ? routed->mapping : NULL;
 	List *parts = list_make1(routed != NULL ? routed->condition : NULL);
 	char *text;
@@ -218,8 +219,8 @@ routing_signature(const Routing *routing, const char *table)
 		parts = list_concat(parts, list_make4(mapping->target_schema, mapping->target_name, array_text(mapping->key_columns), array_text(mapping->sent_columns)));
 	foreach(cell, mapping != NULL ? mapping->masks : NIL)
 		parts = lappend(lappend(parts, ((Mask *) lfirst(cell))->column), ((Mask *) lfirst(cell))->sql);
-	if (revision > 0)
-		parts = lappend(parts, int_text(revision));
+	if (revision > 0 || shifts > 0)
+		parts = lappend(lappend(parts, int_text(revision)), int_text(shifts));
 	text = array_text(parts);
 	return hash_bytes((unsigned char *) text, (int) strlen(text)) | 1;
 }

@@ -82,13 +82,15 @@ routing_columns(const RoutedTable *table)
 /*
  * Might a name in these changes have meant another column than it does now?  Not if they have the
  * table's first columns, in order: columns are only ever added at the end.  Where values are
- * hidden that must hold for all of them, and otherwise as far as the last one that routing reads.
+ * hidden that must hold for all of them.  Otherwise it need only hold as far as the last one that
+ * routing reads, unless one before that was dropped.  See also bindings_count_shifts().
  */
 bool
 shape_is_ambiguous(const Router *router, const RoutedTable *table)
 {
 	const ChangeTable *source = table->source;
 	const TableInfo *info = table->present->info;
+	const CatalogTable *known = catalog_table(router->routing->catalog, info->oid);
 	const Mapping *mapping = table->present->routing->mapping;
 	bool hides = router->routing->guards_columns || (mapping != NULL && mapping->limits_columns);
 	int checked = hides ? source->ncolumns : 0;
@@ -97,6 +99,9 @@ shape_is_ambiguous(const Router *router, const RoutedTable *table)
 
 	foreach(cell, routing_columns(table))
 		checked = Max(checked, column_position(source, lfirst(cell)) + 1);
+	if (checked > 0 && list_member_ptr(list_truncate(list_copy(known->columns), checked + list_length(known->generated)),
+									   NULL))
+		checked = source->ncolumns;
 	for (int i = 0; i < checked; i++, next++)
 	{
 		/* Whether generated columns are published depends on the version. */

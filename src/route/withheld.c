@@ -67,6 +67,24 @@ approved_columns(const CatalogTable *table, const KnownTable *record)
 }
 
 /*
+ * Do other partitions of a table's tree have routers or masks of their own, where it has none?
+ * Then its parent's being known says nothing of what a node may see of it.
+ */
+static bool
+lacks_what_siblings_have(const Routing *routing, const Admission *admission, List *ancestry)
+{
+	List *tree = routing_tree(routing, ((CatalogTable *) llast(ancestry))->name);
+	ListCell *name;
+	ListCell *cell;
+
+	foreach(name, admission->has_mask ? NIL : tree)
+		foreach(cell, routing_mappings(routing, lfirst(name)))
+			if (mapping_hides(lfirst(cell)))
+				return true;
+	return !admission->has_router && routing_routes(routing, tree) != NIL;
+}
+
+/*
  * Work out whether the table is known, which of its columns are, and whether it has had routers
  * or masks.  A table without a record of its own takes after its ancestors.  Failing that, one
  * that has a router or a mapping by its name takes after the last table of that name.
@@ -113,6 +131,9 @@ trace_origin(const Routing *routing, Admission *admission, List *family, bool is
 	else
 		admission->columns = table->columns;
 	admission->is_known |= admission->approval != NULL || is_defined || routing->sends_new_tables;
+	if (admission->approval == NULL && table->is_partition && !routing->sends_new_tables &&
+		lacks_what_siblings_have(routing, admission, ancestry))
+		admission->is_known = false;
 }
 
 static void
@@ -239,8 +260,7 @@ judge(const Routing *routing, Admission *admission)
 void
 admissions_judge(Routing *routing)
 {
-	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(Admission),
-					   .hcxt = CurrentMemoryContext};
+	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(Admission), .hcxt = CurrentMemoryContext};
 	ListCell *cell;
 
 	routing->admissions = hash_create("pg_tandem admissions", 64, &control,

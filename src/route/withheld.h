@@ -24,12 +24,12 @@ typedef struct KnownTable
 	int64 definition; /* APPROVAL, a router's id, or the negative of a mapping's */
 	Oid oid;		  /* invalid if it is for whichever table has its name */
 	char *name;
-	List *columns;	/* as in CatalogTable, and NULL where not approved; NIL if never seen */
-	List *inputs;	/* of another table than its own, the columns that the definition reads */
+	List *columns; /* as in CatalogTable, and NULL where not approved; NIL if never seen */
+	List *inputs;  /* of another table than its own, the columns that the definition reads */
 	bool had_router;
 	bool had_mask;
-	int revision;	/* how often columns were approved */
-	bool is_gone;	/* was the table missing when we last looked? */
+	int revision;	  /* how often columns were approved */
+	bool is_gone;	  /* was the table missing when we last looked? */
 	bool has_expired; /* ... and has been for so long that the record can go? */
 	bool changed;
 	bool removed;
@@ -95,6 +95,7 @@ extern void known_save(Routing *routing);
 /* bindings.c */
 extern void bindings_check_inputs(Routing *routing);
 extern const char *bindings_check(const Routing *routing, const Admission *admission);
+extern int bindings_count_shifts(const Routing *routing, const Admission *admission);
 extern void bindings_update(Routing *routing);
 
 /* groups.c */

@@ -508,8 +508,8 @@ feed_destination(Destination *destination, Remote *target, Routing *routing)
 	feed.applier = applier_open(target, destination->ledger,
 								&(ApplyOptions) {destination->use_sets, feed.rules, runtime.source, keep_skipped, &feed});
 	if (routing != NULL)
-		feed.router = router_open(routing, node_lookup_now(runtime.source->node_name), 
-&(RouterCalls) {target_follows, start_over, give_up_tables, &feed});
+		feed.router = router_open(routing, node_lookup_now(runtime.source->node_name),
+								  &(RouterCalls) {target_follows, start_over, give_up_tables, &feed});
 	feed.start.position = destination->ledger->position;
 	if (destination->reached_from == destination->position && destination->reached.lsn > destination->position)
 		feed.start.position = destination->reached;

@@ -236,9 +236,9 @@ loader_main(void *arg)
 		else if ((error = run_guarded(start_load, &load, &interrupted)) != NULL)
 		{
 			(void) store_query("UPDATE tandem.destination SET error = $2, error_code = $3"
-" WHERE destination_id = $1::bigint AND error IS NULL",
+							   " WHERE destination_id = $1::bigint AND error IS NULL",
 							   3, load.destination_id, error_sentence(error->message, error->detail, error->hint),
-sqlstate_text(error->sqlerrcode));
+							   sqlstate_text(error->sqlerrcode));
 			rest(2L * LOAD_INTERVAL_MS);
 		}
 		else

@@ -6,12 +6,13 @@ use strict;
 use warnings;
 
 use Exporter qw(import);
+use PostgreSQL::Test::Utils qw(slurp_file);
 use Test::More;
 
 use TandemTest       qw(new_cluster new_database);
 use TandemTest::Psql qw(literal);
 
-our @EXPORT_OK = qw(routing_cluster new_store follow holds);
+our @EXPORT_OK = qw(routing_cluster new_store follow holds withheld arrived);
 
 sub routing_cluster
 {
@@ -53,6 +54,29 @@ sub holds
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;    ## no critic (ProhibitPackageVars)
 	return is($found, $expected =~ s/[|]0[|]$/|no rows to judge by|/gmr, $name);
+}
+
+# What the view "withheld" lists, as "table" or "table.column" without the schema, with blanks between.
+sub withheld
+{
+	my ($host) = @_;
+
+	return $host->query(
+		q{SELECT string_agg(name, ' ' ORDER BY name COLLATE "C") FROM tandem.withheld,
+		  concat_ws('.', replace(table_name, 'public.', ''), column_name) name});
+}
+
+# The distinct matches in the WAL of a database's cluster, which has every row that was written there.
+sub arrived
+{
+	my ($database, $pattern) = @_;
+	my $cluster = $database->cluster;
+
+	$database->query('SELECT pg_switch_wal()');
+
+	my %found = map { $_ => 1 } map { slurp_file($_) =~ /($pattern)/g } glob $cluster->data_dir . '/pg_wal/0*';
+
+	return join ' ', sort keys %found;
 }
 
 1;

@@ -1,0 +1,130 @@
+# Routers and masks hold on to columns, whatever happens to their names, also in a backlog.
+
+use strict;
+use warnings;
+
+use Test::More;
+
+use TandemTest;
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster follow holds withheld arrived);
+
+my $cluster = routing_cluster();
+my $away    = new_cluster('away', wal_keep_size => '1GB');
+my ($source, $store, %queries);
+
+sub start
+{
+	my ($name, $sql) = @_;
+
+	$source = new_host($cluster, $name, $sql);
+	$store  = new_database($away, $name);
+	$source->query(q{SELECT tandem.add_node(} . literal($name) . ', ' . literal($store->conninfo) . q{, '1', 'stores')});
+	return follow($source, 'full_identity => true', $store);
+}
+
+sub swap
+{
+	my ($table, $one, $other) = @_;
+
+	return "ALTER TABLE $table RENAME $one TO x; ALTER TABLE $table RENAME $other TO $one; ALTER TABLE $table RENAME x TO $other;";
+}
+
+sub judge
+{
+	my ($withheld, $name) = @_;
+
+	catch_up($source);
+	is(withheld($source), $withheld, "$name: the view");
+	return holds($source, $store, \%queries, $name);
+}
+
+sub in_backlog
+{
+	my ($sql) = @_;
+
+	return $source->query("SELECT tandem.pause_stream('s'); $sql; SELECT tandem.resume_stream('s')");
+}
+
+start('masks', <<'SQL');
+CREATE TABLE masked (id int PRIMARY KEY, card text, note text);
+CREATE TABLE excluded (id int PRIMARY KEY, note text, card text);
+CREATE TABLE plain (id int PRIMARY KEY, note text);
+INSERT INTO masked VALUES (1, 'LEAK1', 'ours');
+INSERT INTO excluded VALUES (1, 'ours', 'LEAK2');
+INSERT INTO plain VALUES (1, 'ours');
+SELECT tandem.map_table('stores', 'masked', expressions => '{"card": "left(card, 1)"}');
+SELECT tandem.map_table('stores', 'excluded', exclude_columns => '{card}');
+SQL
+%queries = (masked => 'SELECT id, left(card, 1), note FROM masked', excluded => 'SELECT id, note, NULL FROM excluded', plain => 'SELECT id, note FROM plain');
+
+$source->query('ALTER TABLE plain ADD secret text');
+in_backlog(swap(qw(masked card note))
+	  . swap(qw(plain note secret))
+	  . q{INSERT INTO masked VALUES (2, 'LEAK3', 'ours'); INSERT INTO plain VALUES (2, 'ours', 'LEAK4');}
+	  . swap(qw(masked card note))
+	  . swap(qw(plain note secret)));
+judge('plain.secret', 'names that were swapped and swapped back mislead no mask');
+
+# The source describes the table afterwards exactly as it did before.
+$source->query(q{INSERT INTO excluded VALUES (2, 'ours', 'LEAK5')});
+catch_up($source);
+$source->query(<<'SQL');
+BEGIN;
+ALTER TABLE excluded DROP note;
+ALTER TABLE excluded RENAME card TO note;
+ALTER TABLE excluded ADD card text;
+INSERT INTO excluded VALUES (3, 'LEAK6');
+COMMIT;
+SELECT tandem.approve('stores', '{excluded}');
+SQL
+$queries{excluded} = q{VALUES (1, 'ours', NULL), (2, 'ours', NULL)};
+judge('excluded plain.secret', 'an excluded column under another name withholds its table, even if that is approved');
+
+$source->query(q{SELECT tandem.map_table('stores', 'excluded', exclude_columns => '{note}')});
+$queries{excluded} = q{SELECT id, CASE WHEN id < 3 THEN 'ours' END, card FROM excluded};
+judge('plain.secret', 'until it is mapped again');
+
+in_backlog(q{INSERT INTO masked VALUES (3, 'LEAK7', 'ours'); ALTER TABLE masked DROP note});
+$store->query('UPDATE masked SET note = NULL');
+$queries{masked} = 'SELECT id, left(card, 1), NULL FROM masked';
+judge('plain.secret', 'a column that is dropped in a backlog stops nothing');
+
+start('routers', <<'SQL');
+CREATE TABLE client (id int PRIMARY KEY, old int, store int, note text);
+CREATE TABLE stock (film int PRIMARY KEY, store int, old int);
+CREATE TABLE film (id int PRIMARY KEY, note text);
+CREATE TABLE poster (id int PRIMARY KEY, note text);
+INSERT INTO client VALUES (1, 1, 1, 'ours');
+INSERT INTO stock VALUES (1, 1, 2), (2, 2, 1), (3, 1, 2), (4, 2, 1);
+INSERT INTO film VALUES (1, 'ours'), (2, 'LEAK8');
+INSERT INTO poster TABLE film;
+SELECT tandem.route_by_column('stores', '{client}', 'store');
+SELECT tandem.route_by_lookup('stores', '{film}', 'id', 'stock', 'film', 'store');
+SELECT tandem.route_by_query('stores', '{poster}', 'SELECT store FROM stock WHERE film = r.id');
+SQL
+%queries = (client => 'SELECT * FROM client WHERE store = 1', map { $_ => "SELECT * FROM $_ WHERE id = 1" } qw(film poster));
+
+$source->query(q{UPDATE film SET note = note; UPDATE poster SET note = note});
+catch_up($source);
+$source->query(swap(qw(stock store old)) . q{INSERT INTO film VALUES (3, 'ours'), (4, 'LEAK9'); INSERT INTO poster SELECT * FROM film WHERE id > 2});
+judge('film poster', 'columns that trade names in a lookup table, or in one that a query reads, withhold the routed table');
+$source->query(swap(qw(stock store old)));
+$queries{$_} = "SELECT * FROM $_ WHERE id IN (1, 3)" for qw(film poster);
+judge('', 'until they have their names back');
+
+in_backlog(swap(qw(client store old)) . q{INSERT INTO client VALUES (2, 1, 2, 'LEAK10'), (3, 2, 1, 'ours');} . swap(qw(client store old)));
+judge('', 'names that were swapped and swapped back mislead no router');
+
+# The change has the very names that the table ends with: id, store, old, note.
+in_backlog(
+	swap(qw(client store old))
+	  . q{INSERT INTO client VALUES (4, 1, 2, 'LEAK11');}
+	  . swap(qw(client store old))
+	  . 'ALTER TABLE client DROP old, DROP note; ALTER TABLE client ADD old int, ADD note text');
+$queries{client} = 'SELECT id, old, store, note FROM client WHERE store = 1';
+judge('', 'nor if columns were dropped and added after that');
+
+is(arrived($store, 'LEAK\d+|ours'), 'ours', 'nothing hidden was ever written on the node');
+
+done_testing();
