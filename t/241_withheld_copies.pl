@@ -45,8 +45,8 @@ copy_to($source, $first);
 $source->query($NEWS);
 is(withheld($source), $WITHHELD, 'new tables and columns are withheld, and a table with a new key');
 like($source->query(q{SELECT level, problem FROM tandem.preflight('later')}), qr/^warning\|table public.backup is withheld/m, 'preflight warns');
-like(copy_to($source, $later), qr/WARNING:  column "cost" of table public.film is withheld/, 'so does a copy');
-is(tables_of($later), 'client early film', 'which creates no withheld table');
+like(copy_to($source, $later), qr/WARNING: .* column "cost" of table public.film is withheld/, 'so does a copy');
+is(tables_of($later), 'public.client public.early public.film', 'which creates no withheld table');
 holds($source, $later, \%QUERIES, 'and leaves a withheld column null, whatever its default');
 is($source->query($source->query(q{SELECT tandem.explain_route('backup', 'later')})), '', 'explain_route selects none of its rows');
 
