@@ -19,8 +19,8 @@ plan skip_all => 'both versions have infinite intervals, or neither' if $old->pg
 
 my %shapes = (plain => 'interval', arrays => 'interval[]', domains => 'span', pairs => 'pair');
 my %values = (plain => '%s', arrays => '{%s}', domains => '%s', pairs => '(1,%s)');
-my $tables = q{CREATE DOMAIN span AS interval; CREATE TYPE pair AS (n int, i interval); CREATE TYPE json_table AS ENUM ('a');
-  CREATE TABLE finite (id json_table PRIMARY KEY, v interval);} =~ s/json_table/"json_table"/gr;
+my $tables = q{CREATE DOMAIN span AS interval; CREATE TYPE pair AS (n int, i interval); CREATE TYPE "json_table" AS ENUM ('a');
+  CREATE TABLE finite (id "json_table" PRIMARY KEY, v interval);};
 
 $tables .= "CREATE TABLE $_ (id int PRIMARY KEY, v $shapes{$_});" for keys %shapes;
 
@@ -39,14 +39,17 @@ is(verdict($source, $target, 'rechecks => 0'), 'f|4|0|0|0', 'the rows are missin
 $source->fails('SELECT tandem.repair(' . last_job($source) . ')', '22007', qr/infinity/, 'a repair fails too');
 is($target->query(join ';', map { "TABLE $_" } keys %shapes), '', '... and no other value has arrived');
 
-# The longest interval has the bytes of infinity.  PostgreSQL 14 cannot read its text.
+# The longest interval has the bytes of infinity.  PostgreSQL 14 can neither read nor print it, so there the table fails.
+my $changed = $old->pg_version->major == 14 ? 0 : 1;
+
 $target->query(q{INSERT INTO plain VALUES (1, make_interval(months => 2147483647, days => 2147483647)
-  + make_interval(secs => 9223372036854) + '0.775807 s' - (make_interval(secs => 9223372036854) - '2562047788 h 54 s'))});
+  + '2000000000 h' + '562047788 h' + '54.775807 s')});
 is($target->query(q{SELECT interval_send(v) FROM plain}), $source->query('SELECT interval_send(v) FROM plain'), 'the bytes are alike');
 for my $digest (qw(sql c))
 {
 	$target->query('CREATE EXTENSION pg_tandem') if $digest eq 'c';
-	is(verdict($source, $target, q{tables => '{plain,finite}'}, 'rechecks => 0'), 'f|0|0|1|0', "$digest: but the values differ");
+	is(verdict($source, $target, q{tables => '{plain}'}, 'rechecks => 0'), "f|0|0|$changed|0", "$digest: but the values are not equal");
+	is(verdict($source, $target, q{tables => '{finite}'}), 't|0|0|0|0', '... as finite ones are');
 }
 
 my $follower = new_target($source, $old, 'follower', $tables);

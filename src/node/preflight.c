@@ -209,7 +209,8 @@ check_access(Preflight *preflight, bool on_target, const char *privilege)
 
 		roots = lappend(roots, tree != NULL ? tree->target : NULL);
 	}
-	check_access_to(preflight, remote, roots, privilege);
+	if (roots != NIL)
+		check_access_to(preflight, remote, roots, privilege);
 }
 
 void

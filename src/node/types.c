@@ -17,12 +17,12 @@
  * type in the columns of a table.  A new label changes no older value.  A label
  * is known by its row's xmin, as it may be renamed and renamed back.
  */
-#define VERSIONS_SQL                                                                                              \
-	"WITH RECURSIVE used(type) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = %u::oid AND attnum > 0"     \
-	"  UNION SELECT part FROM used JOIN pg_type t ON t.oid = used.type, " TYPE_PARTS_SQL ")" \
-	" SELECT concat_ws(' ', type, e.oid, e.xmin) FROM used JOIN pg_enum e ON enumtypid = type"                    \
-	" UNION ALL SELECT concat_ws(' ', type, ARRAY(SELECT attnum FROM pg_attribute"                                \
-	"   WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped ORDER BY 1))"                               \
+#define VERSIONS_SQL                                                                                          \
+	"WITH RECURSIVE used(type) AS (SELECT atttypid FROM pg_attribute WHERE attrelid = %u::oid AND attnum > 0" \
+	"  UNION SELECT part FROM used JOIN pg_type t ON t.oid = used.type, " TYPE_PARTS_SQL ")"                  \
+	" SELECT concat_ws(' ', type, e.oid, e.xmin) FROM used JOIN pg_enum e ON enumtypid = type"                \
+	" UNION ALL SELECT concat_ws(' ', type, ARRAY(SELECT attnum FROM pg_attribute"                            \
+	"   WHERE attrelid = typrelid AND attnum > 0 AND NOT attisdropped ORDER BY 1))"                           \
 	"  FROM used JOIN pg_type t ON t.oid = type WHERE typtype = 'c'"
 
 static bool

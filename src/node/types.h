@@ -9,8 +9,8 @@
 #include "node/table.h"
 
 /* A FROM item that gives, as "part", the types that the pg_type row "t" is directly made of. */
-#define TYPE_PARTS_SQL \
-	"LATERAL (VALUES (typbasetype), (typelem)" \
+#define TYPE_PARTS_SQL                                                                      \
+	"LATERAL (VALUES (typbasetype), (typelem)"                                              \
 	" UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0" \
 	" UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) p(part)"
 
