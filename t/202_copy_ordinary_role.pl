@@ -30,6 +30,7 @@ my @cases = (
 	[ 'a function in C',         q{CREATE FUNCTION odd.f() RETURNS trigger LANGUAGE c AS '$libdir/tcn', 'triggered_change_notification'}, qr/function odd\.f\(\)/ ],
 	[ 'a leakproof function',    'CREATE FUNCTION odd.f() RETURNS int LEAKPROOF RETURN 1',                                               qr/leakproof/ ],
 	[ 'a superuser\'s setting',  'CREATE FUNCTION odd.f() RETURNS int SET log_statement = none RETURN 1',                                qr/log_statement/ ],
+	[ 'an internal aggregate',   'CREATE AGGREGATE odd.a(bigint) (sfunc = int8_avg_accum, stype = internal, finalfunc = numeric_poly_avg)', qr/aggregate odd\.a/ ],
 	[ 'an operator family',      'CREATE OPERATOR FAMILY odd.few USING btree',                                                           qr/operator family odd\.few/ ],
 	[ 'an untrusted extension',  'CREATE EXTENSION pg_buffercache SCHEMA odd',                                                           qr/extension pg_buffercache/ ],
 	[ 'a cast of built-in types', 'CREATE FUNCTION odd.f(point) RETURNS bool RETURN true; CREATE CAST (point AS bool) WITH FUNCTION odd.f', qr/cast/ ]);

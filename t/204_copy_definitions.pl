@@ -37,18 +37,24 @@ like(copy_to($source, $target, q{'{sales.sale}', if_exists => 'truncate'}), qr/s
 $source->query(<<'SQL');
 ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO reader;
 ALTER DEFAULT PRIVILEGES IN SCHEMA sales GRANT USAGE ON SEQUENCES TO reader;
+ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC;
 SQL
 $target = new_target($source, $cluster, 'defaults');
 copy_to($source, $target);
 $target->query('ALTER DEFAULT PRIVILEGES GRANT INSERT ON TABLES TO keeper');
 $source->query(<<'SQL');
 CREATE TABLE sales.secret (id serial, number int GENERATED ALWAYS AS IDENTITY);
-CREATE TABLE sales.shown (id int);
+CREATE FUNCTION sales.open() RETURNS int RETURN 1;
+CREATE FUNCTION sales.closed() RETURNS int RETURN 1;
+GRANT EXECUTE ON FUNCTION sales.open TO PUBLIC;
+CREATE TABLE sales.shown (id int DEFAULT sales.open() + sales.closed());
 REVOKE ALL ON sales.secret, sales.secret_id_seq, sales.secret_number_seq FROM reader;
 SQL
 copy_to($source, $target, q{'{sales.secret, sales.shown}'});
 is($target->query(q{SELECT relname FROM pg_class, aclexplode(relacl) WHERE grantee = 'reader'::regrole}),
 	'shown', 'default privileges that were copied give back nothing that was revoked');
+is($target->query(q{SELECT has_function_privilege('reader', 'sales.open()', 'EXECUTE'), has_function_privilege('reader', 'sales.closed()', 'EXECUTE')}),
+	't|f', '... and take away nothing that was granted');
 is($target->query(q{SELECT has_table_privilege('keeper', 'sales.secret', 'INSERT')}), 't', '... while the target\'s own apply');
 
 $target = new_target($source, $cluster, 'typed', 'CREATE SCHEMA sales; CREATE DOMAIN sales.sale AS int');

@@ -122,7 +122,8 @@ not_valid_statements(Remote *source, Oid constraint)
 {
 	PGresult *result = query_quoting_all(
 		source,
-		"SELECT format('ALTER TABLE ONLY %s ADD CONSTRAINT %I %s NOT VALID', c.oid::regclass, conname,"
+		"SELECT format('ALTER TABLE ONLY %s ADD CONSTRAINT %I %s NOT VALID', "
+		"c.oid::regclass, conname,"
 		"  pg_get_constraintdef(k.oid))"
 		" FROM pg_constraint k JOIN pg_class c"
 		"  ON c.oid IN (SELECT conrelid UNION SELECT relid FROM pg_partition_tree(conrelid))"

@@ -262,7 +262,9 @@ should_create(const CopyPlan *plan, const DumpEntry *entry)
 	if (!entry->wanted || entry->left_out || entry->statements == NIL)
 		return false;
 
-	/* The schema "public" is always there, and like an adopted one its entry only sets the owner. */
+	/*
+	 * The schema "public" is always there, and like an adopted one its entry only sets the owner.
+	 */
 	if (entry->catalog == NamespaceRelationId && !entry_starts_with(entry, "CREATE "))
 		return plan->preflight->selection->whole;
 	if (entry->exists)

@@ -290,8 +290,9 @@ run_statements(Worker *worker, Task *task)
 	int keep = strcmp(task->phase, PHASE_VIEWS) == 0 ? KEEP_NOTHING : KEEP_FOR_DUMP;
 	PGresult *result;
 
-	marker_begin(worker, task,
-				 psprintf("%s;\n%s;\nCOMMIT", own_settings_sql(worker_target(worker), keep), task->sql));
+	marker_begin(
+		worker, task,
+		psprintf("%s;\n%s;\nCOMMIT", own_settings_sql(worker_target(worker), keep), task->sql));
 	result = remote_try_finish(worker->target);
 	if (task->label != NULL && remote_failed(result) && is_forgivable(remote_sqlstate(result)))
 	{

@@ -85,7 +85,8 @@ extern void database_report(Job *job, bool grants);
 /* schema.c */
 extern void schema_read(CopyPlan *plan);
 extern DumpEntry *schema_entry(const CopyPlan *plan, Oid catalog, Oid oid);
-extern PGresult *query_quoting_all(Remote *source, const char *sql, int nparams, const char *const *params);
+extern PGresult *query_quoting_all(Remote *source, const char *sql, int nparams,
+								   const char *const *params);
 
 /* choose.c */
 extern void schema_choose(CopyPlan *plan);

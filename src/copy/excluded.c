@@ -2,8 +2,8 @@
  * excluded.c
  *	  Let the tables that a copy creates do without the columns that they are not sent.
  *
- * Such a column is created, and holds nulls unless it has a default.  So it must not be NOT NULL.  One
- * that is only withheld loses its default too, whose values would pass for the source's.
+ * Such a column is created, and holds nulls unless it has a default.  So it must not be NOT NULL.
+ * One that is only withheld loses its default too, whose values would pass for the source's.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -16,45 +16,50 @@
 #include "route/route.h"
 
 /*
- * The columns $2 of the tables $1, which are withheld if $3, but for those that an identity is to fill.
- * With them come the same columns of the ancestors whose NOT NULL a table cannot be without: a
- * partition's, or any from 18 on ($4), where it is an inherited constraint.
+ * The columns $2 of the tables $1, which are withheld if $3, but for those that an identity is to
+ * fill.  With them come the same columns of the ancestors whose NOT NULL a table cannot be
+ * without: a partition's, or any from 18 on ($4), where it is an inherited constraint.
  */
-#define WITH_COLUMNS                                                                                 \
-	"WITH RECURSIVE tree(oid, attname, withheld, height) AS ("                                       \
-	"  SELECT w.*, 0 FROM unnest($1::oid[], $2::name[], $3::bool[]) w(attrelid, attname, withheld)"  \
-	"   JOIN pg_attribute USING (attrelid, attname) WHERE withheld OR attidentity = ''"              \
-	"  UNION SELECT inhparent, attname, withheld, height + 1 FROM tree"                              \
-	"   JOIN pg_inherits ON inhrelid = oid JOIN pg_class c USING (oid) WHERE relispartition OR $4)," \
-	" columns AS (SELECT attrelid, attnum, a.attname, attnotnull, atthasdef, height,"                \
-	"  withheld AND atthasdef AND attgenerated = '' AS loses_default"                                \
-	"  FROM tree t JOIN pg_attribute a ON (attrelid, a.attname) = (t.oid, t.attname))"
+#define COLUMNS_SQL                                                                     \
+	"WITH RECURSIVE tree(oid, attname, withheld, height) AS (SELECT w.*, 0"             \
+	"  FROM unnest($1::oid[], $2::name[], $3::bool[]) w(attrelid, attname, withheld)"   \
+	"   JOIN pg_attribute USING (attrelid, attname) WHERE withheld OR attidentity = ''" \
+	"  UNION SELECT inhparent, attname, withheld, height + 1 FROM tree"                 \
+	"   JOIN pg_inherits ON inhrelid = oid JOIN pg_class c USING (oid)"                 \
+	"  WHERE relispartition OR $4)"                                                     \
+	" SELECT attrelid, attnum, a.attname, attnotnull, atthasdef, height,"               \
+	"  withheld AND atthasdef AND attgenerated = '' AS loses_default"                   \
+	" FROM tree t JOIN pg_attribute a ON (attrelid, a.attname) = (t.oid, t.attname)"
 
 /* Ancestors come first. */
 static const char columns_sql[] =
-	WITH_COLUMNS " SELECT attrelid, attname, bool_or(attnotnull), bool_or(loses_default) FROM columns"
-				 " GROUP BY 1, 2 ORDER BY max(height) DESC, 1, 2";
+	"SELECT attrelid, attname, bool_or(attnotnull), bool_or(loses_default)"
+	" FROM (" COLUMNS_SQL ") columns GROUP BY 1, 2 ORDER BY max(height) DESC, 1, 2";
 
 /* The entries that need those columns NOT NULL, and whether each is worth a warning. */
 static const char obstacles_sql[] =
-	WITH_COLUMNS " SELECT k.tableoid, k.oid, contype = 'p' FROM columns JOIN pg_constraint k"
-				 "  ON conrelid = attrelid AND attnum = ANY (conkey)"
-				 "  WHERE contype = 'n' OR (contype = 'p' AND (loses_default OR NOT atthasdef))"
-				 " UNION SELECT classid, objid, false FROM columns JOIN pg_depend"
-				 "  ON (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)"
-				 "  WHERE classid = refclassid AND deptype = 'i' AND objid <> attrelid";
+	"WITH columns AS (" COLUMNS_SQL ")"
+	" SELECT k.tableoid, k.oid, contype = 'p' FROM columns JOIN pg_constraint k"
+	"  ON conrelid = attrelid AND attnum = ANY (conkey)"
+	"  WHERE contype = 'n' OR (contype = 'p' AND (loses_default OR NOT atthasdef))"
+	" UNION SELECT classid, objid, false FROM columns JOIN pg_depend"
+	"  ON (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)"
+	"  WHERE classid = refclassid AND deptype = 'i' AND objid <> attrelid";
 
 static void
 check_existing_ancestor(Preflight *preflight, const DumpEntry *table, const char *column)
 {
 	if (PQntuples(remote_query(preflight->target,
 							   "SELECT FROM pg_attribute"
-							   " WHERE attrelid = $1::oid AND attname = $2 AND attnotnull AND NOT atthasdef",
+							   " WHERE attrelid = $1::oid AND attname = $2 AND attnotnull"
+							   "  AND NOT atthasdef",
 							   2, int_text(table->target_oid), column)) > 0)
-		preflight_error(preflight, ERRCODE_NOT_NULL_VIOLATION, table->identity,
-						psprintf("column %s of table %s on node \"%s\" is NOT NULL, and a new child gets no values",
-								 sql_name(column), table->identity, preflight->target->node->name),
-						"Drop its NOT NULL there.");
+		preflight_error(
+			preflight, ERRCODE_NOT_NULL_VIOLATION, table->identity,
+			psprintf(
+				"column %s of table %s on node \"%s\" is NOT NULL, and a new child gets no values",
+				sql_name(column), table->identity, preflight->target->node->name),
+			"Drop its NOT NULL there.");
 }
 
 /* Leave an entry out with all that depends on it, such as a comment or a foreign key. */
@@ -141,9 +146,11 @@ excluded_columns_relax(CopyPlan *plan)
 	result = remote_query_array(preflight->source, obstacles_sql, lengthof(params), params);
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		DumpEntry *entry = schema_entry(plan, remote_int(result, row, 0), remote_int(result, row, 1));
+		DumpEntry *entry = schema_entry(plan, remote_int(result, row, 0),
+										remote_int(result, row, 1));
 
 		if (entry != NULL && entry->create)
-			leave_out(plan, entry, remote_bool(result, row, 2) ? "one of its columns is not sent" : NULL);
+			leave_out(plan, entry,
+					  remote_bool(result, row, 2) ? "one of its columns is not sent" : NULL);
 	}
 }

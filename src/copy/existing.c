@@ -43,8 +43,8 @@ pairs_with_rows(Remote *target, List *pairs)
 }
 
 /*
- * Has the target a table outside the pairs, or one that is shared?  Its rows may use any sequence or
- * large object, in ways that no catalog shows.
+ * Has the target a table outside the pairs, or one that is shared?  Its rows may use any sequence
+ * or large object, in ways that no catalog shows.
  */
 bool
 target_has_other_rows(Preflight *preflight)
@@ -54,7 +54,8 @@ target_has_other_rows(Preflight *preflight)
 			   preflight->target,
 			   "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
 			   "  WHERE relkind = 'r' AND nspname !~ '^(pg_|information_schema$|tandem_meta$)'"
-			   " EXCEPT SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND deptype = 'e'"
+			   " EXCEPT SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass"
+			   "  AND deptype = 'e'"
 			   " EXCEPT SELECT coalesce(relid, oid) FROM unnest($1::oid[]) oid"
 			   "  LEFT JOIN pg_partition_tree(oid) ON true LIMIT 1",
 			   1, tables_oid_array(pairs_side(preflight->pairs, true)))) > 0;
@@ -175,10 +176,11 @@ check_required_columns(Preflight *preflight, List *existing)
 								  psprintf("SELECT FROM %s%s LIMIT 1", table_from(pair->source),
 										   table_where(pair->source, NULL)))) == 0)
 			continue;
-		preflight_error(preflight, ERRCODE_NOT_NULL_VIOLATION, pair->target->name,
-						psprintf("column %s of table %s on node \"%s\" is NOT NULL, and gets no values",
-								 sql_name(column), pair->target->name, preflight->target->node->name),
-						"Give it a default there, or drop its NOT NULL.");
+		preflight_error(
+			preflight, ERRCODE_NOT_NULL_VIOLATION, pair->target->name,
+			psprintf("column %s of table %s on node \"%s\" is NOT NULL, and gets no values",
+					 sql_name(column), pair->target->name, preflight->target->node->name),
+			"Give it a default there, or drop its NOT NULL.");
 	}
 }
 

@@ -2,8 +2,9 @@
  * grants.c
  *	  Look after the privileges that the statements of a dump would not get right.
  *
- * A dump grants and revokes from what a new object has in a new database.  An object that the target
- * has already gets none of that, and one that is made under default privileges starts with more.
+ * A dump grants and revokes from what a new object has in a new database.  An object that the
+ * target has already gets none of that, and one that is made under default privileges starts
+ * otherwise.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -44,12 +45,20 @@ static const char privileges_sql[] =
 	"   WHERE r.oid = owner AND (NOT $3 OR (NOT rolsuper AND rolname <> 'pg_database_owner'))"
 	" ) l(label) ORDER BY 1, 2";
 
-/* What default privileges add to a new object: for which role, kind and schema, what and to whom. */
+/*
+ * How default privileges change a new object: for which role, kind and schema, which privilege of
+ * whom, and whether they add it or take it away.
+ */
 static const char defaults_sql[] =
 	"SELECT pg_get_userbyid(defaclrole), defaclobjtype, nspname, privilege_type,"
-	"  CASE WHEN grantee <> 0 THEN pg_get_userbyid(grantee) END, current_user"
-	" FROM pg_default_acl LEFT JOIN pg_namespace n ON n.oid = defaclnamespace, aclexplode(defaclacl)"
-	" WHERE grantee <> defaclrole AND (grantee <> 0 OR defaclobjtype NOT IN ('f', 'T'))";
+	"  CASE WHEN grantee <> 0 THEN pg_get_userbyid(grantee) END, adds, current_user"
+	" FROM pg_default_acl LEFT JOIN pg_namespace n ON n.oid = defaclnamespace, LATERAL ("
+	"  SELECT privilege_type, grantee, true FROM aclexplode(defaclacl)"
+	"   WHERE grantee <> defaclrole AND (grantee <> 0 OR defaclobjtype NOT IN ('f', 'T'))"
+	"  UNION ALL SELECT CASE defaclobjtype WHEN 'f' THEN 'EXECUTE' ELSE 'USAGE' END, 0, false"
+	"   WHERE defaclobjtype IN ('f', 'T') AND defaclnamespace = 0"
+	"    AND NOT EXISTS (SELECT FROM aclexplode(defaclacl) WHERE grantee = 0)"
+	" ) c(privilege_type, grantee, adds)";
 
 enum
 {
@@ -58,6 +67,7 @@ enum
 	DEFAULT_SCHEMA,
 	DEFAULT_PRIVILEGE,
 	DEFAULT_GRANTEE,
+	DEFAULT_ADDS,
 	DEFAULT_CURRENT_USER
 };
 
@@ -79,17 +89,22 @@ add_namesake(Namesakes *namesakes, char *label, Oid catalog, Oid source_oid, Oid
 	namesakes->target_oids = lappend_oid(namesakes->target_oids, target_oid);
 }
 
-/* Without a dump, all tables are there, and their schemas are the only other objects that we know. */
+/*
+ * Without a dump, all tables are there, and their schemas are the only other objects that we know.
+ */
 static void
 add_schemas_of_tables(Preflight *preflight, Namesakes *namesakes)
 {
 	PGresult *ours = remote_query(preflight->source,
-								  "SELECT array_agg(oid), array_agg(nspname) FROM pg_namespace WHERE oid IN"
-								  " (SELECT relnamespace FROM unnest($1::oid[]) oid JOIN pg_class USING (oid))",
+								  "SELECT array_agg(oid), array_agg(nspname) FROM pg_namespace"
+								  "  WHERE oid IN"
+								  " (SELECT relnamespace FROM unnest($1::oid[]) oid"
+								  "  JOIN pg_class USING (oid))",
 								  1, tables_oid_array(preflight->selection->tables));
 	PGresult *both = remote_query(preflight->target,
 								  "SELECT format('schema %I', nspname), ours, oid FROM pg_namespace"
-								  " JOIN unnest($1::oid[], $2::name[]) w(ours, nspname) USING (nspname)",
+								  " JOIN unnest($1::oid[], $2::name[]) w(ours, nspname) "
+								  "USING (nspname)",
 								  2, remote_text(ours, 0, 0), remote_text(ours, 0, 1));
 
 	for (int row = 0; row < PQntuples(both); row++)
@@ -115,10 +130,12 @@ grants_check_existing(CopyPlan *plan)
 	{
 		DumpEntry *entry = lfirst(cell);
 
-		if (entry->exists && entry->wanted && !entry->left_out && !entry->create && !entry->adopted &&
+		if (entry->exists && entry->wanted && !entry->left_out && !entry->create &&
+			!entry->adopted &&
 			!(entry->catalog == NamespaceRelationId && entry->oid == PG_PUBLIC_NAMESPACE &&
 			  preflight->selection->whole))
-			add_namesake(&namesakes, entry_label(entry), entry->catalog, entry->oid, entry->target_oid);
+			add_namesake(&namesakes, entry_label(entry), entry->catalog, entry->oid,
+						 entry->target_oid);
 	}
 	if (namesakes.labels == NIL)
 		return;
@@ -147,7 +164,9 @@ grants_check_existing(CopyPlan *plan)
 	}
 }
 
-/* The kind that pg_default_acl has for an entry's object, or zero; *word is what REVOKE calls it. */
+/*
+ * The kind that pg_default_acl has for an entry's object, or zero; *word is what REVOKE calls it.
+ */
 static char
 default_kind(const DumpEntry *entry, const char **word)
 {
@@ -179,10 +198,10 @@ has_same_default(const PGresult *defaults, const PGresult *other, int other_row)
 	{
 		int field = DEFAULT_ROLE;
 
-		while (field <= DEFAULT_GRANTEE &&
+		while (field <= DEFAULT_ADDS &&
 			   strcmp(PQgetvalue(defaults, row, field), PQgetvalue(other, other_row, field)) == 0)
 			field++;
-		if (field > DEFAULT_GRANTEE)
+		if (field > DEFAULT_ADDS)
 			return true;
 	}
 	return false;
@@ -196,7 +215,7 @@ shown_name(const PGresult *defaults, int row, int field)
 	return names_for_show(sql_name(PQgetvalue(defaults, row, field)));
 }
 
-/* Have each new object that one of the target's default privileges applies to give it up at once. */
+/* Undo one of the target's default privileges on each new object, as soon as it is made. */
 static void
 undo_default(CopyPlan *plan, const PGresult *defaults, int row)
 {
@@ -204,6 +223,7 @@ undo_default(CopyPlan *plan, const PGresult *defaults, int row)
 	const char *user = shown_name(defaults, row, DEFAULT_CURRENT_USER);
 	const char *schema = shown_name(defaults, row, DEFAULT_SCHEMA);
 	const char *grantee = remote_text(defaults, row, DEFAULT_GRANTEE);
+	bool adds = remote_bool(defaults, row, DEFAULT_ADDS);
 	ListCell *cell;
 
 	foreach(cell, plan->entries)
@@ -226,8 +246,9 @@ undo_default(CopyPlan *plan, const PGresult *defaults, int row)
 		/* This goes before OWNER TO, as the grantee may be the new owner. */
 		entry->statements = list_insert_nth(
 			entry->statements, list_length(entry->statements) - (entry_owner_role(entry) != NULL),
-			psprintf("REVOKE %s ON %s %s FROM %s", PQgetvalue(defaults, row, DEFAULT_PRIVILEGE), word,
-					 entry->sql, grantee != NULL ? sql_name(grantee) : "PUBLIC"));
+			psprintf("%s %s ON %s %s %s %s", adds ? "REVOKE" : "GRANT",
+					 PQgetvalue(defaults, row, DEFAULT_PRIVILEGE), word, entry->sql,
+					 adds ? "FROM" : "TO", grantee != NULL ? sql_name(grantee) : "PUBLIC"));
 	}
 }
 

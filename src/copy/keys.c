@@ -17,49 +17,57 @@
 #include "node/deferrable.h"
 #include "node/hash_tree.h"
 
-#define LEAVES_OF(table)                                                \
-	"ARRAY(SELECT " table " WHERE pg_partition_root(" table ") IS NULL" \
-	" UNION ALL SELECT relid FROM pg_partition_tree(" table ") WHERE isleaf)"
+/* The tables that hold the rows of the table "w.oid". */
+#define LEAVES_SQL                                        \
+	"SELECT w.oid WHERE pg_partition_root(w.oid) IS NULL" \
+	" UNION ALL SELECT relid FROM pg_partition_tree(w.oid) WHERE isleaf"
 
-#define NAMES_OF(table, numbers)                                                                 \
-	"(SELECT ARRAY[nspname, relname] || ARRAY(SELECT attname FROM unnest(" numbers ")"           \
-	"  WITH ORDINALITY a(attnum, place) JOIN pg_attribute USING (attnum) WHERE attrelid = c.oid" \
-	"  ORDER BY place)"                                                                          \
-	" FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = " table ")"
+/* One end of a key, "w": the tables with its rows, and the names of its table and columns. */
+#define END_SQL                                                                  \
+	"SELECT ARRAY(" LEAVES_SQL "), ARRAY[nspname, relname] || ARRAY("            \
+	"  SELECT attname FROM unnest(numbers) WITH ORDINALITY a(attnum, place)"     \
+	"   JOIN pg_attribute USING (attnum) WHERE attrelid = w.oid ORDER BY place)" \
+	" FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = w.oid"
 
 /* The valid foreign keys, each with what it demands, whatever its name and its actions. */
-#define WITH_KEYS                                                                                                                                                                  \
-	"WITH keys AS (SELECT k.*, " LEAVES_OF("conrelid") " AS children,"                                                                                                             \
-													   "  " LEAVES_OF("confrelid") " AS parents,"                                                                                  \
-																				   "  concat(" NAMES_OF("conrelid", "conkey") ", confmatchtype,"                                   \
-																															  "   " NAMES_OF("confrelid", "confkey") ") AS demand" \
-																																									 " FROM pg_constraint k WHERE contype = 'f' AND convalidated AND conparentid = 0)"
+#define KEYS_SQL                                                                      \
+	"SELECT k.*, children, parents, concat(own, confmatchtype, referenced) AS demand" \
+	" FROM pg_constraint k,"                                                          \
+	"  LATERAL (SELECT e.* FROM (SELECT conrelid, conkey) w(oid, numbers),"           \
+	"   LATERAL (" END_SQL ") e) c(children, own),"                                   \
+	"  LATERAL (SELECT e.* FROM (SELECT confrelid, confkey) w(oid, numbers),"         \
+	"   LATERAL (" END_SQL ") e) p(parents, referenced)"                              \
+	" WHERE contype = 'f' AND convalidated AND conparentid = 0"
 
-#define WITH_LEAVES(name, tables) \
-	", " name " AS (SELECT unnest(" LEAVES_OF("w.oid") ") AS oid FROM unnest(" tables ") w(oid))"
-
-/* Is each end of the key wholly within "alike"? */
-#define ENDS_ARE_ALIKE \
-	"(SELECT bool_and(leaf IN (TABLE alike)) FROM unnest(children || parents) leaf) IS NOT false"
+/* The OIDs of those "keys" of which an end is not wholly within the tables $1. */
+#define OUTSIDE_SQL                                                                          \
+	"SELECT DISTINCT k.oid FROM keys k, unnest(children || parents) leaf WHERE NOT EXISTS (" \
+	"  SELECT FROM unnest($1::oid[]) w(oid), LATERAL (" LEAVES_SQL ") l(relid)"              \
+	"  WHERE relid = leaf)"
 
 /* The source's keys between the tables $1, less the keys $2. */
 static const char source_keys_sql[] =
-	WITH_KEYS WITH_LEAVES("alike", "$1::oid[]") " SELECT demand FROM keys"
-												" WHERE oid <> ALL ($2::oid[]) AND " ENDS_ARE_ALIKE;
+	"WITH keys AS MATERIALIZED (" KEYS_SQL ")"
+	" SELECT demand FROM keys LEFT JOIN (" OUTSIDE_SQL ") outside USING (oid)"
+	" WHERE outside.oid IS NULL AND keys.oid NOT IN (SELECT unnest($2::oid[]))";
 
 /*
- * The target's keys from the tables $1 and, if $3, to them.  Each comes with whether its ends are
- * within the tables $2, whether the role may check it, and whether it may make it NOT VALID.
+ * The target's keys from the tables $2 and, if $3, to them.  Each comes with whether its ends are
+ * within the tables $1, whether the role may check it, and whether it may make it NOT VALID.
  */
 static const char target_keys_sql[] =
-	WITH_KEYS WITH_LEAVES("written", "$1::oid[]") WITH_LEAVES("alike", "$2::oid[]") " SELECT k.oid, demand, " ENDS_ARE_ALIKE ", quote_ident(conname), conrelid::regclass,"
-																					"  confrelid::regclass, (SELECT bool_and(has_schema_privilege(relnamespace, 'USAGE')"
-																					"    AND has_table_privilege(oid, 'SELECT') AND NOT row_security_active(oid))"
-																					"   FROM pg_class WHERE oid IN (conrelid, confrelid)),"
-																					"  pg_has_role(relowner, 'USAGE') AND has_any_column_privilege(confrelid, 'REFERENCES')"
-																					" FROM keys k JOIN pg_class c ON c.oid = conrelid"
-																					" WHERE (SELECT bool_or(leaf IN (TABLE written))"
-																					"  FROM unnest(children || CASE WHEN $3 THEN parents END) leaf) ORDER BY conrelid, conname";
+	"WITH keys AS MATERIALIZED (" KEYS_SQL "),"
+	" written AS MATERIALIZED (SELECT relid FROM unnest($2::oid[]) w(oid),"
+	"  LATERAL (" LEAVES_SQL ") l(relid))"
+	" SELECT k.oid, demand, outside.oid IS NULL, quote_ident(conname), conrelid::regclass,"
+	"  confrelid::regclass, (SELECT bool_and(has_schema_privilege(relnamespace, 'USAGE')"
+	"    AND has_table_privilege(oid, 'SELECT') AND NOT row_security_active(oid))"
+	"   FROM pg_class WHERE oid IN (conrelid, confrelid)),"
+	"  pg_has_role(relowner, 'USAGE') AND has_any_column_privilege(confrelid, 'REFERENCES')"
+	" FROM keys k JOIN pg_class c ON c.oid = conrelid"
+	"  LEFT JOIN (" OUTSIDE_SQL ") outside ON outside.oid = k.oid"
+	" WHERE k.oid IN (SELECT oid FROM keys, unnest(children || CASE WHEN $3 THEN parents END) leaf"
+	"  JOIN written ON relid = leaf) ORDER BY conrelid, conname";
 
 /*
  * The query for an orphan under the key $1, which compares as the key does.  The last column of a
@@ -72,7 +80,8 @@ static const char orphan_query_sql[] =
 	"  CASE confmatchtype WHEN 'f' THEN 1 ELSE cardinality(conkey) END,"
 	"  CASE p.relkind WHEN 'r' THEN 'ONLY ' END, confrelid::regclass, matches,"
 	"  CASE WHEN (to_jsonb(k) ->> 'conperiod')::bool THEN covers END)"
-	" FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid JOIN pg_class p ON p.oid = confrelid,"
+	" FROM pg_constraint k JOIN pg_class c ON c.oid = conrelid JOIN pg_class p"
+	"  ON p.oid = confrelid,"
 	" LATERAL (SELECT string_agg(format('c.%I', a.attname), ', '),"
 	"   string_agg(format('p.%I OPERATOR(%s.%s) c.%I%s', b.attname, oprnamespace::regnamespace,"
 	"    oprname, a.attname, ' COLLATE ' || nullif(b.attcollation, 0)::regcollation), ' AND '),"
@@ -84,14 +93,18 @@ static const char orphan_query_sql[] =
 	"   JOIN pg_operator o ON o.oid = operator) q(columns, matches, covers)"
 	" WHERE k.oid = $1::oid";
 
-/* The statements that make the key $1 NOT VALID.  Before 18 only a table's partitions can have that. */
+/*
+ * The statements that make the key $1 NOT VALID.  Before 18 only a table's partitions can have
+ * that.
+ */
 static const char invalidating_sql[] =
 	"SELECT format('ALTER TABLE %s DROP CONSTRAINT %I;', conrelid::regclass, conname) || ("
 	"  SELECT string_agg(format('ALTER TABLE %1$s ADD CONSTRAINT %2$I %3$s NOT VALID;"
 	" COMMENT ON CONSTRAINT %2$I ON %1$s IS %4$L;', holder::regclass, conname,"
 	"   pg_get_constraintdef(k.oid), obj_description(k.oid, 'pg_constraint')), '')"
-	"  FROM unnest(CASE WHEN $2 THEN ARRAY[conrelid] ELSE " LEAVES_OF("conrelid") " END) holder)"
-																				  " FROM pg_constraint k WHERE oid = $1::oid";
+	"  FROM (SELECT conrelid WHERE $2"
+	"   UNION ALL SELECT relid FROM (" LEAVES_SQL ") l(relid) WHERE NOT $2) h(holder))"
+	" FROM pg_constraint k, LATERAL (SELECT conrelid) w(oid) WHERE k.oid = $1::oid";
 
 /* A foreign key of the target's. */
 typedef struct DoubtfulKey
@@ -149,8 +162,8 @@ keys_in_doubt(Preflight *preflight, bool deletes)
 	if (written == NIL || !preflight->target->replica_role)
 		return NIL;
 	result = remote_query(preflight->target, target_keys_sql, 3,
-						  tables_oid_array(pairs_side(written, true)),
-						  tables_oid_array(pairs_side(alike, true)), bool_text(deletes));
+						  tables_oid_array(pairs_side(alike, true)),
+						  tables_oid_array(pairs_side(written, true)), bool_text(deletes));
 	if (PQntuples(result) == 0)
 		return NIL;
 
@@ -165,8 +178,9 @@ keys_in_doubt(Preflight *preflight, bool deletes)
 		key->oid = remote_int(result, row, 0);
 		key->table = remote_text(result, row, 4);
 		key->referenced = remote_text(result, row, 5);
-		key->label = psprintf("foreign key %s of table %s on node \"%s\"", PQgetvalue(result, row, 3),
-							  key->table, preflight->target->node->name);
+		key->label = psprintf("foreign key %s of table %s on node \"%s\"",
+							  PQgetvalue(result, row, 3), key->table,
+							  preflight->target->node->name);
 		key->readable = remote_bool(result, row, 6);
 		key->alterable = remote_bool(result, row, 7);
 		keys = lappend(keys, key);
@@ -191,15 +205,18 @@ keys_check(CopyPlan *plan, List *options)
 		DoubtfulKey *key = lfirst(cell);
 
 		if (!key->readable || !(key->alterable || trusted))
-			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, key->table,
-							psprintf("%s may not hold after the copy, and the role cannot %s", key->label,
-									 key->readable ? "make it NOT VALID" : "read its tables to check it"),
-							"Make the role a member of the owners of both tables, or drop the key there.");
+			preflight_error(
+				preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, key->table,
+				psprintf("%s may not hold after the copy, and the role cannot %s", key->label,
+						 key->readable ? "make it NOT VALID" : "read its tables to check it"),
+				"Make the role a member of the owners of both tables, or drop the key there.");
 		else if (!trusted)
-			preflight_warning(preflight, key->table,
-							  psprintf("%s is not checked until the rows are in, and some may have no match in %s",
-									   key->label, key->referenced),
-							  "It is then made NOT VALID.");
+			preflight_warning(
+				preflight, key->table,
+				psprintf(
+					"%s is not checked until the rows are in, and some may have no match in %s",
+					key->label, key->referenced),
+				"It is then made NOT VALID.");
 	}
 }
 
@@ -225,24 +242,28 @@ keys_verify(Job *job, List *keys)
 		if (sql == NULL || PQntuples(remote_exec(target, sql)) == 0)
 			continue;
 		if (!key->alterable)
-			ereport(ERROR,
-					(errcode(ERRCODE_FOREIGN_KEY_VIOLATION),
-					 errmsg("%s no longer holds", key->label),
-					 errdetail("Rows have no match in %s, and the role cannot make the key NOT VALID.",
-							   key->referenced),
-					 errhint("Mend those rows, or drop the key, and resume the job.")));
+			ereport(
+				ERROR,
+				(errcode(ERRCODE_FOREIGN_KEY_VIOLATION), errmsg("%s no longer holds", key->label),
+				 errdetail("Rows have no match in %s, and the role cannot make the key NOT VALID.",
+						   key->referenced),
+				 errhint("Mend those rows, or drop the key, and resume the job.")));
 		sql = text_for_key(remote_query(target, invalidating_sql, 2, int_text(key->oid),
 										bool_text(target->version >= 180000)));
 		if (sql == NULL)
 			continue;
 		(void) remote_exec(target, sql);
-		job_say(job, WARNING,
-				psprintf("%s is now NOT VALID: rows have no match in %s", key->label, key->referenced),
-				"It still checks new rows. Mend the others, and use ALTER TABLE ... VALIDATE CONSTRAINT.");
+		job_say(
+			job, WARNING,
+			psprintf("%s is now NOT VALID: rows have no match in %s", key->label, key->referenced),
+			"It still checks new rows. Mend the others, and use ALTER TABLE ... "
+			"VALIDATE CONSTRAINT.");
 	}
 }
 
-/* The keys of one pair's table, or of the tree that takes its rows; "all" has those of all pairs. */
+/*
+ * The keys of one pair's table, or of the tree that takes its rows; "all" has those of all pairs.
+ */
 static List *
 deferrable_keys_of(Remote *target, const TablePair *pair, List *all)
 {
@@ -261,8 +282,8 @@ deferrable_keys_of(Remote *target, const TablePair *pair, List *all)
 }
 
 /*
- * For each pair, the statements that must end a transaction that loads its table, or NULL.  They read
- * the table whole.  Loads take turns at them, so that each sees the rows of those before it.
+ * For each pair, the statements that must end a transaction that loads its table, or NULL.  They
+ * read the table whole.  Loads take turns at them, so that each sees the rows of those before it.
  */
 List *
 keys_deferrable_checks(Preflight *preflight)
@@ -278,8 +299,9 @@ keys_deferrable_checks(Preflight *preflight)
 		char *check = NULL;
 
 		if (keys != NIL)
-			check = psprintf("%s;\nSELECT pg_advisory_xact_lock(hashtext('pg_tandem keys'), 0);\n%s;\n",
-							 pinned_settings_sql(target), deferrable_keys_check_sql(keys));
+			check = psprintf(
+				"%s;\nSELECT pg_advisory_xact_lock(hashtext('pg_tandem keys'), 0);\n%s;\n",
+				pinned_settings_sql(target), deferrable_keys_check_sql(keys));
 		checks = lappend(checks, check);
 	}
 	return checks;

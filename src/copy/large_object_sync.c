@@ -2,8 +2,8 @@
  * large_object_sync.c
  *	  Give a destination the changes of the source's large objects, which no stream carries.
  *
- * The target may have objects of its own, under any OID.  So a destination's load records those that
- * it brought, and no other is ever replaced or unlinked.
+ * The target may have objects of its own, under any OID.  So a destination's load records those
+ * that it brought, and no other is ever replaced or unlinked.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -20,16 +20,19 @@
 void
 large_objects_record(const Job *job, Remote *target, const char *token)
 {
-	if (!job->preflight->selection->whole || large_objects_are_skipped(job->preflight, job->options))
+	if (!job->preflight->selection->whole ||
+		large_objects_are_skipped(job->preflight, job->options))
 		return;
-	(void) remote_exec(target,
-					   psprintf("DROP TABLE IF EXISTS " OBJECTS_TABLE ";"
-								"CREATE TABLE " OBJECTS_TABLE " (oid oid PRIMARY KEY);"
-								"INSERT INTO " OBJECTS_TABLE " SELECT DISTINCT unnest(large_objects) FROM %s",
-								token, token, token, marker_table(job)));
+	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS " OBJECTS_TABLE ";"
+										"CREATE TABLE " OBJECTS_TABLE " (oid oid PRIMARY KEY);"
+										"INSERT INTO " OBJECTS_TABLE
+										" SELECT DISTINCT unnest(large_objects) FROM %s",
+										token, token, token, marker_table(job)));
 }
 
-/* A destination that was added without a copy has no record.  One that another role made is none. */
+/*
+ * A destination that was added without a copy has no record.  One that another role made is none.
+ */
 static char *
 find_record(Remote *target, const char *token)
 {
@@ -37,7 +40,8 @@ find_record(Remote *target, const char *token)
 
 	if (PQntuples(remote_query(target,
 							   "SELECT FROM pg_class"
-							   " WHERE oid = to_regclass($1) AND pg_has_role(relowner, current_user, 'MEMBER')",
+							   " WHERE oid = to_regclass($1)"
+							   "  AND pg_has_role(relowner, current_user, 'MEMBER')",
 							   1, record)) == 0)
 		return NULL;
 	return record;
@@ -48,7 +52,8 @@ static char *
 next_objects(Remote *remote, Oid *last)
 {
 	PGresult *result = remote_query(remote,
-									"SELECT array_agg(oid), max(oid) FROM (SELECT oid FROM pg_largeobject_metadata"
+									"SELECT array_agg(oid), max(oid) FROM (SELECT oid"
+									"  FROM pg_largeobject_metadata"
 									" WHERE oid > $1::oid ORDER BY oid LIMIT $2::int) t",
 									2, int_text(*last), int_text(OBJECTS_PER_TRANSACTION));
 
@@ -100,14 +105,15 @@ compare_objects(const ObjectSync *sync, const char *oids, List **missing, List *
 static void
 refuse_to_replace(const ObjectSync *sync, Oid oid)
 {
-	ereport(ERROR,
-			(errcode(ERRCODE_DUPLICATE_OBJECT),
-			 errmsg("cannot cut over: large object %u on node \"%s\" is not the source's", oid,
-					sync->sides->target->node->name),
-			 errdetail("The source has another object under that OID, and the target's is not known to "
-					   "be a copy of it."),
-			 errhint("Give it another OID there, or remove it with lo_unlink(), and call again. "
-					 "The stream goes on.")));
+	ereport(
+		ERROR,
+		(errcode(ERRCODE_DUPLICATE_OBJECT),
+		 errmsg("cannot cut over: large object %u on node \"%s\" is not the source's", oid,
+				sync->sides->target->node->name),
+		 errdetail("The source has another object under that OID, and the target's is not known to "
+				   "be a copy of it."),
+		 errhint("Give it another OID there, or remove it with lo_unlink(), and call again. "
+				 "The stream goes on.")));
 }
 
 /* Without a record, a differing object is taken for ours only if nothing else could be using it. */
@@ -148,11 +154,13 @@ survey_target(ObjectSync *sync, MemoryContext scratch)
 	Oid last = InvalidOid;
 	int64 kept = 0;
 
-	for (char *oids; (oids = next_objects(sync->sides->target, &last)) != NULL; MemoryContextReset(scratch))
+	for (char *oids; (oids = next_objects(sync->sides->target, &last)) != NULL;
+		 MemoryContextReset(scratch))
 	{
 		PGresult *result = remote_query(sync->sides->source,
 										"SELECT oid FROM unnest($1::oid[]) w(oid) WHERE NOT EXISTS"
-										" (SELECT FROM pg_largeobject_metadata m WHERE m.oid = w.oid)",
+										" (SELECT FROM pg_largeobject_metadata m"
+										"  WHERE m.oid = w.oid)",
 										1, oids);
 		List *extra = NIL;
 		List *ours;
@@ -174,7 +182,8 @@ survey_target(ObjectSync *sync, MemoryContext scratch)
 void
 large_objects_survey(ObjectSync *sync)
 {
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects",
+												  ALLOCSET_DEFAULT_SIZES);
 	int64 kept;
 
 	sync->record = find_record(sync->sides->target, sync->token);
@@ -191,13 +200,15 @@ unlink_objects(const ObjectSync *sync, const char *oids)
 	(void) remote_query(sync->sides->target, UNLINK_SQL, 1, oids);
 	if (sync->record != NULL)
 		(void) remote_query(sync->sides->target,
-							psprintf("DELETE FROM %s WHERE oid = ANY ($1::oid[])", sync->record), 1, oids);
+							psprintf("DELETE FROM %s WHERE oid = ANY ($1::oid[])", sync->record), 1,
+							oids);
 }
 
 static void
 replace_objects(const ObjectSync *sync, const char *oids)
 {
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects",
+												  ALLOCSET_DEFAULT_SIZES);
 	Remote *source = sync->sides->source;
 	Remote *target = sync->sides->target;
 	MemoryContext caller;
@@ -208,8 +219,9 @@ replace_objects(const ObjectSync *sync, const char *oids)
 	objects = large_objects_open(source, psprintf("oid = ANY ('%s'::oid[])", oids), sync->owners);
 	large_objects_create(target, remote_text(objects, 0, 0), sync->owners);
 	if (sync->record != NULL)
-		(void) remote_query(target, psprintf("INSERT INTO %s SELECT unnest($1::oid[])", sync->record),
-							1, remote_text(objects, 0, 0));
+		(void) remote_query(target,
+							psprintf("INSERT INTO %s SELECT unnest($1::oid[])", sync->record), 1,
+							remote_text(objects, 0, 0));
 	caller = MemoryContextSwitchTo(scratch);
 	for (; large_objects_copy_chunks(source, target) > 0; MemoryContextReset(scratch))
 		sync->meanwhile(sync->arg);
@@ -220,9 +232,11 @@ replace_objects(const ObjectSync *sync, const char *oids)
 
 /* Do one step for some objects, in batches, with a commit after each but the last. */
 static void
-in_batches(const ObjectSync *sync, List *oids, void (*step)(const ObjectSync *sync, const char *oids))
+in_batches(const ObjectSync *sync, List *oids,
+		   void (*step)(const ObjectSync *sync, const char *oids))
 {
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects",
+												  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 
 	for (int first = 0; first < list_length(oids); first += OBJECTS_PER_TRANSACTION)

@@ -20,26 +20,30 @@
 #define OIDS_PER_FETCH "10000"
 
 /* A role's name, always quoted, as the target may have more keywords. */
-#define ROLE(oid)                       \
+#define QUOTED_ROLE(oid)                \
 	"CASE " oid " WHEN 0 THEN 'PUBLIC'" \
 	" ELSE '\"' || replace(pg_get_userbyid(" oid "), '\"', '\"\"') || '\"' END"
+#define OWNER QUOTED_ROLE("lomowner")
+#define GRANTOR QUOTED_ROLE("grantor")
+#define GRANTEE QUOTED_ROLE("grantee")
 
 /* The statement for a row of aclexplode() of the object "m", by the role that made the grant. */
-#define GRANT_STATEMENT                                                                               \
-	"format(CASE grantor WHEN lomowner THEN '%%2$s' ELSE '" SET_GRANTOR "%%s; %%s RESET ROLE;' END,"  \
-	" " ROLE("grantor") ", format('GRANT %%s ON LARGE OBJECT %%s TO %%s%%s;', privilege_type, m.oid," \
-						" " ROLE("grantee") ", CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END))"
+#define GRANT_STATEMENT                                                                       \
+	"format(CASE grantor WHEN lomowner THEN '%%2$s'"                                          \
+	"  ELSE '" SET_GRANTOR "%%s; %%s RESET ROLE;' END, " GRANTOR ","                          \
+	" format('GRANT %%s ON LARGE OBJECT %%s TO %%s%%s;', privilege_type, m.oid, " GRANTEE "," \
+	"  CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END))"
 
 /* The statements that give the object "m" its comment and, if $1, its owner and grants. */
-#define ATTRIBUTES                                                                                                                                                                                                                                                       \
-	"concat("                                                                                                                                                                                                                                                            \
-	"  (SELECT format('COMMENT ON LARGE OBJECT %%s IS %%L;', m.oid, description) FROM pg_description"                                                                                                                                                                    \
-	"   WHERE classoid = 'pg_largeobject'::regclass AND objoid = m.oid),"                                                                                                                                                                                                \
-	"  CASE WHEN $1 THEN format('ALTER LARGE OBJECT %%s OWNER TO %%s;', oid, " ROLE("lomowner") ") END,"                                                                                                                                                                 \
-																								"  CASE WHEN $1 AND lomacl <> acldefault('L', lomowner) THEN concat("                                                                                                    \
-																								"   format('REVOKE ALL ON LARGE OBJECT %%s FROM %%s;', oid, " ROLE("lomowner") "),"                                                                                      \
-																																											   "   (SELECT string_agg(" GRANT_STATEMENT ", '' ORDER BY grantor <> lomowner, ordinality)" \
-																																											   "    FROM aclexplode(lomacl) WITH ORDINALITY)) END)"
+#define ATTRIBUTES                                                                            \
+	"concat("                                                                                 \
+	"  (SELECT format('COMMENT ON LARGE OBJECT %%s IS %%L;', m.oid, description)"             \
+	"   FROM pg_description WHERE classoid = 'pg_largeobject'::regclass AND objoid = m.oid)," \
+	"  CASE WHEN $1 THEN format('ALTER LARGE OBJECT %%s OWNER TO %%s;', oid, " OWNER ") END," \
+	"  CASE WHEN $1 AND lomacl <> acldefault('L', lomowner) THEN concat("                     \
+	"   format('REVOKE ALL ON LARGE OBJECT %%s FROM %%s;', oid, " OWNER "),"                  \
+	"   (SELECT string_agg(" GRANT_STATEMENT ", '' ORDER BY grantor <> lomowner, ordinality)" \
+	"    FROM aclexplode(lomacl) WITH ORDINALITY)) END)"
 
 #define ATTRIBUTES_SQL "SELECT array_agg(oid), coalesce(string_agg(" ATTRIBUTES ", ''), '') FROM pg_largeobject_metadata m WHERE %s"
 
@@ -56,11 +60,13 @@
 	"  FROM generate_series(0, lo_lseek64(lo_open(oid, 262144), 0, 2) - 1, " CHUNK_BYTES ") start), ''))" \
 	" FROM pg_largeobject_metadata m WHERE oid = ANY ($2::oid[]) ORDER BY oid"
 
-/* The statements that take from the new objects $1 what default privileges gave them, if anything. */
+/* The statements that take from the new objects $1 whatever default privileges gave them. */
 static const char undo_defaults_sql[] =
-	"SELECT format('REVOKE ALL ON LARGE OBJECT %s FROM %s; GRANT ALL ON LARGE OBJECT %1$s TO CURRENT_USER',"
-	"  string_agg(DISTINCT oid::text, ', '), string_agg(DISTINCT " ROLE("grantee") ", ', '))"
-																				   " FROM pg_largeobject_metadata, aclexplode(lomacl) WHERE oid = ANY ($1::oid[]) HAVING count(*) > 0";
+	"SELECT format('REVOKE ALL ON LARGE OBJECT %s FROM %s;"
+	" GRANT ALL ON LARGE OBJECT %1$s TO CURRENT_USER',"
+	"  string_agg(DISTINCT oid::text, ', '), string_agg(DISTINCT " GRANTEE ", ', '))"
+	" FROM pg_largeobject_metadata, aclexplode(lomacl) WHERE oid = ANY ($1::oid[])"
+	" HAVING count(*) > 0";
 
 static char *
 column_as_array(const PGresult *result, int column)
@@ -109,12 +115,16 @@ survey_target(Preflight *preflight, char **collision)
 void
 large_objects_warn_of_own(Preflight *preflight, int64 count)
 {
-	preflight_warning(preflight, "large objects",
-					  psprintf("node \"%s\" keeps the large objects that only it has: " INT64_FORMAT, preflight->target->node->name, count),
-					  "Remove them with lo_unlink() or vacuumlo, if they are not wanted.");
+	preflight_warning(
+		preflight, "large objects",
+		psprintf("node \"%s\" keeps the large objects that only it has: " INT64_FORMAT,
+				 preflight->target->node->name, count),
+		"Remove them with lo_unlink() or vacuumlo, if they are not wanted.");
 }
 
-/* No router can say whose an object is, and those of a resynced destination wait for its cutover. */
+/*
+ * No router can say whose an object is, and those of a resynced destination wait for its cutover.
+ */
 bool
 large_objects_are_skipped(const Preflight *preflight, List *options)
 {
@@ -177,8 +187,8 @@ large_objects_digest_sql(void)
 }
 
 /*
- * Begin to read the objects that meet a condition, in the source's transaction.  Returns one row: the
- * array of their OIDs, and the statements that give them their comments, owners and grants.
+ * Begin to read the objects that meet a condition, in the source's transaction.  Returns one row:
+ * the array of their OIDs, and the statements that give them their comments, owners and grants.
  */
 PGresult *
 large_objects_open(Remote *source, const char *predicate, bool owners)
@@ -187,7 +197,9 @@ large_objects_open(Remote *source, const char *predicate, bool owners)
 	return remote_query(source, psprintf(ATTRIBUTES_SQL, predicate), 1, bool_text(owners));
 }
 
-/* Create empty objects.  Those that get the source's grants must have no others, which 18 can add. */
+/*
+ * Create empty objects.  Those that get the source's grants must have no others, which 18 can add.
+ */
 void
 large_objects_create(Remote *target, const char *oids, bool owners)
 {
@@ -254,7 +266,10 @@ copy_large_objects(Worker *worker, Task *task)
 	marker_commit(worker, task, PQgetvalue(range, 0, 1));
 }
 
-/* A job whose rows are read anew needs a task for large objects if the source has got its first since. */
+/*
+ * A job whose rows are read anew needs a task for large objects if the source has got its first
+ * since.
+ */
 void
 large_objects_resume(Job *job)
 {
@@ -264,6 +279,8 @@ large_objects_resume(Job *job)
 		store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND phase = $2 LIMIT 1",
 					2, job->id_text, PHASE_LARGE_OBJECTS)
 				->count == 0 &&
-		PQntuples(remote_exec(preflight->source, "SELECT FROM pg_largeobject_metadata LIMIT 1")) > 0)
-		job_add_task(job, &(Task) {.stage = STAGE_ROWS, .phase = PHASE_LARGE_OBJECTS, .predicate = "true"});
+		PQntuples(remote_exec(preflight->source, "SELECT FROM pg_largeobject_metadata LIMIT 1")) >
+			0)
+		job_add_task(
+			job, &(Task) {.stage = STAGE_ROWS, .phase = PHASE_LARGE_OBJECTS, .predicate = "true"});
 }

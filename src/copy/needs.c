@@ -9,6 +9,7 @@
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_default_acl.h"
 #include "catalog/pg_extension.h"
+#include "catalog/pg_namespace.h"
 
 #include "base/text.h"
 #include "copy/copy.h"
@@ -119,7 +120,8 @@ check_roles(CopyPlan *plan)
 												   "SELECT DISTINCT lomowner::regrole::text FROM pg_largeobject_metadata"));
 		grantors = append_column(grantors, remote_exec(preflight->source,
 													   "SELECT DISTINCT grantor::regrole"
-													   " FROM pg_largeobject_metadata, aclexplode(lomacl)"));
+													   " FROM pg_largeobject_metadata, "
+													   "aclexplode(lomacl)"));
 	}
 
 	result = remote_query(preflight->target, roles_sql, 5, array_text(owners), array_text(grantors),
@@ -135,8 +137,9 @@ check_roles(CopyPlan *plan)
 							plan->owners ? "Create it there, " WITHOUT_OWNERS "." : "Create it there: a policy names it.");
 		else
 			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, role,
-							psprintf("role \"%s\" cannot %s role %s on node \"%s\"", PQgetvalue(result, row, 2),
-									 PQgetvalue(result, row, 1), role, preflight->target->node->name),
+							psprintf("role \"%s\" cannot %s role %s on node \"%s\"",
+									 PQgetvalue(result, row, 2), PQgetvalue(result, row, 1), role,
+									 preflight->target->node->name),
 							psprintf("Make it a member of that role%s, " WITHOUT_OWNERS ".",
 									 has_set_option ? " with INHERIT and SET" : ""));
 	}
@@ -193,6 +196,30 @@ check_schemas(CopyPlan *plan)
 									 : "Grant it CREATE on that schema.");
 }
 
+/* A role that was given tandem_meta has got this far without the privilege. */
+static void
+check_new_schemas(CopyPlan *plan)
+{
+	Remote *target = plan->preflight->target;
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (entry->catalog != NamespaceRelationId || !entry->create || entry->exists)
+			continue;
+		if (!remote_bool(
+				remote_exec(target, "SELECT has_database_privilege(current_database(), 'CREATE')"),
+				0, 0))
+			preflight_error(plan->preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, entry_label(entry),
+							psprintf("the role may not create %s on node \"%s\"",
+									 entry_label(entry), target->node->name),
+							"Grant it CREATE on the database.");
+		return;
+	}
+}
+
 static void
 check_extensions(CopyPlan *plan)
 {
@@ -213,13 +240,15 @@ check_extensions(CopyPlan *plan)
 
 	result = remote_query(preflight->target,
 						  "SELECT unnest($1::text[])"
-						  " EXCEPT SELECT quote_ident(name) FROM pg_available_extensions ORDER BY 1",
+						  " EXCEPT SELECT quote_ident(name) FROM pg_available_extensions"
+						  "  ORDER BY 1",
 						  1, array_text(extensions));
 	for (int row = 0; row < PQntuples(result); row++)
 		preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, remote_text(result, row, 0),
 						psprintf("extension %s is not available on node \"%s\"",
 								 PQgetvalue(result, row, 0), preflight->target->node->name),
-						"Install its package on that server, or select tables that do not need it.");
+						"Install its package on that server, or select tables that "
+						"do not need it.");
 }
 
 /* initdb makes a collation for each locale that its machine has, and no dump holds those. */
@@ -241,13 +270,15 @@ check_collations(CopyPlan *plan)
 	if (PQgetisnull(result, 0, 0))
 		return;
 	result = remote_query(preflight->target,
-						  "SELECT name FROM unnest($1::text[]) name WHERE to_regcollation(name) IS NULL",
+						  "SELECT name FROM unnest($1::text[]) name"
+						  "  WHERE to_regcollation(name) IS NULL",
 						  1, PQgetvalue(result, 0, 0));
 	for (int row = 0; row < PQntuples(result); row++)
 		preflight_error(preflight, ERRCODE_UNDEFINED_OBJECT, remote_text(result, row, 0),
 						psprintf("collation %s does not exist on node \"%s\"",
 								 PQgetvalue(result, row, 0), preflight->target->node->name),
-						"Install its locale on that server, and run pg_import_system_collations('pg_catalog').");
+						"Install its locale on that server, and run "
+						"pg_import_system_collations('pg_catalog').");
 }
 
 /* A table or a view comes with a type of its name. */
@@ -268,24 +299,30 @@ check_type_names(CopyPlan *plan)
 			names = lappend(names, entry->identity);
 	}
 	result = remote_query(preflight->target,
-						  "SELECT name FROM unnest($1::text[]) name, parse_ident(name) part, pg_type t"
+						  "SELECT name FROM unnest($1::text[]) name, parse_ident(name) "
+						  "part, pg_type t"
 						  " JOIN pg_namespace n ON n.oid = typnamespace"
-						  " WHERE (nspname, typname) = (part[1]::name, part[2]::name) AND typisdefined"
+						  " WHERE (nspname, typname) = (part[1]::name, part[2]::name)"
+						  "  AND typisdefined"
 						  "  AND typelem = 0",
 						  1, array_text(names));
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(preflight, ERRCODE_DUPLICATE_OBJECT, remote_text(result, row, 0),
-						psprintf("%s cannot be created on node \"%s\", which has a type of that name",
-								 PQgetvalue(result, row, 0), preflight->target->node->name),
-						"Drop or rename that type.");
+		preflight_error(
+			preflight, ERRCODE_DUPLICATE_OBJECT, remote_text(result, row, 0),
+			psprintf("%s cannot be created on node \"%s\", which has a type of that name",
+					 PQgetvalue(result, row, 0), preflight->target->node->name),
+			"Drop or rename that type.");
 }
 
-/* A new foreign key needs a unique index on the table that it refers to, and the right to use it. */
+/*
+ * A new foreign key needs a unique index on the table that it refers to, and the right to use it.
+ */
 static void
 check_referenced_table(Preflight *preflight, const DumpEntry *key, const DumpEntry *table)
 {
 	PGresult *result = remote_query(preflight->source,
-									"SELECT array_agg(attname) FROM pg_constraint k JOIN pg_attribute"
+									"SELECT array_agg(attname) FROM pg_constraint k"
+									"  JOIN pg_attribute"
 									" ON attrelid = confrelid AND attnum = ANY (confkey)"
 									" WHERE k.oid = $1::oid AND confrelid = $2::oid",
 									2, int_text(key->oid), int_text(table->oid));
@@ -293,27 +330,35 @@ check_referenced_table(Preflight *preflight, const DumpEntry *key, const DumpEnt
 	if (PQgetisnull(result, 0, 0))
 		return;
 	result = remote_query(preflight->target,
-						  "SELECT EXISTS (SELECT FROM pg_index WHERE indrelid = $1::oid AND indisunique"
-						  "  AND indisvalid AND indpred IS NULL AND indnkeyatts = cardinality($2::name[])"
+						  "SELECT EXISTS (SELECT FROM pg_index WHERE indrelid = $1::oid"
+						  "  AND indisunique"
+						  "  AND indisvalid AND indpred IS NULL"
+						  "  AND indnkeyatts = cardinality($2::name[])"
 						  "  AND indkey[0:indnkeyatts - 1] <@ numbers), allowed"
 						  " FROM (SELECT array_agg(attnum),"
 						  "   bool_and(has_column_privilege(attrelid, attnum, 'REFERENCES'))"
-						  "  FROM pg_attribute WHERE attrelid = $1::oid AND attname = ANY ($2::name[]))"
+						  "  FROM pg_attribute WHERE attrelid = $1::oid"
+						  "  AND attname = ANY ($2::name[]))"
 						  "  a(numbers, allowed)",
 						  2, int_text(table->target_oid), PQgetvalue(result, 0, 0));
 	if (!remote_bool(result, 0, 0))
-		preflight_error(preflight, ERRCODE_INVALID_FOREIGN_KEY, entry_label(key),
-						psprintf("%s cannot be created: table %s on node \"%s\" lacks the key that it refers to",
-								 entry_label(key), table->identity, preflight->target->node->name),
-						"Add that primary key or unique constraint there.");
+		preflight_error(
+			preflight, ERRCODE_INVALID_FOREIGN_KEY, entry_label(key),
+			psprintf(
+				"%s cannot be created: table %s on node \"%s\" lacks the key that it refers to",
+				entry_label(key), table->identity, preflight->target->node->name),
+			"Add that primary key or unique constraint there.");
 	else if (!remote_bool(result, 0, 1))
-		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, entry_label(key),
-						psprintf("%s cannot be created: the role may not refer to table %s on node \"%s\"",
-								 entry_label(key), table->identity, preflight->target->node->name),
-						"Grant it REFERENCES on that table.");
+		preflight_error(
+			preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, entry_label(key),
+			psprintf("%s cannot be created: the role may not refer to table %s on node \"%s\"",
+					 entry_label(key), table->identity, preflight->target->node->name),
+			"Grant it REFERENCES on that table.");
 }
 
-/* Check what the new tables need of the tables that are there: to refer to them, or to join them. */
+/*
+ * Check what the new tables need of the tables that are there: to refer to them, or to join them.
+ */
 static void
 check_existing_relatives(CopyPlan *plan)
 {
@@ -349,14 +394,18 @@ check_existing_relatives(CopyPlan *plan)
 						  " WHERE oid = ANY ($1::oid[]) AND NOT pg_has_role(relowner, 'USAGE')",
 						  1, array_of_oids(parents));
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
-						psprintf("role \"%s\" cannot add a partition or child to table %s on node \"%s\"",
-								 PQgetvalue(result, row, 1), PQgetvalue(result, row, 0),
-								 preflight->target->node->name),
-						"Make it a member of the table's owner.");
+		preflight_error(
+			preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
+			psprintf("role \"%s\" cannot add a partition or child to table %s on node \"%s\"",
+					 PQgetvalue(result, row, 1), PQgetvalue(result, row, 0),
+					 preflight->target->node->name),
+			"Make it a member of the table's owner.");
 }
 
-/* Money is printed in the source's locale when pg_dump goes through a pooler, and would be misread. */
+/*
+ * Money is printed in the source's locale when pg_dump goes through a pooler, and would be
+ * misread.
+ */
 static void
 check_money(CopyPlan *plan)
 {
@@ -374,10 +423,11 @@ check_money(CopyPlan *plan)
 		DumpEntry *entry = lfirst(cell);
 
 		if (entry->create && strstr(join_text(entry->statements, ";"), "'::\"money\"") != NULL)
-			preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, entry_label(entry),
-							psprintf("%s has an amount of money, which cannot be dumped through a pooler",
-									 entry_label(entry)),
-							"Connect to the source directly, or set lc_monetary to C for the node's role.");
+			preflight_error(
+				preflight, ERRCODE_FEATURE_NOT_SUPPORTED, entry_label(entry),
+				psprintf("%s has an amount of money, which cannot be dumped through a pooler",
+						 entry_label(entry)),
+				"Connect to the source directly, or set lc_monetary to C for the node's role.");
 	}
 }
 
@@ -437,6 +487,7 @@ schema_check_needs(CopyPlan *plan)
 	check_tablespaces(plan);
 	if (plan->entries == NIL)
 		return;
+	check_new_schemas(plan);
 	check_collations(plan);
 	check_type_names(plan);
 	check_existing_relatives(plan);

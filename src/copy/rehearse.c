@@ -3,9 +3,9 @@
  *	  Try out on the target those parts of the schema that it may refuse.
  *
  * Some objects take a superuser, or a library, a locale or a file on the server.  No catalog tells
- * whether they can be made: a managed service lets its administrator create some, and not others.  So
- * they are created with what they depend on, in a transaction that is rolled back.  A schema that
- * has none of them, as most, sends the target nothing.
+ * whether they can be made: a managed service lets its administrator create some, and not others.
+ * So they are created with what they depend on, in a transaction that is rolled back.  A schema
+ * that has none of them, as most, sends the target nothing.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -29,7 +29,8 @@ static const char doubtful_sql[] =
 	"  SELECT position, position::text, true FROM w"
 	"   WHERE kind IN ('pg_event_trigger', 'pg_foreign_data_wrapper', 'pg_collation', 'pg_ts_dict')"
 	"  UNION ALL SELECT position, position::text, false FROM w"
-	"   WHERE kind IN ('pg_extension', 'pg_cast', 'pg_transform', 'pg_language', 'pg_foreign_server')"
+	"   WHERE kind IN ('pg_extension', 'pg_cast', 'pg_transform', 'pg_language', "
+	"'pg_foreign_server')"
 	"  UNION ALL SELECT position, kind, false FROM w"
 	"   WHERE kind IN ('pg_opclass', 'pg_opfamily', 'pg_am', 'pg_ts_parser', 'pg_ts_template')"
 	"  UNION ALL SELECT position, kind, false FROM w JOIN pg_type USING (oid)"
@@ -40,11 +41,15 @@ static const char doubtful_sql[] =
 	"  UNION ALL SELECT position, 'language ' || lanname, false"
 	"   FROM routines JOIN pg_language l ON l.oid = prolang"
 	"   WHERE lanname NOT IN ('sql', 'plpgsql') AND prokind <> 'a'"
+	"  UNION ALL SELECT position, 'aggregate', false FROM routines"
+	"   JOIN pg_aggregate ON aggfnoid = oid"
+	"   WHERE 'internal'::regtype IN (aggtranstype, aggmtranstype)"
 	"  UNION ALL SELECT position, 'leakproof', false FROM routines WHERE proleakproof"
 	"  UNION ALL SELECT position, 'support', false FROM routines WHERE prosupport::oid <> 0"
 	"  UNION ALL SELECT position, 'setting ' || split_part(setting, '=', 1), false"
 	"   FROM routines, unnest(proconfig) setting WHERE setting !~ '^search_path=')"
-	" SELECT DISTINCT min(position) FROM reasons WHERE for_all OR NOT $3 GROUP BY reason ORDER BY 1";
+	" SELECT DISTINCT min(position) FROM reasons WHERE for_all OR NOT $3 GROUP BY reason"
+	"  ORDER BY 1";
 
 static List *
 doubtful_entries(const CopyPlan *plan)
@@ -122,24 +127,27 @@ message_of(const PGresult *failure)
 	return valid_text(PQresultErrorField(failure, PG_DIAG_MESSAGE_PRIMARY));
 }
 
-/* Only a superuser can own some kinds of object, and the source's owner may be none on the target. */
+/*
+ * Only a superuser can own some kinds of object, and the source's owner may be none on the target.
+ */
 static bool
 works_without_owner(Preflight *preflight, DumpEntry *entry)
 {
 	const char *owner = entry_owner_role(entry);
 	List *statements;
 
-	if (owner == NULL ||
-		(entry->catalog != EventTriggerRelationId && entry->catalog != ForeignDataWrapperRelationId))
+	if (owner == NULL || (entry->catalog != EventTriggerRelationId &&
+						  entry->catalog != ForeignDataWrapperRelationId))
 		return false;
 	statements = list_delete_last(list_copy(entry->statements));
 	if (try_statements(preflight->target, entry, statements) != NULL)
 		return false;
 	entry->statements = statements;
-	preflight_warning(preflight, entry_label(entry),
-					  psprintf("the owner of %s is left out: role %s is no superuser on node \"%s\"",
-							   entry_label(entry), owner, preflight->target->node->name),
-					  "It will belong to the node's user.");
+	preflight_warning(
+		preflight, entry_label(entry),
+		psprintf("the owner of %s is left out: role %s is no superuser on node \"%s\"",
+				 entry_label(entry), owner, preflight->target->node->name),
+		"It will belong to the node's user.");
 	return true;
 }
 
@@ -181,11 +189,12 @@ rehearse_entry(CopyPlan *plan, DumpEntry *entry)
 	if (denied && entry->catalog == EventTriggerRelationId)
 		leave_out_event_trigger(plan, entry, failure);
 	else
-		preflight_error(preflight, remote_sqlstate(failure), entry_label(entry),
-						psprintf("%s cannot be created on node \"%s\": %s", entry_label(entry),
-								 preflight->target->node->name, message_of(failure)),
-						denied ? "Have a superuser create it there first, or select tables that do not need it."
-							   : "Install what it needs on that server, or select tables that do not need it.");
+		preflight_error(
+			preflight, remote_sqlstate(failure), entry_label(entry),
+			psprintf("%s cannot be created on node \"%s\": %s", entry_label(entry),
+					 preflight->target->node->name, message_of(failure)),
+			denied ? "Have a superuser create it there first, or select tables that do not need it."
+				   : "Install what it needs on that server, or select tables that do not need it.");
 }
 
 /* This must be the last check of the schema, and the others must have found no error. */

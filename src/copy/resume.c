@@ -237,9 +237,10 @@ tables_begun(Remote *target, const Job *job, bool running)
 	const char *tasks = "{}";
 
 	if (!running && markers_exist(job, target))
-		tasks = remote_text(remote_exec(target, psprintf("SELECT ARRAY(SELECT task_no FROM %s WHERE rows > 0)",
-														 marker_table(job))),
-							0, 0);
+		tasks = remote_text(
+			remote_exec(target, psprintf("SELECT ARRAY(SELECT task_no FROM %s WHERE rows > 0)",
+										 marker_table(job))),
+			0, 0);
 	return sorted_texts(array_parse(
 		store_query("SELECT ARRAY(SELECT table_name FROM tandem.job_task JOIN tandem.job_table"
 					" USING (job_id, table_no) WHERE job_id = $1::bigint"
@@ -249,16 +250,17 @@ tables_begun(Remote *target, const Job *job, bool running)
 }
 
 /*
- * An append that is called again, in place of one that has not finished, would add that one's rows a
- * second time.  Refuse the tables in which no key would stop it.
+ * An append that is called again, in place of one that has not finished, would add that one's rows
+ * a second time.  Refuse the tables in which no key would stop it.
  */
 void
 copy_check_repeated_append(Preflight *preflight)
 {
-	StoreRows *jobs = store_query("SELECT job_id, token, tandem.job_state(job_id, state) = 'running'"
-								  " FROM tandem.job WHERE owner = $1::oid AND source = $2 AND target = $3"
-								  "  AND kind = 'copy' AND planned AND state <> 'done' ORDER BY job_id",
-								  3, store_owner(), preflight->source->node->name, preflight->target->node->name);
+	StoreRows *jobs = store_query(
+		"SELECT job_id, token, tandem.job_state(job_id, state) = 'running'"
+		" FROM tandem.job WHERE owner = $1::oid AND source = $2 AND target = $3"
+		"  AND kind = 'copy' AND planned AND state <> 'done' ORDER BY job_id",
+		3, store_owner(), preflight->source->node->name, preflight->target->node->name);
 
 	for (int row = 0; row < jobs->count; row++)
 	{
@@ -272,17 +274,23 @@ copy_check_repeated_append(Preflight *preflight)
 		{
 			TablePair *pair = lfirst(cell);
 
-			if (pair->target != NULL && !pair_shares_key(pair) && sorted_has_text(names, pair->source->name))
+			if (pair->target != NULL && !pair_shares_key(pair) &&
+				sorted_has_text(names, pair->source->name))
 				begun = lappend(begun, pair);
 		}
-		foreach(cell, pairs_side(running ? begun : pairs_maybe_with_rows(preflight->target, begun), true))
-			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, ((TableInfo *) lfirst(cell))->name,
-							psprintf("table %s on node \"%s\" would get rows twice: job %s has begun to load it",
-									 ((TableInfo *) lfirst(cell))->name, preflight->target->node->name, job.id_text),
-							running ? "Wait for that job to end."
-									: psprintf("Exclude the table if it is complete. Otherwise delete that job's "
-											   "rows from it, and drop %s.",
-											   marker_table(&job)));
+		foreach(cell,
+				pairs_side(running ? begun : pairs_maybe_with_rows(preflight->target, begun), true))
+			preflight_error(
+				preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+				((TableInfo *) lfirst(cell))->name,
+				psprintf(
+					"table %s on node \"%s\" would get rows twice: job %s has begun to load it",
+					((TableInfo *) lfirst(cell))->name, preflight->target->node->name, job.id_text),
+				running
+					? "Wait for that job to end."
+					: psprintf("Exclude the table if it is complete. Otherwise delete that job's "
+							   "rows from it, and drop %s.",
+							   marker_table(&job)));
 	}
 }
 

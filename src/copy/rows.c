@@ -70,13 +70,16 @@ copy_in_sql(const Task *task, List *columns, const char *format)
 					columns != NIL ? psprintf(" (%s)", column_list(columns)) : "", format, bool_text(should_freeze(task)));
 }
 
-/* The target's checks, defaults and triggers run during a COPY, and need the node's own settings. */
+/*
+ * The target's checks, defaults and triggers run during a COPY, and need the node's own settings.
+ */
 static char *
 under_own_settings(Remote *target, const TableInfo *table, bool binary, const char *copy_in)
 {
 	int keep = KEEP_INPUT | (binary ? KEEP_NOTHING : table_keeps_money(table));
 
-	return psprintf("%s; %s; %s", own_settings_sql(target, keep), copy_in, pinned_settings_sql(target));
+	return psprintf("%s; %s; %s", own_settings_sql(target, keep), copy_in,
+					pinned_settings_sql(target));
 }
 
 /* The count of the COPY that has just ended; then the rest of its query is awaited. */
@@ -159,7 +162,8 @@ copy_rows(Worker *worker, Task *task)
 	const char *format = binary ? "binary" : "text";
 	const char *encoding = pstrdup(PQparameterStatus(source->conn, "server_encoding"));
 	const char *copy_in = under_own_settings(
-		target, task->pair->target, binary, in_encoding(target, encoding, copy_in_sql(task, columns, format)));
+		target, task->pair->target, binary,
+		in_encoding(target, encoding, copy_in_sql(task, columns, format)));
 	const char *copy_out = in_encoding(source, encoding, copy_out_sql(task, columns, format));
 	const char *types_sql = types_version_sql(task->pair->source);
 	const char *types;
@@ -168,8 +172,8 @@ copy_rows(Worker *worker, Task *task)
 
 	marker_begin(worker, task, should_freeze(task) ? psprintf("TRUNCATE %s; %s", task->pair->target->only, copy_in) : copy_in);
 	snapshot_await(snapshot_send(source, worker->job->snapshot, task->pair->source,
-								 psprintf("%s; %s; %s", types_sql != NULL ? types_sql : "", copy_out,
-										  snapshot_end_sql(source))));
+								 psprintf("%s; %s; %s", types_sql != NULL ? types_sql : "",
+										  copy_out, snapshot_end_sql(source))));
 	if (!marker_is_new(worker, task, remote_try_finish(target)))
 	{
 		/* Its rows are under way. */

@@ -43,8 +43,8 @@ static const char hidden_sql[] =
 	"    AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))))";
 
 /*
- * The "kind" of an identity column's sequence is 'N', as it cannot exist alone.  A relation is named
- * as of the snapshot, like in the dump, while pg_identify_object() sees the present.
+ * The "kind" of an identity column's sequence is 'N', as it cannot exist alone.  A relation is
+ * named as of the snapshot, like in the dump, while pg_identify_object() sees the present.
  */
 static const char facts_sql[] =
 	"SELECT coalesce(quote_ident(nspname) || '.' || quote_ident(c.relname), o.identity),"
@@ -75,20 +75,19 @@ static const char facts_sql[] =
 	" ORDER BY w.position";
 
 /* An identity as all versions spell it, although they differ on which words are keywords. */
-#define COMPARABLE(identity)                                                      \
-	"replace(regexp_replace(" identity ", '\"([a-z_][a-z0-9_]*)\"', '\\1', 'g')," \
+#define COMPARABLE_IDENTITY                                                   \
+	"replace(regexp_replace(identity, '\"([a-z_][a-z0-9_]*)\"', '\\1', 'g')," \
 	" 'pg_catalog.json', 'json')"
 
 /* Which of the identities $2 are among some objects, and whether each is an empty schema. */
-#define EXISTING_SQL                                                                                                                                                                                                                             \
-	"WITH there AS MATERIALIZED (SELECT catalog, oid,"                                                                                                                                                                                           \
-	"  " COMPARABLE("(pg_identify_object(catalog, oid, 0)).identity") " AS name"                                                                                                                                                                 \
-																	  "  FROM (%s) o(catalog, oid)),"                                                                                                                                            \
-																	  " wanted AS MATERIALIZED (SELECT catalog, position, " COMPARABLE("identity") " AS name"                                                                                    \
-																																				   "  FROM unnest($1::oid[], $2::text[]) WITH ORDINALITY w(catalog, identity, position))"        \
-																																				   " SELECT position, oid, CASE WHEN catalog = 'pg_namespace'::regclass THEN NOT EXISTS ("       \
-																																				   "  SELECT FROM pg_depend WHERE (refclassid, refobjid) = (catalog, oid)) AND oid >= 16384 END" \
-																																				   " FROM wanted JOIN there USING (catalog, name)"
+#define EXISTING_SQL                                                                            \
+	"WITH there AS MATERIALIZED (SELECT catalog, oid, " COMPARABLE_IDENTITY " AS name"          \
+	"  FROM (%s) o(catalog, oid), pg_identify_object(catalog, oid, 0) i(t, s, n, identity)),"   \
+	" wanted AS MATERIALIZED (SELECT catalog, position, " COMPARABLE_IDENTITY " AS name"        \
+	"  FROM unnest($1::oid[], $2::text[]) WITH ORDINALITY w(catalog, identity, position))"      \
+	" SELECT position, oid, CASE WHEN catalog = 'pg_namespace'::regclass AND oid >= 16384 THEN" \
+	"  NOT EXISTS (SELECT FROM pg_depend WHERE (refclassid, refobjid) = (catalog, oid)) END"    \
+	" FROM wanted JOIN there USING (catalog, name)"
 
 /*
  * Run a query that prints SQL for the target, where a plain name of the source's may be a keyword.

@@ -130,7 +130,8 @@ with_escape_strings(const char *statement)
 		/* A doubled quote does not end the literal. */
 		for (end = skip_token(c); *c == '\'' && *end == '\'';)
 			end = skip_token(end);
-		if (*c == '\'' && memchr(c, '\\', end - c) != NULL && c > statement && !is_name_letter(c[-1]))
+		if (*c == '\'' && memchr(c, '\\', end - c) != NULL && c > statement &&
+			!is_name_letter(c[-1]))
 			appendStringInfoChar(&sql, 'E');
 		appendBinaryStringInfo(&sql, c, end - c);
 	}
@@ -292,8 +293,10 @@ entry_append_sql(StringInfo sql, const DumpEntry *entry, List *statements)
 		return;
 	if (entry->catalog == RelationRelationId || entry_is_index(entry))
 		appendStringInfo(sql, "SET LOCAL default_tablespace = %s;\n", entry->tablespace);
-	if (entry->catalog == RelationRelationId && entry->access_method != NULL && !entry_is_index(entry))
-		appendStringInfo(sql, "SET LOCAL default_table_access_method = %s;\n", entry->access_method);
+	if (entry->catalog == RelationRelationId && entry->access_method != NULL &&
+		!entry_is_index(entry))
+		appendStringInfo(sql, "SET LOCAL default_table_access_method = %s;\n",
+						 entry->access_method);
 	appendStringInfo(sql, "%s;\n", join_text(statements, ";\n"));
 }
 

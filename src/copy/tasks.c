@@ -249,8 +249,10 @@ static List *
 ancestors_of_foreign_tables(Remote *remote)
 {
 	PGresult *result = remote_exec(remote,
-								   "WITH RECURSIVE above(oid) AS (SELECT ftrelid FROM pg_foreign_table"
-								   " UNION SELECT inhparent FROM pg_inherits JOIN above ON inhrelid = oid)"
+								   "WITH RECURSIVE above(oid) AS (SELECT ftrelid"
+								   "  FROM pg_foreign_table"
+								   " UNION SELECT inhparent FROM pg_inherits JOIN above"
+								   "  ON inhrelid = oid)"
 								   " TABLE above");
 	List *oids = NIL;
 
@@ -294,7 +296,8 @@ gather_table_work(Builder *builder)
 			(!work->root->create || sorted_has_oid(foreign_on_source, work->root->oid)))
 			work->root = NULL;
 		work->has_foreign = sorted_has_oid(foreign_on_source, work->table->oid) ||
-							(pair->target != NULL && sorted_has_oid(foreign_on_target, pair->target->oid));
+							(pair->target != NULL &&
+							 sorted_has_oid(foreign_on_target, pair->target->oid));
 
 		/* Other tasks write to a partition of a hash tree too, so its indexes wait for them all. */
 		if (entry != NULL && pair->tree == NULL)
@@ -304,7 +307,8 @@ gather_table_work(Builder *builder)
 	{
 		DumpEntry *entry = lfirst(cell);
 
-		if (entry->create && entry_is_index(entry) && work_of(entry) != NULL && !waits_for_later_entry(entry))
+		if (entry->create && entry_is_index(entry) && work_of(entry) != NULL &&
+			!waits_for_later_entry(entry))
 			work_of(entry)->indexes = lappend(work_of(entry)->indexes, entry);
 	}
 }
@@ -534,9 +538,10 @@ add_finishing_tasks(Builder *builder)
 
 		if (entry->catalog == RelationRelationId && entry->kind == RELKIND_MATVIEW && entry->populated &&
 			(entry->create || (entry->exists && entry->wanted && !entry->left_out)))
-			add_statement_task(builder, PHASE_VIEWS,
-							   psprintf("REFRESH MATERIALIZED VIEW %s; ANALYZE %s", entry->sql, entry->sql),
-							   1, psprintf("the content of %s", entry_label(entry)));
+			add_statement_task(
+				builder, PHASE_VIEWS,
+				psprintf("REFRESH MATERIALIZED VIEW %s; ANALYZE %s", entry->sql, entry->sql), 1,
+				psprintf("the content of %s", entry_label(entry)));
 	}
 }
 
@@ -560,7 +565,9 @@ add_statistics_tasks(Builder *builder)
 	}
 }
 
-/* A table that is only compared and repaired has none.  One whose keys we check is loaded in one. */
+/*
+ * A table that is only compared and repaired has none.  One whose keys we check is loaded in one.
+ */
 static List *
 pieces_to_load(const Builder *builder, List *planned)
 {
@@ -576,7 +583,8 @@ pieces_to_load(const Builder *builder, List *planned)
 			(in_one && piece->segment > 1))
 			continue;
 		if (in_one)
-			*piece = (TablePiece) {piece->table, piece->bucket, .segment = 1, .segments = 1, .share = 1};
+			*piece = (TablePiece) {piece->table, piece->bucket, .segment = 1, .segments = 1,
+								   .share = 1};
 		pieces = lappend(pieces, piece);
 	}
 	return pieces;

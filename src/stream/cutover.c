@@ -91,10 +91,11 @@ pair_tables(Cutover *cutover)
 		else if (!table->unlogged)
 			cutover->streamed = lappend(cutover->streamed, table);
 		else
-			preflight_warning(sides, table->name,
-							  psprintf("unlogged table %s is left out: node \"%s\" has no such table",
-									   table->name, cutover->target),
-							  "No stream carries it. Use tandem.copy() if it matters.");
+			preflight_warning(
+				sides, table->name,
+				psprintf("unlogged table %s is left out: node \"%s\" has no such table",
+						 table->name, cutover->target),
+				"No stream carries it. Use tandem.copy() if it matters.");
 		if (pair->target == NULL)
 			sides->pairs = foreach_delete_current(sides->pairs, cell);
 	}
@@ -106,7 +107,8 @@ tables_to_fence(Cutover *cutover)
 {
 	List *tables = list_copy(cutover->streamed);
 	PGresult *allowed = remote_query(cutover->sides.source,
-									 "SELECT position FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position)"
+									 "SELECT position FROM unnest($1::oid[]) WITH ORDINALITY "
+									 "w(oid, position)"
 									 " WHERE has_table_privilege(oid, 'UPDATE, DELETE, TRUNCATE')",
 									 1, tables_oid_array(cutover->unstreamed));
 
@@ -127,8 +129,9 @@ survey(Cutover *cutover)
 	withholding_refuse_cutover(sides->source, sides->target->node, sides->selection->tables);
 	sides->routing = routing_load(sides->source, sides->target->node);
 	pair_tables(cutover);
-	locks_require_room(sides->source, sides->selection->tables, 0,
-					   psprintf("keep writers out of %d tables", list_length(sides->selection->tables)));
+	locks_require_room(
+		sides->source, sides->selection->tables, 0,
+		psprintf("keep writers out of %d tables", list_length(sides->selection->tables)));
 	if (cutover->verify)
 		locks_require_room(sides->target, pairs_side(sides->pairs, true), 0, psprintf("compare %d tables", list_length(sides->pairs)));
 	sequences_check(sides);
@@ -159,8 +162,9 @@ static void
 refresh_views(Cutover *cutover)
 {
 	Preflight *sides = &cutover->sides;
-	PGresult *views = remote_query(sides->source, views_sql, 3, tables_oid_array(sides->selection->tables),
-								   bool_text(sides->selection->whole), array_of_oids(sides->selection->parents));
+	PGresult *views = remote_query(
+		sides->source, views_sql, 3, tables_oid_array(sides->selection->tables),
+		bool_text(sides->selection->whole), array_of_oids(sides->selection->parents));
 
 	for (int row = 0; row < PQntuples(views); row++)
 	{
@@ -175,8 +179,9 @@ refresh_views(Cutover *cutover)
 		if (PQntuples(theirs) > 0)
 			fence_run(&cutover->fence, sides->target,
 					  psprintf("%s; REFRESH MATERIALIZED VIEW %s; ANALYZE %s; %s",
-							   own_settings_sql(sides->target, KEEP_NOTHING), PQgetvalue(theirs, 0, 0),
-							   PQgetvalue(theirs, 0, 0), pinned_settings_sql(sides->target)));
+							   own_settings_sql(sides->target, KEEP_NOTHING),
+							   PQgetvalue(theirs, 0, 0), PQgetvalue(theirs, 0, 0),
+							   pinned_settings_sql(sides->target)));
 		else if (sides->selection->whole)
 			preflight_warning(sides, name, psprintf("node \"%s\" has no materialized view %s", cutover->target, name),
 							  "A stream carries no definitions but those of tables. Create it there.");
@@ -216,7 +221,10 @@ cut_over(Cutover *cutover)
 	fence_confirm(&cutover->fence);
 	(void) remote_exec(sides->target, "COMMIT");
 
-	/* No lock stops a sequence and no rollback undoes setval(), so they are read as late as can be. */
+	/*
+	 * No lock stops a sequence and no rollback undoes setval(), so they are read as late as can
+	 * be.
+	 */
 	sequences_copy(sides, cutover->verify ? ROWS_EQUAL : ROWS_UNVERIFIED, "{}");
 	print_findings(cutover);
 	refuse_new_tables(cutover);
