@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "copy/copy.h"
 #include "job/shared_tables.h"
+#include "route/route.h"
 
 /* Each table looked into stays locked to the end of its statement. */
 #define TABLES_PER_QUERY 100
@@ -61,6 +62,21 @@ target_has_other_rows(Preflight *preflight)
 			   1, tables_oid_array(pairs_side(preflight->pairs, true)))) > 0;
 }
 
+/* Does a table that is withheld from the target refer, there, to one of these? */
+static bool
+withheld_table_refers(Preflight *preflight, List *tables)
+{
+	List *withheld = preflight->routing != NULL ? preflight->routing->withheld_pairs : NIL;
+
+	if (withheld == NIL)
+		return false;
+	withheld = tables_describe_namesakes(preflight->target, pairs_side(withheld, false));
+	return PQntuples(remote_query(preflight->target,
+								  "SELECT FROM pg_constraint WHERE contype = 'f'"
+								  " AND conrelid = ANY ($1::oid[]) AND confrelid = ANY ($2::oid[])",
+								  2, tables_oid_array(withheld), tables_oid_array(tables))) > 0;
+}
+
 /*
  * TRUNCATE wants every table that refers to one of its tables.  A partitioned
  * one can be named if all its leaves are ours; any other stops the copy.
@@ -75,12 +91,16 @@ plan_emptying(CopyPlan *plan, List *existing)
 	PGresult *result;
 	ListCell *cell;
 
+	/* A withheld table keeps its rows, and must not stop the copy. */
+	bool deletes = preflight->target->replica_role &&
+				   withheld_table_refers(preflight, pairs_side(existing, true));
+
 	initStringInfo(&sql);
 	foreach(cell, existing)
 	{
 		TableInfo *table = ((TablePair *) lfirst(cell))->target;
 
-		if (table->predicate != NULL)
+		if (table->predicate != NULL || deletes)
 			appendStringInfo(&sql, "DELETE FROM %s%s;", table->only, table_where(table, NULL));
 		else
 		{
