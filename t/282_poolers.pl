@@ -34,6 +34,7 @@ sub start_pooler
 transaction = $server pool_mode=transaction
 statement = $server pool_mode=statement
 session = $server pool_mode=session
+single = $server pool_mode=session pool_size=1
 [pgbouncer]
 listen_addr =
 listen_port = $port
@@ -73,7 +74,7 @@ sub settings_left
 my $pooler;
 END { local $? = $?; $pooler->kill_kill if $pooler }
 
-$source->add_node($_ => pool($_)) for qw(transaction statement session);
+$source->add_node($_ => pool($_)) for qw(transaction statement session single);
 for my $round_robin (1, 0)
 {
 	$pooler->kill_kill if $pooler;
@@ -88,6 +89,8 @@ for my $round_robin (1, 0)
 	}
 }
 ok(is_untouched($target), 'nothing was written');
+
+is($source->query(q{SELECT count(*) FROM tandem.preflight('single')}), 0, 'a full pool in session mode is not refused');
 
 my $before = settings_left('session', 1);
 $source->query(q{SELECT tandem.create_stream('s')});
