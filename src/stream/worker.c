@@ -424,7 +424,11 @@ outlast_drop_database(int code, Datum arg)
 		 waited += OUTLAST_POLL_MS)
 	{
 		if (LockAcquire(&tag, AccessShareLock, true, true) != LOCKACQUIRE_NOT_AVAIL)
+		{
+			/* Nothing else would release a session lock of this kind. */
+			(void) LockRelease(&tag, AccessShareLock, true);
 			return;
+		}
 		if (waited == 0)
 		{
 			ereport(LOG,
