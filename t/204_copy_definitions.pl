@@ -105,4 +105,12 @@ is($target->query(q{SELECT count(*) FROM pg_stats WHERE tablename = 'recent'}), 
 $target = new_target($trees, $cluster, 'local_only');
 like(copy_to($trees, $target, q{'{event}'}), qr/foreign table public\.archived is left out/, 'one that is left out of a selected table is named');
 
+$source = new_host($cluster, 'late', 'CREATE TABLE document AS SELECT 0::oid AS content');
+$target = new_target($source, $cluster, 'resumed', 'CREATE TABLE document (content oid CHECK (content <> 0)); SELECT lo_create(6000)');
+$source->fails(q{SELECT tandem.copy('resumed')}, '23514', qr/document/, 'a copy of a database without large objects fails');
+$source->query(q{UPDATE document SET content = lo_from_bytea(5000, 'first')});
+$source->query('SELECT tandem.resume(1)');
+is($target->query(q{SELECT encode(lo_get(content) || lo_get(6000), 'escape') FROM document}),
+	'first', '... and is resumed with the first that came since, beside the target\'s own');
+
 done_testing();

@@ -168,23 +168,25 @@ check_triggers(Preflight *preflight, List *existing)
 	}
 }
 
-/* The columns of the tables $1 that refuse a null and fill in nothing, unless a trigger does. */
+/* The columns of the tables $1 that refuse a null, and fill in nothing. */
 static const char required_columns_sql[] =
 	"SELECT position, attname FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position)"
 	" JOIN pg_attribute ON attrelid = w.oid JOIN pg_type t ON t.oid = atttypid"
 	" WHERE attnum > 0 AND (attnotnull OR typnotnull) AND NOT atthasdef AND attidentity = ''"
-	"  AND typdefaultbin IS NULL AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgtype & 7 = 7"
-	"   AND tgrelid IN (SELECT w.oid UNION SELECT relid FROM pg_partition_tree(w.oid))"
-	"   AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\"))"
-	" ORDER BY position, attnum";
+	"  AND typdefaultbin IS NULL ORDER BY position, attnum";
+
+/* The BEFORE INSERT row triggers of table $1 that fire, for a replica if $2. */
+static const char filling_triggers_sql[] =
+	"SELECT FROM pg_trigger WHERE tgtype & 7 = 7"
+	" AND tgrelid IN (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid))"
+	" AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\")";
 
 /* A column that the source does not send must be able to do without a value. */
 static void
 check_required_columns(Preflight *preflight, List *existing)
 {
-	PGresult *result = remote_query(preflight->target, required_columns_sql, 2,
-									tables_oid_array(pairs_side(existing, true)),
-									bool_text(preflight->target->replica_role));
+	PGresult *result = remote_query(preflight->target, required_columns_sql, 1,
+									tables_oid_array(pairs_side(existing, true)));
 
 	for (int row = 0; row < PQntuples(result); row++)
 	{
@@ -192,6 +194,9 @@ check_required_columns(Preflight *preflight, List *existing)
 		const char *column = PQgetvalue(result, row, 1);
 
 		if (table_column(pair->source, column) != NULL ||
+			PQntuples(remote_query(preflight->target, filling_triggers_sql, 2,
+								   int_text(pair->target->oid),
+								   bool_text(preflight->target->replica_role))) > 0 ||
 			PQntuples(remote_exec(preflight->source,
 								  psprintf("SELECT FROM %s%s LIMIT 1", table_from(pair->source),
 										   table_where(pair->source, NULL)))) == 0)

@@ -29,45 +29,37 @@
 	"   JOIN pg_attribute USING (attnum) WHERE attrelid = w.oid ORDER BY place)" \
 	" FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = w.oid"
 
-/* The valid foreign keys, each with what it demands, whatever its name and its actions. */
-#define KEYS_SQL                                                                      \
-	"SELECT k.*, children, parents, concat(own, confmatchtype, referenced) AS demand" \
-	" FROM pg_constraint k,"                                                          \
-	"  LATERAL (SELECT e.* FROM (SELECT conrelid, conkey) w(oid, numbers),"           \
-	"   LATERAL (" END_SQL ") e) c(children, own),"                                   \
-	"  LATERAL (SELECT e.* FROM (SELECT confrelid, confkey) w(oid, numbers),"         \
-	"   LATERAL (" END_SQL ") e) p(parents, referenced)"                              \
-	" WHERE contype = 'f' AND convalidated AND conparentid = 0"
-
-/* The OIDs of those "keys" of which an end is not wholly within the tables $1. */
-#define OUTSIDE_SQL                                                                          \
-	"SELECT DISTINCT k.oid FROM keys k, unnest(children || parents) leaf WHERE NOT EXISTS (" \
-	"  SELECT FROM unnest($1::oid[]) w(oid), LATERAL (" LEAVES_SQL ") l(relid)"              \
-	"  WHERE relid = leaf)"
-
-/* The source's keys between the tables $1, less the keys $2. */
-static const char source_keys_sql[] =
-	"WITH keys AS MATERIALIZED (" KEYS_SQL ")"
-	" SELECT demand FROM keys LEFT JOIN (" OUTSIDE_SQL ") outside USING (oid)"
-	" WHERE outside.oid IS NULL AND keys.oid NOT IN (SELECT unnest($2::oid[]))";
-
 /*
- * The target's keys from the tables $2 and, if $3, to them.  Each comes with whether its ends are
- * within the tables $1, whether the role may check it, and whether it may make it NOT VALID.
+ * The valid foreign keys.  Each comes with what it demands, whatever its name and its actions, and
+ * with whether the role may check it, and make it NOT VALID.
  */
-static const char target_keys_sql[] =
-	"WITH keys AS MATERIALIZED (" KEYS_SQL "),"
-	" written AS MATERIALIZED (SELECT relid FROM unnest($2::oid[]) w(oid),"
-	"  LATERAL (" LEAVES_SQL ") l(relid))"
-	" SELECT k.oid, demand, outside.oid IS NULL, quote_ident(conname), conrelid::regclass,"
-	"  confrelid::regclass, (SELECT bool_and(has_schema_privilege(relnamespace, 'USAGE')"
+static const char keys_sql[] =
+	"SELECT k.oid, children, parents, concat(own, confmatchtype, referenced),"
+	"  quote_ident(conname), conrelid::regclass, confrelid::regclass,"
+	"  (SELECT bool_and(has_schema_privilege(relnamespace, 'USAGE')"
 	"    AND has_table_privilege(oid, 'SELECT') AND NOT row_security_active(oid))"
 	"   FROM pg_class WHERE oid IN (conrelid, confrelid)),"
-	"  pg_has_role(relowner, 'USAGE') AND has_any_column_privilege(confrelid, 'REFERENCES')"
-	" FROM keys k JOIN pg_class c ON c.oid = conrelid"
-	"  LEFT JOIN (" OUTSIDE_SQL ") outside ON outside.oid = k.oid"
-	" WHERE k.oid IN (SELECT oid FROM keys, unnest(children || CASE WHEN $3 THEN parents END) leaf"
-	"  JOIN written ON relid = leaf) ORDER BY conrelid, conname";
+	"  (SELECT pg_has_role(relowner, 'USAGE') FROM pg_class WHERE oid = conrelid)"
+	"   AND has_any_column_privilege(confrelid, 'REFERENCES')"
+	" FROM pg_constraint k,"
+	"  LATERAL (SELECT e.* FROM (SELECT conrelid, conkey) w(oid, numbers),"
+	"   LATERAL (" END_SQL ") e) c(children, own),"
+	"  LATERAL (SELECT e.* FROM (SELECT confrelid, confkey) w(oid, numbers),"
+	"   LATERAL (" END_SQL ") e) p(parents, referenced)"
+	" WHERE contype = 'f' AND convalidated AND conparentid = 0 ORDER BY conrelid, conname";
+
+enum
+{
+	KEY_OID,
+	KEY_CHILDREN,
+	KEY_PARENTS,
+	KEY_DEMAND,
+	KEY_NAME,
+	KEY_TABLE,
+	KEY_REFERENCED,
+	KEY_READABLE,
+	KEY_ALTERABLE
+};
 
 /*
  * The query for an orphan under the key $1, which compares as the key does.  The last column of a
@@ -117,22 +109,72 @@ typedef struct DoubtfulKey
 	bool alterable;
 } DoubtfulKey;
 
+/* The sorted OIDs of the tables that hold the rows of one side of some pairs. */
+static List *
+leaves_of(Remote *remote, List *pairs, bool target)
+{
+	PGresult *result = remote_query(
+		remote, "SELECT unnest(ARRAY(" LEAVES_SQL ")) FROM unnest($1::oid[]) w(oid)", 1,
+		tables_oid_array(pairs_side(pairs, target)));
+	List *oids = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+		oids = lappend_oid(oids, remote_int(result, row, 0));
+	return sorted_oids(oids);
+}
+
+/* Is any table at one end of a key among the sorted OIDs or, unless "inside", not among them? */
+static bool
+end_has_table(const PGresult *keys, int row, int end, const List *sorted, bool inside)
+{
+	ListCell *cell;
+
+	foreach(cell, array_parse(PQgetvalue(keys, row, end)))
+		if (sorted_has_oid(sorted, text_int(lfirst(cell))) == inside)
+			return true;
+	return false;
+}
+
+static bool
+ends_are_within(const PGresult *keys, int row, const List *sorted)
+{
+	return !end_has_table(keys, row, KEY_CHILDREN, sorted, false) &&
+		   !end_has_table(keys, row, KEY_PARENTS, sorted, false);
+}
+
 /* The sorted demands of the source's keys that the rows of these pairs satisfy by themselves. */
 static List *
 demands_met(Preflight *preflight, List *pairs)
 {
+	PGresult *keys = remote_exec(preflight->source, keys_sql);
+	List *leaves = leaves_of(preflight->source, pairs, false);
 	List *broken = NIL;
 	List *demands = NIL;
-	PGresult *result;
 	ListCell *cell;
 
 	foreach(cell, preflight->broken_keys)
 		broken = lappend_oid(broken, ((BrokenKey *) lfirst(cell))->constraint);
-	result = remote_query(preflight->source, source_keys_sql, 2,
-						  tables_oid_array(pairs_side(pairs, false)), array_of_oids(broken));
-	for (int row = 0; row < PQntuples(result); row++)
-		demands = lappend(demands, remote_text(result, row, 0));
+	broken = sorted_oids(broken);
+	for (int row = 0; row < PQntuples(keys); row++)
+		if (ends_are_within(keys, row, leaves) &&
+			!sorted_has_oid(broken, remote_int(keys, row, KEY_OID)))
+			demands = lappend(demands, remote_text(keys, row, KEY_DEMAND));
 	return sorted_texts(demands);
+}
+
+static DoubtfulKey *
+read_key(const Remote *target, const PGresult *keys, int row)
+{
+	DoubtfulKey *key = palloc(sizeof(DoubtfulKey));
+
+	key->oid = remote_int(keys, row, KEY_OID);
+	key->table = remote_text(keys, row, KEY_TABLE);
+	key->referenced = remote_text(keys, row, KEY_REFERENCED);
+	key->label = psprintf("foreign key %s of table %s on node \"%s\"",
+						  PQgetvalue(keys, row, KEY_NAME), key->table, target->node->name);
+	key->readable = remote_bool(keys, row, KEY_READABLE);
+	key->alterable = remote_bool(keys, row, KEY_ALTERABLE);
+	return key;
 }
 
 /*
@@ -142,11 +184,14 @@ demands_met(Preflight *preflight, List *pairs)
 List *
 keys_in_doubt(Preflight *preflight, bool deletes)
 {
+	Remote *target = preflight->target;
 	List *written = NIL;
 	List *alike = NIL;
-	List *keys = NIL;
+	List *doubtful = NIL;
+	List *written_leaves;
+	List *alike_leaves;
 	List *met;
-	PGresult *result;
+	PGresult *keys;
 	ListCell *cell;
 
 	foreach(cell, preflight->pairs)
@@ -159,33 +204,26 @@ keys_in_doubt(Preflight *preflight, bool deletes)
 		if (pair->target_name == NULL && pair->source->predicate == NULL)
 			alike = lappend(alike, pair);
 	}
-	if (written == NIL || !preflight->target->replica_role)
+	if (written == NIL || !target->replica_role)
 		return NIL;
-	result = remote_query(preflight->target, target_keys_sql, 3,
-						  tables_oid_array(pairs_side(alike, true)),
-						  tables_oid_array(pairs_side(written, true)), bool_text(deletes));
-	if (PQntuples(result) == 0)
+	keys = remote_exec(target, keys_sql);
+	if (PQntuples(keys) == 0)
 		return NIL;
 
+	written_leaves = leaves_of(target, written, true);
+	alike_leaves = leaves_of(target, alike, true);
 	met = demands_met(preflight, alike);
-	for (int row = 0; row < PQntuples(result); row++)
+	for (int row = 0; row < PQntuples(keys); row++)
 	{
-		DoubtfulKey *key;
+		bool touched = end_has_table(keys, row, KEY_CHILDREN, written_leaves, true) ||
+					   (deletes && end_has_table(keys, row, KEY_PARENTS, written_leaves, true));
+		bool holds = ends_are_within(keys, row, alike_leaves) &&
+					 sorted_has_text(met, PQgetvalue(keys, row, KEY_DEMAND));
 
-		if (remote_bool(result, row, 2) && sorted_has_text(met, PQgetvalue(result, row, 1)))
-			continue;
-		key = palloc(sizeof(DoubtfulKey));
-		key->oid = remote_int(result, row, 0);
-		key->table = remote_text(result, row, 4);
-		key->referenced = remote_text(result, row, 5);
-		key->label = psprintf("foreign key %s of table %s on node \"%s\"",
-							  PQgetvalue(result, row, 3), key->table,
-							  preflight->target->node->name);
-		key->readable = remote_bool(result, row, 6);
-		key->alterable = remote_bool(result, row, 7);
-		keys = lappend(keys, key);
+		if (touched && !holds)
+			doubtful = lappend(doubtful, read_key(target, keys, row));
 	}
-	return keys;
+	return doubtful;
 }
 
 /*

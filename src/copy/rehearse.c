@@ -183,14 +183,18 @@ rehearse_entry(CopyPlan *plan, DumpEntry *entry)
 
 	if (failure == NULL || lacks_dependency(remote_sqlstate(failure)))
 		return;
-	denied = remote_sqlstate(failure) == ERRCODE_INSUFFICIENT_PRIVILEGE;
+
+	/* The second is how an aggregate over "internal" is denied. */
+	denied = remote_sqlstate(failure) == ERRCODE_INSUFFICIENT_PRIVILEGE ||
+			 remote_sqlstate(failure) == ERRCODE_INVALID_FUNCTION_DEFINITION;
 	if (denied && works_without_owner(preflight, entry))
 		return;
 	if (denied && entry->catalog == EventTriggerRelationId)
 		leave_out_event_trigger(plan, entry, failure);
 	else
 		preflight_error(
-			preflight, remote_sqlstate(failure), entry_label(entry),
+			preflight, denied ? ERRCODE_INSUFFICIENT_PRIVILEGE : remote_sqlstate(failure),
+			entry_label(entry),
 			psprintf("%s cannot be created on node \"%s\": %s", entry_label(entry),
 					 preflight->target->node->name, message_of(failure)),
 			denied ? "Have a superuser create it there first, or select tables that do not need it."
