@@ -61,7 +61,7 @@ applier_written_table(Applier *applier, const ChangeTable *source, TableInfo *na
 							source->name),
 					 errdetail("On node \"%s\" its rows may be in any partition of table %s.",
 							   applier->target->node->name, root->name),
-					 errhint("Set REPLICA IDENTITY FULL on the source, and call tandem.resync().")));
+					 errhint("Set REPLICA IDENTITY FULL on it, and call tandem.resync().")));
 		root->hash_leaves = hashed->nleaves;
 		return root;
 	}

@@ -32,7 +32,8 @@ static const char foreign_keys_sql[] =
 	"   WHERE oid = confrelid),"
 	"  confmatchtype = 'f', coalesce(to_jsonb(k) ->> 'conperiod', 'false')::bool, m.*"
 	" FROM pg_constraint k, LATERAL (SELECT"
-	"   array_agg(format('c.%I', c.attname) ORDER BY n), array_agg(quote_ident(p.attname) ORDER BY n),"
+	"   array_agg(format('c.%I', c.attname) ORDER BY n),"
+	"   array_agg(quote_ident(p.attname) ORDER BY n),"
 	"   array_agg(concat('::' || nullif(format_type(oprleft, -1), format_type(p.atttypid, -1)),"
 	"    ' OPERATOR(', oprnamespace::regnamespace, '.', oprname, ') (c.', quote_ident(c.attname),"
 	"    ' COLLATE ' || CASE WHEN p.attcollation <> 0 AND c.attcollation NOT IN (0, p.attcollation)"
@@ -139,17 +140,19 @@ append_orphan_checks(StringInfo checks, Mender *mender, const MendTable *table)
 		if (remote_bool(keys, row, FIELD_FROM_US) && table->inserted + table->updated > 0)
 			orphans = lappend(orphans,
 							  psprintf("EXISTS (SELECT FROM %s w, LATERAL (SELECT %s FROM %s c"
-									   " WHERE c.tableoid = w.relation AND c.ctid = w.place OFFSET 0) c"
-									   " WHERE w.table_no = %d AND %s)",
-									   mender->written, join_text(sorted_texts(key.child_columns), ", "),
+									   " WHERE c.tableoid = w.relation AND c.ctid = w.place"
+									   " OFFSET 0) c WHERE w.table_no = %d AND %s)",
+									   mender->written,
+									   join_text(sorted_texts(key.child_columns), ", "),
 									   key.child, table->table_no, is_orphan(&key)));
 		if (remote_bool(keys, row, FIELD_TO_US) && table->deleted + table->updated > 0)
 		{
 			char *old = psprintf("pg_temp.tandem_old_%d_%d", table->table_no, row);
 
 			keep_old_values(mender, table, &key, old);
-			orphans = lappend(orphans, psprintf("EXISTS (SELECT FROM %s o JOIN %s c ON %s WHERE %s)",
-												old, key.child, refers_to(&key, "o"), is_orphan(&key)));
+			orphans = lappend(orphans,
+							  psprintf("EXISTS (SELECT FROM %s o JOIN %s c ON %s WHERE %s)",
+									   old, key.child, refers_to(&key, "o"), is_orphan(&key)));
 		}
 		if (orphans != NIL)
 			appendStringInfoString(
@@ -176,10 +179,9 @@ append_deferrable_checks(StringInfo checks, Mender *mender, const MendTable *tab
 						 " EXECUTE %s INTO conflict\n"
 						 "  USING ARRAY(SELECT place FROM %s WHERE table_no = %d);\n",
 						 sql_literal(key->among_some_sql), mender->written, table->table_no);
-		appendStringInfoString(checks,
-							   mend_raise_sql("conflict IS NOT NULL", unpack_sql_state(key->sqlstate),
-											  target, key->message,
-											  "Compare again, or drop the constraint on the target."));
+		appendStringInfoString(
+			checks, mend_raise_sql("conflict IS NOT NULL", unpack_sql_state(key->sqlstate), target,
+								   key->message, "Compare again, or drop the constraint there."));
 	}
 }
 

@@ -93,7 +93,8 @@ require_privilege_sql(const TableInfo *target, const char *sequence, const char 
 	return mend_raise_sql(
 		psprintf("NOT has_sequence_privilege(%s, '%s')", sql_literal(sequence), privilege), "42501",
 		target,
-		psprintf("the repair of table %s may not move sequence %s past its rows", target->name, sequence),
+		psprintf("the repair of table %s may not move sequence %s past its rows", target->name,
+				 sequence),
 		"Grant SELECT and UPDATE on the sequence.");
 }
 
@@ -110,9 +111,11 @@ append_move(StringInfo sql, const TableInfo *target, const char *values, const P
 
 	appendStringInfoString(sql, require_privilege_sql(target, sequence, "SELECT"));
 	appendStringInfo(sql,
-					 " SELECT n, s.last_value + (n - (NOT s.is_called)::int) * %s INTO steps, goal\n"
+					 " SELECT n, s.last_value + (n - (NOT s.is_called)::int) * %s\n"
+					 "  INTO steps, goal\n"
 					 "  FROM %s s, (SELECT %s(v) FROM (%s) u(v) WHERE v %s) f(furthest),\n"
-					 "   LATERAL (SELECT ceil((furthest - s.last_value) / %s) + (NOT s.is_called)::int) c(n);\n"
+					 "   LATERAL (SELECT ceil((furthest - s.last_value) / %s)"
+					 " + (NOT s.is_called)::int) c(n);\n"
 					 " IF steps > 0 THEN\n",
 					 step, sequence, increment > 0 ? "max" : "min", values, bounds, step);
 	appendStringInfoString(sql, require_privilege_sql(target, sequence, "UPDATE"));
@@ -144,7 +147,8 @@ mend_sequence_moves(Mender *mender, const MendTable *table)
 	sequences = remote_query(mender->target, sequences_sql, 1, int_text(pair->target->oid));
 	for (int row = 0; row < PQntuples(sequences); row++)
 	{
-		const TableColumn *column = table_column(pair->target, PQgetvalue(sequences, row, FIELD_COLUMN));
+		const char *name = PQgetvalue(sequences, row, FIELD_COLUMN);
+		const TableColumn *column = table_column(pair->target, name);
 		char *values;
 
 		/* We write no value to a column that the source lacks, and an update changes no key. */

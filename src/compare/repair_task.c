@@ -61,10 +61,10 @@ repair_raise_failure(Job *job)
 {
 	StoreRows *failed = store_query("SELECT table_name, count(*) OVER (), f FROM tandem.job_table"
 									" JOIN tandem.job j USING (job_id),"
-									" LATERAL (SELECT (options ->> '" OPTION_FAILURE "')::text[]) o(f)"
+									" LATERAL (SELECT (options ->> $2)::text[]) o(f)"
 									" WHERE job_id = $1::bigint AND job_table.error IS NOT NULL"
 									" ORDER BY table_no <> f[1]::int, table_no LIMIT 10",
-									1, job->id_text);
+									2, job->id_text, OPTION_FAILURE);
 	List *names = NIL;
 	List *failure;
 	char *detail;
@@ -102,7 +102,8 @@ record_counts(Job *job, Task *task, List *tables)
 						   " extra = $5::bigint, unsettled = $6::bigint"
 						   " WHERE job_id = $1::bigint AND table_no = $2::int",
 						   6, job->id_text, int_text(table->table_no), int_text(table->inserted),
-						   int_text(table->updated), int_text(table->deleted), int_text(table->moved));
+						   int_text(table->updated), int_text(table->deleted),
+						   int_text(table->moved));
 		if (table->moved > 0)
 			job_say(job, WARNING,
 					psprintf(INT64_FORMAT " rows of table %s were changing, and are left to the"
@@ -128,7 +129,8 @@ mend_tables(Worker *worker, Task *task, List *numbers, Mender *mender)
 	mender->target = worker_target(worker);
 	foreach(cell, numbers)
 		mender->tables = lappend(mender->tables,
-								 mend_table_make(lfirst_int(cell), worker_pair(worker, lfirst_int(cell)),
+								 mend_table_make(lfirst_int(cell),
+												 worker_pair(worker, lfirst_int(cell)),
 												 job->options));
 	mend(mender);
 	record_counts(job, task, mender->tables);
@@ -142,7 +144,8 @@ static ErrorData *
 try_tables(Worker *worker, Task *task, List *numbers, int *culprit)
 {
 	MemoryContext caller = CurrentMemoryContext;
-	MemoryContext attempt = AllocSetContextCreate(caller, "pg_tandem repair", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext attempt = AllocSetContextCreate(caller, "pg_tandem repair",
+												  ALLOCSET_DEFAULT_SIZES);
 	Mender *mender = MemoryContextAllocZero(attempt, sizeof(Mender));
 	ErrorData *volatile error = NULL;
 
@@ -248,7 +251,8 @@ repair_run_task(Worker *worker, Task *task)
 
 	/* An earlier attempt at the task may have repaired some. */
 	left = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint"
-					   " AND table_no = ANY ($2::int[]) AND missing IS NULL AND error IS NULL ORDER BY 1",
+					   " AND table_no = ANY ($2::int[]) AND missing IS NULL AND error IS NULL"
+					   " ORDER BY 1",
 					   2, job->id_text, task->sql);
 	for (int row = 0; row < left->count; row++)
 		numbers = lappend_int(numbers, text_int(left->values[row][0]));

@@ -82,7 +82,8 @@ hashed_ancestors(Remote *remote, List *tables)
 	{
 		const TableInfo *table = lfirst(cell);
 
-		any |= table != NULL && (table->is_partition || table->relkind == RELKIND_PARTITIONED_TABLE);
+		any |= table != NULL &&
+			   (table->is_partition || table->relkind == RELKIND_PARTITIONED_TABLE);
 	}
 	if (!any)
 		return NIL;
@@ -260,7 +261,8 @@ hash_trees_widen(Remote *source, const NodeInfo *target, List *tables, List *inc
 static char *
 union_of_subsets(const HashTree *tree, const TableInfo *root)
 {
-	char *columns = root->ncolumns > 0 ? psprintf(", %s", column_list(table_all_columns(root))) : "";
+	char *names = column_list(table_all_columns(root));
+	char *columns = root->ncolumns > 0 ? psprintf(", %s", names) : "";
 	List *parts = NIL;
 	bool routed = false;
 	ListCell *cell;
