@@ -104,6 +104,8 @@ $alice->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 $target->query('ALTER TABLE secret DROP CONSTRAINT small');
 my $job = $alice->query(q{SELECT job_id FROM tandem.compare('secret_target', source => 'secret_source', rechecks => 0, workers => 1)});
 $alice->query("SELECT tandem.repair($job)");
+$source->query('CREATE TABLE secret_later (id int PRIMARY KEY)');
+$alice->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 my $router = $alice->query('SELECT router_id FROM tandem.routers');
 all_are(qr/^rows: \(/, 'a role has rows in every view', outcomes($alice, map { "TABLE $_" } @open));
 
@@ -134,7 +136,7 @@ my %rest = (
 	parent       => q{'secret'},            older_than => q{'0'},            function_name => q{'f'});
 
 # These take nothing of a role's, or tell only what pg_locks does.
-my %harmless = map { $_ => 1 } qw(digest_rows digest_sums is_preloaded job_state library_version list_nodes purge simulate stream_is_running validate_options);
+my %harmless = map { $_ => 1 } qw(digest_rows digest_sums is_preloaded job_state library_version list_nodes list_withheld purge simulate stream_is_running validate_options);
 
 my @calls;
 for my $line (split /\n/, $host->query(<<'SQL'))
@@ -175,6 +177,7 @@ $bob->fails($_, '42501', qr/\A(?!.*stream)/s, "$_ tells nothing of streams") for
 is($host->query($STORED), $before, 'nothing has changed');
 is($bob->query(q{SELECT count(*) FROM pg_user_mappings WHERE usename = 'alice' AND umoptions IS NOT NULL}), 0, 'the user mappings are closed');
 
+$source->query('DROP TABLE secret_later');
 $his_source->query('CREATE TABLE own (id int PRIMARY KEY)');
 $bob->query(q{SELECT tandem.create_stream('s', source => 'his_source'); SELECT tandem.pause_stream('s'); SELECT tandem.drop_stream('s')});
 $source->query('INSERT INTO secret VALUES (11)');
