@@ -119,12 +119,15 @@ $source->fails(q{SELECT tandem.route_by_parent('stores', '{client}', 'tip', '{id
 	'42830', qr/It is that table which refers to them/, 'and so is one that goes backwards');
 
 # Version 0.1 computed these.  If one changes, every such table of every stream is resynced after an upgrade.
+# From 16 on the source prints the stored expressions without "r.".
+my ($client, $visit) = $source->query('SHOW server_version_num') < 160000 ? qw(3997923425 4004352327) : qw(605226947 574637775);
+
 $store = new_store($source, 'signatures', 1);
 follow($source, 'full_identity => true', $store);
 $source->query('ALTER TABLE plain ADD secret text; INSERT INTO plain VALUES (1)');
 catch_up($source);
 is( $store->query(q{SELECT format('SELECT table_name, routing FROM %s WHERE joined ORDER BY 1', oid::regclass) FROM pg_class WHERE relname ~ '^stream_.*_tables$' \gexec}),
-	"public.client|3997923425\npublic.plain|0\npublic.tip|0\npublic.visit|4004352327",
+	"public.client|$client\npublic.plain|0\npublic.tip|0\npublic.visit|$visit",
 	'routing signatures are those of version 0.1, also with a withheld column');
 
 done_testing();

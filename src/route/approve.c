@@ -50,9 +50,10 @@ add_to_mappings(const Routing *routing, const Admission *admission)
 			added = lappend(added, lfirst(cell));
 	if (added != NIL)
 		(void) store_query("UPDATE tandem.mapping SET sent_columns = sent_columns ||"
-						   "  ARRAY(SELECT c FROM unnest($5::text[]) c WHERE c <> ALL (sent_columns))"
-						   " WHERE (owner, source, node_group) = ($1::oid, $2, $3)"
-						   "  AND table_name = ANY ($4::text[]) AND NOT sent_columns @> $5::text[]",
+						   " ARRAY(SELECT c FROM unnest($5::text[]) c"
+						   " WHERE c <> ALL (sent_columns)) WHERE (owner, source,"
+						   " node_group) = ($1::oid, $2, $3) AND table_name = ANY ($4::text[])"
+						   " AND NOT sent_columns @> $5::text[]",
 						   5, store_owner(), routing->source, routing->node->node_group,
 						   array_text(routing_family(routing, admission->table->name)),
 						   array_text(added));
@@ -215,8 +216,9 @@ tandem_approve_existing(PG_FUNCTION_ARGS)
 {
 	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem update",
 											   ALLOCSET_DEFAULT_SIZES);
-	StoreRows *groups = store_query("SELECT owner::oid, source, node_group FROM tandem.routed_group"
-									" WHERE owner::oid IN (SELECT oid FROM pg_roles) ORDER BY 1, 2, 3",
+	StoreRows *groups = store_query("SELECT owner::oid, source, node_group"
+									" FROM tandem.routed_group WHERE owner::oid IN (SELECT oid"
+									" FROM pg_roles) ORDER BY 1, 2, 3",
 									0);
 
 	for (int row = 0; row < groups->count; row++, MemoryContextReset(work))

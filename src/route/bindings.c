@@ -190,7 +190,8 @@ bindings_count_shifts(const Routing *routing, const Admission *admission)
 		KnownTable *record = known_find(admission->own_records, route->router_id);
 		int last = 0;
 
-		if (record == NULL || !route->row_only || list_length(present) <= list_length(record->columns))
+		if (record == NULL || !route->row_only ||
+			list_length(present) <= list_length(record->columns))
 			continue;
 		foreach(name, route->reads)
 			last = Max(last, column_number(record->columns, lfirst(name)));

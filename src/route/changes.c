@@ -182,7 +182,9 @@ ask_source(Router *router, RoutedTable *table)
 	router->keeps_source = true;
 	table->answers = remote_exec(router_source(router),
 								 psprintf("SELECT %s FROM (%s) r ORDER BY pg_tandem_position", join_text(values, ", "),
-										  given_rows_sql(router, table->present->info, table->reads, table->images, table->is_whole)));
+										  given_rows_sql(router, table->present->info,
+														 table->reads, table->images,
+														 table->is_whole)));
 }
 
 static bool

@@ -49,7 +49,8 @@ router_source(Router *router)
 		MemoryContext caller = MemoryContextSwitchTo(router->source_context);
 
 		router->source = remote_connect(router->source_node);
-		(void) run_and_note_position(router, "SET default_transaction_read_only = on; SET cursor_tuple_fraction = 1; " WAL_POSITION_SQL);
+		(void) run_and_note_position(router, "SET default_transaction_read_only = on; SET"
+											 " cursor_tuple_fraction = 1; " WAL_POSITION_SQL);
 		MemoryContextSwitchTo(caller);
 	}
 	return router->source;
@@ -74,7 +75,8 @@ literal_rows_sql(const TableInfo *table, List *names, List *rows, List *flags)
 
 		columns = lappend(columns, psprintf("column%d%s%s AS %s", foreach_current_index(name) + 1,
 											column->collation ? " COLLATE " : "",
-											column->collation ? column->collation : "", column->sql));
+											column->collation ? column->collation : "",
+											column->sql));
 
 		/* This has the type, but escapes a domain's NOT NULL. */
 		nulls = lappend(nulls, psprintf("CASE WHEN false THEN NULL::%s END", column->type));
@@ -98,7 +100,8 @@ literal_rows_sql(const TableInfo *table, List *names, List *rows, List *flags)
 		lists = lappend(lists, join_text(values, ", "));
 	}
 	if (flags != NIL)
-		columns = lappend(columns, psprintf("column%d AS pg_tandem_flag, column%d AS pg_tandem_position",
+		columns = lappend(columns, psprintf("column%d AS pg_tandem_flag, column%d AS"
+											" pg_tandem_position",
 											list_length(names) + 1, list_length(names) + 2));
 	return psprintf("SELECT %s FROM (VALUES (%s)) literals", join_text(columns, ", "),
 					join_text(lists, "), ("));
@@ -212,7 +215,8 @@ dependents_query(Router *router, const Reading *reading)
 	return psprintf("SELECT found.pg_tandem_found IS NOT NULL, moved.*, found.* FROM (SELECT %s, r.ctid AS pg_tandem_place FROM %s r WHERE %s) moved"
 					" LEFT JOIN LATERAL (SELECT %s, true AS pg_tandem_found FROM %s r WHERE r.ctid = moved.pg_tandem_place AND %s OFFSET 0) found ON true",
 					routed_values(routing, key_columns(table)), table->info->only, affected,
-					routed_values(routing, table->sent), table->info->only, routing->condition != NULL ? routing->source_condition : "true");
+					routed_values(routing, table->sent), table->info->only,
+					routing->condition != NULL ? routing->source_condition : "true");
 }
 
 /* Wait until some committed transactions show in the source's snapshots. */
@@ -276,7 +280,8 @@ open_reading(Router *router, Reading *reading)
 		sql = psprintf("BEGIN READ ONLY; DECLARE routed NO SCROLL CURSOR WITH HOLD FOR %s; %s;"
 					   " COMMIT; " WAL_POSITION_SQL,
 					   query, recheck);
-	if (!catalog_still_holds(router->routing->catalog, oids, linitial(run_and_note_position(router, sql))))
+	if (!catalog_still_holds(router->routing->catalog, oids,
+							 linitial(run_and_note_position(router, sql))))
 		router->calls.start_over(router->calls.arg);
 	router->open_reading = reading;
 }

@@ -54,17 +54,17 @@ describe_present(Router *router, PresentTable *table)
 	const Mapping *mapping;
 	PGresult *facts;
 	List *written = NIL;
+	bool is_sent;
 	ListCell *cell;
 
 	table->routing = routing_for(router->routing, info->name);
-	table->signature = routing_signature(router->routing, info->name);
-	if (table->routing->withheld != NULL || !shape_is_current(router, info))
-		table->signature = WITHHELD_SIGNATURE;
+	is_sent = table->routing->withheld == NULL && shape_is_current(router, info);
+	table->signature = is_sent ? routing_signature(router->routing, info->name) : WITHHELD_SIGNATURE;
 	table->key = routed_key(table->routing, info);
 	facts = remote_query(source, "SELECT EXISTS (SELECT FROM pg_class WHERE oid = $1::oid AND reltoastrelid <> 0), " TABLE_CHECKS_SQL,
 						 1, int_text(info->oid));
 	table->can_toast = remote_bool(facts, 0, 0);
-	foreach(cell, table->signature != WITHHELD_SIGNATURE ? routed_columns(table->routing, info) : NIL)
+	foreach(cell, is_sent ? routed_columns(table->routing, info) : NIL)
 		if (!((TableColumn *) lfirst(cell))->generated || list_has_text(table->key, ((TableColumn *) lfirst(cell))->name))
 			written = lappend(written, lfirst(cell));
 	table->sent = written;
@@ -116,7 +116,8 @@ followed_leaves(Router *router, const char *tree)
 	{
 		PresentTable *leaf = present_table(router, ((TableInfo *) lfirst(cell))->oid);
 
-		if (leaf->info != NULL && router->calls.follows(router->calls.arg, leaf->outgoing, leaf->signature))
+		if (leaf->info != NULL && router->calls.follows(router->calls.arg, leaf->outgoing,
+														leaf->signature))
 			leaves = lappend(leaves, leaf);
 	}
 	return leaves;
@@ -250,7 +251,8 @@ describe_routed(Router *router, RoutedTable *table)
 	table->outgoing = source;
 
 	/* Of a table that is gone there is no telling what the node may see. */
-	if (table->present->info == NULL || catalog_table(router->routing->catalog, source->oid) == NULL)
+	if (table->present->info == NULL ||
+		catalog_table(router->routing->catalog, source->oid) == NULL)
 		return;
 	if (!shape_is_current(router, table->present->info))
 		router->calls.start_over(router->calls.arg);
@@ -270,7 +272,8 @@ describe_routed(Router *router, RoutedTable *table)
 		table->method = choose_method(table);
 		table->tolerant = !source->full_identity && table->present->can_toast && (routing->condition != NULL || table->method == METHOD_QUERY);
 	}
-	table->followed = router->calls.follows(router->calls.arg, table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing,
+	table->followed = router->calls.follows(router->calls.arg,
+											table->method == METHOD_CONVERGE ? table->present->outgoing : table->outgoing,
 											table->present->signature);
 }
 

@@ -48,18 +48,18 @@ static const char inputs_sql[] = DEPENDENCIES_SQL
  * through text.  And the functions in LANGUAGE sql whose bodies the planner parses to inline them.
  */
 static const char settings_sql[] = DEPENDENCIES_SQL
-	", called AS (SELECT DISTINCT p.oid, provolatile, proargtypes, pronargs,"
-	"   prolang = (SELECT oid FROM pg_language WHERE lanname = 'sql') AND prosqlbody IS NULL"
-	"    AND proconfig IS NULL AND NOT prosecdef AS inlined"
-	"  FROM w, regexp_matches(ev_action::text, ':(?:op)?funcid (\\d+)', 'g') m"
-	"   JOIN pg_proc p ON p.oid = m[1]::oid WHERE p.oid <> 'current_setting(text)'::regprocedure)"
-	" SELECT NOT EXISTS (SELECT FROM called WHERE provolatile <> 'i' OR oid >= $3::oid)"
-	"   AND NOT EXISTS (SELECT FROM d JOIN pg_class c ON (refclassid, refobjid) = (c.tableoid, c.oid)"
-	"    WHERE relkind = 'v')"
-	"   AND ev_action::text !~ '\\{(SQLVALUEFUNCTION|ROWCOMPARE|XMLEXPR|JSON|AGGREF)'"
-	"   AND (SELECT count(*) FROM regexp_matches(ev_action::text, '\\{COERCEVIAIO ', 'g')) <= $2::int,"
-	"  called.oid::regprocedure, called.oid::regproc, oidvectortypes(proargtypes), pronargs"
-	" FROM w LEFT JOIN called ON inlined AND called.oid >= $3::oid";
+	", called AS (SELECT DISTINCT p.oid, provolatile, proargtypes, pronargs, prolang = (SELECT oid"
+	" FROM pg_language WHERE lanname = 'sql') AND prosqlbody IS NULL AND proconfig IS NULL"
+	" AND NOT prosecdef AS inlined FROM w, regexp_matches(ev_action::text,"
+	" ':(?:op)?funcid (\\d+)', 'g') m JOIN pg_proc p ON p.oid = m[1]::oid"
+	" WHERE p.oid <> 'current_setting(text)'::regprocedure) SELECT NOT EXISTS (SELECT FROM called"
+	" WHERE provolatile <> 'i' OR oid >= $3::oid) AND NOT EXISTS (SELECT FROM d"
+	" JOIN pg_class c ON (refclassid, refobjid) = (c.tableoid, c.oid) WHERE relkind = 'v')"
+	" AND ev_action::text !~ '\\{(SQLVALUEFUNCTION|ROWCOMPARE|XMLEXPR|JSON|AGGREF)'"
+	" AND (SELECT count(*) FROM regexp_matches(ev_action::text, '\\{COERCEVIAIO ',"
+	" 'g')) <= $2::int, called.oid::regprocedure, called.oid::regproc,"
+	" oidvectortypes(proargtypes), pronargs FROM w LEFT JOIN called ON inlined"
+	" AND called.oid >= $3::oid";
 
 /* The text with a value of the given type for each placeholder. */
 static char *
@@ -132,7 +132,8 @@ plans_differ(Remote *source, const PGresult *functions, int row)
 	{
 		PGresult *plan = remote_try(
 			source, psprintf("SAVEPOINT call; SET LOCAL plan_cache_mode = force_generic_plan;"
-							 " PREPARE pg_tandem_call(%s%s boolean) AS SELECT %s(%s); %s; %s; %s; %s",
+							 " PREPARE pg_tandem_call(%s%s boolean) AS"
+							 " SELECT %s(%s); %s; %s; %s; %s",
 							 PQgetvalue(functions, row, 3), parameters != NIL ? "," : "",
 							 PQgetvalue(functions, row, 2), join_text(parameters, ", "),
 							 own ? own_settings_sql(source, KEEP_INPUT | KEEP_NAMES) : "", explain,

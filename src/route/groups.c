@@ -87,8 +87,8 @@ group_note_inputs(const Routing *routing, int64 definition, List *inputs)
 	ListCell *cell;
 
 	foreach(cell, inputs)
-		(void) store_query("INSERT INTO tandem.known_table (group_id, definition, table_name, inputs)"
-						   " VALUES ($1::bigint, $2::bigint, $3, $4::text[])",
+		(void) store_query("INSERT INTO tandem.known_table (group_id, definition, table_name,"
+						   " inputs) VALUES ($1::bigint, $2::bigint, $3, $4::text[])",
 						   4, routing->group_id, int_text(definition),
 						   ((ExpressionInput *) lfirst(cell))->table_name,
 						   array_text(((ExpressionInput *) lfirst(cell))->columns));
@@ -105,15 +105,14 @@ groups_keep_definitions(const char *source)
 	(void) lock_records(source, true);
 	(void) store_query(
 		"WITH defined AS (SELECT node_group, table_name, true AS routed, false AS masked"
-		"   FROM tandem.router JOIN tandem.router_table USING (router_id)"
-		"   WHERE owner = $1::oid AND source = $2"
-		"  UNION ALL SELECT node_group, table_name, false, exclude_columns IS NOT NULL OR masks <> '{}'"
-		"   FROM tandem.mapping WHERE owner = $1::oid AND source = $2),"
-		" groups AS (INSERT INTO tandem.route_group (owner, source, node_group, sent, guards_columns)"
-		"  SELECT $1::oid, $2, node_group, true, bool_or(masked) FROM defined GROUP BY node_group"
-		"  ON CONFLICT DO NOTHING RETURNING group_id, node_group)"
-		" INSERT INTO tandem.known_table (group_id, table_name, had_router, had_mask)"
-		" SELECT group_id, table_name, bool_or(routed), bool_or(masked)"
+		" FROM tandem.router JOIN tandem.router_table USING (router_id) WHERE owner = $1::oid"
+		" AND source = $2 UNION ALL SELECT node_group, table_name, false,"
+		" exclude_columns IS NOT NULL OR masks <> '{}' FROM tandem.mapping WHERE owner = $1::oid"
+		" AND source = $2), groups AS (INSERT INTO tandem.route_group (owner, source, node_group,"
+		" sent, guards_columns) SELECT $1::oid, $2, node_group, true, bool_or(masked) FROM defined"
+		" GROUP BY node_group ON CONFLICT DO NOTHING"
+		" RETURNING group_id, node_group) INSERT INTO tandem.known_table (group_id, table_name,"
+		" had_router, had_mask) SELECT group_id, table_name, bool_or(routed), bool_or(masked)"
 		" FROM defined JOIN groups USING (node_group) GROUP BY group_id, table_name",
 		2, store_owner(), source);
 }
@@ -180,7 +179,8 @@ tables_named_exactly(Remote *source, List *patterns)
 	{
 		Pattern *pattern = pattern_parse(lfirst(cell), true);
 
-		if (pattern->name.literal != NULL && (!pattern->qualified || pattern->schema.literal != NULL))
+		if (pattern->name.literal != NULL && (!pattern->qualified ||
+											  pattern->schema.literal != NULL))
 			exact = lappend(exact, lfirst(cell));
 	}
 	if (exact == NIL)

@@ -44,7 +44,8 @@ static void
 add_strays(Routing *routing)
 {
 	StoreRows *kept = store_query("SELECT relid, table_name FROM tandem.routed_relation"
-								  " WHERE owner = $1::oid AND source = $2 ORDER BY table_name COLLATE \"C\"",
+								  " WHERE owner = $1::oid AND source = $2"
+								  " ORDER BY table_name COLLATE \"C\"",
 								  2, store_owner(), routing->source);
 
 	for (int row = 0; row < kept->count; row++)

@@ -29,7 +29,13 @@ known_add(Routing *routing, int64 definition, const CatalogTable *table)
 {
 	KnownTable *record = palloc(sizeof(KnownTable));
 
-	*record = (KnownTable) {.definition = definition, .oid = table->oid, .name = table->name, .columns = table->columns, .changed = true};
+	*record = (KnownTable) {
+		.definition = definition,
+		.oid = table->oid,
+		.name = table->name,
+		.columns = table->columns,
+		.changed = true,
+	};
 	routing->records = lappend(routing->records, record);
 	return record;
 }
@@ -48,7 +54,19 @@ read_records(Routing *routing)
 		char **row = rows->values[i];
 		KnownTable *record = palloc(sizeof(KnownTable));
 
-		*record = (KnownTable) {.id = row[0], .definition = text_int(row[1]), .oid = text_int(row[2]), .name = row[3], .columns = array_parse(row[4]), .inputs = array_parse(row[5]), .had_router = *row[6] == 't', .had_mask = *row[7] == 't', .revision = (int) text_int(row[8]), .is_gone = *row[9] == 't', .has_expired = *row[10] == 't'};
+		*record = (KnownTable) {
+			.id = row[0],
+			.definition = text_int(row[1]),
+			.oid = text_int(row[2]),
+			.name = row[3],
+			.columns = array_parse(row[4]),
+			.inputs = array_parse(row[5]),
+			.had_router = *row[6] == 't',
+			.had_mask = *row[7] == 't',
+			.revision = (int) text_int(row[8]),
+			.is_gone = *row[9] == 't',
+			.has_expired = *row[10] == 't',
+		};
 		routing->records = lappend(routing->records, record);
 	}
 }
@@ -66,7 +84,7 @@ add_history(Routing *routing)
 
 	foreach(cell, routing->records)
 		noted = lappend(noted, ((KnownTable *) lfirst(cell))->name);
-	foreach(cell, group_history_hook != NULL ? group_history_hook(routing->source, routing->node->node_group) : NIL)
+	foreach(cell, group_history_hook(routing->source, routing->node->node_group))
 	{
 		routing->sent = true;
 		if (!list_has_text(noted, lfirst(cell)))
@@ -223,17 +241,19 @@ write_record(const Routing *routing, KnownTable *record)
 	else if (record->changed)
 		record->id = store_query(
 						 "INSERT INTO tandem.known_table AS k"
-						 " VALUES (coalesce($1::bigint, nextval('tandem.known_table_known_id_seq')), $2::bigint,"
-						 "  $3::bigint, $4::oid, $5, $6::text[], $7::text[], $8::bool, $9::bool, $10::int,"
-						 "  CASE WHEN $11::bool THEN now() END)"
-						 " ON CONFLICT (known_id) DO UPDATE"
-						 " SET (relid, table_name, columns, had_router, had_mask, revision, gone_at) ="
-						 "  (excluded.relid, excluded.table_name, excluded.columns, excluded.had_router,"
-						 "   excluded.had_mask, excluded.revision, excluded.gone_at) RETURNING known_id",
-						 11, record->id, routing->group_id, int_text(record->definition), int_text(record->oid),
+						 " VALUES (coalesce($1::bigint,"
+						 " nextval('tandem.known_table_known_id_seq')), $2::bigint, $3::bigint,"
+						 " $4::oid, $5, $6::text[], $7::text[], $8::bool, $9::bool, $10::int,"
+						 " CASE WHEN $11::bool THEN now() END) ON CONFLICT (known_id) DO UPDATE"
+						 " SET (relid, table_name, columns, had_router, had_mask, revision,"
+						 " gone_at) = (excluded.relid, excluded.table_name, excluded.columns,"
+						 " excluded.had_router, excluded.had_mask, excluded.revision,"
+						 " excluded.gone_at) RETURNING known_id",
+						 11, record->id, routing->group_id, int_text(record->definition),
+						 int_text(record->oid),
 						 record->name, array_text(record->columns), array_text(record->inputs),
-						 bool_text(record->had_router), bool_text(record->had_mask), int_text(record->revision),
-						 bool_text(record->is_gone))
+						 bool_text(record->had_router), bool_text(record->had_mask),
+						 int_text(record->revision), bool_text(record->is_gone))
 						 ->values[0][0];
 	record->changed = false;
 }
@@ -248,18 +268,21 @@ known_save(Routing *routing)
 	ListCell *cell;
 
 	if (routing->was_restored)
-		(void) store_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND source = $2",
+		(void) store_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND source"
+						   " = $2",
 						   2, store_owner(), routing->source);
 	routing->was_restored = false;
 	routing->lineage = routing->catalog->lineage;
 	if (routing->group_id == NULL)
 		routing->group_id = store_query("INSERT INTO tandem.route_group (owner, source, node_group)"
 										" VALUES ($1::oid, $2, $3) RETURNING group_id",
-										3, store_owner(), routing->source, routing->node->node_group)
+										3, store_owner(), routing->source,
+										routing->node->node_group)
 								->values[0][0];
-	(void) store_query("UPDATE tandem.route_group SET (lineage, sent, guards_columns) ="
-					   " ($2, $3::bool, $4::bool) WHERE group_id = $1::bigint"
-					   " AND (lineage, sent, guards_columns) IS DISTINCT FROM ($2, $3::bool, $4::bool)",
+	(void) store_query("UPDATE tandem.route_group SET (lineage, sent, guards_columns) = ($2,"
+					   " $3::bool, $4::bool) WHERE group_id = $1::bigint"
+					   " AND (lineage, sent, guards_columns) IS DISTINCT"
+					   " FROM ($2, $3::bool, $4::bool)",
 					   4, routing->group_id, routing->lineage, bool_text(routing->sent),
 					   bool_text(routing->guards_columns));
 
@@ -277,7 +300,7 @@ known_save(Routing *routing)
 		write_record(routing, lfirst(cell));
 	}
 	(void) store_query("DELETE FROM tandem.known_table WHERE group_id = $1::bigint"
-					   " AND definition <> 0 AND definition NOT IN (SELECT router_id FROM tandem.router"
-					   "  UNION ALL SELECT -mapping_id FROM tandem.mapping)",
+					   " AND definition <> 0 AND definition NOT IN (SELECT router_id"
+					   " FROM tandem.router UNION ALL SELECT -mapping_id FROM tandem.mapping)",
 					   1, routing->group_id);
 }

@@ -46,7 +46,8 @@ fill_placeholders(const char *sql, const NodeInfo *node)
  * connection.
  */
 static char *
-under_own_settings(const Remote *source, char *sql, const char *is_needed, const char *calls_functions)
+under_own_settings(const Remote *source, char *sql, const char *is_needed,
+				   const char *calls_functions)
 {
 	if (source == NULL || sql == NULL || *is_needed != 't')
 		return sql;
@@ -56,9 +57,12 @@ under_own_settings(const Remote *source, char *sql, const char *is_needed, const
 static void
 load_routes(Routing *routing, const Remote *source, const char *group)
 {
-	StoreRows *rows = store_query("SELECT table_name, condition, reads, row_only, plain_column, input_table, own_columns, input_columns, enforced,"
-								  "  definition ->> 'matches', definition ->> 'all_value', operators, definition ->> 'lookup_node', router_id,"
-								  "  kind NOT IN ('column', 'lookup') AND NOT ignores_settings, condition " CALLS_FUNCTIONS
+	StoreRows *rows = store_query("SELECT table_name, condition, reads, row_only, plain_column,"
+								  " input_table, own_columns, input_columns, enforced,"
+								  " definition ->> 'matches', definition ->> 'all_value',"
+								  " operators, definition ->> 'lookup_node', router_id,"
+								  " kind NOT IN ('column', 'lookup') AND NOT ignores_settings,"
+								  " condition " CALLS_FUNCTIONS
 								  " FROM tandem.router JOIN tandem.router_table USING (router_id)"
 								  " WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY router_id",
 								  3, store_owner(), routing->source, group);
@@ -84,9 +88,12 @@ load_routes(Routing *routing, const Remote *source, const char *group)
 static void
 load_mappings(Routing *routing, const Remote *source, const char *group)
 {
-	StoreRows *rows = store_query("SELECT table_name, target_schema, target_name, key_columns, sent_columns, mapping_id, key, value ->> 'sql',"
-								  "  ARRAY(SELECT jsonb_array_elements_text(value -> 'reads')), exclude_columns,"
-								  "  (value -> 'ignores_settings') IS DISTINCT FROM 'true', value ->> 'sql' " CALLS_FUNCTIONS
+	StoreRows *rows = store_query("SELECT table_name, target_schema, target_name, key_columns,"
+								  " sent_columns, mapping_id, key, value ->> 'sql',"
+								  " ARRAY(SELECT jsonb_array_elements_text(value -> 'reads')),"
+								  " exclude_columns, (value -> 'ignores_settings') IS DISTINCT"
+								  " FROM 'true',"
+								  " value ->> 'sql' " CALLS_FUNCTIONS
 								  " FROM tandem.mapping LEFT JOIN jsonb_each(masks) ON true"
 								  " WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY mapping_id, key",
 								  3, store_owner(), routing->source, group);
@@ -100,8 +107,8 @@ load_mappings(Routing *routing, const Remote *source, const char *group)
 		if (mapping == NULL || strcmp(row[5], rows->values[i - 1][5]) != 0)
 		{
 			mapping = palloc(sizeof(Mapping));
-			*mapping = (Mapping) {row[0], row[1], row[2], array_parse(row[3]), row[4] != NULL, array_parse(row[4]), NIL,
-								  array_parse(row[9]), text_int(row[5])};
+			*mapping = (Mapping) {row[0], row[1], row[2], array_parse(row[3]), row[4] != NULL,
+								  array_parse(row[4]), NIL, array_parse(row[9]), text_int(row[5])};
 			routing->mappings = lappend(routing->mappings, mapping);
 		}
 		*mask = (Mask) {row[6], row[7], array_parse(row[8]), under_own_settings(source, row[7], row[10], row[11])};
@@ -114,8 +121,9 @@ load_mappings(Routing *routing, const Remote *source, const char *group)
 static int64
 load_group(Routing *routing)
 {
-	StoreRows *rows = store_query("SELECT group_id, lineage, sent, guards_columns, new_tables = 'send', version"
-								  " FROM tandem.route_group WHERE (owner, source, node_group) = ($1::oid, $2, $3)",
+	StoreRows *rows = store_query("SELECT group_id, lineage, sent, guards_columns,"
+								  " new_tables = 'send', version FROM tandem.route_group"
+								  " WHERE (owner, source, node_group) = ($1::oid, $2, $3)",
 								  3, store_owner(), routing->source, routing->node->node_group);
 
 	if (rows->count == 0)
@@ -145,7 +153,8 @@ load_routing(const char *source_name, const Remote *source, const NodeInfo *node
 		if (version != 0 || (node != NULL && (routing->routes != NIL || routing->mappings != NIL)))
 			known_load(routing);
 		routing_find_kin(routing);
-	} while (node != NULL && load_group(&(Routing) {.node = node, .source = source_name}) != version);
+	} while (node != NULL &&
+			 load_group(&(Routing) {.node = node, .source = source_name}) != version);
 	if (node != NULL)
 		admissions_judge(routing);
 	return routing;
@@ -200,10 +209,11 @@ refuse_unrouted(const char *source, const NodeInfo *node)
 {
 	StoreRows *rows = store_query(
 		"SELECT owner = $1::oid, source, node_group = $3 FROM tandem.routed_group g"
-		" WHERE ((owner, source) = ($1::oid, $2) OR node_group = $3) AND (has_definitions OR EXISTS ("
-		"  SELECT FROM tandem.route_group r JOIN tandem.known_table USING (group_id)"
-		"  WHERE (r.owner, r.source, r.node_group) = (g.owner, g.source, g.node_group)"
-		"   AND (had_router OR had_mask) AND gone_at IS NULL))"
+		" WHERE ((owner, source) = ($1::oid, $2) OR node_group = $3)"
+		" AND (has_definitions OR EXISTS ( SELECT FROM tandem.route_group r"
+		" JOIN tandem.known_table USING (group_id)"
+		" WHERE (r.owner, r.source, r.node_group) = (g.owner, g.source, g.node_group)"
+		" AND (had_router OR had_mask) AND gone_at IS NULL))"
 		" ORDER BY (node_group = $3) IS TRUE DESC, 1 DESC, 2 LIMIT 1",
 		3, store_owner(), source, node->node_group);
 	char **row = rows->count > 0 ? rows->values[0] : NULL;
@@ -211,11 +221,16 @@ refuse_unrouted(const char *source, const NodeInfo *node)
 	if (row != NULL && row[2] != NULL && *row[2] == 't')
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("group \"%s\" of node \"%s\" has no routers or mappings for this role and source \"%s\"",
+				 errmsg("group \"%s\" of node \"%s\" has no routers or mappings for this role"
+						" and source \"%s\"",
 						node->node_group, node->name, source),
-				 *row[0] == 't' ? errdetail("It has some for source \"%s\", which would not hold here.", row[1])
-								: errdetail("It has some of another role, which would not hold here."),
-				 errhint("Call as the role and with the source that they were made for, or make them for this role and source too.")));
+				 *row[0] == 't' ? errdetail("It has some for source \"%s\", which would not hold"
+											" here.",
+											row[1])
+								: errdetail("It has some of another role, which would not hold"
+											" here."),
+				 errhint("Call as the role and with the source that they were made for, or make"
+						 " them for this role and source too.")));
 	if (row != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -260,8 +275,9 @@ routing_follow(Remote *source, const NodeInfo *node)
 bool
 routing_is_uncommitted(void)
 {
-	return store_query("SELECT FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'RowExclusiveLock' AND relation IN"
-					   " ('tandem.router'::regclass, 'tandem.mapping'::regclass, 'tandem.route_group'::regclass)",
+	return store_query("SELECT FROM pg_locks WHERE pid = pg_backend_pid()"
+					   " AND mode = 'RowExclusiveLock' AND relation IN ('tandem.router'::regclass,"
+					   " 'tandem.mapping'::regclass, 'tandem.route_group'::regclass)",
 					   0)
 			   ->count > 0;
 }

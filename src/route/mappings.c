@@ -55,8 +55,8 @@ check_mask(const TableInfo *table, const TableColumn *column, const Expression *
 
 /* The "masks" of the store, from the argument "expressions".  *inputs gets the other tables read. */
 static char *
-check_masks(Remote *source, const TableInfo *table, const char *expressions, List *key, List *excluded,
-			List **inputs)
+check_masks(Remote *source, const TableInfo *table, const char *expressions, List *key,
+			List *excluded, List **inputs)
 {
 	StoreRows *given;
 	List *members = NIL;
@@ -78,7 +78,8 @@ check_masks(Remote *source, const TableInfo *table, const char *expressions, Lis
 		appendStringInfo(&member, ": %s",
 						 store_query("SELECT jsonb_build_object('sql', $1, 'reads', $2::text[],"
 									 " 'ignores_settings', $3::bool)",
-									 3, mask->sql, array_text(mask->reads), bool_text(mask->ignores_settings))
+									 3, mask->sql, array_text(mask->reads),
+									 bool_text(mask->ignores_settings))
 							 ->values[0][0]);
 		members = lappend(members, member.data);
 	}
@@ -134,10 +135,11 @@ tandem_map_table(PG_FUNCTION_ARGS)
 	routing = group_begin_change(source, arg_text(fcinfo, 0, "node_group"));
 	(void) store_query("DELETE FROM tandem.mapping WHERE (owner, source, node_group, table_name) = ($1::oid, $2, $3, $4)",
 					   4, store_owner(), source->node->name, arg_text(fcinfo, 0, "node_group"), table->name);
-	added = store_query("INSERT INTO tandem.mapping (owner, source, node_group, table_name, target_schema, target_name, key_columns,"
-						"  exclude_columns, expressions, sent_columns, masks)"
-						" VALUES ($1::oid, $2, $3, $4, $5, $6, nullif($7::text[], '{}'), nullif($8::text[], '{}'), $9::jsonb, $10::text[], $11::jsonb)"
-						" RETURNING mapping_id",
+	added = store_query("INSERT INTO tandem.mapping (owner, source, node_group, table_name,"
+						" target_schema, target_name, key_columns, exclude_columns, expressions,"
+						" sent_columns, masks) VALUES ($1::oid, $2, $3, $4, $5, $6,"
+						" nullif($7::text[], '{}'), nullif($8::text[], '{}'), $9::jsonb,"
+						" $10::text[], $11::jsonb) RETURNING mapping_id",
 						11, store_owner(), source->node->name, arg_text(fcinfo, 0, "node_group"), table->name,
 						renamed == NULL ? NULL : (renamed->qualified ? renamed->schema.literal : table->schema),
 						renamed == NULL ? NULL : renamed->name.literal, array_text(key_columns), array_text(excluded), expressions,

@@ -66,7 +66,8 @@ describe_rows(Remote *source, const TableInfo *table, const TableRouting *routin
 	PGresult *filled = remote_query(source,
 									"SELECT ARRAY(SELECT attname FROM pg_attribute"
 									" JOIN pg_type t ON t.oid = atttypid WHERE attrelid = $1::oid"
-									" AND (atthasdef OR attidentity <> '' OR typdefault IS NOT NULL))",
+									" AND (atthasdef OR attidentity <> '' OR typdefault IS NOT"
+									" NULL))",
 									1, int_text(table->oid));
 	List *defaulted = array_parse(PQgetvalue(filled, 0, 0));
 	List *sent = routed_columns(routing, table);
@@ -96,7 +97,8 @@ describe_rows(Remote *source, const TableInfo *table, const TableRouting *routin
 	rows.sample_sql = psprintf("SELECT %s FROM %s r WHERE " SAMPLE_CONDITION " AND %s",
 							   join_text(values, ", "), table->only,
 							   routing->source_condition != NULL ? routing->source_condition : "true");
-	rows.constants_sql = psprintf("SELECT %s FROM generate_series(1, 2) r", join_text(constants, ", "));
+	rows.constants_sql = psprintf("SELECT %s FROM generate_series(1, 2) r", join_text(constants,
+																					  ", "));
 	return rows;
 }
 
@@ -154,7 +156,8 @@ violation(const Preflight *preflight, const TableInfo *table, List *columns, con
 	foreach(cell, columns)
 		names = lappend(names, sql_name(lfirst(cell)));
 	return finding_make(ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION, table->name,
-						psprintf("with %s masked or left out, rows of table %s would violate %s on node \"%s\"",
+						psprintf("with %s masked or left out, rows of table %s would violate %s"
+								 " on node \"%s\"",
 								 join_text(names, ", "), table->name, constraint,
 								 preflight->target->node->name),
 						"Use tandem.map_table() to give it a mask that the constraint accepts, or "
@@ -178,8 +181,10 @@ check_nulls(Preflight *preflight, const TableInfo *table, const TableRouting *ro
 			continue;
 		nulls = try_query(preflight->source,
 						  psprintf("SELECT FROM (%s) masked WHERE num_nulls(%s) = 1 LIMIT 1",
-								   list_has_text(rows->constant, linitial(columns)) ? rows->constants_sql
-																					: rows->sample_sql,
+								   list_has_text(rows->constant,
+												 linitial(columns))
+									   ? rows->constants_sql
+									   : rows->sample_sql,
 								   sql_name(linitial(columns))));
 		if (PQntuples(nulls) > 0)
 			return violation(preflight, table, columns, PQgetvalue(constraints, row, FIELD_LABEL));
@@ -198,7 +203,8 @@ check_others(Preflight *preflight, const TableInfo *table, const TableRouting *r
 		List *columns = array_parse(PQgetvalue(ours, row, FIELD_COLUMNS));
 		List *altered = columns != NIL ? common_texts(columns, rows->altered) : rows->altered;
 		int other = same_constraint(theirs, ours, row);
-		bool is_constant = columns != NIL && same_texts(common_texts(columns, rows->constant), columns);
+		bool is_constant = columns != NIL && same_texts(common_texts(columns, rows->constant),
+														columns);
 
 		if (*probe == '\0' || is_not_null_constraint(ours, row) || altered == NIL || other < 0)
 			continue;
@@ -208,7 +214,8 @@ check_others(Preflight *preflight, const TableInfo *table, const TableRouting *r
 			is_constant = false;
 		if (PQntuples(try_query(preflight->source,
 								psprintf("SELECT FROM (%s) masked %s LIMIT 1",
-										 is_constant ? rows->constants_sql : rows->sample_sql, probe))) > 0)
+										 is_constant ? rows->constants_sql : rows->sample_sql,
+										 probe))) > 0)
 			return violation(preflight, table, altered, PQgetvalue(theirs, other, FIELD_LABEL));
 	}
 	return NULL;
@@ -241,9 +248,11 @@ masks_check_table(Preflight *preflight, const TablePair *pair, const TableRoutin
 								rows.sample_sql, rows.constants_sql));
 	if (remote_failed(result) && (PQntuples(theirs) == 0 || mapping->masks != NIL))
 		return finding_make(remote_sqlstate(result), table->name,
-							psprintf("table %s cannot have columns %s masked or left out: %s", table->name,
+							psprintf("table %s cannot have columns %s masked or left out: %s",
+									 table->name,
 									 join_text(rows.altered, ", "),
-									 valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
+									 valid_text(PQresultErrorField(result,
+																   PG_DIAG_MESSAGE_PRIMARY))),
 							"Use tandem.map_table() to give each a mask that its type accepts.");
 
 	/* A table that the copy creates gets the source's constraints. */

@@ -17,13 +17,17 @@
 
 PG_FUNCTION_INFO_V1(tandem_explain_route);
 
-#define NAME_OF(oid) "(SELECT ARRAY[nspname, relname] FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE c.oid = " oid ")"
-#define COLUMNS_OF(oid, numbers) \
-	"ARRAY(SELECT attname FROM unnest(" numbers ") WITH ORDINALITY a(attnum, n) JOIN pg_attribute USING (attnum) WHERE attrelid = " oid " ORDER BY n)"
-
-/* The foreign keys of some tables. */
+/* The foreign keys of some tables: each end's schema and name, and then each end's columns. */
 static const char foreign_keys_sql[] =
-	"SELECT k.oid, quote_ident(conname), " NAME_OF("conrelid") ", " NAME_OF("confrelid") ", " COLUMNS_OF("conrelid", "conkey") ", " COLUMNS_OF("confrelid", "confkey") " FROM pg_constraint k WHERE contype = 'f' AND convalidated AND conparentid = 0 AND conrelid IN (SELECT unnest($1::oid[] || $2::oid[]))";
+	"WITH names AS NOT MATERIALIZED (SELECT c.oid, ARRAY[nspname, relname] AS name FROM pg_class c"
+	" JOIN pg_namespace n ON n.oid = relnamespace)"
+	" SELECT k.oid, quote_ident(conname), (SELECT name FROM names"
+	" WHERE oid = conrelid), (SELECT name FROM names WHERE oid = confrelid), ARRAY(SELECT attname"
+	" FROM unnest(conkey) WITH ORDINALITY a(attnum, n) JOIN pg_attribute USING (attnum)"
+	" WHERE attrelid = conrelid ORDER BY n), ARRAY(SELECT attname"
+	" FROM unnest(confkey) WITH ORDINALITY a(attnum, n) JOIN pg_attribute USING (attnum)"
+	" WHERE attrelid = confrelid ORDER BY n) FROM pg_constraint k WHERE contype = 'f'"
+	" AND convalidated AND conparentid = 0 AND conrelid IN (SELECT unnest($1::oid[] || $2::oid[]))";
 
 /* The TableColumn of each column that is sent. */
 List *
@@ -84,7 +88,8 @@ routed_select(const TableRouting *routing, const TableInfo *table, bool for_user
 
 	return psprintf("SELECT %s%s%s FROM %s r%s%s", for_user ? "" : "r.tableoid, r.ctid, r.xmin",
 					!for_user && columns != NIL ? ", " : "", select_list(routing, columns, for_user),
-					table->only, condition != NULL ? " WHERE " : "", condition != NULL ? condition : "");
+					table->only, condition != NULL ? " WHERE " : "",
+					condition != NULL ? condition : "");
 }
 
 static void
@@ -147,7 +152,8 @@ subset_breaks_key(const Routing *routing, const char *child_name, const char *pa
 	TableRouting *parent = routing_for(routing, parent_name);
 	ListCell *cell;
 
-	if (parent->withheld != NULL || alters_any(child->mapping, own) || alters_any(parent->mapping, theirs))
+	if (parent->withheld != NULL || alters_any(child->mapping, own) ||
+		alters_any(parent->mapping, theirs))
 		return true;
 	foreach(cell, routing_tree(routing, parent_name))
 		if (list_length(routing_for(routing, lfirst(cell))->routes) != list_length(parent->routes))
@@ -189,8 +195,12 @@ find_broken_keys(Preflight *preflight, const Routing *routing)
 		parent = table_name_at(keys, row, 3);
 		if (!subset_breaks_key(routing, child, parent, array_parse(PQgetvalue(keys, row, 4)), array_parse(PQgetvalue(keys, row, 5))))
 			continue;
-		broken = palloc(sizeof(BrokenKey));
-		*broken = (BrokenKey) {.constraint = remote_int(keys, row, 0), .table_name = child, .problem = psprintf("foreign key %s of table %s may not hold on node \"%s\", which gets only a part of table %s", PQgetvalue(keys, row, 1), child, routing->node->name, parent)};
+		broken = palloc0(sizeof(BrokenKey));
+		broken->constraint = remote_int(keys, row, 0);
+		broken->table_name = child;
+		broken->problem = psprintf("foreign key %s of table %s may not hold on node \"%s\","
+								   " which gets only a part of table %s",
+								   PQgetvalue(keys, row, 1), child, routing->node->name, parent);
 		preflight->broken_keys = lappend(preflight->broken_keys, broken);
 	}
 }
@@ -207,10 +217,11 @@ require_same_names(Remote *source, List *oids)
 	if (oids == NIL)
 		return;
 	renamed = remote_query(source,
-						   "SELECT attrelid::regclass FROM pg_attribute WHERE attrelid = ANY ($1::oid[])"
-						   " AND attnum > 0 AND NOT attisdropped AND attname IS DISTINCT FROM"
-						   "  (pg_identify_object_as_address('pg_class'::regclass, attrelid, attnum))"
-						   "  .object_names[3] LIMIT 1",
+						   "SELECT attrelid::regclass FROM pg_attribute"
+						   " WHERE attrelid = ANY ($1::oid[]) AND attnum > 0 AND NOT attisdropped"
+						   " AND attname IS DISTINCT FROM"
+						   " (pg_identify_object_as_address('pg_class'::regclass, attrelid,"
+						   " attnum)) .object_names[3] LIMIT 1",
 						   1, array_of_oids(oids));
 	if (PQntuples(renamed) > 0)
 		ereport(ERROR,
@@ -335,8 +346,8 @@ route_narrow(Preflight *preflight)
 }
 
 /*
- * Give a job that writes the withheld tables that its OPTION_APPROVE or OPTION_APPROVE_NEW names exactly.
- * Call it right after preflight_begin().  Nothing is stored until route_note_sent().
+ * Give a job that writes the withheld tables that its OPTION_APPROVE or OPTION_APPROVE_NEW names
+ * exactly.  Call it right after preflight_begin().  Nothing is stored until route_note_sent().
  */
 void
 route_admit_named(Preflight *preflight, List *options)
@@ -385,5 +396,8 @@ tandem_explain_route(PG_FUNCTION_ARGS)
 
 	remote_close(source);
 	withheld_warn(routing, routing_withheld(routing, list_make1(table->name)));
-	PG_RETURN_TEXT_P(cstring_to_text(routed_select(routing != NULL ? routing_for(routing, table->name) : &whole, table, true)));
+	PG_RETURN_TEXT_P(cstring_to_text(routed_select(routing != NULL ? routing_for(routing,
+																				 table->name)
+																   : &whole,
+												   table, true)));
 }

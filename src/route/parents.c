@@ -13,30 +13,44 @@ char *
 equality_operator(Remote *source, const TableColumn *left, const TableColumn *right)
 {
 	PGresult *found = remote_query(source,
-								   "WITH RECURSIVE types(side, oid) AS (VALUES (1, $1::regtype::oid), (2, $2::regtype::oid)"
-								   "  UNION SELECT side, typbasetype FROM types JOIN pg_type USING (oid) WHERE typtype = 'd')"
-								   " SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace) FROM pg_operator JOIN pg_type t ON t.oid = oprleft"
-								   " WHERE oprname = '=' AND oprnamespace = typnamespace AND (1, oprleft) IN (TABLE types) AND (2, oprright) IN (TABLE types)",
+								   "WITH RECURSIVE types(side, oid) AS (VALUES (1,"
+								   " $1::regtype::oid), (2, $2::regtype::oid) UNION"
+								   " SELECT side, typbasetype FROM types JOIN pg_type USING (oid)"
+								   " WHERE typtype = 'd') SELECT format('OPERATOR(%s.=)',"
+								   " oprnamespace::regnamespace) FROM pg_operator"
+								   " JOIN pg_type t ON t.oid = oprleft WHERE oprname = '='"
+								   " AND oprnamespace = typnamespace"
+								   " AND (1, oprleft) IN (TABLE types)"
+								   " AND (2, oprright) IN (TABLE types)",
 								   2, left->type, right->type);
 
 	return PQntuples(found) > 0 ? remote_text(found, 0, 0) : "=";
 }
 
-/* Each distinct foreign key of a tree's leaves to a parent, on the given columns if any: its two column lists, and whether all leaves have it. */
+/*
+ * Each distinct foreign key of a tree's leaves to a parent, on the given columns if any: its two
+ * column lists, and whether all leaves have it.
+ */
 static PGresult *
 keys_to_parent(Remote *source, const TableInfo *table, const TableInfo *parent, List *columns)
 {
 	return remote_query(source,
-						"WITH RECURSIVE tree(oid) AS (SELECT $1::oid UNION SELECT inhrelid FROM pg_inherits, tree WHERE inhparent = oid),"
-						" leaves AS (SELECT oid FROM tree JOIN pg_class USING (oid) WHERE relkind = 'r' OR (oid = $1::oid AND NOT relhassubclass)),"
-						" keys AS (SELECT conrelid, convalidated, m.* FROM pg_constraint, LATERAL ("
-						"   SELECT array_agg(c.attname::text ORDER BY n) AS own, array_agg(p.attname::text ORDER BY n) AS theirs"
-						"   FROM unnest(conkey, confkey) WITH ORDINALITY k(child, parent, n)"
-						"    JOIN pg_attribute c ON (c.attrelid, c.attnum) = (conrelid, child)"
-						"    JOIN pg_attribute p ON (p.attrelid, p.attnum) = (confrelid, parent)) m"
-						"  WHERE contype = 'f' AND confrelid = $2::oid AND conrelid IN (TABLE leaves))"
-						" SELECT own, theirs, count(DISTINCT conrelid) = (SELECT count(*) FROM leaves), bool_and(convalidated) FROM keys"
-						" WHERE $3::text[] = '{}' OR (own @> $3 AND own <@ $3) GROUP BY own, theirs",
+						"WITH RECURSIVE tree(oid) AS (SELECT $1::oid UNION SELECT inhrelid"
+						" FROM pg_inherits, tree WHERE inhparent = oid), leaves AS (SELECT oid"
+						" FROM tree JOIN pg_class USING (oid)"
+						" WHERE relkind = 'r' OR (oid = $1::oid"
+						" AND NOT relhassubclass)), keys AS (SELECT conrelid, convalidated, m.*"
+						" FROM pg_constraint, LATERAL ( SELECT array_agg(c.attname::text"
+						" ORDER BY n) AS own, array_agg(p.attname::text ORDER BY n) AS theirs"
+						" FROM unnest(conkey, confkey) WITH ORDINALITY k(child, parent, n)"
+						" JOIN pg_attribute c ON (c.attrelid, c.attnum) = (conrelid, child)"
+						" JOIN pg_attribute p ON (p.attrelid, p.attnum) = (confrelid, parent)) m"
+						" WHERE contype = 'f' AND confrelid = $2::oid"
+						" AND conrelid IN (TABLE leaves)) SELECT own, theirs,"
+						" count(DISTINCT conrelid) = (SELECT count(*)"
+						" FROM leaves), bool_and(convalidated) FROM keys"
+						" WHERE $3::text[] = '{}' OR (own @> $3 AND own <@ $3)"
+						" GROUP BY own, theirs",
 						3, int_text(table->oid), int_text(parent->oid), array_text(columns));
 }
 
@@ -105,8 +119,9 @@ require_reference(Remote *source, const TableInfo *table, const TableInfo *paren
 				 errmsg("the columns of table %s do not refer to table %s", table->name,
 						parent->name),
 				 errdetail_internal("%s", detail),
-				 errhint("Name the columns that hold the parent's key. To route a table by one that "
-						 "refers to it, use tandem.route_by_lookup() or tandem.route_by_query().")));
+				 errhint("Name the columns that hold the parent's key. To route a table by one"
+						 " that refers to it, use tandem.route_by_lookup() or"
+						 " tandem.route_by_query().")));
 }
 
 /* Fill in how a route's table refers to its parent, by the given columns if there are any. */
@@ -135,12 +150,18 @@ route_link_to_parent(Remote *source, Route *route, const TableInfo *table, const
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_FOREIGN_KEY),
 				 errmsg("cannot tell how table %s refers to table %s", table->name, parent->name),
-				 columns != NIL ? errdetail("The columns are not those of a foreign key, nor as many as the parent's key has.")
-								: errdetail("It, or one of its partitions, does not have exactly one foreign key to it."),
-				 errhint("Name the referencing columns in \"columns\", in the order of the parent's key.")));
+				 columns != NIL ? errdetail("The columns are not those of a foreign key, nor as"
+											" many as the parent's key has.")
+								: errdetail("It, or one of its partitions, does not have exactly"
+											" one foreign key to it."),
+				 errhint("Name the referencing columns in \"columns\", in the order of the"
+						 " parent's key.")));
 	route->input_table = parent->name;
 	route->reads = route->own_columns;
 	for (int i = 0; i < list_length(route->own_columns); i++)
-		route->operators = lappend(route->operators, equality_operator(source, route_column(parent, list_nth(route->input_columns, i)),
-																	   route_column(table, list_nth(route->own_columns, i))));
+		route->operators = lappend(route->operators, equality_operator(source,
+																	   route_column(parent,
+																					list_nth(route->input_columns, i)),
+																	   route_column(table,
+																					list_nth(route->own_columns, i))));
 }

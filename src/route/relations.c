@@ -84,7 +84,8 @@ tandem_keep_routed(PG_FUNCTION_ARGS)
 {
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		elog(ERROR, "not called as an event trigger");
-	if (!IsBinaryUpgrade && moves_tables(((EventTriggerData *) fcinfo->context)->parsetree) && version_is_current() &&
+	if (!IsBinaryUpgrade && moves_tables(((EventTriggerData *) fcinfo->context)->parsetree) &&
+		version_is_current() &&
 		store_publication() == NULL)
 		(void) store_query(keep_local_sql, 0);
 	PG_RETURN_VOID();

@@ -116,7 +116,7 @@ typedef struct TableRouting
 
 /* Options of a job, with patterns.  The tables that they name exactly are approved ... */
 #define OPTION_APPROVE "approve"		 /* ... because the call has named them */
-#define OPTION_APPROVE_NEW "approve_new" /* ... if they are new, because the job's stream lists them */
+#define OPTION_APPROVE_NEW "approve_new" /* ... if they are new: its stream lists them */
 
 /* load.c.  routing_load() gives NULL if the node gets everything. */
 extern Routing *routing_load(Remote *source, const NodeInfo *node);

@@ -111,7 +111,8 @@ extern bool shape_is_ambiguous(const Router *router, const RoutedTable *table);
 /* converge.c */
 extern Remote *router_source(Router *router);
 extern void router_await_visibility(Router *router, List *xids);
-extern char *given_rows_sql(const Router *router, const TableInfo *table, List *names, List *rows, List *flags);
+extern char *given_rows_sql(const Router *router, const TableInfo *table, List *names,
+							List *rows, List *flags);
 extern void router_close_reading(Router *router);
 
 #endif /* TANDEM_ROUTER_H */

@@ -124,10 +124,14 @@ save_draft(const Draft *draft, const char *kind)
 	{
 		Route *route = lfirst(cell);
 
-		(void) store_query("INSERT INTO tandem.router_table VALUES ($1::bigint, $2, $3, $4::text[], $5::bool, $6, $7, $8::text[], $9::text[], $10::bool, $11::text[], $12::bool)",
-						   12, id, route->table_name, route->condition, array_text(route->reads), bool_text(route->row_only),
+		(void) store_query("INSERT INTO tandem.router_table VALUES ($1::bigint, $2, $3,"
+						   " $4::text[], $5::bool, $6, $7, $8::text[], $9::text[], $10::bool,"
+						   " $11::text[], $12::bool)",
+						   12, id, route->table_name, route->condition, array_text(route->reads),
+						   bool_text(route->row_only),
 						   route->plain_column, route->input_table, array_text(route->own_columns), array_text(route->input_columns),
-						   bool_text(route->enforced), array_text(route->operators), bool_text(draft->ignores_settings));
+						   bool_text(route->enforced), array_text(route->operators),
+						   bool_text(draft->ignores_settings));
 	}
 
 	group_note_inputs(routing, text_int(id), draft->inputs);
@@ -282,7 +286,8 @@ tandem_drop_router(PG_FUNCTION_ARGS)
 
 	arg_require(fcinfo, 0, "router_id");
 	id = int_text(PG_GETARG_INT64(0));
-	found = store_query("SELECT source FROM tandem.router WHERE router_id = $1::bigint AND owner = $2::oid",
+	found = store_query("SELECT source FROM tandem.router WHERE router_id = $1::bigint AND owner"
+						" = $2::oid",
 						2, id, store_owner());
 	if (found->count == 0)
 		ereport(ERROR,

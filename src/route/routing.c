@@ -111,9 +111,11 @@ resolve(const Routing *routing, List *family, int depth)
 			TableRouting *parent = resolve_parent(routing, route, depth);
 			bool is_routed = parent->condition != NULL;
 
-			conditions = lappend(conditions, route_link(route, is_routed ? parent->condition : "true"));
+			conditions = lappend(conditions, route_link(route,
+														is_routed ? parent->condition : "true"));
 			source_conditions = lappend(source_conditions,
-										route_link(route, is_routed ? parent->source_condition : "true"));
+										route_link(route,
+												   is_routed ? parent->source_condition : "true"));
 		}
 	}
 	if (conditions != NIL)
@@ -144,7 +146,8 @@ leave_out_withheld(const Mapping *mapping, const Admission *admission)
 
 		if (name != NULL && !list_has_text(admission->withheld_columns, name) &&
 			(!list_has_text(table->generated, name) ||
-			 list_has_text(narrowed->key_columns != NIL ? narrowed->key_columns : table->key, name)))
+			 list_has_text(narrowed->key_columns != NIL ? narrowed->key_columns : table->key,
+						   name)))
 			sent = lappend(sent, name);
 	}
 	narrowed->limits_columns = true;
@@ -202,9 +205,14 @@ mapping_mask(const Mapping *mapping, const char *column)
 Oid
 routing_signature(const Routing *routing, const char *table)
 {
-	TableRouting *routed = routing != NULL ? resolve(routing, routing_family(routing, table), 0) : NULL;
+	TableRouting *routed = routing != NULL ? resolve(routing, routing_family(routing, table),
+													 0)
+										   : NULL;
 	Admission *admission = routing != NULL ? admission_named(routing, table) : NULL;
-	int revision = admission != NULL && admission->approval != NULL ? admission->approval->revision : 0;
+	int revision = admission != NULL &&
+						   admission->approval != NULL
+					   ? admission->approval->revision
+					   : 0;
 	int shifts = admission != NULL ? bindings_count_shifts(routing, admission) : 0;
 	Mapping *mapping = routed != NULL ? routed->mapping : NULL;
 	List *parts = list_make1(routed != NULL ? routed->condition : NULL);

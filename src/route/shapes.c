@@ -95,12 +95,13 @@ shape_is_ambiguous(const Router *router, const RoutedTable *table)
 	bool hides = router->routing->guards_columns || (mapping != NULL && mapping->limits_columns);
 	int checked = hides ? source->ncolumns : 0;
 	int next = 0;
+	List *leading;
 	ListCell *cell;
 
 	foreach(cell, routing_columns(table))
 		checked = Max(checked, column_position(source, lfirst(cell)) + 1);
-	if (checked > 0 && list_member_ptr(list_truncate(list_copy(known->columns), checked + list_length(known->generated)),
-									   NULL))
+	leading = list_truncate(list_copy(known->columns), checked + list_length(known->generated));
+	if (checked > 0 && list_member_ptr(leading, NULL))
 		checked = source->ncolumns;
 	for (int i = 0; i < checked; i++, next++)
 	{

@@ -260,7 +260,11 @@ judge(const Routing *routing, Admission *admission)
 void
 admissions_judge(Routing *routing)
 {
-	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(Admission), .hcxt = CurrentMemoryContext};
+	HASHCTL control = {
+		.keysize = sizeof(Oid),
+		.entrysize = sizeof(Admission),
+		.hcxt = CurrentMemoryContext,
+	};
 	ListCell *cell;
 
 	routing->admissions = hash_create("pg_tandem admissions", 64, &control,

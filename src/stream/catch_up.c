@@ -57,7 +57,8 @@ static void
 find_withheld(const Stream *stream, const char *target, Remote *source, Awaited *awaited)
 {
 	StoreRows *rows = store_query("SELECT target FROM tandem.destination"
-								  " WHERE stream_id = $1::bigint AND coalesce(target = $2, true) ORDER BY 1",
+								  " WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
+								  " ORDER BY 1",
 								  2, stream->id, target);
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem withheld",
 												  ALLOCSET_DEFAULT_SIZES);
@@ -130,7 +131,8 @@ is_out_of_date(const Stream *stream, const char *target, Awaited *awaited, Remot
 	present = *awaited;
 	find_withheld(stream, target, source, &present);
 	return strcmp(present.withheld_names, awaited->withheld_names) != 0 ||
-		   strcmp(publication_fingerprint(source, &awaited->source_tables), awaited->fingerprint) != 0;
+		   strcmp(publication_fingerprint(source, &awaited->source_tables),
+				  awaited->fingerprint) != 0;
 }
 
 /* A column that no change has shown yet would be left behind. */
@@ -157,7 +159,8 @@ check_columns(const Routing *routing, Remote *target, List *tables)
 			if (table_column(lfirst(theirs), column->name) == NULL)
 				ereport(ERROR,
 						(errcode(ERRCODE_UNDEFINED_COLUMN),
-						 errmsg("table %s on node \"%s\" has no column %s", table->name, target->node->name, column->sql),
+						 errmsg("table %s on node \"%s\" has no column %s", table->name,
+								target->node->name, column->sql),
 						 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
 		}
 	}
@@ -212,16 +215,20 @@ find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const 
 {
 	StoreRows *rows = store_query(
 		"SELECT * FROM (SELECT d.target, t.state, t.error, $3::pg_lsn - position AS to_go,"
-		"   (SELECT min(name) FROM (SELECT * FROM unnest($4::oid[], $5::text[]) EXCEPT SELECT epoch, table_name FROM tandem.destination_table m"
-		"     WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)"
-		"    WHERE (d.target, name) NOT IN (SELECT * FROM unnest($7::text[], $8::text[]))) AS unjoined,"
-		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > $6::timestamptz)"
-		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > $6::timestamptz) AS waits_for_us,"
-		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted,"
-		"   d.routing_version <> (SELECT version FROM tandem.destination_routing r WHERE r.destination_id = d.destination_id) AS rerouted"
-		"  FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id) LEFT JOIN tandem.job j USING (job_id)"
-		"  WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true)) s"
-		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL OR rerouted ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
+		" (SELECT min(name) FROM (SELECT * FROM unnest($4::oid[], $5::text[]) EXCEPT"
+		" SELECT epoch, table_name FROM tandem.destination_table m"
+		" WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)"
+		" WHERE (d.target, name) NOT IN (SELECT * FROM unnest($7::text[],"
+		" $8::text[]))) AS unjoined, (pg_backend_pid() = ANY (d.blocker_pids)"
+		" AND d.blocked_at > $6::timestamptz) OR (pg_backend_pid() = ANY (j.blocker_pids)"
+		" AND j.blocked_at > $6::timestamptz) AS waits_for_us, t.state IN ('paused', 'stopped',"
+		" 'needs_resync') AS halted, d.routing_version <> (SELECT version"
+		" FROM tandem.destination_routing r WHERE r.destination_id = d.destination_id) AS rerouted"
+		" FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id) LEFT"
+		" JOIN tandem.job j USING (job_id) WHERE stream_id = $1::bigint"
+		" AND coalesce(d.target = $2, true)) s WHERE state <> 'streaming' OR to_go > 0 OR unjoined"
+		" IS NOT NULL OR rerouted ORDER BY halted DESC, waits_for_us DESC NULLS LAST,"
+		" target LIMIT 1",
 		8, stream->id, target, lsn_text(goal), awaited->epochs_array, awaited->names_array, since,
 		awaited->withheld_targets, awaited->withheld_names);
 

@@ -187,7 +187,8 @@ static void
 start_over(void *arg)
 {
 	destination_restart(((Feed *) arg)->destination);
-	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("a table of the source has been altered")));
+	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("a table of the source has been"
+															" altered")));
 }
 
 /* Stop following some of the source's tables, so that the loader has them resynced. */
@@ -509,7 +510,8 @@ feed_destination(Destination *destination, Remote *target, Routing *routing)
 								&(ApplyOptions) {destination->use_sets, feed.rules, runtime.source, keep_skipped, &feed});
 	if (routing != NULL)
 		feed.router = router_open(routing, node_lookup_now(runtime.source->node_name),
-								  &(RouterCalls) {target_follows, start_over, give_up_tables, &feed});
+								  &(RouterCalls) {target_follows, start_over, give_up_tables,
+												  &feed});
 	feed.start.position = destination->ledger->position;
 	if (destination->reached_from == destination->position && destination->reached.lsn > destination->position)
 		feed.start.position = destination->reached;

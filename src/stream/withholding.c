@@ -121,13 +121,12 @@ withholding_history(const char *source, const char *group)
 {
 	return array_parse(
 		store_query("WITH nodes AS (SELECT srvname::text FROM pg_foreign_server"
-					"  WHERE 'node_group=' || $3 = ANY (srvoptions))"
-					" SELECT ARRAY(SELECT table_name FROM tandem.destination_table"
-					"   JOIN tandem.destination USING (destination_id) JOIN tandem.stream USING (stream_id)"
-					"   WHERE owner = $1::oid AND source = $2 AND target IN (TABLE nodes)"
-					"  UNION SELECT table_name FROM tandem.job_table JOIN tandem.job USING (job_id)"
-					"   WHERE owner = $1::oid AND source = $2 AND target IN (TABLE nodes)"
-					"    AND kind = 'copy')",
+					" WHERE 'node_group=' || $3 = ANY (srvoptions)) SELECT ARRAY(SELECT table_name"
+					" FROM tandem.destination_table JOIN tandem.destination USING (destination_id)"
+					" JOIN tandem.stream USING (stream_id) WHERE owner = $1::oid AND source = $2"
+					" AND target IN (TABLE nodes) UNION SELECT table_name FROM tandem.job_table"
+					" JOIN tandem.job USING (job_id) WHERE owner = $1::oid AND source = $2"
+					" AND target IN (TABLE nodes) AND kind = 'copy')",
 					3, store_owner(), source, group)
 			->values[0][0]);
 }
