@@ -92,8 +92,9 @@ $made->query('ALTER TABLE parents OWNER TO postgres; GRANT ALL ON parents TO ali
 $alice->fails(q{SELECT tandem.copy('made')}, '42501', qr/sequence public\.parents_id_seq .* may not be set/,
 	'a sequence that it may not set is refused');
 $made->query('GRANT UPDATE ON parents_id_seq TO alice');
-$alice->fails(q{SELECT tandem.copy('made', if_exists => 'append')}, '42501', qr/UPDATE and SELECT/, '... or, to append, read');
+$alice->fails(q{SELECT tandem.copy('made')}, '42501', qr/UPDATE and SELECT/, '... or read');
 is($made->query('SELECT count(*) FROM parents'), 0, '... before any row is written');
+$made->query('GRANT SELECT ON parents_id_seq TO alice');
 
 my $gate = close_gate($made, 'children', 'true');
 my $job  = start_copy($alice, $made);

@@ -62,6 +62,12 @@ SQL
 	$source->query($REPAIR =~ s/rechecks/exclude => '{account}', rechecks/r);
 	is(ids($target, 'note'), '{1,2}', 'one that was empty is');
 
+	$source->add_node(alias => $target);
+	$source->fails($REPAIR =~ s/'t'/'alias'/r, '2BP01', $SHARED, 'a shared table is so under another node name');
+	$source->query(q{SELECT tandem.drop_node('t')});
+	$source->add_node(t => $target);
+	$source->fails($REPAIR, '2BP01', $SHARED, '... and when its node has been dropped and added again');
+
 	$_->query('ALTER TABLE account RENAME TO client') for $source, $target;
 	$source->fails($REPAIR, '2BP01', $SHARED, 'a shared table stays so when it is renamed');
 	$source->query(q{SELECT tandem.copy('t', if_exists => 'truncate')});

@@ -6,8 +6,8 @@
  * when a destination began to follow it without a copy.  A compare cannot tell those from
  * rows that the source has deleted, so whatever deletes extra rows must refuse the table.
  *
- * The record is by node, and outlasts the job or the destination that made it.  It ends
- * when a copy has found the table empty or has emptied it, or when the node is dropped.
+ * The record outlasts the job, the destination and the node that made it.  It ends when
+ * a copy has found the table empty or has emptied it.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -23,21 +23,30 @@
 	" pg_class c JOIN pg_namespace n ON n.oid = relnamespace"                         \
 	" WHERE (nspname, relname) = (part[1]::name, part[2]::name)"
 
+/* What a database is known by under any node name.  Its physical copies share it. */
+#define DATABASE_SQL                                                        \
+	"(SELECT concat(system_identifier, '/', oid) FROM pg_control_system()," \
+	" pg_database WHERE datname = current_database())"
+
 /* The rows of a partition are also those of its ancestors, so one that is shared makes them so. */
+/* clang-format off */
 static const char among_sql[] =
 	"WITH RECURSIVE asked AS (" NAMED_SQL("$1") "),"
-												" recorded AS (SELECT oid FROM (" NAMED_SQL("$2") ") named UNION SELECT unnest($3::oid[])),"
-																								  " partitions AS (SELECT inhrelid, inhparent FROM pg_inherits"
-																								  "  JOIN pg_class c ON c.oid = inhparent WHERE relkind = 'p'),"
-																								  " below AS (TABLE recorded UNION SELECT inhrelid FROM below JOIN partitions ON inhparent = oid),"
-																								  " above AS (TABLE recorded UNION SELECT inhparent FROM above JOIN partitions ON inhrelid = oid)"
-																								  " SELECT ARRAY(SELECT name FROM asked WHERE oid IN (TABLE below UNION TABLE above))";
+	" recorded AS (SELECT oid FROM (" NAMED_SQL("$2") ") named UNION SELECT unnest($3::oid[])),"
+	" partitions AS (SELECT inhrelid, inhparent FROM pg_inherits"
+	"  JOIN pg_class c ON c.oid = inhparent WHERE relkind = 'p'),"
+	" below AS (TABLE recorded UNION SELECT inhrelid FROM below JOIN partitions ON inhparent = oid),"
+	" above AS (TABLE recorded UNION SELECT inhparent FROM above JOIN partitions ON inhrelid = oid)"
+	" SELECT ARRAY(SELECT name FROM asked WHERE oid IN (TABLE below UNION TABLE above))";
+/* clang-format on */
 
-/* Two arrays: those of the names that are tables on the target, and their OIDs. */
+/* Returns those of the names that are tables on the target, their OIDs, and the database. */
 static PGresult *
 resolve_names(Remote *target, List *names)
 {
-	return remote_query(target, "SELECT array_agg(name), array_agg(oid) FROM (" NAMED_SQL("$1") ") t",
+	return remote_query(target,
+						"SELECT array_agg(name), array_agg(oid), " DATABASE_SQL
+						" FROM (" NAMED_SQL("$1") ") t",
 						1, array_text(names));
 }
 
@@ -50,62 +59,68 @@ shared_tables_add(Remote *target, List *names)
 	if (names == NIL)
 		return;
 	tables = resolve_names(target, names);
-	(void) store_query("INSERT INTO tandem.shared_table"
-					   " SELECT DISTINCT $1, * FROM unnest($2::text[], $3::oid[]) t"
-					   " ON CONFLICT (target, table_name) DO UPDATE SET relid = excluded.relid",
-					   3, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
+	(void) store_query("INSERT INTO tandem.shared_table (target, database, table_name, relid)"
+					   " SELECT DISTINCT $1, $4, * FROM unnest($2::text[], $3::oid[]) t"
+					   " ON CONFLICT (target, table_name) DO UPDATE"
+					   " SET (database, relid) = (excluded.database, excluded.relid)",
+					   4, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1),
+					   remote_text(tables, 0, 2));
 	store_flush();
 }
 
-/* The names and the OIDs that are on record for a node, as arrays; NULL if there are none. */
-static char **
-read_record(const Remote *target)
-{
-	char **record = store_query("SELECT array_agg(table_name), array_agg(relid)"
-								" FROM tandem.shared_table WHERE target = $1",
-								1, target->node->name)
-						->values[0];
-
-	return record[0] != NULL ? record : NULL;
-}
-
+/* If this is false, no table of any node is shared. */
 bool
-shared_tables_exist(const Remote *target)
+shared_tables_exist(void)
 {
-	return read_record(target) != NULL;
+	return store_query("SELECT FROM tandem.shared_table LIMIT 1", 0)->count > 0;
 }
 
+/* Another node's record stays, as that node may be a physical copy which still has the rows. */
 void
 shared_tables_remove(Remote *target, List *names)
 {
 	PGresult *tables;
 
-	if (names == NIL || !shared_tables_exist(target))
+	if (names == NIL || !shared_tables_exist())
 		return;
 	tables = resolve_names(target, names);
-	(void) store_query("DELETE FROM tandem.shared_table WHERE target = $1"
-					   " AND (table_name IN (SELECT unnest($2::text[]))"
-					   "  OR relid IN (SELECT unnest($3::oid[])))",
-					   3, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
+	(void) store_query("DELETE FROM tandem.shared_table WHERE coalesce(target, $1) = $1"
+					   " AND (target = $1 AND table_name IN (SELECT unnest($2::text[]))"
+					   "  OR database = $4 AND relid IN (SELECT unnest($3::oid[])))",
+					   4, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1),
+					   remote_text(tables, 0, 2));
 }
 
 /* Those of the names that are of shared tables, for sorted_has_text(). */
 List *
 shared_tables_among(Remote *target, List *names)
 {
-	char **record = read_record(target);
-	PGresult *shared;
+	char *database;
+	char **record;
 
-	if (record == NULL || names == NIL)
+	if (names == NIL || !shared_tables_exist())
 		return NIL;
-	shared = remote_query(target, among_sql, 3, array_text(names), record[0], record[1]);
-	return sorted_texts(array_parse(PQgetvalue(shared, 0, 0)));
+	database = remote_text(remote_exec(target, "SELECT " DATABASE_SQL), 0, 0);
+	record = store_query("SELECT array_agg(table_name) FILTER (WHERE target = $1),"
+						 "  array_agg(relid) FILTER (WHERE database = $2)"
+						 " FROM tandem.shared_table WHERE target = $1 OR database = $2",
+						 2, target->node->name, database)
+				 ->values[0];
+	if (record[0] == NULL && record[1] == NULL)
+		return NIL;
+	return sorted_texts(array_parse(PQgetvalue(
+		remote_query(target, among_sql, 3, array_text(names), record[0], record[1]), 0, 0)));
 }
 
+/* The name may come to mean another database, and this one may come back under another name. */
 void
 shared_tables_forget_node(const char *node)
 {
-	(void) store_query("DELETE FROM tandem.shared_table WHERE target = $1", 1, node);
+	(void) store_query("WITH unknown AS (DELETE FROM tandem.shared_table"
+					   "  WHERE target = $1 AND database IS NULL)"
+					   " UPDATE tandem.shared_table SET target = NULL"
+					   " WHERE target = $1 AND database IS NOT NULL",
+					   1, node);
 }
 
 /* The names of those tables that the target has. */

@@ -11,7 +11,7 @@
 /* Tables are given by their names on the target, as canonical_name() writes them. */
 extern void shared_tables_add(Remote *target, List *names);
 extern void shared_tables_remove(Remote *target, List *names);
-extern bool shared_tables_exist(const Remote *target);
+extern bool shared_tables_exist(void);
 extern List *shared_tables_among(Remote *target, List *names);
 extern void shared_tables_forget_node(const char *node);
 

@@ -230,7 +230,7 @@ ownership_mark_members(Remote *target, const char *destination_id, Ledger *ledge
 	ListCell *cell;
 
 	destination_upgrade(target, destination_id, ledger, routing);
-	if (!shared_tables_exist(target))
+	if (!shared_tables_exist())
 		return;
 	fed = feeders_read(target, ledger->token);
 	foreach(cell, fed)

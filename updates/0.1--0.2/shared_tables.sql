@@ -1,10 +1,12 @@
 
 CREATE TABLE tandem.shared_table (
+	-- A table is found by these two after a restore of the target.  The node is NULL once it is dropped.
 	target text,
-	-- as the target names it; with the OID there, so that it is found after either a restore or a renaming
-	table_name text,
+	table_name text NOT NULL,
+	-- It is found by these after a renaming, and under another node's name.  Version 0.1 noted neither.
+	database text,
 	relid oid,
-	PRIMARY KEY (target, table_name)
+	UNIQUE (target, table_name)
 );
 COMMENT ON TABLE tandem.shared_table IS 'internal: the tables of each target that held other rows when ours were added';
 SELECT pg_extension_config_dump('tandem.shared_table', '');
