@@ -116,6 +116,16 @@ $source->query(q{SELECT tandem.approve('stores', '{film}'); SELECT tandem.map_ta
 $queries{film} = 'TABLE film';
 judge('', 'an approved column is loaded, and an excluded one is decided');
 
+$source->query(q{ALTER TABLE film ADD shelf varchar(5) COLLATE "C" NOT NULL DEFAULT 'top'; ALTER TABLE price ADD code text DEFAULT 'LEAK19'});
+catch_up($source);
+$source->query(<<'SQL');
+SELECT tandem.approve('stores', '{film}');
+SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}', expressions => '{"code": "left(code, 1)"}');
+SQL
+$queries{price} = 'SELECT id, note, NULL, left(code, 1) FROM price';
+judge('', 'a node that lacks an approved or masked column is given it');
+is($store->query(q{SELECT pg_typeof(shelf), pg_collation_for(shelf) FROM film LIMIT 1}), 'character varying|"C"', 'with its type and collation');
+
 # While they are withheld, these tables keep the rows up to 3.
 $source->query(q{SELECT tandem.drop_router(router_id) FROM tandem.routers WHERE tables = '{public.client}'});
 $source->query(q{INSERT INTO client VALUES (4, 1, 'LEAK12', 'ours'), (5, 2, 'LEAK13', 'LEAK14'); INSERT INTO visit VALUES (4, 4, 'ours'), (5, 5, 'LEAK15')});

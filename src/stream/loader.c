@@ -14,6 +14,7 @@
 #include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
+#include "stream/approved_columns.h"
 #include "stream/runtime.h"
 #include "stream/withholding.h"
 
@@ -137,17 +138,12 @@ note_withheld(const Load *load, List *tables)
 
 /* Take the withheld tables out of a load, and log each when it is first found so. */
 static void
-leave_out_withheld(Load *load)
+leave_out_withheld(Load *load, const Routing *routing)
 {
-	NodeInfo *target = node_lookup_now(load->target);
-	Routing *routing = routing_read(shared_borrow(runtime.source), target);
-	Withholding *earlier;
-	List *withheld;
+	Withholding *earlier = find_withholding(load->destination_id);
+	List *withheld = sorted_texts(withheld_tables(routing, load->tables));
 	ListCell *cell;
 
-	shared_return(runtime.source);
-	earlier = find_withholding(load->destination_id);
-	withheld = sorted_texts(withheld_tables(routing, load->tables));
 	foreach(cell, withheld)
 		if (earlier == NULL || !sorted_has_text(earlier->tables, lfirst(cell)))
 			withheld_warn(routing, routing_withheld(routing, list_make1(lfirst(cell))));
@@ -155,6 +151,21 @@ leave_out_withheld(Load *load)
 	foreach(cell, load->tables)
 		if (sorted_has_text(withheld, lfirst(cell)))
 			load->tables = foreach_delete_current(load->tables, cell);
+}
+
+/* Cut a load down to what its destination may get, and add the columns that were approved. */
+static void
+prepare_routed_load(Load *load)
+{
+	NodeInfo *target = node_lookup_now(load->target);
+	Remote *source = shared_borrow(runtime.source);
+	Routing *routing = routing_read(source, target);
+	List *widened;
+
+	leave_out_withheld(load, routing);
+	widened = approved_columns_tables(routing, source, load->tables);
+	shared_return(runtime.source);
+	approved_columns_add(routing, widened);
 }
 
 static bool
@@ -201,7 +212,7 @@ start_load(void *arg)
 	}
 	if (load->tables != NIL && source_is_routed(stream->source))
 	{
-		leave_out_withheld(load);
+		prepare_routed_load(load);
 		if (load->tables == NIL)
 			return;
 	}
