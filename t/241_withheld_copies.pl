@@ -15,6 +15,7 @@ my $TABLES = <<'SQL';
 CREATE TABLE client (id int PRIMARY KEY, gone int, store int, card text, note text);
 CREATE TABLE film (id int PRIMARY KEY, gone int, title text);
 CREATE TABLE tag (name text);
+CREATE TABLE rating (id int PRIMARY KEY);
 ALTER TABLE client DROP gone;
 ALTER TABLE film DROP gone;
 INSERT INTO client VALUES (1, 1, 'secret', 'ours'), (2, 2, 'secret', 'theirs');
@@ -26,9 +27,12 @@ my $NEWS = <<'SQL';
 CREATE TABLE backup AS TABLE client;
 CREATE MATERIALIZED VIEW cards AS SELECT card FROM backup;
 ALTER TABLE film ADD cost text NOT NULL DEFAULT 'secret', ADD loud text GENERATED ALWAYS AS (upper(cost)) STORED NOT NULL;
+CREATE DOMAIN present AS int CHECK (VALUE IS NOT NULL);
+CREATE DOMAIN grade AS present;
+ALTER TABLE rating ADD grade grade DEFAULT 1;
 ALTER TABLE tag ADD id serial PRIMARY KEY;
 SQL
-my $WITHHELD = 'backup film.cost film.loud tag tag.id';
+my $WITHHELD = 'backup film.cost film.loud rating rating.grade tag tag.id';
 my %QUERIES  = (client => 'SELECT id, store, left(card, 1), note FROM client WHERE store = 1', film => 'SELECT id, title, NULL, NULL FROM film');
 
 my $cluster = routing_cluster();
@@ -78,7 +82,7 @@ holds($restored, $third, \%QUERIES, 'and sends the same');
 
 copy_to($source, $later, q{tables => '{backup}'});
 holds($source, $later, { backup => 'TABLE backup' }, 'naming a table approves it');
-$source->query(q{DROP TABLE early; CREATE TABLE early (id int); SELECT tandem.approve('stores', '{film, tag}')});
+$source->query(q{DROP TABLE early; CREATE TABLE early (id int); SELECT tandem.approve('stores', '{film, rating, tag}')});
 is(withheld($source), 'early', 'a table that is made again is new');
 $source->fails(q{SELECT tandem.approve('stors', '{early}')},  '42704', qr/has no routers or mappings/, 'approve refuses an unknown group');
 $source->fails(q{SELECT tandem.approve('stores', NULL)},      '22004', qr/tables/,                     'and does not take NULL for all');

@@ -16,7 +16,12 @@
 
 /* A condition on "c" and "n" goes in place of %s. */
 static const char tables_sql[] =
-	"SELECT c.oid, nspname, relname, relispartition,"
+	"WITH RECURSIVE domains AS (SELECT oid FROM pg_type WHERE typnotnull"
+	"  UNION SELECT contypid FROM pg_constraint WHERE contypid <> 0 AND contype = 'c'"
+	"   AND pg_get_expr(conbin, 0) ~ '^\\(+VALUE IS NOT NULL\\)( AND |$)'"
+	"  UNION SELECT t.oid FROM pg_type t JOIN domains d ON d.oid = typbasetype),"
+	" never_null AS MATERIALIZED (SELECT ARRAY(TABLE domains) AS types)"
+	" SELECT c.oid, nspname, relname, relispartition,"
 	"  ARRAY(SELECT inhparent FROM pg_inherits WHERE inhrelid = c.oid ORDER BY inhseqno),"
 	"  a.names, a.generated, (SELECT ARRAY(SELECT a.names[k] FROM unnest(key) k)"
 	"   FROM pg_index, LATERAL (SELECT (indkey::int2[])[0:indnkeyatts - 1] AS key) k"
@@ -30,7 +35,7 @@ static const char tables_sql[] =
 	"   array_agg(attname ORDER BY attnum) FILTER (WHERE attgenerated <> '') AS generated,"
 	"   array_agg(attnum) FILTER (WHERE attnotnull) AS not_null,"
 	"   array_agg(attname ORDER BY attnum) FILTER ("
-	"    WHERE atttypid IN (SELECT oid FROM pg_type WHERE typnotnull)) AS of_domain"
+	"    WHERE atttypid = ANY ((SELECT types FROM never_null)::oid[])) AS of_domain"
 	"  FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0) a"
 	" WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$|tandem_meta$)'"
 	"  AND (NOT EXISTS (SELECT FROM pg_depend"
