@@ -15,7 +15,6 @@
 
 #include "base/published.h"
 #include "base/store.h"
-#include "base/version.h"
 #include "route/withheld.h"
 
 PG_FUNCTION_INFO_V1(tandem_keep_routed);
@@ -78,15 +77,17 @@ moves_tables(Node *statement)
 	return false;
 }
 
-/* Where the source is this database, no table slips by: each is noted, for every role, before it moves. */
+/*
+ * Where the source is this database, no table slips by: each is noted, for every role, before it
+ * moves.  That holds before ALTER EXTENSION UPDATE too, since version 0.1 has the same tables.
+ */
 Datum
 tandem_keep_routed(PG_FUNCTION_ARGS)
 {
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		elog(ERROR, "not called as an event trigger");
 	if (!IsBinaryUpgrade && moves_tables(((EventTriggerData *) fcinfo->context)->parsetree) &&
-		version_is_current() &&
 		store_publication() == NULL)
-		(void) store_query(keep_local_sql, 0);
+		(void) store_query_any_version(keep_local_sql, 0);
 	PG_RETURN_VOID();
 }
