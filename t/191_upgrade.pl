@@ -137,6 +137,15 @@ SELECT tandem.add_destination('s', 'appended', if_exists => 'append');
 SELECT tandem.add_destination('s', 'attached', copy => false)
 SQL
 
+my $cards  = new_host($plain, 'cards', 'CREATE TABLE card (id int PRIMARY KEY, number text) PARTITION BY RANGE (id)');
+my $masked = new_target($cards, $targets, 'masked');
+
+$cards->query(<<'SQL');
+SELECT tandem.alter_node('masked', node_group => 'tests'), tandem.map_table('tests', 'card', expressions => '{"number": "left(number, 1)"}');
+CREATE TABLE old_card PARTITION OF card DEFAULT;
+INSERT INTO card VALUES (1, 'secret')
+SQL
+
 my $busy      = new_target($tenants, $targets, 'busy', $ACCOUNT);
 my $busy_gate = close_gate($busy, 'account', 'true');
 
@@ -203,6 +212,11 @@ for my $name (qw(purged appended attached))
 $target{own}->query($OTHERS);
 $tenants->query(q{SELECT tandem.resync('s', 'own')});
 same_data($tenants, $target{own}, rows_only => 1, name => 'one that was empty is resynced as before');
+
+$cards->query('ALTER TABLE card DETACH PARTITION old_card');
+$cards->query($UPDATE);
+$cards->query(q{SELECT tandem.copy('masked')});
+is($masked->query('SELECT number FROM old_card'), 's', 'a partition that is detached before the update keeps its mask');
 
 my $fresh = new_host($preloaded, 'fresh');
 

@@ -8,6 +8,7 @@ use Test::More;
 use TandemTest;
 use TandemTest::Jobs      qw(start_copy close_gate await_gate open_gate);
 use TandemTest::Lifecycle qw(new_host catch_up leftovers);
+use TandemTest::Split     qw(take_down bring_up);
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
 my $TABLES  = <<'SQL';
@@ -166,6 +167,50 @@ SQL
 	$source->query(q{SELECT tandem.alter_node('t', node_group => 'g'), tandem.map_table('g', 'note', target_table => 'archive')});
 	like(await_error($source), qr/public\.archive .* already has rows/, 'a new mapping does not take over a table with rows');
 	is(ids($target, 'archive'), '{9}', '... which stay');
+	$source->query(q{SELECT tandem.drop_stream('s')});
+}
+
+{
+	my ($source, $target) = new_pair($OTHERS);
+
+	$_->query(<<'SQL') for $source, $target;
+CREATE TABLE sale (id int PRIMARY KEY) PARTITION BY RANGE (id);
+CREATE TABLE sale_early PARTITION OF sale FOR VALUES FROM (0) TO (10);
+CREATE TABLE sale_late PARTITION OF sale DEFAULT
+SQL
+	$target->query('INSERT INTO sale VALUES (1)');
+	$source->query(q{SELECT tandem.copy('t', if_exists => 'append')});
+	$target->query('INSERT INTO sale VALUES (11)');
+	$source->fails($REPAIR =~ s/rechecks/'{sale_late}', rechecks/r, '2BP01', $SHARED, 'a partition that was empty is shared with its table');
+	is(ids($target) . ids($target, 'sale'), '{1,2,101,102}{1,11}', '... and its rows stay');
+}
+
+{
+	my ($source, $target) = new_pair($OTHERS);
+
+	$source->query($ROUTE . <<'SQL');
+SELECT tandem.create_stream('s', '{note}', full_identity => true);
+SELECT tandem.add_destination('s', 't');
+SELECT tandem.alter_stream('s', add_tables => '{account}')
+SQL
+	await_error($source);
+	$source->fails(q{SELECT tandem.resync('s', 't', '{account}')}, '2BP01', $SHARED, 'naming a table does not take the rows outside its routers');
+	is(ids($target), '{101,102}', '... which stay');
+	$source->query(q{SELECT tandem.drop_stream('s')});
+}
+
+{
+	my ($source, $target) = new_pair($OTHERS);
+
+	$source->query(q{SELECT tandem.create_stream('s', max_retained => '1 MB'); SELECT tandem.add_destination('s', 't', if_exists => 'append')});
+	take_down($target);
+	$source->query(q{INSERT INTO note VALUES (2, 2); SELECT pg_logical_emit_message(false, 'padding', repeat('x', 3000000))});
+	$source->wait_for('SELECT state FROM tandem.destinations', 'needs_resync');
+	bring_up($target);
+	like(await_error($source), $SHARED, 'a destination that gave up its WAL does not resync a shared table');
+	$source->query(q{SELECT tandem.alter_stream('s', drop_tables => '{account}'); SELECT tandem.resume_stream('s')});
+	catch_up($source);
+	is(ids($target) . ids($target, 'note'), '{1,2,101,102}{1,2}', '... and goes on once that is taken out');
 	$source->query(q{SELECT tandem.drop_stream('s')});
 }
 

@@ -28,16 +28,16 @@
 	"(SELECT concat(system_identifier, '/', oid) FROM pg_control_system()," \
 	" pg_database WHERE datname = current_database())"
 
-/* The rows of a partition are also those of its ancestors, so one that is shared makes them so. */
+/*
+ * Partitions hold the rows of one table, and the others' next row may go to any of them.  So one
+ * that is shared makes its whole tree so, with the partitions that are empty or are made later.
+ */
 /* clang-format off */
 static const char among_sql[] =
-	"WITH RECURSIVE asked AS (" NAMED_SQL("$1") "),"
-	" recorded AS (SELECT oid FROM (" NAMED_SQL("$2") ") named UNION SELECT unnest($3::oid[])),"
-	" partitions AS (SELECT inhrelid, inhparent FROM pg_inherits"
-	"  JOIN pg_class c ON c.oid = inhparent WHERE relkind = 'p'),"
-	" below AS (TABLE recorded UNION SELECT inhrelid FROM below JOIN partitions ON inhparent = oid),"
-	" above AS (TABLE recorded UNION SELECT inhparent FROM above JOIN partitions ON inhrelid = oid)"
-	" SELECT ARRAY(SELECT name FROM asked WHERE oid IN (TABLE below UNION TABLE above))";
+	"WITH asked AS (" NAMED_SQL("$1") "),"
+	" recorded AS (SELECT oid FROM (" NAMED_SQL("$2") ") named UNION SELECT unnest($3::oid[]))"
+	" SELECT ARRAY(SELECT name FROM asked WHERE coalesce(pg_partition_root(oid), oid) IN"
+	"  (SELECT coalesce(pg_partition_root(oid), oid) FROM recorded))";
 /* clang-format on */
 
 /* Returns those of the names that are tables on the target, their OIDs, and the database. */

@@ -173,8 +173,12 @@ load_prepare(Job *job, Alignment *alignment)
 		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream of job %s is gone", job->id_text)));
 	claim_destination(job, alignment);
 
+	/* A job that was refused may be started again after a table was taken out of the stream. */
+	if (!job->planned)
+		job_set_option(job, "exclude", array_text(alignment->stream->exclude));
+
 	/* Without a position, all must be loaded, whatever was asked for. */
-	if (alignment->whole && option_bool(job->options, "some"))
+	if (alignment->whole && (option_bool(job->options, "some") || !job->planned))
 	{
 		job_set_option(job, "some", "false");
 		job_set_option(job, "tables", array_text(alignment->stream->tables));

@@ -70,6 +70,24 @@ known_tables(Preflight *preflight, const char *destination_id, const Ledger *led
 	return names;
 }
 
+/* Naming a table lets a resync replace its rows, but not those that its routers give to others. */
+static void
+refuse_rows_outside(Preflight *preflight, List *pairs)
+{
+	ListCell *cell;
+
+	foreach(cell, preflight->routing != NULL ? pairs_maybe_with_rows(preflight->target, pairs) : NIL)
+	{
+		TablePair *pair = lfirst(cell);
+		TableRouting *routing = routing_for(preflight->routing, pair->source->name);
+
+		if (routing->row_only &&
+			rows_outside_routers(preflight->target, pair->target->name, routing) == OUTSIDE_SOME)
+			shared_table_refuse(preflight, pair->target->name, "resync",
+								"Delete the rows outside its routers there, or " LEAVE_OUT_HINT ".");
+	}
+}
+
 /*
  * Decide which tables of a load are to be compared and repaired, and not copied: those that the
  * destination has had, and those that the user has named.  Returns their names, and adds a finding
@@ -83,7 +101,9 @@ ownership_choose_resynced(Preflight *preflight, const char *destination_id, List
 											  1, destination_id),
 								  "destination")[0];
 	Ledger *ledger = ledger_read(preflight->target, token);
-	List *chosen = sorted_texts(list_concat(known_tables(preflight, destination_id, ledger), named));
+	List *known = sorted_texts(known_tables(preflight, destination_id, ledger));
+	List *chosen = sorted_texts(list_concat_copy(known, named));
+	List *taken_over = NIL;
 	List *resynced = NIL;
 	List *copied = NIL;
 	ListCell *cell;
@@ -99,7 +119,11 @@ ownership_choose_resynced(Preflight *preflight, const char *destination_id, List
 			resynced = lappend(resynced, pair);
 		else if (!pair->source->of_extension)
 			copied = lappend(copied, pair);
+		if (sorted_has_text(chosen, pair->source->name) && !sorted_has_text(known, pair->source->name))
+			taken_over = lappend(taken_over, pair);
 	}
+
+	refuse_rows_outside(preflight, taken_over);
 
 	foreach(cell, pairs_maybe_with_rows(preflight->target, shared_pairs(preflight->target, resynced)))
 		shared_table_refuse(preflight, ((TablePair *) lfirst(cell))->target->name, "resync",
