@@ -175,6 +175,43 @@ warn_of_enforced_keys(Preflight *preflight)
 						  "Let the role set session_replication_role, or drop the key there.");
 }
 
+/*
+ * A standby has no rows of an unlogged table.  One that the copy creates stays empty, as after a
+ * restore, and is no table of the job.  Any other would lose its rows, or pass for a copy.
+ */
+static void
+leave_out_unlogged_rows(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	const char *node = preflight->source->node->name;
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		const TablePair *pair = lfirst(cell);
+		const char *name = pair->source->name;
+		const DumpEntry *entry = schema_entry(plan, RelationRelationId, pair->source->oid);
+
+		if (!pair->source->unlogged)
+			continue;
+		if (entry != NULL && entry->create && pair->tree == NULL)
+		{
+			preflight_warning(preflight, name,
+							  psprintf("unlogged table %s is created without its rows: node \"%s\" "
+									   "is a standby",
+									   name, node),
+							  "Copy it from the primary, if they matter.");
+			preflight->pairs = foreach_delete_current(preflight->pairs, cell);
+		}
+		else
+			preflight_error(
+				preflight, ERRCODE_FEATURE_NOT_SUPPORTED, name,
+				psprintf("unlogged table %s cannot be read: node \"%s\" is a standby", name, node),
+				"Exclude it, or copy it from the primary.");
+	}
+	preflight->selection->tables = pairs_side(preflight->pairs, false);
+}
+
 /* Do a copy's options have it remove rows from the target? */
 bool
 copy_may_delete(List *options)
@@ -239,6 +276,10 @@ copy_check(Preflight *preflight, List *options)
 			uncreated = lappend(uncreated, pair);
 	}
 	copy_check_pairs(preflight, uncreated);
+	if (preflight->source->is_standby)
+		leave_out_unlogged_rows(plan);
+	if (!is_refused(preflight))
+		values_check(preflight);
 	if (!is_refused(preflight))
 		schema_rehearse(plan);
 	return plan;

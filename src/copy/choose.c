@@ -325,7 +325,9 @@ report_outcome(CopyPlan *plan, const List *selected)
 	{
 		DumpEntry *entry = lfirst(cell);
 
-		if (entry->owner != NULL && entry->owner->create && !entry->create && !entry->left_out)
+		if (entry->owner != NULL && entry->owner->create && !entry->create && entry->exists)
+			report_left_out(plan, entry_label(entry), "the target has one of that name", NULL);
+		else if (entry->owner != NULL && entry->owner->create && !entry->create && !entry->left_out)
 			report_left_out(plan, entry_label(entry), "it depends on something that is not copied",
 							is_foreign_key(entry) ? "Copy the referenced table too, or add the constraint later." : NULL);
 		else if (entry->owner != NULL && entry->owner->exists && entry->owner->kind != RELKIND_RELATION &&

@@ -77,6 +77,10 @@ extern bool target_has_other_rows(Preflight *preflight);
 extern bool labels_include(const List *labels, const char *label);
 extern void existing_check(CopyPlan *plan);
 extern List *pairs_with_rows(Remote *target, List *pairs);
+extern bool trigger_may_fill(Remote *target, const TableInfo *table);
+
+/* values.c */
+extern void values_check(Preflight *preflight);
 
 /* database.c */
 extern void database_check(Preflight *preflight);

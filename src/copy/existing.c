@@ -181,6 +181,14 @@ static const char filling_triggers_sql[] =
 	" AND tgrelid IN (SELECT $1::oid UNION SELECT relid FROM pg_partition_tree($1::oid))"
 	" AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\")";
 
+/* Could a trigger give a column of the target's table a value as its rows are loaded? */
+bool
+trigger_may_fill(Remote *target, const TableInfo *table)
+{
+	return PQntuples(remote_query(target, filling_triggers_sql, 2, int_text(table->oid),
+								  bool_text(target->replica_role))) > 0;
+}
+
 /* A column that the source does not send must be able to do without a value. */
 static void
 check_required_columns(Preflight *preflight, List *existing)
@@ -194,9 +202,7 @@ check_required_columns(Preflight *preflight, List *existing)
 		const char *column = PQgetvalue(result, row, 1);
 
 		if (table_column(pair->source, column) != NULL ||
-			PQntuples(remote_query(preflight->target, filling_triggers_sql, 2,
-								   int_text(pair->target->oid),
-								   bool_text(preflight->target->replica_role))) > 0 ||
+			trigger_may_fill(preflight->target, pair->target) ||
 			PQntuples(remote_exec(preflight->source,
 								  psprintf("SELECT FROM %s%s LIMIT 1", table_from(pair->source),
 										   table_where(pair->source, NULL)))) == 0)

@@ -79,9 +79,12 @@ column_as_array(const PGresult *result, int column)
 	return array_finish(&array);
 }
 
-/* How many large objects only the target has.  "collision" gets an OID that both use, or NULL. */
+/*
+ * How many of its large objects only the target has; or of those that the role may not unlink.
+ * "collision" gets an OID of those that both use, or NULL.
+ */
 static int64
-survey_target(Preflight *preflight, char **collision)
+survey_target(Preflight *preflight, bool of_others, char **collision)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext scratch = AllocSetContextCreate(caller, "pg_tandem large objects", ALLOCSET_DEFAULT_SIZES);
@@ -97,8 +100,10 @@ survey_target(Preflight *preflight, char **collision)
 		MemoryContextSwitchTo(scratch);
 		theirs = remote_query(preflight->target,
 							  "SELECT array_agg(oid), max(oid), count(*) FROM (SELECT oid FROM pg_largeobject_metadata"
-							  " WHERE oid > $1::oid ORDER BY oid LIMIT " OIDS_PER_FETCH ") t",
-							  1, after);
+							  " WHERE oid > $1::oid AND (NOT $2 OR NOT (pg_has_role(lomowner, 'USAGE')"
+							  "  OR current_setting('lo_compat_privileges')::bool))"
+							  " ORDER BY oid LIMIT " OIDS_PER_FETCH ") t",
+							  2, after, bool_text(of_others));
 		common = remote_query(preflight->source, "SELECT min(oid), count(*) FROM pg_largeobject_metadata WHERE oid = ANY ($1::oid[])",
 							  1, remote_text(theirs, 0, 0));
 		MemoryContextSwitchTo(caller);
@@ -170,13 +175,24 @@ large_objects_check(CopyPlan *plan)
 						psprintf("large object %s on node \"%s\" may not be read", oid, preflight->source->node->name),
 						"Grant SELECT on the large objects, or name the tables to copy without them.");
 
-	own = survey_target(preflight, &oid);
+	own = survey_target(preflight, false, &oid);
 	if (own > 0 && plan->if_exists != IF_EXISTS_APPEND)
 		large_objects_warn_of_own(preflight, own);
 	if (oid != NULL && plan->if_exists != IF_EXISTS_TRUNCATE)
 		preflight_error(preflight, ERRCODE_DUPLICATE_OBJECT, psprintf("large object %s", oid),
 						psprintf("large object %s already exists on node \"%s\"", oid, preflight->target->node->name),
 						"Pass if_exists => 'truncate' to replace it, or name the tables to copy without large objects.");
+	else if (oid != NULL)
+	{
+		(void) survey_target(preflight, true, &oid);
+		if (oid != NULL)
+			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE,
+							psprintf("large object %s", oid),
+							psprintf("large object %s on node \"%s\" may not be replaced", oid,
+									 preflight->target->node->name),
+							"Make the role a member of its owner, or name the tables to copy "
+							"without large objects.");
+	}
 }
 
 /* A query for the OIDs and digests of the objects $2, with their owners and grants if $1. */

@@ -314,6 +314,43 @@ check_type_names(CopyPlan *plan)
 			"Drop or rename that type.");
 }
 
+/* A key comes with an index of its name.  A table that was renamed on the target may have kept it. */
+static void
+check_key_names(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	List *keys = NIL;
+	PGresult *result;
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (entry->create && entry->catalog == ConstraintRelationId && entry_is_index(entry) &&
+			remote_can_spell(preflight->target, entry->identity))
+			keys = lappend_oid(keys, entry->oid);
+	}
+	if (keys == NIL)
+		return;
+	result = remote_query(preflight->source,
+						  "SELECT array_agg(nspname), array_agg(conname) FROM pg_constraint k"
+						  " JOIN pg_namespace n ON n.oid = connamespace"
+						  " WHERE k.oid IN (SELECT unnest($1::oid[]))",
+						  1, array_of_oids(keys));
+	result = remote_query(preflight->target,
+						  "SELECT c.oid::regclass FROM pg_class c"
+						  " JOIN pg_namespace n ON n.oid = relnamespace"
+						  " WHERE (nspname, relname) IN (SELECT * FROM unnest($1::name[], $2::name[]))",
+						  2, remote_text(result, 0, 0), remote_text(result, 0, 1));
+	for (int row = 0; row < PQntuples(result); row++)
+		preflight_error(
+			preflight, ERRCODE_DUPLICATE_TABLE, remote_text(result, row, 0),
+			psprintf("index %s cannot be created on node \"%s\", which has a relation of that name",
+					 PQgetvalue(result, row, 0), preflight->target->node->name),
+			"Drop or rename that relation.");
+}
+
 /*
  * A new foreign key needs a unique index on the table that it refers to, and the right to use it.
  */
@@ -490,6 +527,7 @@ schema_check_needs(CopyPlan *plan)
 	check_new_schemas(plan);
 	check_collations(plan);
 	check_type_names(plan);
+	check_key_names(plan);
 	check_existing_relatives(plan);
 	check_money(plan);
 }

@@ -4,16 +4,19 @@
  *
  * Some objects take a superuser, or a library, a locale or a file on the server.  No catalog tells
  * whether they can be made: a managed service lets its administrator create some, and not others.
- * So they are created with what they depend on, in a transaction that is rolled back.  A schema
- * that has none of them, as most, sends the target nothing.
+ * So they are created with what they depend on, in a transaction that is rolled back, and so is a
+ * partition that might overlap one of the target's own.  A schema that has none of them, as most,
+ * sends the target nothing.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
+#include "catalog/pg_class.h"
 #include "catalog/pg_event_trigger.h"
 #include "catalog/pg_foreign_data_wrapper.h"
 #include "miscadmin.h"
 
+#include "base/sorted.h"
 #include "base/text.h"
 #include "copy/copy.h"
 
@@ -85,6 +88,69 @@ doubtful_entries(const CopyPlan *plan)
 	for (int row = 0; row < PQntuples(result); row++)
 		doubtful = lappend(doubtful, list_nth(objects, remote_int(result, row, 0) - 1));
 	return security_label != NULL ? lappend(doubtful, security_label) : doubtful;
+}
+
+/* Each partition of the tables $1, after its table's position there, as one text. */
+static const char bounds_sql[] =
+	"SELECT position, concat_ws(' ', position, relname, pg_get_expr(relpartbound, 0))"
+	" FROM unnest($1::oid[]) WITH ORDINALITY w(parent, position)"
+	" JOIN pg_inherits ON inhparent = parent JOIN pg_class c ON c.oid = inhrelid";
+
+/* If an entry attaches a partition to a table that the target has, that table; else NULL. */
+static DumpEntry *
+existing_parent(const DumpEntry *entry)
+{
+	ListCell *cell;
+
+	if (!entry->create || strstr(entry->heading, "; Type: TABLE ATTACH; ") == NULL)
+		return NULL;
+	foreach(cell, entry->dependencies)
+	{
+		DumpEntry *table = lfirst(cell);
+
+		if (table->exists && table->kind == RELKIND_PARTITIONED_TABLE)
+			return table;
+	}
+	return NULL;
+}
+
+/* A new partition can only overlap one that the source lacks, or has with another bound. */
+static List *
+doubtful_attachments(const CopyPlan *plan)
+{
+	List *parents = NIL;
+	List *our_oids = NIL;
+	List *their_oids = NIL;
+	List *bounds = NIL;
+	List *unlike = NIL;
+	List *doubtful = NIL;
+	PGresult *result;
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *parent = existing_parent(lfirst(cell));
+
+		if (parent == NULL || list_member_ptr(parents, parent))
+			continue;
+		parents = lappend(parents, parent);
+		our_oids = lappend_oid(our_oids, parent->oid);
+		their_oids = lappend_oid(their_oids, parent->target_oid);
+	}
+	if (parents == NIL)
+		return NIL;
+	result = remote_query(plan->preflight->source, bounds_sql, 1, array_of_oids(our_oids));
+	for (int row = 0; row < PQntuples(result); row++)
+		bounds = lappend(bounds, PQgetvalue(result, row, 1));
+	bounds = sorted_texts(bounds);
+	result = remote_query(plan->preflight->target, bounds_sql, 1, array_of_oids(their_oids));
+	for (int row = 0; row < PQntuples(result); row++)
+		if (!sorted_has_text(bounds, PQgetvalue(result, row, 1)))
+			unlike = list_append_unique_ptr(unlike, list_nth(parents, remote_int(result, row, 0) - 1));
+	foreach(cell, plan->entries)
+		if (list_member_ptr(unlike, existing_parent(lfirst(cell))))
+			doubtful = lappend(doubtful, lfirst(cell));
+	return doubtful;
 }
 
 /* Add an entry to a list, with all that it needs and the target lacks. */
@@ -184,6 +250,18 @@ rehearse_entry(CopyPlan *plan, DumpEntry *entry)
 	if (failure == NULL || lacks_dependency(remote_sqlstate(failure)))
 		return;
 
+	/* Rows in the default partition are no obstacle yet, as the copy may empty it first. */
+	if (existing_parent(entry) != NULL)
+	{
+		if (remote_sqlstate(failure) == ERRCODE_INVALID_OBJECT_DEFINITION)
+			preflight_error(preflight, ERRCODE_INVALID_OBJECT_DEFINITION, entry_label(entry),
+							psprintf("table %s on node \"%s\" cannot take a new partition: %s",
+									 existing_parent(entry)->identity,
+									 preflight->target->node->name, message_of(failure)),
+							"Detach the partition that is in its way, or exclude the new one.");
+		return;
+	}
+
 	/* The second is how an aggregate over "internal" is denied. */
 	denied = remote_sqlstate(failure) == ERRCODE_INSUFFICIENT_PRIVILEGE ||
 			 remote_sqlstate(failure) == ERRCODE_INVALID_FUNCTION_DEFINITION;
@@ -206,11 +284,11 @@ void
 schema_rehearse(CopyPlan *plan)
 {
 	Remote *target = plan->preflight->target;
-	List *doubtful;
+	List *doubtful = list_concat(doubtful_entries(plan), doubtful_attachments(plan));
 	ListCell *cell;
 
 	/* Each transaction takes as many as a task would. */
-	for (doubtful = doubtful_entries(plan); doubtful != NIL;)
+	while (doubtful != NIL)
 	{
 		List *entries = NIL;
 

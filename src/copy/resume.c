@@ -17,8 +17,32 @@
 #include "copy/append.h"
 #include "copy/copy.h"
 #include "copy/hash_trees.h"
+#include "route/route.h"
 
 #define START_ANEW "Drop the tables that the job created, and start a new copy."
+
+/* Raise the error for a table of the job that preflight has not paired again. */
+static void
+refuse_lost_table(Job *job, int number)
+{
+	const Routing *routing = job->preflight->routing;
+	const char *name = store_query("SELECT table_name FROM tandem.job_table"
+								   " WHERE job_id = $1::bigint AND table_no = $2::int",
+								   2, job->id_text, int_text(number))
+						   ->values[0][0];
+	ListCell *cell;
+
+	foreach(cell, routing != NULL ? routing->withheld_pairs : NIL)
+		if (strcmp(((TablePair *) lfirst(cell))->source->name, name) == 0)
+			ereport(ERROR,
+					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					 errmsg("table %s is now withheld from node \"%s\"", name, job->target->name),
+					 errhint("The view tandem.withheld says why. Route, map or approve it.")));
+	ereport(ERROR,
+			(errcode(ERRCODE_UNDEFINED_TABLE),
+			 errmsg("table %s no longer exists on node \"%s\"", name, job->source->name),
+			 errhint("%s", START_ANEW)));
+}
 
 /* Put the job's tables back under their numbers. */
 static void
@@ -31,20 +55,13 @@ match_tables(Job *job)
 
 	foreach(cell, pairs)
 		if (lfirst(cell) == NULL)
-			ereport(ERROR,
-					(errcode(ERRCODE_UNDEFINED_TABLE),
-					 errmsg("table %s no longer exists on node \"%s\"",
-							store_query("SELECT table_name FROM tandem.job_table WHERE job_id = $1::bigint AND table_no = $2::int",
-										2, job->id_text, int_text(foreach_current_index(cell) + 1))
-								->values[0][0],
-							job->source->name),
-					 errhint("%s", START_ANEW)));
+			refuse_lost_table(job, foreach_current_index(cell) + 1);
 	known = sorted_oids(tables_oids(pairs_side(pairs, false)));
 	foreach(cell, pairs_side(preflight->pairs, false))
 	{
 		const TableInfo *table = lfirst(cell);
 
-		if (!sorted_has_oid(known, table->oid))
+		if (!sorted_has_oid(known, table->oid) && !(table->unlogged && preflight->source->is_standby))
 			preflight_warning(preflight, table->name, psprintf("table %s is left out: it is newer than the job", table->name),
 							  "Copy it with a call of its own.");
 	}

@@ -49,7 +49,7 @@ static const char sequences_sql[] =
 	"  WHERE owns AND relkind IN ('r', 'p') AND relid NOT IN (TABLE ours))"
 	" SELECT format('%I.%I', nspname, relname), relid, relid::regclass, attname, owns,"
 	"  has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(c.oid, 'SELECT'),"
-	"  c.oid::regclass, seqmin, seqmax"
+	"  c.oid::regclass, seqmin, seqmax, relpersistence = 'u' AND pg_is_in_recovery()"
 	" FROM pg_sequence s JOIN pg_class c ON c.oid = seqrelid JOIN pg_namespace n"
 	"  ON n.oid = relnamespace"
 	"  LEFT JOIN served USING (seqrelid)"
@@ -68,7 +68,9 @@ static const char sequences_sql[] =
  *
  * It is "exclusive" if it stands for one of the source's, and only the tables $5 draw on it.
  * Unless the target has no others ($6), we cannot tell that of one that a domain or a function
- * uses, or that nothing is known to use.  $7 are those that the job created.
+ * uses, or that nothing is known to use.  A body that is a string, and a default that names its
+ * sequence as text, record no dependency, so they are searched for the name.  $7 are those that
+ * the job created.
  */
 static const char counterparts_sql[] =
 	"WITH RECURSIVE links AS (" LINKS_SQL "),"
@@ -82,11 +84,17 @@ static const char counterparts_sql[] =
 	"  ORDER BY position, draws DESC, seqrelid = namesake DESC, seqrelid),"
 	" replaced AS (SELECT coalesce(relid, oid) AS oid FROM unnest($5::oid[]) oid"
 	"  LEFT JOIN pg_partition_tree(oid) ON true),"
+	" bodies(body) AS MATERIALIZED (SELECT lower(prosrc) FROM pg_proc"
+	"   WHERE NOT $6 AND oid >= 16384 AND prosrc ~* 'nextval'"
+	"  UNION ALL SELECT lower(pg_get_expr(adbin, adrelid) COLLATE \"C\") FROM pg_attrdef"
+	"   WHERE NOT $6 AND adbin::text ~ (':funcid ' || 'regclass(text)'::regprocedure::oid || ' ')),"
 	" shared AS (SELECT seqrelid FROM links l LEFT JOIN pg_partition_tree(l.relid) t ON true"
 	"   WHERE isleaf IS NOT false"
 	"    AND NOT EXISTS (SELECT FROM replaced WHERE oid = coalesce(t.relid, l.relid))"
 	"  UNION SELECT refobjid FROM pg_depend WHERE NOT $6 AND refclassid = 'pg_class'::regclass"
 	"   AND classid <> 'pg_attrdef'::regclass"
+	"  UNION SELECT oid FROM found JOIN pg_class USING (oid), bodies"
+	"   WHERE strpos(body, lower(relname)) > 0"
 	"  UNION SELECT oid FROM found GROUP BY oid HAVING count(*) > 1 AND oid IS NOT NULL)"
 	" SELECT seqrelid::regclass, seqrelid,"
 	"  has_table_privilege(seqrelid, 'UPDATE') AND has_table_privilege(seqrelid, 'SELECT'),"
@@ -119,6 +127,7 @@ typedef struct Sequence
 	char *name;
 	char *sql; /* the name that it has now */
 	bool readable;
+	bool absent; /* is it unlogged, and the source a standby? */
 	int64 min_value;
 	int64 max_value;
 
@@ -214,6 +223,7 @@ list_sequences(Preflight *preflight, const char *created)
 		sequence->sql = remote_text(result, row, 6);
 		sequence->min_value = remote_int(result, row, 7);
 		sequence->max_value = remote_int(result, row, 8);
+		sequence->absent = remote_bool(result, row, 9);
 		if (!preflight_check_spelling(preflight, psprintf("sequence %s", sequence->name),
 									  psprintf("%s %s %s", sequence->name,
 											   PQgetvalue(result, row, 2),
@@ -287,7 +297,13 @@ sequences_check(Preflight *preflight)
 	{
 		Sequence *sequence = lfirst(cell);
 
-		if (!sequence->readable)
+		if (sequence->absent)
+			preflight_warning(preflight, sequence->name,
+							  psprintf("the position of unlogged sequence %s is left out: node "
+									   "\"%s\" is a standby",
+									   sequence->name, preflight->source->node->name),
+							  NULL);
+		else if (!sequence->readable)
 			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, sequence->name,
 							psprintf("sequence %s on node \"%s\" may not be read", sequence->name,
 									 preflight->source->node->name),
@@ -449,9 +465,9 @@ sequences_copy(Preflight *preflight, TargetRows rows, const char *created)
 	{
 		Sequence *sequence = lfirst(cell);
 
-		if (sequence->target != NULL)
+		if (sequence->target != NULL && !sequence->absent)
 			batch = lappend(batch, sequence);
-		else
+		else if (!sequence->absent)
 			preflight_warning(preflight, sequence->name,
 							  psprintf("the position of sequence %s is left out: node \"%s\" has no such sequence",
 									   sequence->name, preflight->target->node->name),
