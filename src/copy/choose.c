@@ -85,14 +85,21 @@ lacks_table(const DumpEntry *entry, int depth)
 	return false;
 }
 
+/* The heading of a grant or a comment quotes the object's name if the dump quotes all names. */
+static bool
+is_about(const DumpEntry *entry, const char *kind, const char *name)
+{
+	return strstr(entry->heading, psprintf("Name: %s %s; Type: ", kind, name)) != NULL ||
+		   strstr(entry->heading, psprintf("Name: %s \"%s\"; Type: ", kind, name)) != NULL;
+}
+
 /* Is this entry one of an extension that we leave out?  Its members are not in the dump to tell. */
 static bool
 belongs_to_schema(const DumpEntry *entry, const char *schema)
 {
 	return entry_is_part(entry) && entry->owner == NULL &&
 		   (strstr(entry->heading, psprintf("; Schema: %s; Owner: ", schema)) != NULL ||
-			strstr(entry->heading, psprintf("Name: SCHEMA %s; Type: ", schema)) != NULL ||
-			strstr(entry->heading, psprintf("Name: FOREIGN DATA WRAPPER %s; Type: ", schema)) != NULL);
+			is_about(entry, "SCHEMA", schema) || is_about(entry, "FOREIGN DATA WRAPPER", schema));
 }
 
 static void
