@@ -94,6 +94,21 @@ $source->fails(q{SELECT tandem.copy('guarded', if_exists => 'truncate', owners =
 	'42501', qr/large object 5000 .* may not be replaced/, 'another role\'s large object is refused');
 is($target->query(q{SELECT to_regclass('item')}), '', '... before any table is made');
 
+my $bare = new_host($cluster, 'bare', 'CREATE TABLE item (id int)');
+
+$target = new_database($cluster, 'lent');
+$target->query('GRANT CREATE ON DATABASE lent TO mover; GRANT CREATE ON SCHEMA public TO mover');
+$bare->add_node(lent => $target->with(user => 'mover'));
+unlike(copy_to($bare, $target, 'owners => false'), qr/WARNING/, 'the usual comment on "public" is not copied');
+SKIP:
+{
+	skip 'pg_dump keeps that comment before 15', 1 if $cluster->pg_version->major < 15;
+	$bare->query('COMMENT ON SCHEMA public IS NULL');
+	$target = new_target($bare, $cluster, 'uncommented');
+	copy_to($bare, $target);
+	is($target->query(q{SELECT obj_description(2200, 'pg_namespace')}), '', '... but its absence is');
+}
+
 $source->query(<<'SQL');
 CREATE UNLOGGED TABLE scratch (id serial PRIMARY KEY);
 INSERT INTO scratch DEFAULT VALUES;

@@ -89,6 +89,10 @@ static const char facts_sql[] =
 	"  NOT EXISTS (SELECT FROM pg_depend WHERE (refclassid, refobjid) = (catalog, oid)) END"    \
 	" FROM wanted JOIN there USING (catalog, name)"
 
+#define PUBLIC_COMMENT "COMMENT ON SCHEMA \"public\" IS "
+#define FIND_PUBLIC_SQL \
+	"SELECT FROM pg_namespace WHERE nspname = 'public' AND obj_description(oid, 'pg_namespace') "
+
 /*
  * Run a query that prints SQL for the target, where a plain name of the source's may be a keyword.
  * The source must be in a transaction.
@@ -248,6 +252,32 @@ find_existing(CopyPlan *plan, List *objects, const char *catalogs)
 	}
 }
 
+/*
+ * From 15 on, pg_dump dumps the comment on "public" only if it is not the one of initdb, and says
+ * so if there is none.  But it does not know that schema when it quotes all names.
+ */
+static void
+correct_comment_on_public(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	DumpEntry *removal;
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+		if (entry_starts_with(lfirst(cell), PUBLIC_COMMENT "'standard public schema'"))
+			((DumpEntry *) lfirst(cell))->left_out = true;
+	if (!preflight->selection->whole || preflight->source->version < 150000 ||
+		PQntuples(remote_exec(preflight->source, FIND_PUBLIC_SQL "IS NULL")) == 0 ||
+		PQntuples(remote_exec(preflight->target, FIND_PUBLIC_SQL "IS NOT NULL")) == 0)
+		return;
+	removal = palloc0(sizeof(DumpEntry));
+	removal->heading = "Name: SCHEMA public; Type: COMMENT; Schema: -; Owner: -";
+	removal->after_data = true;
+	removal->statements = list_make1(PUBLIC_COMMENT "NULL");
+	removal->tablespace = "''";
+	plan->entries = lappend(plan->entries, removal);
+}
+
 void
 schema_read(CopyPlan *plan)
 {
@@ -275,4 +305,5 @@ schema_read(CopyPlan *plan)
 	read_facts(plan, objects, array_of_oids(catalogs), array_of_oids(hidden_oids));
 	free_owned_sequences(plan);
 	find_existing(plan, objects, array_of_oids(catalogs));
+	correct_comment_on_public(plan);
 }
