@@ -139,6 +139,26 @@ write_routed(Feed *feed, List *changes, bool commit_follows)
 	return failure;
 }
 
+/*
+ * The control fiber notices a new router or mask only at its next turn, and changes that were
+ * committed after it may have arrived by then.  So a node in a group looks before each write.
+ */
+static void
+require_current_routing(Feed *feed)
+{
+	Destination *destination = feed->destination;
+
+	if (feed->target->node->node_group == NULL ||
+		store_query("SELECT FROM tandem.destination_routing"
+					" WHERE destination_id = $1::bigint AND version <> $2",
+					2, destination->id, destination->routing_version)
+				->count == 0)
+		return;
+	follow_destinations();
+	destination_restart(destination);
+	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the routing has changed")));
+}
+
 static Failure *
 flush_chunk(Feed *feed, bool commit_follows)
 {
@@ -146,7 +166,10 @@ flush_chunk(Feed *feed, bool commit_follows)
 	Failure *failure = NULL;
 
 	if (feed->chunk != NIL)
+	{
+		require_current_routing(feed);
 		failure = (feed->router != NULL ? write_routed : write_changes)(feed, feed->chunk, commit_follows);
+	}
 	MemoryContextSwitchTo(caller);
 	feed->chunk = NIL;
 	feed->chunk_offset = feed->cursor->last->offset;
@@ -187,8 +210,7 @@ static void
 start_over(void *arg)
 {
 	destination_restart(((Feed *) arg)->destination);
-	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("a table of the source has been"
-															" altered")));
+	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("a source table has been altered")));
 }
 
 /* Stop following some of the source's tables, so that the loader has them resynced. */
