@@ -27,6 +27,7 @@ my $NEWS = <<'SQL';
 CREATE TABLE backup AS TABLE client;
 CREATE MATERIALIZED VIEW cards AS SELECT card FROM backup;
 ALTER TABLE film ADD cost text NOT NULL DEFAULT 'secret', ADD loud text GENERATED ALWAYS AS (upper(cost)) STORED NOT NULL;
+ALTER TABLE film ADD CHECK (cost IS NOT NULL), ADD CHECK (coalesce(cost, '') <> '') NOT VALID;
 CREATE DOMAIN present AS int CHECK (VALUE IS NOT NULL);
 CREATE DOMAIN grade AS present;
 ALTER TABLE rating ADD grade grade DEFAULT 1;

@@ -27,7 +27,7 @@
 	"  UNION SELECT inhparent, attname, withheld, height + 1 FROM tree"                 \
 	"   JOIN pg_inherits ON inhrelid = oid JOIN pg_class c USING (oid)"                 \
 	"  WHERE relispartition OR $4)"                                                     \
-	" SELECT attrelid, attnum, a.attname, attnotnull, atthasdef, height,"               \
+	" SELECT attrelid, attnum, a.attname, attnotnull, atthasdef, height, withheld,"     \
 	"  withheld AND atthasdef AND attgenerated = '' AS loses_default"                   \
 	" FROM tree t JOIN pg_attribute a ON (attrelid, a.attname) = (t.oid, t.attname)"
 
@@ -44,7 +44,24 @@ static const char obstacles_sql[] =
 	"  WHERE contype = 'n' OR (contype = 'p' AND (loses_default OR NOT atthasdef))"
 	" UNION SELECT classid, objid, false FROM columns JOIN pg_depend"
 	"  ON (refclassid, refobjid, refobjsubid) = ('pg_class'::regclass, attrelid, attnum)"
-	"  WHERE classid = refclassid AND deptype = 'i' AND objid <> attrelid";
+	"  WHERE classid = refclassid AND deptype = 'i' AND objid <> attrelid"
+	" UNION SELECT coalesce(k.tableoid, 'pg_class'::regclass::oid), coalesce(k.oid, indexrelid), true"
+	"  FROM columns JOIN pg_index i ON indrelid = attrelid AND attnum = ANY (indkey)"
+	"  LEFT JOIN pg_constraint k ON conindid = indexrelid AND contype = 'u'"
+	"  WHERE withheld AND to_jsonb(i) ->> 'indnullsnotdistinct' = 'true'";
+
+/*
+ * The checks on withheld columns that a null may fail, with the tables that own them.  One that
+ * has only operators and strict functions passes it.
+ */
+static const char checks_sql[] =
+	"WITH columns AS (" COLUMNS_SQL ")"
+	" SELECT DISTINCT conrelid, conname, k.oid FROM columns JOIN pg_constraint k"
+	"  ON conrelid = attrelid AND attnum = ANY (conkey)"
+	" WHERE withheld AND contype = 'c' AND coninhcount = 0"
+	"  AND (conbin::text ~ '\\{(NULLTEST|BOOLEANTEST|COALESCE|DISTINCTEXPR|CASE|MINMAX)'"
+	"   OR EXISTS (SELECT FROM regexp_matches(conbin::text, ':(?:op)?funcid (\\d+)', 'g') m"
+	"    JOIN pg_proc p ON p.oid = m[1]::oid WHERE NOT proisstrict)) ORDER BY 1, 2";
 
 static void
 check_existing_ancestor(Preflight *preflight, const DumpEntry *table, const char *column)
@@ -103,6 +120,28 @@ relax_column(CopyPlan *plan, const PGresult *columns, int row)
 		plan->relaxing = lappend(plan->relaxing, psprintf("%s DROP DEFAULT", alter));
 }
 
+/* For a row of checks_sql.  A valid check is part of its table's entry, so it is dropped again. */
+static void
+relax_check(CopyPlan *plan, const PGresult *checks, int row)
+{
+	DumpEntry *table = schema_entry(plan, RelationRelationId, remote_int(checks, row, 0));
+	DumpEntry *separate = schema_entry(plan, ConstraintRelationId, remote_int(checks, row, 2));
+	char *name = sql_name(PQgetvalue(checks, row, 1));
+
+	if (separate != NULL && separate->create)
+		leave_out(plan, separate, "one of its columns is not sent");
+	else if (separate == NULL && table != NULL && table->create)
+	{
+		plan->relaxing = lappend(plan->relaxing,
+								 psprintf("ALTER TABLE %s DROP CONSTRAINT %s", table->sql, name));
+		preflight_warning(plan->preflight, table->identity,
+						  psprintf("check constraint %s of table %s is left out: one of its columns"
+								   " is not sent",
+								   name, table->identity),
+						  NULL);
+	}
+}
+
 /* Fill in plan->relaxing, and leave out the constraints that the missing values would break. */
 void
 excluded_columns_relax(CopyPlan *plan)
@@ -142,6 +181,10 @@ excluded_columns_relax(CopyPlan *plan)
 	result = remote_query_array(preflight->source, columns_sql, lengthof(params), params);
 	for (int row = 0; row < PQntuples(result); row++)
 		relax_column(plan, result, row);
+
+	result = remote_query_array(preflight->source, checks_sql, lengthof(params), params);
+	for (int row = 0; row < PQntuples(result); row++)
+		relax_check(plan, result, row);
 
 	result = remote_query_array(preflight->source, obstacles_sql, lengthof(params), params);
 	for (int row = 0; row < PQntuples(result); row++)

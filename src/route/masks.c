@@ -209,6 +209,10 @@ check_others(Preflight *preflight, const TableInfo *table, const TableRouting *r
 		if (*probe == '\0' || is_not_null_constraint(ours, row) || altered == NIL || other < 0)
 			continue;
 
+		/* A table that the copy creates does without a constraint that a withheld column breaks. */
+		if (theirs == ours && common_texts(columns, routing->withheld_columns) != NIL)
+			continue;
+
 		/* A router may give each node a single row. */
 		if (remote_bool(ours, row, FIELD_IS_KEY) && routing->condition != NULL)
 			is_constant = false;
