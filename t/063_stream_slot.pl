@@ -99,4 +99,13 @@ in_step($host, $source, $target, 'and goes on');
 $host->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($source) . leftovers($target), '', 'nothing is left on either node');
 
+my $FORCE = q{SELECT tandem.drop_stream('s', force => true)};
+
+$host->query("$CREATE; $FORCE");
+is(leftovers($source), '', 'force too clears a source that can be reached');
+$host->query($CREATE);
+$away->stop;
+like($host->attempt($FORCE)->{err}, qr/WARNING: .*may stay on node "shop"/, '... and warns of one that cannot');
+is($host->query('SELECT count(*) FROM tandem.streams'), 0, '... whose stream is forgotten');
+
 done_testing();

@@ -6,7 +6,7 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target close_gate await_gate open_gate);
+use TandemTest::Jobs      qw(new_target);
 use TandemTest::Lifecycle qw(new_host in_step);
 use TandemTest::Split     qw(await_one_slot);
 
@@ -22,14 +22,18 @@ SELECT tandem.split('s', 'moved')
 SQL
 $source->query($ADD_ROW);
 
-# The worker stands still in the merge's transaction while the view of the slots is taken from it.
-my $gate   = close_gate($source, 'tandem.split_event', 'true');
-my $call   = $source->background(q{SELECT tandem.merge('s', 'moved')});
+# Whoever drops a slot by SQL waits for the locker.
 my $locker = $source->session;
 
-await_gate($source);
-$locker->query('BEGIN; SET allow_system_table_mods = on; ALTER VIEW pg_replication_slots RENAME TO taken');
-open_gate($gate);
+$locker->query(<<'SQL');
+ALTER FUNCTION pg_drop_replication_slot RENAME TO plain_drop_slot;
+CREATE FUNCTION pg_catalog.pg_drop_replication_slot(name) RETURNS void LANGUAGE sql
+  AS 'SELECT pg_advisory_xact_lock_shared(1); SELECT plain_drop_slot($1)';
+SELECT pg_advisory_lock(1)
+SQL
+
+my $call = $source->background(q{SELECT tandem.merge('s', 'moved')});
+
 $source->wait_for('SELECT NOT is_split FROM tandem.destinations');
 $source->query($ADD_ROW);
 is($source->query('SELECT count(*) FROM pg_get_replication_slots()'), 2, q{the merge is committed, and the clone's slot is still there});

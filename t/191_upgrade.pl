@@ -217,6 +217,7 @@ $cards->query('ALTER TABLE card DETACH PARTITION old_card');
 $cards->query($UPDATE);
 $cards->query(q{SELECT tandem.copy('masked')});
 is($masked->query('SELECT number FROM old_card'), 's', 'a partition that is detached before the update keeps its mask');
+is($cards->query(q{SELECT count(*) FROM tandem.job_messages WHERE message ~ 'acl'}), 0, "... and a copy passes over the extension's grants");
 
 my $fresh = new_host($preloaded, 'fresh');
 

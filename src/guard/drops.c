@@ -18,7 +18,6 @@
 
 #include "base/store.h"
 #include "base/text.h"
-#include "base/version.h"
 #include "guard/owners.h"
 
 PG_FUNCTION_INFO_V1(tandem_guard_streams);
@@ -140,8 +139,7 @@ tandem_guard_streams(PG_FUNCTION_ARGS)
 			continue;
 		if (role == extension_owner())
 			guard_extension();
-		if (version_is_current())
-			owner_release(role);
+		owner_release(role);
 	}
 	PG_RETURN_VOID();
 }

@@ -28,6 +28,7 @@
 
 #include "base/store.h"
 #include "base/text.h"
+#include "base/version.h"
 #include "guard/owners.h"
 
 PG_FUNCTION_INFO_V1(tandem_note_owner);
@@ -147,10 +148,14 @@ static void
 refuse_if_at_work(Oid role)
 {
 	const char *name = GetUserNameFromId(role, false);
-	StoreRows *streams = store_query("SELECT name FROM tandem.stream WHERE owner = $1::oid AND home = (TABLE tandem.home) ORDER BY 1 LIMIT 1",
-									 1, int_text(role));
-	StoreRows *jobs = store_query("SELECT job_id FROM tandem.job WHERE owner = $1::oid AND tandem.job_state(job_id, state) = 'running' LIMIT 1",
-								  1, int_text(role));
+	StoreRows *streams = store_query_any_version(
+		"SELECT name FROM tandem.stream WHERE owner = $1::oid AND home = (TABLE tandem.home)"
+		" ORDER BY 1 LIMIT 1",
+		1, int_text(role));
+	StoreRows *jobs = store_query_any_version(
+		"SELECT job_id FROM tandem.job WHERE owner = $1::oid"
+		" AND tandem.job_state(job_id, state) = 'running' LIMIT 1",
+		1, int_text(role));
 
 	if (streams->count > 0)
 		ereport(ERROR,
@@ -173,6 +178,10 @@ owner_release(Oid role)
 	/* This outwaits whoever is adding a row for the role, and has found the dependency there. */
 	LockDatabaseObject(AuthIdRelationId, role, 0, ShareRowExclusiveLock);
 	refuse_if_at_work(role);
+
+	/* Until the extension is updated the rows stay, and go on holding up DROP ROLE. */
+	if (!version_is_current())
+		return;
 	(void) store_query("WITH destinations AS (DELETE FROM tandem.destination d USING tandem.stream s"
 					   "   WHERE d.stream_id = s.stream_id AND owner = $1::oid),"
 					   " jobs AS (DELETE FROM tandem.job WHERE owner = $1::oid),"

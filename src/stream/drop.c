@@ -33,6 +33,31 @@ clear_source(const Stream *stream)
 	publication_drop(source, stream);
 }
 
+/* For a source that may be gone for good. */
+static void
+try_to_clear_source(const Stream *stream)
+{
+	MemoryContext context = CurrentMemoryContext;
+
+	PG_TRY();
+	{
+		clear_source(stream);
+	}
+	PG_CATCH();
+	{
+		ErrorData *error = process_catch(context);
+
+		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
+			ReThrowError(error);
+		ereport(WARNING,
+				(errmsg("the slots and the publication of stream \"%s\" may stay on node \"%s\": %s",
+						stream->name, stream->source, error->message),
+				 errhint("Their names start with %s. A slot that is not dropped fills the source's disk.",
+						 stream->publication)));
+	}
+	PG_END_TRY();
+}
+
 static void
 forget_stream(const Stream *stream)
 {
@@ -193,9 +218,7 @@ tandem_errand_drop(List *options)
 
 	stream_stop(stream->id);
 	if (option_bool(options, "force"))
-		ereport(WARNING,
-				(errmsg("the slots and the publication of stream \"%s\" stay on node \"%s\"", stream->name, stream->source),
-				 errhint("Their names start with %s. A slot that is not dropped fills the source's disk.", stream->publication)));
+		try_to_clear_source(stream);
 	else
 		clear_source(stream);
 	remove_destinations(stream, NULL);
