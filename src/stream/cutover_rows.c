@@ -32,6 +32,13 @@ static const char verdict_sql[] =
 	"  FROM tandem.job_table t WHERE t.job_id = c.job_id) t(differing, failure)"
 	" WHERE job_id = $1::bigint";
 
+/* The tables of the compare $1 that have extra rows, and those that failed. */
+static const char with_extra_sql[] =
+	"SELECT ARRAY(SELECT table_name FROM tandem.job_table WHERE job_id = $1::bigint AND extra > 0)";
+static const char failed_sql[] =
+	"SELECT ARRAY(SELECT table_name FROM tandem.job_table"
+	" WHERE job_id = $1::bigint AND error IS NOT NULL)";
+
 /* The tables among $2 that are below one of $1, and neither one of those nor above one. */
 static const char unwanted_sql[] =
 	"WITH RECURSIVE above(oid) AS (SELECT unnest($1::oid[])"
@@ -126,16 +133,11 @@ refuse(Cutover *cutover, char **verdict, const char *cure)
 			 cure)));
 }
 
-/* The pairs of the tables of the last compare that meet a condition on tandem.job_table. */
+/* The pairs of the tables of the last compare that a query names. */
 static List *
-pairs_where(Cutover *cutover, const char *condition)
+pairs_of(Cutover *cutover, const char *sql)
 {
-	List *names = sorted_texts(array_parse(
-		store_query(psprintf("SELECT ARRAY(SELECT table_name FROM tandem.job_table"
-							 " WHERE job_id = $1::bigint AND %s)",
-							 condition),
-					1, int_text(cutover->job_id))
-			->values[0][0]));
+	List *names = sorted_texts(array_parse(store_query(sql, 1, int_text(cutover->job_id))->values[0][0]));
 	List *pairs = NIL;
 	ListCell *cell;
 
@@ -165,7 +167,7 @@ cutover_verify(Cutover *cutover, List *tables)
 	verdict = read_verdict(cutover, list_length(tables));
 	if (*verdict[0] == 't')
 		return;
-	shared = shared_pairs(cutover->sides.target, pairs_where(cutover, "extra > 0"));
+	shared = shared_pairs(cutover->sides.target, pairs_of(cutover, with_extra_sql));
 	refuse(cutover, verdict,
 		   shared != NIL ? cure_for_own_rows(linitial(shared)) : "tandem.resync() mends the rows.");
 }
@@ -177,7 +179,7 @@ cutover_verify(Cutover *cutover, List *tables)
 static List *
 pairs_with_own_rows(Cutover *cutover)
 {
-	List *with_extra = pairs_where(cutover, "extra > 0");
+	List *with_extra = pairs_of(cutover, with_extra_sql);
 	List *own = shared_pairs(cutover->sides.target, with_extra);
 	Ledger *ledger = ledger_read(cutover->sides.target, cutover->token);
 	ListCell *cell;
@@ -236,7 +238,7 @@ cutover_repair_unstreamed(Cutover *cutover)
 		if (*verdict[0] == 't')
 			return;
 		own = pairs_with_own_rows(cutover);
-		skipped = list_concat_unique_ptr(pairs_where(cutover, "error IS NOT NULL"), own);
+		skipped = list_concat_unique_ptr(pairs_of(cutover, failed_sql), own);
 		if (skipped == NIL && *verdict[1] == 't')
 		{
 			repair_tables(cutover);
