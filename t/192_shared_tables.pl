@@ -183,6 +183,12 @@ SQL
 	$target->query('INSERT INTO sale VALUES (11)');
 	$source->fails($REPAIR =~ s/rechecks/'{sale_late}', rechecks/r, '2BP01', $SHARED, 'a partition that was empty is shared with its table');
 	is(ids($target) . ids($target, 'sale'), '{1,2,101,102}{1,11}', '... and its rows stay');
+	$_->query('DROP TABLE sale_early') for $source, $target;
+	$source->fails($REPAIR =~ s/rechecks/'{sale}', rechecks/r, '2BP01', $SHARED, '... also when the one that had rows is gone');
+	$source->query(q{SELECT tandem.copy('t', '{sale}', if_exists => 'truncate')});
+	$target->query('INSERT INTO sale VALUES (99)');
+	$source->query($REPAIR =~ s/rechecks/'{sale}', rechecks/r);
+	is($target->query('SELECT count(*) FROM sale WHERE id = 99'), 0, '... until a copy has replaced all of its partitions');
 }
 
 {

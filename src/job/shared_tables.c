@@ -40,14 +40,29 @@ static const char among_sql[] =
 	"  (SELECT coalesce(pg_partition_root(oid), oid) FROM recorded))";
 /* clang-format on */
 
-/* Returns those of the names that are tables on the target, their OIDs, and the database. */
+/*
+ * Returns those of the names that are tables on the target, their OIDs, and the database.  The root
+ * of a partition comes along, as it outlasts the partition; with "whole_trees", only if all of its
+ * partitions are named.
+ */
 static PGresult *
-resolve_names(Remote *target, List *names)
+resolve_names(Remote *target, List *names, bool whole_trees)
 {
-	return remote_query(target,
-						"SELECT array_agg(name), array_agg(oid), " DATABASE_SQL
-						" FROM (" NAMED_SQL("$1") ") t",
-						1, array_text(names));
+	/* clang-format off */
+	static const char sql[] =
+		"WITH RECURSIVE named AS (" NAMED_SQL("$1") "),"
+		" roots(oid) AS (SELECT DISTINCT pg_partition_root(oid)::oid FROM named),"
+		" tree(root, oid) AS (SELECT oid, oid FROM roots"
+		"  UNION SELECT root, inhrelid FROM tree JOIN pg_inherits ON inhparent = oid),"
+		" partly(oid) AS (SELECT root FROM tree JOIN pg_class USING (oid)"
+		"  WHERE $2::bool AND relkind <> 'p' AND oid NOT IN (SELECT oid FROM named))"
+		" SELECT array_agg(name), array_agg(oid), " DATABASE_SQL " FROM (TABLE named"
+		"  UNION SELECT format('%I.%I', nspname, relname), c.oid FROM pg_class c"
+		"   JOIN pg_namespace n ON n.oid = relnamespace"
+		"   WHERE c.oid IN (TABLE roots EXCEPT TABLE partly EXCEPT SELECT oid FROM named)) t";
+	/* clang-format on */
+
+	return remote_query(target, sql, 2, array_text(names), bool_text(whole_trees));
 }
 
 /* The record is flushed, since the caller is about to mix our rows with the others. */
@@ -58,7 +73,7 @@ shared_tables_add(Remote *target, List *names)
 
 	if (names == NIL)
 		return;
-	tables = resolve_names(target, names);
+	tables = resolve_names(target, names, false);
 	(void) store_query("INSERT INTO tandem.shared_table (target, database, table_name, relid)"
 					   " SELECT DISTINCT $1, $4, * FROM unnest($2::text[], $3::oid[]) t"
 					   " ON CONFLICT (target, table_name) DO UPDATE"
@@ -83,7 +98,7 @@ shared_tables_remove(Remote *target, List *names)
 
 	if (names == NIL || !shared_tables_exist())
 		return;
-	tables = resolve_names(target, names);
+	tables = resolve_names(target, names, true);
 	(void) store_query("DELETE FROM tandem.shared_table WHERE coalesce(target, $1) = $1"
 					   " AND (target = $1 AND table_name IN (SELECT unnest($2::text[]))"
 					   "  OR database = $4 AND relid IN (SELECT unnest($3::oid[])))",
