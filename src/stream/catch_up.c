@@ -215,20 +215,22 @@ find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const 
 {
 	StoreRows *rows = store_query(
 		"SELECT * FROM (SELECT d.target, t.state, t.error, $3::pg_lsn - position AS to_go,"
-		" (SELECT min(name) FROM (SELECT * FROM unnest($4::oid[], $5::text[]) EXCEPT"
-		" SELECT epoch, table_name FROM tandem.destination_table m"
-		" WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)"
-		" WHERE (d.target, name) NOT IN (SELECT * FROM unnest($7::text[],"
-		" $8::text[]))) AS unjoined, (pg_backend_pid() = ANY (d.blocker_pids)"
-		" AND d.blocked_at > $6::timestamptz) OR (pg_backend_pid() = ANY (j.blocker_pids)"
-		" AND j.blocked_at > $6::timestamptz) AS waits_for_us, t.state IN ('paused', 'stopped',"
-		" 'needs_resync') AS halted, d.routing_version <> (SELECT version"
-		" FROM tandem.destination_routing r WHERE r.destination_id = d.destination_id) AS rerouted"
-		" FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id) LEFT"
-		" JOIN tandem.job j USING (job_id) WHERE stream_id = $1::bigint"
-		" AND coalesce(d.target = $2, true)) s WHERE state <> 'streaming' OR to_go > 0 OR unjoined"
-		" IS NOT NULL OR rerouted ORDER BY halted DESC, waits_for_us DESC NULLS LAST,"
-		" target LIMIT 1",
+		"   (SELECT min(name) FROM (SELECT * FROM unnest($4::oid[], $5::text[])"
+		"     EXCEPT SELECT epoch, table_name FROM tandem.destination_table m"
+		"      WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)"
+		"    WHERE (d.target, name) NOT IN (SELECT * FROM unnest($7::text[], $8::text[])))"
+		"    AS unjoined,"
+		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > $6::timestamptz)"
+		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > $6::timestamptz)"
+		"    AS waits_for_us,"
+		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted,"
+		"   d.routing_version <> (SELECT version FROM tandem.destination_routing r"
+		"    WHERE r.destination_id = d.destination_id) AS rerouted"
+		"  FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id)"
+		"   LEFT JOIN tandem.job j USING (job_id)"
+		"  WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true)) s"
+		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL OR rerouted"
+		" ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
 		8, stream->id, target, lsn_text(goal), awaited->epochs_array, awaited->names_array, since,
 		awaited->withheld_targets, awaited->withheld_names);
 
