@@ -122,6 +122,7 @@ $source->query(<<'SQL');
 SELECT tandem.approve('stores', '{film}');
 SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}', expressions => '{"code": "left(code, 1)"}');
 SQL
+$source->fails(q{SELECT tandem.set_group('storse', 'send')}, '42704', qr/group "storse" has no nodes/, 'a misspelt group is refused');
 $queries{price} = 'SELECT id, note, NULL, left(code, 1) FROM price';
 judge('', 'a node that lacks an approved or masked column is given it');
 is($store->query(q{SELECT pg_typeof(shelf), pg_collation_for(shelf) FROM film LIMIT 1}), 'character varying|"C"', 'with its type and collation');

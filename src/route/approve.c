@@ -131,8 +131,20 @@ tandem_set_group(PG_FUNCTION_ARGS)
 	static const char *const choices[] = {"withhold", "send", NULL};
 	const char *new_tables = choices[arg_word(fcinfo, 1, "new_tables", choices)];
 	Remote *source = route_connect(fcinfo, 2);
-	Routing *routing = group_begin_change(source, arg_text(fcinfo, 0, "node_group"));
+	char *group = arg_text(fcinfo, 0, "node_group");
+	Routing *routing;
 
+	if (store_query("SELECT FROM tandem.routed_group"
+					" WHERE (owner, source, node_group) = ($1::oid, $2, $3)"
+					" UNION ALL SELECT FROM pg_foreign_server"
+					" WHERE 'node_group=' || $3 = ANY (srvoptions)",
+					3, store_owner(), source->node->name, group)
+			->count == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("group \"%s\" has no nodes, routers or mappings", group),
+				 errhint("The view tandem.nodes shows each node's group.")));
+	routing = group_begin_change(source, group);
 	(void) store_query("UPDATE tandem.route_group SET new_tables = $2 WHERE group_id = $1::bigint",
 					   2, routing->group_id, new_tables);
 	group_end_change(group_reread(routing));
