@@ -142,11 +142,12 @@ note_dependents(RoutedTable *table, const Change *change)
 
 	foreach(cell, table->dependences)
 	{
-		const Route *route = linitial(((Dependence *) lfirst(cell))->chain);
+		const Dependence *dependence = lfirst(cell);
+		const Route *route = linitial(dependence->chain);
 		List **rows = &table->moved[foreach_current_index(cell)];
 		bool same_key = columns_stay(change, route->input_columns);
 
-		if (route->condition == NULL && (change->kind == CHANGE_UPDATE ? same_key && columns_stay(change, routing->reads) : route->enforced && change->kind == CHANGE_INSERT))
+		if (route->condition == NULL && (change->kind == CHANGE_UPDATE ? same_key && columns_stay(change, routing->reads) : dependence->enforced && change->kind == CHANGE_INSERT))
 			continue;
 		if (change->old_row != NULL && !same_key)
 			*rows = lappend(*rows, require_texts(change, change->old_row, route->input_columns));

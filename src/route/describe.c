@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "utils/hsearch.h"
+#include "utils/memutils.h"
 
 #include "base/text.h"
 #include "route/router.h"
@@ -138,6 +139,7 @@ add_dependences(Router *router, List *family, List *above, List **dependences)
 			continue;
 		dependence = palloc(sizeof(Dependence));
 		dependence->chain = lappend(list_copy(above), route);
+		dependence->enforced = false;
 		dependence->leaves = followed_leaves(router, route->table_name);
 		if (dependence->leaves != NIL)
 			*dependences = lappend(*dependences, dependence);
@@ -277,11 +279,32 @@ describe_routed(Router *router, RoutedTable *table)
 											table->present->signature);
 }
 
+/* Dropping a foreign key has the source describe the table that it referred to again. */
+static void
+check_foreign_keys(Router *router, RoutedTable *table)
+{
+	MemoryContext scratch = AllocSetContextCreate(router->context, "pg_tandem keys",
+												  ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	ListCell *cell;
+
+	foreach(cell, table->dependences)
+	{
+		Dependence *dependence = lfirst(cell);
+
+		dependence->enforced = route_is_enforced(router_source(router), router->routing,
+												 linitial(dependence->chain));
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(scratch);
+}
+
 RoutedTable *
 routed_table(Router *router, const ChangeTable *source)
 {
 	RoutedTable *table = router->last_table;
 	bool known;
+	bool is_due;
 
 	if (table != NULL && table->source == source && table->checked_in == source->described_in)
 		return table;
@@ -290,7 +313,8 @@ routed_table(Router *router, const ChangeTable *source)
 		*table = (RoutedTable) {.source = source};
 
 	/* If the source describes it again while we wait, the next change has us look again. */
-	if (!known || table->checked_in != source->described_in)
+	is_due = !known || table->checked_in != source->described_in;
+	if (is_due)
 	{
 		table->checked_in = source->described_in;
 		shapes_check(router, source);
@@ -302,5 +326,7 @@ routed_table(Router *router, const ChangeTable *source)
 		describe_routed(router, table);
 		MemoryContextSwitchTo(caller);
 	}
+	if (is_due)
+		check_foreign_keys(router, table);
 	return router->last_table = table;
 }

@@ -32,7 +32,7 @@ equality_operator(Remote *source, const TableColumn *left, const TableColumn *ri
  * column lists, and whether all leaves have it.
  */
 static PGresult *
-keys_to_parent(Remote *source, const TableInfo *table, const TableInfo *parent, List *columns)
+keys_to_parent(Remote *source, Oid table, Oid parent, List *columns)
 {
 	return remote_query(source,
 						"WITH RECURSIVE tree(oid) AS (SELECT $1::oid UNION SELECT inhrelid"
@@ -51,7 +51,21 @@ keys_to_parent(Remote *source, const TableInfo *table, const TableInfo *parent, 
 						" FROM leaves), bool_and(convalidated) FROM keys"
 						" WHERE $3::text[] = '{}' OR (own @> $3 AND own <@ $3)"
 						" GROUP BY own, theirs",
-						3, int_text(table->oid), int_text(parent->oid), array_text(columns));
+						3, int_text(table), int_text(parent), array_text(columns));
+}
+
+/* Do foreign keys still keep a parent router's rows from preceding their parents? */
+bool
+route_is_enforced(Remote *source, const Routing *routing, const Route *route)
+{
+	const CatalogTable *table = catalog_table_named(routing->catalog, route->table_name);
+	const CatalogTable *parent = catalog_table_named(routing->catalog, route->input_table);
+	PGresult *keys;
+
+	if (!route->enforced || table == NULL || parent == NULL)
+		return false;
+	keys = keys_to_parent(source, table->oid, parent->oid, route->own_columns);
+	return PQntuples(keys) == 1 && remote_bool(keys, 0, 2) && remote_bool(keys, 0, 3);
 }
 
 /*
@@ -129,7 +143,7 @@ void
 route_link_to_parent(Remote *source, Route *route, const TableInfo *table, const TableInfo *parent,
 					 List *columns)
 {
-	PGresult *keys = keys_to_parent(source, table, parent, columns);
+	PGresult *keys = keys_to_parent(source, table->oid, parent->oid, columns);
 	ListCell *cell;
 
 	foreach(cell, columns)

@@ -166,6 +166,7 @@ extern Finding *masks_check_table(Preflight *preflight, const TablePair *pair,
 /* parents.c */
 extern void route_link_to_parent(Remote *source, Route *route, const TableInfo *table,
 								 const TableInfo *parent, List *columns);
+extern bool route_is_enforced(Remote *source, const Routing *routing, const Route *route);
 extern char *equality_operator(Remote *source, const TableColumn *left, const TableColumn *right);
 
 /* identities.c */

@@ -26,8 +26,9 @@ typedef struct PresentTable
 /* A way in which the rows of a tree depend on a table's: the routers from that table down. */
 typedef struct Dependence
 {
-	List *chain;  /* Route */
-	List *leaves; /* PresentTable, of the last route's tree, that the node follows */
+	List *chain;   /* Route */
+	List *leaves;  /* PresentTable, of the last route's tree, that the node follows */
+	bool enforced; /* does the first route still have its foreign keys? */
 } Dependence;
 
 /* Rows of a table to read: by their keys, or by the rows that they depend on. */

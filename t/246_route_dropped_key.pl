@@ -1,0 +1,33 @@
+# A parent router goes on selecting the right rows when its foreign key has been dropped.
+
+use strict;
+use warnings;
+
+use Test::More;
+
+use TandemTest;
+use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store);
+
+my $source = new_host(routing_cluster(), 'source', <<'SQL');
+CREATE TABLE client (id int PRIMARY KEY, store int NOT NULL);
+CREATE TABLE sale (id int PRIMARY KEY, client int CONSTRAINT of_client REFERENCES client)
+SQL
+my $store = new_store($source, 'north', '1', 'stores');
+
+$source->query(<<'SQL');
+SELECT tandem.route_by_column('stores', '{client}', 'store');
+SELECT tandem.route_by_parent('stores', '{sale}', 'client');
+SELECT tandem.create_stream('s', full_identity => true);
+SELECT tandem.add_destination('s', 'north');
+INSERT INTO client VALUES (1, 1);
+INSERT INTO sale VALUES (1, 1)
+SQL
+catch_up($source);
+$source->query('ALTER TABLE sale DROP CONSTRAINT of_client; INSERT INTO sale VALUES (2, 2), (3, 3)');
+catch_up($source);
+$source->query('INSERT INTO client VALUES (2, 1), (3, 2)');
+catch_up($source);
+is($store->query('SELECT array_agg(id ORDER BY id) FROM sale'), '{1,2}', 'a row that came before its parent follows that');
+
+done_testing();
