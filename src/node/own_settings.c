@@ -43,18 +43,6 @@ static const PinnedSetting settings[] = {
 
 #define SETTINGS ((int) lengthof(settings))
 
-/*
- * Those of the given schemas, as a search path, in which nobody can put a function but
- * roles that can be us anyway, and the database's owner.
- */
-#define TRUSTED_PATH_SQL                                                                           \
-	"(SELECT concat_ws(', ', 'pg_catalog', string_agg(quote_ident(nspname), ', ' ORDER BY place)," \
-	" 'pg_temp') FROM unnest(%s::name[]) WITH ORDINALITY p(nspname, place)"                        \
-	" JOIN pg_namespace USING (nspname) WHERE NOT EXISTS (SELECT FROM (SELECT nspowner UNION"      \
-	" SELECT grantee FROM aclexplode(nspacl) WHERE privilege_type = 'CREATE') c(creator)"          \
-	" WHERE CASE creator WHEN 0 THEN true ELSE NOT (pg_has_role(creator, current_user, 'MEMBER')"  \
-	" OR pg_has_role(creator, 'pg_database_owner', 'MEMBER')) END))"
-
 char *
 own_settings_query(void)
 {
@@ -188,29 +176,4 @@ own_settings_expression(const Remote *remote, const char *sql, bool calls_functi
 					" OFFSET 0) pg_tandem_own WHERE pg_catalog.num_nulls(%s) = 0)",
 					sql, join_text(to_own, ", "),
 					join_text(switching_calls(remote, keep, false), ", "));
-}
-
-/*
- * The planner reads the body of a function in LANGUAGE sql, to inline it, before any expression
- * is evaluated.  This query goes just before a statement that calls one, in its transaction, so
- * that the body's names and literals read as on the node.  The statement must have
- * pinned_settings_condition() in its WHERE.  Its own names need no schemas: the path is cut down
- * to the schemas that are trusted.
- */
-char *
-own_settings_planning_sql(const Remote *remote)
-{
-	List *calls = switching_calls(remote, KEEP_INPUT | KEEP_MONEY | KEEP_NAMES | KEEP_ROW_SECURITY,
-								  true);
-	char *path = psprintf(TRUSTED_PATH_SQL, sql_literal(remote->default_schemas));
-
-	return psprintf("SELECT %s", join_text(lappend(calls, set_locally("search_path", path)), ", "));
-}
-
-/* A condition that is true, and pins the settings once, before the first row is read. */
-char *
-pinned_settings_condition(const Remote *remote)
-{
-	return psprintf("(SELECT pg_catalog.num_nulls(%s) = 0)",
-					join_text(switching_calls(remote, KEEP_NOTHING, false), ", "));
 }

@@ -31,7 +31,5 @@ extern bool column_may_hold_money(const TableColumn *column);
 extern int table_keeps_money(const TableInfo *table);
 
 extern char *own_settings_expression(const Remote *remote, const char *sql, bool calls_functions);
-extern char *own_settings_planning_sql(const Remote *remote);
-extern char *pinned_settings_condition(const Remote *remote);
 
 #endif /* TANDEM_OWN_SETTINGS_H */
