@@ -13,8 +13,8 @@
 #include "copy/copy.h"
 #include "job/shared_tables.h"
 
-static bool
-appends(const Job *job)
+bool
+job_appends(const Job *job)
 {
 	return word_index(option_value(job->options, "if_exists"), if_exists_words) == IF_EXISTS_APPEND;
 }
@@ -61,7 +61,7 @@ append_note_shared(Job *job)
 	List *contested;
 	ListCell *cell;
 
-	if (!appends(job))
+	if (!job_appends(job))
 		return;
 	contested = sorted_texts(array_parse(
 		store_query("SELECT ARRAY(SELECT table_name FROM tandem.job JOIN tandem.job_table USING (job_id)"
@@ -87,7 +87,7 @@ append_check_resumed(Job *job)
 {
 	ListCell *cell;
 
-	if (appends(job) ||
+	if (job_appends(job) ||
 		store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND stage BETWEEN $2::int AND $3::int"
 					" AND state <> 'done' LIMIT 1",
 					3, job->id_text, int_text(STAGE_HEAD), int_text(STAGE_SCHEMA))
@@ -115,7 +115,7 @@ append_note_emptied(Job *job)
 	ListCell *cell;
 
 	foreach(cell, job->preflight->pairs)
-		if (!appends(job) || sorted_has_text(created, ((TablePair *) lfirst(cell))->source->name))
+		if (!job_appends(job) || sorted_has_text(created, ((TablePair *) lfirst(cell))->source->name))
 			own = lappend(own, lfirst(cell));
 	shared_tables_remove(job->preflight->target, pairs_target_names(own));
 }

@@ -8,6 +8,7 @@
 
 #include "job/job.h"
 
+extern bool job_appends(const Job *job);
 extern List *pairs_maybe_with_rows(Remote *target, List *pairs);
 extern void append_note_shared(Job *job);
 extern void append_check_resumed(Job *job);

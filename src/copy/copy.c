@@ -179,12 +179,6 @@ save_durations(Job *job)
 	store_commit();
 }
 
-static bool
-job_appends(const Job *job)
-{
-	return word_index(option_value(job->options, "if_exists"), if_exists_words) == IF_EXISTS_APPEND;
-}
-
 /* The sequences are read before the locks go, lest a TRUNCATE that waits for them restart one. */
 static void
 leave_source(Job *job)

@@ -9,7 +9,6 @@
  */
 #include "postgres.h"
 
-#include "base/call.h"
 #include "base/sorted.h"
 #include "base/store.h"
 #include "base/text.h"
@@ -315,7 +314,7 @@ void
 copy_resume(Job *job)
 {
 	Preflight *preflight = job->preflight;
-	bool append = word_index(option_value(job->options, "if_exists"), if_exists_words) == IF_EXISTS_APPEND;
+	bool append = job_appends(job);
 	char **progress;
 	bool mixed;
 

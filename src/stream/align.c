@@ -18,7 +18,6 @@
 #include "base/text.h"
 #include "copy/append.h"
 #include "copy/copy.h"
-#include "job/shared_tables.h"
 #include "node/snapshot.h"
 #include "route/route.h"
 #include "stream/align.h"
@@ -255,13 +254,12 @@ open_destinations(Job *job)
 
 /*
  * A load may write the tables of its own destination, and a repair those of any between its nodes.
- * A plain copy has none.  Neither of the first two may delete rows that are not the source's.
+ * A plain copy has none.  No load or resumed copy may delete rows that are not the source's.
  */
 static void
 check_feeders(Job *job)
 {
 	const Alignment *alignment = job->alignment;
-	const char *compare_id = option_value(job->options, "compare");
 
 	if (alignment != NULL && alignment->loaded != NULL)
 	{
@@ -273,8 +271,6 @@ check_feeders(Job *job)
 		feeders_check(job->preflight, job->kind != &copy_kind ? open_destinations(job) : NIL);
 	if (job->kind == &copy_kind && job->planned && alignment == NULL)
 		append_check_resumed(job);
-	if (compare_id != NULL)
-		shared_tables_check_repair(job->preflight, compare_id);
 	preflight_raise(job->preflight);
 }
 
