@@ -4,7 +4,7 @@
  *
  * The changes of a partition of a hash tree (see node/hash_tree.h) are written
  * through the tree's root.  A TRUNCATE of only some partitions cannot be, as the
- * target cannot tell which rows those had.  They are levelled instead.
+ * target cannot tell which rows those had.  They are resynced instead.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -99,7 +99,7 @@ partly_truncated(Applier *applier, const Change *change)
 
 /*
  * If one of the changes truncates a part of a hash tree, roll back and record that
- * the target does not follow those partitions, which has the tree levelled.  Returns
+ * the target does not follow those partitions, which has the tree resynced.  Returns
  * whether that was so; the applier is then spent.
  */
 bool

@@ -45,7 +45,7 @@ follower_find(Remote *leader, Remote *follower)
 									" WHERE subslotname = ANY ($1::name[])"
 									" UNION SELECT relid FROM pg_subscription_rel JOIN pg_subscription s ON s.oid = srsubid,"
 									"  LATERAL (SELECT relid FROM pg_partition_tree(srrelid)"
-									"   UNION SELECT relid FROM pg_partition_ancestors(srrelid)) kin"
+									"   UNION SELECT relid FROM pg_partition_ancestors(srrelid)) tree"
 									" WHERE subslotname = ANY ($1::name[])",
 						  1, link->slots);
 	for (int row = 0; row < PQntuples(result); row++)

@@ -5,7 +5,7 @@
  * Each partition of a hash tree (see node/hash_tree.h) has its own tasks, which write
  * through the tree's root.  Any of them may so write to any partition.  Hence all are
  * attached before the first row, none gets its indexes beside the rows, and the tree
- * is levelled or loaded again as a whole.
+ * is resynced or loaded again as a whole.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -46,7 +46,7 @@ check_identities(Preflight *preflight, const HashTree *tree)
 
 /*
  * Add a finding for each tree that cannot be copied, or be followed by a stream
- * afterwards.  If one partition is to be levelled, mark the others too, even those
+ * afterwards.  If one partition is to be resynced, mark the others too, even those
  * that the copy has yet to create.
  */
 void

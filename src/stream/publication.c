@@ -12,7 +12,7 @@
  *
  * The exception is a new owner, as by REASSIGN OWNED.  That is no reason to give up the
  * slot, but it could hide such an edit.  So the tables are published anew, which has
- * them levelled, and the publication's comment then has the version in force.
+ * them resynced, and the publication's comment then has the version in force.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"

@@ -43,7 +43,7 @@ tables_with_exceptions(const char *destination)
 						   ->values[0][0]);
 }
 
-/* A partition of a hash tree is levelled together with the others that the destination follows. */
+/* A partition of a hash tree is resynced together with the others that the destination follows. */
 static List *
 with_other_partitions(const Replay *replay, List *names)
 {
