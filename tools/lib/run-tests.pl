@@ -8,7 +8,7 @@
 use strict;
 use warnings;
 
-use File::Basename qw(basename);
+use Cwd            qw(getcwd);
 use File::Path     qw(make_path);
 use IPC::Run       qw(run);
 use List::Util     qw(max min);
@@ -16,7 +16,7 @@ use TAP::Harness;
 
 my $LOG_LINES  = 25;
 my $DIFF_LINES = 200;
-my $LOG_DIR    = 'tmp_check/log';
+my $LOG_DIR    = 'log';
 
 my %total = (passed => 0, failed => 0, skipped => 0);
 
@@ -35,7 +35,7 @@ sub show_lines
 	my ($path, $part, @lines) = @_;
 
 	return if !@lines;
-	print "\n--- $ENV{TANDEM_RESULTS}/", $path =~ s{^tmp_check/}{}r, " ($part)\n";
+	print "\n--- $ENV{TANDEM_RESULTS}/$path ($part)\n";
 	print map { s/^(.{300}).+/$1.../r } @lines;
 	return;
 }
@@ -97,6 +97,26 @@ sub run_regress
 	return;
 }
 
+sub test_name
+{
+	my ($path) = @_;
+
+	return $path =~ s{^t/|\.pl$}{}gr;
+}
+
+# Returns the command that runs a TAP file.  PostgreSQL's modules name logs and
+# data directories after the file alone, so each file gets its own directories.
+sub tap_command
+{
+	my (undef, $path) = @_;
+	my $home = getcwd() . '/run/' . test_name($path);
+	my $logs = getcwd() . "/$LOG_DIR/" . test_name($path);
+
+	make_path("$home/tmp_check", $logs);
+	symlink $logs, "$home/tmp_check/log";
+	return [ 'env', "TESTDIR=$home", "TESTDATADIR=$home/tmp_check", "TESTLOGDIR=$logs", $^X, $path ];
+}
+
 sub count_tap_file
 {
 	my ($path, $parser) = @_;
@@ -107,9 +127,9 @@ sub count_tap_file
 	$total{skipped} += $parser->skipped + ($parser->skip_all ? 1 : 0);
 	if ($broke || $parser->failed)
 	{
-		my $name = basename($path, '.pl');
+		my $logs = "$LOG_DIR/" . test_name($path);
 
-		show_log_end($_) for "$LOG_DIR/regress_log_$name", glob "$LOG_DIR/${name}_*.log";
+		show_log_end($_) for glob "$logs/regress_log_* $logs/*.log";
 	}
 	return;
 }
@@ -118,7 +138,7 @@ sub run_tap
 {
 	my (@paths) = @_;
 	my (%parsers, %skips);
-	my $harness = TAP::Harness->new({ jobs => $ENV{JOBS}, timer => 1, failures => 1 });
+	my $harness = TAP::Harness->new({ jobs => $ENV{JOBS}, timer => 1, failures => 1, exec => \&tap_command });
 
 	$harness->callback(
 		made_parser => sub {
@@ -147,7 +167,7 @@ sub run_tap
 # A worker that crashes is replaced, so its test may pass all the same.
 sub check_logs
 {
-	for my $path (glob "$LOG_DIR/*.log")
+	for my $path (glob "$LOG_DIR/*.log $LOG_DIR/*/*/*.log")
 	{
 		my @reports = grep { /: runtime error: |^TRAP: |terminated by signal (?:4|6|7|8|11):/ } lines_of($path);
 

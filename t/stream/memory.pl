@@ -1,4 +1,4 @@
-# A stream's worker and a repair hold only a small part of what passes through them.  t/036_job_memory.pl has the copy.
+# A stream's worker and a repair hold only a small part of what passes through them.  t/copy/memory.pl has the copy.
 
 use strict;
 use warnings;

@@ -1,5 +1,5 @@
 # No secret of a node shows in what compares, repairs and streams say, store or run.
-# t/019_passwords.pl has the copy.
+# t/security/copy_passwords.pl has the copy.
 
 use strict;
 use warnings;

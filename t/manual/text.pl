@@ -1,4 +1,4 @@
-# The manual has no SQL that t/170_manual_examples.pl would miss, its links lead somewhere,
+# The manual has no SQL that t/manual/examples.pl would miss, its links lead somewhere,
 # and the reference agrees with the catalog.
 
 use strict;
