@@ -6,7 +6,7 @@ DATA = updates/pg_tandem--0.1.sql
 DATA_built = pg_tandem--0.2.sql pg_tandem--0.1--0.2.sql
 
 # A folder includes only those before it, and its SQL is installed after theirs.
-FOLDERS = base node plan route job apply compare copy stream guard
+FOLDERS = base node plan route job apply compare copy stream/common stream guard
 in_folders = $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/$(1))))
 
 SOURCES = $(call in_folders,*.c) src/pg_tandem.c

@@ -35,6 +35,13 @@
 
 #define MAX_PARAMS 20
 
+struct CatalogRow
+{
+	int ncolumns;
+	char **names;  /* shared by the rows of a result */
+	char **values; /* as text; NULL for null */
+};
+
 typedef struct KeptPlan
 {
 	const char *sql; /* the key is the address */
@@ -191,6 +198,7 @@ copy_result(MemoryContext context)
 {
 	MemoryContext spi = MemoryContextSwitchTo(context);
 	StoreRows *rows = palloc0(sizeof(StoreRows));
+	char **names;
 
 	rows->processed = SPI_processed;
 	if (SPI_tuptable == NULL)
@@ -201,12 +209,19 @@ copy_result(MemoryContext context)
 	rows->count = SPI_tuptable->numvals;
 	rows->width = SPI_tuptable->tupdesc->natts;
 	rows->values = palloc(rows->count * sizeof(char **));
+	names = palloc(rows->width * sizeof(char *));
+	for (int column = 0; column < rows->width; column++)
+		names[column] = SPI_fname(SPI_tuptable->tupdesc, column + 1);
 	for (int row = 0; row < rows->count; row++)
 	{
+		CatalogRow *copy = palloc(sizeof(CatalogRow));
+
 		rows->values[row] = palloc(rows->width * sizeof(char *));
 		for (int column = 0; column < rows->width; column++)
 			rows->values[row][column] = SPI_getvalue(SPI_tuptable->vals[row],
 													 SPI_tuptable->tupdesc, column + 1);
+		*copy = (CatalogRow) {rows->width, names, rows->values[row]};
+		rows->rows = lappend(rows->rows, copy);
 	}
 	MemoryContextSwitchTo(spi);
 	return rows;
@@ -314,4 +329,77 @@ store_row(const StoreRows *rows, const char *what)
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
 				 errmsg("the %s was just removed by another session", what)));
 	return rows->values[0];
+}
+
+const CatalogRow *
+catalog_first_row(const StoreRows *result)
+{
+	return result->rows != NIL ? linitial(result->rows) : NULL;
+}
+
+/* Return the row of an object that was there a moment ago.  "what" is its kind, such as "job". */
+const CatalogRow *
+catalog_require_row(const StoreRows *result, const char *what)
+{
+	if (result->rows == NIL)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("the %s was just removed by another session", what)));
+	return linitial(result->rows);
+}
+
+char *
+row_text(const CatalogRow *row, const char *column)
+{
+	for (int i = 0; i < row->ncolumns; i++)
+		if (strcmp(row->names[i], column) == 0)
+			return row->values[i];
+	elog(ERROR, "catalog query has no column \"%s\"", column);
+	pg_unreachable();
+}
+
+bool
+row_is_null(const CatalogRow *row, const char *column)
+{
+	return row_text(row, column) == NULL;
+}
+
+List *
+row_text_list(const CatalogRow *row, const char *column)
+{
+	return array_parse(row_text(row, column));
+}
+
+bool
+row_bool(const CatalogRow *row, const char *column)
+{
+	const char *text = row_text(row, column);
+
+	return text != NULL && *text == 't';
+}
+
+int64
+row_int64(const CatalogRow *row, const char *column)
+{
+	return text_int(row_text(row, column));
+}
+
+Oid
+row_oid(const CatalogRow *row, const char *column)
+{
+	return (Oid) row_int64(row, column);
+}
+
+double
+row_double(const CatalogRow *row, const char *column)
+{
+	const char *text = row_text(row, column);
+
+	return text != NULL ? strtod(text, NULL) : 0;
+}
+
+XLogRecPtr
+row_lsn(const CatalogRow *row, const char *column)
+{
+	return text_lsn(row_text(row, column));
 }

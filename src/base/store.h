@@ -6,13 +6,20 @@
 #ifndef TANDEM_STORE_H
 #define TANDEM_STORE_H
 
-/* A result as text, in the caller's memory context.  A null value is NULL. */
+#include "access/xlogdefs.h"
+#include "nodes/pg_list.h"
+
+/* A row of a result.  Its columns are read by name, with the row_*() functions. */
+typedef struct CatalogRow CatalogRow;
+
+/* The result of a statement, in the caller's memory context. */
 typedef struct StoreRows
 {
-	int count; /* rows returned */
-	int width;
+	List *rows;		  /* CatalogRow */
+	int count;		  /* rows returned */
 	uint64 processed; /* rows returned or changed */
-	char ***values;	  /* values[row][column] */
+	int width;
+	char ***values; /* values[row][column] */
 } StoreRows;
 
 /*
@@ -28,6 +35,20 @@ extern StoreRows *store_query(const char *sql, int nparams, ...);
 extern StoreRows *store_query_any_version(const char *sql, int nparams, ...);
 
 extern char **store_row(const StoreRows *rows, const char *what);
+
+/* The first row of a result.  If there is none, one returns NULL and the other raises an error. */
+extern const CatalogRow *catalog_first_row(const StoreRows *result);
+extern const CatalogRow *catalog_require_row(const StoreRows *result, const char *what);
+
+/* A column of a row.  A null value gives NULL, NIL, zero or false.  Texts are not copied. */
+extern bool row_is_null(const CatalogRow *row, const char *column);
+extern char *row_text(const CatalogRow *row, const char *column);
+extern List *row_text_list(const CatalogRow *row, const char *column);
+extern bool row_bool(const CatalogRow *row, const char *column);
+extern int64 row_int64(const CatalogRow *row, const char *column);
+extern Oid row_oid(const CatalogRow *row, const char *column);
+extern double row_double(const CatalogRow *row, const char *column);
+extern XLogRecPtr row_lsn(const CatalogRow *row, const char *column);
 
 /* Make several statements one transaction.  In a user's session they are anyway. */
 extern void store_begin(void);

@@ -274,3 +274,10 @@ array_parse(const char *array)
 	pfree(element.data);
 	return elements;
 }
+
+/* Return the five characters of an SQLSTATE, or NULL for zero. */
+char *
+sqlstate_text(int sqlstate)
+{
+	return sqlstate != 0 ? pstrdup(unpack_sql_state(sqlstate)) : NULL;
+}

@@ -19,6 +19,7 @@ extern char *int_text(int64 value);
 extern int64 text_int(const char *text);
 extern char *lsn_text(uint64 lsn);
 extern uint64 text_lsn(const char *text);
+extern char *sqlstate_text(int sqlstate);
 extern char *size_text(int64 bytes);
 extern char *hex_text(const void *bytes, Size size);
 extern void *hex_bytes(const char *text, Size *size);

@@ -54,7 +54,7 @@ progress_of(const Destination *destination)
 static bool
 keeps_up_first_capture(const Destination *destination)
 {
-	return !destination->capture->is_clone && destination->state == STATE_STREAMING && destination_is_live(destination);
+	return !destination->capture->is_clone && state_is_streaming(destination->cached.state) && destination_is_live(destination);
 }
 
 static void
@@ -154,7 +154,7 @@ should_merge(Destination *destination, Reason *reason, TimestampTz now)
 	bool near;
 
 	*reason = (Reason) {true, lag_of(destination, now), threshold};
-	near = destination->state == STATE_STREAMING && destination_is_live(destination) && !destination->was_blocked && threshold > 0 &&
+	near = state_is_streaming(destination->cached.state) && destination_is_live(destination) && !destination->was_blocked && threshold > 0 &&
 		   reason->lag_ms <= (split_after > 0 ? Min(threshold, split_after / 2) : threshold);
 	return held_for(&balance->near_since, near, now) >= Max((int64) CALM_MS << balance->relapses, balance->by_hand ? threshold : 0);
 }
@@ -177,7 +177,7 @@ limit_retention(Destination *destination, TimestampTz now)
 	int64 stalled_ms = held_for(&balance->stalled_since, !working, now);
 	XLogRecPtr claim = destination_claim(destination);
 	int64 limit = runtime.stream->max_retained;
-	bool by_itself = destination->state != STATE_PAUSED && destination->state != STATE_STOPPED;
+	bool by_itself = !state_is_halted(destination->cached.state);
 
 	balance->sign = sign;
 	balance->over_limit = limit > 0 && !XLogRecPtrIsInvalid(claim) && runtime.source_lsn > claim && runtime.source_lsn - claim > (uint64) limit;
@@ -186,10 +186,10 @@ limit_retention(Destination *destination, TimestampTz now)
 
 	store_begin();
 	(void) store_query("UPDATE tandem.destination SET resyncs_itself = $3::bool WHERE destination_id = $1::bigint AND generation = $2::bigint",
-					   3, destination->id, int_text(destination->generation), bool_text(by_itself));
-	destination_enter(destination, STATE_NEEDS_RESYNC,
-					  error_sentence(psprintf("It held more than max_retained, %s, of the source's WAL, and has given that up", size_text(limit)), NULL,
-									 by_itself ? "It is resynced when it can be reached." : "Call tandem.resync()."));
+					   3, destination->id, int_text(destination->cached.generation), bool_text(by_itself));
+	destination_note_event(destination, DEST_EVENT_POSITION_LOST,
+						   &(StateCause) {0, error_sentence(psprintf("It held more than max_retained, %s, of the source's WAL, and has given that up", size_text(limit)), NULL,
+															by_itself ? "It is resynced when it can be reached." : "Call tandem.resync().")});
 	store_commit();
 	store_flush();
 	destination_restart(destination);
@@ -219,7 +219,7 @@ merge_destination(Destination *destination, const Reason *reason, TimestampTz no
 	if (!reason->automatic && !destination_may_apply(destination) && first_capture()->confirmed > destination_claim(destination))
 	{
 		clone_record(destination, "merge", destination->capture->slot, reason, "failed",
-					 psprintf("It is %s, behind the first capture's slot.", state_words[destination->state]));
+					 psprintf("It is %s, behind the first capture's slot.", destination_state_name(destination->cached.state)));
 		return false;
 	}
 	destination->position_wanted = true;
@@ -281,7 +281,7 @@ balance(void *arg)
 		Move request = destination->request;
 		Reason reason = {false, lag_of(destination, now), 0};
 
-		if (destination->state == STATE_NEEDS_RESYNC || limit_retention(destination, now))
+		if (state_needs_resync(destination->cached.state) || limit_retention(destination, now))
 		{
 			if (request != MOVE_NONE)
 				clone_record(destination, request == MOVE_SPLIT ? "split" : "merge", NULL, &reason, "failed", "It needs a resync.");

@@ -60,7 +60,7 @@ static void
 set_error(Capture *capture, const ErrorData *error)
 {
 	char *text = error != NULL ? error_sentence(error->message, error->detail, error->hint) : NULL;
-	StoreRows *before;
+	StateWatch *before;
 
 	capture->in_doubt &= error != NULL;
 	if (store_query("SELECT FROM tandem.capture WHERE capture_id = $1::bigint"
@@ -68,11 +68,11 @@ set_error(Capture *capture, const ErrorData *error)
 					2, capture->id, text)
 			->count == 0)
 		return;
-	before = announce_begin(runtime.stream_id, NULL);
+	before = state_watch_begin(text_int(runtime.stream_id), 0);
 	(void) store_query("UPDATE tandem.capture SET error = $2, error_code = $3"
 					   " WHERE capture_id = $1::bigint",
 					   3, capture->id, text, sqlstate_text(error != NULL ? error->sqlerrcode : 0));
-	announce_commit(before);
+	state_watch_commit(before);
 }
 
 static List *
@@ -102,7 +102,7 @@ is_needed(const Capture *capture)
 			continue;
 		if (destination->ledger != NULL)
 			return true;
-		held |= destination->state != STATE_NEEDS_RESYNC;
+		held |= !state_needs_resync(destination->cached.state);
 	}
 	return !held || capture->confirm > capture->confirmed;
 }
@@ -291,7 +291,7 @@ slot_fault(const Capture *capture, Remote *source)
 		return fault;
 
 	foreach(cell, followers(capture))
-		if (((Destination *) lfirst(cell))->state != STATE_NEEDS_RESYNC)
+		if (!state_needs_resync(((Destination *) lfirst(cell))->cached.state))
 			furthest = Max(furthest, ((Destination *) lfirst(cell))->position);
 	if (furthest > source_wal_end(source))
 		return SOURCE_PUT_BACK;
@@ -316,7 +316,7 @@ replace_slot(Capture *capture, Remote *source, const char *why)
 	(void) store_query("UPDATE tandem.capture SET history = NULL WHERE stream_id = $1::bigint AND (capture_id = $2::bigint OR $3::bool)",
 					   3, runtime.stream_id, capture->id, bool_text(unpublished));
 	foreach(cell, unpublished ? runtime.destinations : followers(capture))
-		if (!XLogRecPtrIsInvalid(((Destination *) lfirst(cell))->position) && ((Destination *) lfirst(cell))->state != STATE_NEEDS_RESYNC)
+		if (!XLogRecPtrIsInvalid(((Destination *) lfirst(cell))->position) && !state_needs_resync(((Destination *) lfirst(cell))->cached.state))
 			destination_lose_place(lfirst(cell), why);
 	store_commit();
 	store_flush();
@@ -382,7 +382,7 @@ choose_start(const Capture *capture)
 
 		if (!XLogRecPtrIsInvalid(destination->wanted) && witness_is_heard(destination))
 			start = Min(start, destination->wanted);
-		else if (destination_may_apply(destination) && (destination->ledger != NULL || destination->state != STATE_RETRYING))
+		else if (destination_may_apply(destination) && (destination->ledger != NULL || !state_is_retrying(destination->cached.state)))
 			start = Min(start, destination_claim(destination));
 	}
 	return start == PG_UINT64_MAX ? capture->confirmed : Max(start, capture->confirmed);

@@ -84,21 +84,21 @@ move_destination(Destination *destination, const char *capture_id, const char *s
 	XLogRecPtr claim = destination_claim(destination);
 	bool splits = reason != NULL && strcmp(capture_id, first_capture()->id) != 0;
 	char *id = pstrdup(destination->id);
-	StoreRows *before = announce_begin(NULL, id);
+	StateWatch *before = state_watch_begin(0, text_int(id));
 	bool moved;
 
 	destination_report(destination);
 	moved = store_query("UPDATE tandem.destination SET capture_id = $3::bigint, generation = generation + 1,"
 						"  merge_within = CASE WHEN $4::bool THEN merge_within END WHERE destination_id = $1::bigint AND generation = $2::bigint",
-						4, id, int_text(destination->generation), capture_id, bool_text(splits && !reason->automatic))
+						4, id, int_text(destination->cached.generation), capture_id, bool_text(splits && !reason->automatic))
 				->processed > 0;
 	if (moved && reason != NULL)
 		clone_record(destination, splits ? "split" : "merge", splits ? slot : destination->capture->slot, reason, "done", NULL);
-	announce_commit(before);
+	state_watch_commit(before);
 	store_flush();
 
 	follow_destinations();
-	if (moved && (destination = destination_by_id(id)) != NULL && destination->state != STATE_NEEDS_RESYNC)
+	if (moved && (destination = destination_by_id(id)) != NULL && !state_needs_resync(destination->cached.state))
 		destination->capture->confirm = Max(Min(destination->capture->confirm, claim), destination->capture->confirmed);
 	return moved;
 }
@@ -144,7 +144,7 @@ split_to_new_clone(Destination *destination, const Reason *reason)
 {
 	char *id = pstrdup(destination->id);
 	char *original = pstrdup(destination->capture->slot);
-	int64 generation = destination->generation;
+	int64 generation = destination->cached.generation;
 	char **clone = store_query("INSERT INTO tandem.capture (capture_id, stream_id, slot, is_clone, history)"
 							   " SELECT id, stream_id, $2 || '_' || id, true, history FROM tandem.capture, nextval('tandem.capture_capture_id_seq') id"
 							   " WHERE capture_id = $1::bigint RETURNING capture_id, slot",
@@ -155,7 +155,7 @@ split_to_new_clone(Destination *destination, const Reason *reason)
 	store_flush();
 	copied = remote_query(shared_borrow(runtime.source), "SELECT lsn FROM pg_copy_logical_replication_slot($1, $2)", 2, original, clone[1]);
 	shared_return(runtime.source);
-	if ((destination = destination_by_id(id)) == NULL || destination->generation != generation || destination->state == STATE_NEEDS_RESYNC ||
+	if ((destination = destination_by_id(id)) == NULL || destination->cached.generation != generation || state_needs_resync(destination->cached.state) ||
 		!move_destination(destination, clone[0], clone[1], reason))
 		return false;
 
@@ -173,7 +173,7 @@ clone_split(const char *destination_id, const Reason *reason)
 	Destination *destination = destination_by_id(destination_id);
 	Capture *shared = NULL;
 
-	if (destination == NULL || destination->state == STATE_NEEDS_RESYNC)
+	if (destination == NULL || state_needs_resync(destination->cached.state))
 		return false;
 	if (reason->automatic && (!spare || !destination_is_live(destination)))
 		shared = clone_to_share(destination, true);
@@ -244,7 +244,7 @@ clones_tend(void)
 	{
 		Destination *destination = list_nth(runtime.destinations, i);
 
-		if (destination->state == STATE_NEEDS_RESYNC && destination->capture->is_clone)
+		if (state_needs_resync(destination->cached.state) && destination->capture->is_clone)
 			(void) move_destination(destination, pstrdup(first_capture()->id), NULL, NULL);
 	}
 	foreach(cell, runtime.captures)

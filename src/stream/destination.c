@@ -19,8 +19,7 @@
 bool
 destination_may_apply(const Destination *destination)
 {
-	return !XLogRecPtrIsInvalid(destination->position) && destination->state != STATE_PAUSED &&
-		   destination->state != STATE_STOPPED && destination->state != STATE_NEEDS_RESYNC;
+	return !XLogRecPtrIsInvalid(destination->position) && !state_is_halted(destination->cached.state);
 }
 
 /* It needs the WAL from here on.  Its slot was never moved past that, whatever we know of its position. */
@@ -30,27 +29,14 @@ destination_claim(const Destination *destination)
 	return Max(witness_is_heard(destination) ? destination->position : InvalidXLogRecPtr, destination->capture->confirmed);
 }
 
-/* Enter a state because of an error.  Other roles' monitors see only its SQLSTATE. */
 void
-destination_fail(Destination *destination, DestinationState state, int sqlstate, const char *error)
+destination_note_event(Destination *destination, DestinationEvent event, const StateCause *cause)
 {
-	if (state != destination->state && error != NULL)
-		ereport(LOG,
-				(errmsg("pg_tandem stream \"%s\": destination \"%s\" is %s", runtime.stream->name, destination->target, state_words[state]),
-				 errdetail_internal("%s", error)));
-	destination->state = state;
 	destination->was_blocked = false;
 	store_begin();
 	destination_report(destination);
-	destination_set_error(destination->id, int_text(destination->generation), state_words[state],
-						  sqlstate, error);
+	(void) destination_transition(text_int(destination->id), event, cause, &destination->cached);
 	store_commit();
-}
-
-void
-destination_enter(Destination *destination, DestinationState state, const char *error)
-{
-	destination_fail(destination, state, 0, error);
 }
 
 /* End its session, whatever it is doing.  The target's ledger says how far it got. */
@@ -66,8 +52,8 @@ destination_restart(Destination *destination)
 void
 destination_lose_place(Destination *destination, const char *why)
 {
-	destination_enter(destination, STATE_NEEDS_RESYNC,
-					  error_sentence(why, NULL, "Changes are missing there: call tandem.resync()."));
+	destination_note_event(destination, DEST_EVENT_POSITION_LOST,
+						   &(StateCause) {0, error_sentence(why, NULL, "Changes are missing there: call tandem.resync().")});
 	destination_restart(destination);
 }
 
@@ -91,7 +77,7 @@ destination_report(Destination *destination)
 	if (store_query("UPDATE tandem.destination SET position = nullif($3::pg_lsn, '0/0'),"
 					"  behind_since = timestamptz '2000-01-01 UTC' + nullif($4::bigint, 0) * interval '1 microsecond'"
 					" WHERE destination_id = $1::bigint AND generation = $2::bigint",
-					4, destination->id, int_text(destination->generation), lsn_text(destination->position), int_text(destination->behind_since))
+					4, destination->id, int_text(destination->cached.generation), lsn_text(destination->position), int_text(destination->behind_since))
 				->processed > 0 &&
 		destination->ledger != NULL)
 		destination_save_members(destination->id, destination->ledger->members);
@@ -116,7 +102,7 @@ destination_note_blockers(const Remote *remote, const char *who, List *local_pid
 	(void) store_query("UPDATE tandem.destination SET error = $3, error_code = '55P03',"
 					   "  blocker_pids = $4::int[], blocked_at = clock_timestamp()"
 					   " WHERE destination_id = $1::bigint AND generation = $2::bigint",
-					   4, destination->id, int_text(destination->generation),
+					   4, destination->id, int_text(destination->cached.generation),
 					   psprintf("It is waiting on node \"%s\" for %s.", remote->node->name, who), array_text(pids));
 	destination->was_blocked = true;
 }
@@ -216,8 +202,8 @@ knock(void *arg)
 static void
 stand_by(Destination *destination)
 {
-	bool awaited = destination->state == STATE_NEEDS_RESYNC && destination->resyncs_itself;
-	bool doubted = destination->state != STATE_NEEDS_RESYNC && destination->job_id != 0 && destination->balance.over_limit;
+	bool awaited = state_needs_resync(destination->cached.state) && destination->resyncs_itself;
+	bool doubted = !state_needs_resync(destination->cached.state) && destination->job_id != 0 && destination->balance.over_limit;
 	bool interrupted = false;
 	bool answers;
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
@@ -266,7 +252,7 @@ run_session(void *arg)
 		destination_raise_lost(destination, "The target has no position in tandem_meta");
 	if (ledger->position.lsn != destination->position)
 		check_other_position(destination, target, ledger->position.lsn);
-	else if (destination->state == STATE_RETRYING && !destination->failed_to_apply)
+	else if (state_is_retrying(destination->cached.state) && !destination->failed_to_apply)
 		ledger_settle(target, destination->token); /* it is not back until it takes a write */
 	exceptions_forget_uncommitted(destination->id, ledger->position);
 	routing = follow_routing(destination, target, ledger);
@@ -294,9 +280,8 @@ deal_with_error(Destination *destination, const ErrorData *error)
 	/* After a failover the node may be read-only for a moment. */
 	if (sqlstate_passes(error->sqlerrcode) || error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION)
 	{
-		destination_fail(destination,
-						 destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state,
-						 error->sqlerrcode, text);
+		destination_note_event(destination, DEST_EVENT_RETRYABLE_ERROR,
+							   &(StateCause) {error->sqlerrcode, text});
 		destination->was_blocked = true;
 		return true;
 	}
@@ -305,7 +290,7 @@ deal_with_error(Destination *destination, const ErrorData *error)
 	if (pacing->transactions > 1)
 		pacing->single_through = pacing->last_commit;
 	else
-		destination_fail(destination, STATE_STOPPED, error->sqlerrcode, text);
+		destination_note_event(destination, DEST_EVENT_PERMANENT_ERROR, &(StateCause) {error->sqlerrcode, text});
 	return false;
 }
 

@@ -537,8 +537,8 @@ feed_destination(Destination *destination, Remote *target, Routing *routing)
 	feed.start.position = destination->ledger->position;
 	if (destination->reached_from == destination->position && destination->reached.lsn > destination->position)
 		feed.start.position = destination->reached;
-	if (destination->state == STATE_RETRYING && !destination->failed_to_apply)
-		destination_enter(destination, STATE_STREAMING, NULL);
+	if (state_is_retrying(destination->cached.state) && !destination->failed_to_apply)
+		destination_note_event(destination, DEST_EVENT_RECOVERED, NULL);
 	attach(&feed);
 
 	for (MemoryContextSwitchTo(turn);; MemoryContextReset(turn))

@@ -60,9 +60,10 @@ claim_destination(Job *job, Alignment *alignment)
 
 	if (has_purpose(job, "add") && !job->planned)
 		(void) store_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, job_id)"
-						   " SELECT stream_id, $2, capture_id, $3::bool, $4::int, 'copying', $5::bigint FROM tandem.capture"
+						   " SELECT stream_id, $2, capture_id, $3::bool, $4::int, $6, $5::bigint FROM tandem.capture"
 						   " WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING",
-						   5, stream->id, job->target->name, option_value(job->options, "owners"), option_value(job->options, "workers"), job->id_text);
+						   6, stream->id, job->target->name, option_value(job->options, "owners"), option_value(job->options, "workers"), job->id_text,
+						   destination_state_name(destination_state_to_copy));
 	alignment->loaded = destination_find(stream, job->target->name);
 
 	store_begin();
@@ -98,7 +99,7 @@ claim_destination(Job *job, Alignment *alignment)
 	(void) store_query("UPDATE tandem.destination SET job_id = $2::bigint, resyncs_itself = false, position = CASE WHEN NOT $3::bool THEN position END"
 					   " WHERE destination_id = $1::bigint",
 					   3, alignment->loaded, job->id_text, bool_text(alignment->whole));
-	destination_set_state(alignment->loaded, NULL, has_purpose(job, "resync") ? "resyncing" : "copying", NULL);
+	(void) destination_transition(text_int(alignment->loaded), has_purpose(job, "resync") ? DEST_EVENT_RESYNC_STARTED : DEST_EVENT_COPY_STARTED, NULL, NULL);
 	store_commit();
 }
 
@@ -318,7 +319,7 @@ load_finish(Job *job)
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("destination \"%s\" was dropped, or lost its slot, while it was being loaded", job->target->name)));
 	destination_save_members(alignment->loaded, joined);
-	destination_set_state(alignment->loaded, NULL, "streaming", NULL);
+	(void) destination_transition(text_int(alignment->loaded), DEST_EVENT_LOAD_FINISHED, NULL, NULL);
 	store_commit();
 	stream_tell(alignment->stream->id);
 }
@@ -329,6 +330,7 @@ load_ended(const char *job_id, const ErrorData *error, bool cancelled)
 {
 	StoreRows *rows;
 	char **row;
+	StateCause cause;
 
 	rows = store_query("SELECT destination_id, planned, options ->> 'purpose', position IS NOT NULL"
 					   " FROM tandem.destination d JOIN tandem.job USING (job_id) WHERE job_id = $1::bigint"
@@ -350,8 +352,9 @@ load_ended(const char *job_id, const ErrorData *error, bool cancelled)
 		return;
 	if (*row[1] == 'f' && *row[3] == 't')
 		(void) store_query("UPDATE tandem.destination SET job_id = NULL WHERE destination_id = $1::bigint", 1, row[0]);
-	destination_set_error(row[0], NULL, "stopped", error->sqlerrcode,
-						  error_sentence(cancelled ? psprintf("Job %s was cancelled", job_id) : psprintf("Job %s failed: %s", job_id, error->message),
-										 cancelled ? NULL : error->detail,
-										 psprintf("%s%standem.resume_stream() goes on with it.", error->hint ? error->hint : "", error->hint ? " " : "")));
+	cause.sqlstate = error->sqlerrcode;
+	cause.text = error_sentence(cancelled ? psprintf("Job %s was cancelled", job_id) : psprintf("Job %s failed: %s", job_id, error->message),
+								cancelled ? NULL : error->detail,
+								psprintf("%s%standem.resume_stream() goes on with it.", error->hint ? error->hint : "", error->hint ? " " : ""));
+	(void) destination_transition(text_int(row[0]), DEST_EVENT_LOAD_FAILED, &cause, NULL);
 }

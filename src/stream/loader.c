@@ -173,12 +173,12 @@ find_load(const Destination *destination, Load *load)
 {
 	*load = (Load) {.destination_id = pstrdup(destination->id), .target = pstrdup(destination->target), .purpose = "join"};
 	load->routing_version = pstrdup(destination->routing_version);
-	if (destination->state == STATE_COPYING || destination->state == STATE_RESYNCING)
+	if (state_is_loading(destination->cached.state))
 	{
 		load->job_id = destination->job_id;
 		return load->job_id != 0 && !job_is_alive(load->job_id);
 	}
-	if (destination->state == STATE_NEEDS_RESYNC)
+	if (state_needs_resync(destination->cached.state))
 	{
 		load->purpose = "resync";
 		if (!destination->resyncs_itself || !destination->is_back || destination->restarts ||
@@ -187,7 +187,7 @@ find_load(const Destination *destination, Load *load)
 		load->job_id = destination_unfinished_job(destination->id);
 		return true;
 	}
-	if (destination->state == STATE_STREAMING && destination->ledger != NULL && !destination->restarts)
+	if (state_is_streaming(destination->cached.state) && destination->ledger != NULL && !destination->restarts)
 		load->tables = unjoined_tables(destination);
 	return load->tables != NIL && !was_withheld(load);
 }

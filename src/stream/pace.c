@@ -56,8 +56,8 @@ pace_after_success(Feed *feed)
 		pacing->limit = pacing->limit * 2 < feed->destination->max_changes ? pacing->limit * 2 : 0;
 		pacing->successes = 0;
 	}
-	if (feed->destination->state == STATE_RETRYING || feed->destination->was_blocked)
-		destination_enter(feed->destination, feed->destination->state == STATE_RETRYING ? STATE_STREAMING : feed->destination->state, NULL);
+	if (state_is_retrying(feed->destination->cached.state) || feed->destination->was_blocked)
+		destination_note_event(feed->destination, DEST_EVENT_RECOVERED, NULL);
 }
 
 void
@@ -104,9 +104,8 @@ follow_rule(Feed *feed, const Failure *failure)
 	pacing->careful_commit = pacing->last_commit;
 
 	/* One that a job is loading keeps the state that says so.  While it waits, it must not hold up the others. */
-	destination_fail(destination,
-					 destination->state == STATE_STREAMING ? STATE_RETRYING : destination->state,
-					 failure->sqlstate, error_sentence(failure->message, NULL, NULL));
+	destination_note_event(destination, DEST_EVENT_RETRYABLE_ERROR,
+						   &(StateCause) {failure->sqlstate, error_sentence(failure->message, NULL, NULL)});
 	destination->was_blocked = true;
 	feed->cursor->parked = true;
 	sleep_interruptibly(rule->delay_ms);

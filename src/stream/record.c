@@ -101,31 +101,6 @@ destination_unfinished_job(const char *id)
 	return rows->count > 0 ? text_int(rows->values[0][0]) : 0;
 }
 
-/*
- * Every change of state goes through here, and is announced.  The worker gives
- * the generation that it knows, lest it undo what a call has just set.  Anybody
- * else gives NULL, which raises it.  "sqlstate" is zero if no error is behind the text.
- */
-void
-destination_set_error(const char *id, const char *generation, const char *state, int sqlstate,
-					  const char *error)
-{
-	StoreRows *before = announce_begin(NULL, id);
-
-	(void) store_query("UPDATE tandem.destination SET state = $3, error = $4, error_code = $5,"
-					   "  generation = generation + ($2 IS NULL)::int"
-					   " WHERE destination_id = $1::bigint AND ($2 IS NULL"
-					   "  OR generation = $2::bigint AND (state, error) IS DISTINCT FROM ($3, $4))",
-					   5, id, generation, state, error, sqlstate_text(sqlstate));
-	announce_commit(before);
-}
-
-void
-destination_set_state(const char *id, const char *generation, const char *state, const char *error)
-{
-	destination_set_error(id, generation, state, 0, error);
-}
-
 /* Copy to the store those of a ledger's members that have changed. */
 void
 destination_save_members(const char *id, List *members)
@@ -150,20 +125,6 @@ destination_save_members(const char *id, List *members)
 		member->unreported = false;
 	}
 	store_commit();
-}
-
-/* An error as the one text that a view shows: the cause, and then the cure. */
-char *
-error_sentence(const char *message, const char *detail, const char *hint)
-{
-	return psprintf("%s.%s%s%s%s", message, detail ? " " : "", detail ? detail : "", hint ? " " : "", hint ? hint : "");
-}
-
-/* An SQLSTATE as a parameter; NULL for zero. */
-char *
-sqlstate_text(int sqlstate)
-{
-	return sqlstate != 0 ? pstrdup(unpack_sql_state(sqlstate)) : NULL;
 }
 
 /* A NodeUserCallback. */

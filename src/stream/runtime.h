@@ -15,18 +15,6 @@
 #include "stream/log.h"
 #include "stream/stream.h"
 
-/* In the order of state_words. */
-typedef enum DestinationState
-{
-	STATE_COPYING,
-	STATE_STREAMING,
-	STATE_RETRYING,
-	STATE_PAUSED,
-	STATE_STOPPED,
-	STATE_NEEDS_RESYNC,
-	STATE_RESYNCING
-} DestinationState;
-
 typedef struct Capture
 {
 	char *id;
@@ -96,8 +84,7 @@ typedef struct Destination
 
 	/* From the store. */
 	Capture *capture;
-	int64 generation;
-	DestinationState state;
+	CachedState cached;
 	bool use_sets;
 	int64 max_changes;
 	int64 max_bytes;
@@ -156,7 +143,6 @@ typedef struct Runtime
 extern Runtime runtime;
 
 /* worker.c */
-extern const char *const state_words[];
 extern ErrorData *run_guarded(void (*function)(void *arg), void *arg, bool *interrupted);
 extern void follow_destinations(void);
 extern void rest(long milliseconds);
@@ -169,9 +155,7 @@ extern void capture_main(void *arg);
 extern void destination_main(void *arg);
 extern bool destination_may_apply(const Destination *destination);
 extern XLogRecPtr destination_claim(const Destination *destination);
-extern void destination_enter(Destination *destination, DestinationState state, const char *error);
-extern void destination_fail(Destination *destination, DestinationState state, int sqlstate,
-							 const char *error);
+extern void destination_note_event(Destination *destination, DestinationEvent event, const StateCause *cause);
 extern void destination_lose_place(Destination *destination, const char *why);
 extern void destination_raise_lost(Destination *destination, const char *why) __attribute__((noreturn));
 extern void destination_restart(Destination *destination);

@@ -9,6 +9,7 @@
 
 #include "base/published.h"
 #include "base/store.h"
+#include "base/text.h"
 #include "base/version.h"
 #include "job/process.h"
 #include "stream/runtime.h"
@@ -72,11 +73,11 @@ drop_if_abandoned(const char *id)
 static bool
 claim_stream(const char *id)
 {
-	StoreRows *before = announce_begin(id, NULL);
+	StateWatch *before = state_watch_begin(text_int(id), 0);
 	bool claimed = stream_claim(id);
 
 	if (claimed)
-		announce_commit(before);
+		state_watch_commit(before);
 	else
 		store_commit();
 	return claimed;
@@ -99,7 +100,7 @@ startup_claim_stream(const char *id)
 		if (stream == NULL || !stream->at_home || stream_is_running(id))
 			break;
 		if (first)
-			announce_worker_lost(id);
+			state_notify_worker_lost(text_int(id));
 		if (!stream->ready)
 			sleep_interruptibly(drop_if_abandoned(id));
 		else if (stream_endangers_subscribers())

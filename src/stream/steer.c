@@ -108,9 +108,14 @@ start_from_now(const Stream *stream, Preflight *preflight, List *members, const 
 	members = ledger_read(preflight->target, token)->members;
 
 	store_begin();
+	if (!destination_transition(text_int(id), DEST_EVENT_ATTACHED, NULL, NULL))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("destination \"%s\" was dropped or changed while it was being added",
+						preflight->target->node->name),
+				 errhint("Add it again.")));
 	(void) store_query("UPDATE tandem.destination SET position = $2::pg_lsn WHERE destination_id = $1::bigint", 2, id, lsn_text(position));
 	destination_save_members(id, members);
-	destination_set_state(id, NULL, "streaming", NULL);
 	store_commit();
 }
 
@@ -123,9 +128,10 @@ tandem_errand_attach(List *options)
 	Preflight *preflight;
 	List *members = check_target(stream, target, &preflight);
 	StoreRows *added = store_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, error)"
-								   " SELECT stream_id, $2, capture_id, $3::bool, $4::int, 'stopped', 'It was never fully added. Drop it, and add it again.'"
+								   " SELECT stream_id, $2, capture_id, $3::bool, $4::int, $5, 'It was never fully added. Drop it, and add it again.'"
 								   " FROM tandem.capture WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING RETURNING destination_id, token",
-								   4, stream->id, target, option_value(options, "owners"), option_value(options, "workers"));
+								   5, stream->id, target, option_value(options, "owners"), option_value(options, "workers"),
+								   destination_state_name(destination_state_to_attach));
 	MemoryContext context = CurrentMemoryContext;
 	ListCell *cell;
 
@@ -188,10 +194,10 @@ tandem_errand_pause(List *options)
 	for (int i = 0; i < rows->count; i++)
 	{
 		char **row = rows->values[i];
+		DestinationState state = destination_state_parse(row[1], row[4] != NULL, *row[3] == 't');
 
-		if (strcmp(row[1], "streaming") == 0 || strcmp(row[1], "retrying") == 0)
-			destination_set_state(row[0], NULL, "paused", NULL);
-		else if (strcmp(row[1], "copying") == 0 || strcmp(row[1], "resyncing") == 0)
+		/* One that is halted already stays as it is. */
+		if (!destination_transition(text_int(row[0]), DEST_EVENT_PAUSED, NULL, NULL) && state_is_loading(state))
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_IN_USE),
 					 errmsg("cannot pause destination \"%s\" while job %s loads it", row[2], row[4]),
@@ -219,12 +225,10 @@ tandem_errand_resume(List *options)
 	for (int i = 0; i < rows->count; i++)
 	{
 		char **row = rows->values[i];
-		bool halted = strcmp(row[1], "paused") == 0 || strcmp(row[1], "stopped") == 0 || strcmp(row[1], "retrying") == 0;
+		DestinationState state = destination_state_parse(row[1], row[4] != NULL, *row[3] == 't');
 
-		/* The worker goes on with the job of one that is being loaded. */
-		if (halted && (row[4] != NULL || *row[3] == 't'))
-			destination_set_state(row[0], NULL, row[4] != NULL ? "copying" : "streaming", NULL);
-		else if (halted || strcmp(row[1], "needs_resync") == 0)
+		/* One that is running already stays as it is. */
+		if (!destination_transition(text_int(row[0]), DEST_EVENT_RESUMED, NULL, NULL) && state_is_halted(state))
 			ereport(WARNING,
 					(errmsg("destination \"%s\" cannot go on from where it is", row[2]),
 					 errhint("Call tandem.resync() for it.")));

@@ -7,8 +7,10 @@
 #define TANDEM_STREAM_H
 
 #include "apply/apply.h"
+#include "base/logging.h"
 #include "base/store.h"
 #include "job/job.h"
+#include "stream/common/state.h"
 
 /* A stream's row in the store. */
 typedef struct Stream
@@ -34,18 +36,8 @@ extern Stream *stream_find(const char *name, bool must_work);
 extern char *stream_application_name(const Stream *stream);
 extern char *destination_find(const Stream *stream, const char *target);
 extern int64 destination_unfinished_job(const char *id);
-extern void destination_set_state(const char *id, const char *generation, const char *state, const char *error);
-extern void destination_set_error(const char *id, const char *generation, const char *state,
-								  int sqlstate, const char *error);
 extern void destination_save_members(const char *id, List *members);
-extern char *error_sentence(const char *message, const char *detail, const char *hint);
-extern char *sqlstate_text(int sqlstate);
 extern char *stream_using_node(const char *node);
-
-/* announce.c */
-extern StoreRows *announce_begin(const char *stream_id, const char *destination_id);
-extern void announce_commit(const StoreRows *before);
-extern void announce_worker_lost(const char *stream_id);
 
 /* adopt.c */
 extern bool stream_disown_if_copy(const Stream *stream);

@@ -35,8 +35,6 @@ PGDLLEXPORT void tandem_stream_main(Datum unused);
 #define OUTLAST_DROP_MS 10000
 #define OUTLAST_POLL_MS 20
 
-const char *const state_words[] = {"copying", "streaming", "retrying", "paused", "stopped", "needs_resync", "resyncing", NULL};
-
 Runtime runtime;
 
 static volatile sig_atomic_t poked = false;
@@ -218,23 +216,23 @@ follow_destination(Destination *destination, char **row)
 	destination->waits_to_split = row[ROW_WAITING] != NULL;
 	destination->merge_within_ms = text_int(row[ROW_MERGE_WITHIN]);
 	destination->resyncs_itself = *row[ROW_RESYNCS_ITSELF] == 't';
-	if (destination->generation != 0 && strcmp(destination->routing_version, row[ROW_ROUTING_VERSION]) != 0)
+	if (destination->cached.generation != 0 && strcmp(destination->routing_version, row[ROW_ROUTING_VERSION]) != 0)
 	{
 		destination_restart(destination);
 		fiber_wake(runtime.lookout);
 	}
 	strlcpy(destination->routing_version, row[ROW_ROUTING_VERSION], sizeof(destination->routing_version));
-	if (destination->generation == text_int(row[ROW_GENERATION]))
+	if (destination->cached.generation == text_int(row[ROW_GENERATION]))
 		return;
 
 	/* The store's position may lag behind ours, but it also says when ours is void. */
 	destination->reported_position = text_lsn(row[ROW_POSITION]);
 	destination->position = row[ROW_POSITION] == NULL ? InvalidXLogRecPtr : Max(destination->position, destination->reported_position);
-	if (destination->generation != 0)
+	if (destination->cached.generation != 0)
 		destination_restart(destination);
-	destination->generation = text_int(row[ROW_GENERATION]);
+	destination->cached.generation = text_int(row[ROW_GENERATION]);
 	destination->capture = find_capture(row[ROW_CAPTURE]);
-	destination->state = word_index(row[ROW_STATE], state_words);
+	destination->cached.state = destination_state_parse(row[ROW_STATE], row[ROW_JOB] != NULL, row[ROW_POSITION] != NULL);
 	destination->use_sets = strcmp(row[ROW_MODE], "set") == 0;
 	destination->max_changes = text_int(row[ROW_MAX_CHANGES]);
 	destination->max_bytes = text_int(row[ROW_MAX_BYTES]);
@@ -298,7 +296,7 @@ allow_confirmation(Capture *capture)
 	{
 		Destination *destination = lfirst(cell);
 
-		if (destination->capture == capture && destination->state != STATE_NEEDS_RESYNC)
+		if (destination->capture == capture && !state_needs_resync(destination->cached.state))
 			lowest = Min(lowest, destination_claim(destination));
 	}
 	capture->confirm = capture->held ? capture->confirmed : Max(lowest, capture->confirmed);
