@@ -6,7 +6,8 @@ DATA = updates/pg_tandem--0.1.sql
 DATA_built = pg_tandem--0.2.sql pg_tandem--0.1--0.2.sql
 
 # A folder includes only those before it, and its SQL is installed after theirs.
-FOLDERS = base node plan route job apply compare copy stream/common stream guard
+FOLDERS = base node plan route job apply compare copy \
+	stream/common stream/job stream/worker stream/launcher stream/commands guard
 in_folders = $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/$(1))))
 
 SOURCES = $(call in_folders,*.c) src/pg_tandem.c
@@ -25,7 +26,7 @@ override with_llvm = no
 
 # Each of these is a script in tools/.  They install PostgreSQL if it is
 # missing, so they must not depend on PGXS being there.
-TOOLS = test soak fuzz deb lint format demo bench
+TOOLS = test quicktest memcheck soak fuzz deb lint format demo bench
 
 ifneq ($(filter-out $(TOOLS),$(or $(MAKECMDGOALS),all)),)
 PG_CONFIG ?= pg_config

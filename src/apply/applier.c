@@ -19,7 +19,7 @@
 #define STATEMENTS_PER_TABLE 16
 
 #define POSITION_PARAMS 7
-#define COMMIT_PARAMS (POSITION_PARAMS + 1 + COUNTERS)
+#define COMMIT_PARAMS (POSITION_PARAMS + 1 + NUM_APPLY_COUNTERS)
 
 static void
 make_table_cache(Applier *applier)
@@ -34,23 +34,23 @@ make_table_cache(Applier *applier)
 static int
 compare_source_oids(const ListCell *a, const ListCell *b)
 {
-	Oid left = ((Member *) lfirst(a))->source_oid;
-	Oid right = ((Member *) lfirst(b))->source_oid;
+	Oid left = ((TableState *) lfirst(a))->source_oid;
+	Oid right = ((TableState *) lfirst(b))->source_oid;
 
 	return (left > right) - (left < right);
 }
 
 Applier *
-applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options)
+applier_open(Remote *target, ApplyProgress *ledger, const ApplyOptions *options)
 {
 	Applier *applier = palloc0(sizeof(Applier));
 
 	applier->target = target;
 	applier->ledger = ledger;
-	applier->by_oid = list_copy(ledger->members);
+	applier->by_oid = list_copy(ledger->tables);
 	list_sort(applier->by_oid, compare_source_oids);
 	applier->options = *options;
-	applier->commit = (Statement) {.name = "commit", .sql = ledger_commit_sql(ledger->token), .nparams = COMMIT_PARAMS};
+	applier->commit = (Statement) {.name = "commit", .sql = apply_progress_commit_sql(ledger->token), .nparams = COMMIT_PARAMS};
 	applier->recheck = (Statement) {.name = "recheck",
 									.sql = pstrdup(recheck_versions_sql),
 									.nparams = 2};
@@ -107,35 +107,35 @@ applier_forget_tables(Applier *applier)
 }
 
 /* A table that had another name for a while is known by its present one. */
-static Member *
-find_member(const Ledger *ledger, const ChangeTable *source)
+static TableState *
+find_member(const ApplyProgress *ledger, const ChangeTable *source)
 {
 	ListCell *cell;
 
-	foreach(cell, source->family)
+	foreach(cell, source->self_and_ancestors)
 	{
-		Member *member = ledger_member(ledger, lfirst(cell));
+		TableState *member = apply_progress_find_table(ledger, lfirst(cell));
 
-		if (member != NULL && member->joined && member->source_oid == source->oid)
+		if (member != NULL && member->followed && member->source_oid == source->oid)
 			return member;
 	}
 	return NULL;
 }
 
 /* The same table under a name that it has left, which misses this change and those after it. */
-static Member *
+static TableState *
 find_former_member(const Applier *applier, const ChangeTable *source)
 {
-	ListCell key = {.ptr_value = &(Member) {.source_oid = source->oid}};
+	ListCell key = {.ptr_value = &(TableState) {.source_oid = source->oid}};
 	ListCell *cell;
 
 	for_each_from(cell, applier->by_oid, sorted_position(applier->by_oid, &key, compare_source_oids))
 	{
-		Member *member = lfirst(cell);
+		TableState *member = lfirst(cell);
 
 		if (member->source_oid != source->oid)
 			break;
-		if (member->joined && !list_has_text(source->family, member->name))
+		if (member->followed && !list_has_text(source->self_and_ancestors, member->name))
 			return member;
 	}
 	return NULL;
@@ -187,12 +187,12 @@ applier_follows(Applier *applier, const ChangeTable *table)
 bool
 applier_leave_former_name(Applier *applier, const ChangeTable *table, const char *token)
 {
-	Member *former = applier_table(applier, table)->former;
+	TableState *former = applier_table(applier, table)->former;
 
 	if (former == NULL)
 		return false;
 	applier_rollback(applier);
-	ledger_set_members(applier->target, token, list_make1(former), false);
+	apply_progress_set_tables(applier->target, token, list_make1(former), false);
 	return true;
 }
 
@@ -222,7 +222,7 @@ unpin_settings(Applier *applier, int keeps)
 	if (unpin->sql == NULL)
 	{
 		unpin->sql = MemoryContextStrdup(GetMemoryChunkContext(applier),
-										 own_settings_sql(applier->target, keeps));
+										 default_settings_sql(applier->target, keeps));
 		snprintf(unpin->name, sizeof(unpin->name), "unpin%d", keeps);
 	}
 	if (applier->unpinned == unpin ||
@@ -252,9 +252,9 @@ applier_begin_writing(Applier *applier, ApplyTable *table)
 }
 
 void
-applier_count(Applier *applier, const ApplyTable *table, Counter counter)
+applier_count(Applier *applier, const ApplyTable *table, ApplyCounter counter)
 {
-	Member *member = table->member;
+	TableState *member = table->member;
 
 	if (!member->touched)
 	{
@@ -274,9 +274,9 @@ end_transaction(Applier *applier, bool committed)
 
 	foreach(cell, applier->touched)
 	{
-		Member *member = lfirst(cell);
+		TableState *member = lfirst(cell);
 
-		for (int i = 0; committed && i < COUNTERS; i++)
+		for (int i = 0; committed && i < NUM_APPLY_COUNTERS; i++)
 			member->counts[i] += member->uncommitted[i];
 		memset(member->uncommitted, 0, sizeof(member->uncommitted));
 		member->unreported |= committed;
@@ -300,25 +300,25 @@ end_transaction(Applier *applier, bool committed)
 }
 
 static void
-send_position(Applier *applier, Position position)
+send_position(Applier *applier, ApplyPosition position)
 {
-	Position old = applier->ledger->position;
+	ApplyPosition old = applier->ledger->position;
 	const char *params[COMMIT_PARAMS] = {lsn_text(old.lsn), int_text(old.partial_changes), lsn_text(position.lsn),
 										 lsn_text(position.partial_commit), int_text(position.partial_changes),
-										 lsn_text(position.witness), int_text(position.witness_at)};
+										 lsn_text(position.last_commit), int_text(position.last_commit_time)};
 	ListCell *cell;
 
-	for (int column = -1; column < COUNTERS; column++)
+	for (int column = -1; column < NUM_APPLY_COUNTERS; column++)
 	{
 		List *values = NIL;
 
 		foreach(cell, applier->touched)
 		{
-			Member *member = lfirst(cell);
+			TableState *member = lfirst(cell);
 
 			values = lappend(values, column < 0 ? member->name : int_text(member->uncommitted[column]));
 		}
-		params[POSITION_PARAMS + 1 + column] = array_text(values);
+		params[POSITION_PARAMS + 1 + column] = array_of_texts(values);
 	}
 	pipeline_send(applier, &applier->commit, params, NULL, ANY_COUNT);
 }
@@ -336,10 +336,10 @@ wrote_watched_table(const Applier *applier)
 }
 
 /* Commit what was applied, if anything, with a new position.  After a failure, roll back. */
-Failure *
-applier_commit(Applier *applier, Position position)
+ApplyFailure *
+applier_commit(Applier *applier, ApplyPosition position)
 {
-	Failure *failure;
+	ApplyFailure *failure;
 
 	applier_begin(applier);
 	Assert(!applier->must_count);
@@ -365,7 +365,7 @@ applier_commit(Applier *applier, Position position)
 						failure->sqlstate == ERRCODE_DIVISION_BY_ZERO ? "a table was altered"
 																	  : failure->message)));
 	}
-	else if (applier->failed == &applier->commit && !sqlstate_is_about_size(failure->sqlstate))
+	else if (applier->failed == &applier->commit && !sqlstate_is_size_limit(failure->sqlstate))
 	{
 		/* It is the ledger that failed.  A new session reads it, and finds out why. */
 		ereport(ERROR,

@@ -8,8 +8,8 @@
 
 #include "apply/apply.h"
 #include "node/deferrable.h"
-#include "node/own_settings.h"
-#include "plan/boundaries.h"
+#include "node/default_settings.h"
+#include "plan/plan.h"
 
 /* A text that changes with anything that a table's description depends on. */
 #define TABLE_VERSION_SQL(table)                                                              \
@@ -36,8 +36,8 @@ typedef struct Match
 typedef struct ApplyTable
 {
 	const ChangeTable *source;
-	Member *member; /* NULL if the target does not follow it */
-	Member *former; /* the same table under a name that it has left, or NULL */
+	TableState *member; /* NULL if the target does not follow it */
+	TableState *former; /* the same table under a name that it has left, or NULL */
 	TableInfo *target;
 	const TableColumn **columns; /* the target's, by position in the change */
 	char **types;				 /* what their text is cast to */
@@ -94,7 +94,7 @@ typedef struct Statement
 struct Applier
 {
 	Remote *target;
-	Ledger *ledger;
+	ApplyProgress *ledger;
 	List *by_oid; /* its members, sorted by their source tables */
 	ApplyOptions options;
 	MemoryContext tables_context;
@@ -123,7 +123,7 @@ struct Applier
 extern ApplyTable *applier_table(Applier *applier, const ChangeTable *source);
 extern void applier_begin(Applier *applier);
 extern void applier_begin_writing(Applier *applier, ApplyTable *table);
-extern void applier_count(Applier *applier, const ApplyTable *table, Counter counter);
+extern void applier_count(Applier *applier, const ApplyTable *table, ApplyCounter counter);
 
 /* describe.c */
 extern void apply_table_describe(Applier *applier, ApplyTable *table);
@@ -134,23 +134,23 @@ extern void send_row(Applier *applier, ApplyTable *table, StatementKind kind, co
 extern bool send_set(Applier *applier, ApplyTable *table, StatementKind kind, const Match *match, List *rows, int64 expected);
 extern bool match_differs(const Match *match, const RowValue *a, const RowValue *b);
 
-/* fast.c */
+/* batch_apply.c */
 extern void send_change(Applier *applier, ApplyTable *table, const Change *change);
 
 /* recheck.c */
 extern const char recheck_versions_sql[];
 extern void recheck_send_versions(Applier *applier);
 extern void recheck_note_places(Applier *applier, ApplyTable *table, const PGresult *result);
-extern Failure *recheck_deferrable_keys(Applier *applier);
+extern ApplyFailure *recheck_deferrable_keys(Applier *applier);
 
 /* truncate.c */
-extern Failure *truncate_refusal(Applier *applier, const Change *change);
+extern ApplyFailure *truncate_refusal(Applier *applier, const Change *change);
 extern void truncate_send(Applier *applier, const Change *change);
-extern Failure *truncate_carefully(Applier *applier, const Change *change);
+extern ApplyFailure *truncate_carefully(Applier *applier, const Change *change);
 
 /* pipeline.c */
 extern void pipeline_sql(Applier *applier, const char *sql);
 extern void pipeline_send(Applier *applier, Statement *statement, const char *const *values, const int *lengths, int64 expected);
-extern Failure *pipeline_sync(Applier *applier);
+extern ApplyFailure *pipeline_sync(Applier *applier);
 
 #endif /* TANDEM_APPLIER_H */

@@ -14,11 +14,11 @@
 #include "datatype/timestamp.h"
 
 #include "node/change.h"
-#include "node/shared.h"
+#include "node/shared_remote.h"
 #include "node/table.h"
 
 /* In the order of the columns on the target and in the store.  The first three are as ChangeKind. */
-typedef enum Counter
+typedef enum ApplyCounter
 {
 	COUNT_INSERTS,
 	COUNT_UPDATES,
@@ -27,27 +27,27 @@ typedef enum Counter
 	COUNT_MISSING_UPDATES,
 	COUNT_MISSING_DELETES,
 	COUNT_SKIPPED,
-	COUNTERS
-} Counter;
+	NUM_APPLY_COUNTERS
+} ApplyCounter;
 
 /* A table that the target follows, or once did. */
-typedef struct Member
+typedef struct TableState
 {
 	char *name;
 	Oid source_oid;
-	Oid epoch;	 /* changes when the table is published anew, which leaves a gap */
-	Oid routing; /* the signature of the routers and mappings that it was loaded by */
-	bool joined;
-	bool shared;				 /* does the target's table hold rows that are not ours? */
-	int64 counts[COUNTERS];		 /* committed */
-	int64 uncommitted[COUNTERS]; /* in the open transaction */
-	bool touched;				 /* by the open transaction */
-	const void *version;		 /* the description of it that was last written by */
-	bool unreported;			 /* have "counts" changed since the store had them? */
-} Member;
+	Oid publication_entry; /* changes when the table is published anew, which leaves a gap */
+	Oid routing;		   /* the signature of the routers and mappings that it was loaded by */
+	bool followed;
+	bool shared;						   /* does the target's table hold rows that are not ours? */
+	int64 counts[NUM_APPLY_COUNTERS];	   /* committed */
+	int64 uncommitted[NUM_APPLY_COUNTERS]; /* in the open transaction */
+	bool touched;						   /* by the open transaction */
+	const void *version;				   /* the description of it that was last written by */
+	bool unreported;					   /* have "counts" changed since the store had them? */
+} TableState;
 
 /* Every commit that ends at or before "lsn" is applied. */
-typedef struct Position
+typedef struct ApplyPosition
 {
 	XLogRecPtr lsn;
 
@@ -56,28 +56,28 @@ typedef struct Position
 	int64 partial_changes;
 
 	/* The last transaction that was read for it.  Without a time: none was, from there on. */
-	XLogRecPtr witness;
-	TimestampTz witness_at;
-} Position;
+	XLogRecPtr last_commit;
+	TimestampTz last_commit_time;
+} ApplyPosition;
 
 /* A destination's record on its target. */
-typedef struct Ledger
+typedef struct ApplyProgress
 {
 	char *token;
-	int format; /* see LEDGER_FORMAT in apply/meta.h */
-	Position position;
-	List *members; /* in name order */
-} Ledger;
+	int format; /* see APPLY_PROGRESS_FORMAT in apply/meta.h */
+	ApplyPosition position;
+	List *tables; /* in name order */
+} ApplyProgress;
 
 typedef enum Collision
 {
-	DUPLICATE_INSERT,
-	MISSING_UPDATE,
-	MISSING_DELETE,
-	COLLISIONS
+	COLLISION_DUPLICATE_INSERT,
+	COLLISION_MISSING_UPDATE,
+	COLLISION_MISSING_DELETE,
+	NUM_COLLISIONS
 } Collision;
 
-typedef enum Action
+typedef enum RuleAction
 {
 	ACTION_STOP,
 	ACTION_RETRY,
@@ -87,25 +87,25 @@ typedef enum Action
 	ACTION_OVERWRITE,
 	ACTION_INSERT,
 	ACTION_SKIP
-} Action;
+} RuleAction;
 
-typedef struct Rule
+typedef struct ApplyRule
 {
 	char *table_name; /* NULL for all */
 	char *event;	  /* a collision, an SQLSTATE or its class; empty for any error */
-	Action action;
+	RuleAction action;
 	int max_retries;
 	int64 delay_ms;
-} Rule;
+} ApplyRule;
 
 /* Why changes were refused.  A lost connection is not a failure but an error. */
-typedef struct Failure
+typedef struct ApplyFailure
 {
 	int sqlstate;
 	char *message;
 	char *hint;
 	const ChangeTable *table; /* the careful way's only; may be NULL */
-} Failure;
+} ApplyFailure;
 
 typedef struct ApplyOptions
 {
@@ -114,35 +114,35 @@ typedef struct ApplyOptions
 	SharedRemote *source;
 
 	/* Must keep a skipped change, of one table, for good.  It is called before the commit. */
-	void (*skipped)(void *arg, const Change *change, const char *table_name, const TableInfo *target, const Failure *why);
+	void (*skipped)(void *arg, const Change *change, const char *table_name, const TableInfo *target, const ApplyFailure *why);
 	void *arg;
 } ApplyOptions;
 
 typedef struct Applier Applier;
 
 /* applier.c */
-extern Applier *applier_open(Remote *target, Ledger *ledger, const ApplyOptions *options);
+extern Applier *applier_open(Remote *target, ApplyProgress *ledger, const ApplyOptions *options);
 extern Oid applier_routing(Applier *applier, const ChangeTable *table);
 extern bool applier_follows(Applier *applier, const ChangeTable *table);
 extern bool applier_leave_former_name(Applier *applier, const ChangeTable *table, const char *token);
 extern void applier_forget_tables(Applier *applier);
 extern int applier_tables_described(const Applier *applier);
-extern Failure *applier_commit(Applier *applier, Position position);
+extern ApplyFailure *applier_commit(Applier *applier, ApplyPosition position);
 extern void applier_rollback(Applier *applier);
 
-/* fast.c and careful.c.  The changes must be of tables that the target follows. */
-extern Failure *apply_fast(Applier *applier, List *changes, bool commit_follows);
-extern Failure *apply_carefully(Applier *applier, const Change *change, bool can_shrink);
-extern void apply_skip(Applier *applier, const Change *change, const Failure *why);
+/* batch_apply.c and row_apply.c.  The changes must be of tables that the target follows. */
+extern ApplyFailure *apply_fast(Applier *applier, List *changes, bool commit_follows);
+extern ApplyFailure *apply_carefully(Applier *applier, const Change *change, bool can_shrink);
+extern void apply_skip(Applier *applier, const Change *change, const ApplyFailure *why);
 
 /* rules.c */
-extern const char *const change_words[];
-extern const char *const collision_words[];
-extern const char *const action_words[];
-extern Action rule_for_collision(List *rules, const ChangeTable *table, Collision collision);
-extern const Rule *rule_for_error(List *rules, const Failure *failure);
-extern bool sqlstate_is_about_size(int sqlstate);
-extern bool sqlstate_passes(int sqlstate);
+extern const char *const change_kind_names[];
+extern const char *const collision_names[];
+extern const char *const rule_action_names[];
+extern RuleAction rule_for_collision(List *rules, const ChangeTable *table, Collision collision);
+extern const ApplyRule *rule_for_error(List *rules, const ApplyFailure *failure);
+extern bool sqlstate_is_size_limit(int sqlstate);
+extern bool sqlstate_is_retryable(int sqlstate);
 
 /* meta.c */
 #define META_SCHEMA "tandem_meta"
@@ -156,15 +156,19 @@ extern void meta_check_owner(Remote *target);
 extern void meta_begin(Remote *target);
 extern void meta_drop_schema(Remote *target);
 
-/* ledger.c */
-extern void ledger_create(Remote *target, const char *token);
-extern void ledger_claim(Remote *target, const char *token);
-extern void ledger_settle(Remote *target, const char *token);
-extern Ledger *ledger_read(Remote *target, const char *token);
-extern Member *ledger_member(const Ledger *ledger, const char *name);
-extern void ledger_set_members(Remote *target, const char *token, List *members, bool joined);
-extern void ledger_set_position(Remote *target, const char *token, XLogRecPtr lsn);
-extern void ledger_drop(Remote *target, const char *token);
-extern char *ledger_commit_sql(const char *token);
+/* progress.c */
+extern void apply_progress_create(Remote *target, const char *token);
+extern void apply_progress_lock(Remote *target, const char *token);
+extern void apply_progress_await_standby(Remote *target, const char *token);
+extern ApplyProgress *apply_progress_read(Remote *target, const char *token);
+extern TableState *apply_progress_find_table(const ApplyProgress *ledger, const char *name);
+extern void apply_progress_set_tables(Remote *target, const char *token, List *tables, bool followed);
+extern void apply_progress_set_position(Remote *target, const char *token, XLogRecPtr lsn);
+extern void apply_progress_drop(Remote *target, const char *token);
+extern char *apply_progress_commit_sql(const char *token);
+
+#include "apply/fed_tables.h"
+#include "apply/hash_trees.h"
+#include "apply/meta.h"
 
 #endif /* TANDEM_APPLY_H */

@@ -66,7 +66,7 @@ find_target(Applier *applier, ApplyTable *table)
 
 	if (strcmp(source->name, table->member->name) != 0 && SplitIdentifierString(pstrdup(table->member->name), '.', &parts))
 		named = (TableInfo) {.schema = linitial(parts), .relname = llast(parts)};
-	table->target = linitial(tables_describe_namesakes(applier->target, list_make1(&named)));
+	table->target = linitial(tables_describe_by_name(applier->target, list_make1(&named)));
 	if (table->target == NULL || (table->target->relkind != RELKIND_RELATION && table->target->relkind != RELKIND_PARTITIONED_TABLE))
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_TABLE),
@@ -83,7 +83,7 @@ match_columns(Applier *applier, ApplyTable *table, const PGresult *facts)
 	List *types = array_parse(PQgetvalue(facts, 0, FIELD_TYPES));
 	List *carriers = array_parse(PQgetvalue(facts, 0, FIELD_CARRIERS));
 
-	if (!same_texts(names, column_names(table_all_columns(table->target))))
+	if (!text_lists_equal(names, column_names(table_all_columns(table->target))))
 		ereport(ERROR, (errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg("table %s is being altered", source->name)));
 	table->columns = palloc(source->ncolumns * sizeof(TableColumn *));
 	table->types = palloc(source->ncolumns * sizeof(char *));
@@ -113,7 +113,7 @@ match_by_operators(Applier *applier, const ApplyTable *table, List *names)
 	Match match = {.ncolumns = list_length(names), .columns = palloc(list_length(names) * sizeof(int))};
 
 	for (int n = 0; n < match.ncolumns; n++)
-		if ((match.columns[n] = column_position(table->source, list_nth(names, n))) == NOT_SENT)
+		if ((match.columns[n] = change_column_position(table->source, list_nth(names, n))) == NOT_SENT)
 			return (Match) {0};
 	if (names != NIL)
 		match.order = key_order_make(applier->target, table->target, names, KEYS_PORTABLE);
@@ -170,7 +170,7 @@ can_convert_money(const Remote *target, const ApplyTable *table)
 	for (int i = 0; i < table->source->ncolumns; i++)
 		if (table->columns[i]->base_type != MONEYOID && column_may_hold_money(table->columns[i]))
 			return false;
-	return own_settings_differ(target, KEEP_MONEY);
+	return default_settings_differ(target, KEEP_MONEY);
 }
 
 /* A catalog function that finds an object gone half-way fails with an internal error. */
@@ -187,7 +187,7 @@ read_facts(Remote *target, const TableInfo *table)
 				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				 errmsg("table %s is being altered", table->name),
 				 errdetail_internal("%s",
-									valid_text(PQresultErrorField(facts, PG_DIAG_MESSAGE_PRIMARY)))));
+									sanitize_text(PQresultErrorField(facts, PG_DIAG_MESSAGE_PRIMARY)))));
 	if (remote_failed(facts))
 		remote_raise(target, facts);
 	return facts;

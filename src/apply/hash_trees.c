@@ -18,12 +18,12 @@
 static bool
 source_divides_alike(Applier *applier, TableInfo *root, const HashedTable *theirs)
 {
-	Remote *source = shared_borrow(applier->options.source);
-	List *namesake = tables_describe_namesakes(source, list_make1(root));
-	List *hashed = hashed_ancestors(source, namesake);
+	Remote *source = shared_remote_acquire(applier->options.source);
+	List *namesake = tables_describe_by_name(source, list_make1(root));
+	List *hashed = hash_trees_describe_ancestors(source, namesake);
 	const HashedTable *ours = hashed != NIL ? llast(hashed) : NULL;
 
-	shared_return(applier->options.source);
+	shared_remote_release(applier->options.source);
 	return ours != NULL && ours->oid == ((TableInfo *) linitial(namesake))->oid &&
 		   strcmp(ours->signature, theirs->signature) == 0;
 }
@@ -40,13 +40,13 @@ applier_written_table(Applier *applier, const ChangeTable *source, TableInfo *na
 
 	if (!namesake->is_partition || mapped)
 		return namesake;
-	foreach(cell, hashed_ancestors(applier->target, list_make1(namesake)))
+	foreach(cell, hash_trees_describe_ancestors(applier->target, list_make1(namesake)))
 	{
 		const HashedTable *hashed = lfirst(cell);
 		TableInfo *root = linitial(tables_describe(applier->target, list_make1_oid(hashed->oid)));
 
 		/* Only then can no row of another partition be taken for the one that changed. */
-		bool identifies = source->full_identity || identity_covers(source, hashed->key_columns);
+		bool identifies = source->full_identity || change_identity_covers(source, hashed->key_columns);
 
 		if (root == NULL || root->oid == namesake->oid)
 			continue;
@@ -115,7 +115,7 @@ applier_leave_truncated(Applier *applier, List *changes, const char *token)
 		if (members == NIL)
 			continue;
 		applier_rollback(applier);
-		ledger_set_members(applier->target, token, members, false);
+		apply_progress_set_tables(applier->target, token, members, false);
 		return true;
 	}
 	return false;

@@ -42,12 +42,12 @@ meta_check_publications(Preflight *preflight)
 	PGresult *names = remote_exec(preflight->target, META_PUBLICATIONS_SQL " ORDER BY 1");
 
 	for (int row = 0; row < PQntuples(names); row++)
-		preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, remote_text(names, row, 0),
-						psprintf("publication \"%s\" on node \"%s\" is FOR ALL TABLES, so the records that "
-								 "pg_tandem keeps in schema " META_SCHEMA " would stop its subscribers",
-								 PQgetvalue(names, row, 0), preflight->target->node->name),
-						"In one transaction, drop that publication and create it again FOR TABLE or "
-						"FOR TABLES IN SCHEMA.");
+		preflight_add_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, remote_text(names, row, 0),
+							psprintf("publication \"%s\" on node \"%s\" is FOR ALL TABLES, so the records that "
+									 "pg_tandem keeps in schema " META_SCHEMA " would stop its subscribers",
+									 PQgetvalue(names, row, 0), preflight->target->node->name),
+							"In one transaction, drop that publication and create it again FOR TABLE or "
+							"FOR TABLES IN SCHEMA.");
 }
 
 void
@@ -56,7 +56,7 @@ meta_require_unpublished(Remote *target)
 	Preflight preflight = {.target = target};
 
 	meta_check_publications(&preflight);
-	preflight_raise(&preflight);
+	preflight_raise_if_errors(&preflight);
 }
 
 /* Begin a transaction in which the schema exists.  Default privileges must not open it to everybody. */

@@ -11,12 +11,12 @@
 
 /*
  * Each destination has a number of its own, since hosts of different versions may write to
- * one target.  stream/upgrade.c brings the records of an earlier format up to this one.
+ * one target.  stream/common/upgrade.c brings the records of an earlier format up to this one.
  *
  * 1: version 0.1, which wrote no number.
  * 2: it is known which of the destination's tables are shared.
  */
-#define LEDGER_FORMAT 2
+#define APPLY_PROGRESS_FORMAT 2
 
 /* Is there a publication that would send our records to the target's own subscribers? */
 #define META_PUBLICATIONS_SQL \
@@ -26,7 +26,7 @@
 extern void meta_check_publications(Preflight *preflight);
 extern void meta_require_unpublished(Remote *target);
 
-/* ledger.c */
-extern void ledger_set_format(Remote *target, const char *token);
+/* progress.c */
+extern void apply_progress_set_format(Remote *target, const char *token);
 
 #endif /* TANDEM_META_H */

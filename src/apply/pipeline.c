@@ -66,13 +66,13 @@ pipeline_send(Applier *applier, Statement *statement, const char *const *values,
 		   statement->insists ? ANY_COUNT : expected);
 }
 
-static Failure *
+static ApplyFailure *
 failure_of(Applier *applier, const PGresult *result)
 {
-	const char *message = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
-	const char *detail = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_DETAIL));
+	const char *message = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
+	const char *detail = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_DETAIL));
 	const char *severity = PQresultErrorField(result, PG_DIAG_SEVERITY_NONLOCALIZED);
-	Failure *failure = palloc0(sizeof(Failure));
+	ApplyFailure *failure = palloc0(sizeof(ApplyFailure));
 
 	/* A pooler's own errors have no such severity. */
 	if (message == NULL || severity == NULL || strcmp(severity, "ERROR") != 0)
@@ -87,12 +87,12 @@ failure_of(Applier *applier, const PGresult *result)
  * that was not as expected is one, but does not keep later statements from
  * running.  The last count that a statement gave is left in the applier.
  */
-Failure *
+ApplyFailure *
 pipeline_sync(Applier *applier)
 {
 	Remote *target = applier->target;
 	List *awaited = applier->expected;
-	Failure *failure = NULL;
+	ApplyFailure *failure = NULL;
 	ListCell *cell;
 
 	if (awaited == NIL)
@@ -112,7 +112,7 @@ pipeline_sync(Applier *applier)
 
 		if (remote_failed(result))
 		{
-			Failure *this = failure_of(applier, result);
+			ApplyFailure *this = failure_of(applier, result);
 
 			failure = failure != NULL ? failure : this;
 			applier->failed = expected->statement;
@@ -120,15 +120,15 @@ pipeline_sync(Applier *applier)
 		if (expected->preparing)
 			expected->statement->prepared = ran;
 		else if (ran && *PQcmdTuples(result) != '\0')
-			applier->last_count = text_int(PQcmdTuples(result));
+			applier->last_count = text_to_int(PQcmdTuples(result));
 		if (PQresultStatus(result) == PGRES_TUPLES_OK && expected->statement != NULL &&
 			expected->statement->places_of != NULL)
 			recheck_note_places(applier, expected->statement->places_of, result);
 
 		if (ran && failure == NULL && expected->count != ANY_COUNT && expected->count != applier->last_count)
 		{
-			failure = palloc0(sizeof(Failure));
-			*failure = (Failure) {.sqlstate = ERRCODE_NO_DATA_FOUND, .message = "a statement did not find the rows that it should"};
+			failure = palloc0(sizeof(ApplyFailure));
+			*failure = (ApplyFailure) {.sqlstate = ERRCODE_NO_DATA_FOUND, .message = "a statement did not find the rows that it should"};
 		}
 		if (remote_next_result(target) != NULL)
 			remote_raise_lost(target);

@@ -41,7 +41,7 @@ recheck_send_versions(Applier *applier)
 		versions = lappend(versions, table->version);
 	}
 	pipeline_send(applier, &applier->recheck,
-				  (const char *[]) {array_of_oids(oids), array_text(versions)},
+				  (const char *[]) {array_of_oids(oids), array_of_texts(versions)},
 				  NULL, ANY_COUNT);
 }
 
@@ -71,10 +71,10 @@ recheck_note_places(Applier *applier, ApplyTable *table, const PGresult *result)
 }
 
 /* "places" is NULL if it is not known which rows were written. */
-static Failure *
+static ApplyFailure *
 check_key(Applier *applier, const DeferrableKey *key, StringInfo places)
 {
-	Failure *failure;
+	ApplyFailure *failure;
 	PGresult *result;
 
 	if (places == NULL || places->len >= MAX_PLACES_BYTES)
@@ -86,10 +86,10 @@ check_key(Applier *applier, const DeferrableKey *key, StringInfo places)
 	if (PQntuples(result) == 0)
 		return NULL;
 
-	failure = palloc0(sizeof(Failure));
+	failure = palloc0(sizeof(ApplyFailure));
 	failure->sqlstate = key->sqlstate;
 	failure->message = psprintf("%s (Two rows conflict at key %s.)", key->message,
-								valid_text(PQgetvalue(result, 0, 0)));
+								sanitize_text(PQgetvalue(result, 0, 0)));
 	return failure;
 }
 
@@ -97,10 +97,10 @@ check_key(Applier *applier, const DeferrableKey *key, StringInfo places)
  * Returns the first violation of a deferrable key, or the failure of a statement that was still
  * in the pipeline.  The settings must be pinned.  Tables without such keys cost no round trip.
  */
-Failure *
+ApplyFailure *
 recheck_deferrable_keys(Applier *applier)
 {
-	Failure *failure;
+	ApplyFailure *failure;
 	ListCell *cell;
 	ListCell *key;
 

@@ -8,42 +8,42 @@
 #include "apply/apply.h"
 #include "base/text.h"
 
-const char *const change_words[] = {"insert", "update", "delete", "truncate", NULL};
-const char *const collision_words[] = {"duplicate_insert", "missing_update", "missing_delete", NULL};
-const char *const action_words[] = {"stop", "retry", "skip_change", "skip_transaction", "error", "overwrite", "insert", "skip", NULL};
+const char *const change_kind_names[] = {"insert", "update", "delete", "truncate", NULL};
+const char *const collision_names[] = {"duplicate_insert", "missing_update", "missing_delete", NULL};
+const char *const rule_action_names[] = {"stop", "retry", "skip_change", "skip_transaction", "error", "overwrite", "insert", "skip", NULL};
 
 /* A rule for a partitioned or inherited table holds for its whole tree. */
 static bool
-covers(const Rule *rule, const ChangeTable *table)
+covers(const ApplyRule *rule, const ChangeTable *table)
 {
-	return rule->table_name == NULL || (table != NULL && list_has_text(table->family, rule->table_name));
+	return rule->table_name == NULL || (table != NULL && list_has_text(table->self_and_ancestors, rule->table_name));
 }
 
-Action
+RuleAction
 rule_for_collision(List *rules, const ChangeTable *table, Collision collision)
 {
 	ListCell *cell;
 
 	foreach(cell, rules)
 	{
-		const Rule *rule = lfirst(cell);
+		const ApplyRule *rule = lfirst(cell);
 
-		if (strcmp(rule->event, collision_words[collision]) == 0 && covers(rule, table))
+		if (strcmp(rule->event, collision_names[collision]) == 0 && covers(rule, table))
 			return rule->action;
 	}
 	return ACTION_ERROR;
 }
 
-const Rule *
-rule_for_error(List *rules, const Failure *failure)
+const ApplyRule *
+rule_for_error(List *rules, const ApplyFailure *failure)
 {
-	static const Rule stop = {.event = "", .action = ACTION_STOP};
+	static const ApplyRule stop = {.event = "", .action = ACTION_STOP};
 	const char *code = unpack_sql_state(failure->sqlstate);
 	ListCell *cell;
 
 	foreach(cell, rules)
 	{
-		const Rule *rule = lfirst(cell);
+		const ApplyRule *rule = lfirst(cell);
 
 		if (rule->action < ACTION_ERROR && strncmp(code, rule->event, strlen(rule->event)) == 0 && covers(rule, failure->table))
 			return rule;
@@ -53,15 +53,15 @@ rule_for_error(List *rules, const Failure *failure)
 
 /* Might the target take the same changes in smaller transactions? */
 bool
-sqlstate_is_about_size(int sqlstate)
+sqlstate_is_size_limit(int sqlstate)
 {
 	return sqlstate == ERRCODE_OUT_OF_MEMORY || sqlstate == ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 }
 
 /* Is it no fault of the change, so that trying again is right whatever the rules say? */
 bool
-sqlstate_passes(int sqlstate)
+sqlstate_is_retryable(int sqlstate)
 {
 	return sqlstate_is_transient(sqlstate) || sqlstate == ERRCODE_QUERY_CANCELED || sqlstate == ERRCODE_LOCK_NOT_AVAILABLE ||
-		   (ERRCODE_TO_CATEGORY(sqlstate) == ERRCODE_INSUFFICIENT_RESOURCES && !sqlstate_is_about_size(sqlstate));
+		   (ERRCODE_TO_CATEGORY(sqlstate) == ERRCODE_INSUFFICIENT_RESOURCES && !sqlstate_is_size_limit(sqlstate));
 }

@@ -141,7 +141,7 @@ insert_sql(Builder *builder)
 				   join_text(values, ", "), set_clause(builder, "FROM"));
 	if (builder->statement->kind == STATEMENT_INSERT)
 		return sql;
-	return psprintf("%s ON CONFLICT (%s) DO %s", sql, column_list(table_key_columns(table->target)),
+	return psprintf("%s ON CONFLICT (%s) DO %s", sql, column_list_sql(table_key_columns(table->target)),
 					assignments != NIL ? psprintf("UPDATE SET %s", join_text(assignments, ", ")) : "NOTHING");
 }
 

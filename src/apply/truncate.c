@@ -21,7 +21,7 @@ followed_tables(Applier *applier, const Change *change)
 }
 
 /* The failure for the first of the change's tables that is shared; NULL if none is. */
-Failure *
+ApplyFailure *
 truncate_refusal(Applier *applier, const Change *change)
 {
 	ListCell *cell;
@@ -29,11 +29,11 @@ truncate_refusal(Applier *applier, const Change *change)
 	foreach(cell, followed_tables(applier, change))
 	{
 		const ApplyTable *table = lfirst(cell);
-		Failure *failure;
+		ApplyFailure *failure;
 
 		if (!table->member->shared)
 			continue;
-		failure = palloc(sizeof(Failure));
+		failure = palloc(sizeof(ApplyFailure));
 		failure->sqlstate = ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST;
 		failure->message = psprintf("truncate of table %s: on the target it also holds rows"
 									" that are not the stream's",
@@ -65,10 +65,10 @@ truncate_send(Applier *applier, const Change *change)
  * For the careful way, under its savepoint.  TRUNCATE minds any foreign key from another table,
  * even from an empty or a partitioned one, so DELETE may have to do.
  */
-Failure *
+ApplyFailure *
 truncate_carefully(Applier *applier, const Change *change)
 {
-	Failure *failure;
+	ApplyFailure *failure;
 	ListCell *cell;
 
 	truncate_send(applier, change);

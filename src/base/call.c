@@ -172,7 +172,7 @@ arg_size(FunctionCallInfo fcinfo, int n, const char *name, int64 min, int64 max)
 
 /* Unlike InitMaterializedSRF, this is in every version and serves scalar sets too. */
 void
-result_begin(FunctionCallInfo fcinfo)
+srf_begin(FunctionCallInfo fcinfo)
 {
 	ReturnSetInfo *rsinfo = (ReturnSetInfo *) fcinfo->resultinfo;
 	MemoryContext caller;
@@ -197,7 +197,7 @@ result_begin(FunctionCallInfo fcinfo)
 }
 
 void
-result_add(FunctionCallInfo fcinfo, char **values)
+srf_add_row(FunctionCallInfo fcinfo, char **values)
 {
 	ReturnSetInfo *rsinfo = (ReturnSetInfo *) fcinfo->resultinfo;
 	HeapTuple tuple = BuildTupleFromCStrings(fcinfo->flinfo->fn_extra, values);
@@ -211,7 +211,7 @@ result_add(FunctionCallInfo fcinfo, char **values)
  * error that ended it, or NULL.  A cancel ends the call as ever.
  */
 ErrorData *
-call_attempt(void (*function)(void *arg), void *arg, MemoryContext work)
+call_in_subtransaction(void (*function)(void *arg), void *arg, MemoryContext work)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	ResourceOwner owner = CurrentResourceOwner;

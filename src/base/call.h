@@ -24,9 +24,9 @@ extern int64 arg_milliseconds(FunctionCallInfo fcinfo, int n, const char *name);
 extern int word_index(const char *word, const char *const *words);
 
 /* Set-returning functions: begin once, then add each row as text, NULL for null. */
-extern void result_begin(FunctionCallInfo fcinfo);
-extern void result_add(FunctionCallInfo fcinfo, char **values);
+extern void srf_begin(FunctionCallInfo fcinfo);
+extern void srf_add_row(FunctionCallInfo fcinfo, char **values);
 
-extern ErrorData *call_attempt(void (*function)(void *arg), void *arg, MemoryContext work);
+extern ErrorData *call_in_subtransaction(void (*function)(void *arg), void *arg, MemoryContext work);
 
 #endif /* TANDEM_CALL_H */

@@ -140,7 +140,7 @@ fiber_interrupt(Fiber *fiber)
 
 /* Was the error that this fiber has just caught an interrupt?  One that is still due is dropped. */
 bool
-fiber_take_interrupt(void)
+fiber_consume_interrupt(void)
 {
 	bool was = current->was_interrupted || current->interrupted;
 
@@ -209,7 +209,7 @@ poll_for_fibers(void)
 
 /* Run the fibers until the first one ends. */
 void
-fibers_run(void)
+fiber_run_scheduler(void)
 {
 	for (;;)
 	{

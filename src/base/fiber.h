@@ -16,7 +16,7 @@
 typedef struct Fiber Fiber;
 
 extern Fiber *fiber_start(void (*function)(void *arg), void *arg);
-extern void fibers_run(void);
+extern void fiber_run_scheduler(void);
 
 /* NULL outside fibers. */
 extern Fiber *fiber_current(void);
@@ -25,9 +25,9 @@ extern void *fiber_arg(const Fiber *fiber);
 /* End a fiber's wait, or its next one.  An interrupt makes that wait raise an error. */
 extern void fiber_wake(Fiber *fiber);
 extern void fiber_interrupt(Fiber *fiber);
-extern bool fiber_take_interrupt(void);
+extern bool fiber_consume_interrupt(void);
 
-/* For a signal handler: wake the fiber that fibers_run() began with. */
+/* For a signal handler: wake the fiber that fiber_run_scheduler() began with. */
 extern void fibers_signal(void);
 
 /*

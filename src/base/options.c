@@ -21,7 +21,7 @@ options_add(List *options, const char *name, const char *value)
 List *
 options_add_list(List *options, const char *name, List *strings)
 {
-	return strings == NIL ? options : options_add(options, name, array_text(strings));
+	return strings == NIL ? options : options_add(options, name, array_of_texts(strings));
 }
 
 /* An array of each name and its value. */

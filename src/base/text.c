@@ -83,7 +83,7 @@ int_text(int64 value)
 
 /* An integer that a server printed.  Null counts as zero. */
 int64
-text_int(const char *text)
+text_to_int(const char *text)
 {
 	return text == NULL ? 0 : strtoll(text, NULL, 10);
 }
@@ -96,7 +96,7 @@ lsn_text(uint64 lsn)
 
 /* A position that a server printed.  Null gives the invalid one. */
 uint64
-text_lsn(const char *text)
+text_to_lsn(const char *text)
 {
 	char *slash;
 	uint64 high = text == NULL ? 0 : strtoul(text, &slash, 16);
@@ -121,7 +121,7 @@ hex_text(const void *bytes, Size size)
 
 /* The text may start with the "\x" of a bytea. */
 void *
-hex_bytes(const char *text, Size *size)
+hex_to_bytes(const char *text, Size *size)
 {
 	const char *digits = *text == '\\' ? text + 2 : text;
 	Size length = strlen(digits);
@@ -159,7 +159,7 @@ list_has_text(const List *strings, const char *string)
 }
 
 bool
-same_texts(const List *a, const List *b)
+text_lists_equal(const List *a, const List *b)
 {
 	for (int i = 0; i < list_length(a) && list_length(a) == list_length(b); i++)
 		if (strcmp(list_nth(a, i), list_nth(b, i)) != 0)
@@ -169,7 +169,7 @@ same_texts(const List *a, const List *b)
 
 /* A copy of foreign text, with "?" for each byte that this database cannot hold. */
 char *
-valid_text(const char *text)
+sanitize_text(const char *text)
 {
 	char *copy;
 	int length;
@@ -220,7 +220,7 @@ array_finish(StringInfo array)
 }
 
 char *
-array_text(const List *strings)
+array_of_texts(const List *strings)
 {
 	StringInfoData array;
 	ListCell *cell;

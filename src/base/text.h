@@ -16,21 +16,21 @@ extern char *sql_literal(const char *value);
 
 #define bool_text(value) ((value) ? "true" : "false")
 extern char *int_text(int64 value);
-extern int64 text_int(const char *text);
+extern int64 text_to_int(const char *text);
 extern char *lsn_text(uint64 lsn);
-extern uint64 text_lsn(const char *text);
+extern uint64 text_to_lsn(const char *text);
 extern char *sqlstate_text(int sqlstate);
 extern char *size_text(int64 bytes);
 extern char *hex_text(const void *bytes, Size size);
-extern void *hex_bytes(const char *text, Size *size);
+extern void *hex_to_bytes(const char *text, Size *size);
 extern char *join_text(const List *strings, const char *separator);
 extern bool list_has_text(const List *strings, const char *string);
-extern bool same_texts(const List *a, const List *b);
-extern char *valid_text(const char *text);
+extern bool text_lists_equal(const List *a, const List *b);
+extern char *sanitize_text(const char *text);
 
 extern void array_append_text(StringInfo array, const char *element);
 extern char *array_finish(StringInfo array);
-extern char *array_text(const List *strings);
+extern char *array_of_texts(const List *strings);
 extern char *array_of_oids(const List *oids);
 extern List *array_parse(const char *array);
 

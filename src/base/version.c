@@ -24,7 +24,7 @@
 #include "utils/rel.h"
 
 #include "base/fiber.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/version.h"
 
 PG_FUNCTION_INFO_V1(tandem_library_version);
@@ -73,7 +73,7 @@ other_version(void)
 	SysScanDesc scan;
 	HeapTuple tuple;
 
-	store_begin();
+	catalog_begin();
 	catalog = table_open(ExtensionRelationId, AccessShareLock);
 	ScanKeyInit(&key, Anum_pg_extension_extname, BTEqualStrategyNumber, F_NAMEEQ,
 				CStringGetDatum("pg_tandem"));
@@ -91,7 +91,7 @@ other_version(void)
 	}
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
-	store_commit();
+	catalog_commit();
 	return other;
 }
 
@@ -121,7 +121,7 @@ report_mismatch(int level, const char *version)
 					  : errhint("Run ALTER EXTENSION pg_tandem UPDATE in this database.")));
 }
 
-/* store_query() and the functions that read text arguments call this, so every call does. */
+/* catalog_query() and the functions that read text arguments call this, so every call does. */
 void
 version_require(void)
 {
@@ -133,7 +133,7 @@ version_require(void)
 
 /* For a background worker that is connected: wait for ALTER EXTENSION UPDATE, holding no lock. */
 void
-version_await(void)
+version_wait_for_update(void)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem version",
 												  ALLOCSET_SMALL_SIZES);
@@ -150,7 +150,7 @@ version_await(void)
 
 /* Refuse a record that a later version has written.  "what" names it, as in "job 7". */
 void
-format_require(int64 found, int supported, const char *what)
+version_require_format(int64 found, int supported, const char *what)
 {
 	if (found > supported)
 		ereport(ERROR,

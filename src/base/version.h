@@ -11,7 +11,7 @@
 
 extern bool version_is_current(void);
 extern void version_require(void);
-extern void version_await(void);
+extern void version_wait_for_update(void);
 
 /*
  * What outlives a process carries a format number: a job in its options, and a
@@ -19,6 +19,6 @@ extern void version_await(void);
  */
 #define FORMAT_OF_0_1 1
 
-extern void format_require(int64 found, int supported, const char *what);
+extern void version_require_format(int64 found, int supported, const char *what);
 
 #endif /* TANDEM_VERSION_H */

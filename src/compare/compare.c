@@ -6,7 +6,7 @@
 #include "postgres.h"
 
 #include "base/call.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/compare.h"
 #include "node/hash_tree.h"
@@ -61,11 +61,11 @@ tandem_compare(PG_FUNCTION_ARGS)
 				 errhint("Leave out one of the two arguments. The view tandem.comparisons has the verdict later.")));
 
 	id = int_text(job_start(compare_kind.name, source, target, options, wait));
-	result = store_row(store_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint", 1, id), "job");
+	result = store_row(catalog_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint", 1, id), "job");
 	if (fail_on_difference && (result[RESULT_EQUAL] == NULL || *result[RESULT_EQUAL] != 't'))
 		raise_not_equal(id, source, target, result[RESULT_EQUAL]);
-	result_begin(fcinfo);
-	result_add(fcinfo, result);
+	srf_begin(fcinfo);
+	srf_add_row(fcinfo, result);
 	return (Datum) 0;
 }
 
@@ -74,7 +74,7 @@ preflight_compare(Preflight *preflight, List *options)
 {
 	compare_merge_hash_trees(preflight);
 	compare_check_pairs(preflight);
-	preflight_add_faults(preflight);
+	preflight_add_pair_errors(preflight);
 	preflight->findings = list_concat(preflight->findings, compare_target_only_tables(preflight));
 }
 
@@ -82,11 +82,11 @@ preflight_compare(Preflight *preflight, List *options)
 static int
 enlist_table(Job *job, const char *name, const Finding *fault, bool *open)
 {
-	StoreRows *found = !job->planned ? NULL
-									 : store_query("SELECT table_no, open FROM tandem.job_table WHERE job_id = $1::bigint AND table_name = $2",
-												   2, job->id_text, name);
+	CatalogResult *found = !job->planned ? NULL
+										 : catalog_query("SELECT table_no, open FROM tandem.job_table WHERE job_id = $1::bigint AND table_name = $2",
+														 2, job->id_text, name);
 	bool is_new = found == NULL || found->count == 0;
-	int table_no = is_new ? list_length(job->pairs) + 1 : text_int(found->values[0][0]);
+	int table_no = is_new ? list_length(job->pairs) + 1 : text_to_int(found->values[0][0]);
 
 	*open = is_new || *found->values[0][1] == 't';
 	if (is_new)
@@ -95,9 +95,9 @@ enlist_table(Job *job, const char *name, const Finding *fault, bool *open)
 		job->pairs = lappend(job->pairs, NULL);
 	}
 	if (*open)
-		(void) store_query("UPDATE tandem.job_table SET error = $3 WHERE job_id = $1::bigint AND table_no = $2::int"
-						   " AND error IS DISTINCT FROM $3",
-						   3, job->id_text, int_text(table_no), fault != NULL ? fault->problem : NULL);
+		(void) catalog_query("UPDATE tandem.job_table SET error = $3 WHERE job_id = $1::bigint AND table_no = $2::int"
+							 " AND error IS DISTINCT FROM $3",
+							 3, job->id_text, int_text(table_no), fault != NULL ? fault->problem : NULL);
 	*open &= fault == NULL;
 	return table_no;
 }
@@ -109,13 +109,13 @@ forget_partitions(Job *job, const HashTree *tree)
 	List *names = NIL;
 	ListCell *cell;
 
-	foreach(cell, pairs_side(tree->pairs, false))
+	foreach(cell, pairs_tables(tree->pairs, false))
 		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
-	(void) store_query("WITH gone AS (DELETE FROM tandem.job_table WHERE job_id = $1::bigint"
-					   "  AND table_name = ANY ($2::text[]) AND open RETURNING table_no)"
-					   " DELETE FROM tandem.job_task"
-					   " WHERE job_id = $1::bigint AND table_no IN (TABLE gone)",
-					   2, job->id_text, array_text(names));
+	(void) catalog_query("WITH gone AS (DELETE FROM tandem.job_table WHERE job_id = $1::bigint"
+						 "  AND table_name = ANY ($2::text[]) AND open RETURNING table_no)"
+						 " DELETE FROM tandem.job_task"
+						 " WHERE job_id = $1::bigint AND table_no IN (TABLE gone)",
+						 2, job->id_text, array_of_texts(names));
 }
 
 /* Record the tables, fill job->pairs, and return the numbers of those to read. */
@@ -128,19 +128,19 @@ enlist_tables(Job *job)
 	ListCell *cell;
 	bool open;
 
-	store_begin();
+	catalog_begin();
 	foreach(cell, job->planned ? preflight->hash_trees : NIL)
 		forget_partitions(job, lfirst(cell));
 	job->pairs = job_match_pairs(job->id_text, NIL);
 
 	/* Whatever an earlier run left open and is not found again keeps this error. */
-	(void) store_query("UPDATE tandem.job_table SET error = format('table %s no longer exists', table_name)"
-					   " WHERE job_id = $1::bigint AND open",
-					   1, job->id_text);
+	(void) catalog_query("UPDATE tandem.job_table SET error = format('table %s no longer exists', table_name)"
+						 " WHERE job_id = $1::bigint AND open",
+						 1, job->id_text);
 	foreach(cell, preflight->pairs)
 	{
 		TablePair *pair = lfirst(cell);
-		int table_no = enlist_table(job, pair->source->name, pair->fault, &open);
+		int table_no = enlist_table(job, pair->source->name, pair->error, &open);
 
 		if (!open)
 			continue;
@@ -150,42 +150,42 @@ enlist_tables(Job *job)
 	foreach(cell, lone)
 		(void) enlist_table(job, ((Finding *) lfirst(cell))->object, lfirst(cell), &open);
 	job_set_planned(job);
-	store_commit();
+	catalog_commit();
 	return numbers;
 }
 
 static void
 warn_of_failed_tables(Job *job)
 {
-	StoreRows *failed = store_query("SELECT table_name, error, count(*) OVER () FROM tandem.job_table"
-									" WHERE job_id = $1::bigint AND error IS NOT NULL ORDER BY table_no LIMIT 10",
-									1, job->id_text);
+	CatalogResult *failed = catalog_query("SELECT table_name, error, count(*) OVER () FROM tandem.job_table"
+										  " WHERE job_id = $1::bigint AND error IS NOT NULL ORDER BY table_no LIMIT 10",
+										  1, job->id_text);
 
 	for (int row = 0; row < failed->count; row++)
-		job_say(job, WARNING, psprintf("table %s could not be compared: %s", failed->values[row][0], failed->values[row][1]),
-				row == 9 ? psprintf("The view tandem.job_tables has all %s of them.", failed->values[row][2]) : NULL);
+		job_add_message(job, WARNING, psprintf("table %s could not be compared: %s", failed->values[row][0], failed->values[row][1]),
+						row == 9 ? psprintf("The view tandem.job_tables has all %s of them.", failed->values[row][2]) : NULL);
 }
 
 static void
 run_compare(Job *job)
 {
-	Preflight *preflight = job_preflight(job);
+	Preflight *preflight = job_begin_preflight(job);
 	List *numbers;
 
 	/* A stream's destination is seen at the very moment of the source's snapshot. */
 	if (job->alignment != NULL)
 		job_set_option(job, "rechecks", "0");
-	job_set_option(job, OPTION_SELECTED, int_text(list_length(preflight->pairs)));
+	job_set_option(job, OPTION_SELECTED_TABLES, int_text(list_length(preflight->pairs)));
 	compare_merge_hash_trees(preflight);
 	compare_check_pairs(preflight);
-	job_say_warnings(job, preflight);
+	job_add_preflight_warnings(job, preflight);
 	if (job->planned)
 		compare_forget_rounds(job);
 	numbers = enlist_tables(job);
 	if (job->pairs == NIL)
-		job_say(job, WARNING, "neither node has a table to compare", NULL);
+		job_add_message(job, WARNING, "neither node has a table to compare", NULL);
 	job_set_option(job, "digest", digest_words[digest_choose(preflight->source, preflight->target, DIGEST_C)]);
-	job_under_way();
+	job_report_started();
 
 	compare_under_snapshots(job, numbers);
 	job_release_snapshot(job);
@@ -196,7 +196,7 @@ run_compare(Job *job)
 
 const JobKind compare_kind = {
 	.name = "compare",
-	.tables_fail_alone = true,
+	.continues_after_table_error = true,
 	.preflight = preflight_compare,
 	.run = run_compare,
 	.run_task = compare_run_task};

@@ -16,7 +16,7 @@
 
 #include "storage/itemptr.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "compare/digest.h"
 #include "job/job.h"
 
@@ -31,7 +31,7 @@
 #define PHASE_REPAIR "repair"
 
 /* The job option that says how many tables a compare has selected on the source. */
-#define OPTION_SELECTED "selected"
+#define OPTION_SELECTED_TABLES "selected"
 
 /* Rows with one hash that the two nodes do not have equally often. */
 typedef struct Listed
@@ -63,14 +63,14 @@ extern void scan_narrow(Worker *worker, Task *task);
 extern void *scan_load_chunk(const char *chunk_id, Size *size);
 extern Listed *scan_load_part(const Job *job, int table_no, int part, int *count);
 extern void scan_save_balance(const Worker *worker, const Task *task, uint64 balance);
-extern StoreRows *scan_unbalanced_tables(const Job *job);
+extern CatalogResult *scan_unbalanced_tables(const Job *job);
 
 /* examine.c */
 extern void examine_part(Worker *worker, Task *task);
 extern void examine_again(Worker *worker, Task *task);
 
 /* pairs.c */
-extern bool pair_keys_match(const TablePair *pair);
+extern bool compare_keys_match(const TablePair *pair);
 extern void compare_merge_hash_trees(Preflight *preflight);
 extern void compare_check_pairs(Preflight *preflight);
 extern List *compare_target_only_tables(Preflight *preflight);
@@ -78,5 +78,7 @@ extern List *compare_target_only_tables(Preflight *preflight);
 /* section.c */
 extern char *compare_summary(const char *job_id);
 extern void compare_report_section(StringInfo page, const char *job_id);
+
+#include "compare/mend.h"
 
 #endif /* TANDEM_COMPARE_H */

@@ -9,9 +9,9 @@
 #include "utils/memutils.h"
 
 #include "base/json.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
-#include "compare/suspects.h"
+#include "compare/compare.h"
 
 /* Rows are stored when this many bytes of them have gathered. */
 #define FLUSH_BYTES (1024 * 1024)
@@ -89,11 +89,11 @@ flush(const Batch *batch, StringInfo json)
 	if (json->len == 0)
 		return;
 	appendStringInfoChar(json, ']');
-	(void) store_query("INSERT INTO tandem.difference SELECT $1::bigint, $2::int, $3::int, $4::int, kind, key, columns, source_row, target_row"
-					   " FROM jsonb_to_recordset($5::jsonb)"
-					   "  d(copies int, kind text, key jsonb, columns text[], source_row jsonb, target_row jsonb),"
-					   " generate_series(1, copies)",
-					   5, batch->job_id, int_text(batch->table_no), int_text(batch->part), int_text(batch->number), json->data);
+	(void) catalog_query("INSERT INTO tandem.difference SELECT $1::bigint, $2::int, $3::int, $4::int, kind, key, columns, source_row, target_row"
+						 " FROM jsonb_to_recordset($5::jsonb)"
+						 "  d(copies int, kind text, key jsonb, columns text[], source_row jsonb, target_row jsonb),"
+						 " generate_series(1, copies)",
+						 5, batch->job_id, int_text(batch->table_no), int_text(batch->part), int_text(batch->number), json->data);
 	resetStringInfo(json);
 }
 
@@ -103,20 +103,20 @@ room_left(const Job *job, const Batch *batch)
 {
 	char *table_no = int_text(batch->table_no);
 
-	(void) store_query("DELETE FROM tandem.difference"
-					   " WHERE job_id = $1::bigint AND table_no = $2::int AND part = $3::int AND batch_no = $4::int",
-					   4, batch->job_id, table_no, int_text(batch->part), int_text(batch->number));
-	return text_int(option_value(job->options, "max_differences")) -
-		   text_int(store_query("SELECT count(*) FROM tandem.difference WHERE job_id = $1::bigint AND table_no = $2::int",
-								2, batch->job_id, table_no)
-						->values[0][0]);
+	(void) catalog_query("DELETE FROM tandem.difference"
+						 " WHERE job_id = $1::bigint AND table_no = $2::int AND part = $3::int AND batch_no = $4::int",
+						 4, batch->job_id, table_no, int_text(batch->part), int_text(batch->number));
+	return text_to_int(option_value(job->options, "max_differences")) -
+		   text_to_int(catalog_query("SELECT count(*) FROM tandem.difference WHERE job_id = $1::bigint AND table_no = $2::int",
+									 2, batch->job_id, table_no)
+						   ->values[0][0]);
 }
 
 void
 differences_save(const Job *job, const Comparison *comparison, const Batch *batch, List *differences,
 				 Observer *source, Observer *target)
 {
-	char *values = column_list(table_all_columns(comparison->pair->source));
+	char *values = column_list_sql(table_all_columns(comparison->pair->source));
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem difference", ALLOCSET_DEFAULT_SIZES);
 	int64 room = room_left(job, batch);
 	int64 *copies = palloc(list_length(differences) * sizeof(int64));
@@ -161,8 +161,8 @@ differences_save(const Job *job, const Comparison *comparison, const Batch *batc
 void
 differences_trim(const Job *job)
 {
-	(void) store_query("DELETE FROM tandem.difference WHERE ctid = ANY (ARRAY("
-					   "  SELECT ctid FROM (SELECT ctid, row_number() OVER (PARTITION BY table_no ORDER BY part, batch_no) AS position"
-					   "   FROM tandem.difference WHERE job_id = $1::bigint) d WHERE position > $2::bigint))",
-					   2, job->id_text, option_value(job->options, "max_differences"));
+	(void) catalog_query("DELETE FROM tandem.difference WHERE ctid = ANY (ARRAY("
+						 "  SELECT ctid FROM (SELECT ctid, row_number() OVER (PARTITION BY table_no ORDER BY part, batch_no) AS position"
+						 "   FROM tandem.difference WHERE job_id = $1::bigint) d WHERE position > $2::bigint))",
+						 2, job->id_text, option_value(job->options, "max_differences"));
 }

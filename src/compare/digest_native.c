@@ -339,7 +339,7 @@ tandem_digest_rows(PG_FUNCTION_ARGS)
 
 	if (size == 0 || (size & (size - 1)) != 0)
 		refuse_query("The number of groups must be a power of two.");
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	hasher.result = (ReturnSetInfo *) fcinfo->resultinfo;
 	run_query(&hasher, PG_GETARG_TEXT_PP(0));
 	return (Datum) 0;

@@ -150,7 +150,7 @@ text_hash(DigestMethod method, const char *values)
 char *
 digest_text_hash(const Comparison *comparison)
 {
-	return text_hash(comparison->method, column_list(comparison->columns));
+	return text_hash(comparison->method, column_list_sql(comparison->columns));
 }
 
 /* Without the last mixing, values that trade rows could cancel in a sum. */
@@ -165,7 +165,7 @@ row_hash(const Comparison *comparison)
 static char *
 select_sql(const char *values, const TableInfo *table, const char *range)
 {
-	return psprintf("SELECT %s FROM %s%s", values, table_from(table), table_where(table, range));
+	return psprintf("SELECT %s FROM %s%s", values, table_from_sql(table), table_where_sql(table, range));
 }
 
 /* Pass the result to digest_add_sums().  OFFSET 0 keeps the hash from being computed twice. */
@@ -203,7 +203,7 @@ digest_add_sums(const Comparison *comparison, const PGresult *result, uint64 *su
 	if (comparison->method == DIGEST_C && comparison->mode != MODE_COUNT)
 	{
 		Size size;
-		uint64 *numbers = hex_bytes(PQgetvalue(result, 0, 0), &size);
+		uint64 *numbers = hex_to_bytes(PQgetvalue(result, 0, 0), &size);
 
 		if (size != (1 + groups) * sizeof(uint64))
 			elog(ERROR, "a digest has %zu bytes", size);
@@ -316,7 +316,7 @@ comparison_make(const TablePair *pair, List *options)
 	comparison->pair = pair;
 	comparison->mode = mode != NULL ? word_index(mode, mode_words) : MODE_ROWS;
 	comparison->method = word_index(option_value(options, "digest"), digest_words);
-	comparison->keyed = comparison->mode != MODE_COUNT && pair_keys_match(pair);
+	comparison->keyed = comparison->mode != MODE_COUNT && compare_keys_match(pair);
 	comparison->columns = comparison->keyed && comparison->mode == MODE_KEYS ? table_key_columns(table) : table_all_columns(table);
 	return comparison;
 }
@@ -328,7 +328,7 @@ comparison_shape(const Comparison *comparison)
 	char *shape;
 
 	if (comparison->keyed)
-		shape = column_list(table_key_columns(comparison->pair->source));
+		shape = column_list_sql(table_key_columns(comparison->pair->source));
 	else
 		shape = comparison->method == DIGEST_C ? psprintf("C %s", join_text(native_values(comparison), ", ")) : row_hash(comparison);
 	return (int64) hash_bytes_extended((unsigned char *) shape, strlen(shape), 0);

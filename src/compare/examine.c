@@ -12,10 +12,10 @@
 #include "common/hashfn.h"
 #include "utils/memutils.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/lag.h"
-#include "compare/suspects.h"
+#include "compare/compare.h"
 
 typedef struct Examiner
 {
@@ -59,7 +59,7 @@ begin_examining(Worker *worker, Task *task, int round)
 	examiner->source = observer_open(comparison, worker->source, task->pair->source, groups);
 	examiner->target = observer_open(comparison, worker->target, task->pair->target, groups);
 	examiner->round = round;
-	examiner->last_round = text_int(option_value(worker->job->options, "rechecks"));
+	examiner->last_round = text_to_int(option_value(worker->job->options, "rechecks"));
 	examiner->batch_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem batch", ALLOCSET_DEFAULT_SIZES);
 	return examiner;
 }
@@ -306,7 +306,7 @@ examine_part(Worker *worker, Task *task)
 {
 	Examiner *examiner = begin_examining(worker, task, 0);
 	bool keyed = examiner->comparison->keyed;
-	int part = text_int(task->label);
+	int part = text_to_int(task->label);
 	int count;
 	Listed *entries = scan_load_part(worker->job, task->table_no, part, &count);
 	MemoryContext caller = MemoryContextSwitchTo(examiner->batch_context);
@@ -317,7 +317,7 @@ examine_part(Worker *worker, Task *task)
 	{
 		Batch *batch = batch_make(worker->job->id_text, task->table_no, part, number);
 
-		for (end = first; end < Min(count, first + BATCH_SUSPECTS); end++)
+		for (end = first; end < Min(count, first + CANDIDATE_BATCH_SIZE); end++)
 			if (keyed && (entries[end].surplus > 0) != (entries[first].surplus > 0))
 				break;
 		(keyed ? examine_keyed : examine_keyless)(examiner, batch, entries + first, end - first);
@@ -339,9 +339,9 @@ examine_part(Worker *worker, Task *task)
 void
 examine_again(Worker *worker, Task *task)
 {
-	Examiner *examiner = begin_examining(worker, task, text_int(task->label));
+	Examiner *examiner = begin_examining(worker, task, text_to_int(task->label));
 	MemoryContext caller = MemoryContextSwitchTo(examiner->batch_context);
-	int only_part = task->sql != NULL ? text_int(task->sql) : ANY_PART;
+	int only_part = task->sql != NULL ? text_to_int(task->sql) : ANY_PART;
 	int part = 0;
 	int number = 0;
 	Batch *batch;

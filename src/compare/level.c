@@ -7,7 +7,7 @@
  */
 #include "postgres.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/mend.h"
 #include "node/hash_tree.h"
@@ -17,18 +17,18 @@
 static void
 forget_levelling(Job *job)
 {
-	(void) store_query("WITH scratch AS (DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint),"
-					   " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint),"
-					   " tables AS (UPDATE tandem.job_table SET open = false WHERE job_id = $1::bigint AND open)"
-					   " DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND stage = $2::int",
-					   2, job->id_text, int_text(STAGE_COMPARE));
+	(void) catalog_query("WITH scratch AS (DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint),"
+						 " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint),"
+						 " tables AS (UPDATE tandem.job_table SET open = false WHERE job_id = $1::bigint AND open)"
+						 " DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND stage = $2::int",
+						 2, job->id_text, int_text(STAGE_COMPARE));
 }
 
 static void
 raise_failed_table(Job *job)
 {
-	StoreRows *failed = store_query("SELECT table_name, error FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NOT NULL",
-									1, job->id_text);
+	CatalogResult *failed = catalog_query("SELECT table_name, error FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NOT NULL",
+										  1, job->id_text);
 
 	if (failed->count > 0)
 		ereport(ERROR,
@@ -67,8 +67,8 @@ merge_hash_trees(Job *job, List *table_numbers)
 			continue;
 		merged = lappend(merged, pair->tree);
 		lfirst(slot) = pair = hash_tree_pair(job->preflight, pair->tree);
-		if (pair->fault != NULL)
-			preflight_raise(&(Preflight) {.findings = list_make1(pair->fault)});
+		if (pair->error != NULL)
+			preflight_raise_if_errors(&(Preflight) {.findings = list_make1(pair->error)});
 	}
 	return numbers;
 }
@@ -80,7 +80,7 @@ merge_hash_trees(Job *job, List *table_numbers)
  * what an interrupted call left.
  */
 void
-level_tables(Job *job, List *table_numbers)
+compare_resync_tables(Job *job, List *table_numbers)
 {
 	Preflight *preflight = job->preflight;
 	List *pairs = job->pairs;
@@ -93,18 +93,18 @@ level_tables(Job *job, List *table_numbers)
 		return;
 
 	/* The target's keys may be newer than its description. */
-	job->target_snapshot = snapshot_begin_exported(job_target(job), NULL);
+	job->target_snapshot = snapshot_begin_exported(job_target_connection(job), NULL);
 	preflight_pair_tables(preflight);
 	table_numbers = merge_hash_trees(job, table_numbers);
-	store_begin();
+	catalog_begin();
 	foreach(cell, table_numbers)
 	{
 		targets = lappend(targets, ((TablePair *) list_nth(job->pairs, lfirst_int(cell) - 1))->target);
-		(void) store_query("UPDATE tandem.job_table SET open = true WHERE job_id = $1::bigint AND table_no = $2::int",
-						   2, job->id_text, int_text(lfirst_int(cell)));
+		(void) catalog_query("UPDATE tandem.job_table SET open = true WHERE job_id = $1::bigint AND table_no = $2::int",
+							 2, job->id_text, int_text(lfirst_int(cell)));
 	}
-	(void) store_query("UPDATE tandem.job_table SET missing = NULL, extra = NULL, changed = NULL WHERE job_id = $1::bigint", 1, job->id_text);
-	store_commit();
+	(void) catalog_query("UPDATE tandem.job_table SET missing = NULL, extra = NULL, changed = NULL WHERE job_id = $1::bigint", 1, job->id_text);
+	catalog_commit();
 	snapshot_lock_tables(preflight->target, targets);
 	tables_measure(preflight->target, targets);
 	job_set_option(job, "digest", digest_words[digest_choose(preflight->source, preflight->target, DIGEST_C)]);

@@ -16,8 +16,8 @@
 #include "base/text.h"
 #include "compare/lag.h"
 #include "compare/mend.h"
-#include "node/locks.h"
-#include "node/own_settings.h"
+#include "node/lock_capacity.h"
+#include "node/default_settings.h"
 #include "node/snapshot.h"
 
 /* About what a repair locks on the target: the table, its indexes, and three temporary tables with their types. */
@@ -102,7 +102,7 @@ mend_groups(Remote *target, List *table_numbers, List *pairs)
 			groups = lappend(groups, members[i]);
 		largest = Max(largest, list_length(members[i]));
 	}
-	locks_require_room(target, NIL, (int64) largest * LOCKS_PER_TABLE, psprintf("repair %d tables that foreign keys tie together", largest));
+	lock_capacity_require(target, NIL, (int64) largest * LOCKS_PER_TABLE, psprintf("repair %d tables that foreign keys tie together", largest));
 	return groups;
 }
 
@@ -124,7 +124,7 @@ insert_emit(const Insert *insert, const char *sql)
 {
 	const Remote *target = insert->mender->target;
 
-	mender_emit(insert->mender, psprintf("%s;\n%s;\n%s;", own_settings_sql(target, insert->keep), sql,
+	mender_emit(insert->mender, psprintf("%s;\n%s;\n%s;", default_settings_sql(target, insert->keep), sql,
 										 pinned_settings_sql(target)));
 }
 
@@ -205,7 +205,7 @@ stage_source_rows(Mender *mender, const MendTable *table, const char *staging, O
 	Insert *insert = insert_begin(mender, table, staging);
 	ListCell *cell;
 
-	observer_fetch(source, sightings, column_list(table_all_columns(table->comparison->pair->source)));
+	observer_fetch(source, sightings, column_list_sql(table_all_columns(table->comparison->pair->source)));
 	foreach(cell, sightings)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(scratch);
@@ -229,7 +229,7 @@ stage_deletions(Mender *mender, const MendTable *table, Observer *target, List *
 
 	/* The target cannot take a statement until it has sent them all. */
 	observer_fetch(target, sightings,
-				   table->key != NULL ? column_list(table_key_columns(source)) : psprintf(FINGERPRINT, column_list(table_all_columns(source))));
+				   table->key != NULL ? column_list_sql(table_key_columns(source)) : psprintf(FINGERPRINT, column_list_sql(table_all_columns(source))));
 	foreach(cell, sightings)
 	{
 		List *values = values_of(observer_next_row(target));
@@ -373,13 +373,13 @@ tables_of(const Mender *mender, bool target)
 
 	foreach(cell, mender->tables)
 		pairs = lappend(pairs, unconstify(TablePair *, ((MendTable *) lfirst(cell))->comparison->pair));
-	return pairs_side(pairs, target);
+	return pairs_tables(pairs, target);
 }
 
 static void
 begin_reading_source(const Mender *mender, Remote *remote, const char *snapshot)
 {
-	snapshot_read_table(remote, snapshot, NULL);
+	snapshot_begin_read(remote, snapshot, NULL);
 	snapshot_lock_tables(remote, tables_of(mender, false));
 }
 
@@ -473,5 +473,5 @@ mend(Mender *mender)
 		apply_changes(mender, staged);
 
 	(void) remote_exec(mender->target, "COMMIT");
-	snapshot_end(mender->source);
+	snapshot_end_read(mender->source);
 }

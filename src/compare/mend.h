@@ -84,6 +84,6 @@ extern void repair_fail_table(Job *job, int table_no, const ErrorData *error);
 extern void repair_raise_failure(Job *job);
 
 /* level.c */
-extern void level_tables(Job *job, List *table_numbers);
+extern void compare_resync_tables(Job *job, List *table_numbers);
 
 #endif /* TANDEM_MEND_H */

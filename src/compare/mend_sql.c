@@ -21,7 +21,7 @@
 
 #include "base/text.h"
 #include "compare/mend.h"
-#include "node/own_settings.h"
+#include "node/default_settings.h"
 
 #define TEMPORARY "CREATE TEMPORARY TABLE %s ON COMMIT DROP AS SELECT %s FROM %s LIMIT 0;"
 #define PLACES "CREATE TEMPORARY TABLE %s (table_no int, relation oid, place tid) ON COMMIT DROP;"
@@ -49,13 +49,13 @@ dollar_quoted(const char *text)
 static char *
 all_columns(const MendTable *table)
 {
-	return column_list(table_all_columns(table->comparison->pair->source));
+	return column_list_sql(table_all_columns(table->comparison->pair->source));
 }
 
 static char *
 key_columns(const MendTable *table)
 {
-	return column_list(table_key_columns(table->comparison->pair->source));
+	return column_list_sql(table_key_columns(table->comparison->pair->source));
 }
 
 char *
@@ -139,7 +139,7 @@ find_doomed_rows(Mender *mender, const MendTable *table)
 						 " r(relation, place, fingerprint) JOIN %s USING (fingerprint)) s"
 						 " WHERE copy <= copies; ANALYZE %s;",
 						 mender->doomed, table->table_no, all_columns(table), target->only,
-						 table_where(target, NULL), table->gone, mender->doomed));
+						 table_where_sql(target, NULL), table->gone, mender->doomed));
 }
 
 /*
@@ -156,8 +156,8 @@ refuse_second_run(Mender *mender, const MendTable *table)
 	if (mender->script == NULL || table->key != NULL || table->inserted == 0)
 		return;
 	more = psprintf("(SELECT count(*) FROM %s%s) > " INT64_FORMAT, target->only,
-					table_where(target, psprintf("%s IN (SELECT %s FROM %s)", fingerprint, fingerprint,
-												 table->fresh)),
+					table_where_sql(target, psprintf("%s IN (SELECT %s FROM %s)", fingerprint, fingerprint,
+													 table->fresh)),
 					table->present);
 	more = mend_raise_sql(more, "55000", target,
 						  psprintf("table %s already has rows that the repair would insert", target->name),
@@ -203,7 +203,7 @@ insert_sql(const MendTable *table, const char *after)
 	List *columns = pair_written_columns(table->comparison->pair);
 
 	return psprintf("INSERT INTO %s%s OVERRIDING SYSTEM VALUE SELECT %s FROM %s WHERE %s RETURNING tableoid, ctid", mend_target(table)->sql,
-					columns != NIL ? psprintf(" (%s)", column_list(columns)) : "", column_list(columns), table->fresh, after);
+					columns != NIL ? psprintf(" (%s)", column_list_sql(columns)) : "", column_list_sql(columns), table->fresh, after);
 }
 
 /*
@@ -306,7 +306,7 @@ mend_prepare_changes(Mender *mender, List *tables)
 	char *meter = cascade_meter(mender, tables);
 	const MendTable *first = linitial(tables);
 	const char *name = mend_target(first)->name;
-	char *own = own_settings_sql(mender->target, KEEP_INPUT | KEEP_ROW_SECURITY);
+	char *own = default_settings_sql(mender->target, KEEP_INPUT | KEEP_ROW_SECURITY);
 	List *checks = NIL;
 	List *moves = NIL;
 	StringInfoData block;

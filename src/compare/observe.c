@@ -12,7 +12,7 @@
 #include "utils/memutils.h"
 
 #include "base/text.h"
-#include "compare/suspects.h"
+#include "compare/compare.h"
 
 /* An alias that no column of the table can hide, as it only ever qualifies. */
 #define GIVEN "\"pg_tandem given\""
@@ -127,8 +127,8 @@ ask_by_key(Observer *observer, const Batch *batch)
 					psprintf("SELECT " GIVEN ".position, r.* FROM (VALUES %s) " GIVEN "(position, %s),"
 							 " LATERAL (SELECT %s FROM %s%s OFFSET 0) r",
 							 keys.data, join_text(aliases, ", "), sighting_sql(observer),
-							 table_from(observer->table),
-							 table_where(observer->table, join_text(conditions, " AND "))));
+							 table_from_sql(observer->table),
+							 table_where_sql(observer->table, join_text(conditions, " AND "))));
 }
 
 /* Both nodes can be asked before either answers. */
@@ -140,7 +140,7 @@ observer_ask(Observer *observer, const Batch *batch)
 	if (observer->comparison->keyed)
 		ask_by_key(observer, batch);
 	else if (observer->comparison->mode == MODE_COUNT)
-		remote_send(observer->remote, psprintf("SELECT count(*) FROM %s%s", table_from(table), table_where(table, NULL)));
+		remote_send(observer->remote, psprintf("SELECT count(*) FROM %s%s", table_from_sql(table), table_where_sql(table, NULL)));
 	else if (observer->page == NULL)
 		remote_send(observer->remote,
 					psprintf("DECLARE suspects NO SCROLL CURSOR FOR"
@@ -203,7 +203,7 @@ observer_answer(Observer *observer, const Batch *batch)
 		if (observer->page == NULL)
 			turn_page(observer);
 		for (int i = 0; i < batch->count; i++)
-			sightings[i] = seek_hash(observer, text_int(batch->suspects[i].identity));
+			sightings[i] = seek_hash(observer, text_to_int(batch->suspects[i].identity));
 	}
 	return sightings;
 }
@@ -227,8 +227,8 @@ ask_by_place(Observer *observer, List *sightings, const char *values)
 					  psprintf("SELECT " GIVEN ".position, r.*"
 							   " FROM unnest($1::oid[], $2::tid[]) WITH ORDINALITY " GIVEN "(relation, place, position),"
 							   " LATERAL (SELECT %s FROM %s%s OFFSET 0) r ORDER BY 1",
-							   values, table_from(observer->table),
-							   table_where(observer->table, "ctid = " GIVEN ".place AND tableoid = " GIVEN ".relation")),
+							   values, table_from_sql(observer->table),
+							   table_where_sql(observer->table, "ctid = " GIVEN ".place AND tableoid = " GIVEN ".relation")),
 					  2, (const char *[]) {array_finish(&relations), array_finish(&places)});
 }
 
@@ -247,7 +247,7 @@ observer_identify(Observer *observer, List *listed, Batch *batch)
 	Sighting *sightings = palloc0(list_length(listed) * sizeof(Sighting));
 	PGresult *result;
 
-	ask_by_place(observer, listed, psprintf("%s, %s", sighting_sql(observer), column_list(key)));
+	ask_by_place(observer, listed, psprintf("%s, %s", sighting_sql(observer), column_list_sql(key)));
 	result = remote_finish(observer->remote);
 	if (PQntuples(result) != list_length(listed))
 		raise_row_lost(observer);
@@ -257,7 +257,7 @@ observer_identify(Observer *observer, List *listed, Batch *batch)
 
 		for (int n = 0; n < list_length(key); n++)
 			values = lappend(values, PQgetvalue(result, row, 5 + n));
-		batch->suspects[batch->count++].identity = array_text(values);
+		batch->suspects[batch->count++].identity = array_of_texts(values);
 		sightings[row] = read_sighting(result, row);
 	}
 	return sightings;

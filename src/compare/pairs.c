@@ -51,7 +51,7 @@ equality_collation(const TableColumn *column)
 
 /* Can rows be matched by key?  Not if two keys on one node may be one on the other. */
 bool
-pair_keys_match(const TablePair *pair)
+compare_keys_match(const TablePair *pair)
 {
 	ListCell *cell;
 
@@ -99,17 +99,17 @@ compare_check_pairs(Preflight *preflight)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (pair->fault == NULL && pair->target == NULL)
-			pair->fault = lone_table(pair->source, preflight->target);
-		if (pair->fault == NULL)
-			pair->fault = find_lone_column(pair->source, pair->target, preflight->target);
-		if (pair->fault == NULL)
-			pair->fault = find_lone_column(pair->target, pair->source, preflight->source);
+		if (pair->error == NULL && pair->target == NULL)
+			pair->error = lone_table(pair->source, preflight->target);
+		if (pair->error == NULL)
+			pair->error = find_lone_column(pair->source, pair->target, preflight->target);
+		if (pair->error == NULL)
+			pair->error = find_lone_column(pair->target, pair->source, preflight->source);
 
-		if (pair->fault == NULL && pair->source->nkeys > 0 && !pair_keys_match(pair))
-			preflight_warning(preflight, pair->source->name,
-							  psprintf("table %s has another key on node \"%s\", or none", pair->source->name, preflight->target->node->name),
-							  "It is compared without one, so a changed row counts as one missing and one extra.");
+		if (pair->error == NULL && pair->source->nkeys > 0 && !compare_keys_match(pair))
+			preflight_add_warning(preflight, pair->source->name,
+								  psprintf("table %s has another key on node \"%s\", or none", pair->source->name, preflight->target->node->name),
+								  "It is compared without one, so a changed row counts as one missing and one extra.");
 	}
 }
 
@@ -150,13 +150,13 @@ compare_target_only_tables(Preflight *preflight)
 			mapped = lappend(mapped, lfirst(cell));
 	if (mapped != NIL)
 	{
-		namesakes = tables_describe_namesakes(preflight->target, pairs_side(mapped, false));
-		parents = tables_describe_namesakes(preflight->target,
-											tables_describe(preflight->source, preflight->selection->parents));
+		namesakes = tables_describe_by_name(preflight->target, pairs_tables(mapped, false));
+		parents = tables_describe_by_name(preflight->target,
+										  tables_describe(preflight->source, preflight->selection->parents));
 	}
 	result = remote_query(preflight->target, target_only_sql, 5, tables_oid_array(tables),
-						  tables_oid_array(pairs_side(preflight->pairs, true)),
-						  tables_oid_array(pairs_side(mapped, true)), tables_oid_array(namesakes),
+						  tables_oid_array(pairs_tables(preflight->pairs, true)),
+						  tables_oid_array(pairs_tables(mapped, true)), tables_oid_array(namesakes),
 						  tables_oid_array(parents));
 	for (int row = 0; row < PQntuples(result); row++)
 		findings = lappend(findings, lone_table(list_nth(tables, remote_int(result, row, 0) - 1), preflight->source));

@@ -16,10 +16,9 @@
 #include "port/pg_bitutils.h"
 
 #include "base/call.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/compare.h"
-#include "plan/boundaries.h"
 #include "plan/plan.h"
 
 #define MIN_CORRELATION "0.95"
@@ -112,7 +111,7 @@ choose_keys(Job *job, Division *division, int segments)
 {
 	Remote *source = job->preflight->source;
 	TableInfo *table = division->pair->source;
-	char *ours = pair_keys_match(division->pair) ? heap_order(source, table, true) : NULL;
+	char *ours = compare_keys_match(division->pair) ? heap_order(source, table, true) : NULL;
 	char *theirs = ours != NULL ? heap_order(job->preflight->target, division->pair->target, false) : NULL;
 	int wanted;
 
@@ -123,7 +122,7 @@ choose_keys(Job *job, Division *division, int segments)
 		division->keys = boundaries_load(source, division->order);
 	else
 	{
-		division->keys = sample_and_save(source, division->order, Min(Max(wanted, 4 * segments), MAX_KEYS));
+		division->keys = sample_and_save(source, division->order, Min(Max(wanted, 4 * segments), MAX_BOUNDARY_KEYS));
 		division->refreshes = false;
 	}
 	if (list_length(division->keys) + 1 < segments)
@@ -144,7 +143,7 @@ end_key(const Division *division, const int *end_runs, int segment, int segments
 static PGresult *
 find_cuts(Remote *remote, const TableInfo *table, const Division *division, const int *end_runs, int segments)
 {
-	char *key = column_list(table_key_columns(division->pair->source));
+	char *key = column_list_sql(table_key_columns(division->pair->source));
 	List *cuts = NIL;
 
 	for (int segment = 1; segment < segments; segment++)
@@ -152,7 +151,7 @@ find_cuts(Remote *remote, const TableInfo *table, const Division *division, cons
 		char *from_key = key_range_predicate(division->order, end_key(division, end_runs, segment, segments), NULL);
 
 		cuts = lappend(cuts, psprintf("((SELECT ctid FROM (SELECT ctid FROM %s%s ORDER BY %s LIMIT 9) near ORDER BY 1 OFFSET 4 LIMIT 1))",
-									  table->only, table_where(table, from_key), key));
+									  table->only, table_where_sql(table, from_key), key));
 	}
 	return remote_exec(remote, psprintf("SELECT coalesce(column1, '" END_OF_HEAP "') FROM (VALUES %s) cuts ORDER BY 1", join_text(cuts, ", ")));
 }
@@ -172,8 +171,8 @@ ranges_of(const Division *division, const TablePiece *piece)
 	char *same = piece->predicate != NULL ? piece->predicate : "true";
 
 	if (division->keys == NIL)
-		return array_text(list_make2(same, same));
-	return array_text(list_make2(between_cuts(division->source_cuts, piece->segment), between_cuts(division->target_cuts, piece->segment)));
+		return array_of_texts(list_make2(same, same));
+	return array_of_texts(list_make2(between_cuts(division->source_cuts, piece->segment), between_cuts(division->target_cuts, piece->segment)));
 }
 
 /* Replace the page ranges of a table's pieces by key ranges of about the same shares. */
@@ -253,7 +252,7 @@ ranges_add_tasks(Job *job, List *table_numbers)
 	int count = list_length(table_numbers);
 	Division *divisions = palloc0(count * sizeof(Division));
 	List **pieces_of = palloc0(count * sizeof(List *));
-	PlanOptions options = {.workers = text_int(option_value(job->options, "workers"))};
+	PlanOptions options = {.workers = text_to_int(option_value(job->options, "workers"))};
 	const char *mode = option_value(job->options, "mode");
 	List *measures = NIL;
 	List *pieces;
@@ -272,7 +271,7 @@ ranges_add_tasks(Job *job, List *table_numbers)
 	for (int i = 0; i < count; i++)
 		divide(job, &divisions[i], list_nth(measures, i), pieces_of[i]);
 
-	store_begin();
+	catalog_begin();
 	for (int i = 0; i < count; i++)
 		if (divisions[i].refreshes && !divisions[i].with_digest)
 			job_add_task(job, &(Task) {.stage = STAGE_COMPARE, .phase = PHASE_BOUNDARIES, .table_no = divisions[i].table_no, .work = TABLE_WORK});
@@ -296,5 +295,5 @@ ranges_add_tasks(Job *job, List *table_numbers)
 								   .expected_bytes = bytes});
 		bucket = piece->bucket;
 	}
-	store_commit();
+	catalog_commit();
 }

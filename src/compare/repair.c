@@ -9,11 +9,11 @@
 #include "utils/memutils.h"
 
 #include "base/call.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/lag.h"
 #include "compare/mend.h"
-#include "job/shared_tables.h"
+#include "job/job.h"
 #include "node/snapshot.h"
 #include "route/route.h"
 
@@ -27,10 +27,10 @@ static Job *
 arg_compare(FunctionCallInfo fcinfo, int n)
 {
 	char *id = arg_job(fcinfo, n);
-	char **found = store_row(store_query("SELECT kind, tandem.job_state(job_id, state), options ->> 'mode',"
-										 "  (SELECT count(error) FROM tandem.job_table t WHERE t.job_id = j.job_id)"
-										 " FROM tandem.job j WHERE job_id = $1::bigint",
-										 1, id),
+	char **found = store_row(catalog_query("SELECT kind, tandem.job_state(job_id, state), options ->> 'mode',"
+										   "  (SELECT count(error) FROM tandem.job_table t WHERE t.job_id = j.job_id)"
+										   " FROM tandem.job j WHERE job_id = $1::bigint",
+										   1, id),
 							 "job");
 	const char *obstacle = NULL;
 
@@ -46,24 +46,24 @@ arg_compare(FunctionCallInfo fcinfo, int n)
 				 errmsg("cannot repair from job %s", id),
 				 errdetail_internal("%s", obstacle),
 				 errhint("Name a finished compare of rows or keys.")));
-	if (text_int(found[3]) > 0)
+	if (text_to_int(found[3]) > 0)
 		ereport(WARNING,
 				(errmsg("job %s could not compare %s of its tables, which are not repaired", id, found[3]),
 				 errhint("The view tandem.job_tables says why.")));
-	return job_load(text_int(id));
+	return job_load(text_to_int(id));
 }
 
 /* The numbers of a compare's tables that differ; and their names, which serve as patterns. */
 List *
 differing_tables(const char *compare_id, List **names)
 {
-	StoreRows *rows = store_query("SELECT table_no, table_name FROM tandem.job_table WHERE " DIFFERING " ORDER BY table_no", 1, compare_id);
+	CatalogResult *rows = catalog_query("SELECT table_no, table_name FROM tandem.job_table WHERE " DIFFERING " ORDER BY table_no", 1, compare_id);
 	List *numbers = NIL;
 
 	*names = NIL;
 	for (int row = 0; row < rows->count; row++)
 	{
-		numbers = lappend_int(numbers, text_int(rows->values[row][0]));
+		numbers = lappend_int(numbers, text_to_int(rows->values[row][0]));
 		*names = lappend(*names, rows->values[row][1]);
 	}
 	return numbers;
@@ -75,14 +75,14 @@ warn_of_triggers(Preflight *preflight)
 	PGresult *result = remote_query(preflight->target,
 									"SELECT tgrelid::regclass, quote_ident(tgname) FROM pg_trigger WHERE tgrelid = ANY ($1::oid[])"
 									" AND NOT tgisinternal AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\")",
-									2, tables_oid_array(pairs_side(preflight->pairs, true)), bool_text(preflight->target->replica_role));
+									2, tables_oid_array(pairs_tables(preflight->pairs, true)), bool_text(preflight->target->replica_role));
 
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_warning(preflight, remote_text(result, row, 0),
-						  psprintf("trigger %s of table %s on node \"%s\" fires for repaired rows",
-								   PQgetvalue(result, row, 1), PQgetvalue(result, row, 0), preflight->target->node->name),
-						  preflight->target->replica_role ? "It is enabled for replicas too."
-														  : "The role may not set session_replication_role.");
+		preflight_add_warning(preflight, remote_text(result, row, 0),
+							  psprintf("trigger %s of table %s on node \"%s\" fires for repaired rows",
+									   PQgetvalue(result, row, 1), PQgetvalue(result, row, 0), preflight->target->node->name),
+							  preflight->target->replica_role ? "It is enabled for replicas too."
+															  : "The role may not set session_replication_role.");
 }
 
 /* mend() can only look after a subscription of the target to the source. */
@@ -96,7 +96,7 @@ check_other_subscriptions(Preflight *preflight)
 	PGresult *fed = remote_query(preflight->target,
 								 "SELECT DISTINCT position FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position), pg_subscription_rel"
 								 " WHERE srrelid = w.oid OR srrelid IN (SELECT pg_partition_ancestors(w.oid))",
-								 1, tables_oid_array(pairs_side(preflight->pairs, true)));
+								 1, tables_oid_array(pairs_tables(preflight->pairs, true)));
 	ListCell *cell;
 
 	foreach(cell, preflight->pairs)
@@ -105,7 +105,7 @@ check_other_subscriptions(Preflight *preflight)
 		TableInfo *table = pair->source;
 
 		if (backward != NULL && !backward->is_standby && follower_has_table(backward, table->oid))
-			pair->fault = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
+			pair->error = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
 									   psprintf("source \"%s\" subscribes to table %s of target \"%s\"", source, table->name, target),
 									   "The repaired rows would come back and stop the subscription. Compare with the publisher as the source.");
 	}
@@ -114,9 +114,9 @@ check_other_subscriptions(Preflight *preflight)
 		TableInfo *table = ((TablePair *) list_nth(preflight->pairs, remote_int(fed, row, 0) - 1))->target;
 
 		if (!follower_has_table(forward, table->oid))
-			preflight_warning(preflight, table->name,
-							  psprintf("table %s on node \"%s\" has a subscription whose slot is not on node \"%s\"", table->name, target, source),
-							  "Its lag cannot be seen, and rows that are repaired ahead of it would stop it.");
+			preflight_add_warning(preflight, table->name,
+								  psprintf("table %s on node \"%s\" has a subscription whose slot is not on node \"%s\"", table->name, target, source),
+								  "Its lag cannot be seen, and rows that are repaired ahead of it would stop it.");
 	}
 }
 
@@ -129,14 +129,14 @@ lost_pair(const Preflight *preflight, const Job *compare, char *name)
 
 	pair->source = palloc0(sizeof(TableInfo));
 	pair->source->name = name;
-	pair->fault = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
+	pair->error = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
 							   psprintf("table %s on node \"%s\" is gone, or is no longer compared as"
 										" job %s did it",
 										name, compare->source->name, compare->id_text),
 							   "Compare again.");
 	foreach(cell, preflight->routing != NULL ? preflight->routing->withheld_pairs : NIL)
 		if (strcmp(((TablePair *) lfirst(cell))->source->name, name) == 0)
-			pair->fault = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
+			pair->error = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
 									   psprintf("table %s is now withheld from node \"%s\"", name,
 												compare->target->name),
 									   "The view tandem.withheld says why. Route, map or approve it.");
@@ -150,7 +150,7 @@ pairs_without_fault(List *pairs)
 	ListCell *cell;
 
 	foreach(cell, pairs)
-		if (((TablePair *) lfirst(cell))->fault == NULL)
+		if (((TablePair *) lfirst(cell))->error == NULL)
 			sound = lappend(sound, lfirst(cell));
 	return sound;
 }
@@ -177,14 +177,14 @@ prepare_repair(Preflight *preflight, const Job *compare, List *numbers, List *na
 		preflight->pairs = lappend(preflight->pairs, lfirst(slot));
 	}
 
-	preflight_check_mending(preflight);
+	preflight_check_repair_privileges(preflight);
 	compare_check_pairs(preflight);
 	preflight->findings = NIL;
 	shared_tables_check_repair(preflight, compare->id_text);
 	check_other_subscriptions(preflight);
 	if (pairs_without_fault(preflight->pairs) == NIL)
-		preflight_add_faults(preflight);
-	preflight_raise(preflight);
+		preflight_add_pair_errors(preflight);
+	preflight_raise_if_errors(preflight);
 	preflight->pairs = pairs_without_fault(preflight->pairs);
 	warn_of_triggers(preflight);
 
@@ -202,21 +202,21 @@ static void
 plan_repair(Job *job, List *numbers, List *names)
 {
 	List *sound = NIL;
-	StoreRows *left;
+	CatalogResult *left;
 
-	store_begin();
-	(void) store_query("DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND state <> 'done'",
-					   1, job->id_text);
+	catalog_begin();
+	(void) catalog_query("DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND state <> 'done'",
+						 1, job->id_text);
 	for (int i = 0; i < list_length(numbers) && !job->planned; i++)
 		job_add_table(job, list_nth_int(numbers, i), list_nth(names, i), false, false);
 	job_set_planned(job);
-	left = store_query("SELECT table_no FROM tandem.job_table"
-					   " WHERE job_id = $1::bigint AND missing IS NULL ORDER BY 1",
-					   1, job->id_text);
+	left = catalog_query("SELECT table_no FROM tandem.job_table"
+						 " WHERE job_id = $1::bigint AND missing IS NULL ORDER BY 1",
+						 1, job->id_text);
 	for (int row = 0; row < left->count; row++)
 	{
-		int table_no = text_int(left->values[row][0]);
-		const Finding *fault = ((TablePair *) list_nth(job->pairs, table_no - 1))->fault;
+		int table_no = text_to_int(left->values[row][0]);
+		const Finding *fault = ((TablePair *) list_nth(job->pairs, table_no - 1))->error;
 
 		if (fault == NULL)
 			sound = lappend_int(sound, table_no);
@@ -226,14 +226,14 @@ plan_repair(Job *job, List *numbers, List *names)
 											.message = unconstify(char *, fault->problem),
 											.hint = unconstify(char *, fault->hint)});
 	}
-	store_commit();
+	catalog_commit();
 	repair_add_tasks(job, sound);
 }
 
 static void
 run_repair(Job *job)
 {
-	Job *compare = job_load(text_int(option_value(job->options, "compare")));
+	Job *compare = job_load(text_to_int(option_value(job->options, "compare")));
 	List *names;
 	List *numbers = differing_tables(compare->id_text, &names);
 	List *options = NIL;
@@ -241,18 +241,18 @@ run_repair(Job *job)
 	if (numbers == NIL)
 		return;
 	job->options = options_add(options_add_list(job->options, "tables", names), "lenient", "true");
-	(void) job_preflight(job);
-	job_aligner->check_feeders(job);
+	(void) job_begin_preflight(job);
+	job_stream_hooks->check_feeders(job);
 	job->pairs = prepare_repair(job->preflight, compare, numbers, names, &options);
 	job_set_option(job, "digest", option_value(options, "digest"));
-	job_say_warnings(job, job->preflight);
+	job_add_preflight_warnings(job, job->preflight);
 
 	/* A stream's destination is held at the snapshot, and must get the rows as of it. */
 	if (job->alignment == NULL)
 		job_release_snapshot(job);
 
 	plan_repair(job, numbers, names);
-	job_under_way();
+	job_report_started();
 	job_set_phase(job, PHASE_REPAIR);
 	job_run_tasks(job, STAGE_COMPARE, false);
 	repair_raise_failure(job);
@@ -276,8 +276,8 @@ tandem_repair(PG_FUNCTION_ARGS)
 	options = options_add(options, "workers", option_value(compare->options, "workers"));
 	id = job_start(repair_kind.name, compare->source->name, compare->target->name, options, wait);
 
-	result_begin(fcinfo);
-	result_add(fcinfo, store_row(store_query("SELECT * FROM tandem.repairs WHERE job_id = $1::bigint", 1, int_text(id)), "job"));
+	srf_begin(fcinfo);
+	srf_add_row(fcinfo, store_row(catalog_query("SELECT * FROM tandem.repairs WHERE job_id = $1::bigint", 1, int_text(id)), "job"));
 	return (Datum) 0;
 }
 
@@ -289,7 +289,7 @@ add_lines(void *fcinfo, const char *sql)
 		size_t length = strcspn(line, "\n");
 		char *copy = pnstrdup(line, length);
 
-		result_add(fcinfo, &copy);
+		srf_add_row(fcinfo, &copy);
 		pfree(copy);
 		line += length;
 		if (*line == '\0')
@@ -300,7 +300,7 @@ add_lines(void *fcinfo, const char *sql)
 static void
 write_script(FunctionCallInfo fcinfo, Job *compare, List *numbers, List *names)
 {
-	Preflight *preflight = preflight_begin_at(compare->source, compare->target, names, NIL, true, NULL, true);
+	Preflight *preflight = preflight_begin_extended(compare->source, compare->target, names, NIL, true, NULL, true);
 	List *pairs = prepare_repair(preflight, compare, numbers, names, &compare->options);
 	List *sound = NIL;
 	ListCell *cell;
@@ -310,13 +310,13 @@ write_script(FunctionCallInfo fcinfo, Job *compare, List *numbers, List *names)
 	{
 		const TablePair *pair = list_nth(pairs, lfirst_int(cell) - 1);
 
-		if (pair->fault == NULL)
+		if (pair->error == NULL)
 			sound = lappend_int(sound, lfirst_int(cell));
 		else
-			preflight_warning(preflight, pair->source->name,
-							  psprintf("the script leaves out table %s: %s", pair->source->name,
-									   pair->fault->problem),
-							  pair->fault->hint);
+			preflight_add_warning(preflight, pair->source->name,
+								  psprintf("the script leaves out table %s: %s", pair->source->name,
+										   pair->error->problem),
+								  pair->error->hint);
 	}
 	preflight_print_warnings(preflight);
 	(void) remote_exec(preflight->source, "COMMIT");
@@ -360,13 +360,13 @@ tandem_repair_script(PG_FUNCTION_ARGS)
 	List *names;
 	List *numbers = differing_tables(compare->id_text, &names);
 
-	if (job_aligner->is_destination(compare->source->name, compare->target->name))
+	if (job_stream_hooks->is_destination(compare->source->name, compare->target->name))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("cannot write a repair script for node \"%s\"", compare->target->name),
 				 errdetail("It is the destination of a stream, which rows written out of turn would stop."),
 				 errhint("Use tandem.repair(), which holds the stream meanwhile.")));
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	add_lines(fcinfo, psprintf("-- pg_tandem: the repair of compare job %s, for its target", compare->id_text));
 	if (numbers != NIL)
 		write_script(fcinfo, compare, numbers, names);

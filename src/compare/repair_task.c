@@ -11,10 +11,10 @@
 
 #include "utils/memutils.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/mend.h"
-#include "job/process.h"
+#include "job/job.h"
 
 /* The job option that has the SQLSTATE, message, detail and hint of a table that failed. */
 #define OPTION_FAILURE "failure"
@@ -23,11 +23,11 @@
 void
 repair_add_tasks(Job *job, List *numbers)
 {
-	List *groups = mend_groups(job_target(job), numbers, job->pairs);
+	List *groups = mend_groups(job_target_connection(job), numbers, job->pairs);
 	ListCell *cell;
 	ListCell *member;
 
-	store_begin();
+	catalog_begin();
 	foreach(cell, groups)
 	{
 		List *texts = NIL;
@@ -37,34 +37,34 @@ repair_add_tasks(Job *job, List *numbers)
 		job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
 								   .phase = PHASE_REPAIR,
 								   .table_no = linitial_int(lfirst(cell)),
-								   .sql = array_text(texts),
+								   .sql = array_of_texts(texts),
 								   .work = list_length(texts)});
 	}
-	store_commit();
+	catalog_commit();
 }
 
 /* Record why a table is not repaired.  The job goes on, and repair_raise_failure() ends it. */
 void
 repair_fail_table(Job *job, int table_no, const ErrorData *error)
 {
-	store_begin();
+	catalog_begin();
 	job_fail_table(job, table_no, error->message);
 	job_set_option(job, OPTION_FAILURE,
-				   array_text(list_make5(int_text(table_no), int_text(error->sqlerrcode),
-										 error->message, error->detail, error->hint)));
-	store_commit();
+				   array_of_texts(list_make5(int_text(table_no), int_text(error->sqlerrcode),
+											 error->message, error->detail, error->hint)));
+	catalog_commit();
 }
 
 /* If any table was not repaired, raise the error of one, and name the others. */
 void
 repair_raise_failure(Job *job)
 {
-	StoreRows *failed = store_query("SELECT table_name, count(*) OVER (), f FROM tandem.job_table"
-									" JOIN tandem.job j USING (job_id),"
-									" LATERAL (SELECT (options ->> $2)::text[]) o(f)"
-									" WHERE job_id = $1::bigint AND job_table.error IS NOT NULL"
-									" ORDER BY table_no <> f[1]::int, table_no LIMIT 10",
-									2, job->id_text, OPTION_FAILURE);
+	CatalogResult *failed = catalog_query("SELECT table_name, count(*) OVER (), f FROM tandem.job_table"
+										  " JOIN tandem.job j USING (job_id),"
+										  " LATERAL (SELECT (options ->> $2)::text[]) o(f)"
+										  " WHERE job_id = $1::bigint AND job_table.error IS NOT NULL"
+										  " ORDER BY table_no <> f[1]::int, table_no LIMIT 10",
+										  2, job->id_text, OPTION_FAILURE);
 	List *names = NIL;
 	List *failure;
 	char *detail;
@@ -72,7 +72,7 @@ repair_raise_failure(Job *job)
 
 	if (failed->count == 0)
 		return;
-	count = text_int(failed->values[0][1]);
+	count = text_to_int(failed->values[0][1]);
 	failure = array_parse(failed->values[0][2]);
 	detail = lfourth(failure);
 	for (int row = 0; row < failed->count; row++)
@@ -80,7 +80,7 @@ repair_raise_failure(Job *job)
 	if (count > failed->count)
 		names = lappend(names, psprintf("and " INT64_FORMAT " more", count - failed->count));
 	ereport(ERROR,
-			(errcode(text_int(lsecond(failure))),
+			(errcode(text_to_int(lsecond(failure))),
 			 errmsg("table %s: %s", failed->values[0][0], (char *) lthird(failure)),
 			 errdetail("%s%sEvery table is repaired but %s. The view tandem.job_tables says why.",
 					   detail ? detail : "", detail ? "\n" : "", join_text(names, ", ")),
@@ -92,26 +92,26 @@ record_counts(Job *job, Task *task, List *tables)
 {
 	ListCell *cell;
 
-	store_begin();
+	catalog_begin();
 	foreach(cell, tables)
 	{
 		MendTable *table = lfirst(cell);
 
 		task->rows += table->inserted + table->updated + table->deleted;
-		(void) store_query("UPDATE tandem.job_table SET missing = $3::bigint, changed = $4::bigint,"
-						   " extra = $5::bigint, unsettled = $6::bigint"
-						   " WHERE job_id = $1::bigint AND table_no = $2::int",
-						   6, job->id_text, int_text(table->table_no), int_text(table->inserted),
-						   int_text(table->updated), int_text(table->deleted),
-						   int_text(table->moved));
+		(void) catalog_query("UPDATE tandem.job_table SET missing = $3::bigint, changed = $4::bigint,"
+							 " extra = $5::bigint, unsettled = $6::bigint"
+							 " WHERE job_id = $1::bigint AND table_no = $2::int",
+							 6, job->id_text, int_text(table->table_no), int_text(table->inserted),
+							 int_text(table->updated), int_text(table->deleted),
+							 int_text(table->moved));
 		if (table->moved > 0)
-			job_say(job, WARNING,
-					psprintf(INT64_FORMAT " rows of table %s were changing, and are left to the"
-										  " subscription",
-							 table->moved, table->comparison->pair->source->name),
-					"Compare again.");
+			job_add_message(job, WARNING,
+							psprintf(INT64_FORMAT " rows of table %s were changing, and are left to the"
+												  " subscription",
+									 table->moved, table->comparison->pair->source->name),
+							"Compare again.");
 	}
-	store_commit();
+	catalog_commit();
 }
 
 /* Repair some tables in one transaction.  After an error, the mender may say whose it was. */
@@ -159,7 +159,7 @@ try_tables(Worker *worker, Task *task, List *numbers, int *culprit)
 	}
 	PG_CATCH();
 	{
-		error = process_catch(caller);
+		error = bgworker_catch_error(caller);
 	}
 	PG_END_TRY();
 	MemoryContextSwitchTo(caller);
@@ -171,7 +171,7 @@ try_tables(Worker *worker, Task *task, List *numbers, int *culprit)
 		ReThrowError(error);
 
 	/* Either may be in the middle of a result. */
-	worker_leave_source(worker);
+	worker_close_source(worker);
 	remote_close(worker->target);
 	worker->target = NULL;
 	return error;
@@ -227,13 +227,13 @@ repair_what_can_be(Worker *worker, Task *task, List *numbers)
 	repair_one_by_one(worker, task, list_concat(aside, numbers));
 }
 
-/* Besides those of repair, this runs the tasks of level_tables(), which fail at any error. */
+/* Besides those of repair, this runs the tasks of compare_resync_tables(), which fail at any error. */
 void
 repair_run_task(Worker *worker, Task *task)
 {
 	Job *job = worker->job;
 	List *numbers = NIL;
-	StoreRows *left;
+	CatalogResult *left;
 	ListCell *cell;
 
 	if (strcmp(task->phase, PHASE_REPAIR) != 0)
@@ -244,17 +244,17 @@ repair_run_task(Worker *worker, Task *task)
 	if (job->kind != &repair_kind)
 	{
 		foreach(cell, array_parse(task->sql))
-			numbers = lappend_int(numbers, text_int(lfirst(cell)));
+			numbers = lappend_int(numbers, text_to_int(lfirst(cell)));
 		mend_tables(worker, task, numbers, &(Mender) {0});
 		return;
 	}
 
 	/* An earlier attempt at the task may have repaired some. */
-	left = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint"
-					   " AND table_no = ANY ($2::int[]) AND missing IS NULL AND error IS NULL"
-					   " ORDER BY 1",
-					   2, job->id_text, task->sql);
+	left = catalog_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint"
+						 " AND table_no = ANY ($2::int[]) AND missing IS NULL AND error IS NULL"
+						 " ORDER BY 1",
+						 2, job->id_text, task->sql);
 	for (int row = 0; row < left->count; row++)
-		numbers = lappend_int(numbers, text_int(left->values[row][0]));
+		numbers = lappend_int(numbers, text_to_int(left->values[row][0]));
 	repair_what_can_be(worker, task, numbers);
 }

@@ -11,10 +11,10 @@
 #include "port/pg_bitutils.h"
 #include "utils/memutils.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/lag.h"
-#include "compare/suspects.h"
+#include "compare/compare.h"
 #include "node/snapshot.h"
 #include "node/types.h"
 
@@ -39,18 +39,18 @@ load_sums(const char *chunk_id)
 }
 
 /* The ranges of a table that differ: (chunk, predicate, bits, work, rows on the source, sql). */
-static StoreRows *
+static CatalogResult *
 differing_ranges(const Job *job, int table_no)
 {
-	return store_query("SELECT chunk_id, predicate, label, work, rows, sql FROM tandem.compare_scratch s"
-					   " JOIN tandem.job_task USING (job_id, task_no)"
-					   " WHERE job_id = $1::bigint AND s.table_no = $2::int AND part IS NULL ORDER BY task_no",
-					   2, job->id_text, int_text(table_no));
+	return catalog_query("SELECT chunk_id, predicate, label, work, rows, sql FROM tandem.compare_scratch s"
+						 " JOIN tandem.job_task USING (job_id, task_no)"
+						 " WHERE job_id = $1::bigint AND s.table_no = $2::int AND part IS NULL ORDER BY task_no",
+						 2, job->id_text, int_text(table_no));
 }
 
 /* Add up the ranges' differences. */
 static uint64 *
-total_sums(const StoreRows *ranges, uint64 groups)
+total_sums(const CatalogResult *ranges, uint64 groups)
 {
 	uint64 *total = palloc0((1 + groups) * sizeof(uint64));
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums", ALLOCSET_DEFAULT_SIZES);
@@ -71,7 +71,7 @@ total_sums(const StoreRows *ranges, uint64 groups)
 
 /* Have each range list the groups that differ both in it and in the whole table. */
 static void
-add_narrow_tasks(Job *job, int table_no, const StoreRows *ranges, const uint64 *total, uint64 groups)
+add_narrow_tasks(Job *job, int table_no, const CatalogResult *ranges, const uint64 *total, uint64 groups)
 {
 	GroupSet **sets = palloc0(ranges->count * sizeof(GroupSet *));
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums", ALLOCSET_DEFAULT_SIZES);
@@ -81,7 +81,7 @@ add_narrow_tasks(Job *job, int table_no, const StoreRows *ranges, const uint64 *
 	{
 		MemoryContext caller = MemoryContextSwitchTo(scratch);
 		uint64 *sums = load_sums(ranges->values[row][0]);
-		int64 rows_on_both = 2 * text_int(ranges->values[row][4]) - (int64) sums[0];
+		int64 rows_on_both = 2 * text_to_int(ranges->values[row][4]) - (int64) sums[0];
 
 		MemoryContextSwitchTo(caller);
 		for (uint64 group = 0; group < groups; group++)
@@ -103,9 +103,9 @@ add_narrow_tasks(Job *job, int table_no, const StoreRows *ranges, const uint64 *
 									   .phase = PHASE_NARROW,
 									   .table_no = table_no,
 									   .predicate = ranges->values[row][1],
-									   .sql = array_text(lappend(array_parse(ranges->values[row][5]), hex_text(sets[row]->bits, groups / 8))),
+									   .sql = array_of_texts(lappend(array_parse(ranges->values[row][5]), hex_text(sets[row]->bits, groups / 8))),
 									   .label = int_text(pg_ceil_log2_64((uint64) (listed / PART_ENTRIES) + 1)),
-									   .work = text_int(ranges->values[row][3]) / 8});
+									   .work = text_to_int(ranges->values[row][3]) / 8});
 }
 
 static void
@@ -118,8 +118,8 @@ add_examine_task(Job *job, int table_no, const char *part)
 static bool
 weigh_sums(Job *job, int table_no, bool go_on)
 {
-	StoreRows *ranges = differing_ranges(job, table_no);
-	uint64 groups = ranges->count > 0 ? UINT64CONST(1) << text_int(ranges->values[0][2]) : 0;
+	CatalogResult *ranges = differing_ranges(job, table_no);
+	uint64 groups = ranges->count > 0 ? UINT64CONST(1) << text_to_int(ranges->values[0][2]) : 0;
 	uint64 differing = 0;
 	uint64 *total = total_sums(ranges, groups);
 
@@ -143,23 +143,23 @@ weigh_sums(Job *job, int table_no, bool go_on)
 static void
 weigh_digests(Job *job, bool go_on)
 {
-	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_table JOIN tandem.job_task USING (job_id, table_no)"
-									" WHERE job_id = $1::bigint AND open AND error IS NULL AND phase = '" PHASE_DIGEST "'"
-									" GROUP BY table_no HAVING bool_and(state = 'done') ORDER BY table_no",
-									1, job->id_text);
+	CatalogResult *tables = catalog_query("SELECT table_no FROM tandem.job_table JOIN tandem.job_task USING (job_id, table_no)"
+										  " WHERE job_id = $1::bigint AND open AND error IS NULL AND phase = '" PHASE_DIGEST "'"
+										  " GROUP BY table_no HAVING bool_and(state = 'done') ORDER BY table_no",
+										  1, job->id_text);
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem table", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 
-	store_begin();
+	catalog_begin();
 	for (int row = 0; row < tables->count; row++)
 	{
-		if (weigh_sums(job, text_int(tables->values[row][0]), go_on))
-			(void) store_query("UPDATE tandem.job_table SET open = false, missing = 0, extra = 0, changed = 0, unsettled = 0"
-							   " WHERE job_id = $1::bigint AND table_no = $2::int",
-							   2, job->id_text, tables->values[row][0]);
+		if (weigh_sums(job, text_to_int(tables->values[row][0]), go_on))
+			(void) catalog_query("UPDATE tandem.job_table SET open = false, missing = 0, extra = 0, changed = 0, unsettled = 0"
+								 " WHERE job_id = $1::bigint AND table_no = $2::int",
+								 2, job->id_text, tables->values[row][0]);
 		MemoryContextReset(scratch);
 	}
-	store_commit();
+	catalog_commit();
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
 }
@@ -168,16 +168,16 @@ weigh_digests(Job *job, bool go_on)
 void
 compare_forget_rounds(Job *job)
 {
-	store_begin();
+	catalog_begin();
 	weigh_digests(job, false);
-	(void) store_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint", 1, job->id_text);
-	(void) store_query("WITH open AS (SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND open),"
-					   " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint AND table_no IN (TABLE open)),"
-					   " differences AS (DELETE FROM tandem.difference WHERE job_id = $1::bigint AND table_no IN (TABLE open))"
-					   " DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND stage = $2::int"
-					   "  AND (table_no IN (TABLE open) OR state <> 'done')",
-					   2, job->id_text, int_text(STAGE_COMPARE));
-	store_commit();
+	(void) catalog_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint", 1, job->id_text);
+	(void) catalog_query("WITH open AS (SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND open),"
+						 " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint AND table_no IN (TABLE open)),"
+						 " differences AS (DELETE FROM tandem.difference WHERE job_id = $1::bigint AND table_no IN (TABLE open))"
+						 " DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND stage = $2::int"
+						 "  AND (table_no IN (TABLE open) OR state <> 'done')",
+						 2, job->id_text, int_text(STAGE_COMPARE));
+	catalog_commit();
 }
 
 static void
@@ -194,16 +194,16 @@ static void
 fail_tables_of_altered_types(Job *job, bool on_target)
 {
 	MemoryContext caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem types", ALLOCSET_DEFAULT_SIZES));
-	StoreRows *open = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NULL", 1, job->id_text);
+	CatalogResult *open = catalog_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NULL", 1, job->id_text);
 	Remote *holder = on_target ? job->preflight->target : job->preflight->source;
 	Remote *present = NULL;
 
 	for (int row = 0; row < open->count; row++)
 	{
-		int table_no = text_int(open->values[row][0]);
+		int table_no = text_to_int(open->values[row][0]);
 		TablePair *pair = list_nth(job->pairs, table_no - 1);
 		TableInfo *table = on_target ? pair->target : pair->source;
-		char *version = types_version(holder, table);
+		char *version = types_fetch_version(holder, table);
 		char *altered;
 
 		if (version != NULL && present == NULL)
@@ -227,8 +227,8 @@ fail_tables_of_altered_types(Job *job, bool on_target)
 void
 compare_under_snapshots(Job *job, List *table_numbers)
 {
-	StoreRows *parts;
-	StoreRows *unbalanced;
+	CatalogResult *parts;
+	CatalogResult *unbalanced;
 	int before = job->ntasks;
 
 	ranges_add_tasks(job, table_numbers);
@@ -239,22 +239,22 @@ compare_under_snapshots(Job *job, List *table_numbers)
 	run_round(job, PHASE_NARROW, before);
 
 	before = job->ntasks;
-	store_begin();
-	parts = store_query(PARTS_IN("tandem.compare_scratch"), 1, job->id_text);
+	catalog_begin();
+	parts = catalog_query(PARTS_IN("tandem.compare_scratch"), 1, job->id_text);
 	for (int row = 0; row < parts->count; row++)
-		add_examine_task(job, text_int(parts->values[row][0]), parts->values[row][1]);
-	store_commit();
+		add_examine_task(job, text_to_int(parts->values[row][0]), parts->values[row][1]);
+	catalog_commit();
 	run_round(job, PHASE_EXAMINE, before);
 
 	fail_tables_of_altered_types(job, false);
 	fail_tables_of_altered_types(job, true);
 	unbalanced = scan_unbalanced_tables(job);
 	for (int row = 0; row < unbalanced->count; row++)
-		job_fail_table(job, text_int(unbalanced->values[row][0]),
+		job_fail_table(job, text_to_int(unbalanced->values[row][0]),
 					   "its rows cannot be matched, as a node has a key twice or an index is corrupt");
 
 	/* The sums stay while their table is open: without them it would pass for equal on resuming. */
-	(void) store_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part IS NOT NULL", 1, job->id_text);
+	(void) catalog_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part IS NOT NULL", 1, job->id_text);
 }
 
 /* Returns the link if its follower lags still, else NULL. */
@@ -264,25 +264,25 @@ await_follower(Job *job, const Follower *link, Remote *leader, Remote *follower,
 	if (link == NULL || follower_catch_up(link, leader, follower, stalled_before ? SECOND_PATIENCE_MS : LAG_PATIENCE_MS))
 		return NULL;
 	if (last)
-		job_say(job, WARNING,
-				psprintf("node \"%s\" is not catching up with node \"%s\", so rows that differ count as unsettled",
-						 follower->node->name, leader->node->name),
-				"See to its replication, or pass rechecks => 0 to take the differences as they are.");
+		job_add_message(job, WARNING,
+						psprintf("node \"%s\" is not catching up with node \"%s\", so rows that differ count as unsettled",
+								 follower->node->name, leader->node->name),
+						"See to its replication, or pass rechecks => 0 to take the differences as they are.");
 	return link;
 }
 
 static void
-add_recheck_tasks(Job *job, const StoreRows *parts, int round, const Follower *slow_target, const Follower *slow_source)
+add_recheck_tasks(Job *job, const CatalogResult *parts, int round, const Follower *slow_target, const Follower *slow_source)
 {
-	store_begin();
+	catalog_begin();
 	for (int row = 0; row < parts->count; row++)
 	{
-		int table_no = text_int(parts->values[row][0]);
+		int table_no = text_to_int(parts->values[row][0]);
 		TablePair *pair = list_nth(job->pairs, table_no - 1);
 		bool keyed = comparison_make(pair, job->options)->keyed;
 
 		/* A table without a key is read whole, so one task takes all its parts. */
-		if (!keyed && row > 0 && text_int(parts->values[row - 1][0]) == table_no)
+		if (!keyed && row > 0 && text_to_int(parts->values[row - 1][0]) == table_no)
 			continue;
 		job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
 								   .phase = PHASE_RECHECK,
@@ -293,20 +293,20 @@ add_recheck_tasks(Job *job, const StoreRows *parts, int round, const Follower *s
 										   follower_has_table(slow_source, pair->source->oid),
 								   .work = LATER_ROUND_WORK});
 	}
-	store_commit();
+	catalog_commit();
 }
 
 /* Call it once the snapshots are released.  Either node may be the one that follows. */
 void
 compare_recheck(Job *job)
 {
-	int rounds = text_int(option_value(job->options, "rechecks"));
+	int rounds = text_to_int(option_value(job->options, "rechecks"));
 	const Follower *slow_target = NULL;
 	const Follower *slow_source = NULL;
 
 	for (int round = 1; round <= rounds; round++)
 	{
-		StoreRows *parts = store_query(PARTS_IN("tandem.suspect_batch"), 1, job->id_text);
+		CatalogResult *parts = catalog_query(PARTS_IN("tandem.suspect_batch"), 1, job->id_text);
 		int before = job->ntasks;
 		Remote *source;
 		Remote *target;
@@ -314,10 +314,10 @@ compare_recheck(Job *job)
 		if (parts->count == 0)
 			break;
 		job_set_phase(job, PHASE_RECHECK);
-		sleep_interruptibly(text_int(option_value(job->options, "recheck_delay")));
+		sleep_interruptibly(text_to_int(option_value(job->options, "recheck_delay")));
 
-		source = job_source(job);
-		target = job_target(job);
+		source = job_source_connection(job);
+		target = job_target_connection(job);
 		slow_target = await_follower(job, follower_find(source, target), source, target, slow_target != NULL, round == rounds);
 		slow_source = await_follower(job, follower_find(target, source), target, source, slow_source != NULL, round == rounds);
 		add_recheck_tasks(job, parts, round, slow_target, slow_source);
@@ -329,19 +329,19 @@ compare_recheck(Job *job)
 void
 compare_tally(Job *job)
 {
-	store_begin();
+	catalog_begin();
 	differences_trim(job);
-	(void) store_query("WITH failed AS (SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND error IS NOT NULL),"
-					   " scratch AS (DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND table_no NOT IN (TABLE failed)),"
-					   " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint AND table_no IN (TABLE failed))"
-					   " DELETE FROM tandem.difference WHERE job_id = $1::bigint AND table_no IN (TABLE failed)",
-					   1, job->id_text);
-	(void) store_query("UPDATE tandem.job_table t SET open = false, (missing, extra, changed, unsettled) = ("
-					   "  SELECT coalesce(sum(missing), 0), coalesce(sum(extra), 0), coalesce(sum(changed), 0), coalesce(sum(unsettled), 0)"
-					   "  FROM tandem.suspect_batch b WHERE (b.job_id, b.table_no) = (t.job_id, t.table_no))"
-					   " WHERE job_id = $1::bigint AND open AND error IS NULL",
-					   1, job->id_text);
-	store_commit();
+	(void) catalog_query("WITH failed AS (SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND error IS NOT NULL),"
+						 " scratch AS (DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND table_no NOT IN (TABLE failed)),"
+						 " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint AND table_no IN (TABLE failed))"
+						 " DELETE FROM tandem.difference WHERE job_id = $1::bigint AND table_no IN (TABLE failed)",
+						 1, job->id_text);
+	(void) catalog_query("UPDATE tandem.job_table t SET open = false, (missing, extra, changed, unsettled) = ("
+						 "  SELECT coalesce(sum(missing), 0), coalesce(sum(extra), 0), coalesce(sum(changed), 0), coalesce(sum(unsettled), 0)"
+						 "  FROM tandem.suspect_batch b WHERE (b.job_id, b.table_no) = (t.job_id, t.table_no))"
+						 " WHERE job_id = $1::bigint AND open AND error IS NULL",
+						 1, job->id_text);
+	catalog_commit();
 }
 
 void
@@ -357,8 +357,8 @@ compare_run_task(Worker *worker, Task *task)
 		examine_again(worker, task);
 	else
 	{
-		snapshot_read_table(worker_source(worker), worker->job->snapshot, task->pair->source);
+		snapshot_begin_read(worker_source(worker), worker->job->snapshot, task->pair->source);
 		ranges_refresh(worker->source, task->pair->source);
-		snapshot_end(worker->source);
+		snapshot_end_read(worker->source);
 	}
 }

@@ -11,11 +11,11 @@
 #include "libpq/pqformat.h"
 #include "utils/memutils.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/compare.h"
 #include "node/snapshot.h"
-#include "plan/boundaries.h"
+#include "plan/plan.h"
 
 #define BUFFER_ENTRIES (256 * 1024)
 
@@ -47,10 +47,10 @@ static void
 start_queries(Worker *worker, const Task *task, const char *source_sql, const char *target_sql)
 {
 	Remote *target = worker_target(worker);
-	Locking *on_source = snapshot_send(worker_source(worker), worker->job->snapshot, task->pair->source, source_sql);
+	PendingLocks *on_source = snapshot_send_begin_read(worker_source(worker), worker->job->snapshot, task->pair->source, source_sql);
 
-	snapshot_await(snapshot_send(target, worker->job->target_snapshot, task->pair->target, target_sql));
-	snapshot_await(on_source);
+	snapshot_await_locks(snapshot_send_begin_read(target, worker->job->target_snapshot, task->pair->target, target_sql));
+	snapshot_await_locks(on_source);
 }
 
 void
@@ -64,34 +64,34 @@ scan_begin(Worker *worker, const Task *task)
 void
 scan_end(Worker *worker)
 {
-	remote_send(worker->target, snapshot_end_sql(worker->target));
-	snapshot_end(worker->source);
+	remote_send(worker->target, snapshot_end_read_sql(worker->target));
+	snapshot_end_read(worker->source);
 	(void) remote_finish(worker->target);
 }
 
 static void
 save_scratch(const Worker *worker, const Task *task, const char *part, const void *data, Size size)
 {
-	(void) store_query("INSERT INTO tandem.compare_scratch VALUES ($1::bigint, $2::int, $3::int, $4::int, decode($5, 'hex'))",
-					   5, worker->job->id_text, int_text(task->table_no), int_text(task->number), part, hex_text(data, size));
+	(void) catalog_query("INSERT INTO tandem.compare_scratch VALUES ($1::bigint, $2::int, $3::int, $4::int, decode($5, 'hex'))",
+						 5, worker->job->id_text, int_text(task->table_no), int_text(task->number), part, hex_text(data, size));
 }
 
 void *
 scan_load_chunk(const char *chunk_id, Size *size)
 {
-	StoreRows *chunk = store_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch"
-								   " WHERE chunk_id = uuid_in(textout($1))",
-								   1, chunk_id);
+	CatalogResult *chunk = catalog_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch"
+										 " WHERE chunk_id = uuid_in(textout($1))",
+										 1, chunk_id);
 
-	return hex_bytes(store_row(chunk, "job")[0], size);
+	return hex_to_bytes(store_row(chunk, "job")[0], size);
 }
 
 /* An earlier attempt at the task may have left some. */
 static void
 clear_scratch(const Worker *worker, const Task *task)
 {
-	(void) store_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND table_no = $2::int AND task_no = $3::int",
-					   3, worker->job->id_text, int_text(task->table_no), int_text(task->number));
+	(void) catalog_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND table_no = $2::int AND task_no = $3::int",
+						 3, worker->job->id_text, int_text(task->table_no), int_text(task->number));
 }
 
 /*
@@ -105,36 +105,36 @@ scan_digest(Worker *worker, Task *task)
 {
 	Comparison *comparison = comparison_make(task->pair, worker->job->options);
 	List *ranges = array_parse(task->sql);
-	int bits = text_int(task->label);
+	int bits = text_to_int(task->label);
 	int length = 1 + (1 << bits);
 	uint64 *numbers = palloc0(length * sizeof(uint64));
 	uint64 any = 0;
 	const char *node = worker->job->source->name;
 	int wanted = 0;
-	KeyOrder *order = task->flag ? key_order_of_names(task->pair->source, boundaries_stored_columns(node, task->pair->source, &wanted)) : NULL;
+	KeyOrder *order = task->flag ? key_order_from_names(task->pair->source, boundaries_stored_columns(node, task->pair->source, &wanted)) : NULL;
 	List *ours;
 
 	start_queries(worker, task,
 				  psprintf("%s; %s; %s", digest_sums_sql(comparison, task->pair->source, linitial(ranges), bits),
 						   order != NULL ? boundaries_exact_sql(order, wanted) : "",
-						   snapshot_end_sql(worker_source(worker))),
+						   snapshot_end_read_sql(worker_source(worker))),
 				  psprintf("%s; %s", digest_sums_sql(comparison, task->pair->target, lsecond(ranges), bits),
-						   snapshot_end_sql(worker_target(worker))));
+						   snapshot_end_read_sql(worker_target(worker))));
 	ours = remote_finish_all(worker->source);
 	task->rows = digest_add_sums(comparison, linitial(ours), numbers + 1, bits, 1);
 	numbers[0] = task->rows - digest_add_sums(comparison, linitial(remote_finish_all(worker->target)), numbers + 1, bits, -1);
 	task->bytes = task->expected_bytes;
 	if (order != NULL)
-		(void) boundaries_save(node, order, boundaries_of_result(order, lsecond(ours)), wanted);
+		(void) boundaries_save(node, order, boundaries_from_result(order, lsecond(ours)), wanted);
 
 	for (int i = 0; i < length; i++)
 		any |= numbers[i];
 	if (any != 0)
 	{
-		store_begin();
+		catalog_begin();
 		clear_scratch(worker, task);
 		save_scratch(worker, task, NULL, numbers, length * sizeof(uint64));
-		store_commit();
+		catalog_commit();
 	}
 }
 
@@ -225,20 +225,20 @@ scan_narrow(Worker *worker, Task *task)
 {
 	static const char copy[] = "SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary); %s";
 	Comparison *comparison = comparison_make(task->pair, worker->job->options);
-	Lister lister = {worker, task, text_int(task->label), palloc(BUFFER_ENTRIES * sizeof(Listed)), 0};
+	Lister lister = {worker, task, text_to_int(task->label), palloc(BUFFER_ENTRIES * sizeof(Listed)), 0};
 	List *ranges = array_parse(task->sql);
 	GroupSet set;
 	Size size;
 
-	set.bits = hex_bytes(lthird(ranges), &size);
+	set.bits = hex_to_bytes(lthird(ranges), &size);
 	set.groups = size * 8;
 	clear_scratch(worker, task);
 
 	start_queries(worker, task,
 				  psprintf(copy, digest_rows_sql(comparison, task->pair->source, linitial(ranges), &set),
-						   snapshot_end_sql(worker_source(worker))),
+						   snapshot_end_read_sql(worker_source(worker))),
 				  psprintf(copy, digest_rows_sql(comparison, task->pair->target, lsecond(ranges), &set),
-						   snapshot_end_sql(worker_target(worker))));
+						   snapshot_end_read_sql(worker_target(worker))));
 	read_listing(&lister, worker->source, 1);
 	read_listing(&lister, worker->target, -1);
 	spill(&lister);
@@ -248,10 +248,10 @@ scan_narrow(Worker *worker, Task *task)
 Listed *
 scan_load_part(const Job *job, int table_no, int part, int *count)
 {
-	StoreRows *chunks = store_query("SELECT chunk_id, sum(length(data)) OVER () FROM tandem.compare_scratch"
-									" WHERE job_id = $1::bigint AND table_no = $2::int AND part = $3::int",
-									3, job->id_text, int_text(table_no), int_text(part));
-	char *entries = palloc(chunks->count > 0 ? text_int(chunks->values[0][1]) : 0);
+	CatalogResult *chunks = catalog_query("SELECT chunk_id, sum(length(data)) OVER () FROM tandem.compare_scratch"
+										  " WHERE job_id = $1::bigint AND table_no = $2::int AND part = $3::int",
+										  3, job->id_text, int_text(table_no), int_text(part));
+	char *entries = palloc(chunks->count > 0 ? text_to_int(chunks->values[0][1]) : 0);
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem part", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	Size used = 0;
@@ -277,17 +277,17 @@ scan_save_balance(const Worker *worker, const Task *task, uint64 balance)
 {
 	if (balance == 0)
 		return;
-	store_begin();
+	catalog_begin();
 	clear_scratch(worker, task);
 	save_scratch(worker, task, BALANCE_PART, &balance, sizeof(balance));
-	store_commit();
+	catalog_commit();
 }
 
 /* The numbers of the tables whose balances do not cancel. */
-StoreRows *
+CatalogResult *
 scan_unbalanced_tables(const Job *job)
 {
-	return store_query("SELECT table_no FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part = " BALANCE_PART
-					   " GROUP BY table_no HAVING bit_xor(('x' || encode(data, 'hex'))::bit(64)::bigint) <> 0",
-					   1, job->id_text);
+	return catalog_query("SELECT table_no FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part = " BALANCE_PART
+						 " GROUP BY table_no HAVING bit_xor(('x' || encode(data, 'hex'))::bit(64)::bigint) <> 0",
+						 1, job->id_text);
 }

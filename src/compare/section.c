@@ -6,7 +6,7 @@
 #include "postgres.h"
 
 #include "compare/compare.h"
-#include "job/report.h"
+#include "job/job.h"
 
 static const ReportColumn table_columns[] = {
 	{"Table", COLUMN_NAME}, {"Missing", COLUMN_COUNT}, {"Extra", COLUMN_COUNT}, {"Changed", COLUMN_COUNT}, {"Unsettled", COLUMN_COUNT}};
@@ -27,7 +27,7 @@ static const char differences_sql[] =
 char *
 compare_summary(const char *job_id)
 {
-	StoreRows *rows = store_query(
+	CatalogResult *rows = catalog_query(
 		"SELECT concat_ws(' ',"
 		"  CASE WHEN differing > 0 THEN format('Rows missing: %s, extra: %s, changed: %s, in %s of %s.',"
 		"   missing, extra, changed, differing, tables) END,"
@@ -51,19 +51,19 @@ compare_report_section(StringInfo page, const char *job_id)
 {
 	appendStringInfoString(page, "<section>\n");
 	html_element(page, "h2", NULL,
-				 store_row(store_query("SELECT CASE WHEN equal THEN 'The nodes are equal' WHEN NOT equal THEN 'The nodes differ'"
-									   " WHEN state = 'done' THEN 'There is no verdict: some rows differ, but may be on their way' ELSE 'There is no verdict' END"
-									   " FROM tandem.comparisons WHERE job_id = $1::bigint",
-									   1, job_id),
+				 store_row(catalog_query("SELECT CASE WHEN equal THEN 'The nodes are equal' WHEN NOT equal THEN 'The nodes differ'"
+										 " WHEN state = 'done' THEN 'There is no verdict: some rows differ, but may be on their way' ELSE 'There is no verdict' END"
+										 " FROM tandem.comparisons WHERE job_id = $1::bigint",
+										 1, job_id),
 						   "job")[0]);
 	html_element(page, "p", NULL, compare_summary(job_id));
 	appendStringInfoString(page, "</section>\n");
 	html_table(page, "Tables that differ", table_columns, lengthof(table_columns),
-			   store_query("SELECT table_name, missing, extra, changed, unsettled, count(*) OVER () FROM tandem.job_table"
-						   " WHERE job_id = $1::bigint AND missing + extra + changed + unsettled > 0"
-						   " ORDER BY missing + extra + changed DESC, table_no LIMIT 50",
-						   1, job_id),
+			   catalog_query("SELECT table_name, missing, extra, changed, unsettled, count(*) OVER () FROM tandem.job_table"
+							 " WHERE job_id = $1::bigint AND missing + extra + changed + unsettled > 0"
+							 " ORDER BY missing + extra + changed DESC, table_no LIMIT 50",
+							 1, job_id),
 			   "tandem.job_tables");
-	html_table(page, "Differences", row_columns, lengthof(row_columns), store_query(differences_sql, 1, job_id),
+	html_table(page, "Differences", row_columns, lengthof(row_columns), catalog_query(differences_sql, 1, job_id),
 			   "tandem.differences");
 }

@@ -7,9 +7,9 @@
 
 #include "utils/memutils.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
-#include "compare/suspects.h"
+#include "compare/compare.h"
 
 #define HISTORY_NUMBERS 4
 
@@ -25,7 +25,7 @@ batch_make(const char *job_id, int table_no, int part, int number)
 	batch->table_no = table_no;
 	batch->part = part;
 	batch->number = number;
-	batch->suspects = palloc0(BATCH_SUSPECTS * sizeof(Suspect));
+	batch->suspects = palloc0(CANDIDATE_BATCH_SIZE * sizeof(Suspect));
 	return batch;
 }
 
@@ -33,29 +33,29 @@ batch_make(const char *job_id, int table_no, int part, int number)
 Batch *
 batch_next(const char *job_id, int table_no, int only_part, int *part, int *number)
 {
-	StoreRows *rows = store_query("SELECT part, batch_no, round, shape, identities, history FROM tandem.suspect_batch"
-								  " WHERE job_id = $1::bigint AND table_no = $2::int AND (part, batch_no) > ($3::int, $4::int)"
-								  " ORDER BY part, batch_no LIMIT 1",
-								  4, job_id, int_text(table_no), int_text(Max(*part, only_part)), int_text(*number));
+	CatalogResult *rows = catalog_query("SELECT part, batch_no, round, shape, identities, history FROM tandem.suspect_batch"
+										" WHERE job_id = $1::bigint AND table_no = $2::int AND (part, batch_no) > ($3::int, $4::int)"
+										" ORDER BY part, batch_no LIMIT 1",
+										4, job_id, int_text(table_no), int_text(Max(*part, only_part)), int_text(*number));
 	Batch *batch;
 	List *history;
 	ListCell *cell;
 
-	if (rows->count == 0 || (only_part != ANY_PART && text_int(rows->values[0][0]) != only_part))
+	if (rows->count == 0 || (only_part != ANY_PART && text_to_int(rows->values[0][0]) != only_part))
 		return NULL;
-	*part = text_int(rows->values[0][0]);
-	*number = text_int(rows->values[0][1]);
+	*part = text_to_int(rows->values[0][0]);
+	*number = text_to_int(rows->values[0][1]);
 	batch = batch_make(job_id, table_no, *part, *number);
-	batch->round = text_int(rows->values[0][2]);
-	batch->shape = text_int(rows->values[0][3]);
+	batch->round = text_to_int(rows->values[0][2]);
+	batch->shape = text_to_int(rows->values[0][3]);
 
 	history = array_parse(rows->values[0][5]);
 	foreach(cell, array_parse(rows->values[0][4]))
 	{
 		int at = batch->count * HISTORY_NUMBERS;
 
-		batch->suspects[batch->count++] = (Suspect) {lfirst(cell), text_int(list_nth(history, at)), text_int(list_nth(history, at + 1)),
-													 text_int(list_nth(history, at + 2)), text_int(list_nth(history, at + 3))};
+		batch->suspects[batch->count++] = (Suspect) {lfirst(cell), text_to_int(list_nth(history, at)), text_to_int(list_nth(history, at + 1)),
+													 text_to_int(list_nth(history, at + 2)), text_to_int(list_nth(history, at + 3))};
 	}
 	return batch;
 }
@@ -79,17 +79,17 @@ batch_save(const Batch *batch)
 			array_append_text(&history, int_text(numbers[n]));
 	}
 
-	store_begin();
-	(void) store_query("DELETE FROM tandem.suspect_batch"
-					   " WHERE job_id = $1::bigint AND table_no = $2::int AND part = $3::int AND batch_no = $4::int",
-					   4, batch->job_id, int_text(batch->table_no), int_text(batch->part), int_text(batch->number));
+	catalog_begin();
+	(void) catalog_query("DELETE FROM tandem.suspect_batch"
+						 " WHERE job_id = $1::bigint AND table_no = $2::int AND part = $3::int AND batch_no = $4::int",
+						 4, batch->job_id, int_text(batch->table_no), int_text(batch->part), int_text(batch->number));
 	if (batch->count > 0 || batch->unsettled > 0)
-		(void) store_query("INSERT INTO tandem.suspect_batch VALUES ($1::bigint, $2::int, $3::int, $4::int, $5::int, $6::bigint,"
-						   " $7::text[], $8::bigint[], $9::bigint, $10::bigint, $11::bigint, $12::bigint)",
-						   12, batch->job_id, int_text(batch->table_no), int_text(batch->part), int_text(batch->number),
-						   int_text(batch->round), int_text(batch->shape), array_finish(&identities), array_finish(&history),
-						   int_text(batch->missing), int_text(batch->extra), int_text(batch->changed), int_text(batch->unsettled));
-	store_commit();
+		(void) catalog_query("INSERT INTO tandem.suspect_batch VALUES ($1::bigint, $2::int, $3::int, $4::int, $5::int, $6::bigint,"
+							 " $7::text[], $8::bigint[], $9::bigint, $10::bigint, $11::bigint, $12::bigint)",
+							 12, batch->job_id, int_text(batch->table_no), int_text(batch->part), int_text(batch->number),
+							 int_text(batch->round), int_text(batch->shape), array_finish(&identities), array_finish(&history),
+							 int_text(batch->missing), int_text(batch->extra), int_text(batch->changed), int_text(batch->unsettled));
+	catalog_commit();
 }
 
 /* The groups that hold the suspects of a table without a key. */
@@ -106,7 +106,7 @@ batches_groups(const char *job_id, int table_no)
 	for (Batch *batch; (batch = batch_next(job_id, table_no, ANY_PART, &part, &number)) != NULL; MemoryContextReset(scratch))
 		for (int i = 0; i < batch->count; i++)
 		{
-			int64 hash = text_int(batch->suspects[i].identity);
+			int64 hash = text_to_int(batch->suspects[i].identity);
 
 			group_set_add(set, hash);
 		}

@@ -7,9 +7,9 @@
 #define TANDEM_SUSPECTS_H
 
 #include "compare/compare.h"
-#include "plan/boundaries.h"
+#include "plan/plan.h"
 
-#define BATCH_SUSPECTS 2000
+#define CANDIDATE_BATCH_SIZE 2000
 
 typedef struct Suspect
 {

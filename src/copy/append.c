@@ -7,11 +7,11 @@
 
 #include "base/call.h"
 #include "base/sorted.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "copy/append.h"
 #include "copy/copy.h"
-#include "job/shared_tables.h"
+#include "job/job.h"
 
 bool
 job_appends(const Job *job)
@@ -21,7 +21,7 @@ job_appends(const Job *job)
 
 /* Those of the pairs whose table on the target has rows, or is one that the role may not read. */
 List *
-pairs_maybe_with_rows(Remote *target, List *pairs)
+copy_pairs_maybe_with_rows(Remote *target, List *pairs)
 {
 	List *existing = NIL;
 	List *readable = NIL;
@@ -38,7 +38,7 @@ pairs_maybe_with_rows(Remote *target, List *pairs)
 	may_read = remote_query(target,
 							"SELECT has_table_privilege(oid, 'SELECT') IS TRUE"
 							" FROM unnest($1::oid[]) WITH ORDINALITY t(oid, n) ORDER BY n",
-							1, tables_oid_array(pairs_side(existing, true)));
+							1, tables_oid_array(pairs_tables(existing, true)));
 	foreach(cell, existing)
 	{
 		if (remote_bool(may_read, foreach_current_index(cell), 0))
@@ -64,11 +64,11 @@ append_note_shared(Job *job)
 	if (!job_appends(job))
 		return;
 	contested = sorted_texts(array_parse(
-		store_query("SELECT ARRAY(SELECT table_name FROM tandem.job JOIN tandem.job_table USING (job_id)"
-					" WHERE target = $1 AND kind = 'copy' AND tandem.job_state(job_id, state) = 'running')",
-					1, job->target->name)
+		catalog_query("SELECT ARRAY(SELECT table_name FROM tandem.job JOIN tandem.job_table USING (job_id)"
+					  " WHERE target = $1 AND kind = 'copy' AND tandem.job_state(job_id, state) = 'running')",
+					  1, job->target->name)
 			->values[0][0]));
-	shared = pairs_maybe_with_rows(preflight->target, preflight->pairs);
+	shared = copy_pairs_maybe_with_rows(preflight->target, preflight->pairs);
 	foreach(cell, preflight->pairs)
 		if (sorted_has_text(contested, ((TablePair *) lfirst(cell))->source->name))
 			shared = lappend(shared, lfirst(cell));
@@ -83,20 +83,20 @@ append_note_shared(Job *job)
  * job has appended to since this one began to load them.
  */
 void
-append_check_resumed(Job *job)
+copy_check_not_appended_to(Job *job)
 {
 	ListCell *cell;
 
 	if (job_appends(job) ||
-		store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND stage BETWEEN $2::int AND $3::int"
-					" AND state <> 'done' LIMIT 1",
-					3, job->id_text, int_text(STAGE_HEAD), int_text(STAGE_SCHEMA))
+		catalog_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND stage BETWEEN $2::int AND $3::int"
+					  " AND state <> 'done' LIMIT 1",
+					  3, job->id_text, int_text(STAGE_HEAD), int_text(STAGE_SCHEMA))
 				->count > 0)
 		return;
-	foreach(cell, shared_pairs(job->preflight->target, job->preflight->pairs))
-		shared_table_refuse(job->preflight, ((TablePair *) lfirst(cell))->target->name, "go on loading",
-							"Another copy has appended to it since. Delete this job's rows there, and "
-							"copy it with if_exists => 'append'.");
+	foreach(cell, shared_tables_filter_pairs(job->preflight->target, job->preflight->pairs))
+		shared_tables_add_error(job->preflight, ((TablePair *) lfirst(cell))->target->name, "go on loading",
+								"Another copy has appended to it since. Delete this job's rows there, and "
+								"copy it with if_exists => 'append'.");
 }
 
 /*
@@ -108,9 +108,9 @@ append_note_emptied(Job *job)
 {
 	List *own = NIL;
 	List *created = sorted_texts(array_parse(
-		store_query("SELECT ARRAY(SELECT table_name FROM tandem.job_table"
-					" WHERE job_id = $1::bigint AND created AND NOT $2::bool)",
-					2, job->id_text, bool_text(job->planned))
+		catalog_query("SELECT ARRAY(SELECT table_name FROM tandem.job_table"
+					  " WHERE job_id = $1::bigint AND created AND NOT $2::bool)",
+					  2, job->id_text, bool_text(job->planned))
 			->values[0][0]));
 	ListCell *cell;
 

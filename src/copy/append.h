@@ -9,9 +9,9 @@
 #include "job/job.h"
 
 extern bool job_appends(const Job *job);
-extern List *pairs_maybe_with_rows(Remote *target, List *pairs);
+extern List *copy_pairs_maybe_with_rows(Remote *target, List *pairs);
 extern void append_note_shared(Job *job);
-extern void append_check_resumed(Job *job);
+extern void copy_check_not_appended_to(Job *job);
 extern void append_note_emptied(Job *job);
 
 #endif /* TANDEM_APPEND_H */

@@ -9,7 +9,6 @@
 #include "catalog/pg_constraint.h"
 
 #include "apply/apply.h"
-#include "apply/meta.h"
 #include "base/call.h"
 #include "base/settings.h"
 #include "base/text.h"
@@ -39,18 +38,18 @@ check_columns(Preflight *preflight, const TablePair *pair)
 		const TableColumn *theirs = table_column(pair->target, ours->name);
 
 		if (theirs == NULL)
-			preflight_error(preflight, ERRCODE_UNDEFINED_COLUMN, name,
-							psprintf("table %s on node \"%s\" has no column %s", name, node, ours->sql),
-							"Add the column there, or drop the table so that the copy creates it.");
+			preflight_add_error(preflight, ERRCODE_UNDEFINED_COLUMN, name,
+								psprintf("table %s on node \"%s\" has no column %s", name, node, ours->sql),
+								"Add the column there, or drop the table so that the copy creates it.");
 		else if (strcmp(ours->type, theirs->type) != 0)
-			preflight_warning(preflight, name,
-							  psprintf("column %s of table %s is %s on the source but %s on node \"%s\"",
-									   ours->sql, name, ours->type, theirs->type, node),
-							  "Its values are converted through text, and may be rounded.");
+			preflight_add_warning(preflight, name,
+								  psprintf("column %s of table %s is %s on the source but %s on node \"%s\"",
+										   ours->sql, name, ours->type, theirs->type, node),
+								  "Its values are converted through text, and may be rounded.");
 		else if (theirs->generated && !ours->generated)
-			preflight_warning(preflight, name,
-							  psprintf("column %s of table %s is left out: node \"%s\" generates it", ours->sql, name, node),
-							  NULL);
+			preflight_add_warning(preflight, name,
+								  psprintf("column %s of table %s is left out: node \"%s\" generates it", ours->sql, name, node),
+								  NULL);
 	}
 }
 
@@ -64,13 +63,13 @@ copy_check_pairs(Preflight *preflight, List *pairs)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (pair->fault != NULL)
-			preflight->findings = lappend(preflight->findings, pair->fault);
+		if (pair->error != NULL)
+			preflight->findings = lappend(preflight->findings, pair->error);
 		else if (pair->target == NULL)
-			preflight_error(preflight, ERRCODE_UNDEFINED_TABLE, pair->source->name,
-							psprintf("table %s does not exist on node \"%s\", and the copy cannot create it",
-									 pair->source->name, preflight->target->node->name),
-							"Create it there, or exclude it.");
+			preflight_add_error(preflight, ERRCODE_UNDEFINED_TABLE, pair->source->name,
+								psprintf("table %s does not exist on node \"%s\", and the copy cannot create it",
+										 pair->source->name, preflight->target->node->name),
+								"Create it there, or exclude it.");
 		else
 			check_columns(preflight, pair);
 	}
@@ -85,17 +84,17 @@ check_may_create(CopyPlan *plan)
 								   " has_database_privilege(current_database(), 'CREATE')), current_user");
 
 	if (!remote_bool(result, 0, 0))
-		preflight_error(plan->preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, META_SCHEMA,
-						psprintf("role \"%s\" may not create a table in schema tandem_meta on node \"%s\"",
-								 PQgetvalue(result, 0, 1), target->node->name),
-						"A copy records its progress there. Grant CREATE on the database, or USAGE and CREATE on that schema if it exists.");
+		preflight_add_error(plan->preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, META_SCHEMA,
+							psprintf("role \"%s\" may not create a table in schema tandem_meta on node \"%s\"",
+									 PQgetvalue(result, 0, 1), target->node->name),
+							"A copy records its progress there. Grant CREATE on the database, or USAGE and CREATE on that schema if it exists.");
 }
 
 static void
 check_schema(CopyPlan *plan)
 {
 	Preflight *preflight = plan->preflight;
-	bool lacks_tables = list_member_ptr(pairs_side(preflight->pairs, true), NULL);
+	bool lacks_tables = list_member_ptr(pairs_tables(preflight->pairs, true), NULL);
 	char *obstacle;
 
 	if (!preflight->selection->whole && !lacks_tables && preflight->selection->parents == NIL)
@@ -109,11 +108,11 @@ check_schema(CopyPlan *plan)
 		schema_choose(plan);
 	}
 	else if (lacks_tables)
-		preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, "pg_dump", obstacle,
-						"Set tandem.bindir to programs of a version between the source's and the target's, or create the tables on the target.");
+		preflight_add_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, "pg_dump", obstacle,
+							"Set tandem.bindir to programs of a version between the source's and the target's, or create the tables on the target.");
 	else if (preflight->selection->whole)
-		preflight_warning(preflight, "pg_dump", psprintf("the schema is left out: %s", obstacle),
-						  "Only rows, sequences and large objects are copied.");
+		preflight_add_warning(preflight, "pg_dump", psprintf("the schema is left out: %s", obstacle),
+							  "Only rows, sequences and large objects are copied.");
 }
 
 /* The statements that add a foreign key NOT VALID, which a partitioned table takes leaf by leaf. */
@@ -153,9 +152,9 @@ relax_broken_keys(CopyPlan *plan)
 			entry->statements = not_valid_statements(plan->preflight->source, key->constraint);
 			entry->validation = NULL;
 		}
-		preflight_warning(plan->preflight, key->table_name, key->problem,
-						  created ? "It is created NOT VALID."
-								  : "It is made NOT VALID there if the copied rows break it.");
+		preflight_add_warning(plan->preflight, key->table_name, key->problem,
+							  created ? "It is created NOT VALID."
+									  : "It is made NOT VALID there if the copied rows break it.");
 	}
 }
 
@@ -169,10 +168,10 @@ warn_of_enforced_keys(Preflight *preflight)
 								  1, tables_oid_array(preflight->selection->tables));
 
 	for (int row = 0; row < PQntuples(keys); row++)
-		preflight_warning(preflight, remote_text(keys, row, 0),
-						  psprintf("a foreign key of table %s can stop destination \"%s\" when routers move rows",
-								   PQgetvalue(keys, row, 0), preflight->target->node->name),
-						  "Let the role set session_replication_role, or drop the key there.");
+		preflight_add_warning(preflight, remote_text(keys, row, 0),
+							  psprintf("a foreign key of table %s can stop destination \"%s\" when routers move rows",
+									   PQgetvalue(keys, row, 0), preflight->target->node->name),
+							  "Let the role set session_replication_role, or drop the key there.");
 }
 
 /*
@@ -196,20 +195,20 @@ leave_out_unlogged_rows(CopyPlan *plan)
 			continue;
 		if (entry != NULL && entry->create && pair->tree == NULL)
 		{
-			preflight_warning(preflight, name,
-							  psprintf("unlogged table %s is created without its rows: node \"%s\" "
-									   "is a standby",
-									   name, node),
-							  "Copy it from the primary, if they matter.");
+			preflight_add_warning(preflight, name,
+								  psprintf("unlogged table %s is created without its rows: node \"%s\" "
+										   "is a standby",
+										   name, node),
+								  "Copy it from the primary, if they matter.");
 			preflight->pairs = foreach_delete_current(preflight->pairs, cell);
 		}
 		else
-			preflight_error(
+			preflight_add_error(
 				preflight, ERRCODE_FEATURE_NOT_SUPPORTED, name,
 				psprintf("unlogged table %s cannot be read: node \"%s\" is a standby", name, node),
 				"Exclude it, or copy it from the primary.");
 	}
-	preflight->selection->tables = pairs_side(preflight->pairs, false);
+	preflight->selection->tables = pairs_tables(preflight->pairs, false);
 }
 
 /* Do a copy's options have it remove rows from the target? */
@@ -235,7 +234,7 @@ copy_check(Preflight *preflight, List *options)
 	plan->without_large_objects = large_objects_are_skipped(preflight, options);
 
 	/* pg_dump would only stumble over a table that we cannot read. */
-	preflight_add_faults(preflight);
+	preflight_add_pair_errors(preflight);
 	if (is_refused(preflight))
 		return plan;
 
@@ -250,7 +249,7 @@ copy_check(Preflight *preflight, List *options)
 		copy_check_repeated_append(preflight);
 	database_check(preflight);
 	check_may_create(plan);
-	sequences_check(preflight);
+	copy_check_sequences(preflight);
 	large_objects_check(plan);
 	check_schema(plan);
 	excluded_columns_relax(plan);
@@ -261,7 +260,7 @@ copy_check(Preflight *preflight, List *options)
 		grants_check_existing(plan);
 		grants_undo_defaults(plan);
 	}
-	room_for_partitions(plan, workers != NULL ? text_int(workers) : tandem_workers);
+	room_for_partitions(plan, workers != NULL ? text_to_int(workers) : tandem_workers);
 	relax_broken_keys(plan);
 	if (option_value(options, "stream") != NULL && preflight->routing != NULL && !preflight->target->replica_role)
 		warn_of_enforced_keys(preflight);

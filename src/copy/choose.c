@@ -52,7 +52,7 @@ is_view_rule(const DumpEntry *entry)
 static void
 report_left_out(CopyPlan *plan, const char *label, const char *why, const char *hint)
 {
-	preflight_warning(plan->preflight, label, psprintf("%s is left out: %s", label, why), hint);
+	preflight_add_warning(plan->preflight, label, psprintf("%s is left out: %s", label, why), hint);
 }
 
 /* Want an entry with all that it depends on. */
@@ -342,9 +342,9 @@ report_outcome(CopyPlan *plan, const List *selected)
 			report_left_out(plan, entry_label(entry), psprintf("%s exists, and keeps its definition", entry_label(entry->owner)),
 							"Add it on the target, or drop the object there so that the copy creates it.");
 		else if (entry->create && is_table(entry) && entry->kind == RELKIND_RELATION && !sorted_has_oid(selected, entry->oid))
-			preflight_warning(plan->preflight, entry->identity,
-							  psprintf("table %s is created without its rows: a selected table needs it", entry->identity),
-							  "Select it too, to have its rows.");
+			preflight_add_warning(plan->preflight, entry->identity,
+								  psprintf("table %s is created without its rows: a selected table needs it", entry->identity),
+								  "Select it too, to have its rows.");
 	}
 }
 

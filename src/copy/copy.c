@@ -5,12 +5,12 @@
  */
 #include "postgres.h"
 
-#include "apply/feeders.h"
+#include "apply/apply.h"
 #include "base/call.h"
 #include "base/sorted.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
-#include "compare/mend.h"
+#include "compare/compare.h"
 #include "copy/append.h"
 #include "copy/copy.h"
 #include "plan/plan.h"
@@ -38,11 +38,11 @@ tandem_copy(PG_FUNCTION_ARGS)
 	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 6, "owners")));
 	id = job_start(copy_kind.name, source, target, options, arg_bool(fcinfo, 7, "wait"));
 
-	result_begin(fcinfo);
-	result_add(fcinfo, store_row(store_query("SELECT job_id, state, (SELECT count(*) FROM tandem.job_table t WHERE t.job_id = j.job_id),"
-											 " rows, bytes, elapsed FROM tandem.jobs j WHERE job_id = $1::bigint",
-											 1, int_text(id)),
-								 "job"));
+	srf_begin(fcinfo);
+	srf_add_row(fcinfo, store_row(catalog_query("SELECT job_id, state, (SELECT count(*) FROM tandem.job_table t WHERE t.job_id = j.job_id),"
+												" rows, bytes, elapsed FROM tandem.jobs j WHERE job_id = $1::bigint",
+												1, int_text(id)),
+								  "job"));
 	return (Datum) 0;
 }
 
@@ -70,7 +70,7 @@ claim_target_tables(Job *job)
 									 "  THEN pg_try_advisory_lock_shared(hashtext('pg_tandem copy'), hashtext(name))"
 									 "  ELSE pg_try_advisory_lock(hashtext('pg_tandem copy'), hashtext(name)) END), true)"
 									 " FROM (SELECT unnest($1::text[]), false UNION SELECT unnest($2::text[]), true) c(name, shared)",
-									 2, array_text(few ? tables : schemas), array_text(few ? schemas : NIL)),
+									 2, array_of_texts(few ? tables : schemas), array_of_texts(few ? schemas : NIL)),
 						0, 0))
 			return;
 		(void) remote_exec(job->preflight->target, "SELECT pg_advisory_unlock_all()");
@@ -93,8 +93,8 @@ mark_levelled_tables(Job *job)
 	{
 		TablePair *pair = lfirst(cell);
 
-		pair->levelled = pair->target != NULL && sorted_has_text(names, pair->source->name);
-		if (pair->levelled && !option_bool(job->options, OPTION_MIXED))
+		pair->resync = pair->target != NULL && sorted_has_text(names, pair->source->name);
+		if (pair->resync && !option_bool(job->options, OPTION_MIXED))
 			job_set_option(job, OPTION_MIXED, "true");
 	}
 }
@@ -103,13 +103,13 @@ mark_levelled_tables(Job *job)
 static List *
 stale_tables(Job *job)
 {
-	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint EXCEPT SELECT table_no FROM tandem.job_task"
-									" WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "' AND state <> 'done' ORDER BY 1",
-									1, job->id_text);
+	CatalogResult *tables = catalog_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint EXCEPT SELECT table_no FROM tandem.job_task"
+										  " WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "' AND state <> 'done' ORDER BY 1",
+										  1, job->id_text);
 	List *numbers = NIL;
 
 	for (int row = 0; row < tables->count; row++)
-		numbers = lappend_int(numbers, text_int(tables->values[row][0]));
+		numbers = lappend_int(numbers, text_to_int(tables->values[row][0]));
 	return numbers;
 }
 
@@ -120,11 +120,11 @@ plan_job(Job *job)
 
 	mark_levelled_tables(job);
 	plan = copy_check(job->preflight, job->options);
-	preflight_raise(job->preflight);
+	preflight_raise_if_errors(job->preflight);
 	append_note_shared(job);
 	copy_store_tasks(job, plan);
 	if (plan->left_out_ours)
-		job_say(job, NOTICE, "extension pg_tandem and its nodes are left out", NULL);
+		job_add_message(job, NOTICE, "extension pg_tandem and its nodes are left out", NULL);
 	if (job->preflight->selection->whole)
 		database_report(job, plan->owners);
 }
@@ -132,7 +132,7 @@ plan_job(Job *job)
 static void
 say_new_warnings(Job *job)
 {
-	job_say_warnings(job, job->preflight);
+	job_add_preflight_warnings(job, job->preflight);
 	job->preflight->findings = NIL;
 }
 
@@ -156,27 +156,27 @@ create_schema(Job *job)
 	job_run_tasks(job, STAGE_SCHEMA, true);
 
 	/* What is worth a warning here has had one. */
-	(void) job_target(job);
+	(void) job_target_connection(job);
 	preflight_pair_tables(preflight);
 	copy_check_pairs(preflight, preflight->pairs);
 	copy_check_created_tables(job);
-	preflight_raise(preflight);
+	preflight_raise_if_errors(preflight);
 	preflight->findings = NIL;
 }
 
 static void
 save_durations(Job *job)
 {
-	StoreRows *tables = store_query("SELECT table_name, extract(epoch FROM sum(finished_at - started_at))"
-									" FROM tandem.job_task JOIN tandem.job_table USING (job_id, table_no)"
-									" WHERE job_id = $1::bigint AND stage = $2::int GROUP BY table_name"
-									" HAVING bool_and(coalesce(finished_at >= started_at, false))",
-									2, job->id_text, int_text(STAGE_ROWS));
+	CatalogResult *tables = catalog_query("SELECT table_name, extract(epoch FROM sum(finished_at - started_at))"
+										  " FROM tandem.job_task JOIN tandem.job_table USING (job_id, table_no)"
+										  " WHERE job_id = $1::bigint AND stage = $2::int GROUP BY table_name"
+										  " HAVING bool_and(coalesce(finished_at >= started_at, false))",
+										  2, job->id_text, int_text(STAGE_ROWS));
 
-	store_begin();
+	catalog_begin();
 	for (int row = 0; row < tables->count; row++)
 		durations_save(job->source->name, tables->values[row][0], strtod(tables->values[row][1], NULL));
-	store_commit();
+	catalog_commit();
 }
 
 /* The sequences are read before the locks go, lest a TRUNCATE that waits for them restart one. */
@@ -185,7 +185,7 @@ leave_source(Job *job)
 {
 	job->after_first_steps = NULL;
 	job_set_phase(job, "sequences");
-	sequences_copy(job->preflight, job_appends(job) ? ROWS_APPENDED : ROWS_EQUAL,
+	copy_sequences(job->preflight, job_appends(job) ? TARGET_ROWS_APPENDED : TARGET_ROWS_EQUAL,
 				   markers_created_sequences(job));
 	say_new_warnings(job);
 	job_release_snapshot(job);
@@ -210,7 +210,7 @@ do_tasks(Job *job, bool resumed)
 	markers_check_kept(job);
 	if (option_bool(job->options, OPTION_MIXED))
 	{
-		level_tables(job, stale);
+		compare_resync_tables(job, stale);
 		job_set_option(job, OPTION_MIXED, "false");
 	}
 	if (job->snapshot != NULL)
@@ -232,7 +232,7 @@ run_copy(Job *job)
 	/* Its destination is streaming by now, and no longer the job's. */
 	if (option_bool(job->options, OPTION_COMPLETE))
 		job->options = options_add(job->options, "purpose", "");
-	(void) job_preflight(job);
+	(void) job_begin_preflight(job);
 	if (!option_bool(job->options, OPTION_COMPLETE))
 	{
 		bool resumed = job->planned;
@@ -240,25 +240,25 @@ run_copy(Job *job)
 		if (!job_appends(job))
 		{
 			claim_target_tables(job);
-			job->claim_target = claim_target_tables;
+			job->relock_target = claim_target_tables;
 		}
-		job_aligner->check_feeders(job);
+		job_stream_hooks->check_feeders(job);
 		if (job->planned)
 			copy_resume(job);
 		else
 			plan_job(job);
 		if (job->alignment != NULL)
-			job_aligner->begin_load(job);
+			job_stream_hooks->begin_load(job);
 		say_new_warnings(job);
-		job_under_way();
+		job_report_started();
 
 		do_tasks(job, resumed);
 		save_durations(job);
 		if (job->alignment != NULL)
-			job_aligner->finish_load(job);
+			job_stream_hooks->finish_load(job);
 		job_set_option(job, OPTION_COMPLETE, "true");
 	}
-	markers_drop(job);
+	copy_markers_drop(job);
 }
 
 /*
@@ -286,13 +286,13 @@ run_statements(Worker *worker, Task *task)
 
 	marker_begin(
 		worker, task,
-		psprintf("%s;\n%s;\nCOMMIT", own_settings_sql(worker_target(worker), keep), task->sql));
+		psprintf("%s;\n%s;\nCOMMIT", default_settings_sql(worker_target(worker), keep), task->sql));
 	result = remote_try_finish(worker->target);
 	if (task->label != NULL && remote_failed(result) && is_forgivable(remote_sqlstate(result)))
 	{
-		job_say(worker->job, WARNING,
-				psprintf("%s is left out: %s", task->label, valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
-				NULL);
+		job_add_message(worker->job, WARNING,
+						psprintf("%s is left out: %s", task->label, sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
+						NULL);
 		(void) remote_exec(worker->target, "ROLLBACK");
 		marker_begin(worker, task, "COMMIT");
 		result = remote_try_finish(worker->target);
@@ -317,7 +317,7 @@ static void
 preflight_copy(Preflight *preflight, List *options)
 {
 	(void) copy_check(preflight, options);
-	feeders_check(preflight, NIL);
+	fed_tables_check_unclaimed(preflight, NIL);
 }
 
 const JobKind copy_kind = {

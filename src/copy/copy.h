@@ -8,7 +8,7 @@
 
 #include "copy/dump.h"
 #include "job/job.h"
-#include "node/own_settings.h"
+#include "node/default_settings.h"
 
 /* Unfinished jobs hold these numbers, and must resume after an upgrade: never change one. */
 typedef enum CopyStage
@@ -127,12 +127,12 @@ extern char *marker_table(const Job *job);
 extern void markers_create(Job *job, bool has_unlogged);
 extern char *marker_created_sql(const Job *job, int task_number, List *names);
 extern char *markers_created_sequences(Job *job);
-extern void markers_forget_created(const Job *job, Remote *target);
+extern void copy_markers_forget_created(const Job *job, Remote *target);
 extern void markers_check_unfinished(Preflight *preflight);
 extern bool markers_show_crash(Job *job);
 extern void markers_check_kept(Job *job);
 extern bool markers_exist(const Job *job, Remote *target);
-extern void markers_drop(Job *job);
+extern void copy_markers_drop(Job *job);
 extern void markers_abandon(const Job *job, Remote *target);
 extern void marker_begin(Worker *worker, const Task *task, const char *sql);
 extern bool marker_is_new(Worker *worker, Task *task, const PGresult *result);
@@ -148,22 +148,25 @@ extern void copy_large_objects(Worker *worker, Task *task);
 extern void large_objects_resume(Job *job);
 
 /* large_object_sync.c */
-extern void large_objects_record(const Job *job, Remote *target, const char *token);
+extern void large_object_sync_record_load(const Job *job, Remote *target, const char *token);
 
 /* sequences.c.  What is known of the target's rows decides which sequences may move back. */
 typedef enum TargetRows
 {
-	ROWS_APPENDED,	 /* the source's were added to others, so none may */
-	ROWS_UNVERIFIED, /* they should be the source's, so one that cycles may follow it round */
-	ROWS_EQUAL		 /* they are the source's */
+	TARGET_ROWS_APPENDED,	/* the source's were added to others, so none may */
+	TARGET_ROWS_UNVERIFIED, /* they should be the source's, so one that cycles may follow it round */
+	TARGET_ROWS_EQUAL		/* they are the source's */
 } TargetRows;
 
-extern void sequences_check(Preflight *preflight);
-extern void sequences_copy(Preflight *preflight, TargetRows rows, const char *created);
+extern void copy_check_sequences(Preflight *preflight);
+extern void copy_sequences(Preflight *preflight, TargetRows rows, const char *created);
 
 /* resume.c */
 extern void copy_check_repeated_append(Preflight *preflight);
 extern void copy_resume(Job *job);
 extern void copy_check_created_tables(Job *job);
+
+#include "copy/append.h"
+#include "copy/largeobjects.h"
 
 #endif /* TANDEM_COPY_H */

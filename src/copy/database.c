@@ -37,10 +37,10 @@ database_check(Preflight *preflight)
 
 	for (int i = 0; i < (int) lengthof(properties); i++)
 		if (strcmp(PQgetvalue(ours, 0, i), PQgetvalue(theirs, 0, i)) != 0)
-			preflight_warning(preflight, node,
-							  psprintf("the %s is %s on the source but %s on node \"%s\"", properties[i][0],
-									   PQgetvalue(ours, 0, i), PQgetvalue(theirs, 0, i), node),
-							  properties[i][1]);
+			preflight_add_warning(preflight, node,
+								  psprintf("the %s is %s on the source but %s on node \"%s\"", properties[i][0],
+										   PQgetvalue(ours, 0, i), PQgetvalue(theirs, 0, i), node),
+								  properties[i][1]);
 }
 
 /* Name the rows of a query that one node has and the other lacks. */
@@ -58,14 +58,14 @@ say_surplus(Job *job, Remote *remote, Remote *other, const char *sql, const char
 		if (!list_has_text(known, PQgetvalue(has, row, 1)))
 			surplus = lappend(surplus, PQgetvalue(has, row, 0));
 	if (surplus != NIL)
-		job_say(job, NOTICE, psprintf("%s: %s", what, join_text(surplus, ", ")), hint);
+		job_add_message(job, NOTICE, psprintf("%s: %s", what, join_text(surplus, ", ")), hint);
 }
 
 void
 database_report(Job *job, bool grants)
 {
 	Remote *source = job->preflight->source;
-	Remote *target = job_target(job);
+	Remote *target = job_target_connection(job);
 
 	say_surplus(job, source, target, settings_sql, "settings of the database are left out",
 				"Set them on the target with ALTER DATABASE or ALTER ROLE.");

@@ -29,7 +29,7 @@
 
 /*
  * What pg_dump does not pin by itself, and would show in defaults and bounds.  A pooler refuses or
- * ignores such options, so a dump must be usable without them; see script.c and check_money().
+ * ignores such options, so a dump must be usable without them; see dump_script.c and check_money().
  */
 #define PINNED_OPTIONS                                                   \
 	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC" \
@@ -61,8 +61,8 @@ dump_obstacle(Remote *source, Remote *target)
 	int major;
 
 	if (!result->succeeded || version == NULL)
-		return psprintf("pg_dump cannot be used: %s", valid_text(pchomp(result->errors.data)));
-	major = text_int(version + 2);
+		return psprintf("pg_dump cannot be used: %s", sanitize_text(pchomp(result->errors.data)));
+	major = text_to_int(version + 2);
 	if (source->version / 10000 <= major && major <= target->version / 10000)
 		return NULL;
 	return psprintf("pg_dump %d cannot take a schema from PostgreSQL %d to PostgreSQL %d",
@@ -145,7 +145,7 @@ conninfo_for_program(Remote *source, List **environment)
 static void
 blame_source(Remote *source, const char *errors)
 {
-	char *blocker = strstr(errors, "LOCK TABLE") ? blockers_of_tables(source, NULL) : NULL;
+	char *blocker = strstr(errors, "LOCK TABLE") ? blockers_describe_exclusive_lock(source, NULL) : NULL;
 
 	if (blocker != NULL)
 		ereport(ERROR,
@@ -171,7 +171,7 @@ run_on_schema(Remote *source, List *arguments, List *environment, ProgramWatcher
 
 		if (result->succeeded)
 			return result->output.data;
-		errors = valid_text(pchomp(result->errors.data));
+		errors = sanitize_text(pchomp(result->errors.data));
 		blame_source(source, errors);
 	}
 	ereport(ERROR,
@@ -201,7 +201,7 @@ watch_dump(void *source)
 	char *pid_sql = psprintf("(SELECT min(pid) FROM pg_stat_activity WHERE application_name = '" DUMP_APPLICATION_NAME "')",
 							 ((Remote *) source)->pid);
 
-	(void) blockers_look_at(source, pid_sql);
+	(void) blockers_report_for_pid(source, pid_sql);
 	pfree(pid_sql);
 }
 

@@ -54,7 +54,7 @@ typedef struct DumpEntry
 extern char *dump_obstacle(Remote *source, Remote *target);
 extern List *dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owners);
 
-/* script.c */
+/* dump_script.c */
 extern List *script_parse(const char *script, bool after_data);
 extern char *names_for_show(const char *sql);
 extern void entry_append_sql(StringInfo sql, const DumpEntry *entry, List *statements);

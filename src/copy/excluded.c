@@ -71,7 +71,7 @@ check_existing_ancestor(Preflight *preflight, const DumpEntry *table, const char
 							   " WHERE attrelid = $1::oid AND attname = $2 AND attnotnull"
 							   "  AND NOT atthasdef",
 							   2, int_text(table->target_oid), column)) > 0)
-		preflight_error(
+		preflight_add_error(
 			preflight, ERRCODE_NOT_NULL_VIOLATION, table->identity,
 			psprintf(
 				"column %s of table %s on node \"%s\" is NOT NULL, and a new child gets no values",
@@ -87,8 +87,8 @@ leave_out(CopyPlan *plan, DumpEntry *entry, const char *why)
 
 	entry->create = false;
 	if (why != NULL && OidIsValid(entry->catalog))
-		preflight_warning(plan->preflight, entry_label(entry),
-						  psprintf("%s is left out: %s", entry_label(entry), why), NULL);
+		preflight_add_warning(plan->preflight, entry_label(entry),
+							  psprintf("%s is left out: %s", entry_label(entry), why), NULL);
 	foreach(cell, plan->entries)
 	{
 		DumpEntry *other = lfirst(cell);
@@ -134,11 +134,11 @@ relax_check(CopyPlan *plan, const PGresult *checks, int row)
 	{
 		plan->relaxing = lappend(plan->relaxing,
 								 psprintf("ALTER TABLE %s DROP CONSTRAINT %s", table->sql, name));
-		preflight_warning(plan->preflight, table->identity,
-						  psprintf("check constraint %s of table %s is left out: one of its columns"
-								   " is not sent",
-								   name, table->identity),
-						  NULL);
+		preflight_add_warning(plan->preflight, table->identity,
+							  psprintf("check constraint %s of table %s is left out: one of its columns"
+									   " is not sent",
+									   name, table->identity),
+							  NULL);
 	}
 }
 
@@ -163,7 +163,7 @@ excluded_columns_relax(CopyPlan *plan)
 
 		if (entry == NULL || !entry->create || pair->left_out == NIL)
 			continue;
-		withheld_names = routing_for(preflight->routing, pair->source->name)->withheld_columns;
+		withheld_names = routing_for_table(preflight->routing, pair->source->name)->withheld_columns;
 		foreach(name, pair->left_out)
 		{
 			oids = lappend_oid(oids, entry->oid);
@@ -174,8 +174,8 @@ excluded_columns_relax(CopyPlan *plan)
 	if (oids == NIL)
 		return;
 	params[0] = array_of_oids(oids);
-	params[1] = array_text(names);
-	params[2] = array_text(withheld);
+	params[1] = array_of_texts(names);
+	params[2] = array_of_texts(withheld);
 	params[3] = bool_text(preflight->target->version >= 180000);
 
 	result = remote_query_array(preflight->source, columns_sql, lengthof(params), params);

@@ -12,7 +12,7 @@
 
 #include "base/text.h"
 #include "copy/copy.h"
-#include "job/shared_tables.h"
+#include "job/job.h"
 #include "route/route.h"
 
 /* Each table looked into stays locked to the end of its statement. */
@@ -33,7 +33,7 @@ pairs_with_rows(Remote *target, List *pairs)
 		{
 			TableInfo *table = ((TablePair *) list_nth(pairs, i))->target;
 
-			probes = lappend(probes, psprintf("EXISTS (SELECT FROM %s%s)", table->only, table_where(table, NULL)));
+			probes = lappend(probes, psprintf("EXISTS (SELECT FROM %s%s)", table->only, table_where_sql(table, NULL)));
 		}
 		result = remote_exec(target, psprintf("SELECT %s", join_text(probes, ", ")));
 		for (int i = 0; i < list_length(probes); i++)
@@ -50,7 +50,7 @@ pairs_with_rows(Remote *target, List *pairs)
 bool
 target_has_other_rows(Preflight *preflight)
 {
-	return shared_pairs(preflight->target, preflight->pairs) != NIL ||
+	return shared_tables_filter_pairs(preflight->target, preflight->pairs) != NIL ||
 		   PQntuples(remote_query(
 			   preflight->target,
 			   "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
@@ -59,7 +59,7 @@ target_has_other_rows(Preflight *preflight)
 			   "  AND deptype = 'e'"
 			   " EXCEPT SELECT coalesce(relid, oid) FROM unnest($1::oid[]) oid"
 			   "  LEFT JOIN pg_partition_tree(oid) ON true LIMIT 1",
-			   1, tables_oid_array(pairs_side(preflight->pairs, true)))) > 0;
+			   1, tables_oid_array(pairs_tables(preflight->pairs, true)))) > 0;
 }
 
 /* Does a table that is withheld from the target refer, there, to one of these? */
@@ -70,7 +70,7 @@ withheld_table_refers(Preflight *preflight, List *tables)
 
 	if (withheld == NIL)
 		return false;
-	withheld = tables_describe_namesakes(preflight->target, pairs_side(withheld, false));
+	withheld = tables_describe_by_name(preflight->target, pairs_tables(withheld, false));
 	return PQntuples(remote_query(preflight->target,
 								  "SELECT FROM pg_constraint WHERE contype = 'f'"
 								  " AND conrelid = ANY ($1::oid[]) AND confrelid = ANY ($2::oid[])",
@@ -93,7 +93,7 @@ plan_emptying(CopyPlan *plan, List *existing)
 
 	/* A withheld table keeps its rows, and must not stop the copy. */
 	bool deletes = preflight->target->replica_role &&
-				   withheld_table_refers(preflight, pairs_side(existing, true));
+				   withheld_table_refers(preflight, pairs_tables(existing, true));
 
 	initStringInfo(&sql);
 	foreach(cell, existing)
@@ -101,7 +101,7 @@ plan_emptying(CopyPlan *plan, List *existing)
 		TableInfo *table = ((TablePair *) lfirst(cell))->target;
 
 		if (table->predicate != NULL || deletes)
-			appendStringInfo(&sql, "DELETE FROM %s%s;", table->only, table_where(table, NULL));
+			appendStringInfo(&sql, "DELETE FROM %s%s;", table->only, table_where_sql(table, NULL));
 		else
 		{
 			tables = lappend(tables, table);
@@ -127,10 +127,10 @@ plan_emptying(CopyPlan *plan, List *existing)
 		if (remote_bool(result, row, 2))
 			names = lappend(names, remote_text(result, row, 0));
 		else
-			preflight_error(preflight, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, remote_text(result, row, 1),
-							psprintf("table %s on node \"%s\" cannot be truncated: table %s refers to it, and is not copied",
-									 PQgetvalue(result, row, 1), preflight->target->node->name, PQgetvalue(result, row, 0)),
-							"Copy that table too, or drop its foreign key.");
+			preflight_add_error(preflight, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, remote_text(result, row, 1),
+								psprintf("table %s on node \"%s\" cannot be truncated: table %s refers to it, and is not copied",
+										 PQgetvalue(result, row, 1), preflight->target->node->name, PQgetvalue(result, row, 0)),
+								"Copy that table too, or drop its foreign key.");
 	}
 	if (names != NIL)
 		appendStringInfo(&sql, "TRUNCATE %s;", join_text(names, ", "));
@@ -149,22 +149,22 @@ check_triggers(Preflight *preflight, List *existing)
 		" UNION ALL SELECT tgrelid::regclass, quote_ident(tgname), false FROM pg_trigger"
 		"  WHERE tgrelid = ANY ($1::oid[]) AND NOT tgisinternal AND tgtype & 4 <> 0"
 		"   AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\")",
-		2, tables_oid_array(pairs_side(existing, true)), bool_text(preflight->target->replica_role));
+		2, tables_oid_array(pairs_tables(existing, true)), bool_text(preflight->target->replica_role));
 
 	for (int row = 0; row < PQntuples(result); row++)
 	{
 		char *table = remote_text(result, row, 0);
 
 		if (remote_bool(result, row, 2))
-			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, table,
-							psprintf("foreign key %s of table %s on node \"%s\" would refuse rows that are loaded in parallel",
-									 PQgetvalue(result, row, 1), table, preflight->target->node->name),
-							hint);
+			preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, table,
+								psprintf("foreign key %s of table %s on node \"%s\" would refuse rows that are loaded in parallel",
+										 PQgetvalue(result, row, 1), table, preflight->target->node->name),
+								hint);
 		else
-			preflight_warning(preflight, table,
-							  psprintf("trigger %s of table %s on node \"%s\" will fire for the copied rows",
-									   PQgetvalue(result, row, 1), table, preflight->target->node->name),
-							  preflight->target->replica_role ? "It is enabled for replicas too." : hint);
+			preflight_add_warning(preflight, table,
+								  psprintf("trigger %s of table %s on node \"%s\" will fire for the copied rows",
+										   PQgetvalue(result, row, 1), table, preflight->target->node->name),
+								  preflight->target->replica_role ? "It is enabled for replicas too." : hint);
 	}
 }
 
@@ -194,7 +194,7 @@ static void
 check_required_columns(Preflight *preflight, List *existing)
 {
 	PGresult *result = remote_query(preflight->target, required_columns_sql, 1,
-									tables_oid_array(pairs_side(existing, true)));
+									tables_oid_array(pairs_tables(existing, true)));
 
 	for (int row = 0; row < PQntuples(result); row++)
 	{
@@ -204,10 +204,10 @@ check_required_columns(Preflight *preflight, List *existing)
 		if (table_column(pair->source, column) != NULL ||
 			trigger_may_fill(preflight->target, pair->target) ||
 			PQntuples(remote_exec(preflight->source,
-								  psprintf("SELECT FROM %s%s LIMIT 1", table_from(pair->source),
-										   table_where(pair->source, NULL)))) == 0)
+								  psprintf("SELECT FROM %s%s LIMIT 1", table_from_sql(pair->source),
+										   table_where_sql(pair->source, NULL)))) == 0)
 			continue;
-		preflight_error(
+		preflight_add_error(
 			preflight, ERRCODE_NOT_NULL_VIOLATION, pair->target->name,
 			psprintf("column %s of table %s on node \"%s\" is NOT NULL, and gets no values",
 					 sql_name(column), pair->target->name, preflight->target->node->name),
@@ -264,8 +264,8 @@ labels_include(const List *labels, const char *label)
 static void
 check_lacking_parts(Preflight *preflight, List *existing, bool grants)
 {
-	PGresult *ours = remote_query(preflight->source, PARTS_SQL " ORDER BY 1, 2", 2, tables_oid_array(pairs_side(existing, false)), bool_text(grants));
-	PGresult *theirs = remote_query(preflight->target, PARTS_SQL " ORDER BY 1", 2, tables_oid_array(pairs_side(existing, true)), bool_text(grants));
+	PGresult *ours = remote_query(preflight->source, PARTS_SQL " ORDER BY 1, 2", 2, tables_oid_array(pairs_tables(existing, false)), bool_text(grants));
+	PGresult *theirs = remote_query(preflight->target, PARTS_SQL " ORDER BY 1", 2, tables_oid_array(pairs_tables(existing, true)), bool_text(grants));
 	int row = 0;
 	int other = 0;
 
@@ -283,10 +283,10 @@ check_lacking_parts(Preflight *preflight, List *existing, bool grants)
 				(PQgetisnull(ours, row, 2) || !labels_include(known, PQgetvalue(ours, row, 2))))
 				lacking = lappend(lacking, PQgetvalue(ours, row, 1));
 		if (lacking != NIL)
-			preflight_warning(preflight, name,
-							  psprintf("table %s on node \"%s\" keeps its definition, which lacks %s", name,
-									   preflight->target->node->name, join_text(lacking, ", ")),
-							  "Add them there, or drop the table so that the copy creates it.");
+			preflight_add_warning(preflight, name,
+								  psprintf("table %s on node \"%s\" keeps its definition, which lacks %s", name,
+										   preflight->target->node->name, join_text(lacking, ", ")),
+								  "Add them there, or drop the table so that the copy creates it.");
 	}
 }
 
@@ -294,14 +294,14 @@ check_lacking_parts(Preflight *preflight, List *existing, bool grants)
 static List *
 target_parents(Preflight *preflight, List *existing)
 {
-	List *parents = tables_describe_namesakes(preflight->target, tables_describe(preflight->source, preflight->selection->parents));
+	List *parents = tables_describe_by_name(preflight->target, tables_describe(preflight->source, preflight->selection->parents));
 	List *oids = NIL;
 	ListCell *cell;
 
 	foreach(cell, parents)
 		if (lfirst(cell) != NULL)
 			oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
-	foreach(cell, pairs_side(existing, true))
+	foreach(cell, pairs_tables(existing, true))
 		if (((TableInfo *) lfirst(cell))->relkind == RELKIND_RELATION)
 			oids = lappend_oid(oids, ((TableInfo *) lfirst(cell))->oid);
 	return oids;
@@ -331,10 +331,10 @@ find_strays(Preflight *preflight, List *existing)
 		ListCell *cell;
 
 		foreach(cell, array_parse(remote_text(result, 0, 0)))
-			oids = lappend_oid(oids, text_int(lfirst(cell)));
+			oids = lappend_oid(oids, text_to_int(lfirst(cell)));
 		seen = list_concat(seen, oids);
 		children = tables_describe(preflight->target, oids);
-		namesakes = tables_describe_namesakes(preflight->source, children);
+		namesakes = tables_describe_by_name(preflight->source, children);
 		parents = NIL;
 		foreach(cell, children)
 		{
@@ -345,10 +345,10 @@ find_strays(Preflight *preflight, List *existing)
 				continue;
 			parents = lappend_oid(parents, child->oid);
 			if (child->relkind == RELKIND_FOREIGN_TABLE)
-				preflight_warning(preflight, child->name,
-								  psprintf("foreign table %s on node \"%s\" keeps its rows, which show in a copied table",
-										   child->name, preflight->target->node->name),
-								  "Detach it, if they are not wanted there.");
+				preflight_add_warning(preflight, child->name,
+									  psprintf("foreign table %s on node \"%s\" keeps its rows, which show in a copied table",
+											   child->name, preflight->target->node->name),
+									  "Detach it, if they are not wanted there.");
 			if (child->relkind != RELKIND_RELATION)
 				continue;
 			pair = palloc0(sizeof(TablePair));
@@ -369,20 +369,20 @@ check_strays(CopyPlan *plan, List *existing)
 	List *usable = NIL;
 	ListCell *cell;
 
-	preflight_check_target_tables(&strays, truncate ? "TRUNCATE" : "SELECT");
+	preflight_check_target_privilege(&strays, truncate ? "TRUNCATE" : "SELECT");
 	foreach(cell, strays.pairs)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (pair->fault != NULL)
-			preflight->findings = lappend(preflight->findings, pair->fault);
+		if (pair->error != NULL)
+			preflight->findings = lappend(preflight->findings, pair->error);
 		else
 			usable = lappend(usable, pair);
 		if (truncate)
-			preflight_warning(preflight, pair->target->name,
-							  psprintf("table %s, which only node \"%s\" has, is emptied with its parent",
-									   pair->target->name, preflight->target->node->name),
-							  "Detach it from its parent to keep its rows.");
+			preflight_add_warning(preflight, pair->target->name,
+								  psprintf("table %s, which only node \"%s\" has, is emptied with its parent",
+										   pair->target->name, preflight->target->node->name),
+								  "Detach it from its parent to keep its rows.");
 	}
 	return usable;
 }
@@ -394,14 +394,14 @@ existing_check(CopyPlan *plan)
 	List *existing = NIL;
 	ListCell *cell;
 
-	preflight_check_target_tables(preflight, "INSERT");
+	preflight_check_target_privilege(preflight, "INSERT");
 	if (plan->if_exists != IF_EXISTS_APPEND)
-		preflight_check_target_tables(preflight, plan->if_exists == IF_EXISTS_ERROR ? "SELECT" : "TRUNCATE");
+		preflight_check_target_privilege(preflight, plan->if_exists == IF_EXISTS_ERROR ? "SELECT" : "TRUNCATE");
 	foreach(cell, preflight->pairs)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (pair->target != NULL && pair->fault == NULL && !pair->levelled)
+		if (pair->target != NULL && pair->error == NULL && !pair->resync)
 			existing = lappend(existing, pair);
 	}
 	if (existing != NIL)
@@ -422,8 +422,8 @@ existing_check(CopyPlan *plan)
 		{
 			const char *name = ((TablePair *) lfirst(cell))->target->name;
 
-			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
-							psprintf("table %s on node \"%s\" already has rows", name, preflight->target->node->name),
-							"Pass if_exists => 'truncate' to replace them, or 'append' to add to them.");
+			preflight_add_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
+								psprintf("table %s on node \"%s\" already has rows", name, preflight->target->node->name),
+								"Pass if_exists => 'truncate' to replace them, or 'append' to add to them.");
 		}
 }

@@ -156,11 +156,11 @@ grants_check_existing(CopyPlan *plan)
 			if (!labels_include(known, PQgetvalue(ours, row, 1)))
 				lacking = lappend(lacking, PQgetvalue(ours, row, 1));
 		if (lacking != NIL)
-			preflight_warning(preflight, lfirst(cell),
-							  psprintf("%s on node \"%s\" keeps its privileges, which lack %s",
-									   (char *) lfirst(cell), preflight->target->node->name,
-									   join_text(lacking, ", ")),
-							  "Change them there, or drop the object so that the copy creates it.");
+			preflight_add_warning(preflight, lfirst(cell),
+								  psprintf("%s on node \"%s\" keeps its privileges, which lack %s",
+										   (char *) lfirst(cell), preflight->target->node->name,
+										   join_text(lacking, ", ")),
+								  "Change them there, or drop the object so that the copy creates it.");
 	}
 }
 

@@ -13,7 +13,7 @@
 #include "catalog/pg_class.h"
 #include "catalog/pg_constraint.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "copy/hash_trees.h"
 
@@ -31,17 +31,17 @@ static void
 check_identities(Preflight *preflight, const HashTree *tree)
 {
 	PGresult *narrow = remote_query(preflight->source, narrow_identities_sql, 2,
-									tables_oid_array(pairs_side(tree->pairs, false)),
-									array_text(tree->on_source->key_columns));
+									tables_oid_array(pairs_tables(tree->pairs, false)),
+									array_of_texts(tree->on_source->key_columns));
 
 	for (int row = 0; row < PQntuples(narrow); row++)
-		preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-						remote_text(narrow, row, 0),
-						psprintf("the replica identity of table %s does not include its partition"
-								 " key, and on node \"%s\" its rows may be in any partition of %s",
-								 PQgetvalue(narrow, row, 0), preflight->target->node->name,
-								 tree->source->name),
-						"Set REPLICA IDENTITY FULL on it.");
+		preflight_add_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+							remote_text(narrow, row, 0),
+							psprintf("the replica identity of table %s does not include its partition"
+									 " key, and on node \"%s\" its rows may be in any partition of %s",
+									 PQgetvalue(narrow, row, 0), preflight->target->node->name,
+									 tree->source->name),
+							"Set REPLICA IDENTITY FULL on it.");
 }
 
 /*
@@ -63,18 +63,18 @@ hash_trees_check(Preflight *preflight, bool streamed)
 
 		foreach(member, tree->pairs)
 		{
-			levelled |= ((TablePair *) lfirst(member))->levelled;
+			levelled |= ((TablePair *) lfirst(member))->resync;
 			has_pages |= ((TablePair *) lfirst(member))->source->pages > 0;
 		}
 		foreach(member, tree->pairs)
-			((TablePair *) lfirst(member))->levelled = levelled;
+			((TablePair *) lfirst(member))->resync = levelled;
 
 		if (has_pages && !tree->complete)
-			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, tree->source->name,
-							psprintf("table %s lacks the partition for a remainder, which its rows"
-									 " may have on node \"%s\"",
-									 tree->source->name, preflight->target->node->name),
-							"Create a partition for every remainder, or exclude the table.");
+			preflight_add_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, tree->source->name,
+								psprintf("table %s lacks the partition for a remainder, which its rows"
+										 " may have on node \"%s\"",
+										 tree->source->name, preflight->target->node->name),
+								"Create a partition for every remainder, or exclude the table.");
 		if (streamed)
 			check_identities(preflight, tree);
 	}
@@ -181,13 +181,13 @@ hash_tree_tasks_to_undo(const Job *job, const HashTree *tree)
 	List *names = NIL;
 	ListCell *cell;
 
-	foreach(cell, pairs_side(tree->pairs, false))
+	foreach(cell, pairs_tables(tree->pairs, false))
 		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
-	return store_query("SELECT CASE WHEN bool_or(state <> 'done')"
-					   "  THEN array_agg(task_no) FILTER (WHERE state = 'done') END"
-					   " FROM tandem.job_task JOIN tandem.job_table USING (job_id, table_no)"
-					   " WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "'"
-					   "  AND table_name = ANY ($2::text[])",
-					   2, job->id_text, array_text(names))
+	return catalog_query("SELECT CASE WHEN bool_or(state <> 'done')"
+						 "  THEN array_agg(task_no) FILTER (WHERE state = 'done') END"
+						 " FROM tandem.job_task JOIN tandem.job_table USING (job_id, table_no)"
+						 " WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "'"
+						 "  AND table_name = ANY ($2::text[])",
+						 2, job->id_text, array_of_texts(names))
 		->values[0][0];
 }

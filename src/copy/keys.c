@@ -115,7 +115,7 @@ leaves_of(Remote *remote, List *pairs, bool target)
 {
 	PGresult *result = remote_query(
 		remote, "SELECT unnest(ARRAY(" LEAVES_SQL ")) FROM unnest($1::oid[]) w(oid)", 1,
-		tables_oid_array(pairs_side(pairs, target)));
+		tables_oid_array(pairs_tables(pairs, target)));
 	List *oids = NIL;
 
 	for (int row = 0; row < PQntuples(result); row++)
@@ -130,7 +130,7 @@ end_has_table(const PGresult *keys, int row, int end, const List *sorted, bool i
 	ListCell *cell;
 
 	foreach(cell, array_parse(PQgetvalue(keys, row, end)))
-		if (sorted_has_oid(sorted, text_int(lfirst(cell))) == inside)
+		if (sorted_has_oid(sorted, text_to_int(lfirst(cell))) == inside)
 			return true;
 	return false;
 }
@@ -198,7 +198,7 @@ keys_in_doubt(Preflight *preflight, bool deletes)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (pair->target == NULL || pair->fault != NULL)
+		if (pair->target == NULL || pair->error != NULL)
 			continue;
 		written = lappend(written, pair);
 		if (pair->target_name == NULL && pair->source->predicate == NULL)
@@ -243,13 +243,13 @@ keys_check(CopyPlan *plan, List *options)
 		DoubtfulKey *key = lfirst(cell);
 
 		if (!key->readable || !(key->alterable || trusted))
-			preflight_error(
+			preflight_add_error(
 				preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, key->table,
 				psprintf("%s may not hold after the copy, and the role cannot %s", key->label,
 						 key->readable ? "make it NOT VALID" : "read its tables to check it"),
 				"Make the role a member of the owners of both tables, or drop the key there.");
 		else if (!trusted)
-			preflight_warning(
+			preflight_add_warning(
 				preflight, key->table,
 				psprintf(
 					"%s is not checked until the rows are in, and some may have no match in %s",
@@ -274,7 +274,7 @@ keys_verify(Job *job, List *keys)
 	foreach(cell, keys)
 	{
 		DoubtfulKey *key = lfirst(cell);
-		Remote *target = job_target(job);
+		Remote *target = job_target_connection(job);
 		char *sql = text_for_key(remote_query(target, orphan_query_sql, 1, int_text(key->oid)));
 
 		if (sql == NULL || PQntuples(remote_exec(target, sql)) == 0)
@@ -291,7 +291,7 @@ keys_verify(Job *job, List *keys)
 		if (sql == NULL)
 			continue;
 		(void) remote_exec(target, sql);
-		job_say(
+		job_add_message(
 			job, WARNING,
 			psprintf("%s is now NOT VALID: rows have no match in %s", key->label, key->referenced),
 			"It still checks new rows. Mend the others, and use ALTER TABLE ... "
@@ -327,7 +327,7 @@ List *
 keys_deferrable_checks(Preflight *preflight)
 {
 	Remote *target = preflight->target;
-	List *all = deferrable_keys(target, tables_oids(pairs_side(preflight->pairs, true)));
+	List *all = deferrable_keys(target, tables_oids(pairs_tables(preflight->pairs, true)));
 	List *checks = NIL;
 	ListCell *cell;
 

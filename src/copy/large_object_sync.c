@@ -10,7 +10,7 @@
 
 #include "utils/memutils.h"
 
-#include "apply/feeders.h"
+#include "apply/apply.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "copy/largeobjects.h"
@@ -18,7 +18,7 @@
 
 /* In the last transaction of a destination's load, record the objects that it has copied. */
 void
-large_objects_record(const Job *job, Remote *target, const char *token)
+large_object_sync_record_load(const Job *job, Remote *target, const char *token)
 {
 	if (!job->preflight->selection->whole ||
 		large_objects_are_skipped(job->preflight, job->options))
@@ -63,7 +63,7 @@ next_objects(Remote *remote, Oid *last)
 
 /* Those of some objects that are on record as ours. */
 static List *
-recorded_among(const ObjectSync *sync, List *oids)
+recorded_among(const LargeObjectSync *sync, List *oids)
 {
 	List *recorded = NIL;
 	PGresult *result;
@@ -80,7 +80,7 @@ recorded_among(const ObjectSync *sync, List *oids)
 
 /* Find those of some objects that the target lacks, or has otherwise.  Both nodes read at once. */
 static void
-compare_objects(const ObjectSync *sync, const char *oids, List **missing, List **changed)
+compare_objects(const LargeObjectSync *sync, const char *oids, List **missing, List **changed)
 {
 	const char *params[] = {bool_text(sync->owners), oids};
 	char *sql = large_objects_digest_sql();
@@ -103,7 +103,7 @@ compare_objects(const ObjectSync *sync, const char *oids, List **missing, List *
 }
 
 static void
-refuse_to_replace(const ObjectSync *sync, Oid oid)
+refuse_to_replace(const LargeObjectSync *sync, Oid oid)
 {
 	ereport(
 		ERROR,
@@ -118,7 +118,7 @@ refuse_to_replace(const ObjectSync *sync, Oid oid)
 
 /* Without a record, a differing object is taken for ours only if nothing else could be using it. */
 static void
-survey_source(ObjectSync *sync, MemoryContext scratch)
+survey_source(LargeObjectSync *sync, MemoryContext scratch)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	bool all_ours = sync->record == NULL && !target_has_other_rows(sync->sides);
@@ -133,7 +133,7 @@ survey_source(ObjectSync *sync, MemoryContext scratch)
 
 		MemoryContextReset(scratch);
 		MemoryContextSwitchTo(scratch);
-		sync->meanwhile(sync->arg);
+		sync->between_steps(sync->arg);
 		snapshot_begin(sync->sides->source);
 		if ((oids = next_objects(sync->sides->source, &last)) != NULL)
 			compare_objects(sync, oids, &missing, &changed);
@@ -148,7 +148,7 @@ survey_source(ObjectSync *sync, MemoryContext scratch)
 
 /* Of the objects that only the target has, ours are to go.  Returns how many others there are. */
 static int64
-survey_target(ObjectSync *sync, MemoryContext scratch)
+survey_target(LargeObjectSync *sync, MemoryContext scratch)
 {
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	Oid last = InvalidOid;
@@ -165,7 +165,7 @@ survey_target(ObjectSync *sync, MemoryContext scratch)
 		List *extra = NIL;
 		List *ours;
 
-		sync->meanwhile(sync->arg);
+		sync->between_steps(sync->arg);
 		for (int row = 0; row < PQntuples(result); row++)
 			extra = lappend_oid(extra, remote_int(result, row, 0));
 		ours = recorded_among(sync, extra);
@@ -180,7 +180,7 @@ survey_target(ObjectSync *sync, MemoryContext scratch)
 
 /* Find out what there is to do, or raise an error if it must not be done.  This writes nothing. */
 void
-large_objects_survey(ObjectSync *sync)
+large_object_sync_prepare(LargeObjectSync *sync)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects",
 												  ALLOCSET_DEFAULT_SIZES);
@@ -195,7 +195,7 @@ large_objects_survey(ObjectSync *sync)
 }
 
 static void
-unlink_objects(const ObjectSync *sync, const char *oids)
+unlink_objects(const LargeObjectSync *sync, const char *oids)
 {
 	(void) remote_query(sync->sides->target, UNLINK_SQL, 1, oids);
 	if (sync->record != NULL)
@@ -205,7 +205,7 @@ unlink_objects(const ObjectSync *sync, const char *oids)
 }
 
 static void
-replace_objects(const ObjectSync *sync, const char *oids)
+replace_objects(const LargeObjectSync *sync, const char *oids)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects",
 												  ALLOCSET_DEFAULT_SIZES);
@@ -224,7 +224,7 @@ replace_objects(const ObjectSync *sync, const char *oids)
 							remote_text(objects, 0, 0));
 	caller = MemoryContextSwitchTo(scratch);
 	for (; large_objects_copy_chunks(source, target) > 0; MemoryContextReset(scratch))
-		sync->meanwhile(sync->arg);
+		sync->between_steps(sync->arg);
 	MemoryContextSwitchTo(caller);
 	(void) remote_exec(source, "COMMIT");
 	(void) remote_exec(target, PQgetvalue(objects, 0, 1));
@@ -232,8 +232,8 @@ replace_objects(const ObjectSync *sync, const char *oids)
 
 /* Do one step for some objects, in batches, with a commit after each but the last. */
 static void
-in_batches(const ObjectSync *sync, List *oids,
-		   void (*step)(const ObjectSync *sync, const char *oids))
+in_batches(const LargeObjectSync *sync, List *oids,
+		   void (*step)(const LargeObjectSync *sync, const char *oids))
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem large objects",
 												  ALLOCSET_DEFAULT_SIZES);
@@ -245,7 +245,7 @@ in_batches(const ObjectSync *sync, List *oids,
 
 		for (int i = first; i < Min(first + OBJECTS_PER_TRANSACTION, list_length(oids)); i++)
 			batch = lappend_oid(batch, list_nth_oid(oids, i));
-		sync->meanwhile(sync->arg);
+		sync->between_steps(sync->arg);
 		if (first > 0)
 			(void) remote_exec(sync->sides->target, "COMMIT AND CHAIN");
 		step(sync, array_of_oids(batch));
@@ -260,7 +260,7 @@ in_batches(const ObjectSync *sync, List *oids,
  * committed on the way, and begun again, only if it would hold too many locks.
  */
 void
-large_objects_sync(ObjectSync *sync)
+large_object_sync_apply(LargeObjectSync *sync)
 {
 	in_batches(sync, sync->to_copy, replace_objects);
 	in_batches(sync, sync->to_unlink, unlink_objects);

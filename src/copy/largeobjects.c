@@ -8,7 +8,7 @@
 #include "utils/memutils.h"
 
 #include "base/call.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "copy/largeobjects.h"
@@ -120,7 +120,7 @@ survey_target(Preflight *preflight, bool of_others, char **collision)
 void
 large_objects_warn_of_own(Preflight *preflight, int64 count)
 {
-	preflight_warning(
+	preflight_add_warning(
 		preflight, "large objects",
 		psprintf("node \"%s\" keeps the large objects that only it has: " INT64_FORMAT,
 				 preflight->target->node->name, count),
@@ -151,8 +151,8 @@ large_objects_check(CopyPlan *plan)
 	if (!preflight->selection->whole)
 	{
 		if (PQntuples(remote_exec(preflight->source, "SELECT FROM pg_largeobject_metadata LIMIT 1")) > 0)
-			preflight_warning(preflight, "large objects", "large objects are left out: they belong to no table",
-							  "They are copied with the whole database.");
+			preflight_add_warning(preflight, "large objects", "large objects are left out: they belong to no table",
+								  "They are copied with the whole database.");
 		return;
 	}
 
@@ -171,27 +171,27 @@ large_objects_check(CopyPlan *plan)
 											   i + 1 < list_length(starts) ? psprintf(" AND oid < '%s'", (char *) list_nth(starts, i + 1)) : ""));
 
 	if ((oid = remote_text(result, 0, 2)) != NULL)
-		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, psprintf("large object %s", oid),
-						psprintf("large object %s on node \"%s\" may not be read", oid, preflight->source->node->name),
-						"Grant SELECT on the large objects, or name the tables to copy without them.");
+		preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, psprintf("large object %s", oid),
+							psprintf("large object %s on node \"%s\" may not be read", oid, preflight->source->node->name),
+							"Grant SELECT on the large objects, or name the tables to copy without them.");
 
 	own = survey_target(preflight, false, &oid);
 	if (own > 0 && plan->if_exists != IF_EXISTS_APPEND)
 		large_objects_warn_of_own(preflight, own);
 	if (oid != NULL && plan->if_exists != IF_EXISTS_TRUNCATE)
-		preflight_error(preflight, ERRCODE_DUPLICATE_OBJECT, psprintf("large object %s", oid),
-						psprintf("large object %s already exists on node \"%s\"", oid, preflight->target->node->name),
-						"Pass if_exists => 'truncate' to replace it, or name the tables to copy without large objects.");
+		preflight_add_error(preflight, ERRCODE_DUPLICATE_OBJECT, psprintf("large object %s", oid),
+							psprintf("large object %s already exists on node \"%s\"", oid, preflight->target->node->name),
+							"Pass if_exists => 'truncate' to replace it, or name the tables to copy without large objects.");
 	else if (oid != NULL)
 	{
 		(void) survey_target(preflight, true, &oid);
 		if (oid != NULL)
-			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE,
-							psprintf("large object %s", oid),
-							psprintf("large object %s on node \"%s\" may not be replaced", oid,
-									 preflight->target->node->name),
-							"Make the role a member of its owner, or name the tables to copy "
-							"without large objects.");
+			preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE,
+								psprintf("large object %s", oid),
+								psprintf("large object %s on node \"%s\" may not be replaced", oid,
+										 preflight->target->node->name),
+								"Make the role a member of its owner, or name the tables to copy "
+								"without large objects.");
 	}
 }
 
@@ -257,7 +257,7 @@ copy_large_objects(Worker *worker, Task *task)
 	marker_begin(worker, task, "");
 	if (!marker_is_new(worker, task, remote_try_finish(worker->target)))
 		return;
-	snapshot_read_table(worker_source(worker), worker->job->snapshot, NULL);
+	snapshot_begin_read(worker_source(worker), worker->job->snapshot, NULL);
 	range = large_objects_open(worker->source, task->predicate, owners);
 	oids = remote_text(range, 0, 0);
 
@@ -274,11 +274,11 @@ copy_large_objects(Worker *worker, Task *task)
 		 MemoryContextReset(scratch))
 	{
 		task->bytes += bytes;
-		task_report_progress(worker, task);
+		worker_report_progress(worker, task);
 	}
 	MemoryContextSwitchTo(caller);
 
-	snapshot_end(worker->source);
+	snapshot_end_read(worker->source);
 	marker_commit(worker, task, PQgetvalue(range, 0, 1));
 }
 
@@ -292,8 +292,8 @@ large_objects_resume(Job *job)
 	Preflight *preflight = job->preflight;
 
 	if (preflight->selection->whole && !large_objects_are_skipped(preflight, job->options) &&
-		store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND phase = $2 LIMIT 1",
-					2, job->id_text, PHASE_LARGE_OBJECTS)
+		catalog_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND phase = $2 LIMIT 1",
+					  2, job->id_text, PHASE_LARGE_OBJECTS)
 				->count == 0 &&
 		PQntuples(remote_exec(preflight->source, "SELECT FROM pg_largeobject_metadata LIMIT 1")) >
 			0)

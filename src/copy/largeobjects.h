@@ -22,22 +22,22 @@ extern int64 large_objects_copy_chunks(Remote *source, Remote *target);
 extern void large_objects_warn_of_own(Preflight *preflight, int64 count);
 
 /* large_object_sync.c */
-typedef struct ObjectSync
+typedef struct LargeObjectSync
 {
 	/* Given by the caller.  "meanwhile" is called between the steps, and may raise an error. */
 	Preflight *sides;
 	const char *token; /* the destination's */
 	bool owners;
-	void (*meanwhile)(void *arg);
+	void (*between_steps)(void *arg);
 	void *arg;
 
-	/* Set by large_objects_survey(). */
+	/* Set by large_object_sync_prepare(). */
 	char *record;  /* the table that lists the objects that are ours; NULL if there is none */
 	List *to_copy; /* OIDs */
 	List *to_unlink;
-} ObjectSync;
+} LargeObjectSync;
 
-extern void large_objects_survey(ObjectSync *sync);
-extern void large_objects_sync(ObjectSync *sync);
+extern void large_object_sync_prepare(LargeObjectSync *sync);
+extern void large_object_sync_apply(LargeObjectSync *sync);
 
 #endif /* TANDEM_LARGEOBJECTS_H */

@@ -10,8 +10,8 @@
  */
 #include "postgres.h"
 
-#include "apply/meta.h"
-#include "base/store.h"
+#include "apply/apply.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "compare/compare.h"
 #include "copy/copy.h"
@@ -39,7 +39,7 @@ witness_table(const Job *job)
 void
 markers_create(Job *job, bool has_unlogged)
 {
-	Remote *target = job_target(job);
+	Remote *target = job_target_connection(job);
 	StringInfoData sql;
 
 	initStringInfo(&sql);
@@ -63,14 +63,14 @@ char *
 marker_created_sql(const Job *job, int task_number, List *names)
 {
 	return psprintf("UPDATE %s SET created = ARRAY(SELECT to_regclass(unnest(%s::text[]))::oid) WHERE task_no = %d;\n",
-					marker_table(job), sql_literal(array_text(names)), task_number);
+					marker_table(job), sql_literal(array_of_texts(names)), task_number);
 }
 
 /* The sequences that the job has created on the target, as an array of OIDs. */
 char *
 markers_created_sequences(Job *job)
 {
-	return remote_text(remote_exec(job_target(job),
+	return remote_text(remote_exec(job_target_connection(job),
 								   psprintf("SELECT ARRAY(SELECT seqrelid FROM %s, unnest(created) c(oid)"
 											" JOIN pg_sequence ON seqrelid = c.oid)",
 											marker_table(job))),
@@ -79,7 +79,7 @@ markers_created_sequences(Job *job)
 
 /* The job's tables are finished, and the next copy must not think otherwise should the job fail to drop its markers. */
 void
-markers_forget_created(const Job *job, Remote *target)
+copy_markers_forget_created(const Job *job, Remote *target)
 {
 	(void) remote_exec(target, psprintf("UPDATE %s SET created = NULL WHERE created IS NOT NULL", marker_table(job)));
 }
@@ -92,7 +92,7 @@ void
 markers_check_unfinished(Preflight *preflight)
 {
 	const char *node = preflight->target->node->name;
-	const char *tables = tables_oid_array(pairs_side(preflight->pairs, true));
+	const char *tables = tables_oid_array(pairs_tables(preflight->pairs, true));
 	PGresult *jobs = remote_exec(preflight->target,
 								 "SELECT format('%I.%I', nspname, relname), obj_description(c.oid, 'pg_class')"
 								 " FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace JOIN pg_attribute ON attrelid = c.oid"
@@ -121,15 +121,15 @@ markers_check_unfinished(Preflight *preflight)
 			remote_raise(preflight->target, made);
 		table = remote_text(made, 0, 0);
 		if (table != NULL)
-			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table,
-							psprintf("table %s on node \"%s\" was created by %s, which has not finished it", table, node, job),
-							psprintf("Go on with that job by tandem.resume(), or drop the tables that it created. "
-									 "To use them without the keys, triggers and grants that they may lack, drop %s.",
-									 markers));
+			preflight_add_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table,
+								psprintf("table %s on node \"%s\" was created by %s, which has not finished it", table, node, job),
+								psprintf("Go on with that job by tandem.resume(), or drop the tables that it created. "
+										 "To use them without the keys, triggers and grants that they may lack, drop %s.",
+										 markers));
 		else if (preflight->selection->whole && remote_bool(made, 0, 1))
-			preflight_warning(preflight, markers,
-							  psprintf("%s is unfinished on node \"%s\": what remains of its objects may lack their grants", job, node),
-							  psprintf("Drop those objects and %s, or copy into a new database.", markers));
+			preflight_add_warning(preflight, markers,
+								  psprintf("%s is unfinished on node \"%s\": what remains of its objects may lack their grants", job, node),
+								  psprintf("Drop those objects and %s, or copy into a new database.", markers));
 	}
 }
 
@@ -137,7 +137,7 @@ markers_check_unfinished(Preflight *preflight)
 bool
 markers_show_crash(Job *job)
 {
-	Remote *target = job_target(job);
+	Remote *target = job_target_connection(job);
 
 	return remote_bool(remote_query(target, "SELECT to_regclass($1) IS NOT NULL", 1, witness_table(job)), 0, 0) &&
 		   PQntuples(remote_exec(target, psprintf("SELECT FROM %s", witness_table(job)))) == 0;
@@ -147,10 +147,10 @@ markers_show_crash(Job *job)
 void
 markers_check_kept(Job *job)
 {
-	int64 kept = remote_int(remote_exec(job_target(job), psprintf("SELECT count(*) FROM %s", marker_table(job))), 0, 0);
-	int64 done = text_int(store_query("SELECT count(*) FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'done' AND stage <> $2::int",
-									  2, job->id_text, int_text(STAGE_COMPARE))
-							  ->values[0][0]);
+	int64 kept = remote_int(remote_exec(job_target_connection(job), psprintf("SELECT count(*) FROM %s", marker_table(job))), 0, 0);
+	int64 done = text_to_int(catalog_query("SELECT count(*) FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'done' AND stage <> $2::int",
+										   2, job->id_text, int_text(STAGE_COMPARE))
+								 ->values[0][0]);
 
 	if (kept < done)
 		ereport(ERROR,
@@ -174,9 +174,9 @@ drop_from(const Job *job, Remote *target)
 }
 
 void
-markers_drop(Job *job)
+copy_markers_drop(Job *job)
 {
-	drop_from(job, job_target(job));
+	drop_from(job, job_target_connection(job));
 }
 
 /* In a restored dump or a backup of the host, a job looks interrupted while the original runs on. */

@@ -124,24 +124,24 @@ check_roles(CopyPlan *plan)
 													   "aclexplode(lomacl)"));
 	}
 
-	result = remote_query(preflight->target, roles_sql, 5, array_text(owners), array_text(grantors),
-						  array_text(defaults), array_text(mentioned_roles(plan)),
+	result = remote_query(preflight->target, roles_sql, 5, array_of_texts(owners), array_of_texts(grantors),
+						  array_of_texts(defaults), array_of_texts(mentioned_roles(plan)),
 						  has_set_option ? "SET" : "MEMBER");
 	for (int row = 0; row < PQntuples(result); row++)
 	{
 		char *role = remote_text(result, row, 0);
 
 		if (strcmp(PQgetvalue(result, row, 1), "missing") == 0)
-			preflight_error(preflight, ERRCODE_UNDEFINED_OBJECT, role,
-							psprintf("role %s does not exist on node \"%s\"", role, preflight->target->node->name),
-							plan->owners ? "Create it there, " WITHOUT_OWNERS "." : "Create it there: a policy names it.");
+			preflight_add_error(preflight, ERRCODE_UNDEFINED_OBJECT, role,
+								psprintf("role %s does not exist on node \"%s\"", role, preflight->target->node->name),
+								plan->owners ? "Create it there, " WITHOUT_OWNERS "." : "Create it there: a policy names it.");
 		else
-			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, role,
-							psprintf("role \"%s\" cannot %s role %s on node \"%s\"",
-									 PQgetvalue(result, row, 2), PQgetvalue(result, row, 1), role,
-									 preflight->target->node->name),
-							psprintf("Make it a member of that role%s, " WITHOUT_OWNERS ".",
-									 has_set_option ? " with INHERIT and SET" : ""));
+			preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, role,
+								psprintf("role \"%s\" cannot %s role %s on node \"%s\"",
+										 PQgetvalue(result, row, 2), PQgetvalue(result, row, 1), role,
+										 preflight->target->node->name),
+								psprintf("Make it a member of that role%s, " WITHOUT_OWNERS ".",
+										 has_set_option ? " with INHERIT and SET" : ""));
 	}
 }
 
@@ -189,11 +189,11 @@ check_schemas(CopyPlan *plan)
 						  "  AND NOT coalesce(pg_has_role(r, to_regrole(schema_owner), 'USAGE'), n IS NULL) ORDER BY 1, 2",
 						  3, remote_text(result, 0, 0), remote_text(result, 0, 1), remote_text(result, 0, 2));
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
-						psprintf("role %s may not create objects in schema %s on node \"%s\"",
-								 PQgetvalue(result, row, 1), PQgetvalue(result, row, 0), preflight->target->node->name),
-						plan->owners ? "Grant it CREATE on that schema, which must exist first, " WITHOUT_OWNERS "."
-									 : "Grant it CREATE on that schema.");
+		preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
+							psprintf("role %s may not create objects in schema %s on node \"%s\"",
+									 PQgetvalue(result, row, 1), PQgetvalue(result, row, 0), preflight->target->node->name),
+							plan->owners ? "Grant it CREATE on that schema, which must exist first, " WITHOUT_OWNERS "."
+										 : "Grant it CREATE on that schema.");
 }
 
 /* A role that was given tandem_meta has got this far without the privilege. */
@@ -212,10 +212,10 @@ check_new_schemas(CopyPlan *plan)
 		if (!remote_bool(
 				remote_exec(target, "SELECT has_database_privilege(current_database(), 'CREATE')"),
 				0, 0))
-			preflight_error(plan->preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, entry_label(entry),
-							psprintf("the role may not create %s on node \"%s\"",
-									 entry_label(entry), target->node->name),
-							"Grant it CREATE on the database.");
+			preflight_add_error(plan->preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, entry_label(entry),
+								psprintf("the role may not create %s on node \"%s\"",
+										 entry_label(entry), target->node->name),
+								"Grant it CREATE on the database.");
 		return;
 	}
 }
@@ -242,13 +242,13 @@ check_extensions(CopyPlan *plan)
 						  "SELECT unnest($1::text[])"
 						  " EXCEPT SELECT quote_ident(name) FROM pg_available_extensions"
 						  "  ORDER BY 1",
-						  1, array_text(extensions));
+						  1, array_of_texts(extensions));
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, remote_text(result, row, 0),
-						psprintf("extension %s is not available on node \"%s\"",
-								 PQgetvalue(result, row, 0), preflight->target->node->name),
-						"Install its package on that server, or select tables that "
-						"do not need it.");
+		preflight_add_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, remote_text(result, row, 0),
+							psprintf("extension %s is not available on node \"%s\"",
+									 PQgetvalue(result, row, 0), preflight->target->node->name),
+							"Install its package on that server, or select tables that "
+							"do not need it.");
 }
 
 /* initdb makes a collation for each locale that its machine has, and no dump holds those. */
@@ -274,11 +274,11 @@ check_collations(CopyPlan *plan)
 						  "  WHERE to_regcollation(name) IS NULL",
 						  1, PQgetvalue(result, 0, 0));
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(preflight, ERRCODE_UNDEFINED_OBJECT, remote_text(result, row, 0),
-						psprintf("collation %s does not exist on node \"%s\"",
-								 PQgetvalue(result, row, 0), preflight->target->node->name),
-						"Install its locale on that server, and run "
-						"pg_import_system_collations('pg_catalog').");
+		preflight_add_error(preflight, ERRCODE_UNDEFINED_OBJECT, remote_text(result, row, 0),
+							psprintf("collation %s does not exist on node \"%s\"",
+									 PQgetvalue(result, row, 0), preflight->target->node->name),
+							"Install its locale on that server, and run "
+							"pg_import_system_collations('pg_catalog').");
 }
 
 /* A table or a view comes with a type of its name. */
@@ -295,7 +295,7 @@ check_type_names(CopyPlan *plan)
 		DumpEntry *entry = lfirst(cell);
 
 		if (entry->create && entry->catalog == RelationRelationId && entry->owner == NULL &&
-			entry->kind != RELKIND_SEQUENCE && remote_can_spell(preflight->target, entry->identity))
+			entry->kind != RELKIND_SEQUENCE && remote_can_encode(preflight->target, entry->identity))
 			names = lappend(names, entry->identity);
 	}
 	result = remote_query(preflight->target,
@@ -305,9 +305,9 @@ check_type_names(CopyPlan *plan)
 						  " WHERE (nspname, typname) = (part[1]::name, part[2]::name)"
 						  "  AND typisdefined"
 						  "  AND typelem = 0",
-						  1, array_text(names));
+						  1, array_of_texts(names));
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(
+		preflight_add_error(
 			preflight, ERRCODE_DUPLICATE_OBJECT, remote_text(result, row, 0),
 			psprintf("%s cannot be created on node \"%s\", which has a type of that name",
 					 PQgetvalue(result, row, 0), preflight->target->node->name),
@@ -328,7 +328,7 @@ check_key_names(CopyPlan *plan)
 		DumpEntry *entry = lfirst(cell);
 
 		if (entry->create && entry->catalog == ConstraintRelationId && entry_is_index(entry) &&
-			remote_can_spell(preflight->target, entry->identity))
+			remote_can_encode(preflight->target, entry->identity))
 			keys = lappend_oid(keys, entry->oid);
 	}
 	if (keys == NIL)
@@ -344,7 +344,7 @@ check_key_names(CopyPlan *plan)
 						  " WHERE (nspname, relname) IN (SELECT * FROM unnest($1::name[], $2::name[]))",
 						  2, remote_text(result, 0, 0), remote_text(result, 0, 1));
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(
+		preflight_add_error(
 			preflight, ERRCODE_DUPLICATE_TABLE, remote_text(result, row, 0),
 			psprintf("index %s cannot be created on node \"%s\", which has a relation of that name",
 					 PQgetvalue(result, row, 0), preflight->target->node->name),
@@ -379,14 +379,14 @@ check_referenced_table(Preflight *preflight, const DumpEntry *key, const DumpEnt
 						  "  a(numbers, allowed)",
 						  2, int_text(table->target_oid), PQgetvalue(result, 0, 0));
 	if (!remote_bool(result, 0, 0))
-		preflight_error(
+		preflight_add_error(
 			preflight, ERRCODE_INVALID_FOREIGN_KEY, entry_label(key),
 			psprintf(
 				"%s cannot be created: table %s on node \"%s\" lacks the key that it refers to",
 				entry_label(key), table->identity, preflight->target->node->name),
 			"Add that primary key or unique constraint there.");
 	else if (!remote_bool(result, 0, 1))
-		preflight_error(
+		preflight_add_error(
 			preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, entry_label(key),
 			psprintf("%s cannot be created: the role may not refer to table %s on node \"%s\"",
 					 entry_label(key), table->identity, preflight->target->node->name),
@@ -431,7 +431,7 @@ check_existing_relatives(CopyPlan *plan)
 						  " WHERE oid = ANY ($1::oid[]) AND NOT pg_has_role(relowner, 'USAGE')",
 						  1, array_of_oids(parents));
 	for (int row = 0; row < PQntuples(result); row++)
-		preflight_error(
+		preflight_add_error(
 			preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, remote_text(result, row, 0),
 			psprintf("role \"%s\" cannot add a partition or child to table %s on node \"%s\"",
 					 PQgetvalue(result, row, 1), PQgetvalue(result, row, 0),
@@ -460,7 +460,7 @@ check_money(CopyPlan *plan)
 		DumpEntry *entry = lfirst(cell);
 
 		if (entry->create && strstr(join_text(entry->statements, ";"), "'::\"money\"") != NULL)
-			preflight_error(
+			preflight_add_error(
 				preflight, ERRCODE_FEATURE_NOT_SUPPORTED, entry_label(entry),
 				psprintf("%s has an amount of money, which cannot be dumped through a pooler",
 						 entry_label(entry)),
@@ -494,10 +494,10 @@ check_tablespaces(CopyPlan *plan)
 		}
 	}
 	foreach(cell, missing)
-		preflight_warning(plan->preflight, lfirst(cell),
-						  psprintf("tablespace %s cannot be used on node \"%s\", so its objects go to the default one",
-								   (char *) lfirst(cell), plan->preflight->target->node->name),
-						  "Create it there first, to keep them apart.");
+		preflight_add_warning(plan->preflight, lfirst(cell),
+							  psprintf("tablespace %s cannot be used on node \"%s\", so its objects go to the default one",
+									   (char *) lfirst(cell), plan->preflight->target->node->name),
+							  "Create it there first, to keep them apart.");
 }
 
 static void
@@ -510,7 +510,7 @@ check_spelling(CopyPlan *plan)
 		DumpEntry *entry = lfirst(cell);
 
 		if (entry->create)
-			(void) preflight_check_spelling(plan->preflight, entry_label(entry), join_text(entry->statements, ";"));
+			(void) preflight_check_encoding(plan->preflight, entry_label(entry), join_text(entry->statements, ";"));
 	}
 }
 

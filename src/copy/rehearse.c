@@ -190,7 +190,7 @@ try_statements(Remote *target, const DumpEntry *entry, List *statements)
 static char *
 message_of(const PGresult *failure)
 {
-	return valid_text(PQresultErrorField(failure, PG_DIAG_MESSAGE_PRIMARY));
+	return sanitize_text(PQresultErrorField(failure, PG_DIAG_MESSAGE_PRIMARY));
 }
 
 /*
@@ -209,7 +209,7 @@ works_without_owner(Preflight *preflight, DumpEntry *entry)
 	if (try_statements(preflight->target, entry, statements) != NULL)
 		return false;
 	entry->statements = statements;
-	preflight_warning(
+	preflight_add_warning(
 		preflight, entry_label(entry),
 		psprintf("the owner of %s is left out: role %s is no superuser on node \"%s\"",
 				 entry_label(entry), owner, preflight->target->node->name),
@@ -227,9 +227,9 @@ leave_out_event_trigger(CopyPlan *plan, DumpEntry *trigger, const PGresult *fail
 	foreach(cell, plan->entries)
 		if (list_member_ptr(((DumpEntry *) lfirst(cell))->dependencies, trigger))
 			((DumpEntry *) lfirst(cell))->create = false;
-	preflight_warning(plan->preflight, entry_label(trigger),
-					  psprintf("%s is left out: %s", entry_label(trigger), message_of(failure)),
-					  "Have a superuser create it on the target after the copy.");
+	preflight_add_warning(plan->preflight, entry_label(trigger),
+						  psprintf("%s is left out: %s", entry_label(trigger), message_of(failure)),
+						  "Have a superuser create it on the target after the copy.");
 }
 
 /* Does it lack something that was refused before it, or that was not rehearsed? */
@@ -254,11 +254,11 @@ rehearse_entry(CopyPlan *plan, DumpEntry *entry)
 	if (existing_parent(entry) != NULL)
 	{
 		if (remote_sqlstate(failure) == ERRCODE_INVALID_OBJECT_DEFINITION)
-			preflight_error(preflight, ERRCODE_INVALID_OBJECT_DEFINITION, entry_label(entry),
-							psprintf("table %s on node \"%s\" cannot take a new partition: %s",
-									 existing_parent(entry)->identity,
-									 preflight->target->node->name, message_of(failure)),
-							"Detach the partition that is in its way, or exclude the new one.");
+			preflight_add_error(preflight, ERRCODE_INVALID_OBJECT_DEFINITION, entry_label(entry),
+								psprintf("table %s on node \"%s\" cannot take a new partition: %s",
+										 existing_parent(entry)->identity,
+										 preflight->target->node->name, message_of(failure)),
+								"Detach the partition that is in its way, or exclude the new one.");
 		return;
 	}
 
@@ -270,7 +270,7 @@ rehearse_entry(CopyPlan *plan, DumpEntry *entry)
 	if (denied && entry->catalog == EventTriggerRelationId)
 		leave_out_event_trigger(plan, entry, failure);
 	else
-		preflight_error(
+		preflight_add_error(
 			preflight, denied ? ERRCODE_INSUFFICIENT_PRIVILEGE : remote_sqlstate(failure),
 			entry_label(entry),
 			psprintf("%s cannot be created on node \"%s\": %s", entry_label(entry),

@@ -10,9 +10,9 @@
 #include "postgres.h"
 
 #include "base/sorted.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
-#include "compare/mend.h"
+#include "compare/compare.h"
 #include "copy/append.h"
 #include "copy/copy.h"
 #include "copy/hash_trees.h"
@@ -25,9 +25,9 @@ static void
 refuse_lost_table(Job *job, int number)
 {
 	const Routing *routing = job->preflight->routing;
-	const char *name = store_query("SELECT table_name FROM tandem.job_table"
-								   " WHERE job_id = $1::bigint AND table_no = $2::int",
-								   2, job->id_text, int_text(number))
+	const char *name = catalog_query("SELECT table_name FROM tandem.job_table"
+									 " WHERE job_id = $1::bigint AND table_no = $2::int",
+									 2, job->id_text, int_text(number))
 						   ->values[0][0];
 	ListCell *cell;
 
@@ -55,32 +55,32 @@ match_tables(Job *job)
 	foreach(cell, pairs)
 		if (lfirst(cell) == NULL)
 			refuse_lost_table(job, foreach_current_index(cell) + 1);
-	known = sorted_oids(tables_oids(pairs_side(pairs, false)));
-	foreach(cell, pairs_side(preflight->pairs, false))
+	known = sorted_oids(tables_oids(pairs_tables(pairs, false)));
+	foreach(cell, pairs_tables(preflight->pairs, false))
 	{
 		const TableInfo *table = lfirst(cell);
 
 		if (!sorted_has_oid(known, table->oid) && !(table->unlogged && preflight->source->is_standby))
-			preflight_warning(preflight, table->name, psprintf("table %s is left out: it is newer than the job", table->name),
-							  "Copy it with a call of its own.");
+			preflight_add_warning(preflight, table->name, psprintf("table %s is left out: it is newer than the job", table->name),
+								  "Copy it with a call of its own.");
 	}
 	preflight->pairs = pairs;
-	preflight->selection->tables = pairs_side(pairs, false);
+	preflight->selection->tables = pairs_tables(pairs, false);
 }
 
 /* The target's markers decide which tasks are done; our rows may lag behind them. */
 static void
 adopt_markers(Job *job, bool append)
 {
-	Remote *target = job_target(job);
+	Remote *target = job_target_connection(job);
 	PGresult *markers;
 
 	if (!markers_exist(job, target))
 	{
 		/* A task that was begun may have committed unheard, and nothing else would tell appended rows. */
-		if (store_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint"
-						" AND (state = 'done' OR ($2::bool AND phase = '" PHASE_ROWS "' AND started_at IS NOT NULL)) LIMIT 1",
-						2, job->id_text, bool_text(append))
+		if (catalog_query("SELECT FROM tandem.job_task WHERE job_id = $1::bigint"
+						  " AND (state = 'done' OR ($2::bool AND phase = '" PHASE_ROWS "' AND started_at IS NOT NULL)) LIMIT 1",
+						  2, job->id_text, bool_text(append))
 				->count > 0)
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -94,29 +94,29 @@ adopt_markers(Job *job, bool append)
 	markers = remote_exec(target, psprintf("BEGIN; LOCK %s; COMMIT;"
 										   "SELECT array_agg(task_no), array_agg(rows), array_agg(bytes) FROM %s",
 										   marker_table(job), marker_table(job)));
-	(void) store_query("UPDATE tandem.job_task k SET state = CASE WHEN m.task_no IS NULL THEN 'pending' ELSE 'done' END,"
-					   "  rows = coalesce(m.rows, 0), bytes = coalesce(m.bytes, 0)"
-					   " FROM tandem.job_task t LEFT JOIN unnest($2::int[], $3::bigint[], $4::bigint[]) m(task_no, rows, bytes) USING (task_no)"
-					   " WHERE t.job_id = $1::bigint AND (k.job_id, k.task_no) = (t.job_id, t.task_no)"
-					   "  AND (k.state = 'done') = (m.task_no IS NULL)",
-					   4, job->id_text, remote_text(markers, 0, 0), remote_text(markers, 0, 1), remote_text(markers, 0, 2));
+	(void) catalog_query("UPDATE tandem.job_task k SET state = CASE WHEN m.task_no IS NULL THEN 'pending' ELSE 'done' END,"
+						 "  rows = coalesce(m.rows, 0), bytes = coalesce(m.bytes, 0)"
+						 " FROM tandem.job_task t LEFT JOIN unnest($2::int[], $3::bigint[], $4::bigint[]) m(task_no, rows, bytes) USING (task_no)"
+						 " WHERE t.job_id = $1::bigint AND (k.job_id, k.task_no) = (t.job_id, t.task_no)"
+						 "  AND (k.state = 'done') = (m.task_no IS NULL)",
+						 4, job->id_text, remote_text(markers, 0, 0), remote_text(markers, 0, 1), remote_text(markers, 0, 2));
 }
 
 /* Undo some tasks on the target, in one transaction with their markers. */
 static void
 undo_tasks(Job *job, const char *numbers, const char *undo_sql)
 {
-	(void) remote_exec(job_target(job), psprintf("%s; DELETE FROM %s WHERE task_no = ANY (%s)",
-												 undo_sql, marker_table(job), sql_literal(numbers)));
-	(void) store_query("UPDATE tandem.job_task SET state = 'pending', rows = 0, bytes = 0, finished_at = NULL"
-					   " WHERE job_id = $1::bigint AND task_no = ANY ($2::int[])",
-					   2, job->id_text, numbers);
+	(void) remote_exec(job_target_connection(job), psprintf("%s; DELETE FROM %s WHERE task_no = ANY (%s)",
+															undo_sql, marker_table(job), sql_literal(numbers)));
+	(void) catalog_query("UPDATE tandem.job_task SET state = 'pending', rows = 0, bytes = 0, finished_at = NULL"
+						 " WHERE job_id = $1::bigint AND task_no = ANY ($2::int[])",
+						 2, job->id_text, numbers);
 }
 
 static void
 refuse_other_rows(Job *job, List *pairs)
 {
-	List *occupied = pairs_with_rows(job_target(job), pairs);
+	List *occupied = pairs_with_rows(job_target_connection(job), pairs);
 
 	if (occupied != NIL)
 		ereport(ERROR,
@@ -146,21 +146,21 @@ restart_unfinished_hash_trees(Job *job)
 static void
 restart_unfinished_tables(Job *job)
 {
-	StoreRows *tables = store_query("SELECT table_no, created, array_agg(task_no) FILTER (WHERE state = 'done')"
-									" FROM tandem.job_task JOIN tandem.job_table USING (job_id, table_no)"
-									" WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "'"
-									" GROUP BY table_no, created HAVING bool_or(state <> 'done')",
-									1, job->id_text);
+	CatalogResult *tables = catalog_query("SELECT table_no, created, array_agg(task_no) FILTER (WHERE state = 'done')"
+										  " FROM tandem.job_task JOIN tandem.job_table USING (job_id, table_no)"
+										  " WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "'"
+										  " GROUP BY table_no, created HAVING bool_or(state <> 'done')",
+										  1, job->id_text);
 	List *untouched = NIL;
 
 	for (int row = 0; row < tables->count; row++)
 	{
 		char **table = tables->values[row];
-		TablePair *pair = list_nth(job->preflight->pairs, text_int(table[0]) - 1);
+		TablePair *pair = list_nth(job->preflight->pairs, text_to_int(table[0]) - 1);
 
 		/* A table that was there before may be referred to, which TRUNCATE would mind. */
 		if (table[2] != NULL)
-			undo_tasks(job, table[2], psprintf("%s %s%s", *table[1] == 't' ? "TRUNCATE" : "DELETE FROM", pair->target->only, table_where(pair->target, NULL)));
+			undo_tasks(job, table[2], psprintf("%s %s%s", *table[1] == 't' ? "TRUNCATE" : "DELETE FROM", pair->target->only, table_where_sql(pair->target, NULL)));
 		else
 			untouched = lappend(untouched, pair);
 	}
@@ -171,17 +171,17 @@ restart_unfinished_tables(Job *job)
 static void
 check_tables_before_rows(Job *job)
 {
-	StoreRows *tables = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint"
-									" AND table_no IN (SELECT table_no FROM tandem.job_task WHERE job_id = $1::bigint) AND (created OR NOT EXISTS ("
-									" SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND phase = 'truncate' AND state <> 'done'))",
-									1, job->id_text);
+	CatalogResult *tables = catalog_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint"
+										  " AND table_no IN (SELECT table_no FROM tandem.job_task WHERE job_id = $1::bigint) AND (created OR NOT EXISTS ("
+										  " SELECT FROM tandem.job_task WHERE job_id = $1::bigint AND phase = 'truncate' AND state <> 'done'))",
+										  1, job->id_text);
 	List *existing = NIL;
 
 	for (int row = 0; row < tables->count; row++)
 	{
-		TablePair *pair = list_nth(job->preflight->pairs, text_int(tables->values[row][0]) - 1);
+		TablePair *pair = list_nth(job->preflight->pairs, text_to_int(tables->values[row][0]) - 1);
 
-		if (pair->target != NULL && pair->fault == NULL)
+		if (pair->target != NULL && pair->error == NULL)
 			existing = lappend(existing, pair);
 	}
 	refuse_other_rows(job, existing);
@@ -191,29 +191,29 @@ check_tables_before_rows(Job *job)
 static void
 restart_unlogged_tables(Job *job)
 {
-	StoreRows *tables = store_query("SELECT table_no, array_agg(task_no) FROM tandem.job_task"
-									" WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "' AND state = 'done' GROUP BY table_no",
-									1, job->id_text);
+	CatalogResult *tables = catalog_query("SELECT table_no, array_agg(task_no) FROM tandem.job_task"
+										  " WHERE job_id = $1::bigint AND phase = '" PHASE_ROWS "' AND state = 'done' GROUP BY table_no",
+										  1, job->id_text);
 
 	for (int row = 0; row < tables->count; row++)
 	{
-		TableInfo *table = ((TablePair *) list_nth(job->preflight->pairs, text_int(tables->values[row][0]) - 1))->target;
+		TableInfo *table = ((TablePair *) list_nth(job->preflight->pairs, text_to_int(tables->values[row][0]) - 1))->target;
 
 		if (!table->unlogged)
 			continue;
-		(void) store_query("UPDATE tandem.job_task SET sql = '', flag = false"
-						   " WHERE job_id = $1::bigint AND task_no = ANY ($2::int[])",
-						   2, job->id_text, tables->values[row][1]);
-		undo_tasks(job, tables->values[row][1], psprintf("DELETE FROM %s%s", table->only, table_where(table, NULL)));
+		(void) catalog_query("UPDATE tandem.job_task SET sql = '', flag = false"
+							 " WHERE job_id = $1::bigint AND task_no = ANY ($2::int[])",
+							 2, job->id_text, tables->values[row][1]);
+		undo_tasks(job, tables->values[row][1], psprintf("DELETE FROM %s%s", table->only, table_where_sql(table, NULL)));
 	}
 }
 
 static void
 restart_large_objects(Job *job)
 {
-	StoreRows *tasks = store_query("SELECT task_no FROM tandem.job_task WHERE job_id = $1::bigint"
-								   " AND phase = '" PHASE_LARGE_OBJECTS "' AND state = 'done'",
-								   1, job->id_text);
+	CatalogResult *tasks = catalog_query("SELECT task_no FROM tandem.job_task WHERE job_id = $1::bigint"
+										 " AND phase = '" PHASE_LARGE_OBJECTS "' AND state = 'done'",
+										 1, job->id_text);
 
 	for (int row = 0; row < tasks->count; row++)
 		undo_tasks(job, psprintf("{%s}", tasks->values[row][0]),
@@ -226,11 +226,11 @@ restart_large_objects(Job *job)
 void
 copy_check_created_tables(Job *job)
 {
-	StoreRows *created = store_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND created", 1, job->id_text);
+	CatalogResult *created = catalog_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND created", 1, job->id_text);
 
 	for (int row = 0; row < created->count; row++)
 	{
-		TablePair *pair = list_nth(job->preflight->pairs, text_int(created->values[row][0]) - 1);
+		TablePair *pair = list_nth(job->preflight->pairs, text_to_int(created->values[row][0]) - 1);
 
 		for (int i = 0; pair->target != NULL && i < pair->target->ncolumns; i++)
 		{
@@ -238,10 +238,10 @@ copy_check_created_tables(Job *job)
 			const TableColumn *ours = table_column(pair->source, theirs->name);
 
 			if (ours == NULL || strcmp(ours->type, theirs->type) != 0)
-				preflight_error(job->preflight, ERRCODE_DATATYPE_MISMATCH, pair->source->name,
-								psprintf("column %s of table %s was created as %s, and is now %s on node \"%s\"", theirs->sql,
-										 pair->source->name, theirs->type, ours != NULL ? ours->type : "gone", job->source->name),
-								"Make the same change on the target, and resume the job.");
+				preflight_add_error(job->preflight, ERRCODE_DATATYPE_MISMATCH, pair->source->name,
+									psprintf("column %s of table %s was created as %s, and is now %s on node \"%s\"", theirs->sql,
+											 pair->source->name, theirs->type, ours != NULL ? ours->type : "gone", job->source->name),
+									"Make the same change on the target, and resume the job.");
 		}
 	}
 }
@@ -258,10 +258,10 @@ tables_begun(Remote *target, const Job *job, bool running)
 										 marker_table(job))),
 			0, 0);
 	return sorted_texts(array_parse(
-		store_query("SELECT ARRAY(SELECT table_name FROM tandem.job_task JOIN tandem.job_table"
-					" USING (job_id, table_no) WHERE job_id = $1::bigint"
-					"  AND ($2::bool OR task_no IN (SELECT unnest($3::int[]))))",
-					3, job->id_text, bool_text(running), tasks)
+		catalog_query("SELECT ARRAY(SELECT table_name FROM tandem.job_task JOIN tandem.job_table"
+					  " USING (job_id, table_no) WHERE job_id = $1::bigint"
+					  "  AND ($2::bool OR task_no IN (SELECT unnest($3::int[]))))",
+					  3, job->id_text, bool_text(running), tasks)
 			->values[0][0]));
 }
 
@@ -272,11 +272,11 @@ tables_begun(Remote *target, const Job *job, bool running)
 void
 copy_check_repeated_append(Preflight *preflight)
 {
-	StoreRows *jobs = store_query(
+	CatalogResult *jobs = catalog_query(
 		"SELECT job_id, token, tandem.job_state(job_id, state) = 'running'"
 		" FROM tandem.job WHERE owner = $1::oid AND source = $2 AND target = $3"
 		"  AND kind = 'copy' AND planned AND state <> 'done' ORDER BY job_id",
-		3, store_owner(), preflight->source->node->name, preflight->target->node->name);
+		3, catalog_owner(), preflight->source->node->name, preflight->target->node->name);
 
 	for (int row = 0; row < jobs->count; row++)
 	{
@@ -295,8 +295,8 @@ copy_check_repeated_append(Preflight *preflight)
 				begun = lappend(begun, pair);
 		}
 		foreach(cell,
-				pairs_side(running ? begun : pairs_maybe_with_rows(preflight->target, begun), true))
-			preflight_error(
+				pairs_tables(running ? begun : copy_pairs_maybe_with_rows(preflight->target, begun), true))
+			preflight_add_error(
 				preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
 				((TableInfo *) lfirst(cell))->name,
 				psprintf(
@@ -319,19 +319,19 @@ copy_resume(Job *job)
 	bool mixed;
 
 	match_tables(job);
-	level_tables(job, NIL);
+	compare_resync_tables(job, NIL);
 	adopt_markers(job, append);
-	progress = store_query("SELECT coalesce(bool_or(state = 'done') FILTER (WHERE carries), false),"
-						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE carries), false),"
-						   "  coalesce(bool_or(state <> 'done') FILTER (WHERE stage <= $2::int), false)"
-						   " FROM tandem.job_task, LATERAL (SELECT phase IN ('" PHASE_ROWS "', '" PHASE_LARGE_OBJECTS "') AS carries) c"
-						   " WHERE job_id = $1::bigint",
-						   2, job->id_text, int_text(STAGE_SCHEMA))
+	progress = catalog_query("SELECT coalesce(bool_or(state = 'done') FILTER (WHERE carries), false),"
+							 "  coalesce(bool_or(state <> 'done') FILTER (WHERE carries), false),"
+							 "  coalesce(bool_or(state <> 'done') FILTER (WHERE stage <= $2::int), false)"
+							 " FROM tandem.job_task, LATERAL (SELECT phase IN ('" PHASE_ROWS "', '" PHASE_LARGE_OBJECTS "') AS carries) c"
+							 " WHERE job_id = $1::bigint",
+							 2, job->id_text, int_text(STAGE_SCHEMA))
 				   ->values[0];
 
 	/* A table that the job created may have been given rows since, which FREEZE would truncate. */
 	if (append)
-		(void) store_query("UPDATE tandem.job_task SET flag = false WHERE job_id = $1::bigint AND flag", 1, job->id_text);
+		(void) catalog_query("UPDATE tandem.job_task SET flag = false WHERE job_id = $1::bigint AND flag", 1, job->id_text);
 	if (*progress[1] == 't' || *progress[2] == 't' || job->alignment != NULL)
 		large_objects_resume(job);
 	if (*progress[2] == 't')
@@ -341,7 +341,7 @@ copy_resume(Job *job)
 		return;
 	}
 	copy_check_pairs(preflight, preflight->pairs);
-	preflight_raise(preflight);
+	preflight_raise_if_errors(preflight);
 
 	/* A stream will go on from this run's snapshot, so all rows must be as of it. */
 	mixed = *progress[0] == 't' && (*progress[1] == 't' || markers_show_crash(job));

@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "copy/copy.h"
-#include "node/locks.h"
+#include "node/lock_capacity.h"
 
 /* The tables and partitions under each of $1, with their indexes and, if $2, their TOAST tables; the largest $3 in all. */
 static const char relations_sql[] =
@@ -34,17 +34,17 @@ room_for_dump(Preflight *preflight)
 								"SELECT count(*) FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
 								" WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$)'");
 
-	locks_require_room(preflight->source, tables, remote_int(all, 0, 0) - list_length(tables),
-					   psprintf("read the schema of its %s tables", PQgetvalue(all, 0, 0)));
+	lock_capacity_require(preflight->source, tables, remote_int(all, 0, 0) - list_length(tables),
+						  psprintf("read the schema of its %s tables", PQgetvalue(all, 0, 0)));
 }
 
 /* The target's tables are emptied by one statement. */
 void
 room_for_truncation(Preflight *preflight, List *tables)
 {
-	locks_require_room(preflight->target, NIL,
-					   count_relations(preflight->target, tables_oid_array(tables), true, list_length(tables)),
-					   psprintf("truncate %d tables", list_length(tables)));
+	lock_capacity_require(preflight->target, NIL,
+						  count_relations(preflight->target, tables_oid_array(tables), true, list_length(tables)),
+						  psprintf("truncate %d tables", list_length(tables)));
 }
 
 /* A partitioned table gets its indexes, keys and statistics as a whole, and each worker may have one in hand. */
@@ -66,6 +66,6 @@ room_for_partitions(CopyPlan *plan, int workers)
 		if (entry != NULL && entry->create)
 			roots = lappend_oid(roots, entry->oid);
 	}
-	locks_require_room(preflight->target, NIL, count_relations(preflight->source, array_of_oids(roots), false, workers),
-					   "create the partitioned tables");
+	lock_capacity_require(preflight->target, NIL, count_relations(preflight->source, array_of_oids(roots), false, workers),
+						  "create the partitioned tables");
 }

@@ -51,9 +51,9 @@ copy_out_sql(const Task *task, List *columns, const char *format)
 	foreach(cell, columns)
 		plain &= !((TableColumn *) lfirst(cell))->generated;
 	if (plain)
-		return psprintf("COPY %s (%s) TO STDOUT (FORMAT %s)", table->sql, column_list(columns), format);
-	return psprintf("COPY (SELECT %s FROM %s%s) TO STDOUT (FORMAT %s)", column_list(columns), table_from(table),
-					table_where(table, task->predicate), format);
+		return psprintf("COPY %s (%s) TO STDOUT (FORMAT %s)", table->sql, column_list_sql(columns), format);
+	return psprintf("COPY (SELECT %s FROM %s%s) TO STDOUT (FORMAT %s)", column_list_sql(columns), table_from_sql(table),
+					table_where_sql(table, task->predicate), format);
 }
 
 static bool
@@ -66,8 +66,8 @@ should_freeze(const Task *task)
 static char *
 copy_in_sql(const Task *task, List *columns, const char *format)
 {
-	return psprintf("COPY %s%s FROM STDIN (FORMAT %s, FREEZE %s)", table_into(task->pair->target),
-					columns != NIL ? psprintf(" (%s)", column_list(columns)) : "", format, bool_text(should_freeze(task)));
+	return psprintf("COPY %s%s FROM STDIN (FORMAT %s, FREEZE %s)", table_into_sql(task->pair->target),
+					columns != NIL ? psprintf(" (%s)", column_list_sql(columns)) : "", format, bool_text(should_freeze(task)));
 }
 
 /*
@@ -78,7 +78,7 @@ under_own_settings(Remote *target, const TableInfo *table, bool binary, const ch
 {
 	int keep = KEEP_INPUT | (binary ? KEEP_NOTHING : table_keeps_money(table));
 
-	return psprintf("%s; %s; %s", own_settings_sql(target, keep), copy_in,
+	return psprintf("%s; %s; %s", default_settings_sql(target, keep), copy_in,
 					pinned_settings_sql(target));
 }
 
@@ -86,7 +86,7 @@ under_own_settings(Remote *target, const TableInfo *table, bool binary, const ch
 static int64
 finish_copy(Remote *remote)
 {
-	int64 rows = text_int(PQcmdTuples(remote_next(remote)));
+	int64 rows = text_to_int(PQcmdTuples(remote_next(remote)));
 
 	(void) remote_finish_all(remote);
 	return rows;
@@ -143,7 +143,7 @@ relay(Worker *worker, Task *task, const char *copy_in, bool binary)
 			remote_copy_write(worker->target, buffer, used);
 			task->bytes += used;
 			used = 0;
-			task_report_progress(worker, task);
+			worker_report_progress(worker, task);
 		}
 		task->rows++;
 	}
@@ -171,13 +171,13 @@ copy_rows(Worker *worker, Task *task)
 	int64 written;
 
 	marker_begin(worker, task, should_freeze(task) ? psprintf("TRUNCATE %s; %s", task->pair->target->only, copy_in) : copy_in);
-	snapshot_await(snapshot_send(source, worker->job->snapshot, task->pair->source,
-								 psprintf("%s; %s; %s", types_sql != NULL ? types_sql : "",
-										  copy_out, snapshot_end_sql(source))));
+	snapshot_await_locks(snapshot_send_begin_read(source, worker->job->snapshot, task->pair->source,
+												  psprintf("%s; %s; %s", types_sql != NULL ? types_sql : "",
+														   copy_out, snapshot_end_read_sql(source))));
 	if (!marker_is_new(worker, task, remote_try_finish(target)))
 	{
 		/* Its rows are under way. */
-		worker_leave_source(worker);
+		worker_close_source(worker);
 		return;
 	}
 
@@ -187,7 +187,7 @@ copy_rows(Worker *worker, Task *task)
 
 	/* An error also ends the source's rows, so its verdict comes first. */
 	task->rows = finish_copy(source);
-	altered = types_find_altered(worker_source_now(worker), task->pair->source, types);
+	altered = types_find_altered(worker_source_without_snapshot(worker), task->pair->source, types);
 	if (altered != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -201,5 +201,5 @@ copy_rows(Worker *worker, Task *task)
 				 errmsg("node \"%s\" took " INT64_FORMAT " of " INT64_FORMAT " rows", target->node->name, written, task->rows),
 				 errhint("Disable the trigger that skips rows of the table, and resume the job.")));
 	marker_commit(worker, task,
-				  psprintf("%s;\n%s", own_settings_sql(target, KEEP_FOR_DUMP), task->sql));
+				  psprintf("%s;\n%s", default_settings_sql(target, KEEP_FOR_DUMP), task->sql));
 }

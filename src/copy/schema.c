@@ -227,7 +227,7 @@ find_existing(CopyPlan *plan, List *objects, const char *catalogs)
 	{
 		const char *identity = ((DumpEntry *) lfirst(cell))->identity;
 
-		array_append_text(&identities, remote_can_spell(target, identity) ? identity : NULL);
+		array_append_text(&identities, remote_can_encode(target, identity) ? identity : NULL);
 	}
 
 	result = remote_query(target,

@@ -11,7 +11,7 @@
 
 #include "base/text.h"
 #include "copy/copy.h"
-#include "job/shared_tables.h"
+#include "job/job.h"
 
 #define SEQUENCES_PER_QUERY 100
 
@@ -170,12 +170,12 @@ static void
 find_counterparts(Preflight *preflight, List *sequences, List **columns, const char *created)
 {
 	List *replaced = list_difference_ptr(preflight->pairs,
-										 shared_pairs(preflight->target, preflight->pairs));
+										 shared_tables_filter_pairs(preflight->target, preflight->pairs));
 	bool alone = preflight->selection->whole && !target_has_other_rows(preflight);
 	PGresult *result = remote_query(
-		preflight->target, counterparts_sql, 7, array_text(columns[0]), array_text(columns[1]),
-		array_text(columns[2]), array_text(columns[3]),
-		tables_oid_array(pairs_side(replaced, true)), bool_text(alone), created);
+		preflight->target, counterparts_sql, 7, array_of_texts(columns[0]), array_of_texts(columns[1]),
+		array_of_texts(columns[2]), array_of_texts(columns[3]),
+		tables_oid_array(pairs_tables(replaced, true)), bool_text(alone), created);
 	ListCell *cell;
 
 	foreach(cell, sequences)
@@ -224,7 +224,7 @@ list_sequences(Preflight *preflight, const char *created)
 		sequence->min_value = remote_int(result, row, 7);
 		sequence->max_value = remote_int(result, row, 8);
 		sequence->absent = remote_bool(result, row, 9);
-		if (!preflight_check_spelling(preflight, psprintf("sequence %s", sequence->name),
+		if (!preflight_check_encoding(preflight, psprintf("sequence %s", sequence->name),
 									  psprintf("%s %s %s", sequence->name,
 											   PQgetvalue(result, row, 2),
 											   PQgetvalue(result, row, 3))))
@@ -281,15 +281,15 @@ check_range(Preflight *preflight, Sequence *sequence)
 		return;
 	read_positions(preflight->source, list_make1(sequence));
 	if (ascends ? sequence->value > sequence->target_max : sequence->value < sequence->target_min)
-		preflight_error(preflight, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, sequence->target,
-						psprintf("sequence %s on node \"%s\" cannot reach " INT64_FORMAT
-								 ", where the source's is",
-								 sequence->target, preflight->target->node->name, sequence->value),
-						"Widen it there with ALTER SEQUENCE.");
+		preflight_add_error(preflight, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, sequence->target,
+							psprintf("sequence %s on node \"%s\" cannot reach " INT64_FORMAT
+									 ", where the source's is",
+									 sequence->target, preflight->target->node->name, sequence->value),
+							"Widen it there with ALTER SEQUENCE.");
 }
 
 void
-sequences_check(Preflight *preflight)
+copy_check_sequences(Preflight *preflight)
 {
 	ListCell *cell;
 
@@ -298,21 +298,21 @@ sequences_check(Preflight *preflight)
 		Sequence *sequence = lfirst(cell);
 
 		if (sequence->absent)
-			preflight_warning(preflight, sequence->name,
-							  psprintf("the position of unlogged sequence %s is left out: node "
-									   "\"%s\" is a standby",
-									   sequence->name, preflight->source->node->name),
-							  NULL);
+			preflight_add_warning(preflight, sequence->name,
+								  psprintf("the position of unlogged sequence %s is left out: node "
+										   "\"%s\" is a standby",
+										   sequence->name, preflight->source->node->name),
+								  NULL);
 		else if (!sequence->readable)
-			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, sequence->name,
-							psprintf("sequence %s on node \"%s\" may not be read", sequence->name,
-									 preflight->source->node->name),
-							"Grant SELECT on it.");
+			preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, sequence->name,
+								psprintf("sequence %s on node \"%s\" may not be read", sequence->name,
+										 preflight->source->node->name),
+								"Grant SELECT on it.");
 		else if (sequence->target != NULL && !sequence->settable)
-			preflight_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, sequence->target,
-							psprintf("sequence %s on node \"%s\" may not be set", sequence->target,
-									 preflight->target->node->name),
-							"Grant UPDATE and SELECT on it.");
+			preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, sequence->target,
+								psprintf("sequence %s on node \"%s\" may not be set", sequence->target,
+										 preflight->target->node->name),
+								"Grant UPDATE and SELECT on it.");
 		else if (sequence->target != NULL)
 			check_range(preflight, sequence);
 	}
@@ -403,9 +403,9 @@ should_set(Remote *target, const Sequence *sequence, TargetRows rows, int64 last
 	if (sequence->created && !called)
 		return true;
 	if (sequence->cycles)
-		return (sequence->exclusive && rows != ROWS_APPENDED) ||
+		return (sequence->exclusive && rows != TARGET_ROWS_APPENDED) ||
 			   has_more_room(target, sequence, last, called, behind);
-	return (sequence->created || (sequence->exclusive && rows == ROWS_EQUAL)) &&
+	return (sequence->created || (sequence->exclusive && rows == TARGET_ROWS_EQUAL)) &&
 		   !passes_value_in_use(target, sequence, last);
 }
 
@@ -429,7 +429,7 @@ set_positions(Remote *target, List *sequences, TargetRows rows)
 		char *behind = psprintf(
 			"(%d * (last_value - '" INT64_FORMAT "'::numeric), is_called) %s (0, %s)",
 			sequence->direction, sequence->value,
-			sequence->exclusive && rows == ROWS_EQUAL ? "<=" : "<", bool_text(sequence->called));
+			sequence->exclusive && rows == TARGET_ROWS_EQUAL ? "<=" : "<", bool_text(sequence->called));
 
 		moves = lappend(moves, psprintf("SELECT %d, last_value, is_called, %s,"
 										" CASE WHEN %s AND NOT %s THEN %s END FROM %s",
@@ -455,7 +455,7 @@ set_positions(Remote *target, List *sequences, TargetRows rows)
 
 /* "created" is an array of the OIDs of those that the job made on the target. */
 void
-sequences_copy(Preflight *preflight, TargetRows rows, const char *created)
+copy_sequences(Preflight *preflight, TargetRows rows, const char *created)
 {
 	List *sequences = list_sequences(preflight, created);
 	List *batch = NIL;
@@ -468,10 +468,10 @@ sequences_copy(Preflight *preflight, TargetRows rows, const char *created)
 		if (sequence->target != NULL && !sequence->absent)
 			batch = lappend(batch, sequence);
 		else if (!sequence->absent)
-			preflight_warning(preflight, sequence->name,
-							  psprintf("the position of sequence %s is left out: node \"%s\" has no such sequence",
-									   sequence->name, preflight->target->node->name),
-							  NULL);
+			preflight_add_warning(preflight, sequence->name,
+								  psprintf("the position of sequence %s is left out: node \"%s\" has no such sequence",
+										   sequence->name, preflight->target->node->name),
+								  NULL);
 		if (batch != NIL &&
 			(list_length(batch) == SEQUENCES_PER_QUERY || lnext(sequences, cell) == NULL))
 		{

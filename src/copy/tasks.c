@@ -12,7 +12,7 @@
 #include "catalog/pg_proc.h"
 
 #include "base/sorted.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "copy/hash_trees.h"
@@ -579,7 +579,7 @@ pieces_to_load(const Builder *builder, List *planned)
 		TablePiece *piece = lfirst(cell);
 		bool in_one = builder->tables[piece->table].key_check != NULL;
 
-		if (((TablePair *) list_nth(builder->plan->preflight->pairs, piece->table))->levelled ||
+		if (((TablePair *) list_nth(builder->plan->preflight->pairs, piece->table))->resync ||
 			(in_one && piece->segment > 1))
 			continue;
 		if (in_one)
@@ -594,7 +594,7 @@ void
 copy_store_tasks(Job *job, CopyPlan *plan)
 {
 	Builder builder = {.job = job, .plan = plan};
-	PlanOptions options = {.workers = text_int(option_value(job->options, "workers")),
+	PlanOptions options = {.workers = text_to_int(option_value(job->options, "workers")),
 						   .build_indexes = true,
 						   .history_node = job->source->name};
 	List *pieces = plan_tables(plan->preflight->selection->tables, &options);
@@ -604,7 +604,7 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 	gather_table_work(&builder);
 	pieces = pieces_to_load(&builder, pieces);
 
-	store_begin();
+	catalog_begin();
 	for (int i = 0; i < builder.ntables; i++)
 		job_add_table(job, i + 1, builder.tables[i].table->name, builder.tables[i].created, false);
 
@@ -628,5 +628,5 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 	add_finishing_tasks(&builder);
 	add_statistics_tasks(&builder);
 	job_set_planned(job);
-	store_commit();
+	catalog_commit();
 }

@@ -64,7 +64,7 @@ find_row(Preflight *preflight, const TableInfo *table, const char *value, const 
 {
 	PGresult *result =
 		remote_exec(preflight->source, psprintf("SELECT %s FROM %s%s LIMIT 1", value,
-												table_from(table), table_where(table, condition)));
+												table_from_sql(table), table_where_sql(table, condition)));
 
 	return PQntuples(result) > 0 ? remote_text(result, 0, 0) : NULL;
 }
@@ -87,11 +87,11 @@ check_column_of_type(Preflight *preflight, const TablePair *pair, const char *na
 	{
 		if (find_row(preflight, table, "true",
 					 psprintf(is_array ? "cardinality(%s) > 0" : "num_nulls(%s) = 0", ours->sql)))
-			preflight_error(preflight, ERRCODE_DATATYPE_MISMATCH, table->name,
-							psprintf("type %s on node \"%s\" is not made as the source's, and "
-									 "cannot hold column %s of table %s",
-									 type, node, ours->sql, table->name),
-							"Give it the source's definition there, or rename it.");
+			preflight_add_error(preflight, ERRCODE_DATATYPE_MISMATCH, table->name,
+								psprintf("type %s on node \"%s\" is not made as the source's, and "
+										 "cannot hold column %s of table %s",
+										 type, node, ours->sql, table->name),
+								"Give it the source's definition there, or rename it.");
 		return;
 	}
 
@@ -101,11 +101,11 @@ check_column_of_type(Preflight *preflight, const TablePair *pair, const char *na
 							  values, sql_literal(labels)),
 					 psprintf("%s && %s::text[]", values, sql_literal(labels)));
 	if (label != NULL)
-		preflight_error(preflight, ERRCODE_INVALID_TEXT_REPRESENTATION, table->name,
-						psprintf("type %s on node \"%s\" lacks the label %s, which column %s of "
-								 "table %s holds",
-								 type, node, sql_literal(label), ours->sql, table->name),
-						"Add it there with ALTER TYPE ... ADD VALUE.");
+		preflight_add_error(preflight, ERRCODE_INVALID_TEXT_REPRESENTATION, table->name,
+							psprintf("type %s on node \"%s\" lacks the label %s, which column %s of "
+									 "table %s holds",
+									 type, node, sql_literal(label), ours->sql, table->name),
+							"Add it there with ALTER TYPE ... ADD VALUE.");
 }
 
 /* A type that the target has keeps its definition, also for a table that the copy creates. */
@@ -113,7 +113,7 @@ static void
 check_types(Preflight *preflight, List *pairs)
 {
 	PGresult *used = remote_query(preflight->source, used_types_sql, 1,
-								  tables_oid_array(pairs_side(pairs, false)));
+								  tables_oid_array(pairs_tables(pairs, false)));
 	List *fields[FIELD_MEMBERS + 1] = {NIL};
 	PGresult *unlike;
 
@@ -125,10 +125,10 @@ check_types(Preflight *preflight, List *pairs)
 			char *text = remote_text(used, row, field);
 
 			fields[field] =
-				lappend(fields[field], remote_can_spell(preflight->target, text) ? text : NULL);
+				lappend(fields[field], remote_can_encode(preflight->target, text) ? text : NULL);
 		}
-	unlike = remote_query(preflight->target, unlike_types_sql, 3, array_text(fields[FIELD_TYPE]),
-						  array_text(fields[FIELD_KIND]), array_text(fields[FIELD_MEMBERS]));
+	unlike = remote_query(preflight->target, unlike_types_sql, 3, array_of_texts(fields[FIELD_TYPE]),
+						  array_of_texts(fields[FIELD_KIND]), array_of_texts(fields[FIELD_MEMBERS]));
 	for (int i = 0; i < PQntuples(unlike); i++)
 	{
 		int row = remote_int(unlike, i, 0) - 1;
@@ -140,8 +140,8 @@ check_types(Preflight *preflight, List *pairs)
 				 array_parse(PQgetvalue(used, row, FIELD_COLUMNS)), arrays,
 				 array_parse(PQgetvalue(used, row, FIELD_ARRAYS)))
 		{
-			check_column_of_type(preflight, list_nth(pairs, text_int(lfirst(position)) - 1),
-								 lfirst(column), text_int(lfirst(arrays)) > 0,
+			check_column_of_type(preflight, list_nth(pairs, text_to_int(lfirst(position)) - 1),
+								 lfirst(column), text_to_int(lfirst(arrays)) > 0,
 								 PQgetvalue(used, row, FIELD_TYPE), remote_text(unlike, i, 1));
 		}
 	}
@@ -171,11 +171,11 @@ check_nulls(Preflight *preflight, const TablePair *pair)
 	found = find_row(preflight, pair->source, psprintf("CASE %s END", join_text(names, " ")),
 					 psprintf("(%s)", join_text(tests, " OR ")));
 	if (found != NULL)
-		preflight_error(preflight, ERRCODE_NOT_NULL_VIOLATION, pair->target->name,
-						psprintf("column %s of table %s on node \"%s\" is NOT NULL, and the source "
-								 "has a NULL in it",
-								 found, pair->target->name, preflight->target->node->name),
-						"Drop its NOT NULL there, or give those rows a value.");
+		preflight_add_error(preflight, ERRCODE_NOT_NULL_VIOLATION, pair->target->name,
+							psprintf("column %s of table %s on node \"%s\" is NOT NULL, and the source "
+									 "has a NULL in it",
+									 found, pair->target->name, preflight->target->node->name),
+							"Drop its NOT NULL there, or give those rows a value.");
 }
 
 /* The other checks must have found no error, so that every column has its counterpart. */
@@ -186,7 +186,7 @@ values_check(Preflight *preflight)
 	ListCell *cell;
 
 	foreach(cell, preflight->pairs)
-		if (!((TablePair *) lfirst(cell))->levelled)
+		if (!((TablePair *) lfirst(cell))->resync)
 			loaded = lappend(loaded, lfirst(cell));
 	if (loaded == NIL)
 		return;

@@ -5,7 +5,7 @@
  * Their slots would stay on their sources.  DROP DATABASE fires no event trigger and
  * runs in another database, so this is a hook, which needs the library preloaded, and
  * a short-lived process looks inside.  Without preloading, a stream's worker holds the
- * command up for as long as it runs; see stream/worker.c.
+ * command up for as long as it runs; see stream/worker/main.c.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -21,10 +21,10 @@
 #include "utils/acl.h"
 #include "utils/syscache.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "guard/databases.h"
-#include "job/process.h"
-#include "stream/stream.h"
+#include "job/job.h"
+#include "stream/common/common.h"
 
 PGDLLEXPORT void tandem_database_probe_main(Datum segment_handle);
 
@@ -42,19 +42,19 @@ tandem_database_probe_main(Datum segment_handle)
 {
 	dsm_segment *segment;
 	Probe *probe;
-	StoreRows *streams;
+	CatalogResult *streams;
 
 	pqsignal(SIGTERM, die);
-	if ((segment = process_attach(segment_handle)) == NULL)
+	if ((segment = bgworker_attach_segment(segment_handle)) == NULL)
 		return;
 	probe = dsm_segment_address(segment);
 	BackgroundWorkerInitializeConnectionByOid(probe->database, InvalidOid,
 											  BGWORKER_BYPASS_ALLOWCONN);
 	if (!database_has_extension())
 		return;
-	streams = store_query_any_version("SELECT name, pg_get_userbyid(owner) FROM tandem.stream"
-									  " WHERE home = (TABLE tandem.home) ORDER BY 1 LIMIT 1",
-									  0);
+	streams = catalog_query_any_version("SELECT name, pg_get_userbyid(owner) FROM tandem.stream"
+										" WHERE home = (TABLE tandem.home) ORDER BY 1 LIMIT 1",
+										0);
 	if (streams->count == 0)
 		return;
 	strlcpy(probe->owner, streams->values[0][1], NAMEDATALEN);
@@ -87,8 +87,8 @@ guard_database(const char *name)
 		return;
 	segment = dsm_create(sizeof(Probe), 0);
 	*(Probe *) dsm_segment_address(segment) = probe;
-	handle = process_launch("tandem_database_probe_main", "pg_tandem call", "pg_tandem call",
-							segment, 0);
+	handle = bgworker_launch("tandem_database_probe_main", "pg_tandem call", "pg_tandem call",
+							 segment, 0);
 	if (handle != NULL)
 		(void) WaitForBackgroundWorkerShutdown(handle);
 	probe = *(Probe *) dsm_segment_address(segment);

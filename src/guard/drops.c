@@ -16,7 +16,7 @@
 #include "nodes/parsenodes.h"
 #include "utils/acl.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "guard/owners.h"
 
@@ -25,14 +25,14 @@ PG_FUNCTION_INFO_V1(tandem_guard_streams);
 static Oid
 extension_owner(void)
 {
-	return text_int(store_query_any_version("SELECT extowner FROM pg_extension WHERE extname = 'pg_tandem'", 0)->values[0][0]);
+	return text_to_int(catalog_query_any_version("SELECT extowner FROM pg_extension WHERE extname = 'pg_tandem'", 0)->values[0][0]);
 }
 
 /* The slots of a stream that is not at home are the original's, if that still exists. */
 static void
 guard_extension(void)
 {
-	StoreRows *streams = store_query_any_version(
+	CatalogResult *streams = catalog_query_any_version(
 		"SELECT name, owner, home = (TABLE tandem.home), source, 'pg_tandem_' || token"
 		" FROM tandem.stream ORDER BY 3 DESC, 1",
 		0);
@@ -56,7 +56,7 @@ guard_extension(void)
 static void
 guard_node(const char *name, const char *action)
 {
-	StoreRows *streams = store_query_any_version(
+	CatalogResult *streams = catalog_query_any_version(
 		"SELECT name FROM tandem.stream s WHERE home = (TABLE tandem.home) AND $1 <> 'local'"
 		" AND (source = $1 OR $1 IN (SELECT target FROM tandem.destination d"
 		"  WHERE d.stream_id = s.stream_id)) ORDER BY 1 LIMIT 1",
@@ -74,7 +74,7 @@ guard_node(const char *name, const char *action)
 static void
 guard_dropped_nodes(void)
 {
-	StoreRows *servers = store_query_any_version(
+	CatalogResult *servers = catalog_query_any_version(
 		"SELECT object_name FROM pg_event_trigger_dropped_objects() WHERE object_type = 'server'",
 		0);
 

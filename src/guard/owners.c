@@ -26,7 +26,7 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "base/version.h"
 #include "guard/owners.h"
@@ -76,10 +76,10 @@ note_owner(Oid table, int column, Oid role)
 }
 
 /* Return the OID of each table that has owners, and the number of that column. */
-static StoreRows *
+static CatalogResult *
 owner_columns(void)
 {
-	return store_query_any_version(
+	return catalog_query_any_version(
 		"SELECT attrelid, attnum FROM pg_trigger JOIN pg_attribute"
 		"  ON (attrelid, attname) = (tgrelid, 'owner') JOIN pg_class c ON c.oid = tgrelid"
 		" WHERE relnamespace = 'tandem'::regnamespace AND tgname = 'note_owner'",
@@ -89,15 +89,15 @@ owner_columns(void)
 void
 owners_restore(void)
 {
-	StoreRows *columns;
+	CatalogResult *columns;
 
-	store_begin();
+	catalog_begin();
 	columns = owner_columns();
 	for (int row = 0; row < columns->count; row++)
 	{
-		Relation table = table_open(text_int(columns->values[row][0]), AccessShareLock);
+		Relation table = table_open(text_to_int(columns->values[row][0]), AccessShareLock);
 		SysScanDesc scan = systable_beginscan(table, InvalidOid, false, NULL, 0, NULL);
-		int column = text_int(columns->values[row][1]);
+		int column = text_to_int(columns->values[row][1]);
 		List *roles = NIL;
 		HeapTuple tuple;
 		ListCell *cell;
@@ -112,7 +112,7 @@ owners_restore(void)
 				note_owner(RelationGetRelid(table), column, lfirst_oid(cell));
 		table_close(table, AccessShareLock);
 	}
-	store_commit();
+	catalog_commit();
 }
 
 Datum
@@ -148,11 +148,11 @@ static void
 refuse_if_at_work(Oid role)
 {
 	const char *name = GetUserNameFromId(role, false);
-	StoreRows *streams = store_query_any_version(
+	CatalogResult *streams = catalog_query_any_version(
 		"SELECT name FROM tandem.stream WHERE owner = $1::oid AND home = (TABLE tandem.home)"
 		" ORDER BY 1 LIMIT 1",
 		1, int_text(role));
-	StoreRows *jobs = store_query_any_version(
+	CatalogResult *jobs = catalog_query_any_version(
 		"SELECT job_id FROM tandem.job WHERE owner = $1::oid"
 		" AND tandem.job_state(job_id, state) = 'running' LIMIT 1",
 		1, int_text(role));
@@ -173,7 +173,7 @@ refuse_if_at_work(Oid role)
 void
 owner_release(Oid role)
 {
-	StoreRows *columns;
+	CatalogResult *columns;
 
 	/* This outwaits whoever is adding a row for the role, and has found the dependency there. */
 	LockDatabaseObject(AuthIdRelationId, role, 0, ShareRowExclusiveLock);
@@ -182,19 +182,19 @@ owner_release(Oid role)
 	/* Until the extension is updated the rows stay, and go on holding up DROP ROLE. */
 	if (!version_is_current())
 		return;
-	(void) store_query("WITH destinations AS (DELETE FROM tandem.destination d USING tandem.stream s"
-					   "   WHERE d.stream_id = s.stream_id AND owner = $1::oid),"
-					   " jobs AS (DELETE FROM tandem.job WHERE owner = $1::oid),"
-					   " routers AS (DELETE FROM tandem.router WHERE owner = $1::oid),"
-					   " mappings AS (DELETE FROM tandem.mapping WHERE owner = $1::oid),"
-					   " relations AS (DELETE FROM tandem.routed_relation WHERE owner = $1::oid),"
-					   " groups AS (DELETE FROM tandem.route_group WHERE owner = $1::oid),"
-					   " boundaries AS (DELETE FROM tandem.boundary_sets WHERE owner = $1::oid),"
-					   " durations AS (DELETE FROM tandem.durations WHERE owner = $1::oid)"
-					   " DELETE FROM tandem.stream WHERE owner = $1::oid",
-					   1, int_text(role));
+	(void) catalog_query("WITH destinations AS (DELETE FROM tandem.destination d USING tandem.stream s"
+						 "   WHERE d.stream_id = s.stream_id AND owner = $1::oid),"
+						 " jobs AS (DELETE FROM tandem.job WHERE owner = $1::oid),"
+						 " routers AS (DELETE FROM tandem.router WHERE owner = $1::oid),"
+						 " mappings AS (DELETE FROM tandem.mapping WHERE owner = $1::oid),"
+						 " relations AS (DELETE FROM tandem.routed_relation WHERE owner = $1::oid),"
+						 " groups AS (DELETE FROM tandem.route_group WHERE owner = $1::oid),"
+						 " boundaries AS (DELETE FROM tandem.boundary_sets WHERE owner = $1::oid),"
+						 " durations AS (DELETE FROM tandem.durations WHERE owner = $1::oid)"
+						 " DELETE FROM tandem.stream WHERE owner = $1::oid",
+						 1, int_text(role));
 
 	columns = owner_columns();
 	for (int row = 0; row < columns->count; row++)
-		set_dependency(text_int(columns->values[row][0]), text_int(columns->values[row][1]), role, false);
+		set_dependency(text_to_int(columns->values[row][0]), text_to_int(columns->values[row][1]), role, false);
 }

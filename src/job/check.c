@@ -49,7 +49,7 @@ add_finding(FunctionCallInfo fcinfo, const Finding *finding)
 {
 	const char *row[] = {finding->is_error ? "error" : "warning", finding->object, finding->problem, finding->hint};
 
-	result_add(fcinfo, (char **) row);
+	srf_add_row(fcinfo, (char **) row);
 }
 
 /* The message and its detail as sentences on one line. */
@@ -85,7 +85,7 @@ run_checks(void *arg)
 	Check *check = arg;
 	Preflight *preflight = preflight_begin(check->source, check->target, check->tables, check->exclude, check->kind->writes);
 
-	route_admit_named(preflight, options_add_list(NIL, OPTION_APPROVE, check->tables));
+	routing_admit_named_tables(preflight, options_add_list(NIL, OPTION_APPROVE, check->tables));
 	check->kind->preflight(preflight, check->options);
 	check->findings = preflight->findings;
 }
@@ -106,8 +106,8 @@ tandem_preflight(PG_FUNCTION_ARGS)
 	check.options = options_add(NIL, "if_exists", if_exists_words[arg_word(fcinfo, 5, "if_exists", if_exists_words)]);
 	check.options = options_add(check.options, "owners", bool_text(arg_bool(fcinfo, 6, "owners")));
 
-	result_begin(fcinfo);
-	if ((error = call_attempt(run_checks, &check, work)) != NULL)
+	srf_begin(fcinfo);
+	if ((error = call_in_subtransaction(run_checks, &check, work)) != NULL)
 		check.findings = list_make1(finding_of_error(error, check.source, check.target));
 	for (int errors = 1; errors >= 0; errors--)
 		foreach(cell, check.findings)

@@ -12,8 +12,8 @@
 #include "utils/timestamp.h"
 
 #include "base/call.h"
-#include "base/published.h"
-#include "base/store.h"
+#include "base/published_catalog.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/internal.h"
 
@@ -33,8 +33,8 @@ arg_job(FunctionCallInfo fcinfo, int n)
 
 	arg_require(fcinfo, n, "job_id");
 	id = int_text(PG_GETARG_INT64(n));
-	if (store_query("SELECT FROM tandem.job WHERE job_id = $1::bigint AND pg_has_role($2::oid, owner, 'USAGE')",
-					2, id, store_owner())
+	if (catalog_query("SELECT FROM tandem.job WHERE job_id = $1::bigint AND pg_has_role($2::oid, owner, 'USAGE')",
+					  2, id, catalog_owner())
 			->count == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
@@ -46,11 +46,11 @@ arg_job(FunctionCallInfo fcinfo, int n)
 static Datum
 return_job(FunctionCallInfo fcinfo, const char *id)
 {
-	StoreRows *rows = store_query("SELECT * FROM tandem.jobs WHERE job_id = $1::bigint", 1, id);
+	CatalogResult *rows = catalog_query("SELECT * FROM tandem.jobs WHERE job_id = $1::bigint", 1, id);
 
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	if (rows->count > 0)
-		result_add(fcinfo, rows->values[0]);
+		srf_add_row(fcinfo, rows->values[0]);
 	return (Datum) 0;
 }
 
@@ -58,9 +58,9 @@ return_job(FunctionCallInfo fcinfo, const char *id)
 static int
 coordinator_pid(const char *id)
 {
-	StoreRows *rows = store_query("SELECT pid FROM tandem.job WHERE job_id = $1::bigint AND state = 'running'", 1, id);
+	CatalogResult *rows = catalog_query("SELECT pid FROM tandem.job WHERE job_id = $1::bigint AND state = 'running'", 1, id);
 
-	return rows->count > 0 && job_is_alive(text_int(id)) ? text_int(rows->values[0][0]) : 0;
+	return rows->count > 0 && job_is_alive(text_to_int(id)) ? text_to_int(rows->values[0][0]) : 0;
 }
 
 static void
@@ -68,7 +68,7 @@ await_end(Watch *watch, TimestampTz deadline)
 {
 	int pid = coordinator_pid(watch->job_id);
 
-	for (uint64 polls = 1; job_is_alive(text_int(watch->job_id)) && GetCurrentTimestamp() < deadline; polls++)
+	for (uint64 polls = 1; job_is_alive(text_to_int(watch->job_id)) && GetCurrentTimestamp() < deadline; polls++)
 	{
 		if (polls % POLLS_PER_LOOK == 0)
 		{
@@ -116,7 +116,7 @@ tandem_resume(PG_FUNCTION_ARGS)
 {
 	char *id = arg_job(fcinfo, 0);
 	bool wait = arg_bool(fcinfo, 1, "wait");
-	char **job = store_row(store_query("SELECT state, owner::oid, owner FROM tandem.job WHERE job_id = $1::bigint", 1, id), "job");
+	char **job = store_row(catalog_query("SELECT state, owner::oid, owner FROM tandem.job WHERE job_id = $1::bigint", 1, id), "job");
 	Watch watch;
 
 	if (strcmp(job[0], "done") == 0 || coordinator_pid(id) > 0)
@@ -125,7 +125,7 @@ tandem_resume(PG_FUNCTION_ARGS)
 				 errmsg("cannot resume job %s", id),
 				 errdetail("It is %s.", job[0]),
 				 errhint("Only a failed, cancelled or interrupted job can be resumed.")));
-	if (text_int(job[1]) != GetUserId())
+	if (text_to_int(job[1]) != GetUserId())
 		ereport(ERROR,
 				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 				 errmsg("cannot resume job %s", id),
@@ -137,7 +137,7 @@ tandem_resume(PG_FUNCTION_ARGS)
 	watch.job_id = id;
 	await_end(&watch, TimestampTzPlusMilliseconds(GetCurrentTimestamp(), 1000));
 
-	job_restart(text_int(id), wait);
+	job_resume(text_to_int(id), wait);
 	return return_job(fcinfo, id);
 }
 
@@ -147,12 +147,12 @@ tandem_purge(PG_FUNCTION_ARGS)
 	int64 age = arg_milliseconds(fcinfo, 0, "older_than");
 	char *ids;
 
-	store_refuse_published();
-	ids = store_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE pg_has_role($1::oid, owner, 'USAGE')"
-					  " AND coalesce(finished_at, started_at) <= clock_timestamp() - $2::bigint * interval '1 ms'"
-					  " AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
-					  2, store_owner(), int_text(age))
+	catalog_refuse_published();
+	ids = catalog_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE pg_has_role($1::oid, owner, 'USAGE')"
+						" AND coalesce(finished_at, started_at) <= clock_timestamp() - $2::bigint * interval '1 ms'"
+						" AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
+						2, catalog_owner(), int_text(age))
 			  ->values[0][0];
 	leftovers_clear(ids);
-	PG_RETURN_INT64(store_query("DELETE FROM tandem.job WHERE job_id = ANY ($1::bigint[])", 1, ids)->processed);
+	PG_RETURN_INT64(catalog_query("DELETE FROM tandem.job WHERE job_id = ANY ($1::bigint[])", 1, ids)->processed);
 }

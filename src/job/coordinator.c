@@ -18,7 +18,7 @@
 #include "utils/memutils.h"
 
 #include "base/compat.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/format.h"
 #include "job/internal.h"
@@ -27,7 +27,7 @@
 
 PGDLLEXPORT void tandem_coordinator_main(Datum segment_handle);
 
-const Aligner *job_aligner = NULL;
+const JobStreamHooks *job_stream_hooks = NULL;
 
 static volatile Request *request;
 static volatile sig_atomic_t cancelled = false;
@@ -63,10 +63,10 @@ wake_caller(void)
 
 /* The job has passed preflight, so a call that does not wait may return. */
 void
-job_under_way(void)
+job_report_started(void)
 {
 	if (checked != NULL)
-		route_note_sent(checked);
+		routing_record_job_sending(checked);
 	request->under_way = true;
 	wake_caller();
 }
@@ -77,30 +77,30 @@ job_stay_at(Job *job, const char *source_place, const char *target_place)
 {
 	job->source_place = source_place;
 	job->target_place = target_place;
-	job->source = node_at(job->source, source_place);
-	job->target = node_at(job->target, target_place);
+	job->source = node_at_endpoint(job->source, source_place);
+	job->target = node_at_endpoint(job->target, target_place);
 }
 
 /* Connect, and take the snapshot that the job's workers will read under. */
 Preflight *
-job_preflight(Job *job)
+job_begin_preflight(Job *job)
 {
-	char *snapshot = job_aligner->begin(job);
+	char *snapshot = job_stream_hooks->begin(job);
 
-	job->preflight = preflight_begin_at(job->source, job->target,
-										array_parse(option_value(job->options, "tables")),
-										array_parse(option_value(job->options, "exclude")),
-										job->kind->writes, snapshot, option_bool(job->options, "lenient"));
+	job->preflight = preflight_begin_extended(job->source, job->target,
+											  array_parse(option_value(job->options, "tables")),
+											  array_parse(option_value(job->options, "exclude")),
+											  job->kind->writes, snapshot, option_bool(job->options, "lenient"));
 	checked = job->preflight;
 
 	/* A job that is resumed must not approve what has been withheld since its call. */
 	if (!job->planned)
-		route_admit_named(job->preflight, job->options);
-	job_stay_at(job, job->preflight->source->place, job->preflight->target->place);
+		routing_admit_named_tables(job->preflight, job->options);
+	job_stay_at(job, job->preflight->source->endpoint, job->preflight->target->endpoint);
 	if (job->preflight->routing != NULL)
-		routing_keep_relations(job->preflight->source);
+		routing_record_covered_tables(job->preflight->source);
 	if (job->alignment != NULL)
-		job_aligner->snapshots_taken(job);
+		job_stream_hooks->snapshots_taken(job);
 	job->snapshot = job->preflight->snapshot;
 	job->target_snapshot = job->preflight->target_snapshot;
 	return job->preflight;
@@ -115,7 +115,7 @@ still_answers(Remote *remote)
 
 /* The coordinator's connection to the target, made again if it was lost while idle. */
 Remote *
-job_target(Job *job)
+job_target_connection(Job *job)
 {
 	Preflight *preflight = job->preflight;
 
@@ -127,16 +127,16 @@ job_target(Job *job)
 		remote_close(preflight->target);
 		preflight->target = job->kind->writes ? remote_connect_writer(job->target) : remote_connect_target(job->target);
 		MemoryContextSwitchTo(caller);
-		silence_end_session(preflight->target, lost_pid);
-		if (job->claim_target != NULL)
-			job->claim_target(job);
+		remote_terminate_lost_session(preflight->target, lost_pid);
+		if (job->relock_target != NULL)
+			job->relock_target(job);
 	}
 	return preflight->target;
 }
 
 /* The same for the source, once the snapshot is released. */
 Remote *
-job_source(Job *job)
+job_source_connection(Job *job)
 {
 	Preflight *preflight = job->preflight;
 
@@ -169,12 +169,12 @@ record_new_job(void)
 	const char *options = target + strlen(target) + 1;
 	int64 id;
 
-	id = text_int(store_query("INSERT INTO tandem.job (owner, kind, source, target, options, pid, phase)"
-							  " VALUES ($1::oid, $2, $3, $4, jsonb_object($5::text[]), pg_backend_pid(), 'preflight')"
-							  " RETURNING job_id",
-							  5, store_owner(), kind, source, target, options)
-					  ->values[0][0]);
-	if (!job_claim(id))
+	id = text_to_int(catalog_query("INSERT INTO tandem.job (owner, kind, source, target, options, pid, phase)"
+								   " VALUES ($1::oid, $2, $3, $4, jsonb_object($5::text[]), pg_backend_pid(), 'preflight')"
+								   " RETURNING job_id",
+								   5, catalog_owner(), kind, source, target, options)
+						 ->values[0][0]);
+	if (!job_try_lock(id))
 		elog(ERROR, "new job " INT64_FORMAT " already has a coordinator", id);
 	return id;
 }
@@ -184,22 +184,22 @@ record_resumption(int64 id)
 {
 	char *id_text = int_text(id);
 
-	if (!job_claim(id) ||
-		store_query("UPDATE tandem.job j SET state = 'running', pid = pg_backend_pid(), finished_at = NULL,"
-					"  paused = clock_timestamp() - started_at"
-					"   - (SELECT elapsed FROM tandem.jobs v WHERE v.job_id = j.job_id),"
-					"  error = NULL, error_code = NULL, error_detail = NULL, error_hint = NULL"
-					" WHERE job_id = $1::bigint AND state <> 'done'",
-					1, id_text)
+	if (!job_try_lock(id) ||
+		catalog_query("UPDATE tandem.job j SET state = 'running', pid = pg_backend_pid(), finished_at = NULL,"
+					  "  paused = clock_timestamp() - started_at"
+					  "   - (SELECT elapsed FROM tandem.jobs v WHERE v.job_id = j.job_id),"
+					  "  error = NULL, error_code = NULL, error_detail = NULL, error_hint = NULL"
+					  " WHERE job_id = $1::bigint AND state <> 'done'",
+					  1, id_text)
 				->processed == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_IN_USE),
 				 errmsg("job %s was just resumed by another session", id_text),
 				 errhint("Use tandem.wait() to wait for it.")));
-	(void) store_query("UPDATE tandem.job_table SET error = NULL WHERE job_id = $1::bigint", 1, id_text);
-	(void) store_query("UPDATE tandem.job_task SET state = 'pending', rows = 0, bytes = 0, finished_at = NULL"
-					   " WHERE job_id = $1::bigint AND state IN ('running', 'failed')",
-					   1, id_text);
+	(void) catalog_query("UPDATE tandem.job_table SET error = NULL WHERE job_id = $1::bigint", 1, id_text);
+	(void) catalog_query("UPDATE tandem.job_task SET state = 'pending', rows = 0, bytes = 0, finished_at = NULL"
+						 " WHERE job_id = $1::bigint AND state IN ('running', 'failed')",
+						 1, id_text);
 }
 
 static void
@@ -208,20 +208,20 @@ record_end(int64 id, const ErrorData *error)
 	char *id_text = int_text(id);
 	bool failed = error != NULL && !cancelled;
 
-	store_begin();
-	(void) store_query("UPDATE tandem.job_task SET state = 'pending', rows = 0, bytes = 0"
-					   " WHERE job_id = $1::bigint AND state = 'running'",
-					   1, id_text);
-	(void) store_query("WITH ended AS (UPDATE tandem.job SET state = $2, finished_at = clock_timestamp(),"
-					   "  phase = CASE WHEN $2 <> 'done' THEN phase END,"
-					   "  error = $3, error_code = $4, error_detail = $5, error_hint = $6"
-					   "  WHERE job_id = $1::bigint RETURNING job_id, kind, state)"
-					   " SELECT pg_notify('tandem', to_jsonb(ended)::text) FROM ended",
-					   6, id_text, error == NULL ? "done" : (failed ? "failed" : "cancelled"),
-					   failed ? error->message : NULL, failed ? unpack_sql_state(error->sqlerrcode) : NULL,
-					   failed ? error->detail : NULL, failed ? error->hint : NULL);
-	job_aligner->job_ended(id_text, error, cancelled);
-	store_commit();
+	catalog_begin();
+	(void) catalog_query("UPDATE tandem.job_task SET state = 'pending', rows = 0, bytes = 0"
+						 " WHERE job_id = $1::bigint AND state = 'running'",
+						 1, id_text);
+	(void) catalog_query("WITH ended AS (UPDATE tandem.job SET state = $2, finished_at = clock_timestamp(),"
+						 "  phase = CASE WHEN $2 <> 'done' THEN phase END,"
+						 "  error = $3, error_code = $4, error_detail = $5, error_hint = $6"
+						 "  WHERE job_id = $1::bigint RETURNING job_id, kind, state)"
+						 " SELECT pg_notify('tandem', to_jsonb(ended)::text) FROM ended",
+						 6, id_text, error == NULL ? "done" : (failed ? "failed" : "cancelled"),
+						 failed ? error->message : NULL, failed ? unpack_sql_state(error->sqlerrcode) : NULL,
+						 failed ? error->detail : NULL, failed ? error->hint : NULL);
+	job_stream_hooks->job_ended(id_text, error, cancelled);
+	catalog_commit();
 
 	if (failed)
 		ereport(LOG,
@@ -235,12 +235,12 @@ coordinate(void)
 	int64 id = request->job_id;
 	Job *job;
 
-	store_begin();
+	catalog_begin();
 	if (id == 0)
 		id = record_new_job();
 	else
 		record_resumption(id);
-	store_commit();
+	catalog_commit();
 	request->job_id = id;
 	pg_write_barrier();
 	request->recorded = true;
@@ -263,11 +263,11 @@ tandem_coordinator_main(Datum segment_handle)
 
 	pqsignal(SIGINT, handle_cancel);
 	pqsignal(SIGTERM, die);
-	segment = process_attach(segment_handle);
+	segment = bgworker_attach_segment(segment_handle);
 	if (segment == NULL)
 		return;
 	request = dsm_segment_address(segment);
-	process_connect(request->database, request->role);
+	bgworker_connect(request->database, request->role);
 	SetConfigOption("tandem.bindir", (const char *) request->bindir, PGC_SUSET, PGC_S_OVERRIDE);
 
 	outer = CurrentMemoryContext;
@@ -279,7 +279,7 @@ tandem_coordinator_main(Datum segment_handle)
 	}
 	PG_CATCH();
 	{
-		error = process_catch(outer);
+		error = bgworker_catch_error(outer);
 	}
 	PG_END_TRY();
 

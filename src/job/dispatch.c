@@ -10,7 +10,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/queue.h"
 #include "node/blockers.h"
@@ -41,9 +41,9 @@ launch_worker(Crew *crew, int number)
 {
 	MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(crew->handles));
 
-	crew->handles[number - 1] = process_launch("tandem_worker_main", "pg_tandem worker",
-											   psprintf("pg_tandem worker %d of job %s", number, crew->job->id_text),
-											   queue_segment(crew->queue), number);
+	crew->handles[number - 1] = bgworker_launch("tandem_worker_main", "pg_tandem worker",
+												psprintf("pg_tandem worker %d of job %s", number, crew->job->id_text),
+												queue_segment(crew->queue), number);
 	MemoryContextSwitchTo(caller);
 	return crew->handles[number - 1] != NULL;
 }
@@ -57,11 +57,11 @@ launch_crew(Crew *crew)
 		started++;
 	if (started == crew->size)
 		return;
-	job_say(crew->job, NOTICE,
-			started == 0 ? "no background worker slot is free, so the coordinator works alone"
-						 : psprintf("using %d of %d workers, as no more background worker slots are free",
-									started, crew->size),
-			"Raise max_worker_processes for more.");
+	job_add_message(crew->job, NOTICE,
+					started == 0 ? "no background worker slot is free, so the coordinator works alone"
+								 : psprintf("using %d of %d workers, as no more background worker slots are free",
+											started, crew->size),
+					"Raise max_worker_processes for more.");
 }
 
 static void
@@ -74,7 +74,7 @@ stop_crew(int code, Datum arg)
 			TerminateBackgroundWorker(crew->handles[i]);
 	for (int i = 0; i < crew->size; i++)
 		if (crew->handles[i] != NULL)
-			process_await_stop(crew->handles[i]);
+			bgworker_wait_for_stop(crew->handles[i]);
 }
 
 /* Deal with the workers that have ended, and return how many are at work. */
@@ -87,7 +87,7 @@ tend_crew(Crew *crew)
 	{
 		BackgroundWorkerHandle **handle = &crew->handles[number - 1];
 
-		if (*handle != NULL && process_has_stopped(*handle))
+		if (*handle != NULL && bgworker_has_stopped(*handle))
 		{
 			*handle = NULL;
 			queue_raise_failure(crew->queue);
@@ -96,7 +96,7 @@ tend_crew(Crew *crew)
 			/* A worker ends by itself only when no run is free. */
 			if (queue_free_runs(crew->queue) > 0 && crew->replacements++ < MAX_REPLACEMENTS)
 			{
-				job_say(crew->job, NOTICE, psprintf("worker %d was lost, and its work is done again", number), NULL);
+				job_add_message(crew->job, NOTICE, psprintf("worker %d was lost, and its work is done again", number), NULL);
 				(void) launch_worker(crew, number);
 			}
 		}
@@ -129,10 +129,10 @@ warn_of_victims(Job *job)
 
 	if (job->snapshot == NULL || PQtransactionStatus(source->conn) != PQTRANS_INTRANS || !remote_is_usable(source))
 		return;
-	victim = blockers_victims(source);
+	victim = blockers_describe_waiter(source);
 	if (victim != NULL)
-		job_say(job, WARNING, psprintf("the job holds up node \"%s\": %s", job->source->name, victim),
-				"Statements on that table queue behind it. Cancel that statement, or the job.");
+		job_add_message(job, WARNING, psprintf("the job holds up node \"%s\": %s", job->source->name, victim),
+						"Statements on that table queue behind it. Cancel that statement, or the job.");
 }
 
 /* Claims go with their connection.  A target that is away is left to the tasks, which wait for it. */
@@ -142,14 +142,14 @@ renew_claims(Job *job)
 	Remote *target = job->preflight->target;
 	Remote *probe;
 
-	if (job->claim_target == NULL || job->target_snapshot != NULL || target->conn == NULL ||
+	if (job->relock_target == NULL || job->target_snapshot != NULL || target->conn == NULL ||
 		PQtransactionStatus(target->conn) == PQTRANS_ACTIVE || remote_is_usable(target))
 		return;
 	probe = remote_connect_probe(target, false, NULL);
 	if (probe == NULL)
 		return;
 	remote_close(probe);
-	(void) job_target(job);
+	(void) job_target_connection(job);
 }
 
 /*
@@ -183,11 +183,11 @@ dispatch_begin(Job *job)
 static void
 show_phase(Job *job)
 {
-	(void) store_query("UPDATE tandem.job j SET phase = k.phase"
-					   " FROM (SELECT phase FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'running'"
-					   "  ORDER BY stage, step, work DESC LIMIT 1) k"
-					   " WHERE job_id = $1::bigint AND j.phase <> k.phase",
-					   1, job->id_text);
+	(void) catalog_query("UPDATE tandem.job j SET phase = k.phase"
+						 " FROM (SELECT phase FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'running'"
+						 "  ORDER BY stage, step, work DESC LIMIT 1) k"
+						 " WHERE job_id = $1::bigint AND j.phase <> k.phase",
+						 1, job->id_text);
 }
 
 static void
@@ -231,7 +231,7 @@ refresh_statistics(const Job *job)
 
 	if (job->ntasks < 2 * tasks_then + TASKS_WORTH_STATISTICS)
 		return;
-	(void) store_query("ANALYZE (SKIP_LOCKED) tandem.job_table (job_id, table_no, open, error), tandem.job_task (job_id, table_no, stage, phase, state)", 0);
+	(void) catalog_query("ANALYZE (SKIP_LOCKED) tandem.job_table (job_id, table_no, open, error), tandem.job_task (job_id, table_no, stage, phase, state)", 0);
 	tasks_then = job->ntasks;
 }
 
@@ -249,7 +249,7 @@ job_run_tasks(Job *job, int last_stage, bool alone)
 	crew->queue = queue_create(job, last_stage);
 	if (crew->queue != NULL)
 	{
-		crew->size = alone ? 0 : Min(text_int(option_value(job->options, "workers")), queue_free_runs(crew->queue));
+		crew->size = alone ? 0 : Min(text_to_int(option_value(job->options, "workers")), queue_free_runs(crew->queue));
 		crew->handles = palloc0(crew->size * sizeof(BackgroundWorkerHandle *));
 
 		PG_ENSURE_ERROR_CLEANUP(stop_crew, PointerGetDatum(crew));
@@ -262,7 +262,7 @@ job_run_tasks(Job *job, int last_stage, bool alone)
 		worker_run(job, crew->queue, 0);
 
 		/* Tables that fail alone must not take the blame for a lost snapshot. */
-		if (job->kind->tables_fail_alone)
+		if (job->kind->continues_after_table_error)
 			dispatch_check_snapshots(job);
 		if (!queue_is_finished(crew->queue))
 			elog(ERROR, "tasks of job %s were left undone", job->id_text);

@@ -54,7 +54,7 @@ typedef struct Worker
 	MemoryContext connections;
 	Remote *source;
 	Remote *target;
-	Remote *source_now; /* see worker_source_now() */
+	Remote *source_now; /* see worker_source_without_snapshot() */
 	int source_pid;		/* of the sessions that it had last, or zero */
 	int target_pid;
 } Worker;
@@ -62,8 +62,8 @@ typedef struct Worker
 typedef struct JobKind
 {
 	const char *name;
-	bool writes;			/* to the target */
-	bool tables_fail_alone; /* does the job go on when a task fails? */
+	bool writes;					  /* to the target */
+	bool continues_after_table_error; /* does the job go on when a task fails? */
 
 	/* Add the kind's findings; NULL if it is no purpose of tandem.preflight(). */
 	void (*preflight)(Preflight *preflight, List *options);
@@ -98,12 +98,12 @@ struct Job
 	List *pairs; /* by table_no - 1; the coordinator's only */
 
 	/* What run() may ask the coordinator to call. */
-	void (*claim_target)(Job *job);		 /* on a new connection to the target, for the locks of the lost one */
+	void (*relock_target)(Job *job);	 /* on a new connection to the target, for the locks of the lost one */
 	void (*after_first_steps)(Job *job); /* when only tasks of later steps are left to run; it resets this */
 };
 
 /* How streams take part in the jobs between their nodes. */
-typedef struct Aligner
+typedef struct JobStreamHooks
 {
 	/* Returns the snapshot that the job must use, or NULL for any. */
 	char *(*begin)(Job *job);
@@ -124,9 +124,9 @@ typedef struct Aligner
 
 	/* Does a stream of the calling role feed the one node from the other? */
 	bool (*is_destination)(const char *source, const char *target);
-} Aligner;
+} JobStreamHooks;
 
-extern const Aligner *job_aligner;
+extern const JobStreamHooks *job_stream_hooks;
 
 /* What a job that loads tables does with those that already hold rows. */
 typedef enum IfExists
@@ -149,11 +149,11 @@ extern void job_set_planned(Job *job);
 extern void job_set_option(Job *job, const char *name, const char *value);
 extern void job_set_phase(Job *job, const char *phase);
 extern void job_fail_table(Job *job, int table_no, const char *error);
-extern void job_say(Job *job, int level, const char *message, const char *hint);
-extern void job_say_warnings(Job *job, const Preflight *preflight);
+extern void job_add_message(Job *job, int level, const char *message, const char *hint);
+extern void job_add_preflight_warnings(Job *job, const Preflight *preflight);
 
 /* liveness.c */
-extern bool job_claim(int64 id);
+extern bool job_try_lock(int64 id);
 extern bool job_is_alive(int64 id);
 extern char *job_using_node(const char *node);
 
@@ -161,14 +161,14 @@ extern char *job_using_node(const char *node);
 extern char *job_application_name(const Job *job);
 
 /* leftovers.c */
-extern void job_leave_node(const char *node);
+extern void job_cleanup_dropped_node(const char *node);
 
 /* coordinator.c */
 extern void job_stay_at(Job *job, const char *source_place, const char *target_place);
-extern Preflight *job_preflight(Job *job);
-extern void job_under_way(void);
-extern Remote *job_source(Job *job);
-extern Remote *job_target(Job *job);
+extern Preflight *job_begin_preflight(Job *job);
+extern void job_report_started(void);
+extern Remote *job_source_connection(Job *job);
+extern Remote *job_target_connection(Job *job);
 extern void job_release_snapshot(Job *job);
 
 /* dispatch.c */
@@ -177,16 +177,20 @@ extern void job_run_tasks(Job *job, int last_stage, bool alone);
 /* worker.c */
 extern Remote *worker_source(Worker *worker);
 extern Remote *worker_target(Worker *worker);
-extern Remote *worker_source_now(Worker *worker);
-extern void worker_leave_source(Worker *worker);
+extern Remote *worker_source_without_snapshot(Worker *worker);
+extern void worker_close_source(Worker *worker);
 extern TablePair *worker_pair(const Worker *worker, int table_no);
-extern void task_report_progress(Worker *worker, Task *task);
+extern void worker_report_progress(Worker *worker, Task *task);
 
 /* launch.c */
 extern int64 job_start(const char *kind, const char *source, const char *target, List *options, bool wait);
-extern void job_restart(int64 id, bool wait);
+extern void job_resume(int64 id, bool wait);
 
 /* control.c */
 extern char *arg_job(FunctionCallInfo fcinfo, int n);
+
+#include "job/process.h"
+#include "job/report.h"
+#include "job/shared_tables.h"
 
 #endif /* TANDEM_JOB_H */

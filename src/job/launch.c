@@ -11,7 +11,7 @@
 #include "base/compat.h"
 #include "base/fiber.h"
 #include "base/settings.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/format.h"
 #include "job/internal.h"
@@ -58,18 +58,18 @@ send_request(dsm_segment *segment, int64 job_id, const StringInfoData *strings, 
 	memcpy(request->strings, strings->data, strings->len);
 
 	watch_begin(&watch);
-	handle = process_launch_surely("tandem_coordinator_main", "pg_tandem coordinator", segment);
+	handle = bgworker_launch_or_error("tandem_coordinator_main", "pg_tandem coordinator", segment);
 
 	/* A call that is interrupted cancels its job.  A stream's worker that goes down has no such wish. */
 	if (fiber_current() != NULL)
 		follow_coordinator(handle, request, &watch, wait);
 	else
 	{
-		PG_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
+		PG_ENSURE_ERROR_CLEANUP(bgworker_cancel_callback, PointerGetDatum(handle));
 		{
 			follow_coordinator(handle, request, &watch, wait);
 		}
-		PG_END_ENSURE_ERROR_CLEANUP(process_cancel, PointerGetDatum(handle));
+		PG_END_ENSURE_ERROR_CLEANUP(bgworker_cancel_callback, PointerGetDatum(handle));
 	}
 
 	if (request->error.sqlstate != 0)
@@ -82,7 +82,7 @@ send_request(dsm_segment *segment, int64 job_id, const StringInfoData *strings, 
 	watch_relay_messages(&watch);
 	if (wait || !request->under_way)
 		watch_raise_failure(&watch, true);
-	return text_int(watch.job_id);
+	return text_to_int(watch.job_id);
 }
 
 /* A stream's worker calls this outside any transaction that could clean up after an error. */
@@ -111,7 +111,7 @@ job_start(const char *kind, const char *source, const char *target, List *option
 	StringInfoData strings;
 	ListCell *cell;
 
-	process_check_can_start(source, target);
+	job_check_can_start(source, target);
 
 	options = options_add(options, OPTION_FORMAT, int_text(JOB_FORMAT));
 	initStringInfo(&strings);
@@ -121,12 +121,12 @@ job_start(const char *kind, const char *source, const char *target, List *option
 }
 
 void
-job_restart(int64 id, bool wait)
+job_resume(int64 id, bool wait)
 {
 	Job *job = job_load(id);
 	StringInfoData none;
 
-	process_check_can_start(job->source->name, job->target->name);
+	job_check_can_start(job->source->name, job->target->name);
 	initStringInfo(&none);
 	(void) run_request(id, &none, wait);
 }

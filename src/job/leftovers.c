@@ -11,7 +11,7 @@
 #include "utils/memutils.h"
 
 #include "base/call.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/internal.h"
 #include "job/shared_tables.h"
@@ -29,7 +29,7 @@ clear_node(void *arg)
 {
 	const Leftovers *leftovers = arg;
 	Remote *target = remote_connect_writer(node_lookup(leftovers->node));
-	StoreRows *jobs = store_query("SELECT job_id, kind, token FROM tandem.job WHERE job_id = ANY ($1::bigint[]) ORDER BY 1", 1, leftovers->ids);
+	CatalogResult *jobs = catalog_query("SELECT job_id, kind, token FROM tandem.job WHERE job_id = ANY ($1::bigint[]) ORDER BY 1", 1, leftovers->ids);
 	ListCell *cell;
 
 	(void) remote_exec(target, "SET lock_timeout = '" LOCK_TIMEOUT "'");
@@ -43,7 +43,7 @@ static void
 try_to_clear_node(Leftovers *leftovers)
 {
 	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem leftovers", ALLOCSET_DEFAULT_SIZES);
-	ErrorData *error = call_attempt(clear_node, leftovers, work);
+	ErrorData *error = call_in_subtransaction(clear_node, leftovers, work);
 
 	if (error != NULL)
 		ereport(WARNING,
@@ -59,7 +59,7 @@ void
 leftovers_clear(const char *ids)
 {
 	List *kinds = NIL;
-	StoreRows *nodes;
+	CatalogResult *nodes;
 	ListCell *cell;
 
 	foreach(cell, job_kinds())
@@ -67,23 +67,23 @@ leftovers_clear(const char *ids)
 			kinds = lappend(kinds, pstrdup(((JobKind *) lfirst(cell))->name));
 
 	/* A node that is gone was cleared when it was dropped. */
-	nodes = store_query("SELECT target, array_agg(job_id ORDER BY job_id) FROM tandem.job"
-						" WHERE job_id = ANY ($1::bigint[]) AND kind = ANY ($2::text[]) AND planned AND state <> 'done'"
-						"  AND (target = '" LOCAL_NODE "' OR target IN (SELECT srvname FROM pg_foreign_server)) GROUP BY 1 ORDER BY 1",
-						2, ids, array_text(kinds));
+	nodes = catalog_query("SELECT target, array_agg(job_id ORDER BY job_id) FROM tandem.job"
+						  " WHERE job_id = ANY ($1::bigint[]) AND kind = ANY ($2::text[]) AND planned AND state <> 'done'"
+						  "  AND (target = '" LOCAL_NODE "' OR target IN (SELECT srvname FROM pg_foreign_server)) GROUP BY 1 ORDER BY 1",
+						  2, ids, array_of_texts(kinds));
 	for (int row = 0; row < nodes->count; row++)
 		try_to_clear_node(&(Leftovers) {nodes->values[row][0], nodes->values[row][1]});
 }
 
 /* For node_drop_hook.  "local" is still there afterwards. */
 void
-job_leave_node(const char *node)
+job_cleanup_dropped_node(const char *node)
 {
 	if (strcmp(node, LOCAL_NODE) == 0)
 		return;
-	leftovers_clear(store_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE target = $1 AND pg_has_role($2::oid, owner, 'USAGE')"
-								" AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
-								2, node, store_owner())
+	leftovers_clear(catalog_query("SELECT ARRAY(SELECT job_id FROM tandem.job WHERE target = $1 AND pg_has_role($2::oid, owner, 'USAGE')"
+								  " AND tandem.job_state(job_id, state) <> 'running' FOR UPDATE)",
+								  2, node, catalog_owner())
 						->values[0][0]);
 	shared_tables_forget_node(node);
 }

@@ -13,7 +13,7 @@
 #include "storage/lock.h"
 #include "utils/builtins.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/job.h"
 
@@ -34,7 +34,7 @@ job_lock(int64 id, uint16 which)
 
 /* Become the job's coordinator, unless it has one. */
 bool
-job_claim(int64 id)
+job_try_lock(int64 id)
 {
 	LOCKTAG claim = job_lock(id, CLAIM_LOCK);
 	LOCKTAG pulse = job_lock(id, PULSE_LOCK);
@@ -66,22 +66,22 @@ tandem_job_state(PG_FUNCTION_ARGS)
 		PG_RETURN_TEXT_P(recorded);
 
 	/* It may have ended properly since the caller's snapshot, or been resumed just now. */
-	if (store_query_any_version("SELECT FROM tandem.job WHERE job_id = $1::bigint AND state = 'running'", 1, int_text(id))->count == 0 ||
+	if (catalog_query_any_version("SELECT FROM tandem.job WHERE job_id = $1::bigint AND state = 'running'", 1, int_text(id))->count == 0 ||
 		job_is_alive(id))
 		PG_RETURN_TEXT_P(recorded);
 	PG_RETURN_TEXT_P(cstring_to_text("interrupted"));
 }
 
-/* A NodeUserCallback. */
+/* A NodeUsageCallback. */
 char *
 job_using_node(const char *node)
 {
-	StoreRows *jobs = store_query("SELECT job_id FROM tandem.job WHERE state = 'running' AND $1 IN (source, target)"
-								  " AND ($1 <> 'local' OR owner = $2::oid)",
-								  2, node, store_owner());
+	CatalogResult *jobs = catalog_query("SELECT job_id FROM tandem.job WHERE state = 'running' AND $1 IN (source, target)"
+										" AND ($1 <> 'local' OR owner = $2::oid)",
+										2, node, catalog_owner());
 
 	for (int row = 0; row < jobs->count; row++)
-		if (job_is_alive(text_int(jobs->values[row][0])))
+		if (job_is_alive(text_to_int(jobs->values[row][0])))
 			return psprintf("job %s", jobs->values[row][0]);
 	return NULL;
 }

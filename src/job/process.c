@@ -22,8 +22,8 @@
 
 #include "base/compat.h"
 #include "base/fiber.h"
-#include "base/published.h"
-#include "base/store.h"
+#include "base/published_catalog.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/internal.h"
 #include "node/blockers.h"
@@ -39,7 +39,7 @@ static Job *served_job = NULL;
 
 /* Returns NULL if the server has no slot free. */
 BackgroundWorkerHandle *
-process_launch(const char *function, const char *type, const char *name, dsm_segment *segment, int number)
+bgworker_launch(const char *function, const char *type, const char *name, dsm_segment *segment, int number)
 {
 	BackgroundWorker process = {
 		.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_BACKEND_DATABASE_CONNECTION,
@@ -58,7 +58,7 @@ process_launch(const char *function, const char *type, const char *name, dsm_seg
 }
 
 bool
-process_has_stopped(BackgroundWorkerHandle *handle)
+bgworker_has_stopped(BackgroundWorkerHandle *handle)
 {
 	pid_t pid;
 
@@ -67,22 +67,22 @@ process_has_stopped(BackgroundWorkerHandle *handle)
 
 /* For cleanup paths: it neither raises an error nor waits for ever. */
 void
-process_await_stop(BackgroundWorkerHandle *handle)
+bgworker_wait_for_stop(BackgroundWorkerHandle *handle)
 {
-	for (int waited = 0; waited < STOP_TIMEOUT_MS && !process_has_stopped(handle); waited += 2)
+	for (int waited = 0; waited < STOP_TIMEOUT_MS && !bgworker_has_stopped(handle); waited += 2)
 		pg_usleep(2000);
 }
 
 /* Returns NULL if whoever started this process has gone away since. */
 dsm_segment *
-process_attach(Datum handle)
+bgworker_attach_segment(Datum handle)
 {
 	BackgroundWorkerUnblockSignals();
 	return dsm_attach(DatumGetUInt32(handle));
 }
 
 void
-process_connect(Oid database, Oid role)
+bgworker_connect(Oid database, Oid role)
 {
 	/* The role's and the database's defaults are meant for sessions, not for us. */
 	static const char *const settings[][2] = {
@@ -114,10 +114,10 @@ record_blockers(const Remote *remote, const char *who, List *local_pids)
 	foreach(cell, local_pids)
 		array_append_text(&pids, int_text(lfirst_int(cell)));
 	if (local_pids != NIL)
-		(void) store_query("UPDATE tandem.job SET blocker_pids = $2::int[], blocked_at = clock_timestamp()"
-						   " WHERE job_id = $1::bigint",
-						   2, served_job->id_text, array_finish(&pids));
-	job_say(served_job, NOTICE, psprintf("waiting on node \"%s\" for %s", remote->node->name, who), NULL);
+		(void) catalog_query("UPDATE tandem.job SET blocker_pids = $2::int[], blocked_at = clock_timestamp()"
+							 " WHERE job_id = $1::bigint",
+							 2, served_job->id_text, array_finish(&pids));
+	job_add_message(served_job, NOTICE, psprintf("waiting on node \"%s\" for %s", remote->node->name, who), NULL);
 }
 
 char *
@@ -138,7 +138,7 @@ process_serve(Job *job)
 
 /* In PG_CATCH: take the error, and clean up so that the process can go on. */
 ErrorData *
-process_catch(MemoryContext context)
+bgworker_catch_error(MemoryContext context)
 {
 	ErrorData *error;
 
@@ -147,7 +147,7 @@ process_catch(MemoryContext context)
 	FlushErrorState();
 	LWLockReleaseAll();
 	ConditionVariableCancelSleep();
-	store_abort();
+	catalog_abort();
 
 	/* The context says where on the node it happened, as "COPY t, line 7". */
 	if (error->context != NULL && error->detail == NULL)
@@ -203,7 +203,7 @@ refuse_uncommitted(const char *what)
 
 /* Refuse what a background process could only fail on, obscurely. */
 void
-process_check_can_start(const char *source, const char *target)
+job_check_can_start(const char *source, const char *target)
 {
 	const char *nodes[] = {target, source};
 	HeapTuple tuple;
@@ -215,15 +215,15 @@ process_check_can_start(const char *source, const char *target)
 				(errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
 				 errmsg("cannot start a job on a standby"),
 				 errhint("Start it in a database that can be written, with the standby as a node.")));
-	store_refuse_published();
+	catalog_refuse_published();
 
-	store_begin();
+	catalog_begin();
 	tuple = SearchSysCacheCopy1(NAMESPACENAME, CStringGetDatum("tandem"));
 	just_created = HeapTupleIsValid(tuple) &&
 				   TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(tuple->t_data));
 	if (just_created)
 		refuse_uncommitted("the extension");
-	if (routing_is_uncommitted())
+	if (routing_has_uncommitted_changes())
 		refuse_uncommitted("a router or a mapping");
 	for (int i = 0; i < (int) lengthof(nodes); i++)
 		if (node_lookup(nodes[i])->uncommitted)
@@ -237,15 +237,15 @@ process_check_can_start(const char *source, const char *target)
 				 errmsg("role \"%s\" cannot run jobs", GetUserNameFromId(GetUserId(), false)),
 				 errdetail("A job's workers run as its owner, and this role may not log in."),
 				 errhint("Use a role that has LOGIN.")));
-	store_commit();
+	catalog_commit();
 }
 
 BackgroundWorkerHandle *
-process_launch_surely(const char *function, const char *type, dsm_segment *segment)
+bgworker_launch_or_error(const char *function, const char *type, dsm_segment *segment)
 {
 	for (int attempt = 0; attempt < LAUNCH_ATTEMPTS; attempt++)
 	{
-		BackgroundWorkerHandle *handle = process_launch(function, type, type, segment, 0);
+		BackgroundWorkerHandle *handle = bgworker_launch(function, type, type, segment, 0);
 
 		if (handle != NULL)
 			return handle;
@@ -261,7 +261,7 @@ process_launch_surely(const char *function, const char *type, dsm_segment *segme
 
 /* The call was interrupted: cancel its process, and see it gone. */
 void
-process_cancel(int code, Datum arg)
+bgworker_cancel_callback(int code, Datum arg)
 {
 	BackgroundWorkerHandle *handle = (BackgroundWorkerHandle *) DatumGetPointer(arg);
 	pid_t pid;
@@ -270,5 +270,5 @@ process_cancel(int code, Datum arg)
 		kill(pid, SIGINT);
 	else
 		TerminateBackgroundWorker(handle);
-	process_await_stop(handle);
+	bgworker_wait_for_stop(handle);
 }

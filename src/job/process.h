@@ -21,17 +21,17 @@ typedef struct SharedError
 	char hint[1024];
 } SharedError;
 
-extern void process_check_can_start(const char *source, const char *target);
-extern BackgroundWorkerHandle *process_launch_surely(const char *function, const char *type, dsm_segment *segment);
-extern void process_cancel(int code, Datum handle);
-extern BackgroundWorkerHandle *process_launch(const char *function, const char *type, const char *name,
-											  dsm_segment *segment, int number);
-extern bool process_has_stopped(BackgroundWorkerHandle *handle);
-extern void process_await_stop(BackgroundWorkerHandle *handle);
-extern dsm_segment *process_attach(Datum handle);
-extern void process_connect(Oid database, Oid role);
+extern void job_check_can_start(const char *source, const char *target);
+extern BackgroundWorkerHandle *bgworker_launch_or_error(const char *function, const char *type, dsm_segment *segment);
+extern void bgworker_cancel_callback(int code, Datum handle);
+extern BackgroundWorkerHandle *bgworker_launch(const char *function, const char *type, const char *name,
+											   dsm_segment *segment, int number);
+extern bool bgworker_has_stopped(BackgroundWorkerHandle *handle);
+extern void bgworker_wait_for_stop(BackgroundWorkerHandle *handle);
+extern dsm_segment *bgworker_attach_segment(Datum handle);
+extern void bgworker_connect(Oid database, Oid role);
 extern void process_serve(Job *job);
-extern ErrorData *process_catch(MemoryContext context);
+extern ErrorData *bgworker_catch_error(MemoryContext context);
 extern void shared_error_set(SharedError *shared, const ErrorData *error);
 extern void shared_error_raise(const SharedError *shared) __attribute__((noreturn));
 extern void wait_for_latch(long milliseconds);

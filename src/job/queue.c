@@ -19,7 +19,7 @@
 #include "storage/condition_variable.h"
 #include "utils/wait_event.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/queue.h"
 
@@ -112,17 +112,17 @@ step_counter(const Queue *queue, const Entry *entry, int step)
 }
 
 static void
-fill_entries(Queue *queue, const StoreRows *tasks)
+fill_entries(Queue *queue, const CatalogResult *tasks)
 {
 	for (int i = 0; i < tasks->count; i++)
 	{
 		Entry *entry = &queue->entries[i];
 		char **task = tasks->values[i];
 
-		entry->number = text_int(task[0]);
-		entry->stage = text_int(task[1]);
-		entry->step = text_int(task[2]);
-		entry->table_no = text_int(task[3]);
+		entry->number = text_to_int(task[0]);
+		entry->stage = text_to_int(task[1]);
+		entry->step = text_to_int(task[2]);
+		entry->table_no = text_to_int(task[3]);
 		entry->chained = i > 0 && strcmp(task[4], tasks->values[i - 1][4]) == 0;
 		pg_atomic_init_u32(&entry->taken_by, NOBODY);
 		if (entry->stage >= MAX_STAGES || entry->table_no > queue->shared->ntables)
@@ -144,7 +144,7 @@ fill_entries(Queue *queue, const StoreRows *tasks)
 Queue *
 queue_create(Job *job, int last_stage)
 {
-	StoreRows *tasks = store_query(
+	CatalogResult *tasks = catalog_query(
 		"SELECT task_no, stage, step, table_no, run FROM ("
 		"  SELECT *, count(*) FILTER (WHERE NOT chained) OVER (ORDER BY task_no) AS run"
 		"  FROM tandem.job_task WHERE job_id = $1::bigint AND stage <= $2::int) t"
@@ -222,7 +222,7 @@ queue_join(Queue *queue)
 	const char *place = (char *) queue->shared + queue->shared->places;
 	Job *job;
 
-	process_connect(queue->shared->database, queue->shared->role);
+	bgworker_connect(queue->shared->database, queue->shared->role);
 	job = job_load(queue->shared->job_id);
 	job->snapshot = *queue->shared->snapshot ? queue->shared->snapshot : NULL;
 	job->target_snapshot = *queue->shared->target_snapshot ? queue->shared->target_snapshot : NULL;

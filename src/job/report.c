@@ -92,7 +92,7 @@ report_register_section(const char *kind, ReportSection section)
 static char **
 load_summary(const char *id)
 {
-	StoreRows *rows = store_query(
+	CatalogResult *rows = catalog_query(
 		"SELECT v.kind, v.source, v.target, v.state, v.phase, v.percent,"
 		"  (SELECT count(*) FROM tandem.job_table WHERE job_id = $1::bigint), v.rows, v.bytes, v.bytes_per_second,"
 		"  extract(epoch FROM v.elapsed), extract(epoch FROM v.eta), extract(epoch FROM nullif(j.paused, '0')),"
@@ -149,10 +149,10 @@ add_badge(StringInfo page, const char *id, char **job)
 {
 	const char *class = job[JOB_STATE];
 	const char *words = job[JOB_STATE];
-	char **found = store_query("SELECT count(error) > 0 OR (sum(missing + extra + changed) > 0"
-							   "  AND NOT $2::bool) IS TRUE, bool_or(open OR unsettled > 0) IS TRUE"
-							   " FROM tandem.job_table WHERE job_id = $1::bigint",
-							   2, id, bool_text(kind_writes(job[JOB_KIND])))
+	char **found = catalog_query("SELECT count(error) > 0 OR (sum(missing + extra + changed) > 0"
+								 "  AND NOT $2::bool) IS TRUE, bool_or(open OR unsettled > 0) IS TRUE"
+								 " FROM tandem.job_table WHERE job_id = $1::bigint",
+								 2, id, bool_text(kind_writes(job[JOB_KIND])))
 					   ->values[0];
 
 	if (strcmp(job[JOB_STATE], "done") == 0 && *found[0] == 't')
@@ -192,11 +192,11 @@ add_summary(StringInfo page, const char *id, const char *title, char **job)
 
 	appendStringInfoString(page, "</p>\n<dl>\n");
 	add_figure(page, "Progress", psprintf("%g%%", strtod(job[JOB_PERCENT], NULL)));
-	add_figure(page, "Tables", count_text(text_int(job[JOB_TABLES])));
-	add_figure(page, "Rows", count_text(text_int(job[JOB_ROWS])));
-	add_figure(page, "Size", size_text(text_int(job[JOB_BYTES])));
+	add_figure(page, "Tables", count_text(text_to_int(job[JOB_TABLES])));
+	add_figure(page, "Rows", count_text(text_to_int(job[JOB_ROWS])));
+	add_figure(page, "Size", size_text(text_to_int(job[JOB_BYTES])));
 	add_figure(page, "Elapsed", seconds_text(strtod(job[JOB_ELAPSED], NULL)));
-	add_figure(page, "Rate", psprintf("%s/s", size_text(text_int(job[JOB_RATE]))));
+	add_figure(page, "Rate", psprintf("%s/s", size_text(text_to_int(job[JOB_RATE]))));
 	appendStringInfoString(page, "</dl>\n");
 }
 
@@ -221,9 +221,9 @@ add_failed_tables(StringInfo page, const char *id)
 	static const ReportColumn columns[] = {{"Table", COLUMN_NAME}, {"Error", COLUMN_TEXT}};
 
 	html_table(page, "Failed tables", columns, lengthof(columns),
-			   store_query("SELECT table_name, error, count(*) OVER () FROM tandem.job_table"
-						   " WHERE job_id = $1::bigint AND error IS NOT NULL ORDER BY table_no LIMIT 100",
-						   1, id),
+			   catalog_query("SELECT table_name, error, count(*) OVER () FROM tandem.job_table"
+							 " WHERE job_id = $1::bigint AND error IS NOT NULL ORDER BY table_no LIMIT 100",
+							 1, id),
 			   "tandem.job_tables");
 }
 
@@ -235,16 +235,16 @@ add_slowest_tables(StringInfo page, const char *id, const char *elapsed)
 		{"Table", COLUMN_NAME}, {"Rows", COLUMN_COUNT}, {"Size", COLUMN_BYTES}, {"Worker time", COLUMN_SECONDS}};
 
 	html_table(page, "Slowest tables", columns, lengthof(columns),
-			   store_query("SELECT (SELECT table_name FROM tandem.job_table WHERE job_id = $1::bigint AND table_no = s.table_no),"
-						   "  rows, bytes, seconds, total FROM ("
-						   "  SELECT table_no, sum(rows) AS rows, sum(bytes) AS bytes, count(*) OVER () AS total,"
-						   "   sum(greatest(date_part('epoch', coalesce(k.finished_at,"
-						   "    j.started_at + j.paused + make_interval(secs => $2::float8)) - k.started_at), 0)) AS seconds"
-						   "  FROM tandem.job j JOIN tandem.job_task k USING (job_id)"
-						   "  WHERE job_id = $1::bigint AND k.state <> 'pending' AND table_no IS NOT NULL"
-						   "  GROUP BY table_no ORDER BY seconds DESC, table_no LIMIT 15) s"
-						   " ORDER BY seconds DESC, table_no",
-						   2, id, elapsed),
+			   catalog_query("SELECT (SELECT table_name FROM tandem.job_table WHERE job_id = $1::bigint AND table_no = s.table_no),"
+							 "  rows, bytes, seconds, total FROM ("
+							 "  SELECT table_no, sum(rows) AS rows, sum(bytes) AS bytes, count(*) OVER () AS total,"
+							 "   sum(greatest(date_part('epoch', coalesce(k.finished_at,"
+							 "    j.started_at + j.paused + make_interval(secs => $2::float8)) - k.started_at), 0)) AS seconds"
+							 "  FROM tandem.job j JOIN tandem.job_task k USING (job_id)"
+							 "  WHERE job_id = $1::bigint AND k.state <> 'pending' AND table_no IS NOT NULL"
+							 "  GROUP BY table_no ORDER BY seconds DESC, table_no LIMIT 15) s"
+							 " ORDER BY seconds DESC, table_no",
+							 2, id, elapsed),
 			   "tandem.job_tables");
 }
 
@@ -255,9 +255,9 @@ add_messages(StringInfo page, const char *id)
 	static const ReportColumn columns[] = {{"Level", COLUMN_TEXT}, {"Message", COLUMN_TEXT}};
 
 	html_table(page, "Messages", columns, lengthof(columns),
-			   store_query("SELECT level, concat(message, E'\\nHint: ' || hint), count(*) OVER () FROM tandem.job_message"
-						   " WHERE job_id = $1::bigint ORDER BY level <> 'warning', message_no LIMIT 100",
-						   1, id),
+			   catalog_query("SELECT level, concat(message, E'\\nHint: ' || hint), count(*) OVER () FROM tandem.job_message"
+							 " WHERE job_id = $1::bigint ORDER BY level <> 'warning', message_no LIMIT 100",
+							 1, id),
 			   "tandem.job_messages");
 }
 

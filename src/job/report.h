@@ -9,7 +9,7 @@
 #ifndef TANDEM_REPORT_H
 #define TANDEM_REPORT_H
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "lib/stringinfo.h"
 
 /* Called after the summary, once the job's owner is checked.  It must limit its rows. */
@@ -37,7 +37,7 @@ extern void report_register_section(const char *kind, ReportSection section);
 extern void html_text(StringInfo page, const char *text);
 extern void html_element(StringInfo page, const char *tag, const char *class, const char *text);
 extern void html_table(StringInfo page, const char *heading, const ReportColumn *columns, int ncolumns,
-					   const StoreRows *rows, const char *view);
+					   const CatalogResult *rows, const char *view);
 extern char *count_text(int64 count);
 extern char *seconds_text(double seconds);
 

@@ -119,22 +119,22 @@ longest_first(const ListCell *a, const ListCell *b)
 static const char **
 load_table_names(const char *job_id, int *last)
 {
-	StoreRows *rows = store_query("SELECT table_no, table_name FROM tandem.job_table"
-								  " WHERE job_id = $1::bigint AND table_no > 0 ORDER BY table_no DESC",
-								  1, job_id);
+	CatalogResult *rows = catalog_query("SELECT table_no, table_name FROM tandem.job_table"
+										" WHERE job_id = $1::bigint AND table_no > 0 ORDER BY table_no DESC",
+										1, job_id);
 	const char **names;
 
-	*last = rows->count > 0 ? (int) text_int(rows->values[0][0]) : 0;
+	*last = rows->count > 0 ? (int) text_to_int(rows->values[0][0]) : 0;
 	names = palloc0((*last + 1) * sizeof(char *));
 	for (int i = 0; i < rows->count; i++)
-		names[text_int(rows->values[i][0])] = rows->values[i][1];
+		names[text_to_int(rows->values[i][0])] = rows->values[i][1];
 	return names;
 }
 
 static void
 load_spans(Chart *chart, const char *job_id, double elapsed)
 {
-	StoreRows *rows = store_query(spans_query, 2, job_id, psprintf("%.6f", elapsed));
+	CatalogResult *rows = catalog_query(spans_query, 2, job_id, psprintf("%.6f", elapsed));
 	int last_table;
 	const char **tables = load_table_names(job_id, &last_table);
 	ListCell *cell;
@@ -148,14 +148,14 @@ load_spans(Chart *chart, const char *job_id, double elapsed)
 		Span *span = &chart->spans[i];
 
 		/* The clock may have been set back meanwhile. */
-		span->worker = (int) text_int(row[0]);
+		span->worker = (int) text_to_int(row[0]);
 		span->start = fmax(strtod(row[1], NULL), 0);
 		span->end = span->start + fmax(strtod(row[2], NULL), 0);
 		span->phase = find_phase(chart, row[3]);
-		span->table = text_int(row[4]) <= last_table ? tables[text_int(row[4])] : NULL;
+		span->table = text_to_int(row[4]) <= last_table ? tables[text_to_int(row[4])] : NULL;
 		span->state = row[5];
-		span->rows = text_int(row[6]);
-		span->bytes = text_int(row[7]);
+		span->rows = text_to_int(row[6]);
+		span->bytes = text_to_int(row[7]);
 
 		span->phase->seconds += span->end - span->start;
 		chart->seconds = Max(chart->seconds, span->end);

@@ -124,9 +124,9 @@ cell_text(const char *value, ColumnStyle style)
 	switch (style)
 	{
 		case COLUMN_COUNT:
-			return count_text(text_int(value));
+			return count_text(text_to_int(value));
 		case COLUMN_BYTES:
-			return size_text(text_int(value));
+			return size_text(text_to_int(value));
 		case COLUMN_SECONDS:
 			return seconds_text(strtod(value, NULL));
 		default:
@@ -149,14 +149,14 @@ cell_class(ColumnStyle style)
  */
 void
 html_table(StringInfo page, const char *heading, const ReportColumn *columns, int ncolumns,
-		   const StoreRows *rows, const char *view)
+		   const CatalogResult *rows, const char *view)
 {
 	int64 total;
 
 	if (rows->count == 0)
 		return;
 	Assert(rows->width == ncolumns + 1);
-	total = text_int(rows->values[0][ncolumns]);
+	total = text_to_int(rows->values[0][ncolumns]);
 
 	appendStringInfoString(page, "<section>\n");
 	html_element(page, "h2", NULL, heading);

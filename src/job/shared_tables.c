@@ -13,7 +13,7 @@
 #include "postgres.h"
 
 #include "base/sorted.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/shared_tables.h"
 
@@ -62,7 +62,7 @@ resolve_names(Remote *target, List *names, bool whole_trees)
 		"   WHERE c.oid IN (TABLE roots EXCEPT TABLE partly EXCEPT SELECT oid FROM named)) t";
 	/* clang-format on */
 
-	return remote_query(target, sql, 2, array_text(names), bool_text(whole_trees));
+	return remote_query(target, sql, 2, array_of_texts(names), bool_text(whole_trees));
 }
 
 /* The record is flushed, since the caller is about to mix our rows with the others. */
@@ -74,20 +74,20 @@ shared_tables_add(Remote *target, List *names)
 	if (names == NIL)
 		return;
 	tables = resolve_names(target, names, false);
-	(void) store_query("INSERT INTO tandem.shared_table (target, database, table_name, relid)"
-					   " SELECT DISTINCT $1, $4, * FROM unnest($2::text[], $3::oid[]) t"
-					   " ON CONFLICT (target, table_name) DO UPDATE"
-					   " SET (database, relid) = (excluded.database, excluded.relid)",
-					   4, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1),
-					   remote_text(tables, 0, 2));
-	store_flush();
+	(void) catalog_query("INSERT INTO tandem.shared_table (target, database, table_name, relid)"
+						 " SELECT DISTINCT $1, $4, * FROM unnest($2::text[], $3::oid[]) t"
+						 " ON CONFLICT (target, table_name) DO UPDATE"
+						 " SET (database, relid) = (excluded.database, excluded.relid)",
+						 4, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1),
+						 remote_text(tables, 0, 2));
+	catalog_flush();
 }
 
 /* If this is false, no table of any node is shared. */
 bool
 shared_tables_exist(void)
 {
-	return store_query("SELECT FROM tandem.shared_table LIMIT 1", 0)->count > 0;
+	return catalog_query("SELECT FROM tandem.shared_table LIMIT 1", 0)->count > 0;
 }
 
 /* Another node's record stays, as that node may be a physical copy which still has the rows. */
@@ -99,11 +99,11 @@ shared_tables_remove(Remote *target, List *names)
 	if (names == NIL || !shared_tables_exist())
 		return;
 	tables = resolve_names(target, names, true);
-	(void) store_query("DELETE FROM tandem.shared_table WHERE coalesce(target, $1) = $1"
-					   " AND (target = $1 AND table_name IN (SELECT unnest($2::text[]))"
-					   "  OR database = $4 AND relid IN (SELECT unnest($3::oid[])))",
-					   4, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1),
-					   remote_text(tables, 0, 2));
+	(void) catalog_query("DELETE FROM tandem.shared_table WHERE coalesce(target, $1) = $1"
+						 " AND (target = $1 AND table_name IN (SELECT unnest($2::text[]))"
+						 "  OR database = $4 AND relid IN (SELECT unnest($3::oid[])))",
+						 4, target->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1),
+						 remote_text(tables, 0, 2));
 }
 
 /* Those of the names that are of shared tables, for sorted_has_text(). */
@@ -116,26 +116,26 @@ shared_tables_among(Remote *target, List *names)
 	if (names == NIL || !shared_tables_exist())
 		return NIL;
 	database = remote_text(remote_exec(target, "SELECT " DATABASE_SQL), 0, 0);
-	record = store_query("SELECT array_agg(table_name) FILTER (WHERE target = $1),"
-						 "  array_agg(relid) FILTER (WHERE database = $2)"
-						 " FROM tandem.shared_table WHERE target = $1 OR database = $2",
-						 2, target->node->name, database)
+	record = catalog_query("SELECT array_agg(table_name) FILTER (WHERE target = $1),"
+						   "  array_agg(relid) FILTER (WHERE database = $2)"
+						   " FROM tandem.shared_table WHERE target = $1 OR database = $2",
+						   2, target->node->name, database)
 				 ->values[0];
 	if (record[0] == NULL && record[1] == NULL)
 		return NIL;
 	return sorted_texts(array_parse(PQgetvalue(
-		remote_query(target, among_sql, 3, array_text(names), record[0], record[1]), 0, 0)));
+		remote_query(target, among_sql, 3, array_of_texts(names), record[0], record[1]), 0, 0)));
 }
 
 /* The name may come to mean another database, and this one may come back under another name. */
 void
 shared_tables_forget_node(const char *node)
 {
-	(void) store_query("WITH unknown AS (DELETE FROM tandem.shared_table"
-					   "  WHERE target = $1 AND database IS NULL)"
-					   " UPDATE tandem.shared_table SET target = NULL"
-					   " WHERE target = $1 AND database IS NOT NULL",
-					   1, node);
+	(void) catalog_query("WITH unknown AS (DELETE FROM tandem.shared_table"
+						 "  WHERE target = $1 AND database IS NULL)"
+						 " UPDATE tandem.shared_table SET target = NULL"
+						 " WHERE target = $1 AND database IS NOT NULL",
+						 1, node);
 }
 
 /* The names of those tables that the target has. */
@@ -152,7 +152,7 @@ pairs_target_names(List *pairs)
 }
 
 List *
-shared_pairs(Remote *target, List *pairs)
+shared_tables_filter_pairs(Remote *target, List *pairs)
 {
 	List *names = shared_tables_among(target, pairs_target_names(pairs));
 	List *shared = NIL;
@@ -170,14 +170,14 @@ shared_pairs(Remote *target, List *pairs)
 
 /* Add the finding for a shared table.  "action" completes "cannot", as in "resync". */
 void
-shared_table_refuse(Preflight *preflight, const char *name, const char *action, const char *hint)
+shared_tables_add_error(Preflight *preflight, const char *name, const char *action, const char *hint)
 {
-	preflight_error(preflight, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, name,
-					psprintf("cannot %s table %s on node \"%s\": it also holds rows that are not "
-							 "from node \"%s\", which could be lost",
-							 action, name, preflight->target->node->name,
-							 preflight->source->node->name),
-					hint);
+	preflight_add_error(preflight, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST, name,
+						psprintf("cannot %s table %s on node \"%s\": it also holds rows that are not "
+								 "from node \"%s\", which could be lost",
+								 action, name, preflight->target->node->name,
+								 preflight->source->node->name),
+						hint);
 }
 
 /* Add a finding for each shared table in which a compare has found extra rows. */
@@ -186,16 +186,16 @@ shared_tables_check_repair(Preflight *preflight, const char *compare_id)
 {
 	ListCell *cell;
 
-	foreach(cell, shared_pairs(preflight->target, preflight->pairs))
+	foreach(cell, shared_tables_filter_pairs(preflight->target, preflight->pairs))
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (store_query("SELECT FROM tandem.job_table"
-						" WHERE job_id = $1::bigint AND table_name = $2 AND extra > 0",
-						2, compare_id, pair->source->name)
+		if (catalog_query("SELECT FROM tandem.job_table"
+						  " WHERE job_id = $1::bigint AND table_name = $2 AND extra > 0",
+						  2, compare_id, pair->source->name)
 				->count > 0)
-			shared_table_refuse(preflight, pair->target->name, "repair",
-								"Compare again with that table in \"exclude\", and repair the "
-								"others. If its extra rows are not wanted, delete them there first.");
+			shared_tables_add_error(preflight, pair->target->name, "repair",
+									"Compare again with that table in \"exclude\", and repair the "
+									"others. If its extra rows are not wanted, delete them there first.");
 	}
 }

@@ -16,11 +16,11 @@ extern List *shared_tables_among(Remote *target, List *names);
 extern void shared_tables_forget_node(const char *node);
 
 /* Those of some pairs whose table on the target is shared. */
-extern List *shared_pairs(Remote *target, List *pairs);
+extern List *shared_tables_filter_pairs(Remote *target, List *pairs);
 extern List *pairs_target_names(List *pairs);
 
-extern void shared_table_refuse(Preflight *preflight, const char *name, const char *action,
-								const char *hint);
+extern void shared_tables_add_error(Preflight *preflight, const char *name, const char *action,
+									const char *hint);
 extern void shared_tables_check_repair(Preflight *preflight, const char *compare_id);
 
 #endif /* TANDEM_SHARED_TABLES_H */

@@ -12,7 +12,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/internal.h"
 #include "node/blockers.h"
@@ -23,13 +23,13 @@
 void
 watch_begin(Watch *watch)
 {
-	StoreRows *now = store_query("SELECT clock_timestamp(),"
-								 " (SELECT last_value - (NOT is_called)::int FROM tandem.job_message_message_no_seq)",
-								 0);
+	CatalogResult *now = catalog_query("SELECT clock_timestamp(),"
+									   " (SELECT last_value - (NOT is_called)::int FROM tandem.job_message_message_no_seq)",
+									   0);
 
 	watch->job_id = NULL;
 	watch->started_at = now->values[0][0];
-	watch->last_message = text_int(now->values[0][1]);
+	watch->last_message = text_to_int(now->values[0][1]);
 	watch->next_notice = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), NOTICE_INTERVAL_MS);
 	watch->next_lock_check = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), LOCK_CHECK_INTERVAL_MS);
 }
@@ -67,12 +67,12 @@ watch_own_locks(Watch *watch, int pid)
 	if (!is_due(&watch->next_lock_check, LOCK_CHECK_INTERVAL_MS))
 		return;
 	caller = enter_scratch();
-	if (store_query("SELECT WHERE pg_backend_pid() = ANY (pg_blocking_pids($1::int))"
-					" OR EXISTS (SELECT FROM tandem.job WHERE job_id = $2::bigint"
-					"  AND pg_backend_pid() = ANY (blocker_pids) AND blocked_at > $3::timestamptz)",
-					3, int_text(pid), watch->job_id, watch->started_at)
+	if (catalog_query("SELECT WHERE pg_backend_pid() = ANY (pg_blocking_pids($1::int))"
+					  " OR EXISTS (SELECT FROM tandem.job WHERE job_id = $2::bigint"
+					  "  AND pg_backend_pid() = ANY (blocker_pids) AND blocked_at > $3::timestamptz)",
+					  3, int_text(pid), watch->job_id, watch->started_at)
 			->count > 0)
-		blockers_refuse_own(watch->job_id ? psprintf("job %s", watch->job_id) : "the job");
+		blockers_raise_self_deadlock(watch->job_id ? psprintf("job %s", watch->job_id) : "the job");
 	leave_scratch(caller);
 }
 
@@ -80,15 +80,15 @@ void
 watch_relay_messages(Watch *watch)
 {
 	MemoryContext caller = enter_scratch();
-	StoreRows *messages = store_query("SELECT message_no, level, message, hint FROM tandem.job_message"
-									  " WHERE job_id = $1::bigint AND message_no > $2::bigint ORDER BY message_no",
-									  2, watch->job_id, int_text(watch->last_message));
+	CatalogResult *messages = catalog_query("SELECT message_no, level, message, hint FROM tandem.job_message"
+											" WHERE job_id = $1::bigint AND message_no > $2::bigint ORDER BY message_no",
+											2, watch->job_id, int_text(watch->last_message));
 
 	for (int row = 0; row < messages->count; row++)
 	{
 		char **message = messages->values[row];
 
-		watch->last_message = text_int(message[0]);
+		watch->last_message = text_to_int(message[0]);
 		ereport(strcmp(message[1], "warning") == 0 ? WARNING : NOTICE,
 				(errmsg_internal("%s", message[2]),
 				 message[3] ? errhint("%s", message[3]) : 0));
@@ -100,16 +100,16 @@ void
 watch_job(Watch *watch)
 {
 	MemoryContext caller;
-	StoreRows *progress;
+	CatalogResult *progress;
 
 	watch_relay_messages(watch);
 	if (!is_due(&watch->next_notice, NOTICE_INTERVAL_MS))
 		return;
 	caller = enter_scratch();
-	progress = store_query("SELECT format('job %s: %s%% done (%s), %s rows, %s at %s/s', job_id, percent, phase, rows,"
-						   "  pg_size_pretty(bytes), pg_size_pretty(bytes_per_second)) || coalesce(', ' || eta || ' to go', '')"
-						   " FROM tandem.jobs WHERE job_id = $1::bigint AND state = 'running'",
-						   1, watch->job_id);
+	progress = catalog_query("SELECT format('job %s: %s%% done (%s), %s rows, %s at %s/s', job_id, percent, phase, rows,"
+							 "  pg_size_pretty(bytes), pg_size_pretty(bytes_per_second)) || coalesce(', ' || eta || ' to go', '')"
+							 " FROM tandem.jobs WHERE job_id = $1::bigint AND state = 'running'",
+							 1, watch->job_id);
 	if (progress->count > 0)
 		ereport(NOTICE, (errmsg_internal("%s", progress->values[0][0])));
 	leave_scratch(caller);
@@ -122,10 +122,10 @@ watch_job(Watch *watch)
 void
 watch_raise_failure(const Watch *watch, bool own_job)
 {
-	StoreRows *rows = store_query("SELECT kind, tandem.job_state(job_id, state), planned,"
-								  "  error, error_code, error_detail, error_hint"
-								  " FROM tandem.job WHERE job_id = $1::bigint",
-								  1, watch->job_id);
+	CatalogResult *rows = catalog_query("SELECT kind, tandem.job_state(job_id, state), planned,"
+										"  error, error_code, error_detail, error_hint"
+										" FROM tandem.job WHERE job_id = $1::bigint",
+										1, watch->job_id);
 	char **job = rows->count > 0 ? rows->values[0] : NULL;
 	const char *resume = psprintf("tandem.resume(%s) goes on with the job.", watch->job_id);
 

@@ -14,7 +14,7 @@
 #include "utils/timestamp.h"
 
 #include "base/compat.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "job/queue.h"
 #include "node/silence.h"
@@ -37,7 +37,7 @@ connect_worker(Worker *worker, Remote *(*connect)(const NodeInfo *), const NodeI
 	Remote *remote = connect(node);
 
 	if (*pid != 0)
-		silence_end_session(remote, *pid);
+		remote_terminate_lost_session(remote, *pid);
 	*pid = remote->pid;
 	MemoryContextSwitchTo(caller);
 	return remote;
@@ -48,7 +48,7 @@ Remote *
 worker_source(Worker *worker)
 {
 	if (snapshot_is_unshared(worker->job->snapshot))
-		worker->source = snapshot_lend(worker->job->preflight->source);
+		worker->source = snapshot_holder_begin_reading(worker->job->preflight->source);
 	else if (worker->source == NULL)
 		worker->source = connect_worker(worker, remote_connect, worker->job->source,
 										&worker->source_pid);
@@ -61,7 +61,7 @@ worker_target(Worker *worker)
 	bool writes = worker->job->kind->writes;
 
 	if (snapshot_is_unshared(worker->job->target_snapshot))
-		worker->target = snapshot_lend(worker->job->preflight->target);
+		worker->target = snapshot_holder_begin_reading(worker->job->preflight->target);
 	else if (worker->target == NULL)
 		worker->target =
 			connect_worker(worker, writes ? remote_connect_writer : remote_connect_target,
@@ -71,7 +71,7 @@ worker_target(Worker *worker)
 
 /* A connection that sees the source as it is now, once the task has ended its reading. */
 Remote *
-worker_source_now(Worker *worker)
+worker_source_without_snapshot(Worker *worker)
 {
 	if (!snapshot_is_unshared(worker->job->snapshot))
 		return worker_source(worker);
@@ -88,15 +88,15 @@ worker_source_now(Worker *worker)
 static void
 return_if_lent(Remote **remote)
 {
-	if (*remote == NULL || !(*remote)->is_lent)
+	if (*remote == NULL || !(*remote)->is_reading_holder)
 		return;
-	snapshot_take_back(*remote);
+	snapshot_holder_end_reading(*remote);
 	*remote = NULL;
 }
 
 /* Give up what the task is reading from the source. */
 void
-worker_leave_source(Worker *worker)
+worker_close_source(Worker *worker)
 {
 	return_if_lent(&worker->source);
 	if (worker->source != NULL)
@@ -113,17 +113,17 @@ worker_pair(const Worker *worker, int table_no)
 static void
 record_task(Worker *worker, Task *task, const char *state)
 {
-	(void) store_query("UPDATE tandem.job_task SET state = $3, rows = $4::bigint, bytes = $5::bigint,"
-					   "  finished_at = CASE WHEN $3 <> 'running' THEN clock_timestamp() END"
-					   " WHERE job_id = $1::bigint AND task_no = $2::int",
-					   5, worker->job->id_text, int_text(task->number), state, int_text(task->rows),
-					   int_text(task->bytes));
+	(void) catalog_query("UPDATE tandem.job_task SET state = $3, rows = $4::bigint, bytes = $5::bigint,"
+						 "  finished_at = CASE WHEN $3 <> 'running' THEN clock_timestamp() END"
+						 " WHERE job_id = $1::bigint AND task_no = $2::int",
+						 5, worker->job->id_text, int_text(task->number), state, int_text(task->rows),
+						 int_text(task->bytes));
 	task->reported_at = GetCurrentTimestamp();
 }
 
 /* Cheap enough to call for every buffer. */
 void
-task_report_progress(Worker *worker, Task *task)
+worker_report_progress(Worker *worker, Task *task)
 {
 	MemoryContext caller;
 
@@ -139,23 +139,23 @@ static Task *
 begin_task(Worker *worker, int number)
 {
 	Task *task = palloc0(sizeof(Task));
-	char **row = store_query("UPDATE tandem.job_task SET state = 'running', worker = $3::int,"
-							 "  started_at = clock_timestamp(), finished_at = NULL, rows = 0, bytes = 0"
-							 " WHERE job_id = $1::bigint AND task_no = $2::int"
-							 " RETURNING stage, step, phase, table_no, predicate, sql, label, flag, expected_bytes",
-							 3, worker->job->id_text, int_text(number), int_text(worker->number))
+	char **row = catalog_query("UPDATE tandem.job_task SET state = 'running', worker = $3::int,"
+							   "  started_at = clock_timestamp(), finished_at = NULL, rows = 0, bytes = 0"
+							   " WHERE job_id = $1::bigint AND task_no = $2::int"
+							   " RETURNING stage, step, phase, table_no, predicate, sql, label, flag, expected_bytes",
+							   3, worker->job->id_text, int_text(number), int_text(worker->number))
 					 ->values[0];
 
 	task->number = number;
-	task->stage = text_int(row[0]);
-	task->step = text_int(row[1]);
+	task->stage = text_to_int(row[0]);
+	task->step = text_to_int(row[1]);
 	task->phase = row[2];
-	task->table_no = text_int(row[3]);
+	task->table_no = text_to_int(row[3]);
 	task->predicate = row[4];
 	task->sql = row[5];
 	task->label = row[6];
 	task->flag = *row[7] == 't';
-	task->expected_bytes = text_int(row[8]);
+	task->expected_bytes = text_to_int(row[8]);
 	task->pair = worker_pair(worker, task->table_no);
 	task->reported_at = GetCurrentTimestamp();
 	pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", task->phase, task->pair ? task->pair->source->name : ""));
@@ -178,7 +178,7 @@ attempt_task(Worker *worker, Task *task)
 	}
 	PG_CATCH();
 	{
-		error = process_catch(caller);
+		error = bgworker_catch_error(caller);
 	}
 	PG_END_TRY();
 	if (error != NULL && job_was_cancelled())
@@ -210,7 +210,7 @@ run_task(Worker *worker, Task *task)
 			break;
 		if (worker->number == 0)
 			dispatch_check_snapshots(job);
-		job_say(job, NOTICE, psprintf("trying again after an error: %s", error->message), NULL);
+		job_add_message(job, NOTICE, psprintf("trying again after an error: %s", error->message), NULL);
 		sleep_interruptibly(delay);
 		delay = Min(delay * 2, LONGEST_DELAY_MS);
 	}
@@ -221,11 +221,11 @@ run_task(Worker *worker, Task *task)
 	}
 
 	task->rows = task->bytes = 0;
-	store_begin();
+	catalog_begin();
 	record_task(worker, task, "failed");
 	job_fail_table(job, task->table_no, error->message);
-	store_commit();
-	if (job->kind->tables_fail_alone && task->pair != NULL)
+	catalog_commit();
+	if (job->kind->continues_after_table_error && task->pair != NULL)
 		return;
 
 	error->message = task->pair ? psprintf("table %s: %s", task->pair->source->name, error->message)
@@ -271,7 +271,7 @@ tandem_worker_main(Datum segment_handle)
 	/* A worker that is told to stop just goes; the coordinator gives its work to another. */
 	pqsignal(SIGINT, die);
 	pqsignal(SIGTERM, die);
-	segment = process_attach(segment_handle);
+	segment = bgworker_attach_segment(segment_handle);
 	if (segment == NULL)
 		return;
 	memcpy(&number, MyBgworkerEntry->bgw_extra, sizeof(number));
@@ -289,7 +289,7 @@ tandem_worker_main(Datum segment_handle)
 	}
 	PG_CATCH();
 	{
-		queue_fail(queue, process_catch(context));
+		queue_fail(queue, bgworker_catch_error(context));
 	}
 	PG_END_TRY();
 }

@@ -29,7 +29,7 @@ int blockers_caller_pid = 0;
 void (*long_wait_hook)(void) = NULL;
 
 void
-blockers_refuse_own(const char *what)
+blockers_raise_self_deadlock(const char *what)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_T_R_DEADLOCK_DETECTED),
@@ -43,7 +43,7 @@ static void
 tell_session(const Remote *remote, const char *who, List *local_pids)
 {
 	if (list_member_int(local_pids, blockers_caller_pid != 0 ? blockers_caller_pid : MyProcPid))
-		blockers_refuse_own(psprintf("node \"%s\"", remote->node->name));
+		blockers_raise_self_deadlock(psprintf("node \"%s\"", remote->node->name));
 	ereport(NOTICE, (errmsg("waiting on node \"%s\" for %s", remote->node->name, who)));
 }
 
@@ -57,17 +57,17 @@ this_server_sql(void)
 
 /* Tell the hook if the connection waits for anybody but its own job.  Returns whether it does. */
 bool
-blockers_look(Remote *remote)
+blockers_report(Remote *remote)
 {
 	char pid[16];
 
 	snprintf(pid, sizeof(pid), "%d", remote->pid);
-	return blockers_look_at(remote, pid);
+	return blockers_report_for_pid(remote, pid);
 }
 
 /* The same for another process of the connection's node, whose pid an SQL expression gives. */
 bool
-blockers_look_at(Remote *remote, const char *pid_sql)
+blockers_report_for_pid(Remote *remote, const char *pid_sql)
 {
 	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem probe", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
@@ -87,7 +87,7 @@ blockers_look_at(Remote *remote, const char *pid_sql)
 					 pid_sql, this_server_sql()));
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		names = lappend(names, valid_text(PQgetvalue(result, row, 1)));
+		names = lappend(names, sanitize_text(PQgetvalue(result, row, 1)));
 		if (remote_bool(result, row, 2))
 			local_pids = lappend_int(local_pids, remote_int(result, row, 0));
 	}
@@ -106,7 +106,7 @@ blockers_look_at(Remote *remote, const char *pid_sql)
  * "oids" is an array, or NULL for any table of the database.
  */
 char *
-blockers_of_tables(Remote *remote, const char *oids)
+blockers_describe_exclusive_lock(Remote *remote, const char *oids)
 {
 	PGresult *result = remote_query(
 		remote,
@@ -124,7 +124,7 @@ blockers_of_tables(Remote *remote, const char *oids)
 
 /* Who is waiting for this connection's locks; NULL if nobody is. */
 char *
-blockers_victims(Remote *remote)
+blockers_describe_waiter(Remote *remote)
 {
 	PGresult *result = remote_exec(
 		remote,

@@ -22,10 +22,10 @@ extern int blockers_caller_pid;
 extern void (*long_wait_hook)(void);
 
 extern char *this_server_sql(void);
-extern bool blockers_look(Remote *remote);
-extern bool blockers_look_at(Remote *remote, const char *pid_sql);
-extern char *blockers_of_tables(Remote *remote, const char *oids);
-extern char *blockers_victims(Remote *remote);
-extern void blockers_refuse_own(const char *what) __attribute__((noreturn));
+extern bool blockers_report(Remote *remote);
+extern bool blockers_report_for_pid(Remote *remote, const char *pid_sql);
+extern char *blockers_describe_exclusive_lock(Remote *remote, const char *oids);
+extern char *blockers_describe_waiter(Remote *remote);
+extern void blockers_raise_self_deadlock(const char *what) __attribute__((noreturn));
 
 #endif /* TANDEM_BLOCKERS_H */

@@ -8,7 +8,7 @@
 #include "node/change.h"
 
 int
-column_position(const ChangeTable *table, const char *column)
+change_column_position(const ChangeTable *table, const char *column)
 {
 	for (int i = 0; i < table->ncolumns; i++)
 		if (strcmp(table->columns[i], column) == 0)
@@ -17,12 +17,12 @@ column_position(const ChangeTable *table, const char *column)
 }
 
 bool
-identity_covers(const ChangeTable *table, List *columns)
+change_identity_covers(const ChangeTable *table, List *columns)
 {
 	ListCell *cell;
 
 	foreach(cell, columns)
-		if (column_position(table, lfirst(cell)) == NOT_SENT || !table->in_identity[column_position(table, lfirst(cell))])
+		if (change_column_position(table, lfirst(cell)) == NOT_SENT || !table->in_identity[change_column_position(table, lfirst(cell))])
 			return false;
 	return true;
 }

@@ -23,8 +23,8 @@ typedef struct ChangeTable
 	bool *in_identity;
 
 	/* As they are now. */
-	List *family; /* its name, and those of its ancestors */
-	List *checks; /* the definitions of what could refuse a row */
+	List *self_and_ancestors; /* its name, and those of its ancestors */
+	List *checks;			  /* the definitions of what could refuse a row */
 
 	/* The last transaction in which the source described the table so. */
 	TransactionId described_in;
@@ -71,8 +71,8 @@ typedef struct Change
 /* The position of a column that the changes of a table do not have. */
 #define NOT_SENT (-1)
 
-extern int column_position(const ChangeTable *table, const char *column);
-extern bool identity_covers(const ChangeTable *table, List *columns);
+extern int change_column_position(const ChangeTable *table, const char *column);
+extern bool change_identity_covers(const ChangeTable *table, List *columns);
 extern Change *change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn);
 
 /* It points into the result. */

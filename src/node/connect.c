@@ -141,7 +141,7 @@ start_connection(const NodeInfo *node)
 static int
 connect_timeout(const NodeInfo *node)
 {
-	int64 timeout = text_int(option_value(node->options, "connect_timeout"));
+	int64 timeout = text_to_int(option_value(node->options, "connect_timeout"));
 
 	return timeout > 0 ? Min(timeout, SECS_PER_DAY) : DEFAULT_CONNECT_TIMEOUT_S;
 }
@@ -160,11 +160,11 @@ complete_connection(Remote *remote, int timeout_s)
 		long left;
 
 		if (status == PGRES_POLLING_FAILED || PQstatus(remote->conn) == CONNECTION_BAD)
-			return valid_text(pchomp(PQerrorMessage(remote->conn)));
+			return sanitize_text(pchomp(PQerrorMessage(remote->conn)));
 		place = connection_place(remote->conn);
-		if (remote->place == NULL || strcmp(place, remote->place) != 0)
+		if (remote->endpoint == NULL || strcmp(place, remote->endpoint) != 0)
 			deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), timeout_s * 1000L);
-		remote->place = place;
+		remote->endpoint = place;
 
 		left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), deadline);
 		if (wait_for_event(PQsocket(remote->conn), wanted, left) & wanted)
@@ -330,7 +330,7 @@ connect_pinned(const NodeInfo *node, bool is_target, bool writes)
 	{
 		/* No pooler shares a WAL sender. */
 		if (option_value(node->options, "replication") == NULL)
-			pooler_require_sessions(remote, connect_to_any_host(node_at(node, remote->place),
+			pooler_require_sessions(remote, connect_to_any_host(node_at_endpoint(node, remote->endpoint),
 																remote->began_as_replica));
 		(void) pin_session(remote, writes, false);
 	}
@@ -377,7 +377,7 @@ remote_connect_walsender(const NodeInfo *node)
 Remote *
 remote_connect_probe(const Remote *watched, bool patient, bool *unanswered)
 {
-	NodeInfo *node = node_at(watched->node, watched->place);
+	NodeInfo *node = node_at_endpoint(watched->node, watched->endpoint);
 	Remote *probe = start_connection(watched->began_as_replica ? node_as_replica(node) : node);
 	const char *failure = complete_connection(probe, patient ? connect_timeout(watched->node) : PROBE_CONNECT_TIMEOUT_S);
 

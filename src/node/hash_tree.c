@@ -71,7 +71,7 @@ static const char hashed_sql[] =
  * One that is above another comes before it.  The list may have NULLs in it.
  */
 List *
-hashed_ancestors(Remote *remote, List *tables)
+hash_trees_describe_ancestors(Remote *remote, List *tables)
 {
 	List *found = NIL;
 	bool any = false;
@@ -98,11 +98,11 @@ hashed_ancestors(Remote *remote, List *tables)
 		hashed->by_oid = remote_bool(result, row, 2);
 		hashed->complete = remote_bool(result, row, 3);
 		foreach(cell, array_parse(PQgetvalue(result, row, 4)))
-			hashed->relations = lappend_oid(hashed->relations, text_int(lfirst(cell)));
+			hashed->relations = lappend_oid(hashed->relations, text_to_int(lfirst(cell)));
 		hashed->nleaves = remote_int(result, row, 5);
 		hashed->key_columns = array_parse(PQgetvalue(result, row, 6));
 		foreach(cell, array_parse(PQgetvalue(result, row, 7)))
-			hashed->members = lappend_int(hashed->members, text_int(lfirst(cell)));
+			hashed->members = lappend_int(hashed->members, text_to_int(lfirst(cell)));
 		found = lappend(found, hashed);
 	}
 	return found;
@@ -139,8 +139,8 @@ unlike_trees(Remote *source, Remote *target, List *hashed)
 	foreach(cell, hashed)
 		oids = lappend_oid(oids, ((HashedTable *) lfirst(cell))->oid);
 	roots = tables_describe(source, oids);
-	namesakes = tables_describe_namesakes(target, roots);
-	on_target = hashed_ancestors(target, namesakes);
+	namesakes = tables_describe_by_name(target, roots);
+	on_target = hash_trees_describe_ancestors(target, namesakes);
 
 	for (int i = 0; i < list_length(hashed); i++)
 	{
@@ -187,7 +187,7 @@ part_of_tree(const Preflight *preflight, const HashTree *tree, const TablePair *
 void
 hash_trees_find(Preflight *preflight)
 {
-	List *hashed = hashed_ancestors(preflight->source, pairs_side(preflight->pairs, false));
+	List *hashed = hash_trees_describe_ancestors(preflight->source, pairs_tables(preflight->pairs, false));
 	ListCell *cell;
 	ListCell *member;
 
@@ -212,7 +212,7 @@ hash_trees_find(Preflight *preflight)
 		/* Without a root on the target, the tables that are there stand for themselves. */
 		if (tree->pairs == NIL ||
 			(tree->target == NULL &&
-			 !(preflight->writes && list_member_ptr(pairs_side(tree->pairs, true), NULL))))
+			 !(preflight->writes && list_member_ptr(pairs_tables(tree->pairs, true), NULL))))
 			continue;
 		preflight->hash_trees = lappend(preflight->hash_trees, tree);
 		foreach(member, tree->pairs)
@@ -222,8 +222,8 @@ hash_trees_find(Preflight *preflight)
 			pair->tree = tree;
 			if (pair->target != NULL && tree->target != NULL)
 				pair->target->hash_root = tree->target->sql;
-			if (pair->fault == NULL && list_length(tree->pairs) < tree->on_source->nleaves)
-				pair->fault = part_of_tree(preflight, tree, pair);
+			if (pair->error == NULL && list_length(tree->pairs) < tree->on_source->nleaves)
+				pair->error = part_of_tree(preflight, tree, pair);
 		}
 	}
 }
@@ -234,10 +234,10 @@ hash_trees_find(Preflight *preflight)
  * levels some of its tables.  The source must not be in a transaction.
  */
 List *
-hash_trees_widen(Remote *source, const NodeInfo *target, List *tables, List *include, List *exclude)
+hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, List *include, List *exclude)
 {
-	List *named = tables_select_leniently(source, tables, exclude)->tables;
-	List *hashed = hashed_ancestors(source, named);
+	List *named = tables_select_missing_ok(source, tables, exclude)->tables;
+	List *hashed = hash_trees_describe_ancestors(source, named);
 	List *relations = NIL;
 	List *widened = list_copy(tables);
 	Remote *other;
@@ -251,7 +251,7 @@ hash_trees_widen(Remote *source, const NodeInfo *target, List *tables, List *inc
 	remote_close(other);
 
 	relations = sorted_oids(relations);
-	foreach(cell, tables_select_leniently(source, include, exclude)->tables)
+	foreach(cell, tables_select_missing_ok(source, include, exclude)->tables)
 		if (sorted_has_oid(relations, ((TableInfo *) lfirst(cell))->oid))
 			widened = lappend(widened, ((TableInfo *) lfirst(cell))->name);
 	return sorted_texts(widened);
@@ -261,19 +261,19 @@ hash_trees_widen(Remote *source, const NodeInfo *target, List *tables, List *inc
 static char *
 union_of_subsets(const HashTree *tree, const TableInfo *root)
 {
-	char *names = column_list(table_all_columns(root));
+	char *names = column_list_sql(table_all_columns(root));
 	char *columns = root->ncolumns > 0 ? psprintf(", %s", names) : "";
 	List *parts = NIL;
 	bool routed = false;
 	ListCell *cell;
 
-	foreach(cell, pairs_side(tree->pairs, false))
+	foreach(cell, pairs_tables(tree->pairs, false))
 	{
 		const TableInfo *leaf = lfirst(cell);
 
 		routed |= leaf->subset != NULL;
 		parts = lappend(parts, psprintf("SELECT tableoid, ctid, xmin%s FROM %s%s", columns,
-										table_from(leaf), table_where(leaf, NULL)));
+										table_from_sql(leaf), table_where_sql(leaf, NULL)));
 	}
 	return routed ? psprintf("(%s) routed", join_text(parts, " UNION ALL ")) : NULL;
 }
@@ -309,27 +309,27 @@ hash_tree_pair(Preflight *preflight, HashTree *tree)
 	{
 		const TablePair *pair = lfirst(cell);
 
-		if (root->fault == NULL)
-			root->fault = pair->fault;
-		if (root->fault == NULL &&
-			!same_texts(sorted_texts(pair->left_out), sorted_texts(first->left_out)))
-			root->fault = finding_make(
+		if (root->error == NULL)
+			root->error = pair->error;
+		if (root->error == NULL &&
+			!text_lists_equal(sorted_texts(pair->left_out), sorted_texts(first->left_out)))
+			root->error = finding_make(
 				ERRCODE_FEATURE_NOT_SUPPORTED, root->source->name,
 				psprintf("the partitions of table %s do not all send the same columns",
 						 root->source->name),
 				"Their rows are mixed on the target. Map the whole table, not its partitions.");
 	}
-	table_reshape(root->source, root->left_out, root->named_key);
-	table_reshape(root->target, root->left_out, root->named_key);
+	table_apply_mapping(root->source, root->left_out, root->named_key);
+	table_apply_mapping(root->target, root->left_out, root->named_key);
 	root->source->subset = union_of_subsets(tree, root->source);
 
 	alone.pairs = list_make1(root);
 	alone.hash_trees = NIL;
-	preflight_hold_tables(&alone, false);
+	preflight_lock_tables(&alone, false);
 	if (preflight->target_snapshot != NULL)
-		preflight_hold_tables(&alone, true);
+		preflight_lock_tables(&alone, true);
 	root->source->tuples = 0;
-	foreach(cell, pairs_side(tree->pairs, false))
+	foreach(cell, pairs_tables(tree->pairs, false))
 		add_leaf_size(root->source, lfirst(cell));
 	return root;
 }

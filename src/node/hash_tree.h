@@ -36,10 +36,10 @@ typedef struct HashTree
 	List *pairs;   /* the TablePair of each partition that is selected */
 } HashTree;
 
-extern List *hashed_ancestors(Remote *remote, List *tables);
+extern List *hash_trees_describe_ancestors(Remote *remote, List *tables);
 extern void hash_trees_find(Preflight *preflight);
-extern List *hash_trees_widen(Remote *source, const NodeInfo *target, List *tables, List *include,
-							  List *exclude);
+extern List *hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, List *include,
+									   List *exclude);
 extern TablePair *hash_tree_pair(Preflight *preflight, HashTree *tree);
 
 #endif /* TANDEM_HASH_TREE_H */

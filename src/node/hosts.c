@@ -22,7 +22,7 @@ enum
 
 static const char *const place_keywords[] = {"host", "hostaddr", "port", NULL};
 
-/* Where a connection leads, or is trying to, for node_at(). */
+/* Where a connection leads, or is trying to, for node_at_endpoint(). */
 char *
 connection_place(const PGconn *conn)
 {
@@ -53,7 +53,7 @@ node_with_hosts(const NodeInfo *node, List *values)
 
 /* The node at one place only, whatever else it lists or its name resolves to. */
 NodeInfo *
-node_at(const NodeInfo *node, const char *place)
+node_at_endpoint(const NodeInfo *node, const char *place)
 {
 	return node_with_hosts(node, array_parse(place));
 }

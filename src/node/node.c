@@ -268,7 +268,7 @@ list_node(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server
 		if (!libpq_option_is_secret(option->defname))
 			conninfo_append(&conninfo, option->defname, defGetString(option));
 	}
-	result_add(fcinfo, (char *[]) {node->name, conninfo.data, node->external_id, node->node_group});
+	srf_add_row(fcinfo, (char *[]) {node->name, conninfo.data, node->external_id, node->node_group});
 }
 
 /* The rows of the view "nodes": those that the calling role may use. */
@@ -280,7 +280,7 @@ tandem_list_nodes(PG_FUNCTION_ARGS)
 	ForeignServer *local = node_server(LOCAL_NODE, true);
 	HeapTuple tuple;
 
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	if (local != NULL)
 		list_node(fcinfo, LOCAL_NODE, local);
 	while (HeapTupleIsValid(tuple = systable_getnext(scan)))

@@ -32,7 +32,7 @@ typedef struct NodeInfo
 /* Needs a transaction.  Raises an error unless the calling role may use the node. */
 extern NodeInfo *node_lookup(const char *name);
 
-/* For register.c, which writes what node.c reads. */
+/* For node_commands.c, which writes what node.c reads. */
 extern char *node_server_name(const char *name);
 extern ForeignServer *node_server(const char *name, bool missing_ok);
 extern bool server_is_ours(const ForeignServer *server);
@@ -41,8 +41,8 @@ extern bool libpq_option_is_secret(const char *keyword);
 extern void conninfo_append(StringInfo conninfo, const char *keyword, const char *value);
 
 /* Higher layers say what is using a node, such as "job 7", or return NULL. */
-typedef char *(*NodeUserCallback)(const char *name);
-extern void node_register_user(NodeUserCallback callback);
+typedef char *(*NodeUsageCallback)(const char *name);
+extern void node_register_usage_callback(NodeUsageCallback callback);
 
 /* Called for a node that is about to be dropped, while it can still be reached. */
 extern void (*node_drop_hook)(const char *name);

@@ -16,7 +16,7 @@
 /* An error lists this many of the other problems; tandem.preflight() has them all. */
 #define LISTED_PROBLEMS 8
 
-void (*preflight_narrow_hook)(Preflight *preflight) = NULL;
+void (*preflight_routing_hook)(Preflight *preflight) = NULL;
 
 Finding *
 finding_make(int sqlstate, const char *object, const char *problem, const char *hint)
@@ -28,43 +28,43 @@ finding_make(int sqlstate, const char *object, const char *problem, const char *
 }
 
 void
-preflight_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint)
+preflight_add_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint)
 {
 	preflight->findings = lappend(preflight->findings, finding_make(sqlstate, object, problem, hint));
 }
 
 void
-preflight_warning(Preflight *preflight, const char *object, const char *problem, const char *hint)
+preflight_add_warning(Preflight *preflight, const char *object, const char *problem, const char *hint)
 {
-	preflight_error(preflight, ERRCODE_WARNING, object, problem, hint);
+	preflight_add_error(preflight, ERRCODE_WARNING, object, problem, hint);
 	((Finding *) llast(preflight->findings))->is_error = false;
 }
 
 /* Returns false, with an error, if the target's encoding lacks a character of an object's text. */
 bool
-preflight_check_spelling(Preflight *preflight, const char *object, const char *text)
+preflight_check_encoding(Preflight *preflight, const char *object, const char *text)
 {
-	if (remote_can_spell(preflight->target, text))
+	if (remote_can_encode(preflight->target, text))
 		return true;
-	preflight_error(preflight, ERRCODE_UNTRANSLATABLE_CHARACTER, object,
-					psprintf("%s has a character that encoding %s of node \"%s\" lacks", object,
-							 PQparameterStatus(preflight->target->conn, "server_encoding"), preflight->target->node->name),
-					"Create the target database with the source's encoding, or select tables that do not need it.");
+	preflight_add_error(preflight, ERRCODE_UNTRANSLATABLE_CHARACTER, object,
+						psprintf("%s has a character that encoding %s of node \"%s\" lacks", object,
+								 PQparameterStatus(preflight->target->conn, "server_encoding"), preflight->target->node->name),
+						"Create the target database with the source's encoding, or select tables that do not need it.");
 	return false;
 }
 
 /* Make an error of each pair's fault. */
 void
-preflight_add_faults(Preflight *preflight)
+preflight_add_pair_errors(Preflight *preflight)
 {
 	ListCell *cell;
 
 	foreach(cell, preflight->pairs)
-		if (((TablePair *) lfirst(cell))->fault != NULL)
-			preflight->findings = lappend(preflight->findings, ((TablePair *) lfirst(cell))->fault);
+		if (((TablePair *) lfirst(cell))->error != NULL)
+			preflight->findings = lappend(preflight->findings, ((TablePair *) lfirst(cell))->error);
 }
 
-/* For a call that is no job; see job_say_warnings(). */
+/* For a call that is no job; see job_add_preflight_warnings(). */
 void
 preflight_print_warnings(const Preflight *preflight)
 {
@@ -81,7 +81,7 @@ preflight_print_warnings(const Preflight *preflight)
 
 /* Raise the first error, if there is one. */
 void
-preflight_raise(const Preflight *preflight)
+preflight_raise_if_errors(const Preflight *preflight)
 {
 	const Finding *first = NULL;
 	StringInfoData others;
@@ -176,15 +176,15 @@ check_access_to(Preflight *preflight, Remote *remote, List *tables, const char *
 		const char *name = ((TableInfo *) list_nth(tables, remote_int(result, row, 0) - 1))->name;
 		const char *role = PQgetvalue(result, row, 2);
 
-		if (pair->fault != NULL)
+		if (pair->error != NULL)
 			continue;
 		if (remote_bool(result, row, 1))
-			pair->fault = finding_make(ERRCODE_INSUFFICIENT_PRIVILEGE, name,
+			pair->error = finding_make(ERRCODE_INSUFFICIENT_PRIVILEGE, name,
 									   psprintf("row security hides rows of table %s from role \"%s\" on node \"%s\"",
 												name, role, remote->node->name),
 									   "Connect as a role with BYPASSRLS, or exclude the table.");
 		else
-			pair->fault = finding_make(ERRCODE_INSUFFICIENT_PRIVILEGE, name,
+			pair->error = finding_make(ERRCODE_INSUFFICIENT_PRIVILEGE, name,
 									   psprintf("role \"%s\" lacks the %s privilege on table %s on node \"%s\"",
 												role, privilege, name, remote->node->name),
 									   "Grant it, with USAGE on the schema, or exclude the table.");
@@ -198,7 +198,7 @@ check_access(Preflight *preflight, bool on_target, const char *privilege)
 	List *roots = NIL;
 	ListCell *cell;
 
-	check_access_to(preflight, remote, pairs_side(preflight->pairs, on_target), privilege);
+	check_access_to(preflight, remote, pairs_tables(preflight->pairs, on_target), privilege);
 	if (!on_target || preflight->hash_trees == NIL)
 		return;
 
@@ -214,7 +214,7 @@ check_access(Preflight *preflight, bool on_target, const char *privilege)
 }
 
 void
-preflight_check_target_tables(Preflight *preflight, const char *privilege)
+preflight_check_target_privilege(Preflight *preflight, const char *privilege)
 {
 	check_access(preflight, true, privilege);
 }
@@ -235,7 +235,7 @@ preflight_require_temporary(Remote *remote, const char *purpose)
 
 /* What it takes to repair the target's rows. */
 void
-preflight_check_mending(Preflight *preflight)
+preflight_check_repair_privileges(Preflight *preflight)
 {
 	static const char *const privileges[] = {"SELECT", "INSERT", "UPDATE", "DELETE"};
 
@@ -271,7 +271,7 @@ target_names(List *pairs)
 void
 preflight_pair_tables(Preflight *preflight)
 {
-	List *targets = tables_describe_namesakes(preflight->target, target_names(preflight->pairs));
+	List *targets = tables_describe_by_name(preflight->target, target_names(preflight->pairs));
 	ListCell *pair_cell;
 	ListCell *target_cell;
 
@@ -281,8 +281,8 @@ preflight_pair_tables(Preflight *preflight)
 		TableInfo *target = lfirst(target_cell);
 
 		pair->target = target;
-		if (target == NULL && pair->target_name != NULL && pair->fault == NULL)
-			pair->fault = finding_make(ERRCODE_UNDEFINED_TABLE, pair->source->name,
+		if (target == NULL && pair->target_name != NULL && pair->error == NULL)
+			pair->error = finding_make(ERRCODE_UNDEFINED_TABLE, pair->source->name,
 									   psprintf("table %s, to which table %s is mapped, does not exist on node \"%s\"",
 												canonical_name(pair->target_schema, pair->target_name), pair->source->name,
 												preflight->target->node->name),
@@ -290,11 +290,11 @@ preflight_pair_tables(Preflight *preflight)
 		if (target == NULL)
 			continue;
 		if (pair->left_out != NIL || pair->named_key != NIL)
-			table_reshape(target, pair->left_out, pair->named_key);
+			table_apply_mapping(target, pair->left_out, pair->named_key);
 		if (pair->source->of_extension)
 			target->predicate = pair->source->predicate;
-		if (pair->fault == NULL && target->relkind != RELKIND_RELATION && target->relkind != RELKIND_PARTITIONED_TABLE)
-			pair->fault = finding_make(ERRCODE_WRONG_OBJECT_TYPE, target->name,
+		if (pair->error == NULL && target->relkind != RELKIND_RELATION && target->relkind != RELKIND_PARTITIONED_TABLE)
+			pair->error = finding_make(ERRCODE_WRONG_OBJECT_TYPE, target->name,
 									   psprintf("%s on node \"%s\" is not a table", target->name, preflight->target->node->name),
 									   "Drop or rename it there, or exclude the table.");
 	}
@@ -312,7 +312,7 @@ sound_tables(Preflight *preflight, bool on_target)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (pair->fault == NULL && (!on_target || pair->target != NULL))
+		if (pair->error == NULL && (!on_target || pair->target != NULL))
 			tables = lappend(tables, on_target ? pair->target : pair->source);
 	}
 	return tables;
@@ -332,9 +332,9 @@ fault_locked_tables(Preflight *preflight, bool on_target)
 		TableInfo *table = on_target ? pair->target : pair->source;
 		char *blocker;
 
-		if (pair->fault == NULL && table != NULL && list_member_oid(locked, table->oid) &&
-			(blocker = blockers_of_tables(remote, tables_oid_array(list_make1(table)))) != NULL)
-			pair->fault = finding_make(ERRCODE_LOCK_NOT_AVAILABLE, table->name,
+		if (pair->error == NULL && table != NULL && list_member_oid(locked, table->oid) &&
+			(blocker = blockers_describe_exclusive_lock(remote, tables_oid_array(list_make1(table)))) != NULL)
+			pair->error = finding_make(ERRCODE_LOCK_NOT_AVAILABLE, table->name,
 									   psprintf("table %s is locked on node \"%s\". %s", table->name, remote->node->name, blocker),
 									   "Try again when that transaction has ended. If it is the calling one, COMMIT first.");
 	}
@@ -342,7 +342,7 @@ fault_locked_tables(Preflight *preflight, bool on_target)
 
 /* Lock and measure one side of the pairs, or give them a fault.  The node must hold a snapshot. */
 void
-preflight_hold_tables(Preflight *preflight, bool on_target)
+preflight_lock_tables(Preflight *preflight, bool on_target)
 {
 	Remote *remote = on_target ? preflight->target : preflight->source;
 
@@ -360,13 +360,13 @@ preflight_hold_tables(Preflight *preflight, bool on_target)
 Preflight *
 preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude, bool writes)
 {
-	return preflight_begin_at(source, target, include, exclude, writes, NULL, false);
+	return preflight_begin_extended(source, target, include, exclude, writes, NULL, false);
 }
 
 /* The same under an exported snapshot, if one is given; and perhaps with patterns that need not match. */
 Preflight *
-preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude, bool writes,
-				   const char *snapshot, bool lenient)
+preflight_begin_extended(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude, bool writes,
+						 const char *snapshot, bool lenient)
 {
 	Preflight *preflight = palloc0(sizeof(Preflight));
 	ListCell *cell;
@@ -379,7 +379,7 @@ preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include
 	if (writes)
 	{
 		refuse_read_only_target(preflight);
-		preflight->selection = (lenient ? tables_select_leniently : tables_select)(preflight->source, include, exclude);
+		preflight->selection = (lenient ? tables_select_missing_ok : tables_select)(preflight->source, include, exclude);
 	}
 	else
 	{
@@ -395,22 +395,22 @@ preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include
 		preflight->pairs = lappend(preflight->pairs, pair);
 	}
 
-	preflight_hold_tables(preflight, false);
+	preflight_lock_tables(preflight, false);
 
 	foreach(cell, preflight->selection->tables)
-		(void) preflight_check_spelling(preflight, psprintf("table %s", ((TableInfo *) lfirst(cell))->name),
+		(void) preflight_check_encoding(preflight, psprintf("table %s", ((TableInfo *) lfirst(cell))->name),
 										((TableInfo *) lfirst(cell))->name);
-	preflight_raise(preflight);
-	preflight_narrow_hook(preflight);
+	preflight_raise_if_errors(preflight);
+	preflight_routing_hook(preflight);
 	preflight_pair_tables(preflight);
 	if (!writes)
-		preflight_hold_tables(preflight, true);
+		preflight_lock_tables(preflight, true);
 	return preflight;
 }
 
 /* The TableInfo, or NULL, of one side of each pair. */
 List *
-pairs_side(List *pairs, bool target)
+pairs_tables(List *pairs, bool target)
 {
 	List *tables = NIL;
 	ListCell *cell;
@@ -468,7 +468,7 @@ pair_allows_binary(const TablePair *pair)
 
 /* The quoted names of a list of TableColumn, with commas. */
 char *
-column_list(List *columns)
+column_list_sql(List *columns)
 {
 	List *names = NIL;
 	ListCell *cell;

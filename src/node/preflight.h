@@ -22,8 +22,8 @@ typedef struct TablePair
 {
 	TableInfo *source;
 	TableInfo *target; /* NULL if there is none */
-	bool levelled;	   /* is a copy to compare and repair it, and not load it? */
-	Finding *fault;	   /* why it cannot be worked on, or NULL */
+	bool resync;	   /* is a copy to compare and repair it, and not load it? */
+	Finding *error;	   /* why it cannot be worked on, or NULL */
 
 	struct HashTree *tree; /* set if its rows are in other partitions on the target */
 
@@ -63,30 +63,30 @@ typedef struct Preflight
 } Preflight;
 
 /* Narrows the source's tables to what the target gets. */
-extern void (*preflight_narrow_hook)(Preflight *preflight);
+extern void (*preflight_routing_hook)(Preflight *preflight);
 
 extern Preflight *preflight_begin(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
 								  bool writes);
-extern Preflight *preflight_begin_at(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
-									 bool writes, const char *snapshot, bool lenient);
+extern Preflight *preflight_begin_extended(const NodeInfo *source, const NodeInfo *target, List *include, List *exclude,
+										   bool writes, const char *snapshot, bool lenient);
 extern void preflight_pair_tables(Preflight *preflight);
-extern void preflight_hold_tables(Preflight *preflight, bool on_target);
-extern void preflight_check_target_tables(Preflight *preflight, const char *privilege);
-extern void preflight_check_mending(Preflight *preflight);
+extern void preflight_lock_tables(Preflight *preflight, bool on_target);
+extern void preflight_check_target_privilege(Preflight *preflight, const char *privilege);
+extern void preflight_check_repair_privileges(Preflight *preflight);
 extern void preflight_require_temporary(Remote *remote, const char *purpose);
 
 extern Finding *finding_make(int sqlstate, const char *object, const char *problem, const char *hint);
-extern void preflight_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint);
-extern void preflight_warning(Preflight *preflight, const char *object, const char *problem, const char *hint);
-extern bool preflight_check_spelling(Preflight *preflight, const char *object, const char *text);
-extern void preflight_add_faults(Preflight *preflight);
+extern void preflight_add_error(Preflight *preflight, int sqlstate, const char *object, const char *problem, const char *hint);
+extern void preflight_add_warning(Preflight *preflight, const char *object, const char *problem, const char *hint);
+extern bool preflight_check_encoding(Preflight *preflight, const char *object, const char *text);
+extern void preflight_add_pair_errors(Preflight *preflight);
 extern void preflight_print_warnings(const Preflight *preflight);
-extern void preflight_raise(const Preflight *preflight);
+extern void preflight_raise_if_errors(const Preflight *preflight);
 
-extern List *pairs_side(List *pairs, bool target);
+extern List *pairs_tables(List *pairs, bool target);
 extern List *pair_written_columns(const TablePair *pair);
 extern bool pair_shares_key(const TablePair *pair);
 extern bool pair_allows_binary(const TablePair *pair);
-extern char *column_list(List *columns);
+extern char *column_list_sql(List *columns);
 
 #endif /* TANDEM_PREFLIGHT_H */

@@ -48,21 +48,21 @@ wait_for_socket(Remote *remote, Wait *wait, bool writing)
 	if (wait->next_probe == 0)
 	{
 		wait->interval = remote->is_probe ? PROBE_ANSWER_MS : FIRST_PROBE_MS;
-		silence_heard(&wait->silence);
+		silence_reset(&wait->silence);
 		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
 	}
 	else if (now >= wait->next_probe)
 	{
-		if (remote->is_probe || silence_give_up(remote, &wait->silence, wanted))
+		if (remote->is_probe || silence_check_timeout(remote, &wait->silence, wanted))
 			return false;
-		wait->interval = blockers_look(remote) ? FIRST_PROBE_MS : Min(wait->interval * 2, LONGEST_PROBE_MS);
+		wait->interval = blockers_report(remote) ? FIRST_PROBE_MS : Min(wait->interval * 2, LONGEST_PROBE_MS);
 		now = GetCurrentTimestamp();
 		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
 	}
 
 	events = wait_for_event(PQsocket(remote->conn), wanted, TimestampDifferenceMilliseconds(now, wait->next_probe));
 	if (events != 0)
-		silence_heard(&wait->silence);
+		silence_reset(&wait->silence);
 	return !(events & WL_SOCKET_READABLE) || PQconsumeInput(remote->conn);
 }
 
@@ -152,16 +152,16 @@ sqlstate_is_transient(int sqlstate)
 void
 remote_raise(Remote *remote, const PGresult *result)
 {
-	char *message = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
-	char *detail = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_DETAIL));
-	char *hint = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_HINT));
-	char *context = valid_text(PQresultErrorField(result, PG_DIAG_CONTEXT));
+	char *message = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
+	char *detail = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_DETAIL));
+	char *hint = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_HINT));
+	char *context = sanitize_text(PQresultErrorField(result, PG_DIAG_CONTEXT));
 
 	if (message == NULL)
 	{
 		message = "connection lost";
-		detail = remote->is_silent ? psprintf("It was silent for more than " INT64_FORMAT " seconds.", silence_limit(remote->node))
-								   : valid_text(pchomp(PQerrorMessage(remote->conn)));
+		detail = remote->is_silent ? psprintf("It was silent for more than " INT64_FORMAT " seconds.", silence_timeout_s(remote->node))
+								   : sanitize_text(pchomp(PQerrorMessage(remote->conn)));
 	}
 	ereport(ERROR,
 			(errcode(remote_sqlstate(result)),
@@ -365,7 +365,7 @@ remote_copy_end(Remote *remote)
 
 /* Does the node's encoding have all these characters?  Not for use in a transaction. */
 bool
-remote_can_spell(Remote *remote, const char *text)
+remote_can_encode(Remote *remote, const char *text)
 {
 	const char *encoding = PQparameterStatus(remote->conn, "server_encoding");
 
@@ -385,7 +385,7 @@ remote_text(const PGresult *result, int row, int column)
 int64
 remote_int(const PGresult *result, int row, int column)
 {
-	return text_int(PQgetvalue(result, row, column));
+	return text_to_int(PQgetvalue(result, row, column));
 }
 
 bool

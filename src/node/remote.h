@@ -21,21 +21,21 @@ typedef struct Remote
 {
 	PGconn *conn; /* NULL once closed */
 	const NodeInfo *node;
-	char *place;		   /* which of the node's hosts it leads to; see node_at() */
-	int version;		   /* as server_version_num */
-	int pid;			   /* of its server process */
-	char *default_schemas; /* the search path before it was pinned, as an array */
-	char *own_search_path; /* the same as a setting, with pg_catalog first */
-	List *own_settings;	   /* others before they were pinned; NULL for one that was as good */
-	bool replica_role;	   /* is session_replication_role "replica"? */
-	bool began_as_replica; /* did it ask for that on connecting?  Then so do its probes. */
-	bool is_pooled;		   /* does it lead through a pooler in session mode, or a like proxy? */
-	bool is_standby;	   /* was it one when we connected? */
-	bool is_lent;		   /* does it read for a task within the snapshot that it holds? */
-	bool is_streaming;	   /* then closing it is enough to end its work */
-	bool is_probe;		   /* does it only watch another connection? */
-	bool is_silent;		   /* did we give up waiting for it? */
-	char *copy_row;		   /* the last that was read */
+	char *endpoint;			/* which of the node's hosts it leads to; see node_at_endpoint() */
+	int version;			/* as server_version_num */
+	int pid;				/* of its server process */
+	char *default_schemas;	/* the search path before it was pinned, as an array */
+	char *own_search_path;	/* the same as a setting, with pg_catalog first */
+	List *own_settings;		/* others before they were pinned; NULL for one that was as good */
+	bool replica_role;		/* is session_replication_role "replica"? */
+	bool began_as_replica;	/* did it ask for that on connecting?  Then so do its probes. */
+	bool is_pooled;			/* does it lead through a pooler in session mode, or a like proxy? */
+	bool is_standby;		/* was it one when we connected? */
+	bool is_reading_holder; /* does it read for a task within the snapshot that it holds? */
+	bool is_streaming;		/* then closing it is enough to end its work */
+	bool is_probe;			/* does it only watch another connection? */
+	bool is_silent;			/* did we give up waiting for it? */
+	char *copy_row;			/* the last that was read */
 	MemoryContextCallback release;
 	dlist_node link;
 } Remote;
@@ -57,7 +57,7 @@ extern bool remote_is_usable(Remote *remote);
 extern void remote_cancel(Remote *remote);
 extern void remote_close(Remote *remote);
 
-/* pin.c.  Its functions are for connect.c. */
+/* pinned_settings.c.  Its functions are for connect.c. */
 extern const char remote_value_settings[];
 
 extern bool pin_session(Remote *remote, bool writes, bool guarded);
@@ -66,7 +66,7 @@ extern void pin_replica_role(Remote *remote);
 
 /* hosts.c */
 extern char *connection_place(const PGconn *conn);
-extern NodeInfo *node_at(const NodeInfo *node, const char *place);
+extern NodeInfo *node_at_endpoint(const NodeInfo *node, const char *endpoint);
 extern NodeInfo *node_without_host(const NodeInfo *node, PGconn *conn);
 
 /*
@@ -115,7 +115,7 @@ extern char *remote_text(const PGresult *result, int row, int column);
 extern int64 remote_int(const PGresult *result, int row, int column);
 extern bool remote_bool(const PGresult *result, int row, int column);
 
-extern bool remote_can_spell(Remote *remote, const char *text);
+extern bool remote_can_encode(Remote *remote, const char *text);
 extern void sleep_interruptibly(long milliseconds);
 
 #endif /* TANDEM_REMOTE_H */

@@ -90,7 +90,7 @@ receive_candidates(Remote *remote)
 		candidate->of_extension = remote_bool(result, row, 5);
 		candidate->condition = remote_text(result, row, 6);
 		foreach(cell, array_parse(remote_text(result, row, 8)))
-			candidate->children = lappend(candidate->children, &candidates[text_int(lfirst(cell)) - 1]);
+			candidate->children = lappend(candidate->children, &candidates[text_to_int(lfirst(cell)) - 1]);
 		all->listed = lappend(all->listed, candidate);
 	}
 	all->by_name = list_copy(all->listed);
@@ -249,7 +249,7 @@ tables_select(Remote *remote, List *include, List *exclude)
 
 /* The same for patterns that were stored: their tables may be gone since. */
 Selection *
-tables_select_leniently(Remote *remote, List *include, List *exclude)
+tables_select_missing_ok(Remote *remote, List *include, List *exclude)
 {
 	Candidates *candidates = read_candidates(remote);
 

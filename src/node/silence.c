@@ -24,12 +24,12 @@
 static int64
 positive_option(const NodeInfo *node, const char *keyword)
 {
-	return Max(Min(text_int(option_value(node->options, keyword)), SECS_PER_DAY), 0);
+	return Max(Min(text_to_int(option_value(node->options, keyword)), SECS_PER_DAY), 0);
 }
 
 /* For how many seconds a connection may be silent: as long as keepalives would allow.  Zero is for ever. */
 int64
-silence_limit(const NodeInfo *node)
+silence_timeout_s(const NodeInfo *node)
 {
 	int64 idle = positive_option(node, "keepalives_idle");
 	int64 probing = positive_option(node, "keepalives_interval") * positive_option(node, "keepalives_count");
@@ -39,7 +39,7 @@ silence_limit(const NodeInfo *node)
 
 /* End the session of a connection that we have lost.  If only the network failed, it is still there with its locks. */
 void
-silence_end_session(Remote *remote, int lost_pid)
+remote_terminate_lost_session(Remote *remote, int lost_pid)
 {
 	/* A pid alone may have been given to somebody else since. */
 	(void) remote_try(remote, psprintf("SELECT pg_terminate_backend(pid)" SESSION_WITH_PID
@@ -73,7 +73,7 @@ looks_silent(Remote *remote, int events, bool last)
 	/* The work may have ended while we were asking. */
 	silent = silent && wait_for_event(PQsocket(remote->conn), events, 0) == 0;
 	if (silent && last && probe != NULL)
-		silence_end_session(probe, remote->pid);
+		remote_terminate_lost_session(probe, remote->pid);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 	return silent;
@@ -81,16 +81,16 @@ looks_silent(Remote *remote, int events, bool last)
 
 /* Call this when a wait begins, and whenever its socket is ready. */
 void
-silence_heard(Silence *silence)
+silence_reset(Silence *silence)
 {
 	*silence = (Silence) {.heard_at = GetCurrentTimestamp()};
 }
 
 /* Give up a connection that has looked silent twice running, and for as long as its node allows.  "events" would end the wait. */
 bool
-silence_give_up(Remote *remote, Silence *silence, int events)
+silence_check_timeout(Remote *remote, Silence *silence, int events)
 {
-	int limit_ms = (int) silence_limit(remote->node) * 1000;
+	int limit_ms = (int) silence_timeout_s(remote->node) * 1000;
 	TimestampTz now = GetCurrentTimestamp();
 	bool last = silence->suspect && TimestampDifferenceExceeds(silence->heard_at, now, limit_ms);
 

@@ -16,9 +16,9 @@ typedef struct Silence
 	bool suspect;		  /* has it looked silent since? */
 } Silence;
 
-extern int64 silence_limit(const NodeInfo *node);
-extern void silence_heard(Silence *silence);
-extern bool silence_give_up(Remote *remote, Silence *silence, int events);
-extern void silence_end_session(Remote *remote, int lost_pid);
+extern int64 silence_timeout_s(const NodeInfo *node);
+extern void silence_reset(Silence *silence);
+extern bool silence_check_timeout(Remote *remote, Silence *silence, int events);
+extern void remote_terminate_lost_session(Remote *remote, int lost_pid);
 
 #endif /* TANDEM_SILENCE_H */

@@ -22,7 +22,7 @@
 
 #include "base/text.h"
 #include "node/blockers.h"
-#include "node/locks.h"
+#include "node/lock_capacity.h"
 #include "node/snapshot.h"
 
 /* A lock that is only held for a moment, as by VACUUM's truncation, is tried again. */
@@ -72,7 +72,7 @@ snapshot_begin_exported(Remote *holder, const char *snapshot)
 {
 	const char *export = can_share_snapshots(holder) ? EXPORT_SNAPSHOT : "SELECT '" UNSHARED "'";
 
-	snapshot_await(snapshot_send(holder, snapshot, NULL, export));
+	snapshot_await_locks(snapshot_send_begin_read(holder, snapshot, NULL, export));
 	return remote_text(remote_finish(holder), 0, 0);
 }
 
@@ -94,7 +94,7 @@ snapshot_raise_lost(const Remote *remote)
 }
 
 /* Statements that may import a snapshot and lock with NOWAIT, and that others may follow in the same round trip. */
-struct Locking
+struct PendingLocks
 {
 	Remote *remote;
 	List *tables;
@@ -103,19 +103,19 @@ struct Locking
 	const char *undo; /* makes it possible to send them again */
 };
 
-static Locking *
+static PendingLocks *
 send_locking(Remote *remote, List *tables, List *statements, const char *then, const char *undo)
 {
-	Locking *locking = palloc(sizeof(Locking));
+	PendingLocks *locking = palloc(sizeof(PendingLocks));
 
-	*locking = (Locking) {remote, tables, list_length(statements), psprintf("%s; %s", join_text(statements, "; "), then), undo};
+	*locking = (PendingLocks) {remote, tables, list_length(statements), psprintf("%s; %s", join_text(statements, "; "), then), undo};
 	remote_send(remote, locking->sql);
 	return locking;
 }
 
 /* Wait until the locks are held, or name their blocker.  The results of what follows are left to read. */
 void
-snapshot_await(const Locking *locking)
+snapshot_await_locks(const PendingLocks *locking)
 {
 	Remote *remote = locking->remote;
 	PGresult *result;
@@ -139,11 +139,11 @@ snapshot_await(const Locking *locking)
 		remote_send(remote, locking->sql);
 	}
 
-	blocker = blockers_of_tables(remote, tables_oid_array(locking->tables));
+	blocker = blockers_describe_exclusive_lock(remote, tables_oid_array(locking->tables));
 	ereport(ERROR,
 			(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 			 errmsg("node \"%s\": %s", remote->node->name,
-					valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
+					sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
 			 blocker ? errdetail_internal("%s", blocker) : 0,
 			 errhint("Try again when that transaction has ended. If it is the calling one, COMMIT first.")));
 }
@@ -180,7 +180,7 @@ snapshot_lock_tables(Remote *holder, List *tables)
 
 	if (tables == NIL)
 		return;
-	locks_require_room(holder, tables, 0, psprintf("read %d tables", list_length(tables)));
+	lock_capacity_require(holder, tables, 0, psprintf("read %d tables", list_length(tables)));
 	initStringInfo(&names);
 	foreach(cell, tables)
 	{
@@ -189,8 +189,8 @@ snapshot_lock_tables(Remote *holder, List *tables)
 		targets = lappend(targets, table->only);
 		array_append_text(&names, table->sql);
 	}
-	snapshot_await(send_locking(holder, tables, list_make2("SAVEPOINT locking", psprintf(LOCK_TABLES, join_text(targets, ", "))),
-								"RELEASE locking", "ROLLBACK TO locking; RELEASE locking"));
+	snapshot_await_locks(send_locking(holder, tables, list_make2("SAVEPOINT locking", psprintf(LOCK_TABLES, join_text(targets, ", "))),
+									  "RELEASE locking", "ROLLBACK TO locking; RELEASE locking"));
 	(void) remote_finish(holder);
 
 	/* pg_class is read under the snapshot, while the functions see the present. */
@@ -209,55 +209,55 @@ snapshot_lock_tables(Remote *holder, List *tables)
 				 errhint("Try again.")));
 }
 
-Locking *
-snapshot_send(Remote *reader, const char *snapshot, const TableInfo *table, const char *then)
+PendingLocks *
+snapshot_send_begin_read(Remote *reader, const char *snapshot, const TableInfo *table, const char *then)
 {
-	List *statements = list_make1(reader->is_lent ? BEGIN_LENT : BEGIN_READING);
+	List *statements = list_make1(reader->is_reading_holder ? BEGIN_LENT : BEGIN_READING);
 
-	if (reader->is_lent != snapshot_is_unshared(snapshot) ||
-		(snapshot != NULL && !reader->is_lent && !can_share_snapshots(reader)))
+	if (reader->is_reading_holder != snapshot_is_unshared(snapshot) ||
+		(snapshot != NULL && !reader->is_reading_holder && !can_share_snapshots(reader)))
 		elog(ERROR, "cannot read under that snapshot on this connection to node \"%s\"",
 			 reader->node->name);
-	if (snapshot != NULL && !reader->is_lent)
+	if (snapshot != NULL && !reader->is_reading_holder)
 		statements = lappend(statements, psprintf("SET TRANSACTION SNAPSHOT %s", sql_literal(snapshot)));
 	if (table != NULL)
 		statements = lappend(statements, psprintf(LOCK_TABLES, table->only));
 	return send_locking(reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL,
 						statements, then,
-						reader->is_lent ? END_LENT : "ROLLBACK");
+						reader->is_reading_holder ? END_LENT : "ROLLBACK");
 }
 
 void
-snapshot_read_table(Remote *reader, const char *snapshot, const TableInfo *table)
+snapshot_begin_read(Remote *reader, const char *snapshot, const TableInfo *table)
 {
-	snapshot_await(snapshot_send(reader, snapshot, table, ""));
+	snapshot_await_locks(snapshot_send_begin_read(reader, snapshot, table, ""));
 	(void) remote_finish_all(reader);
 }
 
-/* The statements that end what snapshot_send() began.  None of them is a query. */
+/* The statements that end what snapshot_send_begin_read() began.  None of them is a query. */
 const char *
-snapshot_end_sql(const Remote *reader)
+snapshot_end_read_sql(const Remote *reader)
 {
-	return reader->is_lent ? END_LENT : "COMMIT";
+	return reader->is_reading_holder ? END_LENT : "COMMIT";
 }
 
 void
-snapshot_end(Remote *reader)
+snapshot_end_read(Remote *reader)
 {
-	(void) remote_exec(reader, snapshot_end_sql(reader));
+	(void) remote_exec(reader, snapshot_end_read_sql(reader));
 }
 
-/* Let the holder of an unshared snapshot serve as a reader, until snapshot_take_back(). */
+/* Let the holder of an unshared snapshot serve as a reader, until snapshot_holder_end_reading(). */
 Remote *
-snapshot_lend(Remote *holder)
+snapshot_holder_begin_reading(Remote *holder)
 {
-	if (!holder->is_lent)
+	if (!holder->is_reading_holder)
 	{
 		if (!remote_is_usable(holder) || PQtransactionStatus(holder->conn) != PQTRANS_INTRANS)
 			snapshot_raise_lost(holder);
 		(void) remote_exec(holder, "SAVEPOINT holder");
 	}
-	holder->is_lent = true;
+	holder->is_reading_holder = true;
 	return holder;
 }
 
@@ -283,11 +283,11 @@ abandon_statement(Remote *remote)
  * fails it is closed, and the snapshot is lost.
  */
 void
-snapshot_take_back(Remote *holder)
+snapshot_holder_end_reading(Remote *holder)
 {
 	PGresult *result;
 
-	holder->is_lent = false;
+	holder->is_reading_holder = false;
 	if (!remote_is_usable(holder))
 		return;
 	if (PQtransactionStatus(holder->conn) == PQTRANS_ACTIVE)
@@ -322,7 +322,7 @@ snapshot_check_definitions(Remote *holder, const Selection *selection)
 		" WHERE inhparent IN (TABLE t)"
 		" ) definitions(d)";
 	char *oids = array_of_oids(list_concat(tables_oids(selection->tables), selection->parents));
-	Remote *present = remote_connect(node_at(holder->node, holder->place));
+	Remote *present = remote_connect(node_at_endpoint(holder->node, holder->endpoint));
 	PGresult *now = remote_query(present, sql, 2, oids, bool_text(selection->whole));
 	PGresult *then = remote_query(holder, sql, 2, oids, bool_text(selection->whole));
 

@@ -204,7 +204,7 @@ tables_describe(Remote *remote, List *oids)
 
 /* The relations that have the same names on another node; NULL for none, or for a NULL. */
 List *
-tables_describe_namesakes(Remote *remote, List *tables)
+tables_describe_by_name(Remote *remote, List *tables)
 {
 	StringInfoData schemas;
 	StringInfoData names;
@@ -323,7 +323,7 @@ table_key_names(const TableInfo *table)
 
 /* Forget some columns, and take others for the key unless that list is empty.  A key that lacks a column is none. */
 void
-table_reshape(TableInfo *table, List *left_out, List *key)
+table_apply_mapping(TableInfo *table, List *left_out, List *key)
 {
 	List *key_names = key != NIL ? key : table_key_names(table);
 	int kept = 0;
@@ -344,21 +344,21 @@ table_reshape(TableInfo *table, List *left_out, List *key)
 
 /* What to read the table's rows from. */
 const char *
-table_from(const TableInfo *table)
+table_from_sql(const TableInfo *table)
 {
 	return table->subset != NULL ? table->subset : table->only;
 }
 
 /* What to write the rows of the table's namesake into. */
 const char *
-table_into(const TableInfo *table)
+table_into_sql(const TableInfo *table)
 {
 	return table->hash_root != NULL ? table->hash_root : table->sql;
 }
 
 /* " WHERE ..." for the table's predicate and another condition, either of which may be NULL. */
 char *
-table_where(const TableInfo *table, const char *condition)
+table_where_sql(const TableInfo *table, const char *condition)
 {
 	if (table->predicate != NULL && condition != NULL)
 		return psprintf(" WHERE (%s\n) AND (%s)", table->predicate, condition);

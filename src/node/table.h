@@ -86,7 +86,7 @@ typedef struct TableInfo
 
 /* table.c.  Lists of tables hold TableInfo. */
 extern List *tables_describe(Remote *remote, List *oids);
-extern List *tables_describe_namesakes(Remote *remote, List *tables);
+extern List *tables_describe_by_name(Remote *remote, List *tables);
 extern void tables_measure(Remote *remote, List *tables);
 extern List *tables_oids(List *tables);
 extern char *tables_oid_array(List *tables);
@@ -95,10 +95,10 @@ extern List *table_all_columns(const TableInfo *table);
 extern List *table_key_columns(const TableInfo *table);
 extern List *column_names(List *columns);
 extern List *table_key_names(const TableInfo *table);
-extern void table_reshape(TableInfo *table, List *left_out, List *key);
-extern const char *table_from(const TableInfo *table);
-extern const char *table_into(const TableInfo *table);
-extern char *table_where(const TableInfo *table, const char *condition);
+extern void table_apply_mapping(TableInfo *table, List *left_out, List *key);
+extern const char *table_from_sql(const TableInfo *table);
+extern const char *table_into_sql(const TableInfo *table);
+extern char *table_where_sql(const TableInfo *table, const char *condition);
 extern void table_serialize(StringInfo out, const TableInfo *table);
 extern TableInfo *table_deserialize(StringInfo in);
 
@@ -113,7 +113,7 @@ typedef struct Selection
 
 /* Both lists hold patterns; NIL for "include" means every user table. */
 extern Selection *tables_select(Remote *remote, List *include, List *exclude);
-extern Selection *tables_select_leniently(Remote *remote, List *include, List *exclude);
+extern Selection *tables_select_missing_ok(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other);
 
 /* For each pattern, a list of the names of the tables with rows that it covers, if any. */

@@ -31,7 +31,7 @@ is_built_in(const TableColumn *column)
 	return OidIsValid(column->base_type) || (column->binary != NULL && strncmp(column->binary, "enum", strlen("enum")) != 0);
 }
 
-/* The query behind types_version(); NULL if the table has only built-in types. */
+/* The query behind types_fetch_version(); NULL if the table has only built-in types. */
 char *
 types_version_sql(const TableInfo *table)
 {
@@ -43,7 +43,7 @@ types_version_sql(const TableInfo *table)
 
 /* What the table's values depend on; NULL if on nothing that can be altered. */
 char *
-types_version(Remote *remote, const TableInfo *table)
+types_fetch_version(Remote *remote, const TableInfo *table)
 {
 	char *sql = types_version_sql(table);
 

@@ -16,7 +16,7 @@
 
 /* The first is to be asked under the snapshot, and the second, after the reading, outside it. */
 extern char *types_version_sql(const TableInfo *table);
-extern char *types_version(Remote *remote, const TableInfo *table);
+extern char *types_fetch_version(Remote *remote, const TableInfo *table);
 extern char *types_find_altered(Remote *remote, const TableInfo *table, const char *version);
 
 #endif /* TANDEM_TYPES_H */

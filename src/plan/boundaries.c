@@ -5,7 +5,7 @@
  */
 #include "postgres.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "plan/boundaries.h"
 #include "plan/notebook.h"
@@ -22,64 +22,64 @@ boundaries_save(const char *node, const KeyOrder *order, List *keys, int wanted)
 
 	if (!notebook_open("boundary_sets", RowExclusiveLock))
 		return false;
-	store_query("WITH replaced AS ("
-				"  DELETE FROM tandem.boundary_sets WHERE ctid = ANY (ARRAY("
-				"    SELECT ctid FROM tandem.boundary_sets"
-				"    WHERE source = $1 AND table_name = $2 AND owner = $3::oid"
-				"    FOR UPDATE SKIP LOCKED))) "
-				"INSERT INTO tandem.boundary_sets (source, table_name, owner, key_columns, keys, wanted) "
-				"SELECT $1, $2, $3::oid, $4::text[], coalesce(jsonb_agg(key::text[] ORDER BY n), '[]'), $6::int "
-				"FROM unnest($5::text[]) WITH ORDINALITY given (key, n)",
-				6, node, order->table->name, store_owner(), key_order_names_text(order), array_text(texts), int_text(wanted));
-	store_commit();
+	catalog_query("WITH replaced AS ("
+				  "  DELETE FROM tandem.boundary_sets WHERE ctid = ANY (ARRAY("
+				  "    SELECT ctid FROM tandem.boundary_sets"
+				  "    WHERE source = $1 AND table_name = $2 AND owner = $3::oid"
+				  "    FOR UPDATE SKIP LOCKED))) "
+				  "INSERT INTO tandem.boundary_sets (source, table_name, owner, key_columns, keys, wanted) "
+				  "SELECT $1, $2, $3::oid, $4::text[], coalesce(jsonb_agg(key::text[] ORDER BY n), '[]'), $6::int "
+				  "FROM unnest($5::text[]) WITH ORDINALITY given (key, n)",
+				  6, node, order->table->name, catalog_owner(), key_order_names_text(order), array_of_texts(texts), int_text(wanted));
+	catalog_commit();
 	return true;
 }
 
 /*
  * The names of the columns that the stored keys are on, and how many keys were
- * asked for.  NIL and DEFAULT_KEYS if there are none, or a column is gone.
+ * asked for.  NIL and DEFAULT_BOUNDARY_KEYS if there are none, or a column is gone.
  */
 List *
 boundaries_stored_columns(const char *node, const TableInfo *table, int *wanted)
 {
-	StoreRows *rows;
+	CatalogResult *rows;
 	List *columns;
 	ListCell *cell;
 
-	*wanted = DEFAULT_KEYS;
+	*wanted = DEFAULT_BOUNDARY_KEYS;
 	if (!notebook_open("boundary_sets", AccessShareLock))
 		return NIL;
-	rows = store_query("SELECT key_columns, wanted FROM tandem.boundary_sets "
-					   "WHERE source = $1 AND table_name = $2 AND owner = $3::oid "
-					   "ORDER BY sampled_at DESC LIMIT 1",
-					   3, node, table->name, store_owner());
-	store_commit();
+	rows = catalog_query("SELECT key_columns, wanted FROM tandem.boundary_sets "
+						 "WHERE source = $1 AND table_name = $2 AND owner = $3::oid "
+						 "ORDER BY sampled_at DESC LIMIT 1",
+						 3, node, table->name, catalog_owner());
+	catalog_commit();
 	if (rows->count == 0)
 		return NIL;
 	columns = array_parse(rows->values[0][0]);
 	foreach(cell, columns)
 		if (table_column(table, lfirst(cell)) == NULL)
 			return NIL;
-	*wanted = text_int(rows->values[0][1]);
+	*wanted = text_to_int(rows->values[0][1]);
 	return columns;
 }
 
 static List *
 read_keys(const char *node, const KeyOrder *order)
 {
-	StoreRows *rows;
+	CatalogResult *rows;
 	List *keys = NIL;
 
 	if (!notebook_open("boundary_sets", AccessShareLock))
 		return NIL;
-	rows = store_query("SELECT ARRAY(SELECT jsonb_array_elements_text(key)) "
-					   "FROM (SELECT key_columns, keys FROM tandem.boundary_sets"
-					   "      WHERE source = $1 AND table_name = $2 AND owner = $3::oid"
-					   "      ORDER BY sampled_at DESC LIMIT 1) newest,"
-					   "  jsonb_array_elements(keys) WITH ORDINALITY stored (key, n) "
-					   "WHERE key_columns = $4::text[] ORDER BY n",
-					   4, node, order->table->name, store_owner(), key_order_names_text(order));
-	store_commit();
+	rows = catalog_query("SELECT ARRAY(SELECT jsonb_array_elements_text(key)) "
+						 "FROM (SELECT key_columns, keys FROM tandem.boundary_sets"
+						 "      WHERE source = $1 AND table_name = $2 AND owner = $3::oid"
+						 "      ORDER BY sampled_at DESC LIMIT 1) newest,"
+						 "  jsonb_array_elements(keys) WITH ORDINALITY stored (key, n) "
+						 "WHERE key_columns = $4::text[] ORDER BY n",
+						 4, node, order->table->name, catalog_owner(), key_order_names_text(order));
+	catalog_commit();
 
 	for (int row = 0; row < rows->count; row++)
 	{

@@ -13,8 +13,8 @@
 
 #include "node/table.h"
 
-#define DEFAULT_KEYS 63
-#define MAX_KEYS 10000
+#define DEFAULT_BOUNDARY_KEYS 63
+#define MAX_BOUNDARY_KEYS 10000
 
 /* In the order of the B-tree strategy numbers. */
 typedef enum KeyComparison
@@ -66,7 +66,7 @@ extern char *key_order_names_text(const KeyOrder *order);
 extern char *key_array_text(const KeyOrder *order, char *const *key);
 
 /* Without asking the node.  Such an order serves to sample and to store keys, but not for predicates. */
-extern KeyOrder *key_order_of_names(const TableInfo *table, List *columns);
+extern KeyOrder *key_order_from_names(const TableInfo *table, List *columns);
 
 /*
  * key_range.c.  The condition for low <= row < high, where a NULL key leaves
@@ -85,7 +85,7 @@ extern List *boundaries_sample(Remote *remote, const KeyOrder *order, int count)
 /* A table that was measured as small is not sampled: one query, which the caller runs, sorts all of it. */
 extern bool boundaries_table_is_small(const TableInfo *table);
 extern char *boundaries_exact_sql(const KeyOrder *order, int count);
-extern List *boundaries_of_result(const KeyOrder *order, const PGresult *result);
+extern List *boundaries_from_result(const KeyOrder *order, const PGresult *result);
 
 /*
  * boundaries.c: the calling role's stored keys, one set for a node and table.

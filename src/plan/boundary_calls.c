@@ -10,7 +10,7 @@
 #include "utils/memutils.h"
 
 #include "base/call.h"
-#include "base/published.h"
+#include "base/published_catalog.h"
 #include "base/text.h"
 #include "node/snapshot.h"
 #include "plan/boundaries.h"
@@ -37,7 +37,7 @@ Datum
 tandem_create_boundaries(PG_FUNCTION_ARGS)
 {
 	char *table_name = arg_text(fcinfo, 0, "table_name");
-	int count = arg_int(fcinfo, 1, "keys", 1, MAX_KEYS);
+	int count = arg_int(fcinfo, 1, "keys", 1, MAX_BOUNDARY_KEYS);
 	List *columns = arg_text_list(fcinfo, 2, "key_columns");
 	char *source = arg_text(fcinfo, 3, "source");
 	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem boundaries", ALLOCSET_DEFAULT_SIZES);
@@ -49,7 +49,7 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 	ListCell *cell;
 
 	PreventCommandIfReadOnly("create_boundaries()");
-	store_refuse_published();
+	catalog_refuse_published();
 	if (!PG_ARGISNULL(2) && columns == NIL)
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
@@ -67,12 +67,12 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 				 errdetail("Another transaction has locked tandem.boundary_sets."),
 				 errhint("Try again when it has ended.")));
 
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	foreach(cell, keys)
 	{
 		char *values[] = {int_text(foreach_current_index(cell) + 1), key_array_text(order, lfirst(cell))};
 
-		result_add(fcinfo, values);
+		srf_add_row(fcinfo, values);
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
@@ -83,9 +83,9 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 static int
 keys_for_parts(int parts)
 {
-	if (parts * RUNS_PER_PART <= DEFAULT_KEYS + 1)
-		return DEFAULT_KEYS;
-	return (DEFAULT_KEYS / parts + 1) * parts - 1;
+	if (parts * RUNS_PER_PART <= DEFAULT_BOUNDARY_KEYS + 1)
+		return DEFAULT_BOUNDARY_KEYS;
+	return (DEFAULT_BOUNDARY_KEYS / parts + 1) * parts - 1;
 }
 
 static void
@@ -101,7 +101,7 @@ add_predicates(FunctionCallInfo fcinfo, const KeyOrder *order, List *keys, int p
 		char *values[] = {int_text(part), key_range_predicate(order, low, high)};
 
 		CHECK_FOR_INTERRUPTS();
-		result_add(fcinfo, values);
+		srf_add_row(fcinfo, values);
 		low = high;
 	}
 }
@@ -110,7 +110,7 @@ Datum
 tandem_predicates(PG_FUNCTION_ARGS)
 {
 	char *table_name = arg_text(fcinfo, 0, "table_name");
-	int parts = arg_int(fcinfo, 1, "partitions", 1, MAX_KEYS + 1);
+	int parts = arg_int(fcinfo, 1, "partitions", 1, MAX_BOUNDARY_KEYS + 1);
 	char *source = arg_text(fcinfo, 2, "source");
 	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem boundaries", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
@@ -123,7 +123,7 @@ tandem_predicates(PG_FUNCTION_ARGS)
 	if (keys == NIL)
 	{
 		keys = boundaries_sample(remote, order, keys_for_parts(parts));
-		if (!XactReadOnly && store_publication() == NULL)
+		if (!XactReadOnly && catalog_publication() == NULL)
 			(void) boundaries_save(remote->node->name, order, keys, keys_for_parts(parts));
 	}
 	remote_exec(remote, "COMMIT");
@@ -136,7 +136,7 @@ tandem_predicates(PG_FUNCTION_ARGS)
 				 errhint("If it has enough distinct keys, create_boundaries() can store more.")));
 		parts = list_length(keys) + 1;
 	}
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	add_predicates(fcinfo, order, keys, parts);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);

@@ -7,7 +7,7 @@
 
 #include "common/shortest_dec.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "plan/notebook.h"
 #include "plan/plan.h"
 
@@ -21,15 +21,15 @@ durations_save(const char *node, const char *table_name, double seconds)
 	if (!(seconds >= 0 && seconds <= MAX_SECONDS) || !notebook_open("durations", RowExclusiveLock))
 		return;
 
-	store_query("WITH replaced AS ("
-				"  DELETE FROM tandem.durations WHERE ctid = ANY (ARRAY("
-				"    SELECT ctid FROM tandem.durations"
-				"    WHERE source = $1 AND table_name = $2 AND owner = $4::oid"
-				"    FOR UPDATE SKIP LOCKED))) "
-				"INSERT INTO tandem.durations (source, table_name, seconds, owner) "
-				"VALUES ($1, $2, $3::float8, $4::oid)",
-				4, node, table_name, double_to_shortest_decimal(seconds), store_owner());
-	store_commit();
+	catalog_query("WITH replaced AS ("
+				  "  DELETE FROM tandem.durations WHERE ctid = ANY (ARRAY("
+				  "    SELECT ctid FROM tandem.durations"
+				  "    WHERE source = $1 AND table_name = $2 AND owner = $4::oid"
+				  "    FOR UPDATE SKIP LOCKED))) "
+				  "INSERT INTO tandem.durations (source, table_name, seconds, owner) "
+				  "VALUES ($1, $2, $3::float8, $4::oid)",
+				  4, node, table_name, double_to_shortest_decimal(seconds), catalog_owner());
+	catalog_commit();
 }
 
 static int
@@ -42,17 +42,17 @@ double *
 durations_load(const char *node, List *tables)
 {
 	double *seconds = palloc(list_length(tables) * sizeof(double));
-	StoreRows *rows = NULL;
+	CatalogResult *rows = NULL;
 	ListCell *cell;
 
 	if (notebook_open("durations", AccessShareLock))
 	{
 		/* The column's collation is "C", so this is the order of strcmp(). */
-		rows = store_query("SELECT DISTINCT ON (table_name) table_name, seconds FROM tandem.durations "
-						   "WHERE source = $1 AND owner = $2::oid "
-						   "ORDER BY table_name, recorded_at DESC",
-						   2, node, store_owner());
-		store_commit();
+		rows = catalog_query("SELECT DISTINCT ON (table_name) table_name, seconds FROM tandem.durations "
+							 "WHERE source = $1 AND owner = $2::oid "
+							 "ORDER BY table_name, recorded_at DESC",
+							 2, node, catalog_owner());
+		catalog_commit();
 	}
 
 	foreach(cell, tables)

@@ -127,7 +127,7 @@ describe_column(KeyOrder *order, int n, const PGresult *result, KeyStyle style)
 }
 
 KeyOrder *
-key_order_of_names(const TableInfo *table, List *columns)
+key_order_from_names(const TableInfo *table, List *columns)
 {
 	KeyOrder *order = palloc0(sizeof(KeyOrder));
 	ListCell *cell;
@@ -148,7 +148,7 @@ key_order_of_names(const TableInfo *table, List *columns)
 KeyOrder *
 key_order_make(Remote *remote, const TableInfo *table, List *columns, KeyStyle style)
 {
-	KeyOrder *order = key_order_of_names(table, columns);
+	KeyOrder *order = key_order_from_names(table, columns);
 	PGresult *result = remote_query(remote, order_query, 2, int_text(table->oid), key_order_names_text(order));
 
 	if (PQntuples(result) != order->ncolumns)
@@ -170,7 +170,7 @@ key_order_names_text(const KeyOrder *order)
 
 	for (int i = 0; i < order->ncolumns; i++)
 		names = lappend(names, order->columns[i].name);
-	return array_text(names);
+	return array_of_texts(names);
 }
 
 /* A key as a literal of type text[]. */

@@ -51,7 +51,7 @@ sample_clauses(const TableInfo *table, double of_pages, double of_rows)
 	return psprintf("FROM %s%s%s",
 					table->only,
 					of_pages < 1 ? psprintf(" TABLESAMPLE SYSTEM (%g)", 100 * of_pages) : "",
-					table_where(table, of_rows < 1 ? psprintf("random() < %g", of_rows) : NULL));
+					table_where_sql(table, of_rows < 1 ? psprintf("random() < %g", of_rows) : NULL));
 }
 
 static double
@@ -87,9 +87,9 @@ probing_clauses(Remote *remote, const TableInfo *table, double pages, double row
 	if (lines == 0 || probes > SAMPLE_ROWS)
 		return NULL;
 	return psprintf("FROM %s%s", table->only,
-					table_where(table, psprintf("ctid = ANY (ARRAY(SELECT format('(%%s,%%s)', ((i + random()) * %g - 0.5)::bigint,"
-												" (random() * %.0f + 0.5)::int)::tid FROM generate_series(0, %.0f) i))",
-												pages / probes, lines, probes - 1)));
+					table_where_sql(table, psprintf("ctid = ANY (ARRAY(SELECT format('(%%s,%%s)', ((i + random()) * %g - 0.5)::bigint,"
+													" (random() * %.0f + 0.5)::int)::tid FROM generate_series(0, %.0f) i))",
+													pages / probes, lines, probes - 1)));
 }
 
 static char *
@@ -138,7 +138,7 @@ keys_query(const KeyOrder *order, const char *sample, int runs)
 List *
 boundaries_sample(Remote *remote, const KeyOrder *order, int count)
 {
-	return boundaries_of_result(order, remote_exec(remote, keys_query(order, choose_sample(remote, order->table, count), count + 1)));
+	return boundaries_from_result(order, remote_exec(remote, keys_query(order, choose_sample(remote, order->table, count), count + 1)));
 }
 
 bool
@@ -154,7 +154,7 @@ boundaries_exact_sql(const KeyOrder *order, int count)
 }
 
 List *
-boundaries_of_result(const KeyOrder *order, const PGresult *result)
+boundaries_from_result(const KeyOrder *order, const PGresult *result)
 {
 	List *keys = NIL;
 

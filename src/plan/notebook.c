@@ -16,7 +16,7 @@
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "plan/notebook.h"
 
 static void
@@ -30,7 +30,7 @@ notebook_open(const char *table, LOCKMODE mode)
 {
 	bool own_transaction = !IsTransactionState();
 
-	store_begin();
+	catalog_begin();
 	if (own_transaction)
 	{
 		/* A concurrent change must not be a serialization failure. */
@@ -41,6 +41,6 @@ notebook_open(const char *table, LOCKMODE mode)
 	}
 	if (ConditionalLockRelationOid(get_relname_relid(table, get_namespace_oid("tandem", false)), mode))
 		return true;
-	store_commit();
+	catalog_commit();
 	return false;
 }

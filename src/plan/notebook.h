@@ -9,8 +9,8 @@
 #include "storage/lockdefs.h"
 
 /*
- * As store_begin(), and lock a table of ours.  If that would mean waiting, it
- * returns false and has begun nothing; otherwise end with store_commit().
+ * As catalog_begin(), and lock a table of ours.  If that would mean waiting, it
+ * returns false and has begun nothing; otherwise end with catalog_commit().
  */
 extern bool notebook_open(const char *table, LOCKMODE mode);
 

@@ -46,4 +46,6 @@ extern void durations_save(const char *node, const char *table_name, double seco
 /* The seconds for each table of a list; negative where none are known. */
 extern double *durations_load(const char *node, List *tables);
 
+#include "plan/boundaries.h"
+
 #endif /* TANDEM_PLAN_H */

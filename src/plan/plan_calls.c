@@ -33,7 +33,7 @@ add_piece_row(FunctionCallInfo fcinfo, const Piece *piece, char *name, int64 byt
 					  int_text(starts_at), int_text(ends_at), predicate};
 
 	CHECK_FOR_INTERRUPTS();
-	result_add(fcinfo, values);
+	srf_add_row(fcinfo, values);
 }
 
 static int
@@ -105,7 +105,7 @@ tandem_simulate(PG_FUNCTION_ARGS)
 	schedule = schedule_make(workloads, count, workers);
 
 	/* The times are in the caller's own bytes, without the pieces' overhead. */
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	for (int i = 0; i < schedule->npieces; i++)
 	{
 		const Piece *piece = &schedule->pieces[i];
@@ -151,7 +151,7 @@ tandem_plan(PG_FUNCTION_ARGS)
 	int with_history;
 	Schedule *schedule = schedule_for_call(fcinfo, &tables, &with_history);
 
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	for (int i = 0; i < schedule->npieces; i++)
 	{
 		const Piece *piece = &schedule->pieces[i];
@@ -176,12 +176,12 @@ tandem_explain_plan(PG_FUNCTION_ARGS)
 	List *lines = explain_schedule(schedule, tables, with_history);
 	ListCell *cell;
 
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	foreach(cell, lines)
 	{
 		char *line = lfirst(cell);
 
-		result_add(fcinfo, &line);
+		srf_add_row(fcinfo, &line);
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);

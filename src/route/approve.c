@@ -9,7 +9,7 @@
 #include "utils/memutils.h"
 
 #include "base/call.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "route/withheld.h"
 
@@ -49,14 +49,14 @@ add_to_mappings(const Routing *routing, const Admission *admission)
 		if (!list_has_text(admission->table->generated, lfirst(cell)))
 			added = lappend(added, lfirst(cell));
 	if (added != NIL)
-		(void) store_query("UPDATE tandem.mapping SET sent_columns = sent_columns ||"
-						   " ARRAY(SELECT c FROM unnest($5::text[]) c"
-						   " WHERE c <> ALL (sent_columns)) WHERE (owner, source,"
-						   " node_group) = ($1::oid, $2, $3) AND table_name = ANY ($4::text[])"
-						   " AND NOT sent_columns @> $5::text[]",
-						   5, store_owner(), routing->source, routing->node->node_group,
-						   array_text(routing_family(routing, admission->table->name)),
-						   array_text(added));
+		(void) catalog_query("UPDATE tandem.mapping SET sent_columns = sent_columns ||"
+							 " ARRAY(SELECT c FROM unnest($5::text[]) c"
+							 " WHERE c <> ALL (sent_columns)) WHERE (owner, source,"
+							 " node_group) = ($1::oid, $2, $3) AND table_name = ANY ($4::text[])"
+							 " AND NOT sent_columns @> $5::text[]",
+							 5, catalog_owner(), routing->source, routing->node->node_group,
+							 array_of_texts(routing_table_and_ancestors(routing, admission->table->name)),
+							 array_of_texts(added));
 }
 
 /* Removing a group's last mask does not let new columns go, until all of that is settled. */
@@ -89,9 +89,9 @@ tandem_approve(PG_FUNCTION_ARGS)
 
 	arg_require(fcinfo, 1, "tables");
 	source = route_connect(fcinfo, 2);
-	if (store_query("SELECT FROM tandem.routed_group"
-					" WHERE (owner, source, node_group) = ($1::oid, $2, $3)",
-					3, store_owner(), source->node->name, group)
+	if (catalog_query("SELECT FROM tandem.routed_group"
+					  " WHERE (owner, source, node_group) = ($1::oid, $2, $3)",
+					  3, catalog_owner(), source->node->name, group)
 			->count == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
@@ -120,7 +120,7 @@ tandem_approve(PG_FUNCTION_ARGS)
 	routing = group_reread(routing);
 	routing->guards_columns = still_guards_columns(routing);
 	group_end_change(routing);
-	withheld_warn(routing, routing_withheld(routing, names));
+	withheld_warn(routing, withheld_list(routing, names));
 	remote_close(source);
 	PG_RETURN_VOID();
 }
@@ -134,19 +134,19 @@ tandem_set_group(PG_FUNCTION_ARGS)
 	char *group = arg_text(fcinfo, 0, "node_group");
 	Routing *routing;
 
-	if (store_query("SELECT FROM tandem.routed_group"
-					" WHERE (owner, source, node_group) = ($1::oid, $2, $3)"
-					" UNION ALL SELECT FROM pg_foreign_server"
-					" WHERE 'node_group=' || $3 = ANY (srvoptions)",
-					3, store_owner(), source->node->name, group)
+	if (catalog_query("SELECT FROM tandem.routed_group"
+					  " WHERE (owner, source, node_group) = ($1::oid, $2, $3)"
+					  " UNION ALL SELECT FROM pg_foreign_server"
+					  " WHERE 'node_group=' || $3 = ANY (srvoptions)",
+					  3, catalog_owner(), source->node->name, group)
 			->count == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
 				 errmsg("group \"%s\" has no nodes, routers or mappings", group),
 				 errhint("The view tandem.nodes shows each node's group.")));
 	routing = group_begin_change(source, group);
-	(void) store_query("UPDATE tandem.route_group SET new_tables = $2 WHERE group_id = $1::bigint",
-					   2, routing->group_id, new_tables);
+	(void) catalog_query("UPDATE tandem.route_group SET new_tables = $2 WHERE group_id = $1::bigint",
+						 2, routing->group_id, new_tables);
 	group_end_change(group_reread(routing));
 	remote_close(source);
 	PG_RETURN_VOID();
@@ -158,8 +158,8 @@ find_withheld(void *arg)
 	GroupVisit *visit = arg;
 	Catalog *catalog = catalog_read(remote_connect(node_lookup(visit->source)));
 
-	visit->withheld = routing_withheld(routing_of_group(visit->source, visit->group, catalog),
-									   all_names(catalog));
+	visit->withheld = withheld_list(routing_of_group(visit->source, visit->group, catalog),
+									all_names(catalog));
 }
 
 /* A source that cannot be asked gets a row that says so, lest it look as if nothing were withheld. */
@@ -168,19 +168,19 @@ tandem_list_withheld(PG_FUNCTION_ARGS)
 {
 	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem withheld",
 											   ALLOCSET_DEFAULT_SIZES);
-	StoreRows *groups = store_query("SELECT source, node_group FROM tandem.routed_group"
-									" WHERE owner = $1::oid AND (source = 'local'"
-									"  OR source IN (SELECT srvname FROM pg_foreign_server))"
-									" ORDER BY 1, 2",
-									1, store_owner());
+	CatalogResult *groups = catalog_query("SELECT source, node_group FROM tandem.routed_group"
+										  " WHERE owner = $1::oid AND (source = 'local'"
+										  "  OR source IN (SELECT srvname FROM pg_foreign_server))"
+										  " ORDER BY 1, 2",
+										  1, catalog_owner());
 	ListCell *cell;
 
-	result_begin(fcinfo);
+	srf_begin(fcinfo);
 	for (int row = 0; row < groups->count; row++, MemoryContextReset(work))
 	{
 		GroupVisit visit = {.source = groups->values[row][0], .group = groups->values[row][1]};
-		ErrorData *error = call_attempt(find_withheld, &visit, work);
-		Withheld unknown = {0};
+		ErrorData *error = call_in_subtransaction(find_withheld, &visit, work);
+		WithheldItem unknown = {0};
 
 		if (error != NULL)
 		{
@@ -189,11 +189,11 @@ tandem_list_withheld(PG_FUNCTION_ARGS)
 		}
 		foreach(cell, visit.withheld)
 		{
-			Withheld *withheld = lfirst(cell);
+			WithheldItem *withheld = lfirst(cell);
 			const char *values[] = {visit.source, visit.group, withheld->table_name,
 									withheld->column, withheld->reason};
 
-			result_add(fcinfo, (char **) values);
+			srf_add_row(fcinfo, (char **) values);
 		}
 	}
 	MemoryContextDelete(work);
@@ -228,16 +228,16 @@ tandem_approve_existing(PG_FUNCTION_ARGS)
 {
 	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem update",
 											   ALLOCSET_DEFAULT_SIZES);
-	StoreRows *groups = store_query("SELECT owner::oid, source, node_group"
-									" FROM tandem.routed_group WHERE owner::oid IN (SELECT oid"
-									" FROM pg_roles) ORDER BY 1, 2, 3",
-									0);
+	CatalogResult *groups = catalog_query("SELECT owner::oid, source, node_group"
+										  " FROM tandem.routed_group WHERE owner::oid IN (SELECT oid"
+										  " FROM pg_roles) ORDER BY 1, 2, 3",
+										  0);
 
 	for (int row = 0; row < groups->count; row++, MemoryContextReset(work))
 	{
 		char **values = groups->values[row];
-		GroupVisit visit = {text_int(values[0]), values[1], values[2], NIL};
-		ErrorData *error = call_attempt(approve_all_as_owner, &visit, work);
+		GroupVisit visit = {text_to_int(values[0]), values[1], values[2], NIL};
+		ErrorData *error = call_in_subtransaction(approve_all_as_owner, &visit, work);
 
 		if (error != NULL)
 			ereport(WARNING,

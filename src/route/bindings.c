@@ -117,7 +117,7 @@ mapping_definition(const Mapping *mapping)
 static List *
 definitions_of(const Routing *routing, const CatalogTable *table)
 {
-	List *family = routing_family(routing, table->name);
+	List *family = routing_table_and_ancestors(routing, table->name);
 	List *definitions = NIL;
 	ListCell *name;
 	ListCell *cell;
@@ -184,7 +184,7 @@ bindings_count_shifts(const Routing *routing, const Admission *admission)
 	ListCell *cell;
 	ListCell *name;
 
-	foreach(cell, routing_routes(routing, routing_family(routing, admission->table->name)))
+	foreach(cell, routing_routes(routing, routing_table_and_ancestors(routing, admission->table->name)))
 	{
 		Route *route = lfirst(cell);
 		KnownTable *record = known_find(admission->own_records, route->router_id);

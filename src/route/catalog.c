@@ -82,7 +82,7 @@ table_of_row(const PGresult *result, int row)
 	table->oid = remote_int(result, row, FIELD_OID);
 	table->is_partition = remote_bool(result, row, FIELD_IS_PARTITION);
 	foreach(cell, array_parse(PQgetvalue(result, row, FIELD_PARENTS)))
-		table->parents = lappend_oid(table->parents, text_int(lfirst(cell)));
+		table->parents = lappend_oid(table->parents, text_to_int(lfirst(cell)));
 	table->columns = array_parse(PQgetvalue(result, row, FIELD_COLUMNS));
 	table->generated = array_parse(PQgetvalue(result, row, FIELD_GENERATED));
 	table->key = array_parse(PQgetvalue(result, row, FIELD_KEY));
@@ -180,9 +180,9 @@ catalog_recheck_sql(List *oids)
 static char *
 table_text(const CatalogTable *table)
 {
-	return array_text(list_make5(table->name, array_of_oids(table->parents),
-								 array_text(table->columns), array_text(table->generated),
-								 array_text(list_concat_copy(table->key, table->required))));
+	return array_of_texts(list_make5(table->name, array_of_oids(table->parents),
+									 array_of_texts(table->columns), array_of_texts(table->generated),
+									 array_of_texts(list_concat_copy(table->key, table->required))));
 }
 
 /* Are these tables, each of which is listed once, still what the catalog says, or still absent? */

@@ -11,10 +11,10 @@
 #include "base/text.h"
 #include "route/router.h"
 
-Router *
-router_open(Routing *routing, const NodeInfo *source, const RouterCalls *calls)
+ChangeRouter *
+change_router_create(Routing *routing, const NodeInfo *source, const ChangeRouterCallbacks *calls)
 {
-	Router *router = palloc0(sizeof(Router));
+	ChangeRouter *router = palloc0(sizeof(ChangeRouter));
 
 	router->routing = routing;
 	router->source_node = source;
@@ -23,13 +23,13 @@ router_open(Routing *routing, const NodeInfo *source, const RouterCalls *calls)
 	router->source_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem routing source", ALLOCSET_SMALL_SIZES);
 	router->tables_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem routed tables", ALLOCSET_DEFAULT_SIZES);
 	router->work_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem routing", ALLOCSET_DEFAULT_SIZES);
-	router_forget_tables(router);
+	change_router_reset_tables(router);
 	return router;
 }
 
 /* Between batches; the tables that it has given out are gone. */
 void
-router_forget_tables(Router *router)
+change_router_reset_tables(ChangeRouter *router)
 {
 	HASHCTL present = {.keysize = sizeof(Oid), .entrysize = sizeof(PresentTable), .hcxt = router->tables_context};
 	HASHCTL routed = {.keysize = sizeof(ChangeTable *), .entrysize = sizeof(RoutedTable), .hcxt = router->tables_context};
@@ -42,7 +42,7 @@ router_forget_tables(Router *router)
 
 /* There is nothing to do.  Nodes can be many, so one whose routers need no queries keeps no connection. */
 void
-router_rest(Router *router)
+change_router_idle(ChangeRouter *router)
 {
 	if (router->source == NULL || (router->keeps_source && remote_is_usable(router->source)))
 		return;
@@ -51,7 +51,7 @@ router_rest(Router *router)
 }
 
 bool
-router_concerns(Router *router, const Change *change)
+change_router_needs_change(ChangeRouter *router, const Change *change)
 {
 	for (int i = 0; i < change->ntables; i++)
 		if (routed_table(router, change->tables[i])->followed || routed_table(router, change->tables[i])->dependences != NIL)
@@ -61,7 +61,7 @@ router_concerns(Router *router, const Change *change)
 
 /* Nothing is read for a transaction's changes until it is visible. */
 void
-router_note_transaction(Router *router, TransactionId xid)
+change_router_note_transaction(ChangeRouter *router, TransactionId xid)
 {
 	MemoryContext caller = MemoryContextSwitchTo(router->context);
 
@@ -79,7 +79,7 @@ texts_of(const ChangeTable *table, const RowValue *row, List *columns, bool loos
 
 	foreach(cell, columns)
 	{
-		int position = column_position(table, lfirst(cell));
+		int position = change_column_position(table, lfirst(cell));
 
 		if (!loosely && (position == NOT_SENT || !value_is_known(row[position])))
 			return NULL;
@@ -94,10 +94,10 @@ columns_stay(const Change *change, List *columns)
 	const ChangeTable *table = change->tables[0];
 	ListCell *cell;
 
-	if (change->old_row == NULL || change->new_row == NULL || !identity_covers(table, columns))
+	if (change->old_row == NULL || change->new_row == NULL || !change_identity_covers(table, columns))
 		return false;
 	foreach(cell, columns)
-		if (!values_are_equal(change->old_row[column_position(table, lfirst(cell))], change->new_row[column_position(table, lfirst(cell))]))
+		if (!values_are_equal(change->old_row[change_column_position(table, lfirst(cell))], change->new_row[change_column_position(table, lfirst(cell))]))
 			return false;
 	return true;
 }
@@ -165,7 +165,7 @@ lacks_mask_input(const RoutedTable *table, const Change *change)
 }
 
 static void
-ask_source(Router *router, RoutedTable *table)
+ask_source(ChangeRouter *router, RoutedTable *table)
 {
 	const TableRouting *routing = table->present->routing;
 	char *condition = routing->source_condition != NULL ? routing->source_condition : "true";
@@ -174,7 +174,7 @@ ask_source(Router *router, RoutedTable *table)
 	/* A mask may fail on a row that is not the node's, or on the nulls of an old row. */
 	for (int i = 0; i < table->outgoing->ncolumns; i++)
 	{
-		const Mask *mask = mapping_mask(routing->mapping, table->outgoing->columns[i]);
+		const Mask *mask = mapping_find_mask(routing->mapping, table->outgoing->columns[i]);
 
 		if (mask != NULL)
 			values = lappend(values, psprintf("CASE WHEN %s%s THEN %s END", table->outgoing->in_identity[i] ? "" : "pg_tandem_flag AND ",
@@ -197,7 +197,7 @@ columns_select(const RoutedTable *table, const RowValue *row)
 	foreach(cell, routing->routes)
 	{
 		const Route *route = lfirst(cell);
-		const char *text = row[column_position(table->source, route->plain_column)].text;
+		const char *text = row[change_column_position(table->source, route->plain_column)].text;
 
 		if (text != NULL && list_has_text(route->plain_values, text))
 			return true;
@@ -222,7 +222,7 @@ outgoing_row(RoutedTable *table, RowValue *row, bool is_old)
 	values = palloc(outgoing->ncolumns * sizeof(RowValue));
 	for (int i = 0, masks = 0; i < outgoing->ncolumns; i++)
 	{
-		values[i] = mapping_mask(mapping, outgoing->columns[i]) != NULL ? row_value_at(table->answers, answer, ++masks) : row[table->origins[i]];
+		values[i] = mapping_find_mask(mapping, outgoing->columns[i]) != NULL ? row_value_at(table->answers, answer, ++masks) : row[table->origins[i]];
 		if (is_old && !outgoing->in_identity[i])
 			values[i] = (RowValue) {NULL, VALUE_ABSENT};
 	}
@@ -240,7 +240,7 @@ is_complete(const ChangeTable *table, const RowValue *row)
 
 /* The node's change for one of the source's; NULL if it has none, or the row must be read. */
 static Change *
-replay(const Router *router, RoutedTable *table, const Change *change)
+replay(const ChangeRouter *router, RoutedTable *table, const Change *change)
 {
 	bool one_row = change->old_row == change->new_row;
 	RowValue *old_row = change->old_row != NULL ? outgoing_row(table, change->old_row, !one_row) : NULL;
@@ -266,7 +266,7 @@ replay(const Router *router, RoutedTable *table, const Change *change)
 }
 
 static Change *
-route_truncate(Router *router, const Change *change)
+route_truncate(ChangeRouter *router, const Change *change)
 {
 	Change *routed = change_make(CHANGE_TRUNCATE, palloc(change->ntables * sizeof(ChangeTable *)), NULL, NULL, change->lsn);
 
@@ -291,7 +291,7 @@ add_image(RoutedTable *table, const RowValue *row, bool is_whole)
 
 /* Ready the tables of some changes, and return them.  The source is asked once for each that needs it. */
 static List *
-prepare_tables(Router *router, List *changes)
+prepare_tables(ChangeRouter *router, List *changes)
 {
 	static int64 turns = 0;
 	int64 turn = ++turns;
@@ -330,7 +330,7 @@ prepare_tables(Router *router, List *changes)
 }
 
 static void
-queue_readings(Router *router, const RoutedTable *table)
+queue_readings(ChangeRouter *router, const RoutedTable *table)
 {
 	ListCell *cell;
 	ListCell *leaf;
@@ -356,7 +356,7 @@ queue_readings(Router *router, const RoutedTable *table)
 
 /* Drop what is left of the last changes. */
 void
-router_abandon(Router *router)
+change_router_end(ChangeRouter *router)
 {
 	router_close_reading(router);
 	router->readings = NIL;
@@ -364,14 +364,14 @@ router_abandon(Router *router)
 }
 
 List *
-router_begin(Router *router, List *changes, bool make_room, const char *snapshot)
+change_router_begin(ChangeRouter *router, List *changes, bool make_room, const char *snapshot)
 {
 	MemoryContext caller;
 	List *routed = NIL;
 	List *tables;
 	ListCell *cell;
 
-	router_abandon(router);
+	change_router_end(router);
 	router->makes_room = make_room;
 	caller = MemoryContextSwitchTo(router->work_context);
 	router->snapshot = snapshot != NULL && strcmp(snapshot, router->useless_snapshot) != 0 ? pstrdup(snapshot) : NULL;
@@ -406,5 +406,5 @@ router_begin(Router *router, List *changes, bool make_room, const char *snapshot
 		list_free(router->xids);
 		router->xids = NIL;
 	}
-	return routed != NIL ? routed : router_next(router);
+	return routed != NIL ? routed : change_router_next(router);
 }

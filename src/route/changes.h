@@ -16,12 +16,12 @@
 #include "node/change.h"
 #include "route/route.h"
 
-typedef struct Router Router;
+typedef struct ChangeRouter ChangeRouter;
 
 /* Does the node follow this table, which is as the node gets it under the routing with this signature? */
 typedef bool (*FollowsTable)(void *arg, const ChangeTable *table, Oid signature);
 
-typedef struct RouterCalls
+typedef struct ChangeRouterCallbacks
 {
 	FollowsTable follows;
 
@@ -31,18 +31,18 @@ typedef struct RouterCalls
 	/* These tables need a resync.  This must end the session if the node follows any of them. */
 	void (*give_up)(void *arg, List *oids);
 	void *arg;
-} RouterCalls;
+} ChangeRouterCallbacks;
 
-extern Router *router_open(Routing *routing, const NodeInfo *source, const RouterCalls *calls);
-extern void router_forget_tables(Router *router);
-extern void router_rest(Router *router);
-extern bool router_concerns(Router *router, const Change *change);
-extern void router_note_transaction(Router *router, TransactionId xid);
+extern ChangeRouter *change_router_create(Routing *routing, const NodeInfo *source, const ChangeRouterCallbacks *calls);
+extern void change_router_reset_tables(ChangeRouter *router);
+extern void change_router_idle(ChangeRouter *router);
+extern bool change_router_needs_change(ChangeRouter *router, const Change *change);
+extern void change_router_note_transaction(ChangeRouter *router, TransactionId xid);
 
 /*
- * router_begin() gives the first of the node's changes for some of the source's,
- * and router_next() more, until it gives NIL.  The first last until the next
- * router_begin(); the others are in the current memory context.
+ * change_router_begin() gives the first of the node's changes for some of the source's,
+ * and change_router_next() more, until it gives NIL.  The first last until the next
+ * change_router_begin(); the others are in the current memory context.
  *
  * A row of the present may have a unique value that an outdated row still holds on
  * the node.  With "make_room", that row is deleted first; its own change, which is
@@ -51,9 +51,9 @@ extern void router_note_transaction(Router *router, TransactionId xid);
  * Given an exported snapshot that shows all the changes, rows are read as of that,
  * as long as it can be done, so that the node does not get ahead of it.
  */
-extern List *router_begin(Router *router, List *changes, bool make_room, const char *snapshot);
-extern List *router_next(Router *router);
-extern bool router_has_more(const Router *router); /* if not, router_next() would give NIL */
-extern void router_abandon(Router *router);
+extern List *change_router_begin(ChangeRouter *router, List *changes, bool make_room, const char *snapshot);
+extern List *change_router_next(ChangeRouter *router);
+extern bool change_router_has_more(const ChangeRouter *router); /* if not, change_router_next() would give NIL */
+extern void change_router_end(ChangeRouter *router);
 
 #endif /* TANDEM_CHANGES_H */

@@ -9,7 +9,7 @@
 #include "utils/memutils.h"
 
 #include "base/text.h"
-#include "plan/boundaries.h"
+#include "plan/plan.h"
 #include "route/router.h"
 
 #define FETCH_ROWS 5000
@@ -30,19 +30,19 @@ static const char rewritten_sql[] =
 
 /* Run statements that end with WAL_POSITION_SQL, and return the results of the queries. */
 static List *
-run_and_note_position(Router *router, const char *sql)
+run_and_note_position(ChangeRouter *router, const char *sql)
 {
 	List *results;
 
 	remote_send(router->source, sql);
 	results = remote_finish_all(router->source);
-	router->read_through = text_lsn(PQgetvalue(llast(results), 0, 0));
+	router->read_through = text_to_lsn(PQgetvalue(llast(results), 0, 0));
 	return results;
 }
 
 /* The router's own connection, made when it is first needed.  An earlier session may have read rows until now. */
 Remote *
-router_source(Router *router)
+router_source(ChangeRouter *router)
 {
 	if (router->source == NULL)
 	{
@@ -112,7 +112,7 @@ literal_rows_sql(const TableInfo *table, List *names, List *rows, List *flags)
  * a table.  Given a flag for each, it adds pg_tandem_flag and pg_tandem_position.
  */
 char *
-given_rows_sql(const Router *router, const TableInfo *table, List *names, List *rows, List *flags)
+given_rows_sql(const ChangeRouter *router, const TableInfo *table, List *names, List *rows, List *flags)
 {
 	List *arrays = NIL;
 	List *columns = NIL;
@@ -171,7 +171,7 @@ key_columns(const PresentTable *table)
  * its values, which are only read if it does.
  */
 static char *
-keys_query(Router *router, const Reading *reading)
+keys_query(ChangeRouter *router, const Reading *reading)
 {
 	const PresentTable *table = reading->table;
 	const TableRouting *routing = table->routing;
@@ -193,7 +193,7 @@ keys_query(Router *router, const Reading *reading)
 }
 
 static char *
-dependents_query(Router *router, const Reading *reading)
+dependents_query(ChangeRouter *router, const Reading *reading)
 {
 	const PresentTable *table = reading->table;
 	const TableRouting *routing = table->routing;
@@ -221,7 +221,7 @@ dependents_query(Router *router, const Reading *reading)
 
 /* Wait until some committed transactions show in the source's snapshots. */
 void
-router_await_visibility(Router *router, List *xids)
+router_await_visibility(ChangeRouter *router, List *xids)
 {
 	Remote *source = router_source(router);
 	char *array = array_of_oids(xids);
@@ -242,7 +242,7 @@ router_await_visibility(Router *router, List *xids)
 
 /* Returns false if the snapshot is gone, or cannot show the rows.  Only running the query locks all that it reads. */
 static bool
-declare_under_snapshot(Router *router, const char *query)
+declare_under_snapshot(ChangeRouter *router, const char *query)
 {
 	Remote *source = router->source;
 
@@ -263,7 +263,7 @@ declare_under_snapshot(Router *router, const char *query)
  * transaction with an imported snapshot would see the catalog of then, and is ended first.
  */
 static void
-open_reading(Router *router, Reading *reading)
+open_reading(ChangeRouter *router, Reading *reading)
 {
 	char *query = reading->chain == NIL ? keys_query(router, reading) : dependents_query(router, reading);
 	List *oids = shapes_to_check(router, reading->table->oid);
@@ -331,7 +331,7 @@ make_room_for(const PresentTable *table, const Change *insert, List *deletes)
 
 /* One fetch of the open reading.  Rows go before any come, as one that goes may hold a unique value. */
 static List *
-fetch_changes(Router *router)
+fetch_changes(ChangeRouter *router)
 {
 	Reading *reading = router->open_reading;
 	PresentTable *table = reading->table;
@@ -359,7 +359,7 @@ fetch_changes(Router *router)
 }
 
 void
-router_close_reading(Router *router)
+router_close_reading(ChangeRouter *router)
 {
 	if (router->open_reading != NULL)
 		(void) remote_exec(router->source, "CLOSE routed");
@@ -367,17 +367,17 @@ router_close_reading(Router *router)
 }
 
 bool
-router_has_more(const Router *router)
+change_router_has_more(const ChangeRouter *router)
 {
 	return router->open_reading != NULL || router->readings != NIL;
 }
 
 List *
-router_next(Router *router)
+change_router_next(ChangeRouter *router)
 {
 	List *changes = NIL;
 
-	while (changes == NIL && router_has_more(router))
+	while (changes == NIL && change_router_has_more(router))
 	{
 		if (router->open_reading == NULL)
 		{

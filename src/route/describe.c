@@ -38,7 +38,7 @@ describe_uniques(Remote *source, PresentTable *table)
 		for (int i = 0; i < variant->ncolumns; i++)
 		{
 			variant->in_identity[i] = list_has_text(names, variant->columns[i]);
-			usable += variant->in_identity[i] && mapping_mask(table->routing->mapping, variant->columns[i]) == NULL;
+			usable += variant->in_identity[i] && mapping_find_mask(table->routing->mapping, variant->columns[i]) == NULL;
 			covers_key &= variant->in_identity[i] || !table->outgoing->in_identity[i];
 		}
 		if (usable == list_length(names) && !covers_key)
@@ -47,7 +47,7 @@ describe_uniques(Remote *source, PresentTable *table)
 }
 
 static void
-describe_present(Router *router, PresentTable *table)
+describe_present(ChangeRouter *router, PresentTable *table)
 {
 	Remote *source = router_source(router);
 	const TableInfo *info = table->info;
@@ -58,14 +58,14 @@ describe_present(Router *router, PresentTable *table)
 	bool is_sent;
 	ListCell *cell;
 
-	table->routing = routing_for(router->routing, info->name);
-	is_sent = table->routing->withheld == NULL && shape_is_current(router, info);
+	table->routing = routing_for_table(router->routing, info->name);
+	is_sent = table->routing->withheld_reason == NULL && shape_is_current(router, info);
 	table->signature = is_sent ? routing_signature(router->routing, info->name) : WITHHELD_SIGNATURE;
 	table->key = routed_key(table->routing, info);
 	facts = remote_query(source, "SELECT EXISTS (SELECT FROM pg_class WHERE oid = $1::oid AND reltoastrelid <> 0), " TABLE_CHECKS_SQL,
 						 1, int_text(info->oid));
 	table->can_toast = remote_bool(facts, 0, 0);
-	foreach(cell, is_sent ? routed_columns(table->routing, info) : NIL)
+	foreach(cell, is_sent ? routing_sent_columns(table->routing, info) : NIL)
 		if (!((TableColumn *) lfirst(cell))->generated || list_has_text(table->key, ((TableColumn *) lfirst(cell))->name))
 			written = lappend(written, lfirst(cell));
 	table->sent = written;
@@ -75,7 +75,7 @@ describe_present(Router *router, PresentTable *table)
 	outgoing->name = info->name;
 	outgoing->schema = mapping != NULL && mapping->target_name != NULL ? mapping->target_schema : info->schema;
 	outgoing->relname = mapping != NULL && mapping->target_name != NULL ? mapping->target_name : info->relname;
-	outgoing->family = routing_family(router->routing, info->name);
+	outgoing->self_and_ancestors = routing_table_and_ancestors(router->routing, info->name);
 	outgoing->checks = array_parse(PQgetvalue(facts, 0, 1));
 	outgoing->columns = palloc(list_length(written) * sizeof(char *));
 	outgoing->in_identity = palloc(list_length(written) * sizeof(bool));
@@ -91,7 +91,7 @@ describe_present(Router *router, PresentTable *table)
 }
 
 static PresentTable *
-present_table(Router *router, Oid oid)
+present_table(ChangeRouter *router, Oid oid)
 {
 	bool known;
 	PresentTable *table = hash_search(router->present_tables, &oid, HASH_ENTER, &known);
@@ -108,12 +108,12 @@ present_table(Router *router, Oid oid)
 }
 
 static List *
-followed_leaves(Router *router, const char *tree)
+followed_leaves(ChangeRouter *router, const char *tree)
 {
 	List *leaves = NIL;
 	ListCell *cell;
 
-	foreach(cell, tables_select_leniently(router_source(router), lappend(list_copy(routing_strays(router->routing, tree)), pstrdup(tree)), NIL)->tables)
+	foreach(cell, tables_select_missing_ok(router_source(router), lappend(list_copy(routing_strays(router->routing, tree)), pstrdup(tree)), NIL)->tables)
 	{
 		PresentTable *leaf = present_table(router, ((TableInfo *) lfirst(cell))->oid);
 
@@ -125,11 +125,11 @@ followed_leaves(Router *router, const char *tree)
 }
 
 static void
-add_dependences(Router *router, List *family, List *above, List **dependences)
+add_dependences(ChangeRouter *router, List *family, List *above, List **dependences)
 {
 	ListCell *cell;
 
-	foreach(cell, routing_readers(router->routing, family))
+	foreach(cell, routing_routes_with_input(router->routing, family))
 	{
 		Route *route = lfirst(cell);
 		Dependence *dependence;
@@ -143,14 +143,14 @@ add_dependences(Router *router, List *family, List *above, List **dependences)
 		dependence->leaves = followed_leaves(router, route->table_name);
 		if (dependence->leaves != NIL)
 			*dependences = lappend(*dependences, dependence);
-		add_dependences(router, list_concat(routing_tree(router->routing, route->table_name), routing_family(router->routing, route->table_name)),
+		add_dependences(router, list_concat(routing_tree(router->routing, route->table_name), routing_table_and_ancestors(router->routing, route->table_name)),
 						dependence->chain, dependences);
 	}
 }
 
 /* The ways in which a change to a table, given with its ancestors, can move rows that the node follows. */
 static List *
-find_dependences(Router *router, List *family)
+find_dependences(ChangeRouter *router, List *family)
 {
 	List *dependences = NIL;
 
@@ -200,7 +200,7 @@ choose_method(RoutedTable *table)
 	List *reads = list_copy(routing->reads);
 	ListCell *cell;
 
-	if (!routing->row_only || !identity_covers(source, routing->reads))
+	if (!routing->row_only || !change_identity_covers(source, routing->reads))
 		return METHOD_CONVERGE;
 	for (int i = 0; i < table->outgoing->ncolumns; i++)
 		if (table->outgoing->in_identity[i] && !source->in_identity[table->origins[i]])
@@ -215,13 +215,13 @@ choose_method(RoutedTable *table)
 		Mask *mask = lfirst(cell);
 
 		/* The old row must be enough to work out what the node knows it by. */
-		if (identity_covers(table->outgoing, list_make1(mask->column)) && !identity_covers(source, mask->reads))
+		if (change_identity_covers(table->outgoing, list_make1(mask->column)) && !change_identity_covers(source, mask->reads))
 			return METHOD_CONVERGE;
 		reads = list_concat(reads, mask->reads);
 	}
 	foreach(cell, reads)
 	{
-		if (column_position(source, lfirst(cell)) == NOT_SENT)
+		if (change_column_position(source, lfirst(cell)) == NOT_SENT)
 			return METHOD_CONVERGE;
 		if (!list_has_text(table->reads, lfirst(cell)))
 			table->reads = lappend(table->reads, lfirst(cell));
@@ -231,7 +231,7 @@ choose_method(RoutedTable *table)
 
 /* Have a table resynced, and those whose rows it moves, instead of guessing what its changes say. */
 static void
-give_up(Router *router, RoutedTable *table)
+give_up(ChangeRouter *router, RoutedTable *table)
 {
 	List *oids = list_make1_oid(table->source->oid);
 	ListCell *cell;
@@ -244,7 +244,7 @@ give_up(Router *router, RoutedTable *table)
 }
 
 static void
-describe_routed(Router *router, RoutedTable *table)
+describe_routed(ChangeRouter *router, RoutedTable *table)
 {
 	const ChangeTable *source = table->source;
 	const TableRouting *routing;
@@ -260,13 +260,13 @@ describe_routed(Router *router, RoutedTable *table)
 		router->calls.start_over(router->calls.arg);
 
 	routing = table->present->routing;
-	table->dependences = find_dependences(router, routing_family(router->routing, table->present->info->name));
+	table->dependences = find_dependences(router, routing_table_and_ancestors(router->routing, table->present->info->name));
 	if (shape_is_ambiguous(router, table))
 	{
 		give_up(router, table);
 		return;
 	}
-	if (routing->withheld != NULL)
+	if (routing->withheld_reason != NULL)
 		return;
 	if (routing->condition != NULL || routing->mapping != NULL)
 	{
@@ -281,7 +281,7 @@ describe_routed(Router *router, RoutedTable *table)
 
 /* Dropping a foreign key has the source describe the table that it referred to again. */
 static void
-check_foreign_keys(Router *router, RoutedTable *table)
+check_foreign_keys(ChangeRouter *router, RoutedTable *table)
 {
 	MemoryContext scratch = AllocSetContextCreate(router->context, "pg_tandem keys",
 												  ALLOCSET_SMALL_SIZES);
@@ -300,7 +300,7 @@ check_foreign_keys(Router *router, RoutedTable *table)
 }
 
 RoutedTable *
-routed_table(Router *router, const ChangeTable *source)
+routed_table(ChangeRouter *router, const ChangeTable *source)
 {
 	RoutedTable *table = router->last_table;
 	bool known;

@@ -14,7 +14,7 @@
 #include "mb/pg_wchar.h"
 
 #include "base/text.h"
-#include "node/own_settings.h"
+#include "node/default_settings.h"
 #include "route/placeholders.h"
 #include "route/route.h"
 
@@ -87,11 +87,11 @@ try_statement(Remote *source, const TableInfo *table, const char *what, const ch
 	if (PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY) == NULL)
 		remote_raise(source, result);
 
-	hint = valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_HINT));
-	position = (int) text_int(PQresultErrorField(result, PG_DIAG_STATEMENT_POSITION)) - pg_mbstrlen(before);
+	hint = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_HINT));
+	position = (int) text_to_int(PQresultErrorField(result, PG_DIAG_STATEMENT_POSITION)) - pg_mbstrlen(before);
 	ereport(ERROR,
 			(errcode(remote_sqlstate(result)),
-			 errmsg("invalid %s for table %s: %s", what, table->name, valid_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
+			 errmsg("invalid %s for table %s: %s", what, table->name, sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
 			 errhint("%s", hint != NULL ? hint : "The row is \"r\". Names resolve by the source's search path."),
 			 position > 0 && position <= pg_mbstrlen(shown) ? (internalerrquery(shown), internalerrposition(position)) : 0));
 	pg_unreachable();
@@ -136,7 +136,7 @@ plans_differ(Remote *source, const PGresult *functions, int row)
 							 " SELECT %s(%s); %s; %s; %s; %s",
 							 PQgetvalue(functions, row, 3), parameters != NIL ? "," : "",
 							 PQgetvalue(functions, row, 2), join_text(parameters, ", "),
-							 own ? own_settings_sql(source, KEEP_INPUT | KEEP_NAMES) : "", explain,
+							 own ? default_settings_sql(source, KEEP_INPUT | KEEP_NAMES) : "", explain,
 							 pinned_settings_sql(source), explain));
 
 		(void) remote_exec(source, "ROLLBACK TO call; DEALLOCATE ALL");
@@ -209,7 +209,7 @@ expression_add_inputs(List *inputs, const Expression *expression)
 			ExpressionInput *listed = lfirst(other);
 
 			is_listed |= strcmp(listed->table_name, input->table_name) == 0 &&
-						 same_texts(listed->columns, input->columns);
+						 text_lists_equal(listed->columns, input->columns);
 		}
 		if (!is_listed)
 			inputs = lappend(inputs, input);
@@ -237,7 +237,7 @@ expression_check(Remote *source, const TableInfo *table, const char *what, const
 
 	preflight_require_temporary(source, "check a router or a mask");
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; %s",
-										own_settings_sql(source, KEEP_INPUT | KEEP_ROW_SECURITY)));
+										default_settings_sql(source, KEEP_INPUT | KEEP_ROW_SECURITY)));
 	if (list_length(parts) > 1)
 	{
 		(void) try_statement(source, table, what, psprintf("PREPARE pg_tandem_check AS SELECT %s", before), placeholders_as_parameters(parts), from, text);

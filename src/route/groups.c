@@ -14,8 +14,8 @@
 #include "storage/lock.h"
 #include "utils/memutils.h"
 
-#include "base/published.h"
-#include "base/store.h"
+#include "base/published_catalog.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "node/pattern.h"
 #include "route/withheld.h"
@@ -24,7 +24,7 @@
 #define RECORDS_LOCK 0x7472
 #define LOCK_POLL_MS 50
 
-List *(*group_history_hook)(const char *source, const char *group) = NULL;
+List *(*routing_sent_tables_hook)(const char *source, const char *group) = NULL;
 
 static bool
 lock_records(const char *source, bool wait)
@@ -37,13 +37,13 @@ lock_records(const char *source, bool wait)
 	return LockAcquire(&tag, ExclusiveLock, false, !wait) != LOCKACQUIRE_NOT_AVAIL;
 }
 
-/* For a background process: store_begin(), once the lock can be had. */
+/* For a background process: catalog_begin(), once the lock can be had. */
 static void
 begin_locked(const char *source)
 {
-	for (store_begin(); !lock_records(source, false); store_begin())
+	for (catalog_begin(); !lock_records(source, false); catalog_begin())
 	{
-		store_commit();
+		catalog_commit();
 		sleep_interruptibly(LOCK_POLL_MS);
 	}
 }
@@ -75,9 +75,9 @@ void
 group_end_change(Routing *routing)
 {
 	known_save(routing);
-	(void) store_query("UPDATE tandem.route_group SET version = version + 1"
-					   " WHERE group_id = $1::bigint",
-					   1, routing->group_id);
+	(void) catalog_query("UPDATE tandem.route_group SET version = version + 1"
+						 " WHERE group_id = $1::bigint",
+						 1, routing->group_id);
 }
 
 /* Note the ExpressionInputs of a new definition.  The next save finds their attnums. */
@@ -87,11 +87,11 @@ group_note_inputs(const Routing *routing, int64 definition, List *inputs)
 	ListCell *cell;
 
 	foreach(cell, inputs)
-		(void) store_query("INSERT INTO tandem.known_table (group_id, definition, table_name,"
-						   " inputs) VALUES ($1::bigint, $2::bigint, $3, $4::text[])",
-						   4, routing->group_id, int_text(definition),
-						   ((ExpressionInput *) lfirst(cell))->table_name,
-						   array_text(((ExpressionInput *) lfirst(cell))->columns));
+		(void) catalog_query("INSERT INTO tandem.known_table (group_id, definition, table_name,"
+							 " inputs) VALUES ($1::bigint, $2::bigint, $3, $4::text[])",
+							 4, routing->group_id, int_text(definition),
+							 ((ExpressionInput *) lfirst(cell))->table_name,
+							 array_of_texts(((ExpressionInput *) lfirst(cell))->columns));
 }
 
 /*
@@ -101,9 +101,9 @@ group_note_inputs(const Routing *routing, int64 definition, List *inputs)
 void
 groups_keep_definitions(const char *source)
 {
-	store_refuse_published();
+	catalog_refuse_published();
 	(void) lock_records(source, true);
-	(void) store_query(
+	(void) catalog_query(
 		"WITH defined AS (SELECT node_group, table_name, true AS routed, false AS masked"
 		" FROM tandem.router JOIN tandem.router_table USING (router_id) WHERE owner = $1::oid"
 		" AND source = $2 UNION ALL SELECT node_group, table_name, false,"
@@ -114,7 +114,7 @@ groups_keep_definitions(const char *source)
 		" RETURNING group_id, node_group) INSERT INTO tandem.known_table (group_id, table_name,"
 		" had_router, had_mask) SELECT group_id, table_name, bool_or(routed), bool_or(masked)"
 		" FROM defined JOIN groups USING (node_group) GROUP BY group_id, table_name",
-		2, store_owner(), source);
+		2, catalog_owner(), source);
 }
 
 /*
@@ -126,18 +126,18 @@ groups_note_catalog(Remote *source)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem group",
 												  ALLOCSET_DEFAULT_SIZES);
-	StoreRows *groups = store_query("SELECT node_group FROM tandem.routed_group"
-									" WHERE owner = $1::oid AND source = $2",
-									2, store_owner(), source->node->name);
+	CatalogResult *groups = catalog_query("SELECT node_group FROM tandem.routed_group"
+										  " WHERE owner = $1::oid AND source = $2",
+										  2, catalog_owner(), source->node->name);
 	Catalog *catalog = groups->count > 0 ? catalog_read(source) : NULL;
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 
 	for (int row = 0; row < groups->count; row++, MemoryContextReset(scratch))
 	{
-		store_begin();
+		catalog_begin();
 		if (lock_records(source->node->name, false))
 			known_save(routing_of_group(source->node->name, groups->values[row][0], catalog));
-		store_commit();
+		catalog_commit();
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
@@ -164,7 +164,7 @@ group_note_sent(const Routing *routing)
 		group_end_change(present);
 	else
 		known_save(present);
-	store_commit();
+	catalog_commit();
 }
 
 /* Return the OIDs of the tables that patterns without wildcards name, and of their descendants. */
@@ -185,15 +185,15 @@ tables_named_exactly(Remote *source, List *patterns)
 	}
 	if (exact == NIL)
 		return NIL;
-	selection = tables_select_leniently(source, exact, NIL);
+	selection = tables_select_missing_ok(source, exact, NIL);
 	return list_concat(tables_oids(selection->tables), selection->parents);
 }
 
 /* For a background process: approve the tables that a call has named exactly. */
 void
-group_approve_named(Remote *source, const NodeInfo *node, List *patterns)
+routing_approve_named_tables(Remote *source, const NodeInfo *node, List *patterns)
 {
-	Routing *routing = routing_read(source, node);
+	Routing *routing = routing_load_unchecked(source, node);
 
 	if (routing == NULL || !routing->sent)
 		return;

@@ -12,21 +12,21 @@
 static List *
 columns_to_identify(const Routing *routing, const TableInfo *table)
 {
-	List *family = routing_family(routing, table->name);
+	List *family = routing_table_and_ancestors(routing, table->name);
 	List *columns = NIL;
 	bool is_parent = false;
-	bool needs_key = !routing_for(routing, table->name)->row_only;
+	bool needs_key = !routing_for_table(routing, table->name)->row_only;
 	ListCell *name;
 	ListCell *cell;
 
-	foreach(cell, routing_readers(routing, family))
+	foreach(cell, routing_routes_with_input(routing, family))
 	{
 		Route *route = lfirst(cell);
 
 		columns = list_concat(columns, route->input_columns);
 		is_parent |= route->condition == NULL;
 	}
-	foreach(cell, routing_for(routing, table->name)->routes)
+	foreach(cell, routing_for_table(routing, table->name)->routes)
 		if (((Route *) lfirst(cell))->row_only || is_parent)
 			columns = list_concat(columns, ((Route *) lfirst(cell))->reads);
 	foreach(name, family)
@@ -43,19 +43,19 @@ columns_to_identify(const Routing *routing, const TableInfo *table)
 static void
 require_key(Preflight *preflight, const Routing *routing, const TableInfo *table)
 {
-	TableRouting *routed = routing_for(routing, table->name);
+	TableRouting *routed = routing_for_table(routing, table->name);
 
 	if (!routed->row_only && routed_key(routed, table) == NIL)
-		preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
-						psprintf("table %s has no key, which a stream needs for a router that reads more than the row", table->name),
-						"Give it a primary key, or name its key with tandem.map_table().");
+		preflight_add_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
+							psprintf("table %s has no key, which a stream needs for a router that reads more than the row", table->name),
+							"Give it a primary key, or name its key with tandem.map_table().");
 }
 
 /* Does some group get the table's changes one by one, through a router or a mask? */
 static bool
 is_replayed(const Routing *routing, const TableInfo *table)
 {
-	TableRouting *routed = routing_for(routing, table->name);
+	TableRouting *routed = routing_for_table(routing, table->name);
 	ListCell *cell;
 
 	foreach(cell, routed->routes)
@@ -84,7 +84,7 @@ column_outside(List *identity, List *columns)
  * that another row has yet to give up.
  */
 List *
-route_check_identities(Preflight *preflight, const Routing *routing, List *tables, bool full_identity)
+routing_check_replica_identities(Preflight *preflight, const Routing *routing, List *tables, bool full_identity)
 {
 	PGresult *identities = remote_query(preflight->source,
 										"SELECT relreplident = 'f', ARRAY(SELECT attname FROM pg_index JOIN pg_attribute ON attrelid = indrelid"
@@ -115,14 +115,14 @@ route_check_identities(Preflight *preflight, const Routing *routing, List *table
 		if (full_identity)
 			narrow = lappend(narrow, table);
 		else if (column != NULL)
-			preflight_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
-							psprintf("the replica identity of table %s is too narrow: routing needs the old value of column %s", table->name, sql_name(column)),
-							hint);
+			preflight_add_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
+								psprintf("the replica identity of table %s is too narrow: routing needs the old value of column %s", table->name, sql_name(column)),
+								hint);
 		else
-			preflight_warning(preflight, table->name,
-							  psprintf("a row of table %s with a large value may be read ahead of its time, clash on a unique index, and stop its destination",
-									   table->name),
-							  hint);
+			preflight_add_warning(preflight, table->name,
+								  psprintf("a row of table %s with a large value may be read ahead of its time, clash on a unique index, and stop its destination",
+										   table->name),
+								  hint);
 	}
 	return narrow;
 }

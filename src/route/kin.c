@@ -10,7 +10,7 @@
 
 #include "utils/hsearch.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "route/route.h"
 
@@ -43,14 +43,14 @@ enter_kin(Routing *routing, const char *name)
 static void
 add_strays(Routing *routing)
 {
-	StoreRows *kept = store_query("SELECT relid, table_name FROM tandem.routed_relation"
-								  " WHERE owner = $1::oid AND source = $2"
-								  " ORDER BY table_name COLLATE \"C\"",
-								  2, store_owner(), routing->source);
+	CatalogResult *kept = catalog_query("SELECT relid, table_name FROM tandem.routed_relation"
+										" WHERE owner = $1::oid AND source = $2"
+										" ORDER BY table_name COLLATE \"C\"",
+										2, catalog_owner(), routing->source);
 
 	for (int row = 0; row < kept->count; row++)
 	{
-		CatalogTable *found = catalog_table(routing->catalog, text_int(kept->values[row][0]));
+		CatalogTable *found = catalog_table(routing->catalog, text_to_int(kept->values[row][0]));
 		Kin *table;
 		Kin *former;
 
@@ -58,7 +58,7 @@ add_strays(Routing *routing)
 			continue;
 		table = enter_kin(routing, found->name);
 		former = enter_kin(routing, kept->values[row][1]);
-		if (list_has_text(routing_family(routing, table->name), former->name))
+		if (list_has_text(routing_table_and_ancestors(routing, table->name), former->name))
 			continue;
 		table->parents = lappend(table->parents, former->name);
 		former->strays = lappend(former->strays, table->name);
@@ -137,7 +137,7 @@ walk_kin(const Routing *routing, const char *table, bool up)
 
 /* A table's name and those of its ancestors, nearest first. */
 List *
-routing_family(const Routing *routing, const char *table)
+routing_table_and_ancestors(const Routing *routing, const char *table)
 {
 	return walk_kin(routing, table, true);
 }
@@ -204,7 +204,7 @@ routing_route_below(const Routing *routing, const Route *route)
 
 /* The routes that have one of some tables as their parent or lookup table. */
 List *
-routing_readers(const Routing *routing, List *tables)
+routing_routes_with_input(const Routing *routing, List *tables)
 {
 	return find_routes(routing, tables, true);
 }

@@ -9,7 +9,7 @@
  */
 #include "postgres.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "route/withheld.h"
 
@@ -43,7 +43,7 @@ known_add(Routing *routing, int64 definition, const CatalogTable *table)
 static void
 read_records(Routing *routing)
 {
-	StoreRows *rows = store_query(
+	CatalogResult *rows = catalog_query(
 		"SELECT known_id, definition, relid, table_name, columns, inputs, had_router, had_mask,"
 		"  revision, gone_at IS NOT NULL, coalesce(gone_at < now() - interval '7 days', false)"
 		" FROM tandem.known_table WHERE group_id = $1::bigint ORDER BY known_id",
@@ -56,14 +56,14 @@ read_records(Routing *routing)
 
 		*record = (KnownTable) {
 			.id = row[0],
-			.definition = text_int(row[1]),
-			.oid = text_int(row[2]),
+			.definition = text_to_int(row[1]),
+			.oid = text_to_int(row[2]),
 			.name = row[3],
 			.columns = array_parse(row[4]),
 			.inputs = array_parse(row[5]),
 			.had_router = *row[6] == 't',
 			.had_mask = *row[7] == 't',
-			.revision = (int) text_int(row[8]),
+			.revision = (int) text_to_int(row[8]),
 			.is_gone = *row[9] == 't',
 			.has_expired = *row[10] == 't',
 		};
@@ -84,7 +84,7 @@ add_history(Routing *routing)
 
 	foreach(cell, routing->records)
 		noted = lappend(noted, ((KnownTable *) lfirst(cell))->name);
-	foreach(cell, group_history_hook(routing->source, routing->node->node_group))
+	foreach(cell, routing_sent_tables_hook(routing->source, routing->node->node_group))
 	{
 		routing->sent = true;
 		if (!list_has_text(noted, lfirst(cell)))
@@ -147,7 +147,7 @@ update_approval(Routing *routing, Admission *admission)
 		columns = list_concat_copy(columns, list_copy_tail(record->columns, list_length(columns)));
 
 	record->changed |= record->oid != admission->oid ||
-					   strcmp(array_text(record->columns), array_text(columns)) != 0 ||
+					   strcmp(array_of_texts(record->columns), array_of_texts(columns)) != 0 ||
 					   record->had_router != admission->had_router ||
 					   record->had_mask != admission->had_mask;
 	record->oid = admission->oid;
@@ -236,10 +236,10 @@ static void
 write_record(const Routing *routing, KnownTable *record)
 {
 	if (record->removed)
-		(void) store_query("DELETE FROM tandem.known_table WHERE known_id = $1::bigint",
-						   1, record->id);
+		(void) catalog_query("DELETE FROM tandem.known_table WHERE known_id = $1::bigint",
+							 1, record->id);
 	else if (record->changed)
-		record->id = store_query(
+		record->id = catalog_query(
 						 "INSERT INTO tandem.known_table AS k"
 						 " VALUES (coalesce($1::bigint,"
 						 " nextval('tandem.known_table_known_id_seq')), $2::bigint, $3::bigint,"
@@ -251,7 +251,7 @@ write_record(const Routing *routing, KnownTable *record)
 						 " excluded.gone_at) RETURNING known_id",
 						 11, record->id, routing->group_id, int_text(record->definition),
 						 int_text(record->oid),
-						 record->name, array_text(record->columns), array_text(record->inputs),
+						 record->name, array_of_texts(record->columns), array_of_texts(record->inputs),
 						 bool_text(record->had_router), bool_text(record->had_mask),
 						 int_text(record->revision), bool_text(record->is_gone))
 						 ->values[0][0];
@@ -268,23 +268,23 @@ known_save(Routing *routing)
 	ListCell *cell;
 
 	if (routing->was_restored)
-		(void) store_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND source"
-						   " = $2",
-						   2, store_owner(), routing->source);
+		(void) catalog_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND source"
+							 " = $2",
+							 2, catalog_owner(), routing->source);
 	routing->was_restored = false;
 	routing->lineage = routing->catalog->lineage;
 	if (routing->group_id == NULL)
-		routing->group_id = store_query("INSERT INTO tandem.route_group (owner, source, node_group)"
-										" VALUES ($1::oid, $2, $3) RETURNING group_id",
-										3, store_owner(), routing->source,
-										routing->node->node_group)
+		routing->group_id = catalog_query("INSERT INTO tandem.route_group (owner, source, node_group)"
+										  " VALUES ($1::oid, $2, $3) RETURNING group_id",
+										  3, catalog_owner(), routing->source,
+										  routing->node->node_group)
 								->values[0][0];
-	(void) store_query("UPDATE tandem.route_group SET (lineage, sent, guards_columns) = ($2,"
-					   " $3::bool, $4::bool) WHERE group_id = $1::bigint"
-					   " AND (lineage, sent, guards_columns) IS DISTINCT"
-					   " FROM ($2, $3::bool, $4::bool)",
-					   4, routing->group_id, routing->lineage, bool_text(routing->sent),
-					   bool_text(routing->guards_columns));
+	(void) catalog_query("UPDATE tandem.route_group SET (lineage, sent, guards_columns) = ($2,"
+						 " $3::bool, $4::bool) WHERE group_id = $1::bigint"
+						 " AND (lineage, sent, guards_columns) IS DISTINCT"
+						 " FROM ($2, $3::bool, $4::bool)",
+						 4, routing->group_id, routing->lineage, bool_text(routing->sent),
+						 bool_text(routing->guards_columns));
 
 	foreach(cell, routing->sent ? routing->catalog->tables : NIL)
 	{
@@ -299,8 +299,8 @@ known_save(Routing *routing)
 		track_table(routing, lfirst(cell));
 		write_record(routing, lfirst(cell));
 	}
-	(void) store_query("DELETE FROM tandem.known_table WHERE group_id = $1::bigint"
-					   " AND definition <> 0 AND definition NOT IN (SELECT router_id"
-					   " FROM tandem.router UNION ALL SELECT -mapping_id FROM tandem.mapping)",
-					   1, routing->group_id);
+	(void) catalog_query("DELETE FROM tandem.known_table WHERE group_id = $1::bigint"
+						 " AND definition <> 0 AND definition NOT IN (SELECT router_id"
+						 " FROM tandem.router UNION ALL SELECT -mapping_id FROM tandem.mapping)",
+						 1, routing->group_id);
 }

@@ -5,9 +5,9 @@
  */
 #include "postgres.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
-#include "node/own_settings.h"
+#include "node/default_settings.h"
 #include "route/withheld.h"
 
 /* Stored SQL gives a schema to all that is not built in. */
@@ -51,21 +51,21 @@ under_own_settings(const Remote *source, char *sql, const char *is_needed,
 {
 	if (source == NULL || sql == NULL || *is_needed != 't')
 		return sql;
-	return own_settings_expression(source, sql, *calls_functions == 't');
+	return default_settings_expression(source, sql, *calls_functions == 't');
 }
 
 static void
 load_routes(Routing *routing, const Remote *source, const char *group)
 {
-	StoreRows *rows = store_query("SELECT table_name, condition, reads, row_only, plain_column,"
-								  " input_table, own_columns, input_columns, enforced,"
-								  " definition ->> 'matches', definition ->> 'all_value',"
-								  " operators, definition ->> 'lookup_node', router_id,"
-								  " kind NOT IN ('column', 'lookup') AND NOT ignores_settings,"
-								  " condition " CALLS_FUNCTIONS
-								  " FROM tandem.router JOIN tandem.router_table USING (router_id)"
-								  " WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY router_id",
-								  3, store_owner(), routing->source, group);
+	CatalogResult *rows = catalog_query("SELECT table_name, condition, reads, row_only, plain_column,"
+										" input_table, own_columns, input_columns, enforced,"
+										" definition ->> 'matches', definition ->> 'all_value',"
+										" operators, definition ->> 'lookup_node', router_id,"
+										" kind NOT IN ('column', 'lookup') AND NOT ignores_settings,"
+										" condition " CALLS_FUNCTIONS
+										" FROM tandem.router JOIN tandem.router_table USING (router_id)"
+										" WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY router_id",
+										3, catalog_owner(), routing->source, group);
 
 	for (int i = 0; i < rows->count; i++)
 	{
@@ -73,7 +73,7 @@ load_routes(Routing *routing, const Remote *source, const char *group)
 		Route *route = palloc(sizeof(Route));
 
 		*route = (Route) {row[0], row[1], array_parse(row[2]), *row[3] == 't', row[4], NIL, row[5], array_parse(row[6]), array_parse(row[7]),
-						  array_parse(row[11]), *row[8] == 't', row[12], text_int(row[13]), NULL};
+						  array_parse(row[11]), *row[8] == 't', row[12], text_to_int(row[13]), NULL};
 		if (routing->node != NULL && route->condition != NULL)
 			route->condition = fill_placeholders(route->condition, routing->node);
 		route->source_condition = under_own_settings(source, route->condition, row[14], row[15]);
@@ -88,15 +88,15 @@ load_routes(Routing *routing, const Remote *source, const char *group)
 static void
 load_mappings(Routing *routing, const Remote *source, const char *group)
 {
-	StoreRows *rows = store_query("SELECT table_name, target_schema, target_name, key_columns,"
-								  " sent_columns, mapping_id, key, value ->> 'sql',"
-								  " ARRAY(SELECT jsonb_array_elements_text(value -> 'reads')),"
-								  " exclude_columns, (value -> 'ignores_settings') IS DISTINCT"
-								  " FROM 'true',"
-								  " value ->> 'sql' " CALLS_FUNCTIONS
-								  " FROM tandem.mapping LEFT JOIN jsonb_each(masks) ON true"
-								  " WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY mapping_id, key",
-								  3, store_owner(), routing->source, group);
+	CatalogResult *rows = catalog_query("SELECT table_name, target_schema, target_name, key_columns,"
+										" sent_columns, mapping_id, key, value ->> 'sql',"
+										" ARRAY(SELECT jsonb_array_elements_text(value -> 'reads')),"
+										" exclude_columns, (value -> 'ignores_settings') IS DISTINCT"
+										" FROM 'true',"
+										" value ->> 'sql' " CALLS_FUNCTIONS
+										" FROM tandem.mapping LEFT JOIN jsonb_each(masks) ON true"
+										" WHERE owner = $1::oid AND source = $2 AND coalesce(node_group = $3, true) ORDER BY mapping_id, key",
+										3, catalog_owner(), routing->source, group);
 	Mapping *mapping = NULL;
 
 	for (int i = 0; i < rows->count; i++)
@@ -108,7 +108,7 @@ load_mappings(Routing *routing, const Remote *source, const char *group)
 		{
 			mapping = palloc(sizeof(Mapping));
 			*mapping = (Mapping) {row[0], row[1], row[2], array_parse(row[3]), row[4] != NULL,
-								  array_parse(row[4]), NIL, array_parse(row[9]), text_int(row[5])};
+								  array_parse(row[4]), NIL, array_parse(row[9]), text_to_int(row[5])};
 			routing->mappings = lappend(routing->mappings, mapping);
 		}
 		*mask = (Mask) {row[6], row[7], array_parse(row[8]), under_own_settings(source, row[7], row[10], row[11])};
@@ -121,10 +121,10 @@ load_mappings(Routing *routing, const Remote *source, const char *group)
 static int64
 load_group(Routing *routing)
 {
-	StoreRows *rows = store_query("SELECT group_id, lineage, sent, guards_columns,"
-								  " new_tables = 'send', version FROM tandem.route_group"
-								  " WHERE (owner, source, node_group) = ($1::oid, $2, $3)",
-								  3, store_owner(), routing->source, routing->node->node_group);
+	CatalogResult *rows = catalog_query("SELECT group_id, lineage, sent, guards_columns,"
+										" new_tables = 'send', version FROM tandem.route_group"
+										" WHERE (owner, source, node_group) = ($1::oid, $2, $3)",
+										3, catalog_owner(), routing->source, routing->node->node_group);
 
 	if (rows->count == 0)
 		return 0;
@@ -133,7 +133,7 @@ load_group(Routing *routing)
 	routing->sent = *rows->values[0][2] == 't';
 	routing->guards_columns = *rows->values[0][3] == 't';
 	routing->sends_new_tables = *rows->values[0][4] == 't';
-	return text_int(rows->values[0][5]);
+	return text_to_int(rows->values[0][5]);
 }
 
 /* Each statement has a snapshot of its own, so start over if a change commits among them. */
@@ -172,12 +172,12 @@ routing_of_group(const char *source, const char *group, Catalog *catalog)
 
 /* What routing_load() gives, without its checks. */
 Routing *
-routing_read(Remote *source, const NodeInfo *node)
+routing_load_unchecked(Remote *source, const NodeInfo *node)
 {
 	if ((node != NULL && node->node_group == NULL) ||
-		store_query("SELECT FROM tandem.routed_group WHERE owner = $1::oid AND source = $2"
-					" AND coalesce(node_group = $3, has_definitions) LIMIT 1",
-					3, store_owner(), source->node->name, node != NULL ? node->node_group : NULL)
+		catalog_query("SELECT FROM tandem.routed_group WHERE owner = $1::oid AND source = $2"
+					  " AND coalesce(node_group = $3, has_definitions) LIMIT 1",
+					  3, catalog_owner(), source->node->name, node != NULL ? node->node_group : NULL)
 				->count == 0)
 		return NULL;
 	return load_routing(source->node->name, source, node, catalog_read(source));
@@ -194,9 +194,9 @@ require_table(const Routing *routing, const char *name)
 }
 
 bool
-source_is_routed(const char *source)
+routing_exists_for_source(const char *source)
 {
-	return store_query("SELECT FROM tandem.routing_version WHERE owner = $1::oid AND source = $2", 2, store_owner(), source)->count > 0;
+	return catalog_query("SELECT FROM tandem.routing_version WHERE owner = $1::oid AND source = $2", 2, catalog_owner(), source)->count > 0;
 }
 
 /*
@@ -207,7 +207,7 @@ source_is_routed(const char *source)
 static void
 refuse_unrouted(const char *source, const NodeInfo *node)
 {
-	StoreRows *rows = store_query(
+	CatalogResult *rows = catalog_query(
 		"SELECT owner = $1::oid, source, node_group = $3 FROM tandem.routed_group g"
 		" WHERE ((owner, source) = ($1::oid, $2) OR node_group = $3)"
 		" AND (has_definitions OR EXISTS ( SELECT FROM tandem.route_group r"
@@ -215,7 +215,7 @@ refuse_unrouted(const char *source, const NodeInfo *node)
 		" WHERE (r.owner, r.source, r.node_group) = (g.owner, g.source, g.node_group)"
 		" AND (had_router OR had_mask) AND gone_at IS NULL))"
 		" ORDER BY (node_group = $3) IS TRUE DESC, 1 DESC, 2 LIMIT 1",
-		3, store_owner(), source, node->node_group);
+		3, catalog_owner(), source, node->node_group);
 	char **row = rows->count > 0 ? rows->values[0] : NULL;
 
 	if (row != NULL && row[2] != NULL && *row[2] == 't')
@@ -247,7 +247,7 @@ routing_load(Remote *source, const NodeInfo *node)
 
 	if (node->node_group != NULL && strcmp(node->node_group, EVERYTHING_GROUP) == 0)
 		return NULL;
-	if ((routing = routing_read(source, node)) == NULL)
+	if ((routing = routing_load_unchecked(source, node)) == NULL)
 	{
 		refuse_unrouted(source->node->name, node);
 		return NULL;
@@ -261,7 +261,7 @@ routing_load(Remote *source, const NodeInfo *node)
 
 /* The same for a destination that is about to be sent changes. */
 Routing *
-routing_follow(Remote *source, const NodeInfo *node)
+routing_load_for_sending(Remote *source, const NodeInfo *node)
 {
 	Routing *routing = routing_load(source, node);
 
@@ -273,11 +273,11 @@ routing_follow(Remote *source, const NodeInfo *node)
 
 /* Has the current transaction changed a router or a mapping, or approved anything? */
 bool
-routing_is_uncommitted(void)
+routing_has_uncommitted_changes(void)
 {
-	return store_query("SELECT FROM pg_locks WHERE pid = pg_backend_pid()"
-					   " AND mode = 'RowExclusiveLock' AND relation IN ('tandem.router'::regclass,"
-					   " 'tandem.mapping'::regclass, 'tandem.route_group'::regclass)",
-					   0)
+	return catalog_query("SELECT FROM pg_locks WHERE pid = pg_backend_pid()"
+						 " AND mode = 'RowExclusiveLock' AND relation IN ('tandem.router'::regclass,"
+						 " 'tandem.mapping'::regclass, 'tandem.route_group'::regclass)",
+						 0)
 			   ->count > 0;
 }

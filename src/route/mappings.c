@@ -11,10 +11,10 @@
 #include "utils/jsonb.h"
 
 #include "base/call.h"
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "node/pattern.h"
-#include "plan/boundaries.h"
+#include "plan/plan.h"
 #include "route/withheld.h"
 
 PG_FUNCTION_INFO_V1(tandem_map_table);
@@ -58,12 +58,12 @@ static char *
 check_masks(Remote *source, const TableInfo *table, const char *expressions, List *key,
 			List *excluded, List **inputs)
 {
-	StoreRows *given;
+	CatalogResult *given;
 	List *members = NIL;
 
 	if (expressions != NULL && *expressions != '{')
 		refuse(table, "\"expressions\" is not a JSON object.", "Write '{\"email\": \"md5(email)\"}'.");
-	given = store_query("SELECT key, coalesce(value, 'NULL') FROM jsonb_each_text($1::jsonb)", 1, expressions);
+	given = catalog_query("SELECT key, coalesce(value, 'NULL') FROM jsonb_each_text($1::jsonb)", 1, expressions);
 	for (int row = 0; row < given->count; row++)
 	{
 		const TableColumn *column = route_column(table, given->values[row][0]);
@@ -76,10 +76,10 @@ check_masks(Remote *source, const TableInfo *table, const char *expressions, Lis
 		initStringInfo(&member);
 		escape_json(&member, column->name);
 		appendStringInfo(&member, ": %s",
-						 store_query("SELECT jsonb_build_object('sql', $1, 'reads', $2::text[],"
-									 " 'ignores_settings', $3::bool)",
-									 3, mask->sql, array_text(mask->reads),
-									 bool_text(mask->ignores_settings))
+						 catalog_query("SELECT jsonb_build_object('sql', $1, 'reads', $2::text[],"
+									   " 'ignores_settings', $3::bool)",
+									   3, mask->sql, array_of_texts(mask->reads),
+									   bool_text(mask->ignores_settings))
 							 ->values[0][0]);
 		members = lappend(members, member.data);
 	}
@@ -115,7 +115,7 @@ tandem_map_table(PG_FUNCTION_ARGS)
 	List *key = key_columns != NIL ? key_columns : table_key_names(table);
 	List *inputs = NIL;
 	List *tree = NIL;
-	StoreRows *added;
+	CatalogResult *added;
 	Routing *routing;
 	char *masks;
 	ListCell *cell;
@@ -133,18 +133,18 @@ tandem_map_table(PG_FUNCTION_ARGS)
 				   "Name another key in \"key_columns\".");
 
 	routing = group_begin_change(source, arg_text(fcinfo, 0, "node_group"));
-	(void) store_query("DELETE FROM tandem.mapping WHERE (owner, source, node_group, table_name) = ($1::oid, $2, $3, $4)",
-					   4, store_owner(), source->node->name, arg_text(fcinfo, 0, "node_group"), table->name);
-	added = store_query("INSERT INTO tandem.mapping (owner, source, node_group, table_name,"
-						" target_schema, target_name, key_columns, exclude_columns, expressions,"
-						" sent_columns, masks) VALUES ($1::oid, $2, $3, $4, $5, $6,"
-						" nullif($7::text[], '{}'), nullif($8::text[], '{}'), $9::jsonb,"
-						" $10::text[], $11::jsonb) RETURNING mapping_id",
-						11, store_owner(), source->node->name, arg_text(fcinfo, 0, "node_group"), table->name,
-						renamed == NULL ? NULL : (renamed->qualified ? renamed->schema.literal : table->schema),
-						renamed == NULL ? NULL : renamed->name.literal, array_text(key_columns), array_text(excluded), expressions,
-						excluded != NIL || expressions != NULL ? array_text(sent_columns(table, key, excluded)) : NULL, masks);
-	group_note_inputs(routing, -text_int(added->values[0][0]), inputs);
+	(void) catalog_query("DELETE FROM tandem.mapping WHERE (owner, source, node_group, table_name) = ($1::oid, $2, $3, $4)",
+						 4, catalog_owner(), source->node->name, arg_text(fcinfo, 0, "node_group"), table->name);
+	added = catalog_query("INSERT INTO tandem.mapping (owner, source, node_group, table_name,"
+						  " target_schema, target_name, key_columns, exclude_columns, expressions,"
+						  " sent_columns, masks) VALUES ($1::oid, $2, $3, $4, $5, $6,"
+						  " nullif($7::text[], '{}'), nullif($8::text[], '{}'), $9::jsonb,"
+						  " $10::text[], $11::jsonb) RETURNING mapping_id",
+						  11, catalog_owner(), source->node->name, arg_text(fcinfo, 0, "node_group"), table->name,
+						  renamed == NULL ? NULL : (renamed->qualified ? renamed->schema.literal : table->schema),
+						  renamed == NULL ? NULL : renamed->name.literal, array_of_texts(key_columns), array_of_texts(excluded), expressions,
+						  excluded != NIL || expressions != NULL ? array_of_texts(sent_columns(table, key, excluded)) : NULL, masks);
+	group_note_inputs(routing, -text_to_int(added->values[0][0]), inputs);
 
 	/* The mapping has decided on every column that there is now. */
 	routing = group_reread(routing);
@@ -153,7 +153,7 @@ tandem_map_table(PG_FUNCTION_ARGS)
 			tree = lappend_oid(tree, admission_named(routing, lfirst(cell))->oid);
 	known_approve(routing, tree, APPROVE_COLUMNS);
 	group_end_change(routing);
-	routing_keep_relations(source);
+	routing_record_covered_tables(source);
 	remote_close(source);
 	PG_RETURN_VOID();
 }
@@ -161,8 +161,8 @@ tandem_map_table(PG_FUNCTION_ARGS)
 static bool
 delete_mapping(FunctionCallInfo fcinfo, const char *table_name)
 {
-	return store_query("DELETE FROM tandem.mapping WHERE (owner, source, node_group, table_name) = ($1::oid, $2, $3, $4)",
-					   4, store_owner(), arg_text(fcinfo, 2, "source"), arg_text(fcinfo, 0, "node_group"), table_name)
+	return catalog_query("DELETE FROM tandem.mapping WHERE (owner, source, node_group, table_name) = ($1::oid, $2, $3, $4)",
+						 4, catalog_owner(), arg_text(fcinfo, 2, "source"), arg_text(fcinfo, 0, "node_group"), table_name)
 			   ->processed > 0;
 }
 

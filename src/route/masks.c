@@ -70,7 +70,7 @@ describe_rows(Remote *source, const TableInfo *table, const TableRouting *routin
 									" NULL))",
 									1, int_text(table->oid));
 	List *defaulted = array_parse(PQgetvalue(filled, 0, 0));
-	List *sent = routed_columns(routing, table);
+	List *sent = routing_sent_columns(routing, table);
 	List *values = NIL;
 	List *constants = NIL;
 	MaskedRows rows = {0};
@@ -79,7 +79,7 @@ describe_rows(Remote *source, const TableInfo *table, const TableRouting *routin
 	{
 		TableColumn *column = &table->columns[i];
 		bool is_sent = list_member_ptr(sent, column);
-		const Mask *mask = is_sent ? mapping_mask(routing->mapping, column->name) : NULL;
+		const Mask *mask = is_sent ? mapping_find_mask(routing->mapping, column->name) : NULL;
 
 		if (!is_sent && list_has_text(defaulted, column->name) &&
 			(!is_created || column->generated || !list_has_text(routing->withheld_columns, column->name)))
@@ -176,8 +176,8 @@ check_nulls(Preflight *preflight, const TableInfo *table, const TableRouting *ro
 
 		/* A column that is left out loses its NOT NULL in a table that the copy creates. */
 		if (!is_not_null_constraint(constraints, row) ||
-			columns == NIL || mapping_mask(routing->mapping, linitial(columns)) == NULL ||
-			!list_has_text(column_names(routed_columns(routing, table)), linitial(columns)))
+			columns == NIL || mapping_find_mask(routing->mapping, linitial(columns)) == NULL ||
+			!list_has_text(column_names(routing_sent_columns(routing, table)), linitial(columns)))
 			continue;
 		nulls = try_query(preflight->source,
 						  psprintf("SELECT FROM (%s) masked WHERE num_nulls(%s) = 1 LIMIT 1",
@@ -203,8 +203,8 @@ check_others(Preflight *preflight, const TableInfo *table, const TableRouting *r
 		List *columns = array_parse(PQgetvalue(ours, row, FIELD_COLUMNS));
 		List *altered = columns != NIL ? common_texts(columns, rows->altered) : rows->altered;
 		int other = same_constraint(theirs, ours, row);
-		bool is_constant = columns != NIL && same_texts(common_texts(columns, rows->constant),
-														columns);
+		bool is_constant = columns != NIL && text_lists_equal(common_texts(columns, rows->constant),
+															  columns);
 
 		if (*probe == '\0' || is_not_null_constraint(ours, row) || altered == NIL || other < 0)
 			continue;
@@ -255,8 +255,8 @@ masks_check_table(Preflight *preflight, const TablePair *pair, const TableRoutin
 							psprintf("table %s cannot have columns %s masked or left out: %s",
 									 table->name,
 									 join_text(rows.altered, ", "),
-									 valid_text(PQresultErrorField(result,
-																   PG_DIAG_MESSAGE_PRIMARY))),
+									 sanitize_text(PQresultErrorField(result,
+																	  PG_DIAG_MESSAGE_PRIMARY))),
 							"Use tandem.map_table() to give each a mask that its type accepts.");
 
 	/* A table that the copy creates gets the source's constraints. */

@@ -31,7 +31,7 @@ static const char foreign_keys_sql[] =
 
 /* The TableColumn of each column that is sent. */
 List *
-routed_columns(const TableRouting *routing, const TableInfo *table)
+routing_sent_columns(const TableRouting *routing, const TableInfo *table)
 {
 	const Mapping *mapping = routing->mapping;
 	List *columns = NIL;
@@ -51,7 +51,7 @@ select_list(const TableRouting *routing, List *columns, bool for_user)
 	foreach(cell, columns)
 	{
 		TableColumn *column = lfirst(cell);
-		const Mask *mask = mapping_mask(routing->mapping, column->name);
+		const Mask *mask = mapping_find_mask(routing->mapping, column->name);
 
 		if (mask == NULL)
 			values = lappend(values, psprintf("r.%s", column->sql));
@@ -82,9 +82,9 @@ routed_key(const TableRouting *routing, const TableInfo *table)
 static char *
 routed_select(const TableRouting *routing, const TableInfo *table, bool for_user)
 {
-	List *columns = routed_columns(routing, table);
-	char *condition = for_user && routing->withheld == NULL ? routing->condition
-															: routing->source_condition;
+	List *columns = routing_sent_columns(routing, table);
+	char *condition = for_user && routing->withheld_reason == NULL ? routing->condition
+																   : routing->source_condition;
 
 	return psprintf("SELECT %s%s%s FROM %s r%s%s", for_user ? "" : "r.tableoid, r.ctid, r.xmin",
 					!for_user && columns != NIL ? ", " : "", select_list(routing, columns, for_user),
@@ -97,7 +97,7 @@ narrow_pair(TablePair *pair, const TableRouting *routing)
 {
 	const Mapping *mapping = routing->mapping;
 	TableInfo *table = pair->source;
-	List *sent = column_names(routed_columns(routing, table));
+	List *sent = column_names(routing_sent_columns(routing, table));
 
 	if (routing->source_condition == NULL && mapping == NULL)
 		return;
@@ -111,7 +111,7 @@ narrow_pair(TablePair *pair, const TableRouting *routing)
 	for (int i = 0; i < table->ncolumns; i++)
 		if (!list_has_text(sent, table->columns[i].name))
 			pair->left_out = lappend(pair->left_out, table->columns[i].name);
-	table_reshape(table, pair->left_out, pair->named_key);
+	table_apply_mapping(table, pair->left_out, pair->named_key);
 }
 
 static bool
@@ -120,7 +120,7 @@ alters_any(const Mapping *mapping, List *columns)
 	ListCell *cell;
 
 	foreach(cell, mapping != NULL ? columns : NIL)
-		if (mapping_mask(mapping, lfirst(cell)) != NULL || (mapping->limits_columns && !list_has_text(mapping->sent_columns, lfirst(cell))))
+		if (mapping_find_mask(mapping, lfirst(cell)) != NULL || (mapping->limits_columns && !list_has_text(mapping->sent_columns, lfirst(cell))))
 			return true;
 	return false;
 }
@@ -132,14 +132,14 @@ keeps_with_parent(const Route *route, const char *parent_name, const TableRoutin
 	ListCell *cell;
 
 	if (route->condition == NULL)
-		return strcmp(route->input_table, parent_name) == 0 && same_texts(route->own_columns, own) && same_texts(route->input_columns, theirs);
+		return strcmp(route->input_table, parent_name) == 0 && text_lists_equal(route->own_columns, own) && text_lists_equal(route->input_columns, theirs);
 	foreach(cell, route->plain_column != NULL ? parent->routes : NIL)
 	{
 		const Route *other = lfirst(cell);
 
 		for (int i = 0; i < list_length(own) && other->plain_column != NULL; i++)
 			if (strcmp(list_nth(own, i), route->plain_column) == 0 && strcmp(list_nth(theirs, i), other->plain_column) == 0 &&
-				same_texts(route->plain_values, other->plain_values))
+				text_lists_equal(route->plain_values, other->plain_values))
 				return true;
 	}
 	return false;
@@ -148,20 +148,20 @@ keeps_with_parent(const Route *route, const char *parent_name, const TableRoutin
 static bool
 subset_breaks_key(const Routing *routing, const char *child_name, const char *parent_name, List *own, List *theirs)
 {
-	TableRouting *child = routing_for(routing, child_name);
-	TableRouting *parent = routing_for(routing, parent_name);
+	TableRouting *child = routing_for_table(routing, child_name);
+	TableRouting *parent = routing_for_table(routing, parent_name);
 	ListCell *cell;
 
-	if (parent->withheld != NULL || alters_any(child->mapping, own) ||
+	if (parent->withheld_reason != NULL || alters_any(child->mapping, own) ||
 		alters_any(parent->mapping, theirs))
 		return true;
 	foreach(cell, routing_tree(routing, parent_name))
-		if (list_length(routing_for(routing, lfirst(cell))->routes) != list_length(parent->routes))
+		if (list_length(routing_for_table(routing, lfirst(cell))->routes) != list_length(parent->routes))
 			return true;
 	if (parent->routes == NIL)
 		return false;
 	foreach(cell, routing_tree(routing, child_name))
-		if (list_length(routing_for(routing, lfirst(cell))->routes) != list_length(child->routes))
+		if (list_length(routing_for_table(routing, lfirst(cell))->routes) != list_length(child->routes))
 			return true;
 	foreach(cell, child->routes)
 		if (!keeps_with_parent(lfirst(cell), parent_name, parent, own, theirs))
@@ -242,22 +242,22 @@ narrow_pairs(Preflight *preflight, List *pairs)
 
 	/* Under the snapshot, a lookup table that is truncated would read as empty. */
 	snapshot_lock_tables(preflight->source,
-						 routing_input_tables(routing, preflight->source, pairs_side(pairs, false)));
+						 routing_input_tables(routing, preflight->source, pairs_tables(pairs, false)));
 	foreach(cell, pairs)
 	{
 		TablePair *pair = lfirst(cell);
-		TableRouting *routed = routing_for(routing, pair->source->name);
-		Withheld withheld = {.table_name = pair->source->name, .reason = routed->withheld};
+		TableRouting *routed = routing_for_table(routing, pair->source->name);
+		WithheldItem withheld = {.table_name = pair->source->name, .reason = routed->withheld_reason};
 
-		if (routed->withheld != NULL)
-			pair->fault = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, pair->source->name,
-									   withheld_problem(routing, &withheld),
+		if (routed->withheld_reason != NULL)
+			pair->error = finding_make(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, pair->source->name,
+									   withheld_message(routing, &withheld),
 									   "See the view tandem.withheld.");
-		if (preflight->writes && pair->fault == NULL && routed->mapping != NULL &&
+		if (preflight->writes && pair->error == NULL && routed->mapping != NULL &&
 			routed->mapping->limits_columns)
-			pair->fault = masks_check_table(preflight, pair, routed);
+			pair->error = masks_check_table(preflight, pair, routed);
 		narrow_pair(pair, routed);
-		if (pair->fault == NULL && pair->source->subset != NULL)
+		if (pair->error == NULL && pair->source->subset != NULL)
 			narrowed = lappend_oid(narrowed, pair->source->oid);
 	}
 	require_same_names(preflight->source, narrowed);
@@ -274,14 +274,14 @@ warn_of_withheld(Preflight *preflight)
 	preflight->findings = list_difference_ptr(preflight->findings, routing->warnings);
 	foreach(cell, list_concat_copy(routing->withheld_pairs, preflight->pairs))
 		names = lappend(names, ((TablePair *) lfirst(cell))->source->name);
-	foreach(cell, routing_withheld(routing, names))
+	foreach(cell, withheld_list(routing, names))
 	{
-		Withheld *withheld = lfirst(cell);
+		WithheldItem *withheld = lfirst(cell);
 
 		if (withheld->column == NULL && !preflight->writes)
 			continue;
-		preflight_warning(preflight, withheld->table_name, withheld_problem(routing, withheld),
-						  withheld->hint);
+		preflight_add_warning(preflight, withheld->table_name, withheld_message(routing, withheld),
+							  withheld->hint);
 		routing->warnings = lappend(routing->warnings, llast(preflight->findings));
 	}
 }
@@ -302,7 +302,7 @@ sort_out(Preflight *preflight, List *pairs, List *parents)
 	foreach(cell, pairs)
 	{
 		TablePair *pair = lfirst(cell);
-		bool is_withheld = routing_for(routing, pair->source->name)->withheld != NULL;
+		bool is_withheld = routing_for_table(routing, pair->source->name)->withheld_reason != NULL;
 		List **list = is_withheld ? &routing->withheld_pairs : &admitted;
 
 		*list = lappend(*list, pair);
@@ -316,9 +316,9 @@ sort_out(Preflight *preflight, List *pairs, List *parents)
 		*list = lappend_oid(*list, lfirst_oid(cell));
 	}
 	preflight->pairs = list_concat(preflight->pairs, admitted);
-	selection->tables = pairs_side(preflight->pairs, false);
+	selection->tables = pairs_tables(preflight->pairs, false);
 	selection->excluded = list_concat(list_concat(selection->excluded, routing->withheld_parents),
-									  tables_oids(pairs_side(routing->withheld_pairs, false)));
+									  tables_oids(pairs_tables(routing->withheld_pairs, false)));
 
 	narrow_pairs(preflight, admitted);
 	preflight->broken_keys = NIL;
@@ -328,7 +328,7 @@ sort_out(Preflight *preflight, List *pairs, List *parents)
 
 /* The hook of preflight_begin(). */
 void
-route_narrow(Preflight *preflight)
+routing_apply_to_preflight(Preflight *preflight)
 {
 	List *pairs = preflight->pairs;
 	List *parents = preflight->selection->parents;
@@ -347,10 +347,10 @@ route_narrow(Preflight *preflight)
 
 /*
  * Give a job that writes the withheld tables that its OPTION_APPROVE or OPTION_APPROVE_NEW names
- * exactly.  Call it right after preflight_begin().  Nothing is stored until route_note_sent().
+ * exactly.  Call it right after preflight_begin().  Nothing is stored until routing_record_job_sending().
  */
 void
-route_admit_named(Preflight *preflight, List *options)
+routing_admit_named_tables(Preflight *preflight, List *options)
 {
 	Routing *routing = preflight->routing;
 	List *named = array_parse(option_value(options, OPTION_APPROVE));
@@ -360,7 +360,7 @@ route_admit_named(Preflight *preflight, List *options)
 
 	if (routing == NULL || routing->withheld_pairs == NIL)
 		return;
-	withheld = list_concat(tables_oids(pairs_side(routing->withheld_pairs, false)),
+	withheld = list_concat(tables_oids(pairs_tables(routing->withheld_pairs, false)),
 						   routing->withheld_parents);
 	routing->named_approvals = named != NIL ? APPROVE_TABLE : APPROVE_NEW;
 	if (named == NIL)
@@ -378,7 +378,7 @@ route_admit_named(Preflight *preflight, List *options)
 
 /* A job has passed its checks, and is about to write. */
 void
-route_note_sent(const Preflight *preflight)
+routing_record_job_sending(const Preflight *preflight)
 {
 	if (preflight->writes)
 		group_note_sent(preflight->routing);
@@ -395,9 +395,9 @@ tandem_explain_route(PG_FUNCTION_ARGS)
 	TableRouting whole = {0};
 
 	remote_close(source);
-	withheld_warn(routing, routing_withheld(routing, list_make1(table->name)));
-	PG_RETURN_TEXT_P(cstring_to_text(routed_select(routing != NULL ? routing_for(routing,
-																				 table->name)
+	withheld_warn(routing, withheld_list(routing, list_make1(table->name)));
+	PG_RETURN_TEXT_P(cstring_to_text(routed_select(routing != NULL ? routing_for_table(routing,
+																					   table->name)
 																   : &whole,
 												   table, true)));
 }

@@ -51,7 +51,7 @@ keys_to_parent(Remote *source, Oid table, Oid parent, List *columns)
 						" FROM leaves), bool_and(convalidated) FROM keys"
 						" WHERE $3::text[] = '{}' OR (own @> $3 AND own <@ $3)"
 						" GROUP BY own, theirs",
-						3, int_text(table), int_text(parent), array_text(columns));
+						3, int_text(table), int_text(parent), array_of_texts(columns));
 }
 
 /* Do foreign keys still keep a parent router's rows from preceding their parents? */
@@ -113,7 +113,7 @@ require_reference(Remote *source, const TableInfo *table, const TableInfo *paren
 {
 	List *key = table_key_names(parent);
 	PGresult *facts = remote_query(source, references_sql, 4, int_text(table->oid),
-								   array_text(columns), int_text(parent->oid), array_text(key));
+								   array_of_texts(columns), int_text(parent->oid), array_of_texts(key));
 	const char *detail = NULL;
 
 	if (remote_bool(facts, 0, 2))
@@ -122,9 +122,9 @@ require_reference(Remote *source, const TableInfo *table, const TableInfo *paren
 		detail = psprintf("They refer to table %s.", PQgetvalue(facts, 0, 0));
 	else if (remote_bool(facts, 0, 1))
 		detail = "It is that table which refers to them.";
-	else if (has_all(key, columns) && !same_texts(key, columns))
+	else if (has_all(key, columns) && !text_lists_equal(key, columns))
 		detail = "They have the names of its key, but in another order.";
-	else if (same_texts(columns, table_key_names(table)) && !same_texts(key, columns) &&
+	else if (text_lists_equal(columns, table_key_names(table)) && !text_lists_equal(key, columns) &&
 			 has_all(column_names(table_all_columns(parent)), columns))
 		detail = "They are the table's own key, and the parent has such columns besides its key.";
 	if (detail != NULL)

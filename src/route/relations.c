@@ -13,8 +13,8 @@
 #include "miscadmin.h"
 #include "nodes/parsenodes.h"
 
-#include "base/published.h"
-#include "base/store.h"
+#include "base/published_catalog.h"
+#include "base/catalog.h"
 #include "route/withheld.h"
 
 PG_FUNCTION_INFO_V1(tandem_keep_routed);
@@ -35,10 +35,10 @@ static const char keep_local_sql[] =
 
 /* Note what the source has now, and which tables its routers and mappings cover. */
 void
-routing_keep_relations(Remote *source)
+routing_record_covered_tables(Remote *source)
 {
-	char *names = store_query("SELECT array_agg(table_name) FROM tandem.routed_name WHERE owner = $1::oid AND source = $2",
-							  2, store_owner(), source->node->name)
+	char *names = catalog_query("SELECT array_agg(table_name) FROM tandem.routed_name WHERE owner = $1::oid AND source = $2",
+								2, catalog_owner(), source->node->name)
 					  ->values[0][0];
 	PGresult *tables;
 
@@ -46,17 +46,17 @@ routing_keep_relations(Remote *source)
 	if (names == NULL)
 		return;
 	tables = remote_query(source, TREES_OF("$1::text[]") " SELECT array_agg(name), array_agg(oid) FROM tree", 1, names);
-	(void) store_query("INSERT INTO tandem.routed_relation SELECT $1::oid::regrole, $2, * FROM unnest($3::text[], $4::oid[]) seen"
-					   " EXCEPT TABLE tandem.routed_relation",
-					   4, store_owner(), source->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
+	(void) catalog_query("INSERT INTO tandem.routed_relation SELECT $1::oid::regrole, $2, * FROM unnest($3::text[], $4::oid[]) seen"
+						 " EXCEPT TABLE tandem.routed_relation",
+						 4, catalog_owner(), source->node->name, remote_text(tables, 0, 0), remote_text(tables, 0, 1));
 }
 
 /* Forget those of the names that no longer have a router or a mapping. */
 void
 routing_drop_relations(void)
 {
-	(void) store_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND (owner, source, table_name) NOT IN (TABLE tandem.routed_name)",
-					   1, store_owner());
+	(void) catalog_query("DELETE FROM tandem.routed_relation WHERE owner = $1::oid AND (owner, source, table_name) NOT IN (TABLE tandem.routed_name)",
+						 1, catalog_owner());
 }
 
 /* Can the statement take a table out from under a name? */
@@ -87,7 +87,7 @@ tandem_keep_routed(PG_FUNCTION_ARGS)
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		elog(ERROR, "not called as an event trigger");
 	if (!IsBinaryUpgrade && moves_tables(((EventTriggerData *) fcinfo->context)->parsetree) &&
-		store_publication() == NULL)
-		(void) store_query_any_version(keep_local_sql, 0);
+		catalog_publication() == NULL)
+		(void) catalog_query_any_version(keep_local_sql, 0);
 	PG_RETURN_VOID();
 }

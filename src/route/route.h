@@ -106,9 +106,9 @@ typedef struct TableRouting
 	char *condition;  /* with the node's properties filled in; NULL for all rows */
 	List *reads;
 	bool row_only;
-	char *source_condition; /* as our sessions must run it, and false if the table is withheld */
-	const char *withheld;	/* why it is, or NULL */
-	List *withheld_columns; /* the mapping does not send these */
+	char *source_condition;		 /* as our sessions must run it, and false if the table is withheld */
+	const char *withheld_reason; /* why it is, or NULL */
+	List *withheld_columns;		 /* the mapping does not send these */
 } TableRouting;
 
 /* No other signature is even and not zero. */
@@ -120,44 +120,44 @@ typedef struct TableRouting
 
 /* load.c.  routing_load() gives NULL if the node gets everything. */
 extern Routing *routing_load(Remote *source, const NodeInfo *node);
-extern Routing *routing_read(Remote *source, const NodeInfo *node);
+extern Routing *routing_load_unchecked(Remote *source, const NodeInfo *node);
 extern Routing *routing_of_group(const char *source, const char *group, Catalog *catalog);
-extern Routing *routing_follow(Remote *source, const NodeInfo *node);
-extern bool source_is_routed(const char *source);
-extern bool routing_is_uncommitted(void);
+extern Routing *routing_load_for_sending(Remote *source, const NodeInfo *node);
+extern bool routing_exists_for_source(const char *source);
+extern bool routing_has_uncommitted_changes(void);
 
 /* kin.c */
 extern void routing_find_kin(Routing *routing);
-extern List *routing_family(const Routing *routing, const char *table);
+extern List *routing_table_and_ancestors(const Routing *routing, const char *table);
 extern List *routing_tree(const Routing *routing, const char *table);
 extern List *routing_strays(const Routing *routing, const char *table);
-extern List *routing_readers(const Routing *routing, List *tables);
+extern List *routing_routes_with_input(const Routing *routing, List *tables);
 extern List *routing_mappings(const Routing *routing, const char *table);
 extern List *routing_routes(const Routing *routing, List *tables);
 extern const Route *routing_route_below(const Routing *routing, const Route *route);
 
 /* routing.c */
-extern TableRouting *routing_for(const Routing *routing, const char *table);
+extern TableRouting *routing_for_table(const Routing *routing, const char *table);
 extern Oid routing_signature(const Routing *routing, const char *table);
-extern bool routing_still_sends(const Routing *routing, const char *table, Oid signature);
+extern bool routing_signature_is_current(const Routing *routing, const char *table, Oid signature);
 extern Mapping *routing_merge_mappings(const Routing *routing, List *family);
 extern bool mapping_hides(const Mapping *mapping);
 extern List *routing_input_tables(const Routing *routing, Remote *source, List *tables);
-extern List *routing_dependents(const Routing *routing, List *tables, List *leaves);
+extern List *routing_dependent_tables(const Routing *routing, List *tables, List *leaves);
 extern char *route_link(const Route *route, const char *input_condition);
-extern const Mask *mapping_mask(const Mapping *mapping, const char *column);
+extern const Mask *mapping_find_mask(const Mapping *mapping, const char *column);
 
 /* relations.c */
-extern void routing_keep_relations(Remote *source);
+extern void routing_record_covered_tables(Remote *source);
 extern void routing_drop_relations(void);
 
 /* narrow.c */
-extern List *routed_columns(const TableRouting *routing, const TableInfo *table);
+extern List *routing_sent_columns(const TableRouting *routing, const TableInfo *table);
 extern char *routed_values(const TableRouting *routing, List *columns);
 extern List *routed_key(const TableRouting *routing, const TableInfo *table);
-extern void route_narrow(Preflight *preflight);
-extern void route_admit_named(Preflight *preflight, List *options);
-extern void route_note_sent(const Preflight *preflight);
+extern void routing_apply_to_preflight(Preflight *preflight);
+extern void routing_admit_named_tables(Preflight *preflight, List *options);
+extern void routing_record_job_sending(const Preflight *preflight);
 
 /* masks.c */
 extern Finding *masks_check_table(Preflight *preflight, const TablePair *pair,
@@ -170,7 +170,7 @@ extern bool route_is_enforced(Remote *source, const Routing *routing, const Rout
 extern char *equality_operator(Remote *source, const TableColumn *left, const TableColumn *right);
 
 /* identities.c */
-extern List *route_check_identities(Preflight *preflight, const Routing *routing, List *tables, bool full_identity);
+extern List *routing_check_replica_identities(Preflight *preflight, const Routing *routing, List *tables, bool full_identity);
 
 /* expression.c */
 typedef struct ExpressionInput
@@ -197,5 +197,8 @@ extern List *expression_add_inputs(List *inputs, const Expression *expression);
 /* routers.c */
 extern Remote *route_connect(FunctionCallInfo fcinfo, int source_argument);
 extern const TableColumn *route_column(const TableInfo *table, const char *name);
+
+#include "route/changes.h"
+#include "route/withheld.h"
 
 #endif /* TANDEM_ROUTE_H */

@@ -74,14 +74,14 @@ typedef struct RoutedTable
 	int next_answer;
 } RoutedTable;
 
-struct Router
+struct ChangeRouter
 {
 	Routing *routing;
 	const NodeInfo *source_node;
 	Remote *source; /* NULL while no query has needed it */
 	MemoryContext source_context;
 	bool keeps_source; /* have changes needed it, and not only descriptions? */
-	RouterCalls calls;
+	ChangeRouterCallbacks calls;
 	MemoryContext context;
 
 	MemoryContext tables_context;
@@ -89,7 +89,7 @@ struct Router
 	struct HTAB *routed_tables;
 	RoutedTable *last_table;
 
-	MemoryContext work_context; /* from router_begin() to the end */
+	MemoryContext work_context; /* from change_router_begin() to the end */
 	List *xids;					/* that may not be visible yet */
 	XLogRecPtr last_lsn;
 	XLogRecPtr read_through; /* no row that was read shows a later change */
@@ -101,19 +101,19 @@ struct Router
 };
 
 /* describe.c */
-extern RoutedTable *routed_table(Router *router, const ChangeTable *source);
+extern RoutedTable *routed_table(ChangeRouter *router, const ChangeTable *source);
 
 /* shapes.c */
-extern List *shapes_to_check(const Router *router, Oid table);
-extern void shapes_check(Router *router, const ChangeTable *source);
-extern bool shape_is_current(const Router *router, const TableInfo *table);
-extern bool shape_is_ambiguous(const Router *router, const RoutedTable *table);
+extern List *shapes_to_check(const ChangeRouter *router, Oid table);
+extern void shapes_check(ChangeRouter *router, const ChangeTable *source);
+extern bool shape_is_current(const ChangeRouter *router, const TableInfo *table);
+extern bool shape_is_ambiguous(const ChangeRouter *router, const RoutedTable *table);
 
 /* converge.c */
-extern Remote *router_source(Router *router);
-extern void router_await_visibility(Router *router, List *xids);
-extern char *given_rows_sql(const Router *router, const TableInfo *table, List *names,
+extern Remote *router_source(ChangeRouter *router);
+extern void router_await_visibility(ChangeRouter *router, List *xids);
+extern char *given_rows_sql(const ChangeRouter *router, const TableInfo *table, List *names,
 							List *rows, List *flags);
-extern void router_close_reading(Router *router);
+extern void router_close_reading(ChangeRouter *router);
 
 #endif /* TANDEM_ROUTER_H */

@@ -8,8 +8,8 @@
 #include "catalog/pg_type.h"
 
 #include "base/call.h"
-#include "base/published.h"
-#include "base/store.h"
+#include "base/published_catalog.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "node/pattern.h"
 #include "route/withheld.h"
@@ -43,7 +43,7 @@ route_connect(FunctionCallInfo fcinfo, int source_argument)
 				(errcode(ERRCODE_RESERVED_NAME),
 				 errmsg("node group \"%s\" cannot have routers or mappings", arg_text(fcinfo, 0, "node_group")),
 				 errhint("Choose another name. The nodes of group \"%s\" get all rows.", EVERYTHING_GROUP)));
-	store_refuse_published();
+	catalog_refuse_published();
 	return remote_connect(node_lookup(arg_text(fcinfo, source_argument, "source")));
 }
 
@@ -114,9 +114,9 @@ static Datum
 save_draft(const Draft *draft, const char *kind)
 {
 	Routing *routing = group_begin_change(draft->source, draft->node_group);
-	char *id = store_query("INSERT INTO tandem.router (owner, source, node_group, kind, definition)"
-						   " VALUES ($1::oid, $2, $3, $4, jsonb_object($5::text[])) RETURNING router_id",
-						   5, store_owner(), draft->source->node->name, draft->node_group, kind, array_text(draft->definition))
+	char *id = catalog_query("INSERT INTO tandem.router (owner, source, node_group, kind, definition)"
+							 " VALUES ($1::oid, $2, $3, $4, jsonb_object($5::text[])) RETURNING router_id",
+							 5, catalog_owner(), draft->source->node->name, draft->node_group, kind, array_of_texts(draft->definition))
 				   ->values[0][0];
 	ListCell *cell;
 
@@ -124,26 +124,26 @@ save_draft(const Draft *draft, const char *kind)
 	{
 		Route *route = lfirst(cell);
 
-		(void) store_query("INSERT INTO tandem.router_table VALUES ($1::bigint, $2, $3,"
-						   " $4::text[], $5::bool, $6, $7, $8::text[], $9::text[], $10::bool,"
-						   " $11::text[], $12::bool)",
-						   12, id, route->table_name, route->condition, array_text(route->reads),
-						   bool_text(route->row_only),
-						   route->plain_column, route->input_table, array_text(route->own_columns), array_text(route->input_columns),
-						   bool_text(route->enforced), array_text(route->operators),
-						   bool_text(draft->ignores_settings));
+		(void) catalog_query("INSERT INTO tandem.router_table VALUES ($1::bigint, $2, $3,"
+							 " $4::text[], $5::bool, $6, $7, $8::text[], $9::text[], $10::bool,"
+							 " $11::text[], $12::bool)",
+							 12, id, route->table_name, route->condition, array_of_texts(route->reads),
+							 bool_text(route->row_only),
+							 route->plain_column, route->input_table, array_of_texts(route->own_columns), array_of_texts(route->input_columns),
+							 bool_text(route->enforced), array_of_texts(route->operators),
+							 bool_text(draft->ignores_settings));
 	}
 
-	group_note_inputs(routing, text_int(id), draft->inputs);
+	group_note_inputs(routing, text_to_int(id), draft->inputs);
 	routing = group_reread(routing);
 
 	/* This refuses parents that go round in a circle, or that are routed only in part. */
 	foreach(cell, routing->routes)
-		(void) routing_for(routing, ((Route *) lfirst(cell))->table_name);
+		(void) routing_for_table(routing, ((Route *) lfirst(cell))->table_name);
 	group_end_change(routing);
-	routing_keep_relations(draft->source);
+	routing_record_covered_tables(draft->source);
 	remote_close(draft->source);
-	return Int64GetDatum(text_int(id));
+	return Int64GetDatum(text_to_int(id));
 }
 
 /* That a value's text is a property of the node, or the value that stands for all. */
@@ -234,7 +234,7 @@ tandem_route_by_parent(PG_FUNCTION_ARGS)
 	ListCell *cell;
 
 	(void) define(draft, "parent", parent->name);
-	(void) define(draft, "columns", columns != NIL ? array_text(columns) : NULL);
+	(void) define(draft, "columns", columns != NIL ? array_of_texts(columns) : NULL);
 	foreach(cell, draft->tables)
 	{
 		Route *route = add_route(draft, lfirst(cell), NULL);
@@ -281,21 +281,21 @@ tandem_route_by_function(PG_FUNCTION_ARGS)
 Datum
 tandem_drop_router(PG_FUNCTION_ARGS)
 {
-	StoreRows *found;
+	CatalogResult *found;
 	char *id;
 
 	arg_require(fcinfo, 0, "router_id");
 	id = int_text(PG_GETARG_INT64(0));
-	found = store_query("SELECT source FROM tandem.router WHERE router_id = $1::bigint AND owner"
-						" = $2::oid",
-						2, id, store_owner());
+	found = catalog_query("SELECT source FROM tandem.router WHERE router_id = $1::bigint AND owner"
+						  " = $2::oid",
+						  2, id, catalog_owner());
 	if (found->count == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
 				 errmsg("router %s does not exist", id),
 				 errhint("The view tandem.routers lists the routers.")));
 	groups_keep_definitions(found->values[0][0]);
-	(void) store_query("DELETE FROM tandem.router WHERE router_id = $1::bigint", 1, id);
+	(void) catalog_query("DELETE FROM tandem.router WHERE router_id = $1::bigint", 1, id);
 	routing_drop_relations();
 	PG_RETURN_VOID();
 }

@@ -45,7 +45,7 @@ resolve_parent(const Routing *routing, const Route *route, int depth)
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg("table %s follows table %s, a part of which has a router of its own", route->table_name, route->input_table),
 				 errhint("Route %s as a whole, and not %s alone.", route->input_table, below->table_name)));
-	return resolve(routing, routing_family(routing, route->input_table), depth + 1);
+	return resolve(routing, routing_table_and_ancestors(routing, route->input_table), depth + 1);
 }
 
 /* A leaf's own mapping may rename it, but must not lift what its ancestors hide. */
@@ -157,22 +157,22 @@ leave_out_withheld(const Mapping *mapping, const Admission *admission)
 
 /* Work out what the node gets of a table, less whatever is withheld from it. */
 TableRouting *
-routing_for(const Routing *routing, const char *table)
+routing_for_table(const Routing *routing, const char *table)
 {
-	TableRouting *routed = resolve(routing, routing_family(routing, table), 0);
+	TableRouting *routed = resolve(routing, routing_table_and_ancestors(routing, table), 0);
 	Admission *admission = admission_named(routing, table);
 
 	/* The caller has seen a table that our catalog is too old or too new to have. */
 	if (admission == NULL && routing->sent)
-		routed->withheld = "it has just been created or renamed";
+		routed->withheld_reason = "it has just been created or renamed";
 	if (admission != NULL)
 	{
-		routed->withheld = admission->reason;
+		routed->withheld_reason = admission->reason;
 		routed->withheld_columns = admission->withheld_columns;
 		if (routed->withheld_columns != NIL)
 			routed->mapping = leave_out_withheld(routed->mapping, admission);
 	}
-	if (routed->withheld != NULL)
+	if (routed->withheld_reason != NULL)
 		routed->source_condition = "false";
 	return routed;
 }
@@ -185,7 +185,7 @@ mapping_hides(const Mapping *mapping)
 }
 
 const Mask *
-mapping_mask(const Mapping *mapping, const char *column)
+mapping_find_mask(const Mapping *mapping, const char *column)
 {
 	ListCell *cell;
 
@@ -205,7 +205,7 @@ mapping_mask(const Mapping *mapping, const char *column)
 Oid
 routing_signature(const Routing *routing, const char *table)
 {
-	TableRouting *routed = routing != NULL ? resolve(routing, routing_family(routing, table),
+	TableRouting *routed = routing != NULL ? resolve(routing, routing_table_and_ancestors(routing, table),
 													 0)
 										   : NULL;
 	Admission *admission = routing != NULL ? admission_named(routing, table) : NULL;
@@ -224,18 +224,18 @@ routing_signature(const Routing *routing, const char *table)
 	if (mapping == NULL && linitial(parts) == NULL && revision == 0)
 		return InvalidOid;
 	if (mapping != NULL)
-		parts = list_concat(parts, list_make4(mapping->target_schema, mapping->target_name, array_text(mapping->key_columns), array_text(mapping->sent_columns)));
+		parts = list_concat(parts, list_make4(mapping->target_schema, mapping->target_name, array_of_texts(mapping->key_columns), array_of_texts(mapping->sent_columns)));
 	foreach(cell, mapping != NULL ? mapping->masks : NIL)
 		parts = lappend(lappend(parts, ((Mask *) lfirst(cell))->column), ((Mask *) lfirst(cell))->sql);
 	if (revision > 0 || shifts > 0)
 		parts = lappend(lappend(parts, int_text(revision)), int_text(shifts));
-	text = array_text(parts);
+	text = array_of_texts(parts);
 	return hash_bytes((unsigned char *) text, (int) strlen(text)) | 1;
 }
 
 /* May a destination go on following a table that it loaded under this signature? */
 bool
-routing_still_sends(const Routing *routing, const char *table, Oid signature)
+routing_signature_is_current(const Routing *routing, const char *table, Oid signature)
 {
 	return signature != WITHHELD_SIGNATURE && signature == routing_signature(routing, table);
 }
@@ -251,7 +251,7 @@ input_names(const Routing *routing, List *tables)
 	foreach(cell, tables)
 		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
 	for (int i = 0; i < list_length(names); i++)
-		foreach(cell, routing_for(routing, list_nth(names, i))->routes)
+		foreach(cell, routing_for_table(routing, list_nth(names, i))->routes)
 		{
 			Route *route = lfirst(cell);
 
@@ -269,12 +269,12 @@ routing_input_tables(const Routing *routing, Remote *source, List *tables)
 {
 	List *inputs = input_names(routing, tables);
 
-	return inputs != NIL ? tables_select_leniently(source, inputs, NIL)->tables : NIL;
+	return inputs != NIL ? tables_select_missing_ok(source, inputs, NIL)->tables : NIL;
 }
 
 /* Those of some tables whose rows one of some leaves can move. */
 List *
-routing_dependents(const Routing *routing, List *tables, List *leaves)
+routing_dependent_tables(const Routing *routing, List *tables, List *leaves)
 {
 	List *names = NIL;
 	List *dependents = NIL;
@@ -282,7 +282,7 @@ routing_dependents(const Routing *routing, List *tables, List *leaves)
 	ListCell *input;
 
 	foreach(cell, leaves)
-		names = list_concat(names, routing_family(routing, ((TableInfo *) lfirst(cell))->name));
+		names = list_concat(names, routing_table_and_ancestors(routing, ((TableInfo *) lfirst(cell))->name));
 	names = sorted_texts(names);
 	foreach(cell, leaves != NIL ? tables : NIL)
 		foreach(input, input_names(routing, list_make1(lfirst(cell))))

@@ -17,7 +17,7 @@
 
 /* Return the OIDs of the tables whose definitions decide what a query for a table's rows gives. */
 List *
-shapes_to_check(const Router *router, Oid table)
+shapes_to_check(const ChangeRouter *router, Oid table)
 {
 	const Routing *routing = router->routing;
 	const CatalogTable *known = catalog_table(routing->catalog, table);
@@ -31,7 +31,7 @@ shapes_to_check(const Router *router, Oid table)
 
 /* Have the session start over unless the catalog still holds for a table that has changes. */
 void
-shapes_check(Router *router, const ChangeTable *source)
+shapes_check(ChangeRouter *router, const ChangeTable *source)
 {
 	MemoryContext scratch = AllocSetContextCreate(router->context, "pg_tandem shapes",
 												  ALLOCSET_SMALL_SIZES);
@@ -49,7 +49,7 @@ shapes_check(Router *router, const ChangeTable *source)
 
 /* Does a description of a table have the name and the columns that the routing's catalog has? */
 bool
-shape_is_current(const Router *router, const TableInfo *table)
+shape_is_current(const ChangeRouter *router, const TableInfo *table)
 {
 	const CatalogTable *known = catalog_table(router->routing->catalog, table->oid);
 	List *names = NIL;
@@ -60,7 +60,7 @@ shape_is_current(const Router *router, const TableInfo *table)
 	foreach(cell, known->columns)
 		if (lfirst(cell) != NULL)
 			names = lappend(names, lfirst(cell));
-	return same_texts(names, column_names(table_all_columns(table)));
+	return text_lists_equal(names, column_names(table_all_columns(table)));
 }
 
 /* Return the names of the columns by which a table's changes are routed, or move other rows. */
@@ -86,7 +86,7 @@ routing_columns(const RoutedTable *table)
  * routing reads, unless one before that was dropped.  See also bindings_count_shifts().
  */
 bool
-shape_is_ambiguous(const Router *router, const RoutedTable *table)
+shape_is_ambiguous(const ChangeRouter *router, const RoutedTable *table)
 {
 	const ChangeTable *source = table->source;
 	const TableInfo *info = table->present->info;
@@ -99,7 +99,7 @@ shape_is_ambiguous(const Router *router, const RoutedTable *table)
 	ListCell *cell;
 
 	foreach(cell, routing_columns(table))
-		checked = Max(checked, column_position(source, lfirst(cell)) + 1);
+		checked = Max(checked, change_column_position(source, lfirst(cell)) + 1);
 	leading = list_truncate(list_copy(known->columns), checked + list_length(known->generated));
 	if (checked > 0 && list_member_ptr(leading, NULL))
 		checked = source->ncolumns;

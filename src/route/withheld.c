@@ -215,7 +215,7 @@ judge(const Routing *routing, Admission *admission)
 	check_stack_depth();
 	admission->judged = true;
 	admission->columns = admission->table->columns;
-	family = routing_family(routing, admission->table->name);
+	family = routing_table_and_ancestors(routing, admission->table->name);
 	routes = routing_routes(routing, family);
 	mapping = routing_merge_mappings(routing, family);
 	admission->had_router = admission->has_router = routes != NIL;
@@ -301,15 +301,15 @@ static List *
 append_withheld(List *list, const Admission *admission, const char *column, const char *reason,
 				const char *hint)
 {
-	Withheld *withheld = palloc(sizeof(Withheld));
+	WithheldItem *withheld = palloc(sizeof(WithheldItem));
 
-	*withheld = (Withheld) {admission->table->name, column, reason, hint};
+	*withheld = (WithheldItem) {admission->table->name, column, reason, hint};
 	return lappend(list, withheld);
 }
 
 /* Return a Withheld for each of the named tables, and of their columns, that is withheld. */
 List *
-routing_withheld(const Routing *routing, List *names)
+withheld_list(const Routing *routing, List *names)
 {
 	List *list = NIL;
 	ListCell *name;
@@ -331,7 +331,7 @@ routing_withheld(const Routing *routing, List *names)
 }
 
 char *
-withheld_problem(const Routing *routing, const Withheld *withheld)
+withheld_message(const Routing *routing, const WithheldItem *withheld)
 {
 	return psprintf("%stable %s is withheld from group \"%s\": %s",
 					withheld->column != NULL ? psprintf("column %s of ", sql_name(withheld->column))
@@ -345,9 +345,9 @@ withheld_warn(const Routing *routing, List *withheld)
 {
 	for (int i = 0; i < Min(list_length(withheld), MAX_WARNINGS); i++)
 		ereport(WARNING,
-				(errmsg_internal("%s", withheld_problem(routing, list_nth(withheld, i))),
+				(errmsg_internal("%s", withheld_message(routing, list_nth(withheld, i))),
 				 i == MAX_WARNINGS - 1
 					 ? errdetail("The view tandem.withheld lists all %d.", list_length(withheld))
 					 : 0,
-				 errhint("%s", ((Withheld *) list_nth(withheld, i))->hint)));
+				 errhint("%s", ((WithheldItem *) list_nth(withheld, i))->hint)));
 }

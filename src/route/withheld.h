@@ -60,13 +60,13 @@ typedef struct Admission
 } Admission;
 
 /* A row of the view "withheld". */
-typedef struct Withheld
+typedef struct WithheldItem
 {
 	const char *table_name;
 	const char *column; /* NULL for the whole table */
 	const char *reason;
 	const char *hint;
-} Withheld;
+} WithheldItem;
 
 /* How much a decision lets go. */
 typedef enum Approval
@@ -80,8 +80,8 @@ typedef enum Approval
 extern void admissions_judge(Routing *routing);
 extern Admission *admission_of(const Routing *routing, Oid oid);
 extern Admission *admission_named(const Routing *routing, const char *table);
-extern List *routing_withheld(const Routing *routing, List *names);
-extern char *withheld_problem(const Routing *routing, const Withheld *withheld);
+extern List *withheld_list(const Routing *routing, List *names);
+extern char *withheld_message(const Routing *routing, const WithheldItem *withheld);
 extern void withheld_warn(const Routing *routing, List *withheld);
 
 /* known.c */
@@ -106,10 +106,10 @@ extern void group_note_inputs(const Routing *routing, int64 definition, List *in
 extern void groups_keep_definitions(const char *source);
 extern void groups_note_catalog(Remote *source);
 extern void group_note_sent(const Routing *routing);
-extern void group_approve_named(Remote *source, const NodeInfo *node, List *patterns);
+extern void routing_approve_named_tables(Remote *source, const NodeInfo *node, List *patterns);
 extern List *tables_named_exactly(Remote *source, List *patterns);
 
 /* For a group of version 0.1, returns the names of the tables that its nodes have been sent. */
-extern List *(*group_history_hook)(const char *source, const char *group);
+extern List *(*routing_sent_tables_hook)(const char *source, const char *group);
 
 #endif /* TANDEM_WITHHELD_H */

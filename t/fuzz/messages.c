@@ -9,7 +9,7 @@
 #include "postgres.h"
 
 #include "fuzz.h"
-#include "stream/pgoutput.h"
+#include "stream/worker/pgoutput.h"
 
 Entry *
 log_reserve(Log *log, EntryKind kind, Size extra)
@@ -59,7 +59,7 @@ log_append(Log *log, Entry *entry)
 static void
 describe(void *arg, ChangeTable *table)
 {
-	table->family = list_make1(table->name);
+	table->self_and_ancestors = list_make1(table->name);
 }
 
 void

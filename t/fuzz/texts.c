@@ -83,7 +83,7 @@ fuzz_array(const char *input, int size)
 	(void) array_parse(input);
 	for (const char *line = input; line < input + size; line += strcspn(line, "\n") + 1)
 		lines = lappend(lines, *line == '\n' ? NULL : pnstrdup(line, strcspn(line, "\n")));
-	array = OidInputFunctionCall(F_ARRAY_IN, array_text(lines), TEXTOID, -1);
+	array = OidInputFunctionCall(F_ARRAY_IN, array_of_texts(lines), TEXTOID, -1);
 	parsed = array_parse(OidOutputFunctionCall(F_ARRAY_OUT, array));
 	require(list_length(parsed) == list_length(lines));
 	for (int i = 0; i < list_length(lines); i++)

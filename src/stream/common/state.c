@@ -8,7 +8,7 @@
  */
 #include "postgres.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "stream/common/state.h"
 #include "stream/common/state_catalog.h"
 

@@ -9,7 +9,7 @@
  */
 #include "postgres.h"
 
-#include "base/store.h"
+#include "base/catalog.h"
 #include "base/text.h"
 #include "stream/common/state_catalog.h"
 
@@ -30,7 +30,7 @@ struct StateWatch
 bool
 stored_state_read(int64 destination_id, StoredState *stored)
 {
-	const CatalogRow *row = catalog_first_row(store_query(
+	const CatalogRow *row = catalog_first_row(catalog_query(
 		"SELECT name, target, state, job_id, position"
 		" FROM tandem.destination JOIN tandem.stream USING (stream_id)"
 		" WHERE destination_id = $1::bigint",
@@ -54,7 +54,7 @@ bool
 stored_state_write(int64 destination_id, const char *name, const StateCause *cause,
 				   const CachedState *cached)
 {
-	StoreRows *result = store_query(
+	CatalogResult *result = catalog_query(
 		"UPDATE tandem.destination SET state = $3, error = $4, error_code = $5,"
 		"  generation = generation + ($2 IS NULL)::int"
 		" WHERE destination_id = $1::bigint AND ($2 IS NULL"
@@ -76,13 +76,13 @@ state_watch_begin(int64 stream_id, int64 destination_id)
 	StateWatch *watch = palloc(sizeof(StateWatch));
 	const CatalogRow *row;
 
-	store_begin();
-	row = catalog_first_row(store_query(
+	catalog_begin();
+	row = catalog_first_row(catalog_query(
 		"SELECT ARRAY(SELECT destination_id FROM tandem.destination"
 		" WHERE stream_id = $1::bigint OR destination_id = $2::bigint"
 		" ORDER BY 1 FOR NO KEY UPDATE) AS locked",
 		2, int_text(stream_id), int_text(destination_id)));
-	row = catalog_first_row(store_query(
+	row = catalog_first_row(catalog_query(
 		"SELECT array_agg(destination_id) AS ids, array_agg(state) AS states"
 		" FROM tandem.destination_status WHERE destination_id = ANY ($1::bigint[])",
 		1, row_text(row, "locked")));
@@ -95,11 +95,11 @@ state_watch_begin(int64 stream_id, int64 destination_id)
 void
 state_watch_commit(const StateWatch *watch)
 {
-	(void) store_query(NOTIFY_SQL
-					   " JOIN unnest($1::bigint[], $2::text[]) was(destination_id, state)"
-					   "  USING (destination_id) WHERE t.state <> was.state",
-					   2, watch->destination_ids, watch->states);
-	store_commit();
+	(void) catalog_query(NOTIFY_SQL
+						 " JOIN unnest($1::bigint[], $2::text[]) was(destination_id, state)"
+						 "  USING (destination_id) WHERE t.state <> was.state",
+						 2, watch->destination_ids, watch->states);
+	catalog_commit();
 }
 
 /*
@@ -109,10 +109,10 @@ state_watch_commit(const StateWatch *watch)
 void
 state_notify_worker_lost(int64 stream_id)
 {
-	(void) store_query(NOTIFY_SQL
-					   " JOIN tandem.capture c USING (capture_id)"
-					   " WHERE s.stream_id = $1::bigint AND t.state <> d.state"
-					   "  AND s.started_at > pg_postmaster_start_time()"
-					   "  AND (t.state = 'stopped' OR c.error IS NULL)",
-					   1, int_text(stream_id));
+	(void) catalog_query(NOTIFY_SQL
+						 " JOIN tandem.capture c USING (capture_id)"
+						 " WHERE s.stream_id = $1::bigint AND t.state <> d.state"
+						 "  AND s.started_at > pg_postmaster_start_time()"
+						 "  AND (t.state = 'stopped' OR c.error IS NULL)",
+						 1, int_text(stream_id));
 }

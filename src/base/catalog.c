@@ -1,0 +1,405 @@
+/*-------------------------------------------------------------------------
+ * catalog.c
+ *	  Read and write the extension's own tables.
+ *
+ * Users have no privileges on these tables, so statements run as the owner of
+ * the schema, under pinned settings.  It is for the caller to restrict them to
+ * the rows of the calling role.
+ *
+ * Each statement takes a new snapshot, whatever the isolation level: jobs commit
+ * on their own, and a caller must see them.  A background worker lives outside
+ * transactions, and gets one for each statement or catalog_begin() block.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "catalog/pg_collation.h"
+#include "catalog/pg_namespace.h"
+#include "catalog/pg_type.h"
+#include "executor/spi_priv.h"
+#include "miscadmin.h"
+#include "parser/parse_coerce.h"
+#include "pgstat.h"
+#include "utils/builtins.h"
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/syscache.h"
+
+#include "base/compat.h"
+#include "base/catalog.h"
+#include "base/text.h"
+#include "base/version.h"
+
+#define MAX_PARAMS 20
+
+struct CatalogRow
+{
+	int ncolumns;
+	char **names;  /* shared by the rows of a result */
+	char **values; /* as text; NULL for null */
+};
+
+typedef struct KeptPlan
+{
+	const char *sql; /* the key is the address */
+	SPIPlanPtr plan;
+} KeptPlan;
+
+static HTAB *kept_plans = NULL;
+
+/* How deep we are in catalog_begin() blocks of a transaction that we started. */
+static int own_depth = 0;
+
+/* Where the last of our own transactions that wrote anything ends. */
+static XLogRecPtr last_commit = InvalidXLogRecPtr;
+
+void
+catalog_begin(void)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	if (own_depth > 0)
+		own_depth++;
+	else if (!IsTransactionState())
+	{
+		SetCurrentStatementStartTimestamp();
+		StartTransactionCommand();
+		MemoryContextSwitchTo(caller);
+		own_depth = 1;
+	}
+}
+
+void
+catalog_commit(void)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	if (own_depth > 0 && --own_depth == 0)
+	{
+		CommitTransactionCommand();
+		last_commit = Max(last_commit, XactLastCommitEnd);
+		pgstat_report_stat(false);
+		MemoryContextSwitchTo(caller);
+	}
+}
+
+/* A background worker that catches an error calls this before it goes on. */
+void
+catalog_abort(void)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	AbortOutOfAnyTransaction();
+	own_depth = 0;
+	MemoryContextSwitchTo(caller);
+}
+
+void
+catalog_flush(void)
+{
+	XLogFlush(last_commit);
+}
+
+char *
+catalog_owner(void)
+{
+	return int_text(GetUserId());
+}
+
+static Oid
+schema_owner(void)
+{
+	HeapTuple tuple = SearchSysCache1(NAMESPACENAME, CStringGetDatum("tandem"));
+	Oid owner;
+
+	if (!HeapTupleIsValid(tuple))
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_SCHEMA),
+				 errmsg("schema \"tandem\" does not exist"),
+				 errhint("Run CREATE EXTENSION pg_tandem and commit it.")));
+	owner = ((Form_pg_namespace) GETSTRUCT(tuple))->nspowner;
+	ReleaseSysCache(tuple);
+	return owner;
+}
+
+static Node *
+make_text_param(ParseState *state, ParamRef *reference)
+{
+	Param *param = makeNode(Param);
+
+	param->paramkind = PARAM_EXTERN;
+	param->paramid = reference->number;
+	param->paramtype = TEXTOID;
+	param->paramtypmod = -1;
+	param->paramcollid = DEFAULT_COLLATION_OID;
+	param->location = reference->location;
+	return (Node *) param;
+}
+
+/* $1::bigint must mean the type's input function, even if the database has a cast of its own. */
+static Node *
+coerce_param_by_input(ParseState *state, Param *param, Oid type, int32 typmod, int location)
+{
+	CoerceViaIO *coercion;
+
+	if (param->paramkind != PARAM_EXTERN || TypeCategory(type) == TYPCATEGORY_STRING)
+		return NULL;
+	coercion = makeNode(CoerceViaIO);
+	coercion->arg = (Expr *) param;
+	coercion->resulttype = type;
+	coercion->coerceformat = COERCE_EXPLICIT_CAST;
+	coercion->location = location;
+	return (Node *) coercion;
+}
+
+static void
+set_parser_hooks(ParseState *state, void *arg)
+{
+	state->p_paramref_hook = make_text_param;
+	state->p_coerce_param_hook = coerce_param_by_input;
+}
+
+static SPIPlanPtr
+plan_for(const char *sql, int nparams)
+{
+	KeptPlan *kept;
+	SPIPlanPtr plan;
+	static Oid types[MAX_PARAMS];
+
+	if (kept_plans == NULL)
+	{
+		HASHCTL control = {.keysize = sizeof(char *), .entrysize = sizeof(KeptPlan)};
+
+		kept_plans = hash_create("pg_tandem plans", 32, &control, HASH_ELEM | HASH_BLOBS);
+	}
+	kept = hash_search(kept_plans, &sql, HASH_FIND, NULL);
+	if (kept != NULL)
+		return kept->plan;
+
+	for (int i = 0; i < nparams; i++)
+		types[i] = TEXTOID;
+	plan = SPI_prepare_params(sql, set_parser_hooks, NULL, 0);
+	if (plan == NULL || SPI_keepplan(plan) != 0)
+		elog(ERROR, "could not prepare \"%s\": %s", sql, SPI_result_code_string(SPI_result));
+
+	/* SPI_execute_snapshot() takes its values as for a plan that was prepared without hooks. */
+	plan->nargs = nparams;
+	plan->argtypes = types;
+	kept = hash_search(kept_plans, &sql, HASH_ENTER, NULL);
+	kept->plan = plan;
+	return plan;
+}
+
+static CatalogResult *
+copy_result(MemoryContext context)
+{
+	MemoryContext spi = MemoryContextSwitchTo(context);
+	CatalogResult *rows = palloc0(sizeof(CatalogResult));
+	char **names;
+
+	rows->processed = SPI_processed;
+	if (SPI_tuptable == NULL)
+	{
+		MemoryContextSwitchTo(spi);
+		return rows;
+	}
+	rows->count = SPI_tuptable->numvals;
+	rows->width = SPI_tuptable->tupdesc->natts;
+	rows->values = palloc(rows->count * sizeof(char **));
+	names = palloc(rows->width * sizeof(char *));
+	for (int column = 0; column < rows->width; column++)
+		names[column] = SPI_fname(SPI_tuptable->tupdesc, column + 1);
+	for (int row = 0; row < rows->count; row++)
+	{
+		CatalogRow *copy = palloc(sizeof(CatalogRow));
+
+		rows->values[row] = palloc(rows->width * sizeof(char *));
+		for (int column = 0; column < rows->width; column++)
+			rows->values[row][column] = SPI_getvalue(SPI_tuptable->vals[row],
+													 SPI_tuptable->tupdesc, column + 1);
+		*copy = (CatalogRow) {rows->width, names, rows->values[row]};
+		rows->rows = lappend(rows->rows, copy);
+	}
+	MemoryContextSwitchTo(spi);
+	return rows;
+}
+
+static void
+pin_setting(const char *name, const char *value)
+{
+	(void) set_config_option(name, value, PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+}
+
+static CatalogResult *
+run_query(bool any_version, const char *sql, int nparams, va_list params)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	Datum values[MAX_PARAMS];
+	char nulls[MAX_PARAMS];
+	Oid role;
+	int security;
+	int nest_level;
+	int status;
+	CatalogResult *rows;
+
+	Assert(nparams <= MAX_PARAMS);
+	catalog_begin();
+	if (!any_version)
+		version_require();
+
+	/* An abort undoes all of this. */
+	GetUserIdAndSecContext(&role, &security);
+	SetUserIdAndSecContext(schema_owner(), security | SECURITY_LOCAL_USERID_CHANGE);
+	nest_level = NewGUCNestLevel();
+	pin_setting("search_path", "pg_catalog, pg_temp");
+	pin_setting("DateStyle", "ISO");
+	pin_setting("IntervalStyle", "postgres");
+	pin_setting("extra_float_digits", "3");
+	pin_setting("array_nulls", "on");
+	pin_setting("standard_conforming_strings", "on");
+	pin_setting("quote_all_identifiers", "off");
+	pin_setting("jit", "off");
+
+	/* A plan is kept, while the table that it was made for may grow from nothing. */
+	pin_setting("enable_seqscan", "off");
+	PushActiveSnapshot(GetTransactionSnapshot());
+	SPI_connect();
+
+	for (int i = 0; i < nparams; i++)
+	{
+		const char *param = va_arg(params, const char *);
+
+		values[i] = param == NULL ? (Datum) 0 : CStringGetTextDatum(param);
+		nulls[i] = param == NULL ? 'n' : ' ';
+	}
+
+	{
+		SPIPlanPtr plan = plan_for(sql, nparams);
+		Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
+
+		status = SPI_execute_snapshot(plan, values, nulls, snapshot, InvalidSnapshot, false, true, 0);
+		UnregisterSnapshot(snapshot);
+	}
+	if (status < 0)
+		elog(ERROR, "could not run \"%s\": %s", sql, SPI_result_code_string(status));
+	rows = copy_result(caller);
+
+	SPI_finish();
+	PopActiveSnapshot();
+	AtEOXact_GUC(true, nest_level);
+	SetUserIdAndSecContext(role, security);
+	catalog_commit();
+	MemoryContextSwitchTo(caller);
+	return rows;
+}
+
+CatalogResult *
+catalog_query(const char *sql, int nparams, ...)
+{
+	va_list params;
+	CatalogResult *rows;
+
+	va_start(params, nparams);
+	rows = run_query(false, sql, nparams, params);
+	va_end(params);
+	return rows;
+}
+
+CatalogResult *
+catalog_query_any_version(const char *sql, int nparams, ...)
+{
+	va_list params;
+	CatalogResult *rows;
+
+	va_start(params, nparams);
+	rows = run_query(true, sql, nparams, params);
+	va_end(params);
+	return rows;
+}
+
+/* The row of an object that was there a moment ago.  "what" is its kind, such as "job". */
+char **
+store_row(const CatalogResult *rows, const char *what)
+{
+	if (rows->count == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("the %s was just removed by another session", what)));
+	return rows->values[0];
+}
+
+const CatalogRow *
+catalog_first_row(const CatalogResult *result)
+{
+	return result->rows != NIL ? linitial(result->rows) : NULL;
+}
+
+/* Return the row of an object that was there a moment ago.  "what" is its kind, such as "job". */
+const CatalogRow *
+catalog_require_row(const CatalogResult *result, const char *what)
+{
+	if (result->rows == NIL)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("the %s was just removed by another session", what)));
+	return linitial(result->rows);
+}
+
+char *
+row_text(const CatalogRow *row, const char *column)
+{
+	for (int i = 0; i < row->ncolumns; i++)
+		if (strcmp(row->names[i], column) == 0)
+			return row->values[i];
+	elog(ERROR, "catalog query has no column \"%s\"", column);
+	pg_unreachable();
+}
+
+bool
+row_is_null(const CatalogRow *row, const char *column)
+{
+	return row_text(row, column) == NULL;
+}
+
+List *
+row_text_list(const CatalogRow *row, const char *column)
+{
+	return array_parse(row_text(row, column));
+}
+
+bool
+row_bool(const CatalogRow *row, const char *column)
+{
+	const char *text = row_text(row, column);
+
+	return text != NULL && *text == 't';
+}
+
+int64
+row_int64(const CatalogRow *row, const char *column)
+{
+	return text_to_int(row_text(row, column));
+}
+
+Oid
+row_oid(const CatalogRow *row, const char *column)
+{
+	return (Oid) row_int64(row, column);
+}
+
+double
+row_double(const CatalogRow *row, const char *column)
+{
+	const char *text = row_text(row, column);
+
+	return text != NULL ? strtod(text, NULL) : 0;
+}
+
+XLogRecPtr
+row_lsn(const CatalogRow *row, const char *column)
+{
+	return text_to_lsn(row_text(row, column));
+}
