@@ -115,7 +115,7 @@ stream_disable_if_running_elsewhere(const Stream *stream)
 		"  WHERE d.stream_id = s.stream_id AND target <> 'local') n(node, rank)"
 		" WHERE stream_id = $1::bigint AND started_at < pg_postmaster_start_time()"
 		" ORDER BY rank, node LIMIT 2",
-		1, stream->id);
+		1, int_text(stream->id));
 	Remote *remote = NULL;
 	bool served;
 
@@ -132,7 +132,7 @@ stream_disable_if_running_elsewhere(const Stream *stream)
 		return false;
 	(void) catalog_query("UPDATE tandem.stream SET home = 'copy of ' || home"
 						 " WHERE stream_id = $1::bigint",
-						 1, stream->id);
+						 1, int_text(stream->id));
 	ereport(LOG,
 			(errmsg("pg_tandem stream \"%s\" is running elsewhere, so this server is a copy",
 					stream->name)));
@@ -143,7 +143,7 @@ void
 tandem_errand_adopt(List *options)
 {
 	Stream *stream = stream_lookup(option_value(options, "stream"), false);
-	CatalogResult *targets = catalog_query("SELECT target FROM tandem.destination WHERE stream_id = $1::bigint", 1, stream->id);
+	CatalogResult *targets = catalog_query("SELECT target FROM tandem.destination WHERE stream_id = $1::bigint", 1, int_text(stream->id));
 
 	if (!stream->belongs_here)
 	{
@@ -155,7 +155,7 @@ tandem_errand_adopt(List *options)
 			if (target != NULL)
 				refuse_if_served(stream, target);
 		}
-		(void) catalog_query("UPDATE tandem.stream SET home = (TABLE tandem.home) WHERE stream_id = $1::bigint", 1, stream->id);
+		(void) catalog_query("UPDATE tandem.stream SET home = (TABLE tandem.home) WHERE stream_id = $1::bigint", 1, int_text(stream->id));
 		database_found_hook();
 	}
 	stream_start_worker_or_error(stream_lookup(stream->name, true));

@@ -59,7 +59,7 @@ find_withheld(const Stream *stream, const char *target, Remote *source, Awaited 
 	CatalogResult *rows = catalog_query("SELECT target FROM tandem.destination"
 										" WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
 										" ORDER BY 1",
-										2, stream->id, target);
+										2, int_text(stream->id), target);
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem withheld",
 												  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller;
@@ -98,7 +98,7 @@ look_at_tables(const Stream *stream, const char *target, Remote *source, Awaited
 
 	awaited->fingerprint = publication_fingerprint(source, &awaited->source_tables);
 	outcome = publication_sync(source, stream);
-	withholding_excuse(outcome, stream->id, target);
+	withholding_excuse(outcome, int_text(stream->id), target);
 	preflight_raise_if_errors(outcome);
 	awaited->tables = outcome->selection->tables;
 	awaited->names = NIL;
@@ -186,7 +186,7 @@ visit_targets(const Stream *stream, const char *target, Remote *source, List *ta
 {
 	CatalogResult *nodes = catalog_query("SELECT target, token FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
 										 " AND state = 'streaming'",
-										 2, stream->id, target);
+										 2, int_text(stream->id), target);
 	List *names = NIL;
 	List *warned = NIL;
 	ListCell *cell;
@@ -231,7 +231,7 @@ find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const 
 		"  WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true)) s"
 		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL OR rerouted"
 		" ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
-		8, stream->id, target, lsn_text(goal), awaited->epochs_array, awaited->names_array, since,
+		8, int_text(stream->id), target, lsn_text(goal), awaited->epochs_array, awaited->names_array, since,
 		awaited->withheld_targets, awaited->withheld_names);
 
 	return rows->count > 0 ? rows->values[0] : NULL;

@@ -15,6 +15,7 @@
 #include "copy/copy.h"
 #include "job/job.h"
 #include "node/hash_tree.h"
+#include "stream/job/job.h"
 #include "stream/common/common.h"
 
 /* One process has up to three connections for each, and may open about 330 with a stock max_files_per_process. */
@@ -43,7 +44,7 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 {
 	Stream *stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
 	char *target = arg_text(fcinfo, 1, "target");
-	List *options = load_job_options(stream, "add", NIL);
+	List *options = load_job_options(stream, LOAD_ADD, NIL);
 	bool copy = arg_bool(fcinfo, 2, "copy");
 	bool wait = arg_bool(fcinfo, 6, "wait");
 
@@ -51,9 +52,9 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	options = options_add(options, "if_exists", if_exists_words[arg_word(fcinfo, 3, "if_exists", if_exists_words)]);
 	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 4, "owners")));
 	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 5)));
-	if (catalog_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint AND target = $2", 2, stream->id, target)->count > 0)
+	if (catalog_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint AND target = $2", 2, int_text(stream->id), target)->count > 0)
 		refuse_existing(stream, target);
-	if (catalog_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint", 1, stream->id)->count >= MAX_DESTINATIONS)
+	if (catalog_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint", 1, int_text(stream->id))->count >= MAX_DESTINATIONS)
 		ereport(ERROR,
 				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 				 errmsg("stream \"%s\" cannot have more than %d destinations", stream->name, MAX_DESTINATIONS),
@@ -113,7 +114,7 @@ start_from_now(const Stream *stream, Preflight *preflight, List *members, const 
 						preflight->target->node->name),
 				 errhint("Add it again.")));
 	(void) catalog_query("UPDATE tandem.destination SET position = $2::pg_lsn WHERE destination_id = $1::bigint", 2, id, lsn_text(position));
-	destination_save_table_states(id, members);
+	destination_save_table_states(text_to_int(id), members);
 	catalog_commit();
 }
 
@@ -128,7 +129,7 @@ tandem_errand_attach(List *options)
 	CatalogResult *added = catalog_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, error)"
 										 " SELECT stream_id, $2, capture_id, $3::bool, $4::int, $5, 'It was never fully added. Drop it, and add it again.'"
 										 " FROM tandem.capture WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING RETURNING destination_id, token",
-										 5, stream->id, target, option_value(options, "owners"), option_value(options, "workers"),
+										 5, int_text(stream->id), target, option_value(options, "owners"), option_value(options, "workers"),
 										 destination_state_name(destination_state_to_attach));
 	MemoryContext context = CurrentMemoryContext;
 	ListCell *cell;
@@ -171,7 +172,7 @@ lock_destinations(const Stream *stream, List *options)
 {
 	return catalog_query("SELECT destination_id, state, target, position IS NOT NULL, job_id FROM tandem.destination"
 						 " WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true) ORDER BY 1 FOR NO KEY UPDATE",
-						 2, stream->id, option_value(options, "destination"));
+						 2, int_text(stream->id), option_value(options, "destination"));
 }
 
 Datum
@@ -281,7 +282,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 	bool wait = arg_bool(fcinfo, 3, "wait");
 	char *id = destination_lookup_id(stream, target);
 	char **row = store_row(catalog_query("SELECT owners, workers, state, job_id FROM tandem.destination WHERE destination_id = $1::bigint", 1, id), "destination");
-	int64 unfinished = strcmp(row[2], "needs_resync") == 0 ? destination_find_unfinished_load(id) : 0;
+	int64 unfinished = strcmp(row[2], "needs_resync") == 0 ? destination_find_unfinished_load(text_to_int(id)) : 0;
 	List *names = NIL;
 	List *options;
 
@@ -301,7 +302,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 					 errmsg("stream \"%s\" has none of the tables to resync", stream->name),
 					 errhint("Use tandem.alter_stream() to add tables.")));
 	}
-	options = options_add(load_job_options(stream, "resync", names), "owners", bool_text(*row[0] == 't'));
+	options = options_add(load_job_options(stream, LOAD_RESYNC, names), "owners", bool_text(*row[0] == 't'));
 	options = options_add_list(options_add(options, "workers", row[1]), "named", names);
 	options = options_add_list(options, OPTION_APPROVE, patterns);
 	stream_start_worker_or_error(stream);
@@ -318,7 +319,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 		job_check_can_start(stream->source, target);
 
 		/* If another job has the destination, ours is refused for that before it changes anything. */
-		if (destination_find_unfinished_load(id) == 0 && (row[3] == NULL || !job_is_alive(text_to_int(row[3]))))
+		if (destination_find_unfinished_load(text_to_int(id)) == 0 && (row[3] == NULL || !job_is_alive(text_to_int(row[3]))))
 			check_resync(stream, target, id, options);
 		(void) job_start(copy_kind.name, stream->source, target, options, wait);
 	}

@@ -62,7 +62,7 @@ static void
 forget_stream(const Stream *stream)
 {
 	(void) catalog_query("WITH d AS (DELETE FROM tandem.destination WHERE stream_id = $1::bigint) DELETE FROM tandem.stream WHERE stream_id = $1::bigint",
-						 1, stream->id);
+						 1, int_text(stream->id));
 }
 
 /* Cancel the jobs that load or hold a destination, and wait for them to end. */
@@ -71,7 +71,7 @@ cancel_jobs(const Stream *stream, const char *target, const char *gate_job)
 {
 	CatalogResult *jobs = catalog_query("SELECT job_id, pid FROM tandem.job WHERE state = 'running'"
 										" AND (job_id = $3::bigint OR (options ->> 'stream' = $1 AND target = $2))",
-										3, stream->id, target, gate_job);
+										3, int_text(stream->id), target, gate_job);
 
 	for (int row = 0; row < jobs->count; row++)
 	{
@@ -87,7 +87,7 @@ static void
 clear_unfinished_loads(const Stream *stream, Remote *target)
 {
 	CatalogResult *jobs = catalog_query("SELECT job_id FROM tandem.job WHERE state <> 'done' AND planned AND options ->> 'stream' = $1 AND target = $2",
-										2, stream->id, target->node->name);
+										2, int_text(stream->id), target->node->name);
 	Preflight *preflight = palloc0(sizeof(Preflight));
 
 	preflight->target = target;
@@ -133,7 +133,7 @@ remove_destinations(const Stream *stream, const char *target)
 {
 	CatalogResult *dropped = catalog_query("DELETE FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
 										   " RETURNING target, token, gate_job",
-										   2, stream->id, target);
+										   2, int_text(stream->id), target);
 
 	for (int row = 0; row < dropped->count; row++)
 		cancel_jobs(stream, dropped->values[row][0], dropped->values[row][2]);

@@ -28,7 +28,7 @@ put_in_force(const Stream *stream, List *options)
 {
 	(void) catalog_query("UPDATE tandem.destination SET generation = generation + 1"
 						 " WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true)",
-						 2, stream->id, option_value(options, "destination"));
+						 2, int_text(stream->id), option_value(options, "destination"));
 	catalog_commit();
 	stream_wake_worker_and_wait(stream->id);
 }
@@ -122,7 +122,7 @@ tandem_errand_rules(List *options)
 						 "  AND ((event, coalesce(table_name, '')) IN (SELECT event, coalesce(table_name, '') FROM given)) IS TRUE)"
 						 " INSERT INTO tandem.stream_rule SELECT $1::bigint, $2::bigint, table_name, depth, event, action,"
 						 "  CASE action WHEN 'retry' THEN $8::int END, CASE action WHEN 'retry' THEN $9::bigint * interval '1 ms' END FROM given",
-						 9, stream->id, option_value(options, "destination"), tables ? remote_text(tables, 0, 0) : NULL,
+						 9, int_text(stream->id), option_value(options, "destination"), tables ? remote_text(tables, 0, 0) : NULL,
 						 tables ? remote_text(tables, 0, 1) : NULL, tables ? remote_text(tables, 0, 2) : "{0}", option_value(options, "events"),
 						 option_value(options, "actions"), option_value(options, "max_retries"), option_value(options, "delay"));
 	put_in_force(stream, options);
@@ -159,7 +159,7 @@ tandem_errand_batching(List *options)
 						 " UPDATE tandem.destination SET mode = coalesce($3, mode), max_changes = coalesce($4::int, max_changes),"
 						 "  max_bytes = coalesce($5::bigint, max_bytes), split_transactions = coalesce($6::bool, split_transactions)"
 						 " WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true)",
-						 6, stream->id, option_value(options, "destination"), option_value(options, "mode"), option_value(options, "max_changes"),
+						 6, int_text(stream->id), option_value(options, "destination"), option_value(options, "mode"), option_value(options, "max_changes"),
 						 option_value(options, "max_bytes"), option_value(options, "split_transactions"));
 	put_in_force(stream, options);
 }

@@ -116,7 +116,7 @@ stream_wait_for_clone_cleanup(const Stream *stream)
 	while (stream_is_running(stream->id) &&
 		   catalog_query("SELECT FROM tandem.capture c JOIN tandem.stream USING (stream_id) WHERE stream_id = $1::bigint AND is_clone AND problem IS NULL"
 						 " AND NOT EXISTS (SELECT FROM tandem.destination d WHERE d.capture_id = c.capture_id)",
-						 1, stream->id)
+						 1, int_text(stream->id))
 				   ->count > 0)
 		sleep_interruptibly(POLL_MS);
 }
@@ -184,7 +184,7 @@ tandem_errand_move(List *options)
 
 	rows = catalog_query("SELECT status, error FROM tandem.split_event WHERE stream_id = $1::bigint AND target = $2 AND event_id > $3::bigint"
 						 " AND NOT automatic ORDER BY event_id DESC LIMIT 1",
-						 3, stream->id, target, last_event);
+						 3, int_text(stream->id), target, last_event);
 	if (rows->count > 0 && strcmp(rows->values[0][0], "done") != 0)
 		refuse(action, target, rows->values[0][1]);
 	stream_wait_for_clone_cleanup(stream);

@@ -112,11 +112,11 @@ record_stream(List *options)
 				(errcode(ERRCODE_DUPLICATE_OBJECT),
 				 errmsg("stream \"%s\" already exists", option_value(options, "stream")),
 				 errhint("Use tandem.alter_stream() to change it, or tandem.drop_stream() first.")));
-	stream_lock_for_command(rows->values[0][0]);
+	stream_lock_for_command(text_to_int(rows->values[0][0]));
 	store_thresholds(rows->values[0][0], options);
 	catalog_commit();
 	catalog_flush();
-	return stream_find_by_id(rows->values[0][0]);
+	return stream_find_by_id(text_to_int(rows->values[0][0]));
 }
 
 /*
@@ -132,7 +132,7 @@ set_up_stream(const Stream *stream, Remote *source)
 	slot_create(source, stream->publication);
 	(void) catalog_query("WITH c AS (UPDATE tandem.capture SET history = $2 WHERE stream_id = $1::bigint)"
 						 " UPDATE tandem.stream SET ready = true WHERE stream_id = $1::bigint",
-						 2, stream->id, source_wal_history(source));
+						 2, int_text(stream->id), source_wal_history(source));
 	stream_wait_for_worker(stream->id);
 }
 
@@ -257,16 +257,16 @@ tandem_errand_alter(List *options)
 	catalog_begin();
 	if (catalog_query("UPDATE tandem.stream SET tables = nullif($2::text[], '{}'), exclude = nullif($3::text[], '{}') WHERE stream_id = $1::bigint"
 					  " AND coalesce(tables, '{}') = coalesce($4::text[], '{}') AND coalesce(exclude, '{}') = coalesce($5::text[], '{}')",
-					  5, stream->id, array_of_texts(stream->tables), array_of_texts(list_concat(stream->exclude, drop)), old_tables, old_exclude)
+					  5, int_text(stream->id), array_of_texts(stream->tables), array_of_texts(list_concat(stream->exclude, drop)), old_tables, old_exclude)
 			->processed == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				 errmsg("stream \"%s\" was just altered by another session", stream->name),
 				 errhint("Call again.")));
-	store_thresholds(stream->id, options);
+	store_thresholds(int_text(stream->id), options);
 	catalog_commit();
 	if (add != NIL)
-		withholding_approve(preflight.source, stream->id, add);
+		withholding_approve(preflight.source, int_text(stream->id), add);
 	if (preflight.source != NULL)
 		(void) publication_sync(preflight.source, stream);
 	stream_wake_worker_and_wait(stream->id);

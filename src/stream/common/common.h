@@ -15,7 +15,7 @@
 /* A stream's row in the store. */
 typedef struct Stream
 {
-	char *id;
+	int64 id;
 	char *name;
 	char *source;
 	char *publication;
@@ -31,12 +31,12 @@ typedef struct Stream
 } Stream;
 
 /* stream.c.  With "must_work", a stream that is not ready or not at home is an error. */
-extern Stream *stream_find_by_id(const char *id);
+extern Stream *stream_find_by_id(int64 id);
 extern Stream *stream_lookup(const char *name, bool must_work);
 extern char *stream_application_name(const Stream *stream);
 extern char *destination_lookup_id(const Stream *stream, const char *target);
-extern int64 destination_find_unfinished_load(const char *id);
-extern void destination_save_table_states(const char *id, List *members);
+extern int64 destination_find_unfinished_load(int64 id);
+extern void destination_save_table_states(int64 id, List *members);
 extern bool stream_endangers_subscribers(void);
 extern char *stream_using_node(const char *node);
 
@@ -44,19 +44,19 @@ extern char *stream_using_node(const char *node);
 extern bool stream_disable_if_running_elsewhere(const Stream *stream);
 
 /* worker_control.c */
-extern bool stream_try_lock_as_worker(const char *id);
-extern bool stream_is_running(const char *id);
-extern void stream_start_successor(const char *id);
-extern void stream_lock_for_command(const char *id);
-extern bool stream_try_block_commands(const char *id);
-extern void stream_unblock_commands(const char *id);
+extern bool stream_try_lock_as_worker(int64 id);
+extern bool stream_is_running(int64 id);
+extern void stream_start_successor(int64 id);
+extern void stream_lock_for_command(int64 id);
+extern bool stream_try_block_commands(int64 id);
+extern void stream_unblock_commands(int64 id);
 extern void stream_launch_worker_or_error(const Stream *stream);
-extern void stream_wait_for_worker(const char *id);
-extern bool stream_launch_worker(const char *id, Oid owner);
+extern void stream_wait_for_worker(int64 id);
+extern bool stream_launch_worker(int64 id, Oid owner);
 extern void stream_start_worker_or_error(const Stream *stream);
-extern void stream_wake_worker(const char *id);
-extern void stream_wake_worker_and_wait(const char *id);
-extern void stream_stop(const char *id);
+extern void stream_wake_worker(int64 id);
+extern void stream_wake_worker_and_wait(int64 id);
+extern void stream_stop(int64 id);
 
 /* prerequisites.c */
 extern void prerequisites_check_source(Preflight *preflight);
@@ -107,7 +107,6 @@ extern void autonomous_run(const char *errand, List *options);
 extern const JobStreamHooks stream_aligner;
 
 /* load.c */
-extern List *load_job_options(const Stream *stream, const char *purpose, List *tables);
 extern List *table_states_for_tables(List *members, List *tables);
 
 /* destination.c */

@@ -246,14 +246,14 @@ ownership_check_attach(Preflight *preflight)
  * no TRUNCATE is applied to them.  Raises an error if one of those converges.
  */
 void
-ownership_mark_shared_tables(Remote *target, const char *destination_id, ApplyProgress *ledger,
+ownership_mark_shared_tables(Remote *target, int64 destination_id, ApplyProgress *ledger,
 							 const Routing *routing)
 {
 	List *fed;
 	List *names = NIL;
 	ListCell *cell;
 
-	destination_upgrade_format(target, destination_id, ledger, routing);
+	destination_upgrade_format(target, int_text(destination_id), ledger, routing);
 	if (!shared_tables_exist())
 		return;
 	fed = fed_tables_read(target, ledger->token);

@@ -14,7 +14,7 @@ extern List *ownership_choose_resynced(Preflight *preflight, const char *destina
 									   List *named);
 extern void ownership_check_append(Preflight *preflight, List *options);
 extern List *ownership_check_attach(Preflight *preflight);
-extern void ownership_mark_shared_tables(Remote *target, const char *destination_id, ApplyProgress *ledger,
+extern void ownership_mark_shared_tables(Remote *target, int64 destination_id, ApplyProgress *ledger,
 										 const Routing *routing);
 
 /* What a target's own reading of a table's routers says of its rows. */

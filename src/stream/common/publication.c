@@ -95,7 +95,7 @@ read_version(Remote *source, const char *publication)
 const char *
 publication_check_version(Remote *source, const Stream *stream, char **handed_over)
 {
-	char *id = pstrdup(stream->id); /* a worker's stream does not outlast a wait */
+	char *id = pstrdup(int_text(stream->id)); /* a worker's stream does not outlast a wait */
 	char *name = pstrdup(stream->publication);
 	Version version = read_version(source, name);
 	CatalogResult *changed;
@@ -127,7 +127,7 @@ publication_find_problem(Remote *source, const Stream *stream)
 void
 publication_record_version(Remote *source, const Stream *stream)
 {
-	char *id = pstrdup(stream->id);
+	char *id = pstrdup(int_text(stream->id));
 	Version version = read_version(source, pstrdup(stream->publication));
 
 	if (version.as_made)
@@ -142,7 +142,7 @@ publication_create(Remote *source, const Stream *stream)
 {
 	const char *options =
 		source->version >= 180000 ? " WITH (publish_generated_columns = stored)" : "";
-	char *id = pstrdup(stream->id);
+	char *id = pstrdup(int_text(stream->id));
 	char *name = pstrdup(stream->publication);
 
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE PUBLICATION %s%s;"

@@ -233,7 +233,7 @@ publication_sync(Remote *source, const Stream *stream)
 			continue;
 		outcome->selection = tables_select_missing_ok(source, stream->tables, stream->exclude);
 		tables = prerequisites_check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
-		withholding_excuse(outcome, stream->id, NULL);
+		withholding_excuse(outcome, int_text(stream->id), NULL);
 		if (unpublish_others(source, stream, list_concat_copy(tables, inputs), &attempts))
 			continue;
 		if (to_widen == NIL && publish(source, stream, tables, inputs, handed_over, &attempts))

@@ -14,20 +14,20 @@
 
 /* NULL if there is no such stream. */
 Stream *
-stream_find_by_id(const char *id)
+stream_find_by_id(int64 id)
 {
 	CatalogResult *rows = catalog_query("SELECT name, source, 'pg_tandem_' || token, tables, exclude, full_identity, ready,"
 										"  home = (TABLE tandem.home), version,"
 										"  (1000 * extract(epoch FROM split_after))::bigint, (1000 * extract(epoch FROM merge_within))::bigint, max_retained"
 										" FROM tandem.stream WHERE stream_id = $1::bigint",
-										1, id);
+										1, int_text(id));
 	Stream *stream = palloc(sizeof(Stream));
 	char **row;
 
 	if (rows->count == 0)
 		return NULL;
 	row = rows->values[0];
-	*stream = (Stream) {pstrdup(id), row[0], row[1], row[2], array_parse(row[3]), array_parse(row[4]), *row[5] == 't', *row[6] == 't',
+	*stream = (Stream) {id, row[0], row[1], row[2], array_parse(row[3]), array_parse(row[4]), *row[5] == 't', *row[6] == 't',
 						*row[7] == 't', text_to_int(row[8]), text_to_int(row[9]), text_to_int(row[10]), text_to_int(row[11])};
 	return stream;
 }
@@ -37,7 +37,7 @@ Stream *
 stream_lookup(const char *name, bool must_work)
 {
 	CatalogResult *rows = catalog_query("SELECT stream_id FROM tandem.stream WHERE name = $1 AND owner = $2::oid", 2, name, catalog_owner());
-	Stream *stream = rows->count > 0 ? stream_find_by_id(rows->values[0][0]) : NULL;
+	Stream *stream = rows->count > 0 ? stream_find_by_id(text_to_int(rows->values[0][0])) : NULL;
 
 	if (stream == NULL)
 		ereport(ERROR,
@@ -81,7 +81,7 @@ destination_lookup_id(const Stream *stream, const char *target)
 
 	if (target == NULL)
 		return NULL;
-	rows = catalog_query("SELECT destination_id FROM tandem.destination WHERE stream_id = $1::bigint AND target = $2", 2, stream->id, target);
+	rows = catalog_query("SELECT destination_id FROM tandem.destination WHERE stream_id = $1::bigint AND target = $2", 2, int_text(stream->id), target);
 	if (rows->count == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
@@ -92,18 +92,18 @@ destination_lookup_id(const Stream *stream, const char *target)
 
 /* The job that has created tables on the target and not finished them, which no other could; or zero. */
 int64
-destination_find_unfinished_load(const char *id)
+destination_find_unfinished_load(int64 id)
 {
 	CatalogResult *rows = catalog_query("SELECT job_id FROM tandem.destination JOIN tandem.job_table USING (job_id)"
 										" WHERE destination_id = $1::bigint AND created LIMIT 1",
-										1, id);
+										1, int_text(id));
 
 	return rows->count > 0 ? text_to_int(rows->values[0][0]) : 0;
 }
 
 /* Copy to the store those of a ledger's members that have changed. */
 void
-destination_save_table_states(const char *id, List *members)
+destination_save_table_states(int64 id, List *members)
 {
 	ListCell *cell;
 
@@ -121,7 +121,7 @@ destination_save_table_states(const char *id, List *members)
 							 " FROM tandem.destination WHERE destination_id = $1::bigint FOR KEY SHARE"
 							 " ON CONFLICT (destination_id, table_name) DO UPDATE"
 							 " SET epoch = excluded.epoch, joined = excluded.joined, counts = excluded.counts",
-							 5, id, member->name, int_text(member->publication_entry), bool_text(member->followed), array_of_texts(counts));
+							 5, int_text(id), member->name, int_text(member->publication_entry), bool_text(member->followed), array_of_texts(counts));
 		member->unreported = false;
 	}
 	catalog_commit();

@@ -30,29 +30,29 @@ static int64 claimed_id = PG_INT64_MAX;
 
 /* A stream's worker shows that it is alive as a coordinator does (job/liveness.c), under the negative of the stream's id. */
 bool
-stream_try_lock_as_worker(const char *id)
+stream_try_lock_as_worker(int64 id)
 {
-	if (!job_try_lock(-text_to_int(id)))
+	if (!job_try_lock(-id))
 		return false;
-	claimed_id = text_to_int(id);
+	claimed_id = id;
 	return true;
 }
 
 bool
-stream_is_running(const char *id)
+stream_is_running(int64 id)
 {
-	return text_to_int(id) == claimed_id || job_is_alive(-text_to_int(id));
+	return id == claimed_id || job_is_alive(-id);
 }
 
 Datum
 tandem_stream_is_running(PG_FUNCTION_ARGS)
 {
-	PG_RETURN_BOOL(stream_is_running(int_text(PG_GETARG_INT64(0))));
+	PG_RETURN_BOOL(stream_is_running(PG_GETARG_INT64(0)));
 }
 
 /* For a worker that is ending: have another start now, and not after the postmaster's pause. */
 void
-stream_start_successor(const char *id)
+stream_start_successor(int64 id)
 {
 	LockReleaseSession(USER_LOCKMETHOD);
 	claimed_id = PG_INT64_MAX;
@@ -60,9 +60,9 @@ stream_start_successor(const char *id)
 }
 
 static LOCKTAG
-call_lock(const char *id)
+call_lock(int64 id)
 {
-	int64 number = text_to_int(id);
+	int64 number = id;
 	LOCKTAG tag;
 
 	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (number >> 32), (uint32) number, CALL_LOCK);
@@ -71,7 +71,7 @@ call_lock(const char *id)
 
 /* An errand that creates or drops a stream shows by this, until it ends, that it is at work. */
 void
-stream_lock_for_command(const char *id)
+stream_lock_for_command(int64 id)
 {
 	LOCKTAG tag = call_lock(id);
 
@@ -80,7 +80,7 @@ stream_lock_for_command(const char *id)
 
 /* Returns false if such an errand is at work.  Otherwise none begins until stream_unblock_commands(). */
 bool
-stream_try_block_commands(const char *id)
+stream_try_block_commands(int64 id)
 {
 	LOCKTAG tag = call_lock(id);
 
@@ -88,7 +88,7 @@ stream_try_block_commands(const char *id)
 }
 
 void
-stream_unblock_commands(const char *id)
+stream_unblock_commands(int64 id)
 {
 	LOCKTAG tag = call_lock(id);
 
@@ -100,7 +100,7 @@ stream_unblock_commands(const char *id)
  * leaves of its own accord.  Returns false if the server has no slot for it.
  */
 bool
-stream_launch_worker(const char *id, Oid owner)
+stream_launch_worker(int64 id, Oid owner)
 {
 	BackgroundWorker worker = {
 		.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_BACKEND_DATABASE_CONNECTION,
@@ -113,8 +113,8 @@ stream_launch_worker(const char *id, Oid owner)
 
 	if (stream_is_running(id))
 		return true;
-	snprintf(worker.bgw_name, BGW_MAXLEN, "pg_tandem capture of stream %s", id);
-	snprintf(worker.bgw_extra, BGW_EXTRALEN, "%u %u %s", MyDatabaseId, owner, id);
+	snprintf(worker.bgw_name, BGW_MAXLEN, "pg_tandem capture of stream %s", int_text(id));
+	snprintf(worker.bgw_extra, BGW_EXTRALEN, "%u %u %s", MyDatabaseId, owner, int_text(id));
 	return RegisterDynamicBackgroundWorker(&worker, &handle);
 }
 
@@ -132,13 +132,13 @@ stream_launch_worker_or_error(const Stream *stream)
 
 /* Give a worker that was launched some time to claim its stream, or to find that it may not. */
 void
-stream_wait_for_worker(const char *id)
+stream_wait_for_worker(int64 id)
 {
 	for (int polls = 0; polls < START_POLLS && !stream_is_running(id); polls++)
 	{
 		if (catalog_query("SELECT FROM tandem.stream WHERE stream_id = $1::bigint"
 						  " AND home = (TABLE tandem.home)",
-						  1, id)
+						  1, int_text(id))
 				->count == 0)
 			return;
 		sleep_interruptibly(POLL_MS);
@@ -156,9 +156,9 @@ stream_start_worker_or_error(const Stream *stream)
 
 /* Have the worker look at the store now, and report promptly for a while. */
 void
-stream_wake_worker(const char *id)
+stream_wake_worker(int64 id)
 {
-	CatalogResult *rows = catalog_query("SELECT pid FROM tandem.stream WHERE stream_id = $1::bigint", 1, id);
+	CatalogResult *rows = catalog_query("SELECT pid FROM tandem.stream WHERE stream_id = $1::bigint", 1, int_text(id));
 	int pid = rows->count > 0 ? text_to_int(rows->values[0][0]) : 0;
 
 	if (pid > 0 && stream_is_running(id) && BackendPidGetProc(pid) != NULL)
@@ -167,13 +167,13 @@ stream_wake_worker(const char *id)
 
 /* After a change to the stream's rows is committed: wait until the worker acts on it. */
 void
-stream_wake_worker_and_wait(const char *id)
+stream_wake_worker_and_wait(int64 id)
 {
-	CatalogResult *raised = catalog_query("UPDATE tandem.stream SET version = version + 1 WHERE stream_id = $1::bigint RETURNING version", 1, id);
+	CatalogResult *raised = catalog_query("UPDATE tandem.stream SET version = version + 1 WHERE stream_id = $1::bigint RETURNING version", 1, int_text(id));
 
 	while (raised->count > 0 && stream_is_running(id) &&
 		   catalog_query("SELECT FROM tandem.stream WHERE stream_id = $1::bigint AND seen_version < $2::bigint",
-						 2, id, raised->values[0][0])
+						 2, int_text(id), raised->values[0][0])
 				   ->count > 0)
 	{
 		stream_wake_worker(id);
@@ -183,9 +183,9 @@ stream_wake_worker_and_wait(const char *id)
 
 /* A worker whose stream is not ready leaves. */
 void
-stream_stop(const char *id)
+stream_stop(int64 id)
 {
-	(void) catalog_query("UPDATE tandem.stream SET ready = false WHERE stream_id = $1::bigint", 1, id);
+	(void) catalog_query("UPDATE tandem.stream SET ready = false WHERE stream_id = $1::bigint", 1, int_text(id));
 	while (stream_is_running(id))
 	{
 		stream_wake_worker(id);

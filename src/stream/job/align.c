@@ -34,7 +34,7 @@ tell_streams(List *destinations, bool wait)
 		CatalogResult *rows = catalog_query("SELECT stream_id FROM tandem.destination WHERE destination_id = $1::bigint", 1, (char *) lfirst(cell));
 
 		if (rows->count > 0)
-			(wait ? stream_wake_worker_and_wait : stream_wake_worker)(rows->values[0][0]);
+			(wait ? stream_wake_worker_and_wait : stream_wake_worker)(text_to_int(rows->values[0][0]));
 	}
 }
 

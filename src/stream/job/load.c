@@ -22,16 +22,19 @@
 #include "route/route.h"
 #include "stream/job/align.h"
 #include "stream/common/common.h"
+#include "stream/job/job.h"
 
 #define SLOT_POLL_MS 100
 
+const char *const load_purpose_names[] = {"add", "join", "resync", NULL};
+
 /* The options of a copy job for some of a stream's tables, or for all. */
 List *
-load_job_options(const Stream *stream, const char *purpose, List *tables)
+load_job_options(const Stream *stream, LoadPurpose purpose, List *tables)
 {
-	List *options = options_add(NIL, "stream", stream->id);
+	List *options = options_add(NIL, "stream", int_text(stream->id));
 
-	options = options_add(options, "purpose", purpose);
+	options = options_add(options, "purpose", load_purpose_names[purpose]);
 	options = options_add(options, "some", bool_text(tables != NIL));
 	options = options_add_list(options, "tables", tables != NIL ? tables : stream->tables);
 	options = options_add_list(options, "exclude", stream->exclude);
@@ -62,7 +65,7 @@ claim_destination(Job *job, Alignment *alignment)
 		(void) catalog_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, job_id)"
 							 " SELECT stream_id, $2, capture_id, $3::bool, $4::int, $6, $5::bigint FROM tandem.capture"
 							 " WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING",
-							 6, stream->id, job->target->name, option_value(job->options, "owners"), option_value(job->options, "workers"), job->id_text,
+							 6, int_text(stream->id), job->target->name, option_value(job->options, "owners"), option_value(job->options, "workers"), job->id_text,
 							 destination_state_name(destination_state_to_copy));
 	alignment->loaded = destination_lookup_id(stream, job->target->name);
 
@@ -81,7 +84,7 @@ claim_destination(Job *job, Alignment *alignment)
 				 errhint("The view tandem.destinations shows its state and its job.")));
 
 	/* It could not go on after us. */
-	if (text_to_int(row[1]) != job->id && destination_find_unfinished_load(alignment->loaded) != 0)
+	if (text_to_int(row[1]) != job->id && destination_find_unfinished_load(text_to_int(alignment->loaded)) != 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_IN_USE),
 				 errmsg("job %s has not finished the tables that it created on node \"%s\"", row[1], job->target->name),
@@ -169,7 +172,7 @@ load_prepare(Job *job, Alignment *alignment)
 	bool routed = routing_exists_for_source(job->source->name);
 	Remote *source;
 
-	alignment->stream = stream_find_by_id(option_value(job->options, "stream"));
+	alignment->stream = stream_find_by_id(text_to_int(option_value(job->options, "stream")));
 	if (alignment->stream == NULL || !alignment->stream->ready || !alignment->stream->belongs_here)
 		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream of job %s is gone", job->id_text)));
 	claim_destination(job, alignment);
@@ -318,7 +321,7 @@ load_finish(Job *job)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("destination \"%s\" was dropped, or lost its slot, while it was being loaded", job->target->name)));
-	destination_save_table_states(alignment->loaded, joined);
+	destination_save_table_states(text_to_int(alignment->loaded), joined);
 	(void) destination_transition(text_to_int(alignment->loaded), DEST_EVENT_LOAD_FINISHED, NULL, NULL);
 	catalog_commit();
 	stream_wake_worker_and_wait(alignment->stream->id);

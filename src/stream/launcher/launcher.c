@@ -141,7 +141,7 @@ tandem_starter_main(Datum database)
 										" WHERE home = (TABLE tandem.home)",
 										0);
 	for (int row = 0; row < streams->count; row++)
-		if (!stream_launch_worker(streams->values[row][0], text_to_int(streams->values[row][1])))
+		if (!stream_launch_worker(text_to_int(streams->values[row][0]), text_to_int(streams->values[row][1])))
 			ereport(WARNING,
 					(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
 					 errmsg("no background worker slot is free for pg_tandem stream \"%s\"", streams->values[row][2]),

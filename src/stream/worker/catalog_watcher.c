@@ -59,7 +59,7 @@ measure_source(Remote *source)
 static void
 sync_tables(Lookout *lookout, Remote *source)
 {
-	Stream *stream = stream_find_by_id(runtime.stream_id);
+	Stream *stream = stream_find_by_id(text_to_int(runtime.stream_id));
 	const char *problem = NULL;
 	int sqlstate = 0;
 	MemoryContext memory;

@@ -80,7 +80,7 @@ destination_report(Destination *destination)
 					  4, destination->id, int_text(destination->cached.generation), lsn_text(destination->position), int_text(destination->behind_since))
 				->processed > 0 &&
 		destination->ledger != NULL)
-		destination_save_table_states(destination->id, destination->ledger->tables);
+		destination_save_table_states(text_to_int(destination->id), destination->ledger->tables);
 	catalog_commit();
 	destination->reported_position = destination->position;
 	destination->reported_behind_since = destination->behind_since;
@@ -257,7 +257,7 @@ run_session(void *arg)
 	exceptions_forget_uncommitted(destination->id, ledger->position);
 	routing = follow_routing(destination, target, ledger);
 	leave_tables_with_gaps(ledger);
-	ownership_mark_shared_tables(target, destination->id, ledger, routing);
+	ownership_mark_shared_tables(target, text_to_int(destination->id), ledger, routing);
 	witness_provide(&ledger->position);
 
 	destination->ledger = ledger;

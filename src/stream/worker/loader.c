@@ -45,7 +45,7 @@ typedef struct Load
 	char *target;
 	char *routing_version;
 	int64 job_id;
-	const char *purpose;
+	LoadPurpose purpose;
 	List *tables;
 } Load;
 
@@ -171,7 +171,7 @@ prepare_routed_load(Load *load)
 static bool
 find_load(const Destination *destination, Load *load)
 {
-	*load = (Load) {.destination_id = pstrdup(destination->id), .target = pstrdup(destination->target), .purpose = "join"};
+	*load = (Load) {.destination_id = pstrdup(destination->id), .target = pstrdup(destination->target), .purpose = LOAD_JOIN};
 	load->routing_version = pstrdup(destination->routing_version);
 	if (state_is_loading(destination->cached.state))
 	{
@@ -180,11 +180,11 @@ find_load(const Destination *destination, Load *load)
 	}
 	if (state_needs_resync(destination->cached.state))
 	{
-		load->purpose = "resync";
+		load->purpose = LOAD_RESYNC;
 		if (!destination->resyncs_itself || !destination->is_back || destination->restarts ||
 			(destination->job_id != 0 && job_is_alive(destination->job_id)))
 			return false;
-		load->job_id = destination_find_unfinished_load(destination->id);
+		load->job_id = destination_find_unfinished_load(text_to_int(destination->id));
 		return true;
 	}
 	if (state_is_streaming(destination->cached.state) && destination->ledger != NULL && !destination->restarts)
@@ -196,11 +196,11 @@ static void
 start_load(void *arg)
 {
 	Load *load = arg;
-	Stream *stream = stream_find_by_id(runtime.stream_id);
+	Stream *stream = stream_find_by_id(text_to_int(runtime.stream_id));
 	CatalogResult *rows = catalog_query("SELECT owners, workers FROM tandem.destination WHERE destination_id = $1::bigint"
 										" AND (coalesce(job_id, 0) = $3::bigint OR (state = 'needs_resync' AND $3 = '0'))"
 										" AND CASE $2 WHEN 'resync' THEN state = 'needs_resync' ELSE state IN ('streaming', 'copying', 'resyncing') END",
-										3, load->destination_id, load->purpose, int_text(load->job_id));
+										3, load->destination_id, load_purpose_names[load->purpose], int_text(load->job_id));
 	List *options;
 
 	if (stream == NULL || rows->count == 0)

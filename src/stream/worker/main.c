@@ -364,7 +364,7 @@ control_main(void *arg)
 
 		MemoryContextReset(turns[turn]);
 		MemoryContextSwitchTo(turns[turn]);
-		stream = stream_find_by_id(runtime.stream_id);
+		stream = stream_find_by_id(text_to_int(runtime.stream_id));
 		if (stream == NULL || !stream->ready)
 			return;
 		if (stream->version != runtime.stream->version)
@@ -432,7 +432,7 @@ outlast_drop_database(int code, Datum arg)
 			ereport(LOG,
 					(errmsg("pg_tandem keeps its database from being dropped while it has streams"),
 					 errhint("Use tandem.drop_stream() first.")));
-			stream_start_successor(runtime.stream_id);
+			stream_start_successor(text_to_int(runtime.stream_id));
 		}
 		pg_usleep(OUTLAST_POLL_MS * 1000L);
 	}
@@ -457,7 +457,7 @@ tandem_stream_main(Datum unused)
 	runtime.stream_id = int_text(text_to_int(more));
 	before_shmem_exit(outlast_drop_database, 0);
 	if (!startup_claim_stream(runtime.stream_id) ||
-		(runtime.stream = stream_find_by_id(runtime.stream_id)) == NULL)
+		(runtime.stream = stream_find_by_id(text_to_int(runtime.stream_id))) == NULL)
 		return;
 
 	/* The fibers' stacks are made for this depth, so no reload may raise it. */

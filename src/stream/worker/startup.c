@@ -29,11 +29,11 @@ drop_if_abandoned(const char *id)
 	MemoryContext context = CurrentMemoryContext;
 	volatile long pause = 0;
 
-	if (!stream_try_block_commands(id))
+	if (!stream_try_block_commands(text_to_int(id)))
 		return CALL_POLL_MS;
 	PG_TRY();
 	{
-		Stream *stream = stream_find_by_id(id);
+		Stream *stream = stream_find_by_id(text_to_int(id));
 
 		if (stream != NULL && !stream->ready)
 		{
@@ -52,7 +52,7 @@ drop_if_abandoned(const char *id)
 		pause = DISCARD_RETRY_MS;
 	}
 	PG_END_TRY();
-	stream_unblock_commands(id);
+	stream_unblock_commands(text_to_int(id));
 	return pause;
 }
 
@@ -60,7 +60,7 @@ static bool
 claim_stream(const char *id)
 {
 	StateWatch *before = state_watch_begin(text_to_int(id), 0);
-	bool claimed = stream_try_lock_as_worker(id);
+	bool claimed = stream_try_lock_as_worker(text_to_int(id));
 
 	if (claimed)
 		state_watch_commit(before);
@@ -81,9 +81,9 @@ startup_claim_stream(const char *id)
 	version_wait_for_update();
 	for (bool first = true; database_has_extension(); first = false, MemoryContextReset(turn))
 	{
-		Stream *stream = stream_find_by_id(id);
+		Stream *stream = stream_find_by_id(text_to_int(id));
 
-		if (stream == NULL || !stream->belongs_here || stream_is_running(id))
+		if (stream == NULL || !stream->belongs_here || stream_is_running(text_to_int(id)))
 			break;
 		if (first)
 			state_notify_worker_lost(text_to_int(id));

@@ -1,0 +1,55 @@
+
+CREATE FUNCTION tandem.stream_is_running(stream_id bigint) RETURNS boolean
+AS 'MODULE_PATHNAME', 'tandem_stream_is_running' LANGUAGE C STRICT;
+COMMENT ON FUNCTION tandem.stream_is_running IS 'internal: whether a stream''s worker is alive';
+
+CREATE FUNCTION tandem.is_preloaded() RETURNS boolean
+AS 'MODULE_PATHNAME', 'tandem_is_preloaded' LANGUAGE C STABLE;
+COMMENT ON FUNCTION tandem.is_preloaded IS
+	'internal: whether streams start by themselves with the server';
+
+-- "halt" says why a stream does nothing, and will not unless somebody acts.
+CREATE VIEW tandem.stream_status AS
+SELECT s.stream_id, r.running,
+	CASE WHEN s.home <> h.home
+			THEN 'The stream belongs to the database that this one was restored from,'
+				' or was a standby of. If that is gone, tandem.adopt_stream() takes it over.'
+				' tandem.drop_stream() forgets it here.'
+		WHEN NOT s.ready
+			THEN 'The stream is being created or dropped.'
+				' If that was cut short, call tandem.drop_stream().'
+		WHEN NOT r.running
+			AND EXISTS (SELECT FROM pg_replication_slots WHERE database = current_database()
+				AND plugin = 'pgoutput' AND slot_name !~ '^pg_tandem_')
+			AND EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = 'tandem')
+			THEN 'A publication includes the tables of pg_tandem,'
+				' and the stream would stop its subscribers.'
+				' Have it list its tables or schemas, or call tandem.drop_stream().'
+		WHEN NOT r.running AND NOT (SELECT rolcanlogin FROM pg_roles WHERE oid = s.owner)
+			THEN 'The stream''s owner may not log in, and its slot keeps WAL.'
+				' Give it LOGIN, and call tandem.resume_stream() or tandem.drop_stream().'
+		WHEN NOT r.running AND s.started_at < pg_postmaster_start_time()
+			AND NOT tandem.is_preloaded()
+			THEN 'The server was restarted without pg_tandem in shared_preload_libraries.'
+				' Call tandem.resume_stream().'
+	END AS halt
+FROM tandem.stream s, tandem.home h, LATERAL tandem.stream_is_running(s.stream_id) r(running);
+COMMENT ON VIEW tandem.stream_status IS 'internal: whether each stream can work';
+
+-- What keeps a stream or its capture from working shows in the destinations that would.
+CREATE VIEW tandem.destination_status AS
+SELECT d.destination_id,
+	CASE WHEN d.state NOT IN ('streaming', 'retrying') THEN d.state
+		WHEN t.halt IS NOT NULL THEN 'stopped'
+		WHEN NOT t.running OR c.error IS NOT NULL THEN 'retrying' ELSE d.state END AS state,
+	coalesce(t.halt, nullif(concat_ws(' ', d.error, d.waiting), ''),
+		CASE WHEN NOT t.running THEN 'The stream''s worker is not running;'
+			' if it does not come back, call tandem.resume_stream().' END,
+		c.error, s.problem) AS error,
+	coalesce(CASE WHEN t.halt IS NOT NULL THEN NULL WHEN d.error IS NOT NULL THEN d.error_code
+		WHEN d.waiting IS NOT NULL THEN '53400' WHEN NOT t.running THEN NULL
+		WHEN c.error IS NOT NULL THEN c.error_code ELSE s.problem_code END, '55000') AS error_code
+FROM tandem.destination d JOIN tandem.stream s USING (stream_id)
+	JOIN tandem.stream_status t USING (stream_id) JOIN tandem.capture c USING (capture_id);
+COMMENT ON VIEW tandem.destination_status IS
+	'internal: the state of each destination, all things considered';
