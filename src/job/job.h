@@ -189,6 +189,116 @@ extern void job_resume(int64 id, bool wait);
 /* control.c */
 extern char *arg_job(FunctionCallInfo fcinfo, int n);
 
+/*
+ * The progress of a job (progress_catalog.c)
+ */
+
+/* A job's state.  JOB_INTERRUPTED is never stored; see liveness.c. */
+typedef enum JobState
+{
+	JOB_RUNNING,
+	JOB_DONE,
+	JOB_FAILED,
+	JOB_CANCELLED,
+	JOB_INTERRUPTED
+} JobState;
+
+/* The states as the views spell them, by JobState.  The last element is NULL. */
+extern const char *const job_state_names[];
+
+/* Part of a job's row in the view tandem.jobs. */
+typedef struct JobStatus
+{
+	JobState state;
+	char *error; /* NULL unless it failed */
+	int64 ntables;
+	int64 rows;
+	int64 bytes;
+	char *elapsed; /* an interval, as text */
+} JobStatus;
+
+/* Enough of a job to find its coordinator, and what it keeps on the target. */
+typedef struct JobReference
+{
+	int64 id;
+	char *token;	 /* see Job.token */
+	int pid;		 /* of its latest coordinator, which may have exited */
+	bool is_running; /* was that coordinator alive when the list was made? */
+} JobReference;
+
+/* A table of a job. */
+typedef struct JobTable
+{
+	int table_no; /* from 1 */
+	char *name;	  /* on the source, qualified and quoted */
+	bool created; /* does the job create it on the target? */
+} JobTable;
+
+/* Which of a job's tables are wanted. */
+typedef enum JobTableFilter
+{
+	JOB_TABLES_ALL,
+	JOB_TABLES_CREATED,			/* those that the job creates on the target */
+	JOB_TABLES_WITH_EXTRA_ROWS, /* those that have rows on the target only */
+	JOB_TABLES_FAILED			/* those that have an error */
+} JobTableFilter;
+
+/* A table of a job, with the state of its tasks in one phase. */
+typedef struct JobTableProgress
+{
+	int table_no; /* these three are as in JobTable */
+	char *name;
+	bool created;
+	bool all_done;
+	List *done_tasks; /* their numbers, as an integer list */
+} JobTableProgress;
+
+/* The time that all workers together spent on a table. */
+typedef struct JobTableDuration
+{
+	char *name;
+	double seconds;
+} JobTableDuration;
+
+typedef struct TaskCounts
+{
+	int64 total;
+	int64 started; /* those that a worker has ever begun, whatever their state is now */
+	int64 done;
+	int64 not_done;
+} TaskCounts;
+
+/* What a task that is done has handled. */
+typedef struct TaskResult
+{
+	int number;
+	int64 rows;
+	int64 bytes;
+} TaskResult;
+
+extern JobStatus *job_read_status(int64 job_id);
+extern char *job_read_option(int64 job_id, const char *name);
+extern int job_read_pid(int64 job_id);
+extern List *job_list_unfinished(const char *kind, const char *source, const char *target);
+extern List *job_list_unfinished_for_stream(int64 stream_id, const char *target);
+extern List *job_list_running_for_stream(int64 stream_id, const char *target, int64 other_job_id);
+
+extern List *job_list_tables(int64 job_id, JobTableFilter filter);
+extern List *job_list_table_names(int64 job_id, JobTableFilter filter);
+extern List *job_list_tables_in_progress(const char *kind, const char *target);
+extern List *job_list_tables_of_tasks(int64 job_id, const List *task_numbers);
+extern List *job_list_table_progress(int64 job_id, const char *phase);
+extern List *job_list_table_durations(int64 job_id, int stage);
+extern void job_delete_tables(int64 job_id);
+
+extern TaskCounts job_count_tasks(int64 job_id, const char *phase);
+extern TaskCounts job_count_tasks_in_stages(int64 job_id, int first_stage, int last_stage);
+extern List *job_list_done_tasks(int64 job_id, const char *phase);
+extern void job_set_done_tasks(int64 job_id, const List *results);
+extern void job_reset_tasks(int64 job_id, const List *task_numbers);
+extern void job_clear_task_sql_and_flag(int64 job_id, const List *task_numbers);
+extern void job_clear_task_flags(int64 job_id);
+
 #include "job/process.h"
 #include "job/report.h"
 #include "job/shared_tables.h"

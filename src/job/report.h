@@ -30,6 +30,13 @@ typedef struct ReportColumn
 	ColumnStyle style;
 } ReportColumn;
 
+/* The rows of a table in a report. */
+typedef struct ReportTable
+{
+	List *rows;	 /* each a char **, with a text or NULL for each column */
+	int64 total; /* how many rows there would be without the list's limit */
+} ReportTable;
+
 /* report.c */
 extern void report_register_section(const char *kind, ReportSection section);
 
@@ -38,6 +45,8 @@ extern void html_text(StringInfo page, const char *text);
 extern void html_element(StringInfo page, const char *tag, const char *class, const char *text);
 extern void html_table(StringInfo page, const char *heading, const ReportColumn *columns, int ncolumns,
 					   const CatalogResult *rows, const char *view);
+extern void report_add_table(StringInfo page, const char *heading, const ReportColumn *columns,
+							 int ncolumns, const ReportTable *table, const char *view);
 extern char *count_text(int64 count);
 extern char *seconds_text(double seconds);
 

@@ -151,28 +151,38 @@ void
 html_table(StringInfo page, const char *heading, const ReportColumn *columns, int ncolumns,
 		   const CatalogResult *rows, const char *view)
 {
-	int64 total;
+	ReportTable table = {0};
 
-	if (rows->count == 0)
+	for (int row = 0; row < rows->count; row++)
+	{
+		table.rows = lappend(table.rows, rows->values[row]);
+		table.total = text_to_int(rows->values[row][ncolumns]);
+	}
+	report_add_table(page, heading, columns, ncolumns, &table, view);
+}
+
+void
+report_add_table(StringInfo page, const char *heading, const ReportColumn *columns, int ncolumns,
+				 const ReportTable *table, const char *view)
+{
+	if (table->rows == NIL)
 		return;
-	Assert(rows->width == ncolumns + 1);
-	total = text_to_int(rows->values[0][ncolumns]);
 
 	appendStringInfoString(page, "<section>\n");
 	html_element(page, "h2", NULL, heading);
 	appendStringInfoString(page, "\n<div class=\"scroll\"><table>\n<tr>");
 	for (int column = 0; column < ncolumns; column++)
 		html_element(page, "th", cell_class(columns[column].style), columns[column].title);
-	for (int row = 0; row < rows->count; row++)
+	for (int row = 0; row < list_length(table->rows); row++)
 	{
 		appendStringInfoString(page, "</tr>\n<tr>");
 		for (int column = 0; column < ncolumns; column++)
 			html_element(page, "td", cell_class(columns[column].style),
-						 cell_text(rows->values[row][column], columns[column].style));
+						 cell_text(((char **) list_nth(table->rows, row))[column], columns[column].style));
 	}
 	appendStringInfoString(page, "</tr>\n</table></div>\n");
-	if (total > rows->count)
+	if (table->total > list_length(table->rows))
 		html_element(page, "p", "note",
-					 psprintf("%s of %s are shown. The view %s has all.", count_text(rows->count), count_text(total), view));
+					 psprintf("%s of %s are shown. The view %s has all.", count_text(list_length(table->rows)), count_text(table->total), view));
 	appendStringInfoString(page, "</section>\n");
 }
