@@ -42,7 +42,22 @@ typedef struct Listed
 	ItemPointerData place;
 } Listed;
 
+/* The outcome of a compare.  If it ended without a verdict, both flags are false. */
+typedef struct CompareVerdict
+{
+	bool equal;		   /* it covered the expected tables, and found them equal */
+	bool differs;	   /* a row differs, or a table could not be compared */
+	char *description; /* a sentence with the counts, or with the job's error */
+} CompareVerdict;
+
 extern const JobKind compare_kind;
+
+extern CompareVerdict compare_get_verdict(int64 job_id, int ntables);
+extern List *compare_tables_with_extra_rows(int64 job_id);
+extern List *compare_failed_tables(int64 job_id);
+extern void compare_choose_digest(Job *job);
+extern void repair_save_keys(const Job *job, int table_no, const TablePair *pair, int batch_no,
+							 List *keys);
 
 /* rounds.c */
 extern void compare_forget_rounds(Job *job);

@@ -333,3 +333,12 @@ comparison_shape(const Comparison *comparison)
 		shape = comparison->method == DIGEST_C ? psprintf("C %s", join_text(native_values(comparison), ", ")) : row_hash(comparison);
 	return (int64) hash_bytes_extended((unsigned char *) shape, strlen(shape), 0);
 }
+
+/* Choose a job's digest method.  Both connections of job->preflight must be in transactions. */
+void
+compare_choose_digest(Job *job)
+{
+	DigestMethod method = digest_choose(job->preflight->source, job->preflight->target, DIGEST_C);
+
+	job_set_option(job, "digest", digest_words[method]);
+}

@@ -114,3 +114,17 @@ batches_groups(const char *job_id, int table_no)
 	MemoryContextDelete(scratch);
 	return set;
 }
+
+/* Store some keys, each an array literal, as one batch of rows for a repair task to look at. */
+void
+repair_save_keys(const Job *job, int table_no, const TablePair *pair, int batch_no, List *keys)
+{
+	Batch *batch = batch_make(job->id_text, table_no, 0, batch_no);
+	ListCell *cell;
+
+	Assert(list_length(keys) <= CANDIDATE_BATCH_SIZE);
+	batch->shape = comparison_shape(comparison_make(pair, job->options));
+	foreach(cell, keys)
+		batch->suspects[batch->count++].identity = lfirst(cell);
+	batch_save(batch);
+}
