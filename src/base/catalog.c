@@ -13,15 +13,12 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
-#include "access/xlog.h"
 #include "catalog/pg_collation.h"
 #include "catalog/pg_namespace.h"
 #include "catalog/pg_type.h"
 #include "executor/spi_priv.h"
 #include "miscadmin.h"
 #include "parser/parse_coerce.h"
-#include "pgstat.h"
 #include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -49,59 +46,6 @@ typedef struct KeptPlan
 } KeptPlan;
 
 static HTAB *kept_plans = NULL;
-
-/* How deep we are in catalog_begin() blocks of a transaction that we started. */
-static int own_depth = 0;
-
-/* Where the last of our own transactions that wrote anything ends. */
-static XLogRecPtr last_commit = InvalidXLogRecPtr;
-
-void
-catalog_begin(void)
-{
-	MemoryContext caller = CurrentMemoryContext;
-
-	if (own_depth > 0)
-		own_depth++;
-	else if (!IsTransactionState())
-	{
-		SetCurrentStatementStartTimestamp();
-		StartTransactionCommand();
-		MemoryContextSwitchTo(caller);
-		own_depth = 1;
-	}
-}
-
-void
-catalog_commit(void)
-{
-	MemoryContext caller = CurrentMemoryContext;
-
-	if (own_depth > 0 && --own_depth == 0)
-	{
-		CommitTransactionCommand();
-		last_commit = Max(last_commit, XactLastCommitEnd);
-		pgstat_report_stat(false);
-		MemoryContextSwitchTo(caller);
-	}
-}
-
-/* A background worker that catches an error calls this before it goes on. */
-void
-catalog_abort(void)
-{
-	MemoryContext caller = CurrentMemoryContext;
-
-	AbortOutOfAnyTransaction();
-	own_depth = 0;
-	MemoryContextSwitchTo(caller);
-}
-
-void
-catalog_flush(void)
-{
-	XLogFlush(last_commit);
-}
 
 char *
 catalog_owner(void)

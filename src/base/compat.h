@@ -19,6 +19,13 @@
 #define MarkGUCPrefixReserved(prefix) EmitWarningsOnPlaceholders(prefix)
 #endif
 
+/* Create a WaitEventSet that lasts until it is freed, whatever becomes of the transaction. */
+#if PG_VERSION_NUM >= 170000
+#define CreateSessionWaitEventSet(size) CreateWaitEventSet(NULL, size)
+#else
+#define CreateSessionWaitEventSet(size) CreateWaitEventSet(TopMemoryContext, size)
+#endif
+
 #if PG_VERSION_NUM >= 160000
 #include "varatt.h"
 #define pg_foreign_server_aclcheck(server, role, mode) \

@@ -9,6 +9,16 @@
 
 #include "base/logging.h"
 
+/* Does the error have a detail, other than a copy of its context that was made for the views? */
+static bool
+has_own_detail(const ErrorData *error)
+{
+	if (error->detail == NULL)
+		return false;
+	return error->context == NULL ||
+		   strncmp(error->context, error->detail, strlen(error->detail)) != 0;
+}
+
 /*
  * Write an error that was caught to the server log, which would otherwise never see it.  The
  * format says what failed and what follows from it, such as: job 7 will retry task 12.  The line
@@ -18,7 +28,6 @@
 void
 log_caught_error(const ErrorData *error, const char *format, ...)
 {
-	bool has_detail = error->detail != NULL && error->detail != error->context;
 	StringInfoData subject;
 	int needed;
 
@@ -36,7 +45,7 @@ log_caught_error(const ErrorData *error, const char *format, ...)
 	ereport(LOG_SERVER_ONLY,
 			(errcode(error->sqlerrcode),
 			 errmsg_internal("pg_tandem %s: %s", subject.data, error->message),
-			 has_detail ? errdetail_internal("%s", error->detail) : 0,
+			 has_own_detail(error) ? errdetail_internal("%s", error->detail) : 0,
 			 error->hint != NULL ? errhint("%s", error->hint) : 0,
 			 error->context != NULL ? errcontext("%s", error->context) : 0,
 			 errhidestmt(true)));

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * blockers.h
- *	  Name the sessions that a connection is waiting for.
+ *	  Name the sessions that a connection is waiting for, or that are waiting for it.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_BLOCKERS_H
@@ -9,23 +9,27 @@
 #include "node/remote.h"
 
 /*
- * Told who is in the way, and which of them are processes of this server.  By
- * default a wait for our own session is an error, and any other a notice.
+ * This hook is called when a connection is found waiting for other sessions.  "who" describes
+ * them, and "local_pids" has those that are processes of this server.  By default, a wait for the
+ * calling session is an error, and any other is a notice.
  */
 typedef void (*BlockersHook)(const Remote *remote, const char *who, List *local_pids);
 extern BlockersHook blockers_hook;
 
-/* The session that is waiting for this process, if it is another. */
+/* The user's session that is waiting for this process, or zero if this process is that session. */
 extern int blockers_caller_pid;
 
-/* If set, called whenever a wait is looked into, whoever is in the way. */
+/* If set, this is called whenever a long wait is looked into, whether or not it is blocked. */
 extern void (*long_wait_hook)(void);
 
-extern char *this_server_sql(void);
+/* blockers.c */
 extern bool blockers_report(Remote *remote);
 extern bool blockers_report_for_pid(Remote *remote, const char *pid_sql);
+extern void blockers_raise_self_deadlock(const char *what) __attribute__((noreturn));
+extern char *this_server_sql(void);
+
+/* lock_conflicts.c */
 extern char *blockers_describe_exclusive_lock(Remote *remote, const char *oids);
 extern char *blockers_describe_waiter(Remote *remote);
-extern void blockers_raise_self_deadlock(const char *what) __attribute__((noreturn));
 
 #endif /* TANDEM_BLOCKERS_H */

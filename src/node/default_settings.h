@@ -9,8 +9,9 @@
 #include "node/table.h"
 
 /*
- * What a statement of ours still needs of the pinned settings.  Text that was printed under them
- * reads the same under any TimeZone, DateStyle and IntervalStyle, so input does not need those.
+ * These flags say which of the pinned settings a statement of ours still needs while the others
+ * are switched to the node's defaults.  Text that was printed under the pinned settings reads
+ * the same under any TimeZone, DateStyle and IntervalStyle, so KEEP_INPUT does not cover those.
  */
 #define KEEP_NOTHING 0
 #define KEEP_INPUT 0x01		   /* it has literals, or takes values, in text or binary form */
@@ -20,16 +21,13 @@
 #define KEEP_OUTPUT 0x10	   /* it tells values apart by their text */
 #define KEEP_ALL 0x1F
 
-/* For pinned_settings.c: a query to run before anything is pinned, and what takes its result. */
-extern char *own_settings_query(void);
-extern void own_settings_note(Remote *remote, const PGresult *result);
-
 extern char *default_settings_sql(const Remote *remote, int keep);
 extern char *pinned_settings_sql(const Remote *remote);
 extern bool default_settings_differ(const Remote *remote, int keep);
 extern bool column_may_hold_money(const TableColumn *column);
 extern int table_keeps_money(const TableInfo *table);
 
-extern char *default_settings_expression(const Remote *remote, const char *sql, bool calls_functions);
+extern char *default_settings_expression(const Remote *remote, const char *sql,
+										 bool calls_functions);
 
 #endif /* TANDEM_NODE_DEFAULT_SETTINGS_H */

@@ -1,16 +1,21 @@
 /*-------------------------------------------------------------------------
  * pinned_settings.c
  *	  Give a new connection the settings that our statements rely on.
+ *
+ * A node's defaults could change how a value prints, what a statement of ours means, or for how
+ * long it may run.  So every session sets these settings itself, which we call pinning them.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "mb/pg_wchar.h"
 
-#include "node/default_settings.h"
-#include "node/pooler.h"
+#include "node/remote_internal.h"
 
-/* Everything that changes how values read.  default_settings.c undoes it for the user's SQL. */
+/*
+ * These settings change how values read and print.  default_settings.c undoes them for the
+ * user's SQL, and has to list the same values.
+ */
 const char remote_value_settings[] =
 	"SET search_path = pg_catalog, pg_temp;\n"
 	"SET DateStyle = ISO;\n"
@@ -24,16 +29,15 @@ const char remote_value_settings[] =
 	"SET standard_conforming_strings = on;\n"
 	"SET row_security = off;";
 
-/* A snapshot under a serializable default may wait for any writer, and fails on a standby. */
-#define FIRST_SETTINGS \
-	"SET statement_timeout = 0; SET transaction_isolation = 'read committed'; SET default_transaction_isolation = 'read committed';"
+/*
+ * These come before the first query.  A snapshot under a serializable default may wait for any
+ * writer, and fails on a standby.
+ */
+#define FIRST_SETTINGS                                                         \
+	"SET statement_timeout = 0; SET transaction_isolation = 'read committed';" \
+	" SET default_transaction_isolation = 'read committed';"
 
-/* A probe stays in one transaction, so that it leaves nothing on a pooled connection. */
-#define PROBE_SETTINGS                                                       \
-	"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0;" \
-	"SET LOCAL idle_in_transaction_session_timeout = 0; SET LOCAL search_path = pg_catalog, pg_temp"
-
-/* Whatever else would change a result, or cut work short. */
+/* These would change a result in other ways, cut work short, or slow it down. */
 static const char pinned_settings[] =
 	"SET lock_timeout = 0;"
 	"SET idle_in_transaction_session_timeout = 0;"
@@ -42,7 +46,7 @@ static const char pinned_settings[] =
 	"SET transform_null_equals = off;"
 	"SET gin_fuzzy_search_limit = 0;"
 	"SET client_min_messages = error;"
-	/* The parallelism is ours, and a range of pages must cost only its pages. */
+	/* We run our own workers in parallel, and reading a range of pages must read no others. */
 	"SET max_parallel_workers_per_gather = 0;"
 	"SET synchronize_seqscans = off;"
 	"SET enable_tidscan = on;"
@@ -53,13 +57,20 @@ static const char pinned_settings[] =
 	"SET tcp_keepalives_count = 3;"
 	"SELECT set_config('client_connection_check_interval', '1s', false) WHERE version() ~ 'linux';";
 
+/*
+ * A writer creates functions before the objects that they use, as pg_dump's scripts do.  Its
+ * commits must be on the node's disk before we count them as done.
+ */
 static const char writer_settings[] =
 	"SET check_function_bodies = off;"
-	"SELECT set_config('synchronous_commit', 'local', false) WHERE current_setting('synchronous_commit') = 'off';";
+	"SELECT set_config('synchronous_commit', 'local', false)"
+	" WHERE current_setting('synchronous_commit') = 'off';";
 
 /*
- * pg_upgrade starts its servers closed to all but their own account, so call this for a node
- * that is closed in that way.  What we wrote there would be lost, or corrupt the new cluster.
+ * Raise an error if the node is being upgraded by pg_upgrade, since what we wrote there would
+ * be lost or would corrupt the new cluster.  The test leaves an error in the log of any other
+ * node.  So call this only for one that is closed to all but its own account, as pg_upgrade's
+ * servers are.
  */
 static void
 refuse_binary_upgrade(Remote *remote)
@@ -75,11 +86,12 @@ refuse_binary_upgrade(Remote *remote)
 }
 
 /*
- * Pin the settings, and learn about the node, in one round trip.  With "guarded" it returns
- * false, and has changed nothing, if there is a pooler in between.
+ * Pin a new connection's settings, and fill in what the Remote knows of its session, all in one
+ * round trip.  With "check_for_pooler", it returns false and has changed nothing if there is a
+ * pooler in between.  Otherwise it returns true.
  */
 bool
-pin_session(Remote *remote, bool writes, bool guarded)
+pin_session_settings(Remote *remote, bool writes, bool check_for_pooler)
 {
 	StringInfoData sql;
 	PGresult *result;
@@ -88,18 +100,22 @@ pin_session(Remote *remote, bool writes, bool guarded)
 	initStringInfo(&sql);
 	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; %s; %s%s%s",
 					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "",
-					 guarded ? pooler_guard_sql(remote) : "SELECT", own_settings_query(),
-					 remote_value_settings, pinned_settings, writes ? writer_settings : "");
+					 check_for_pooler ? pooler_guard_sql(remote) : "SELECT",
+					 default_settings_query(), remote_value_settings, pinned_settings,
+					 writes ? writer_settings : "");
 
 	/* With no encoding of our own, text still needs one to get between two nodes. */
 	if (GetDatabaseEncoding() == PG_SQL_ASCII)
-		appendStringInfoString(&sql, "SELECT set_config('client_encoding', 'UTF8', false)"
-									 " WHERE getdatabaseencoding() NOT IN ('SQL_ASCII', 'MULE_INTERNAL');");
+		appendStringInfoString(&sql,
+							   "SELECT set_config('client_encoding', 'UTF8', false)"
+							   " WHERE getdatabaseencoding()"
+							   " NOT IN ('SQL_ASCII', 'MULE_INTERNAL');");
 	appendStringInfoString(&sql, "SELECT pg_backend_pid(), pg_is_in_recovery(),"
 								 " current_setting('session_replication_role') = 'replica',"
 								 " current_setting('unix_socket_permissions') = '0700'"
 								 " AND current_setting('listen_addresses') = ''");
 
+	/* The first query is the test for a pooler, whose failure rolls back the SETs before it. */
 	remote_send(remote, sql.data);
 	do
 		result = remote_try_next(remote);
@@ -110,7 +126,7 @@ pin_session(Remote *remote, bool writes, bool guarded)
 		remote_raise(remote, result);
 
 	results = remote_finish_all(remote);
-	own_settings_note(remote, linitial(results));
+	default_settings_remember(remote, linitial(results));
 	remote->pid = remote_int(llast(results), 0, 0);
 	remote->is_standby = remote_bool(llast(results), 0, 1);
 	remote->replica_role = writes && remote_bool(llast(results), 0, 2);
@@ -119,7 +135,10 @@ pin_session(Remote *remote, bool writes, bool guarded)
 	return true;
 }
 
-/* Some hosted services allow this by a SET statement alone, and not by set_config(). */
+/*
+ * Take the replica role if the node permits it, and note in the Remote whether it did.  Some
+ * hosted services allow this by a SET statement alone, and not by set_config().
+ */
 void
 pin_replica_role(Remote *remote)
 {
@@ -128,11 +147,4 @@ pin_replica_role(Remote *remote)
 	if (remote_failed(result) && remote_sqlstate(result) != ERRCODE_INSUFFICIENT_PRIVILEGE)
 		remote_raise(remote, result);
 	remote->replica_role = !remote_failed(result);
-}
-
-/* Returns false if the probe cannot be used. */
-bool
-pin_probe(Remote *probe)
-{
-	return !remote_failed(remote_try(probe, PROBE_SETTINGS));
 }

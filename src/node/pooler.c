@@ -17,19 +17,24 @@
 #include "storage/latch.h"
 #include "utils/timestamp.h"
 
-#include "base/fiber.h"
-#include "node/pooler.h"
+#include "node/remote_internal.h"
 
-/* The order in which our connection and the other ask.  It has no period that a pool could have. */
+/*
+ * The order in which our connection ("o") and the other one ("x") ask for their pids.  It has
+ * no period, so a pool that hands out its processes in turn cannot fall in step with it.
+ */
 #define TURNS "oxooxxoxxxooxo"
 
 /* How long the other connection may wait for a server process before we go on without it. */
-#define OTHER_PATIENCE_MS 1000
+#define OTHER_TIMEOUT_MS 1000
 
 /* Linux gives out no higher pid, and other systems stay far below. */
 #define MAX_PID (1 << 22)
 
-/* A default of SERIALIZABLE could wait, and fails on a standby. */
+/*
+ * The isolation level is set because a default of SERIALIZABLE could wait, and fails on a
+ * standby.
+ */
 #define PID_SQL "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SELECT pg_catalog.pg_backend_pid()"
 
 /* Did the node give a pid on connecting that only a pooler or a proxy would make up? */
@@ -39,7 +44,11 @@ pooler_is_evident(const Remote *remote)
 	return PQbackendPID(remote->conn) <= 0 || PQbackendPID(remote->conn) > MAX_PID;
 }
 
-/* A statement that fails with a division by zero if there is a pooler in between. */
+/*
+ * Return a statement that fails with a division by zero if there is a pooler in between, that
+ * is, if the pid that we were given on connecting is not the server's.  It runs before the
+ * search path is pinned, so every name in it is qualified.
+ */
 char *
 pooler_guard_sql(const Remote *remote)
 {
@@ -48,7 +57,10 @@ pooler_guard_sql(const Remote *remote)
 					PQbackendPID(remote->conn));
 }
 
-/* Does an answer begin to arrive in time?  A lost connection counts as one. */
+/*
+ * Wait for the connection's next result to arrive, and return whether it did in time.  A lost
+ * connection counts as an answer.
+ */
 static bool
 answers_within(Remote *remote, long milliseconds)
 {
@@ -65,6 +77,10 @@ answers_within(Remote *remote, long milliseconds)
 	return true;
 }
 
+/*
+ * Have both connections ask for their server process's pid, in turns.  Return false if ours
+ * changes, or if the other ever gets ours.  This sets remote->pid, which must be zero at first.
+ */
 static bool
 keeps_sessions_apart(Remote *remote, Remote *other)
 {
@@ -85,16 +101,19 @@ keeps_sessions_apart(Remote *remote, Remote *other)
 		/* If the pool is full and yet we are served, our process is kept for us. */
 		if (!other_waits)
 			remote_send(other, PID_SQL);
-		other_waits = !answers_within(other, other_waits ? 0 : OTHER_PATIENCE_MS);
+		other_waits = !answers_within(other, other_waits ? 0 : OTHER_TIMEOUT_MS);
 		if (!other_waits && remote_int(remote_finish(other), 0, 0) == remote->pid)
 			return false;
 	}
 	return true;
 }
 
-/* Both connections are new, and lead to the same place.  This closes the other. */
+/*
+ * Raise an error unless the pooler that "remote" leads to is in session mode.  "other" is a
+ * second connection to the same endpoint, which this closes.  Both must be new.
+ */
 void
-pooler_require_sessions(Remote *remote, Remote *other)
+pooler_require_session_mode(Remote *remote, Remote *other)
 {
 	bool apart;
 
@@ -111,15 +130,4 @@ pooler_require_sessions(Remote *remote, Remote *other)
 				 errhint("Use tandem.alter_node() to connect to the server directly,"
 						 " or to a pool in session mode.")));
 	remote->is_pooled = true;
-}
-
-/*
- * Call this just before closing a connection to a pooler, which may have no reset query.  The
- * answer is not awaited: a pooler closes a server connection that is left busy or in a transaction.
- */
-void
-pooler_leave(Remote *remote)
-{
-	if (PQtransactionStatus(remote->conn) == PQTRANS_IDLE)
-		(void) PQsendQueryParams(remote->conn, "DISCARD ALL", 0, NULL, NULL, NULL, NULL, 0);
 }

@@ -1,6 +1,9 @@
 /*-------------------------------------------------------------------------
  * remote.c
- *	  Run statements and COPY on a node without ever blocking an interrupt.
+ *	  Send statements and COPY data to a node, and wait for its results.
+ *
+ * All waiting goes through wait_for_socket().  When a wait lasts, that function has the node
+ * asked whether the session is still at work (silence.c), and who is blocking it (blockers.c).
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -10,10 +13,9 @@
 #include "storage/latch.h"
 #include "utils/timestamp.h"
 
-#include "base/fiber.h"
 #include "base/text.h"
 #include "node/blockers.h"
-#include "node/remote.h"
+#include "node/remote_internal.h"
 #include "node/silence.h"
 
 #define MAX_PARAMS 16
@@ -21,23 +23,21 @@
 /* A wait that lasts is looked into, first soon and then ever more rarely. */
 #define FIRST_PROBE_MS 1500
 #define LONGEST_PROBE_MS 20000
-#define PROBE_ANSWER_MS 3000
 
-/* A smaller result has no value worth noting in remote_longest_value. */
-#define LARGE_RESULT_BYTES ((size_t) 4 * 1024 * 1024)
-
-int remote_longest_value = 0;
-
-typedef struct Wait
+/* The state of one wait, which may take many calls of wait_for_socket().  It starts as zeroes. */
+typedef struct RemoteWait
 {
-	TimestampTz next_probe; /* zero until we really wait */
-	long interval;
+	TimestampTz next_probe; /* zero until we really have to wait */
+	long interval_ms;		/* from the last probe to the next */
 	Silence silence;
-} Wait;
+} RemoteWait;
 
-/* Wait for the socket and read what arrived.  Returns false if the connection is lost. */
+/*
+ * Wait for the socket once, and read what has arrived.  With "writing", room to write ends the
+ * wait too.  Returns false if the connection is lost or has been given up as silent.
+ */
 static bool
-wait_for_socket(Remote *remote, Wait *wait, bool writing)
+wait_for_socket(Remote *remote, RemoteWait *wait, bool writing)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	int wanted = WL_SOCKET_READABLE | (writing ? WL_SOCKET_WRITEABLE : 0);
@@ -47,29 +47,36 @@ wait_for_socket(Remote *remote, Wait *wait, bool writing)
 		return false;
 	if (wait->next_probe == 0)
 	{
-		wait->interval = remote->is_probe ? PROBE_ANSWER_MS : FIRST_PROBE_MS;
+		wait->interval_ms = FIRST_PROBE_MS;
 		silence_reset(&wait->silence);
-		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
+		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval_ms);
 	}
 	else if (now >= wait->next_probe)
 	{
-		if (remote->is_probe || silence_check_timeout(remote, &wait->silence, wanted))
+		if (silence_check_timeout(remote, &wait->silence, wanted))
 			return false;
-		wait->interval = blockers_report(remote) ? FIRST_PROBE_MS : Min(wait->interval * 2, LONGEST_PROBE_MS);
+
+		/* Blockers may change, so keep looking often for as long as there are any. */
+		if (blockers_report(remote))
+			wait->interval_ms = FIRST_PROBE_MS;
+		else
+			wait->interval_ms = Min(wait->interval_ms * 2, LONGEST_PROBE_MS);
 		now = GetCurrentTimestamp();
-		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval);
+		wait->next_probe = TimestampTzPlusMilliseconds(now, wait->interval_ms);
 	}
 
-	events = wait_for_event(PQsocket(remote->conn), wanted, TimestampDifferenceMilliseconds(now, wait->next_probe));
+	events = wait_for_event(PQsocket(remote->conn), wanted,
+							TimestampDifferenceMilliseconds(now, wait->next_probe));
 	if (events != 0)
 		silence_reset(&wait->silence);
 	return !(events & WL_SOCKET_READABLE) || PQconsumeInput(remote->conn);
 }
 
+/* Wait until libpq has sent all that it has buffered.  Returns false if the connection is lost. */
 static bool
-flush(Remote *remote)
+try_flush(Remote *remote)
 {
-	Wait wait = {0};
+	RemoteWait wait = {0};
 	int status;
 
 	while ((status = PQflush(remote->conn)) == 1)
@@ -78,128 +85,33 @@ flush(Remote *remote)
 	return status == 0;
 }
 
-static void
-release_result(void *result)
-{
-	PQclear(result);
-}
-
-/* Hand a result to the current memory context. */
-static PGresult *
-adopt(PGresult *result)
-{
-	MemoryContextCallback *callback;
-
-	if (result == NULL)
-		return NULL;
-	if (PQresultMemorySize(result) > LARGE_RESULT_BYTES)
-		for (int row = 0; row < PQntuples(result); row++)
-			for (int column = 0; column < PQnfields(result); column++)
-				remote_longest_value = Max(remote_longest_value, PQgetlength(result, row, column));
-	callback = palloc(sizeof(MemoryContextCallback));
-	callback->func = release_result;
-	callback->arg = result;
-	MemoryContextRegisterResetCallback(CurrentMemoryContext, callback);
-	return result;
-}
-
-/* The connection's own error, in the form of a result. */
-static PGresult *
-connection_failure(Remote *remote)
-{
-	return adopt(PQmakeEmptyPGresult(remote->conn, PGRES_FATAL_ERROR));
-}
-
-bool
-remote_failed(const PGresult *result)
-{
-	ExecStatusType status = PQresultStatus(result);
-
-	return status == PGRES_FATAL_ERROR || status == PGRES_BAD_RESPONSE;
-}
-
-int
-remote_sqlstate(const PGresult *result)
-{
-	const char *code = PQresultErrorField(result, PG_DIAG_SQLSTATE);
-
-	if (code == NULL || strlen(code) != 5)
-		return ERRCODE_CONNECTION_FAILURE;
-	return MAKE_SQLSTATE(code[0], code[1], code[2], code[3], code[4]);
-}
-
-/* Might the same work succeed if it is simply done again? */
-bool
-sqlstate_is_transient(int sqlstate)
-{
-	switch (sqlstate)
-	{
-		case ERRCODE_ADMIN_SHUTDOWN:
-		case ERRCODE_CRASH_SHUTDOWN:
-		case ERRCODE_CANNOT_CONNECT_NOW:
-		case ERRCODE_TOO_MANY_CONNECTIONS:
-		case ERRCODE_T_R_SERIALIZATION_FAILURE:
-		case ERRCODE_T_R_DEADLOCK_DETECTED:
-			return true;
-		case ERRCODE_PROTOCOL_VIOLATION: /* as bad binary COPY data is reported */
-			return false;
-		default:
-			return ERRCODE_TO_CATEGORY(sqlstate) == ERRCODE_CONNECTION_EXCEPTION;
-	}
-}
-
-/* Raise a node's error as ours, with its SQLSTATE, detail and hint. */
-void
-remote_raise(Remote *remote, const PGresult *result)
-{
-	char *message = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
-	char *detail = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_DETAIL));
-	char *hint = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_HINT));
-	char *context = sanitize_text(PQresultErrorField(result, PG_DIAG_CONTEXT));
-
-	if (message == NULL)
-	{
-		message = "connection lost";
-		detail = remote->is_silent ? psprintf("It was silent for more than " INT64_FORMAT " seconds.", silence_timeout_s(remote->node))
-								   : sanitize_text(pchomp(PQerrorMessage(remote->conn)));
-	}
-	ereport(ERROR,
-			(errcode(remote_sqlstate(result)),
-			 errmsg("node \"%s\": %s", remote->node->name, message),
-			 detail ? errdetail_internal("%s", detail) : 0,
-			 hint ? errhint("%s", hint) : 0,
-			 context ? errcontext("%s", context) : 0));
-	pg_unreachable();
-}
-
-/* Raise the error of a libpq call that has just failed. */
-void
-remote_raise_lost(Remote *remote)
-{
-	remote_raise(remote, connection_failure(remote));
-}
-
-/* Send what libpq has buffered. */
+/* Wait until libpq has sent all that it has buffered, or raise the connection's error. */
 void
 remote_flush(Remote *remote)
 {
-	if (!flush(remote))
+	if (!try_flush(remote))
 		remote_raise_lost(remote);
 }
 
-/* The next result, or NULL after the last.  A lost connection gives a failed one. */
+/*
+ * Wait for the next result, and return it, or NULL after the last.  This is PQgetResult() made
+ * interruptible.  A lost connection gives a failed result, and may do so on every further call.
+ */
 PGresult *
 remote_next_result(Remote *remote)
 {
-	Wait wait = {0};
+	RemoteWait wait = {0};
 
 	while (PQisBusy(remote->conn))
 		if (!wait_for_socket(remote, &wait, false))
-			return connection_failure(remote);
-	return adopt(PQgetResult(remote->conn));
+			return remote_connection_failure(remote);
+	return remote_take_result(remote);
 }
 
-/* The first failure, else the start of a COPY, else the last result. */
+/*
+ * Wait for the rest of what was sent.  Returns the first failure, else the start of a COPY, else
+ * the last result; never NULL.
+ */
 PGresult *
 remote_try_finish(Remote *remote)
 {
@@ -212,13 +124,16 @@ remote_try_finish(Remote *remote)
 
 		if (kept == NULL || !remote_failed(kept))
 			kept = result;
+
+		/* No NULL would follow in a COPY, or after a failure of the connection itself. */
 		if (status == PGRES_COPY_IN || status == PGRES_COPY_OUT || status == PGRES_COPY_BOTH ||
 			(remote_failed(result) && PQresultErrorField(result, PG_DIAG_SQLSTATE) == NULL))
 			break;
 	}
-	return kept != NULL ? kept : connection_failure(remote);
+	return kept != NULL ? kept : remote_connection_failure(remote);
 }
 
+/* Like remote_try_finish(), but a failure is raised. */
 PGresult *
 remote_finish(Remote *remote)
 {
@@ -229,7 +144,10 @@ remote_finish(Remote *remote)
 	return result;
 }
 
-/* The next statement's result, or NULL after the last.  A failure leaves nothing more to read. */
+/*
+ * Wait for the next statement's result, and return it, or NULL after the last.  A failure ends
+ * the statements, so after one there is nothing left to read.
+ */
 PGresult *
 remote_try_next(Remote *remote)
 {
@@ -240,6 +158,7 @@ remote_try_next(Remote *remote)
 	return result;
 }
 
+/* Like remote_try_next(), but a failure is raised. */
 PGresult *
 remote_next(Remote *remote)
 {
@@ -250,7 +169,7 @@ remote_next(Remote *remote)
 	return result;
 }
 
-/* Await the remaining statements, and return the results of those that are queries. */
+/* Wait for the remaining statements, and return the results of those that are queries. */
 List *
 remote_finish_all(Remote *remote)
 {
@@ -263,28 +182,40 @@ remote_finish_all(Remote *remote)
 	return results;
 }
 
+/* Send statements that have no parameters.  Returns false if the connection is lost. */
+static bool
+try_send(Remote *remote, const char *sql)
+{
+	remote_begin_statement(remote, sql);
+	return PQsendQuery(remote->conn, sql) && try_flush(remote);
+}
+
+/* Send one or more statements.  The caller must read all their results before it sends more. */
 void
 remote_send(Remote *remote, const char *sql)
 {
-	if (!PQsendQuery(remote->conn, sql) || !flush(remote))
+	if (!try_send(remote, sql))
 		remote_raise_lost(remote);
 }
 
+/* Send one statement with parameters in text form, of which NULL is a null. */
 void
 remote_send_query(Remote *remote, const char *sql, int nparams, const char *const *params)
 {
-	if (!PQsendQueryParams(remote->conn, sql, nparams, NULL, params, NULL, NULL, 0) || !flush(remote))
+	remote_begin_statement(remote, sql);
+	if (!PQsendQueryParams(remote->conn, sql, nparams, NULL, params, NULL, NULL, 0) ||
+		!try_flush(remote))
 		remote_raise_lost(remote);
 }
 
+/* Run statements, and return the first failure or else the last result. */
 PGresult *
 remote_try(Remote *remote, const char *sql)
 {
-	if (!PQsendQuery(remote->conn, sql) || !flush(remote))
-		return connection_failure(remote);
-	return remote_try_finish(remote);
+	return try_send(remote, sql) ? remote_try_finish(remote) : remote_connection_failure(remote);
 }
 
+/* Run statements, and return the last result or raise the first failure. */
 PGresult *
 remote_exec(Remote *remote, const char *sql)
 {
@@ -292,6 +223,7 @@ remote_exec(Remote *remote, const char *sql)
 	return remote_finish(remote);
 }
 
+/* Like remote_query(), with the parameters in an array. */
 PGresult *
 remote_query_array(Remote *remote, const char *sql, int nparams, const char *const *params)
 {
@@ -299,6 +231,7 @@ remote_query_array(Remote *remote, const char *sql, int nparams, const char *con
 	return remote_finish(remote);
 }
 
+/* Run one statement, whose parameters follow as C strings or NULL.  A failure is raised. */
 PGresult *
 remote_query(Remote *remote, const char *sql, int nparams, ...)
 {
@@ -314,8 +247,8 @@ remote_query(Remote *remote, const char *sql, int nparams, ...)
 }
 
 /*
- * The length of the next row; 0 if none has arrived, and -1 after the last.  The
- * row lasts until the next call.
+ * Take the next row of a COPY TO without waiting.  Returns its length, or 0 if none has arrived,
+ * or -1 after the last.  The row lasts until the next call.
  */
 int
 remote_copy_poll(Remote *remote, char **row)
@@ -326,7 +259,11 @@ remote_copy_poll(Remote *remote, char **row)
 	remote->copy_row = NULL;
 	length = PQgetCopyData(remote->conn, &remote->copy_row, true);
 	if (length == 0)
-		length = PQconsumeInput(remote->conn) ? PQgetCopyData(remote->conn, &remote->copy_row, true) : -2;
+	{
+		if (!PQconsumeInput(remote->conn))
+			remote_raise_lost(remote);
+		length = PQgetCopyData(remote->conn, &remote->copy_row, true);
+	}
 	if (length < -1)
 		remote_raise_lost(remote);
 	remote_longest_value = Max(remote_longest_value, length);
@@ -334,11 +271,11 @@ remote_copy_poll(Remote *remote, char **row)
 	return length;
 }
 
-/* The same, waiting for a row. */
+/* Like remote_copy_poll(), but it waits for a row, and so never returns 0. */
 int
 remote_copy_read(Remote *remote, char **row)
 {
-	Wait wait = {0};
+	RemoteWait wait = {0};
 	int length;
 
 	while ((length = remote_copy_poll(remote, row)) == 0)
@@ -347,59 +284,49 @@ remote_copy_read(Remote *remote, char **row)
 	return length;
 }
 
-/* Returns when the socket has taken all of it, so that libpq's buffer stays small. */
+/*
+ * Send data for a COPY FROM.  This waits until the socket has taken all of it, so that libpq's
+ * buffer stays small.
+ */
 void
 remote_copy_write(Remote *remote, const char *data, int length)
 {
 	CHECK_FOR_INTERRUPTS();
-	if (PQputCopyData(remote->conn, data, length) != 1 || !flush(remote))
+	if (PQputCopyData(remote->conn, data, length) != 1 || !try_flush(remote))
 		remote_raise_lost(remote);
 }
 
+/* End the data of a COPY FROM. */
 void
 remote_copy_end(Remote *remote)
 {
-	if (PQputCopyEnd(remote->conn, NULL) != 1 || !flush(remote))
+	if (PQputCopyEnd(remote->conn, NULL) != 1 || !try_flush(remote))
 		remote_raise_lost(remote);
 }
 
-/* Does the node's encoding have all these characters?  Not for use in a transaction. */
+/*
+ * Does the node's encoding have all the characters of the text?  This may find out by a statement
+ * that fails, so the connection must not be in a transaction.
+ */
 bool
 remote_can_encode(Remote *remote, const char *text)
 {
 	const char *encoding = PQparameterStatus(remote->conn, "server_encoding");
+	PGresult *result;
 
 	if (text == NULL || pg_is_ascii(text) || strcmp(encoding, "UTF8") == 0 ||
 		strcmp(encoding, PQparameterStatus(remote->conn, "client_encoding")) == 0)
 		return true;
-	return remote_sqlstate(remote_try(remote, psprintf("SELECT WHERE %s = ''", sql_literal(text)))) !=
-		   ERRCODE_UNTRANSLATABLE_CHARACTER;
+	result = remote_try(remote, psprintf("SELECT WHERE %s = ''", sql_literal(text)));
+	return remote_sqlstate(result) != ERRCODE_UNTRANSLATABLE_CHARACTER;
 }
 
-char *
-remote_text(const PGresult *result, int row, int column)
-{
-	return PQgetisnull(result, row, column) ? NULL : pstrdup(PQgetvalue(result, row, column));
-}
-
-int64
-remote_int(const PGresult *result, int row, int column)
-{
-	return text_to_int(PQgetvalue(result, row, column));
-}
-
-bool
-remote_bool(const PGresult *result, int row, int column)
-{
-	return *PQgetvalue(result, row, column) == 't';
-}
-
+/*
+ * Through a new connection, terminate the session of an earlier one that we have lost.  If only
+ * the network failed, that session is still there and holds its locks.  Failure is ignored.
+ */
 void
-sleep_interruptibly(long milliseconds)
+remote_terminate_lost_session(Remote *remote, int lost_pid)
 {
-	TimestampTz end = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), milliseconds);
-	long left;
-
-	while ((left = TimestampDifferenceMilliseconds(GetCurrentTimestamp(), end)) > 0)
-		(void) wait_for_event(PGINVALID_SOCKET, 0, left);
+	(void) remote_try(remote, psprintf(TERMINATE_SESSION_SQL, lost_pid));
 }

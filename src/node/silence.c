@@ -2,10 +2,10 @@
  * silence.c
  *	  Tell a connection that has gone silent from one whose node is at work.
  *
- * TCP keepalives are not sent while data is unacknowledged, and a proxy answers
- * them whatever became of its other side.  So the node is asked, through a second
- * connection.  The first is silent if we wait for a session that has gone or is
- * itself waiting for us, or if the node does not answer the second either.
+ * TCP keepalives are not sent while data is unacknowledged, and a proxy answers them whatever
+ * became of its other side.  So we ask the node, through a probe.  The connection is silent if
+ * its session has gone or is itself waiting for us, or if the node does not answer the probe
+ * either.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -15,57 +15,58 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "base/fiber.h"
 #include "base/text.h"
+#include "node/remote_internal.h"
 #include "node/silence.h"
 
-#define SESSION_WITH_PID " FROM pg_stat_activity WHERE pid = %d AND pid <> pg_backend_pid()"
+/*
+ * Returns a row if the session exists and is not waiting for its client.  Its application_name
+ * is not tested, because a pooler or a function may have changed that.
+ */
+#define SESSION_AT_WORK_SQL                                     \
+	"SELECT" SESSION_WITH_PID_SQL " AND usename = session_user" \
+	" AND coalesce(wait_event NOT IN ('ClientRead', 'ClientWrite'), true)"
 
+/* Return one of the node's keepalive options, kept within a range in which nothing overflows. */
 static int64
-positive_option(const NodeInfo *node, const char *keyword)
+keepalive_option(const NodeInfo *node, const char *keyword)
 {
 	return Max(Min(text_to_int(option_value(node->options, keyword)), SECS_PER_DAY), 0);
 }
 
-/* For how many seconds a connection may be silent: as long as keepalives would allow.  Zero is for ever. */
+/*
+ * Return for how many seconds a connection to the node may be silent, or zero if for ever.  That
+ * is as long as its TCP keepalives would take to find a dead peer.
+ */
 int64
 silence_timeout_s(const NodeInfo *node)
 {
-	int64 idle = positive_option(node, "keepalives_idle");
-	int64 probing = positive_option(node, "keepalives_interval") * positive_option(node, "keepalives_count");
+	int64 idle = keepalive_option(node, "keepalives_idle");
+	int64 probing = keepalive_option(node, "keepalives_interval") *
+					keepalive_option(node, "keepalives_count");
 
-	return positive_option(node, "keepalives") > 0 && idle > 0 && probing > 0 ? Min(idle + probing, SECS_PER_DAY) : 0;
-}
-
-/* End the session of a connection that we have lost.  If only the network failed, it is still there with its locks. */
-void
-remote_terminate_lost_session(Remote *remote, int lost_pid)
-{
-	/* A pid alone may have been given to somebody else since. */
-	(void) remote_try(remote, psprintf("SELECT pg_terminate_backend(pid)" SESSION_WITH_PID
-									   " AND application_name = current_setting('application_name')",
-									   lost_pid));
+	if (keepalive_option(node, "keepalives") == 0 || idle == 0 || probing == 0)
+		return 0;
+	return Min(idle + probing, SECS_PER_DAY);
 }
 
 /*
- * Does a connection that we are waiting for look silent?  If this is the "last"
- * look, the node gets all the time it may take to answer, and a silent session is
- * ended.  A node that refuses the second connection gives no reason to think so.
+ * Ask the node whether a connection that we are waiting for is silent.  If this is the "last"
+ * check before we give up, the node gets its whole connect_timeout to answer, and a silent
+ * session is terminated.  A node that refuses the probe gives no reason to think it silent.
  */
 static bool
 looks_silent(Remote *remote, int events, bool last)
 {
-	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem probe", ALLOCSET_SMALL_SIZES);
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem probe",
+												  ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	bool silent;
 	Remote *probe = remote_connect_probe(remote, last, &silent);
 
 	if (probe != NULL)
 	{
-		/* Its application_name is not asked for: a pooler or a function may have changed that. */
-		PGresult *at_work = remote_try(probe, psprintf("SELECT" SESSION_WITH_PID " AND usename = session_user"
-													   " AND coalesce(wait_event NOT IN ('ClientRead', 'ClientWrite'), true)",
-													   remote->pid));
+		PGresult *at_work = probe_try(probe, psprintf(SESSION_AT_WORK_SQL, remote->pid));
 
 		silent = !remote_failed(at_work) && PQntuples(at_work) == 0;
 	}
@@ -73,37 +74,46 @@ looks_silent(Remote *remote, int events, bool last)
 	/* The work may have ended while we were asking. */
 	silent = silent && wait_for_event(PQsocket(remote->conn), events, 0) == 0;
 	if (silent && last && probe != NULL)
-		remote_terminate_lost_session(probe, remote->pid);
+		(void) probe_try(probe, psprintf(TERMINATE_SESSION_SQL, remote->pid));
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 	return silent;
 }
 
-/* Call this when a wait begins, and whenever its socket is ready. */
+/*
+ * Note that the connection is alive.  Call this when a wait begins, and whenever its socket is
+ * ready.
+ */
 void
 silence_reset(Silence *silence)
 {
 	*silence = (Silence) {.heard_at = GetCurrentTimestamp()};
 }
 
-/* Give up a connection that has looked silent twice running, and for as long as its node allows.  "events" would end the wait. */
+/*
+ * Call this from time to time during a wait for the socket events "events".  Once a third of the
+ * node's timeout has passed, it probes the node, which takes time.  It returns true, and breaks
+ * the connection, if that has looked silent twice running and for the whole timeout.
+ */
 bool
 silence_check_timeout(Remote *remote, Silence *silence, int events)
 {
-	int limit_ms = (int) silence_timeout_s(remote->node) * 1000;
+	int timeout_ms = (int) silence_timeout_s(remote->node) * 1000;
 	TimestampTz now = GetCurrentTimestamp();
-	bool last = silence->suspect && TimestampDifferenceExceeds(silence->heard_at, now, limit_ms);
+	bool last = silence->looked_silent &&
+				TimestampDifferenceExceeds(silence->heard_at, now, timeout_ms);
 
-	if (limit_ms == 0 || !TimestampDifferenceExceeds(silence->heard_at, now, limit_ms / 3))
+	if (timeout_ms == 0 || !TimestampDifferenceExceeds(silence->heard_at, now, timeout_ms / 3))
 		return false;
-	silence->suspect = looks_silent(remote, events, last);
-	if (!silence->suspect)
+	silence->looked_silent = looks_silent(remote, events, last);
+	if (!silence->looked_silent)
 		silence->heard_at = now;
-	if (!silence->suspect || !last)
+	if (!silence->looked_silent || !last)
 		return false;
 
-	/* libpq is to see the end, so that every later use of the connection fails too. */
+	/* Let libpq read the end of the data, so that every later use of the connection fails too. */
 	remote->is_silent = true;
+	remote->silent_seconds = timeout_ms / 1000;
 	(void) shutdown(PQsocket(remote->conn), SHUT_RDWR);
 	(void) remote_is_usable(remote);
 	return true;

@@ -23,6 +23,7 @@
 #include "base/text.h"
 #include "node/blockers.h"
 #include "node/lock_capacity.h"
+#include "node/remote_internal.h"
 #include "node/snapshot.h"
 
 /* A lock that is only held for a moment, as by VACUUM's truncation, is tried again. */
@@ -189,8 +190,10 @@ snapshot_lock_tables(Remote *holder, List *tables)
 		targets = lappend(targets, table->only);
 		array_append_text(&names, table->sql);
 	}
-	snapshot_await_locks(send_locking(holder, tables, list_make2("SAVEPOINT locking", psprintf(LOCK_TABLES, join_text(targets, ", "))),
-									  "RELEASE locking", "ROLLBACK TO locking; RELEASE locking"));
+	snapshot_await_locks(send_locking(
+		holder, tables,
+		list_make2("SAVEPOINT locking", psprintf(LOCK_TABLES, join_text(targets, ", "))),
+		"RELEASE locking", "ROLLBACK TO locking; RELEASE locking"));
 	(void) remote_finish(holder);
 
 	/* pg_class is read under the snapshot, while the functions see the present. */
@@ -204,13 +207,15 @@ snapshot_lock_tables(Remote *holder, List *tables)
 		ereport(ERROR,
 				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				 errmsg("table %s on node \"%s\" changed after the snapshot was taken",
-						((TableInfo *) list_nth(tables, remote_int(changed, 0, 0) - 1))->name, holder->node->name),
+						((TableInfo *) list_nth(tables, remote_int(changed, 0, 0) - 1))->name,
+						holder->node->name),
 				 errdetail("It was truncated, rewritten or replaced, and would read as empty."),
 				 errhint("Try again.")));
 }
 
 PendingLocks *
-snapshot_send_begin_read(Remote *reader, const char *snapshot, const TableInfo *table, const char *then)
+snapshot_send_begin_read(Remote *reader, const char *snapshot, const TableInfo *table,
+						 const char *then)
 {
 	List *statements = list_make1(reader->is_reading_holder ? BEGIN_LENT : BEGIN_READING);
 
@@ -219,7 +224,8 @@ snapshot_send_begin_read(Remote *reader, const char *snapshot, const TableInfo *
 		elog(ERROR, "cannot read under that snapshot on this connection to node \"%s\"",
 			 reader->node->name);
 	if (snapshot != NULL && !reader->is_reading_holder)
-		statements = lappend(statements, psprintf("SET TRANSACTION SNAPSHOT %s", sql_literal(snapshot)));
+		statements = lappend(statements,
+							 psprintf("SET TRANSACTION SNAPSHOT %s", sql_literal(snapshot)));
 	if (table != NULL)
 		statements = lappend(statements, psprintf(LOCK_TABLES, table->only));
 	return send_locking(reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL,

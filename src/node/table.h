@@ -84,6 +84,19 @@ typedef struct TableInfo
 	"regexp_replace(regexp_replace(format_type(" type ", " modifier ")," \
 	" '^" NEWER_KEYWORDS "[.]', '\"\\1\".'), '[.]" NEWER_KEYWORDS "(?=([[(][^\"]*)?$)', '.\"\\1\"')"
 
+/*
+ * These end a FROM list that has a column "name" with a qualified, quoted name.  They join each
+ * name to its row "c" of pg_class, or "t" of pg_type, and drop a name that has none.  More
+ * conditions may follow with AND.  Unlike to_regclass() and to_regtype(), they obey the query's
+ * snapshot, and need no privilege on the schema.
+ */
+#define TABLE_BY_NAME_SQL                                                             \
+	" parse_ident(name) part, pg_class c JOIN pg_namespace n ON n.oid = relnamespace" \
+	" WHERE (nspname, relname) = (part[1]::name, part[2]::name)"
+#define TYPE_BY_NAME_SQL                                                             \
+	" parse_ident(name) part, pg_type t JOIN pg_namespace n ON n.oid = typnamespace" \
+	" WHERE (nspname, typname) = (part[1]::name, part[2]::name)"
+
 /* table.c.  Lists of tables hold TableInfo. */
 extern List *tables_describe(Remote *remote, List *oids);
 extern List *tables_describe_by_name(Remote *remote, List *tables);
@@ -114,7 +127,8 @@ typedef struct Selection
 /* Both lists hold patterns; NIL for "include" means every user table. */
 extern Selection *tables_select(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_missing_ok(Remote *remote, List *include, List *exclude);
-extern Selection *tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other);
+extern Selection *tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude,
+										Selection **on_other);
 
 /* For each pattern, a list of the names of the tables with rows that it covers, if any. */
 extern List *tables_of_each_pattern(Remote *remote, List *patterns);
