@@ -401,3 +401,10 @@ tandem_explain_route(PG_FUNCTION_ARGS)
 																   : &whole,
 												   table, true)));
 }
+
+/* Return the TablePairs that were taken out of a job that writes, because they are withheld. */
+List *
+routing_withheld_pairs(const Preflight *preflight)
+{
+	return preflight->routing != NULL ? preflight->routing->withheld_pairs : NIL;
+}

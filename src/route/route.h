@@ -137,6 +137,7 @@ extern List *routing_routes(const Routing *routing, List *tables);
 extern const Route *routing_route_below(const Routing *routing, const Route *route);
 
 /* routing.c */
+extern const NodeInfo *routing_node(const Routing *routing);
 extern TableRouting *routing_for_table(const Routing *routing, const char *table);
 extern Oid routing_signature(const Routing *routing, const char *table);
 extern bool routing_signature_is_current(const Routing *routing, const char *table, Oid signature);
@@ -158,6 +159,7 @@ extern List *routed_key(const TableRouting *routing, const TableInfo *table);
 extern void routing_apply_to_preflight(Preflight *preflight);
 extern void routing_admit_named_tables(Preflight *preflight, List *options);
 extern void routing_record_job_sending(const Preflight *preflight);
+extern List *routing_withheld_pairs(const Preflight *preflight);
 
 /* masks.c */
 extern Finding *masks_check_table(Preflight *preflight, const TablePair *pair,

@@ -293,3 +293,10 @@ routing_dependent_tables(const Routing *routing, List *tables, List *leaves)
 			}
 	return dependents;
 }
+
+/* Return the node that a routing was loaded for, or NULL if it is that of every group. */
+const NodeInfo *
+routing_node(const Routing *routing)
+{
+	return routing->node;
+}

@@ -351,3 +351,22 @@ withheld_warn(const Routing *routing, List *withheld)
 					 : 0,
 				 errhint("%s", ((WithheldItem *) list_nth(withheld, i))->hint)));
 }
+
+/* Return the OIDs of those of the named tables that have had withheld columns approved. */
+List *
+routing_tables_with_approved_columns(const Routing *routing, List *names)
+{
+	List *oids = NIL;
+	ListCell *cell;
+
+	if (routing == NULL)
+		return NIL;
+	foreach(cell, names)
+	{
+		Admission *admission = admission_named(routing, lfirst(cell));
+
+		if (admission != NULL && admission->approval != NULL && admission->approval->revision > 0)
+			oids = lappend_oid(oids, admission->oid);
+	}
+	return oids;
+}

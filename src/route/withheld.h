@@ -80,6 +80,7 @@ typedef enum Approval
 extern void admissions_judge(Routing *routing);
 extern Admission *admission_of(const Routing *routing, Oid oid);
 extern Admission *admission_named(const Routing *routing, const char *table);
+extern List *routing_tables_with_approved_columns(const Routing *routing, List *names);
 extern List *withheld_list(const Routing *routing, List *names);
 extern char *withheld_message(const Routing *routing, const WithheldItem *withheld);
 extern void withheld_warn(const Routing *routing, List *withheld);
