@@ -16,7 +16,7 @@
 static bool
 withheld_table_refers(Preflight *preflight, List *tables)
 {
-	List *withheld = preflight->routing != NULL ? preflight->routing->withheld_pairs : NIL;
+	List *withheld = routing_withheld_pairs(preflight);
 
 	if (withheld == NIL)
 		return false;

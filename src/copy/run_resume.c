@@ -34,11 +34,10 @@ typedef struct CopyProgress
 static void
 refuse_lost_table(Job *job, int number)
 {
-	const Routing *routing = job->preflight->routing;
 	const char *name = list_nth(job_list_table_names(job->id, JOB_TABLES_ALL), number - 1);
 	ListCell *cell;
 
-	foreach(cell, routing != NULL ? routing->withheld_pairs : NIL)
+	foreach(cell, routing_withheld_pairs(job->preflight))
 		if (strcmp(((TablePair *) lfirst(cell))->source->name, name) == 0)
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
