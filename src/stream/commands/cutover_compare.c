@@ -22,7 +22,7 @@
 
 /* Whether the compare $1 found $2 tables equal, whether they differ, and a sentence about it. */
 static const char verdict_sql[] =
-	"SELECT coalesce(equal AND (j.options ->> '" OPTION_SELECTED_TABLES "')::int >= $2::int, false),"
+	"SELECT coalesce(equal AND (j.options ->> 'selected')::int >= $2::int, false),"
 	"  equal IS FALSE, CASE WHEN c.state <> 'done'"
 	"  THEN format('Compare job %s ended as \"%s\"%s.', job_id, c.state, ': ' || j.error)"
 	"  ELSE format('Compare job %s found %s rows missing, %s extra and %s changed"

@@ -172,7 +172,6 @@ static void
 save_suspects(const Replay *replay, int table_no, const TablePair *pair)
 {
 	Remote *target = job_target_connection(replay->job);
-	int64 shape = comparison_shape(comparison_make(pair, replay->job->options));
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem batch", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller;
 	List *values = NIL;
@@ -194,14 +193,13 @@ save_suspects(const Replay *replay, int table_no, const TablePair *pair)
 	for (int number = 1;; number++, MemoryContextReset(scratch))
 	{
 		PGresult *keys = remote_exec(target, "FETCH " CppAsString2(CANDIDATE_BATCH_SIZE) " FROM keys");
-		Batch *batch = batch_make(replay->job->id_text, table_no, 0, number);
+		List *identities = NIL;
 
 		if (PQntuples(keys) == 0)
 			break;
-		batch->shape = shape;
-		for (; batch->count < PQntuples(keys); batch->count++)
-			batch->suspects[batch->count].identity = PQgetvalue(keys, batch->count, 0);
-		batch_save(batch);
+		for (int row = 0; row < PQntuples(keys); row++)
+			identities = lappend(identities, PQgetvalue(keys, row, 0));
+		repair_save_keys(replay->job, table_no, pair, number, identities);
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
@@ -239,7 +237,7 @@ run_replay(Job *job)
 	replay.lsn = held_at(job, replay.destination);
 	enlist_tables(job, names);
 	snapshot_begin(preflight->target);
-	job_set_option(job, "digest", digest_words[digest_choose(preflight->source, preflight->target, DIGEST_C)]);
+	compare_choose_digest(job);
 	(void) remote_exec(preflight->target, "COMMIT");
 	job_report_started();
 
