@@ -103,9 +103,7 @@ check_type_names(CopyPlan *plan)
 			names = lappend(names, entry->identity);
 	}
 	result = remote_query(preflight->target,
-						  "SELECT name FROM unnest($1::text[]) name, parse_ident(name) part,"
-						  "  pg_type t JOIN pg_namespace n ON n.oid = typnamespace"
-						  " WHERE (nspname, typname) = (part[1]::name, part[2]::name)"
+						  "SELECT name FROM unnest($1::text[]) name," TYPE_BY_NAME_SQL
 						  "  AND typisdefined AND typelem = 0",
 						  1, array_of_texts(names));
 	for (int row = 0; row < PQntuples(result); row++)
