@@ -101,9 +101,9 @@ check_required_columns(Preflight *preflight, List *existing)
 }
 
 /*
- * Return the OIDs of the target's tables whose children must be looked at: those that
- * stand for the selected partitioned tables, and the plain tables among "existing".  A query on one
- * of them reads its children too, but emptying it leaves their rows.
+ * Return the OIDs of the target's tables whose children must be looked at: those that stand for the
+ * selected partitioned tables, and the plain tables among "existing".  A query on one of them reads
+ * its children too, but emptying it leaves their rows.
  */
 static List *
 target_parents(Preflight *preflight, List *existing)

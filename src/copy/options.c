@@ -29,7 +29,8 @@ copy_appends(List *options)
 bool
 copy_may_delete(List *options)
 {
-	return copy_if_exists(options) == IF_EXISTS_TRUNCATE || option_value(options, "level") != NULL;
+	return copy_if_exists(options) == IF_EXISTS_TRUNCATE ||
+		   option_value(options, OPTION_RESYNC) != NULL;
 }
 
 /*
@@ -40,5 +41,5 @@ copy_may_delete(List *options)
 bool
 copy_skips_large_objects(const Preflight *preflight, List *options)
 {
-	return preflight->routing != NULL || option_value(options, "level") != NULL;
+	return preflight->routing != NULL || option_value(options, OPTION_RESYNC) != NULL;
 }

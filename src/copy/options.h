@@ -15,6 +15,9 @@
 
 #include "job/job.h"
 
+/* Jobs of earlier versions have stored the tables to resync under this name. */
+#define OPTION_RESYNC "level"
+
 /* These are set by one run for the next. */
 #define OPTION_MIXED "mixed"	   /* the target holds rows of more than one snapshot */
 #define OPTION_COMPLETE "complete" /* only the markers are left to drop */

@@ -113,7 +113,7 @@ copy_check(Preflight *preflight, List *options)
 		return plan;
 
 	/* Check the nodes, and what the target has already. */
-	if (option_value(options, "level") != NULL)
+	if (option_value(options, OPTION_RESYNC) != NULL)
 		preflight_require_temporary(preflight->target, "repair rows");
 	copy_check_hash_trees(preflight, for_stream);
 	meta_check_owner(preflight->target);

@@ -84,7 +84,7 @@ lock_target_tables(Job *job)
 static void
 mark_tables_to_resync(Job *job)
 {
-	List *names = sorted_texts(array_parse(option_value(job->options, "level")));
+	List *names = sorted_texts(array_parse(option_value(job->options, OPTION_RESYNC)));
 	ListCell *cell;
 
 	foreach(cell, names != NIL ? job->preflight->pairs : NIL)
