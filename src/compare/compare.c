@@ -1,6 +1,9 @@
 /*-------------------------------------------------------------------------
  * compare.c
  *	  tandem.compare(), and the course of a compare job.
+ *
+ * The SQL function only starts the job and returns its verdict.  The job's coordinator runs
+ * run_compare(), which records the tables and has rounds.c do the rest.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -8,35 +11,60 @@
 #include "base/call.h"
 #include "base/catalog.h"
 #include "base/text.h"
-#include "compare/compare.h"
+#include "compare/catalog.h"
+#include "compare/table_checks.h"
 #include "node/hash_tree.h"
 
 PG_FUNCTION_INFO_V1(tandem_compare);
 
+/* The largest values of the arguments "rechecks" and "max_differences". */
 #define MAX_RECHECKS 1000
 #define MAX_KEPT_DIFFERENCES 1000000
 
-/* The column of the view "comparisons" that fail_on_difference reads. */
-#define RESULT_EQUAL 2
+/* No more failed tables than this get a warning each. */
+#define MAX_TABLE_WARNINGS 10
 
-/* "equal" is the verdict: false, or NULL for none. */
+/* Raise the error of fail_on_difference, for a compare that did not end as equal. */
 static void
-raise_not_equal(const char *id, const char *source, const char *target, const char *equal)
+raise_not_equal(int64 job_id, const char *source, const char *target, Equality equality)
 {
+	char *id = int_text(job_id);
+
+	if (equality == EQUALITY_DIFFERENT)
+		ereport(ERROR,
+				(errcode(ERRCODE_DATA_EXCEPTION),
+				 errmsg("compare job %s: node \"%s\" differs from node \"%s\"", id, target, source),
+				 errdetail_internal("%s", compare_get_summary(job_id)),
+				 errhint("The views tandem.job_tables and tandem.differences show where;"
+						 " tandem.repair(%s) repairs the rows.",
+						 id)));
 	ereport(ERROR,
 			(errcode(ERRCODE_DATA_EXCEPTION),
-			 equal != NULL
-				 ? errmsg("compare job %s: node \"%s\" differs from node \"%s\"", id, target, source)
-				 : errmsg("compare job %s: node \"%s\" may differ from node \"%s\"", id, target, source),
-			 errdetail_internal("%s", compare_summary(id)),
-			 equal != NULL
-				 ? errhint("The views tandem.job_tables and tandem.differences show where;"
-						   " tandem.repair(%s) mends the rows.",
-						   id)
-				 : errhint("The view tandem.job_tables shows where. See that replication is running,"
-						   " and compare again with more rechecks or a longer recheck_delay.")));
+			 errmsg("compare job %s: node \"%s\" may differ from node \"%s\"", id, target, source),
+			 errdetail_internal("%s", compare_get_summary(job_id)),
+			 errhint("The view tandem.job_tables shows where. See that replication is running,"
+					 " and compare again with more rechecks or a longer recheck_delay.")));
 }
 
+/* Check the arguments of tandem.compare() that become options of the job, and return those. */
+static List *
+read_options(FunctionCallInfo fcinfo)
+{
+	List *options = options_add_list(NIL, "tables", arg_tables(fcinfo, 1));
+
+	options = options_add_list(options, "exclude", arg_text_list(fcinfo, 3, "exclude"));
+	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 4)));
+	options = options_add(options, "mode",
+						  compare_mode_words[arg_word(fcinfo, 5, "mode", compare_mode_words)]);
+	options = options_add(options, "max_differences",
+						  int_text(arg_int(fcinfo, 6, "max_differences", 0, MAX_KEPT_DIFFERENCES)));
+	options = options_add(options, "rechecks",
+						  int_text(arg_int(fcinfo, 7, "rechecks", 0, MAX_RECHECKS)));
+	return options_add(options, "recheck_delay",
+					   int_text(arg_milliseconds(fcinfo, 8, "recheck_delay")));
+}
+
+/* tandem.compare(): start a compare job, wait for it if asked to, and return its verdict. */
 Datum
 tandem_compare(PG_FUNCTION_ARGS)
 {
@@ -44,135 +72,149 @@ tandem_compare(PG_FUNCTION_ARGS)
 	char *source = arg_text(fcinfo, 2, "source");
 	bool fail_on_difference = arg_bool(fcinfo, 9, "fail_on_difference");
 	bool wait = arg_bool(fcinfo, 10, "wait");
-	List *options = options_add_list(NIL, "tables", arg_tables(fcinfo, 1));
-	char **result;
-	char *id;
+	List *options = read_options(fcinfo);
+	CompareResult result;
+	int64 job_id;
 
-	options = options_add_list(options, "exclude", arg_text_list(fcinfo, 3, "exclude"));
-	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 4)));
-	options = options_add(options, "mode", mode_words[arg_word(fcinfo, 5, "mode", mode_words)]);
-	options = options_add(options, "max_differences", int_text(arg_int(fcinfo, 6, "max_differences", 0, MAX_KEPT_DIFFERENCES)));
-	options = options_add(options, "rechecks", int_text(arg_int(fcinfo, 7, "rechecks", 0, MAX_RECHECKS)));
-	options = options_add(options, "recheck_delay", int_text(arg_milliseconds(fcinfo, 8, "recheck_delay")));
 	if (fail_on_difference && !wait)
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				 errmsg("a compare that does not wait cannot fail on a difference"),
-				 errhint("Leave out one of the two arguments. The view tandem.comparisons has the verdict later.")));
+				 errhint("Leave out one of the two arguments."
+						 " The view tandem.comparisons has the verdict later.")));
 
-	id = int_text(job_start(compare_kind.name, source, target, options, wait));
-	result = store_row(catalog_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint", 1, id), "job");
-	if (fail_on_difference && (result[RESULT_EQUAL] == NULL || *result[RESULT_EQUAL] != 't'))
-		raise_not_equal(id, source, target, result[RESULT_EQUAL]);
+	job_id = job_start(JOB_KIND_COMPARE, source, target, options, wait);
+	result = compare_get_result(job_id);
+	if (fail_on_difference && result.equality != EQUALITY_EQUAL)
+		raise_not_equal(job_id, source, target, result.equality);
 	srf_begin(fcinfo);
-	srf_add_row(fcinfo, result);
+	srf_add_row(fcinfo, result.columns);
 	return (Datum) 0;
 }
 
+/* For tandem.preflight(): add a finding for each table that a compare would fail. */
 static void
 preflight_compare(Preflight *preflight, List *options)
 {
 	compare_merge_hash_trees(preflight);
 	compare_check_pairs(preflight);
 	preflight_add_pair_errors(preflight);
-	preflight->findings = list_concat(preflight->findings, compare_target_only_tables(preflight));
+	preflight->findings = list_concat(preflight->findings,
+									  compare_find_target_only_tables(preflight));
 }
 
-/* The table's number, and whether it still wants a verdict.  It is added if the job does not have it yet. */
+/*
+ * Add a table to the job, unless an earlier run did, and record "problem" as its error.  If
+ * that is NULL, an error from the earlier run is cleared.
+ *
+ * Return the table's number if it is to be read.  Return 0 if it has a problem, or if the earlier
+ * run has reached a verdict on it.
+ */
 static int
-enlist_table(Job *job, const char *name, const Finding *fault, bool *open)
+record_table(Job *job, const char *name, const Finding *problem)
 {
-	CatalogResult *found = !job->planned ? NULL
-										 : catalog_query("SELECT table_no, open FROM tandem.job_table WHERE job_id = $1::bigint AND table_name = $2",
-														 2, job->id_text, name);
-	bool is_new = found == NULL || found->count == 0;
-	int table_no = is_new ? list_length(job->pairs) + 1 : text_to_int(found->values[0][0]);
+	bool open = true;
+	int table_no = job->planned ? compare_table_lookup(job->id, name, &open) : 0;
 
-	*open = is_new || *found->values[0][1] == 't';
-	if (is_new)
+	if (table_no == 0)
 	{
+		table_no = list_length(job->pairs) + 1;
 		job_add_table(job, table_no, name, false, true);
 		job->pairs = lappend(job->pairs, NULL);
 	}
-	if (*open)
-		(void) catalog_query("UPDATE tandem.job_table SET error = $3 WHERE job_id = $1::bigint AND table_no = $2::int"
-							 " AND error IS DISTINCT FROM $3",
-							 3, job->id_text, int_text(table_no), fault != NULL ? fault->problem : NULL);
-	*open &= fault == NULL;
-	return table_no;
+	if (!open)
+		return 0;
+	compare_table_set_error(job->id, table_no, problem != NULL ? problem->problem : NULL);
+	return problem == NULL ? table_no : 0;
 }
 
-/* An earlier run may have had the partitions of a hash tree, for which its root stands now. */
+/*
+ * Remove a hash tree's open partitions from a resumed job.  An earlier run may have recorded
+ * them one by one, while this run compares the tree as a whole, under the name of its root.
+ */
 static void
-forget_partitions(Job *job, const HashTree *tree)
+remove_partitions(Job *job, const HashTree *tree)
 {
 	List *names = NIL;
 	ListCell *cell;
 
 	foreach(cell, pairs_tables(tree->pairs, false))
 		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
-	(void) catalog_query("WITH gone AS (DELETE FROM tandem.job_table WHERE job_id = $1::bigint"
-						 "  AND table_name = ANY ($2::text[]) AND open RETURNING table_no)"
-						 " DELETE FROM tandem.job_task"
-						 " WHERE job_id = $1::bigint AND table_no IN (TABLE gone)",
-						 2, job->id_text, array_of_texts(names));
+	compare_tables_delete_open(job->id, names);
 }
 
-/* Record the tables, fill job->pairs, and return the numbers of those to read. */
+/*
+ * Record the job's tables in one transaction, and return the numbers of those that are to be
+ * read.  job->pairs gets the pairs of those, and NULL in the place of every other table.
+ */
 static List *
-enlist_tables(Job *job)
+record_tables(Job *job)
 {
 	Preflight *preflight = job->preflight;
-	List *lone = compare_target_only_tables(preflight);
+	List *target_only = compare_find_target_only_tables(preflight);
 	List *numbers = NIL;
 	ListCell *cell;
-	bool open;
 
 	catalog_begin();
-	foreach(cell, job->planned ? preflight->hash_trees : NIL)
-		forget_partitions(job, lfirst(cell));
+	if (job->planned)
+	{
+		foreach(cell, preflight->hash_trees)
+			remove_partitions(job, lfirst(cell));
+	}
 	job->pairs = job_match_pairs(job->id_text, NIL);
 
-	/* Whatever an earlier run left open and is not found again keeps this error. */
-	(void) catalog_query("UPDATE tandem.job_table SET error = format('table %s no longer exists', table_name)"
-						 " WHERE job_id = $1::bigint AND open",
-						 1, job->id_text);
+	/* A table that an earlier run left open keeps this error, unless it is found again below. */
+	compare_tables_mark_open_as_dropped(job->id);
 	foreach(cell, preflight->pairs)
 	{
 		TablePair *pair = lfirst(cell);
-		int table_no = enlist_table(job, pair->source->name, pair->error, &open);
+		int table_no = record_table(job, pair->source->name, pair->error);
 
-		if (!open)
+		if (table_no == 0)
 			continue;
 		lfirst(list_nth_cell(job->pairs, table_no - 1)) = pair;
 		numbers = lappend_int(numbers, table_no);
 	}
-	foreach(cell, lone)
-		(void) enlist_table(job, ((Finding *) lfirst(cell))->object, lfirst(cell), &open);
+	foreach(cell, target_only)
+	{
+		const Finding *problem = lfirst(cell);
+
+		(void) record_table(job, problem->object, problem);
+	}
 	job_set_planned(job);
 	catalog_commit();
 	return numbers;
 }
 
+/* Give the user a warning for each of the first few tables that could not be compared. */
 static void
 warn_of_failed_tables(Job *job)
 {
-	CatalogResult *failed = catalog_query("SELECT table_name, error, count(*) OVER () FROM tandem.job_table"
-										  " WHERE job_id = $1::bigint AND error IS NOT NULL ORDER BY table_no LIMIT 10",
-										  1, job->id_text);
+	int64 total;
+	List *failed = compare_tables_first_failed(job->id, MAX_TABLE_WARNINGS, &total);
+	ListCell *cell;
 
-	for (int row = 0; row < failed->count; row++)
-		job_add_message(job, WARNING, psprintf("table %s could not be compared: %s", failed->values[row][0], failed->values[row][1]),
-						row == 9 ? psprintf("The view tandem.job_tables has all %s of them.", failed->values[row][2]) : NULL);
+	foreach(cell, failed)
+	{
+		const FailedTable *table = lfirst(cell);
+		char *hint = NULL;
+
+		if (foreach_current_index(cell) == MAX_TABLE_WARNINGS - 1)
+			hint = psprintf("The view tandem.job_tables has all %s of them.", int_text(total));
+		job_add_message(job, WARNING,
+						psprintf("table %s could not be compared: %s", table->name, table->error),
+						hint);
+	}
 }
 
+/* Run a compare job, or resume one, in its coordinator. */
 static void
 run_compare(Job *job)
 {
 	Preflight *preflight = job_begin_preflight(job);
 	List *numbers;
 
-	/* A stream's destination is seen at the very moment of the source's snapshot. */
+	/* A stream's destination is held at the source's snapshot, so lag explains no difference. */
 	if (job->alignment != NULL)
 		job_set_option(job, "rechecks", "0");
 	job_set_option(job, OPTION_SELECTED_TABLES, int_text(list_length(preflight->pairs)));
@@ -180,23 +222,23 @@ run_compare(Job *job)
 	compare_check_pairs(preflight);
 	job_add_preflight_warnings(job, preflight);
 	if (job->planned)
-		compare_forget_rounds(job);
-	numbers = enlist_tables(job);
+		rounds_reset_for_resume(job);
+	numbers = record_tables(job);
 	if (job->pairs == NIL)
 		job_add_message(job, WARNING, "neither node has a table to compare", NULL);
-	job_set_option(job, "digest", digest_words[digest_choose(preflight->source, preflight->target, DIGEST_C)]);
+	compare_choose_digest(job);
 	job_report_started();
 
-	compare_under_snapshots(job, numbers);
+	rounds_run_under_snapshots(job, numbers);
 	job_release_snapshot(job);
-	compare_recheck(job);
-	compare_tally(job);
+	rounds_run_rechecks(job);
+	rounds_finish(job);
 	warn_of_failed_tables(job);
 }
 
 const JobKind compare_kind = {
-	.name = "compare",
+	.name = JOB_KIND_COMPARE,
 	.continues_after_table_error = true,
 	.preflight = preflight_compare,
 	.run = run_compare,
-	.run_task = compare_run_task};
+	.run_task = rounds_run_task};

@@ -1,46 +1,86 @@
 /*-------------------------------------------------------------------------
  * compare.h
- *	  Compare two nodes' tables, in rounds of tasks.
+ *	  Find the rows in which two nodes' tables differ, and repair them on the target.
  *
- * 1. digest: each range of a table is summed on both nodes.
- * 2. narrow: the rows of the groups that differ are listed, as hashes.
- * 3. examine: hashes without a twin are looked up, and become suspects.
- * 4. recheck: suspects are looked at again, any number of times.
+ * A compare is a job that works in rounds of tasks:
  *
- * The first three read under one snapshot on each node.  What a round leaves for
- * the next is in the store, so no process holds more than a bounded part of it.
+ * 1. digest: both nodes hash every row of a range, and return only the count of the rows
+ *    and the sums of their hashes.  A table whose counts and sums agree is equal.
+ * 2. narrow: where the sums differ, the nodes list the rows' hashes.  Those that both nodes
+ *    have equally often are dropped.
+ * 3. examine: the rows behind the remaining hashes are looked up on both nodes.  Those that
+ *    differ are stored as candidates.
+ * 4. recheck: the candidates are looked up again, any number of times, to tell a lasting
+ *    difference from replication lag.
+ *
+ * The first three rounds read under one snapshot on each node.  What a round leaves for the
+ * next is in the extension's catalog, so no process holds more than a bounded part of it.
+ *
+ * A repair looks up the candidates that a compare has left, copies what must change into
+ * temporary tables on the target, and applies it from there.  A resync is a compare followed
+ * by a repair, both run inside another job and under that job's snapshot.
+ *
+ * Terms:
+ *
+ *	  digest      the count of some rows, and the sums of their hashes by hash group
+ *	  hash group  the rows whose hashes end in the same bits; it is the unit that is listed
+ *	  part        the listed hashes that begin with the same bits; one task examines them
+ *	  surplus     how many copies of a row the source has, less those that the target has
+ *	  candidate   a row that may differ, known by its key or, without a key, by its hash
+ *	  unsettled   a candidate that cannot be judged, as it keeps changing or a node lags
+ *	  open table  a table of the job that has no verdict yet
+ *	  follower    a node that is a standby of the other one, or subscribes to it
+ *
+ * The files of a compare:
+ *
+ *	  compare.c             tandem.compare(), and the course of its job
+ *	  table_checks.c        the tables that cannot be compared
+ *	  comparison.c          how one pair of tables is compared
+ *	  rounds.c              the coordinator: from one round's outcome to the next one's tasks
+ *	  ranges.c              dividing tables into ranges
+ *	  scan.c                the tasks of rounds 1 and 2
+ *	  examine.c             the tasks of rounds 3 and 4
+ *	  observer.c            looking up candidates on one node
+ *	  differences.c         the rows that are kept for the view tandem.differences
+ *	  follower.c            waiting for a follower to catch up
+ *	  digest_method.c       choosing how rows are hashed
+ *	  digest_sql.c          the queries that hash them
+ *	  digest_native.c       the C functions that those queries call, where a node has them
+ *	  report_section.c      a compare's part of the HTML report
+ *
+ * The files of a repair:
+ *
+ *	  repair.c              tandem.repair(), and the course of its job
+ *	  repair_script.c       tandem.repair_script()
+ *	  repair_checks.c       what both check beforehand
+ *	  resync.c              a compare and a repair inside another job
+ *	  repair_task.c         a task, which repairs as many tables of a group as it can
+ *	  repair_group.c        one transaction, for tables that foreign keys tie together
+ *	  repair_stage.c        filling the temporary tables
+ *	  repair_statement.c    the statement that applies them, with the parts that come from
+ *	                        repair_constraints.c, repair_sequences.c and repair_sql.c
+ *
+ * The files named *_catalog.c read and write the extension's tables; see catalog.h.
  *-------------------------------------------------------------------------
  */
-#ifndef TANDEM_COMPARE_H
-#define TANDEM_COMPARE_H
+#ifndef TANDEM_COMPARE_COMPARE_H
+#define TANDEM_COMPARE_COMPARE_H
 
-#include "storage/itemptr.h"
+#include "lib/stringinfo.h"
 
-#include "base/catalog.h"
-#include "compare/digest.h"
 #include "job/job.h"
 
-/* These tasks also run within a copy, where they come before any of its own. */
+/*
+ * The stage of all tasks of a compare or a repair.  Such tasks also run within a copy, where
+ * this puts them before any of the copy's own.
+ */
 #define STAGE_COMPARE 0
 
-#define PHASE_DIGEST "digest"
-#define PHASE_BOUNDARIES "boundaries"
-#define PHASE_NARROW "narrow"
-#define PHASE_EXAMINE "examine"
-#define PHASE_RECHECK "recheck"
+/* The phase of a job while it repairs, and of the tasks that do it. */
 #define PHASE_REPAIR "repair"
 
-/* The job option that says how many tables a compare has selected on the source. */
-#define OPTION_SELECTED_TABLES "selected"
-
-/* Rows with one hash that the two nodes do not have equally often. */
-typedef struct Listed
-{
-	int64 hash;
-	int64 surplus; /* copies on the source, less those on the target */
-	Oid relation;  /* where one of them is, on the node that has more */
-	ItemPointerData place;
-} Listed;
+/* The most candidates that are stored in one row of the catalog, and looked up by one query. */
+#define CANDIDATE_BATCH_SIZE 2000
 
 /* The outcome of a compare.  If it ended without a verdict, both flags are false. */
 typedef struct CompareVerdict
@@ -50,50 +90,27 @@ typedef struct CompareVerdict
 	char *description; /* a sentence with the counts, or with the job's error */
 } CompareVerdict;
 
+/* The kinds of job, and the section of the report, for _PG_init() to register. */
 extern const JobKind compare_kind;
+extern const JobKind repair_kind;
+extern void compare_report_section(StringInfo page, const char *job_id);
 
+/* The results of a compare job. */
 extern CompareVerdict compare_get_verdict(int64 job_id, int ntables);
 extern List *compare_tables_with_extra_rows(int64 job_id);
 extern List *compare_failed_tables(int64 job_id);
+
+/* For other kinds of job: resync whole tables. */
+extern void compare_resync_tables(Job *job, List *table_numbers);
+
+/* For other kinds of job: repair the rows that have given keys.  Call these in this order. */
 extern void compare_choose_digest(Job *job);
+extern bool compare_keys_match(const TablePair *pair);
 extern void repair_save_keys(const Job *job, int table_no, const TablePair *pair, int batch_no,
 							 List *keys);
+extern void repair_add_tasks(Job *job, List *table_numbers);
 
-/* rounds.c */
-extern void compare_forget_rounds(Job *job);
-extern void compare_under_snapshots(Job *job, List *table_numbers);
-extern void compare_recheck(Job *job);
-extern void compare_tally(Job *job);
-extern void compare_run_task(Worker *worker, Task *task);
+/* A job that does either must pass its tasks of STAGE_COMPARE to this. */
+extern void repair_run_task(Worker *worker, Task *task);
 
-/* ranges.c */
-extern void ranges_add_tasks(Job *job, List *table_numbers);
-extern void ranges_refresh(Remote *source, const TableInfo *table);
-
-/* scan.c */
-extern void scan_begin(Worker *worker, const Task *task);
-extern void scan_end(Worker *worker);
-extern void scan_digest(Worker *worker, Task *task);
-extern void scan_narrow(Worker *worker, Task *task);
-extern void *scan_load_chunk(const char *chunk_id, Size *size);
-extern Listed *scan_load_part(const Job *job, int table_no, int part, int *count);
-extern void scan_save_balance(const Worker *worker, const Task *task, uint64 balance);
-extern CatalogResult *scan_unbalanced_tables(const Job *job);
-
-/* examine.c */
-extern void examine_part(Worker *worker, Task *task);
-extern void examine_again(Worker *worker, Task *task);
-
-/* pairs.c */
-extern bool compare_keys_match(const TablePair *pair);
-extern void compare_merge_hash_trees(Preflight *preflight);
-extern void compare_check_pairs(Preflight *preflight);
-extern List *compare_target_only_tables(Preflight *preflight);
-
-/* section.c */
-extern char *compare_summary(const char *job_id);
-extern void compare_report_section(StringInfo page, const char *job_id);
-
-#include "compare/mend.h"
-
-#endif /* TANDEM_COMPARE_H */
+#endif /* TANDEM_COMPARE_COMPARE_H */

@@ -2,68 +2,75 @@
  * digest.h
  *	  Hash rows on the node that holds them.
  *
- * A row's hash has 64 bits, and its lowest bits are the row's group.  Two sets of
- * rows are taken as equal if their counts and their sums by group are.
+ * A row's hash has 64 bits, of which the lowest few are its hash group.  Two sets of rows are
+ * taken as equal if they have the same count and, in each group, the same sum of hashes.
  *-------------------------------------------------------------------------
  */
-#ifndef TANDEM_DIGEST_H
-#define TANDEM_DIGEST_H
+#ifndef TANDEM_COMPARE_DIGEST_H
+#define TANDEM_COMPARE_DIGEST_H
 
-#include "node/preflight.h"
+#include "compare/comparison.h"
 
-/* At least one byte of groups, and few enough for a node to sum in memory. */
+/*
+ * The limits on how many bits of a hash give its group.  There must be enough groups to fill a
+ * byte of a GroupSet, and few enough for a node to keep their sums in memory.
+ */
 #define MIN_GROUP_BITS 3
 #define MAX_GROUP_BITS 16
 
-#define hash_group(hash, groups) ((uint64) (hash) & ((groups) -1))
-
-typedef enum DigestMethod
-{
-	DIGEST_C,		/* XXH3 over the datums; both nodes have the extension */
-	DIGEST_SQL,		/* built-in hash functions */
-	DIGEST_PORTABLE /* SHA-256 of UTF-8 text, for unlike encodings or byte orders */
-} DigestMethod;
-
-typedef enum CompareMode
-{
-	MODE_ROWS,
-	MODE_KEYS,
-	MODE_COUNT
-} CompareMode;
-
-/* How one pair of tables is compared. */
-typedef struct Comparison
-{
-	const TablePair *pair;
-	CompareMode mode;
-	DigestMethod method;
-	bool keyed;	   /* else the rows are a multiset */
-	List *columns; /* the source's TableColumn for each that is hashed */
-} Comparison;
-
-/* A set of groups, as a bitmap whose size is a power of two. */
+/* A set of hash groups. */
 typedef struct GroupSet
 {
-	uint64 groups;
-	uint8 *bits;
+	uint64 ngroups; /* how many groups exist; a power of two, and at least 8 */
+	uint8 *bits;	/* a bit for each, in the order of get_bit() */
 } GroupSet;
 
-#define group_set_has(set, hash) \
-	((set)->bits[hash_group(hash, (set)->groups) / 8] >> (hash_group(hash, (set)->groups) % 8) & 1)
-#define group_set_add(set, hash) \
-	((set)->bits[hash_group(hash, (set)->groups) / 8] |= 1 << (hash_group(hash, (set)->groups) % 8))
+/* Return the group of a hash, where "ngroups" is a power of two. */
+static inline uint64
+hash_group(uint64 hash, uint64 ngroups)
+{
+	return hash & (ngroups - 1);
+}
+
+/* Return a new, empty set. */
+static inline GroupSet *
+group_set_make(uint64 ngroups)
+{
+	GroupSet *set = palloc(sizeof(GroupSet));
+
+	*set = (GroupSet) {ngroups, palloc0(ngroups / 8)};
+	return set;
+}
+
+/* Is the group of this hash in the set? */
+static inline bool
+group_set_has(const GroupSet *set, uint64 hash)
+{
+	uint64 group = hash_group(hash, set->ngroups);
+
+	return (set->bits[group / 8] >> (group % 8)) & 1;
+}
+
+/* Add the group of this hash to the set.  A group's number will do for a hash. */
+static inline void
+group_set_add(GroupSet *set, uint64 hash)
+{
+	uint64 group = hash_group(hash, set->ngroups);
+
+	set->bits[group / 8] |= 1 << (group % 8);
+}
+
+/* digest_method.c */
+extern DigestMethod digest_choose_method(Remote *source, Remote *target, DigestMethod fastest);
 
 /* digest_sql.c */
-extern const char *const digest_words[];
-extern const char *const mode_words[];
+extern char *digest_text_hash_sql(DigestMethod method, const char *values);
+extern char *digest_sums_sql(const Comparison *comparison, const TableInfo *table,
+							 const char *range, int group_bits);
+extern int64 digest_add_sums(const Comparison *comparison, const PGresult *result, uint64 *sums,
+							 int group_bits, int sign);
+extern char *digest_rows_sql(const Comparison *comparison, const TableInfo *table,
+							 const char *range, const GroupSet *groups);
+extern int64 digest_shape(const Comparison *comparison);
 
-extern GroupSet *group_set_make(uint64 groups);
-extern DigestMethod digest_choose(Remote *source, Remote *target, DigestMethod best);
-extern Comparison *comparison_make(const TablePair *pair, List *options);
-extern int64 comparison_shape(const Comparison *comparison);
-extern char *digest_text_hash(const Comparison *comparison);
-extern char *digest_sums_sql(const Comparison *comparison, const TableInfo *table, const char *range, int bits);
-extern int64 digest_add_sums(const Comparison *comparison, const PGresult *result, uint64 *sums, int bits, int sign);
-extern char *digest_rows_sql(const Comparison *comparison, const TableInfo *table, const char *range, const GroupSet *set);
-
-#endif /* TANDEM_DIGEST_H */
+#endif /* TANDEM_COMPARE_DIGEST_H */

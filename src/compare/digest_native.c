@@ -2,10 +2,14 @@
  * digest_native.c
  *	  Hash the rows of a query with XXH3, on a node that has the extension.
  *
- * The query runs through the executor as the calling role, so privileges, row
- * security and snapshots apply as ever.  Values are hashed as they are stored,
- * once decompressed; it is for the caller to pass as text those whose stored form
- * is not the same everywhere.
+ * These functions run on the nodes that are compared, called by the queries of digest_sql.c.
+ * The query that they are given runs through the executor as the calling role, so privileges, row
+ * security and snapshots apply as usual.  A DestReceiver writes each row's values one after
+ * another into a buffer.  Those bytes are the row's "image", and its hash is the hash of that.
+ *
+ * Values are hashed as they are stored, once decompressed.  It is for the caller to pass as text
+ * those whose stored form is not the same everywhere.  Two nodes may have different versions of
+ * the extension, and a repair looks for stored hashes, so the layout of an image must not change.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -33,22 +37,23 @@
 PG_FUNCTION_INFO_V1(tandem_digest_sums);
 PG_FUNCTION_INFO_V1(tandem_digest_rows);
 
-/* A longer value enters its row's image as a hash of its own. */
+/* A value that is longer than this goes into the image as a 128-bit hash of its bytes. */
 #define MAX_INLINE_BYTES 256
 
-/* A column's image starts with its length, or one of these. */
+/* In an image, each value starts with an int16 tag: its length in bytes, or one of these. */
 #define TAG_NULL (-1)
 #define TAG_HASHED (-2)
 
 /*
- * Rows are hashed a few at a time.  Reading an image that was only just written
- * stalls the processor, and so does each lone visit to the sums.
+ * Images are collected until there are this many rows or bytes, and are then hashed together.
+ * Reading an image that was only just written would stall the processor, and so would updating
+ * the sums for one row at a time.
  */
 #define PENDING_ROWS 64
 #define PENDING_BYTES 8192
 
-/* Integers of any width hash alike, and so do all NaNs, as they print alike. */
-typedef enum Form
+/* How the values of a column are written to an image. */
+typedef enum ColumnForm
 {
 	FORM_INT1,
 	FORM_INT2,
@@ -56,47 +61,50 @@ typedef enum Form
 	FORM_INT8,
 	FORM_FLOAT4,
 	FORM_FLOAT8,
-	FORM_FIXED,
-	FORM_VARIABLE
-} Form;
+	FORM_FIXED,	  /* of fixed length, passed by reference */
+	FORM_VARIABLE /* a varlena */
+} ColumnForm;
 
-typedef struct Column
+typedef struct HashedColumn
 {
-	Form form;
-	int length;
-} Column;
+	ColumnForm form;
+	int length; /* for FORM_FIXED */
+} HashedColumn;
 
+/* A row whose image is written, but not yet hashed. */
 typedef struct PendingRow
 {
-	char *end; /* of its image */
+	char *end; /* of its image, which begins where that of the row before it ends */
 	uint64 hash;
-	Oid relation;
-	ItemPointerData place;
+	Oid tableoid; /* these two are set only for tandem.digest_rows() */
+	ItemPointerData ctid;
 } PendingRow;
 
+/* The DestReceiver that hashes the rows of a query. */
 typedef struct Hasher
 {
-	DestReceiver receiver;
-	MemoryContext scratch;
-	int ncolumns;
-	Column *columns;
+	DestReceiver receiver; /* must be first */
+	MemoryContext detoast_context;
+	int ncolumns; /* that are hashed */
+	HashedColumn *columns;
 
-	char *images;
+	char *images; /* of the pending rows */
 	int npending;
 	PendingRow pending[PENDING_ROWS];
 
-	/* Either the sums ... */
+	/* What tandem.digest_sums() returns. */
 	uint64 count;
-	uint64 groups;
+	uint64 ngroups;
 	uint64 *sums;
 
-	/* ... or the rows of some groups. */
+	/* For tandem.digest_rows(); "result" is NULL for the other function. */
 	GroupSet wanted;
 	ReturnSetInfo *result;
 } Hasher;
 
+/* Reject a call that a compare would not have made.  "detail" says what is wrong with it. */
 static void
-refuse_query(const char *detail)
+raise_bad_request(const char *detail)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
@@ -105,6 +113,7 @@ refuse_query(const char *detail)
 			 errhint("This function is for tandem.compare() to call.")));
 }
 
+/* Write a tag and some bytes.  Like all put_*() functions, return the new end of the image. */
 static inline char *
 put_tagged(char *image, int16 tag, const void *bytes, size_t length)
 {
@@ -113,41 +122,56 @@ put_tagged(char *image, int16 tag, const void *bytes, size_t length)
 	return image + sizeof(tag) + length;
 }
 
-/* Left to inline a memcpy that it knows to be short, GCC picks a slow instruction. */
+/*
+ * This is memcpy(), behind a pointer that the compiler cannot see through.  If GCC may inline a
+ * copy that it knows to be short, it picks a slow instruction.
+ */
 static void *(*volatile const copy_bytes)(void *, const void *, size_t) = memcpy;
 
+/* Write the bytes of a value, or their hash if there are many. */
 static inline char *
 put_bytes(char *image, const char *bytes, size_t length)
 {
 	XXH128_hash_t hash;
 
 	if (length <= MAX_INLINE_BYTES)
-		return (char *) copy_bytes(put_tagged(image, (int16) length, "", 0), bytes, length) + length;
+	{
+		image = put_tagged(image, (int16) length, "", 0);
+		return (char *) copy_bytes(image, bytes, length) + length;
+	}
 	hash = XXH3_128bits(bytes, length);
 	return put_tagged(image, TAG_HASHED, &hash, sizeof(hash));
 }
 
+/* Write a value that is compressed or stored out of line, just as if it were neither. */
 static char *
 put_toasted(Hasher *hasher, char *image, Datum value)
 {
-	MemoryContext caller = MemoryContextSwitchTo(hasher->scratch);
+	MemoryContext caller = MemoryContextSwitchTo(hasher->detoast_context);
 	struct varlena *plain = PG_DETOAST_DATUM_PACKED(value);
 
 	image = put_bytes(image, VARDATA_ANY(plain), VARSIZE_ANY_EXHDR(plain));
 	MemoryContextSwitchTo(caller);
-	MemoryContextReset(hasher->scratch);
+	MemoryContextReset(hasher->detoast_context);
 	return image;
 }
 
+/* Write a value that is passed by value, always in eight bytes. */
 static inline char *
 put_number(char *image, int64 number)
 {
 	return put_tagged(image, sizeof(number), &number, sizeof(number));
 }
 
+/*
+ * Write a value that is not null.  Integers of any width give the same bytes, and so do all NaNs,
+ * because they print alike.
+ */
 static inline char *
-put_value(Hasher *hasher, char *image, const Column *column, Datum value)
+put_value(Hasher *hasher, char *image, const HashedColumn *column, Datum value)
 {
+	Pointer varlena;
+
 	switch (column->form)
 	{
 		case FORM_INT1:
@@ -167,11 +191,13 @@ put_value(Hasher *hasher, char *image, const Column *column, Datum value)
 		case FORM_VARIABLE:
 			break;
 	}
-	if (VARATT_IS_EXTERNAL(DatumGetPointer(value)) || VARATT_IS_COMPRESSED(DatumGetPointer(value)))
+	varlena = DatumGetPointer(value);
+	if (VARATT_IS_EXTERNAL(varlena) || VARATT_IS_COMPRESSED(varlena))
 		return put_toasted(hasher, image, value);
-	return put_bytes(image, VARDATA_ANY(DatumGetPointer(value)), VARSIZE_ANY_EXHDR(DatumGetPointer(value)));
+	return put_bytes(image, VARDATA_ANY(varlena), VARSIZE_ANY_EXHDR(varlena));
 }
 
+/* Hash the pending rows, and add each to its group's sum, or return it if its group is wanted. */
 static void
 hash_pending(Hasher *hasher)
 {
@@ -183,50 +209,61 @@ hash_pending(Hasher *hasher)
 	for (PendingRow *row = hasher->pending; row < end; row++)
 	{
 		if (hasher->result == NULL)
-			hasher->sums[hash_group(row->hash, hasher->groups)] += row->hash;
+			hasher->sums[hash_group(row->hash, hasher->ngroups)] += row->hash;
 		else if (group_set_has(&hasher->wanted, row->hash))
-			tuplestore_putvalues(hasher->result->setResult, hasher->result->setDesc,
-								 (Datum[]) {Int64GetDatum(row->hash), ObjectIdGetDatum(row->relation), PointerGetDatum(&row->place)},
-								 (bool[]) {false, false, false});
+		{
+			Datum values[] = {Int64GetDatum(row->hash), ObjectIdGetDatum(row->tableoid),
+							  PointerGetDatum(&row->ctid)};
+			bool nulls[] = {false, false, false};
+
+			tuplestore_putvalues(hasher->result->setResult, hasher->result->setDesc, values, nulls);
+		}
 	}
 	hasher->count += hasher->npending;
 	hasher->npending = 0;
 }
 
+/* The receiveSlot callback: write the row's image, and hash the pending rows if enough wait. */
 static bool
 receive_row(TupleTableSlot *slot, DestReceiver *self)
 {
 	Hasher *hasher = (Hasher *) self;
 	PendingRow *row = &hasher->pending[hasher->npending++];
 	char *image = row == hasher->pending ? hasher->images : row[-1].end;
-	const Column *columns = hasher->columns;
+	const HashedColumn *columns = hasher->columns;
 	const Datum *values = slot->tts_values;
 	const bool *nulls = slot->tts_isnull;
 	int n = hasher->ncolumns;
 
 	slot_getallattrs(slot);
 	for (int i = 0; i < n; i++)
-		image = nulls[i] ? put_tagged(image, TAG_NULL, "", 0) : put_value(hasher, image, &columns[i], values[i]);
+	{
+		if (nulls[i])
+			image = put_tagged(image, TAG_NULL, "", 0);
+		else
+			image = put_value(hasher, image, &columns[i], values[i]);
+	}
 	row->end = image;
 	if (hasher->result != NULL)
 	{
 		if (nulls[n] || nulls[n + 1])
-			refuse_query("A row's tableoid or ctid is null.");
-		row->relation = DatumGetObjectId(values[n]);
-		row->place = *(ItemPointer) DatumGetPointer(values[n + 1]);
+			raise_bad_request("A row's tableoid or ctid is null.");
+		row->tableoid = DatumGetObjectId(values[n]);
+		row->ctid = *(ItemPointer) DatumGetPointer(values[n + 1]);
 	}
 	if (hasher->npending == PENDING_ROWS || image - hasher->images >= PENDING_BYTES)
 		hash_pending(hasher);
 	return true;
 }
 
-static Form
-form_of(Form_pg_attribute column)
+/* Decide how a result column is written to an image. */
+static ColumnForm
+choose_form(Form_pg_attribute column)
 {
 	Oid type = getBaseType(column->atttypid);
 
 	if (column->attlen < -1)
-		refuse_query("A column is of a pseudo-type.");
+		raise_bad_request("A column is of a pseudo-type.");
 	if (!column->attbyval)
 		return column->attlen > 0 ? FORM_FIXED : FORM_VARIABLE;
 	switch (column->attlen)
@@ -242,6 +279,7 @@ form_of(Form_pg_attribute column)
 	}
 }
 
+/* The rStartup callback: check the query's columns, and prepare for its rows. */
 static void
 start_receiving(DestReceiver *self, int operation, TupleDesc columns)
 {
@@ -249,87 +287,112 @@ start_receiving(DestReceiver *self, int operation, TupleDesc columns)
 	int n = hasher->result != NULL ? columns->natts - 2 : columns->natts;
 
 	if (hasher->result != NULL &&
-		(n < 0 || TupleDescAttr(columns, n)->atttypid != OIDOID || TupleDescAttr(columns, n + 1)->atttypid != TIDOID))
-		refuse_query("The query must end with the columns tableoid and ctid.");
+		(n < 0 || TupleDescAttr(columns, n)->atttypid != OIDOID ||
+		 TupleDescAttr(columns, n + 1)->atttypid != TIDOID))
+		raise_bad_request("The query must end with the columns tableoid and ctid.");
 
 	hasher->ncolumns = n;
-	hasher->columns = palloc(n * sizeof(Column));
+	hasher->columns = palloc(n * sizeof(HashedColumn));
+
+	/* A row may begin just short of PENDING_BYTES, so leave room for the longest image beyond. */
 	hasher->images = palloc(PENDING_BYTES + n * (sizeof(int16) + MAX_INLINE_BYTES));
 	for (int i = 0; i < n; i++)
-		hasher->columns[i] = (Column) {form_of(TupleDescAttr(columns, i)), TupleDescAttr(columns, i)->attlen};
+	{
+		hasher->columns[i].form = choose_form(TupleDescAttr(columns, i));
+		hasher->columns[i].length = TupleDescAttr(columns, i)->attlen;
+	}
 }
 
+/* The rShutdown callback: hash the rows that are still pending. */
 static void
 finish_receiving(DestReceiver *self)
 {
 	hash_pending((Hasher *) self);
 }
 
+/* The rDestroy callback.  A Hasher is on its caller's stack, so there is nothing to free. */
 static void
-do_nothing(DestReceiver *self)
+destroy_receiver(DestReceiver *self)
 {
 }
 
 /*
- * Unlike a sequential scan, one of a range of pages would pass a large table
- * through all of shared_buffers, which is slower and evicts everybody's pages.
- * The executor goes on with a scan that it finds begun.
+ * If the portal's plan is a TID range scan, have it read through a ring of buffers.
+ *
+ * A sequential scan does that by itself.  A TID range scan would pass a large table through all
+ * of shared_buffers, which is slower and evicts everybody's pages.  So we begin the scan here,
+ * with SO_ALLOW_STRAT, and the executor goes on with a scan that it finds already begun.
  */
 static void
-scan_through_ring(Portal portal)
+use_buffer_ring(Portal portal)
 {
 	ScanState *scan = (ScanState *) portal->queryDesc->planstate;
 	ResourceOwner caller = CurrentResourceOwner;
+	uint32 flags = SO_TYPE_TIDRANGESCAN | SO_ALLOW_PAGEMODE | SO_ALLOW_STRAT;
 	Relation table;
 
 	if (!IsA(scan, TidRangeScanState) || scan->ss_currentScanDesc != NULL)
 		return;
 	table = scan->ss_currentRelation;
 	CurrentResourceOwner = portal->resowner;
-	scan->ss_currentScanDesc = table->rd_tableam->scan_begin(table, scan->ps.state->es_snapshot, 0, NULL, NULL,
-															 SO_TYPE_TIDRANGESCAN | SO_ALLOW_PAGEMODE | SO_ALLOW_STRAT);
+	scan->ss_currentScanDesc = table->rd_tableam->scan_begin(table, scan->ps.state->es_snapshot,
+															 0, NULL, NULL, flags);
 	CurrentResourceOwner = caller;
 }
 
+/* Run a SELECT to its end, and pass its rows to the hasher.  Any other statement is refused. */
 static void
 run_query(Hasher *hasher, text *query)
 {
 	SPIParseOpenOptions options = {.cursorOptions = CURSOR_OPT_NO_SCROLL, .read_only = true};
 	Portal portal;
 
-	hasher->receiver = (DestReceiver) {receive_row, start_receiving, finish_receiving, do_nothing, DestNone};
-	hasher->scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem digest", ALLOCSET_DEFAULT_SIZES);
+	hasher->receiver = (DestReceiver) {.receiveSlot = receive_row,
+									   .rStartup = start_receiving,
+									   .rShutdown = finish_receiving,
+									   .rDestroy = destroy_receiver,
+									   .mydest = DestNone};
+	hasher->detoast_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem digest",
+													ALLOCSET_DEFAULT_SIZES);
 
 	SPI_connect();
 	portal = SPI_cursor_parse_open(NULL, text_to_cstring(query), &options);
 	if (portal->strategy != PORTAL_ONE_SELECT)
-		refuse_query("The query must be a SELECT.");
-	scan_through_ring(portal);
+		raise_bad_request("The query must be a SELECT.");
+	use_buffer_ring(portal);
 	(void) PortalRunFetch(portal, FETCH_FORWARD, FETCH_ALL, &hasher->receiver);
 	SPI_cursor_close(portal);
 	SPI_finish();
-	MemoryContextDelete(hasher->scratch);
+	MemoryContextDelete(hasher->detoast_context);
 }
 
-/* The result is the count and then the sums, each in eight bytes, highest first. */
+/*
+ * tandem.digest_sums(query, bits): return the digest of a query's rows, in 2^bits hash groups.
+ * It is their count and then each group's sum, all as 64-bit numbers in network byte order.
+ */
 Datum
 tandem_digest_sums(PG_FUNCTION_ARGS)
 {
-	Hasher hasher = {.groups = UINT64CONST(1) << arg_int(fcinfo, 1, "bits", 0, MAX_GROUP_BITS)};
-	Size size = (1 + hasher.groups) * sizeof(uint64);
+	Hasher hasher = {.ngroups = UINT64CONST(1) << arg_int(fcinfo, 1, "bits", 0, MAX_GROUP_BITS)};
+	Size size = (1 + hasher.ngroups) * sizeof(uint64);
 	uint64 *numbers = palloc0(size);
 	bytea *result = palloc(VARHDRSZ + size);
 
 	hasher.sums = numbers + 1;
 	run_query(&hasher, PG_GETARG_TEXT_PP(0));
 	numbers[0] = hasher.count;
-	for (uint64 i = 0; i <= hasher.groups; i++)
+	for (uint64 i = 0; i <= hasher.ngroups; i++)
 		numbers[i] = pg_hton64(numbers[i]);
 	SET_VARSIZE(result, VARHDRSZ + size);
 	memcpy(VARDATA(result), numbers, size);
 	PG_RETURN_BYTEA_P(result);
 }
 
+/*
+ * tandem.digest_rows(query, groups): return the hash, tableoid and ctid of each of a query's rows
+ * whose hash group is in the bitmap.  The query's last two columns must be tableoid and ctid, and
+ * are not hashed.
+ */
 Datum
 tandem_digest_rows(PG_FUNCTION_ARGS)
 {
@@ -338,7 +401,7 @@ tandem_digest_rows(PG_FUNCTION_ARGS)
 	Hasher hasher = {.wanted = {size * 8, (uint8 *) VARDATA_ANY(groups)}};
 
 	if (size == 0 || (size & (size - 1)) != 0)
-		refuse_query("The number of groups must be a power of two.");
+		raise_bad_request("The number of groups must be a power of two.");
 	srf_begin(fcinfo);
 	hasher.result = (ReturnSetInfo *) fcinfo->resultinfo;
 	run_query(&hasher, PG_GETARG_TEXT_PP(0));

@@ -1,10 +1,16 @@
 /*-------------------------------------------------------------------------
  * digest_sql.c
- *	  The queries that have a node hash its rows.
+ *	  Build the queries that have a node hash its rows, and read their results.
  *
- * Rows that print differently must hash differently.  The converse is only needed
- * of tables without a key, whose rows have no identity but their hash.  With a
- * key, a row whose hash differs is looked up and judged by its text.
+ * Two values count as equal if they print alike.  Printing is slow, so the types that are known
+ * to allow it are hashed in some more direct way.
+ *
+ * Rows that print differently must always hash differently.  The converse is needed only of
+ * tables without a key, whose rows have no identity but their hash.  With a key, a row whose
+ * hash differs is looked up and judged by a hash of its text, so a false alarm only costs time.
+ *
+ * The text of these expressions goes into digest_shape(), which is stored.  A change to it keeps
+ * earlier compares of tables without a key from being repaired.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -13,28 +19,29 @@
 #include "common/hashfn.h"
 #include "port/pg_bswap.h"
 
-#include "base/call.h"
 #include "base/text.h"
-#include "compare/compare.h"
+#include "compare/digest.h"
 
-const char *const digest_words[] = {"c", "sql", "portable", NULL};
-const char *const mode_words[] = {"rows", "keys", "count", NULL};
-
-#define TEXT_HASH "hashtextextended(%s COLLATE \"C\", %s)"
-
-/* The types that are hashed without printing them. */
+/* How to hash a type without calling its output function. */
 typedef struct TypeRule
 {
 	Oid type;
 	Oid family;		 /* types of one family hash equal values alike */
-	bool canonical;	 /* is each value stored in one way only? */
-	const char *sql; /* from a value and a seed to a hash, or NULL to print it */
+	bool canonical;	 /* are values that print alike always stored alike? */
+	const char *sql; /* for DIGEST_SQL: a format as below, or NULL to print the value */
 } TypeRule;
 
-/* hashint8 and its kin fold 64 bits into 32, so those values go in as the seed, or as bytes. */
+/*
+ * Formats that make a 64-bit hash out of a value and a seed.
+ *
+ * hashint8() and the functions built on it fold 64 bits into 32 before they hash, so different
+ * values would collide.  Integers therefore go in as the seed, and other such types as the bytes
+ * of their binary form.
+ */
 #define AS_INTEGER "hashint4extended(0, %s::bigint # %s)"
 #define AS_SENT(function) "hashtextextended(encode(" function "(%s), 'hex') COLLATE \"C\", %s)"
 #define AS_TEXT "hashtextextended(%s::text COLLATE \"C\", %s)"
+#define TEXT_HASH "hashtextextended(%s COLLATE \"C\", %s)"
 
 static const TypeRule type_rules[] = {
 	{INT2OID, INT8OID, true, AS_INTEGER},
@@ -44,7 +51,7 @@ static const TypeRule type_rules[] = {
 	{UUIDOID, UUIDOID, true, "uuid_hash_extended(%s, %s)"},
 	{TEXTOID, TEXTOID, true, AS_TEXT},
 	{VARCHAROID, TEXTOID, true, AS_TEXT},
-	{BPCHAROID, BPCHAROID, true, NULL}, /* a cast to text would drop its spaces */
+	{BPCHAROID, BPCHAROID, true, NULL}, /* a cast to text would drop its trailing spaces */
 	{BYTEAOID, BYTEAOID, true, AS_SENT("")},
 	{DATEOID, DATEOID, true, AS_SENT("date_send")},
 	{TIMEOID, TIMEOID, true, AS_SENT("time_send")},
@@ -58,12 +65,9 @@ static const TypeRule type_rules[] = {
 	{NUMERICOID, NUMERICOID, false, AS_TEXT},
 	{JSONBOID, JSONBOID, false, AS_TEXT}};
 
-/* A row with a value of each kind.  Two nodes that hash it alike hash any row alike. */
-#define PROBE_VALUES "-2::int, 4294967297::bigint, 'probe'::text, 1.50::numeric, '{\"a\": [1.0, \"b\"]}'::jsonb," \
-					 " '2001-02-03 04:05:06.789+00'::timestamptz, '1 mon 2 days 3 s'::interval, 0.1::float8, NULL::text"
-
+/* Return the rule for a column's type, or NULL if there is none. */
 static const TypeRule *
-type_rule(const TableColumn *column)
+find_type_rule(const TableColumn *column)
 {
 	for (int i = 0; i < (int) lengthof(type_rules); i++)
 		if (type_rules[i].type == column->base_type)
@@ -71,31 +75,39 @@ type_rule(const TableColumn *column)
 	return NULL;
 }
 
-/* The rule that holds for a column on both nodes, or NULL. */
+/* Return the rule that holds for a source's column on both nodes, or NULL if it must be printed. */
 static const TypeRule *
-common_rule(const Comparison *comparison, const TableColumn *column)
+find_common_rule(const Comparison *comparison, const TableColumn *source)
 {
-	const TableColumn *other = table_column(comparison->pair->target, column->name);
-	const TypeRule *ours = type_rule(column);
-	const TypeRule *theirs = type_rule(other);
+	const TableColumn *target = table_column(comparison->pair->target, source->name);
+	const TypeRule *source_rule = find_type_rule(source);
+	const TypeRule *target_rule = find_type_rule(target);
 
-	/* The same bytes may be infinity on one node, and a finite interval on the other. */
-	if (column->base_type == INTERVALOID && other->base_type == INTERVALOID &&
-		strcmp(column->binary, other->binary) != 0)
+	/* The same bytes may be infinity on one node, and a finite interval on an older one. */
+	if (source->base_type == INTERVALOID && target->base_type == INTERVALOID &&
+		strcmp(source->binary, target->binary) != 0)
 		return NULL;
-	return ours != NULL && theirs != NULL && ours->family == theirs->family ? ours : NULL;
+	if (source_rule == NULL || target_rule == NULL || source_rule->family != target_rule->family)
+		return NULL;
+	return source_rule;
 }
 
-/* What the type's output function gives.  A cast to text may give something else. */
+/*
+ * Return an expression for what the column's output function gives, or null for a null value.
+ * A cast to text may give something else, while concat() always calls the output function.
+ */
 static char *
-printed(const TableColumn *column)
+printed_value_sql(const TableColumn *column)
 {
 	return psprintf("CASE num_nulls(%s) WHEN 0 THEN concat(%s) END", column->sql, column->sql);
 }
 
-/* The select list for tandem.digest_sums() and tandem.digest_rows(). */
+/*
+ * Return the select list of a query for tandem.digest_sums() or tandem.digest_rows(), as a List.
+ * They hash values as they are stored, so a column is printed first unless that is safe.
+ */
 static List *
-native_values(const Comparison *comparison)
+native_select_list(const Comparison *comparison)
 {
 	List *values = NIL;
 	ListCell *cell;
@@ -103,88 +115,115 @@ native_values(const Comparison *comparison)
 	foreach(cell, comparison->columns)
 	{
 		TableColumn *column = lfirst(cell);
-		const TypeRule *rule = common_rule(comparison, column);
+		const TypeRule *rule = find_common_rule(comparison, column);
+		bool as_stored = rule != NULL && (rule->canonical || comparison->keyed);
 
-		values = lappend(values, rule != NULL && (rule->canonical || comparison->keyed) ? column->sql : printed(column));
+		values = lappend(values, as_stored ? column->sql : printed_value_sql(column));
 	}
 	return values;
 }
 
-/* The hashes of some columns, each with a seed of its own, combined in a balanced tree. */
+/*
+ * Return an expression for the hash of the n'th compared column, which is never null.  Each
+ * column has a seed of its own, so that a row whose values have changed places hashes otherwise.
+ */
 static char *
-columns_hash(const Comparison *comparison, int first, int count)
+column_hash_sql(const Comparison *comparison, int n)
 {
-	const TableColumn *column;
-	const TypeRule *rule;
-	char *seed;
+	const TableColumn *column = list_nth(comparison->columns, n);
+	const TypeRule *rule = find_common_rule(comparison, column);
+	const char *format = rule != NULL ? rule->sql : NULL;
+	char *seed = int_text((int64) ((n + 1) * UINT64CONST(0x9E3779B97F4A7C15) >> 1));
 
-	if (count == 0)
-		return "1";
-	if (count > 1)
-		return psprintf("(%s # %s)", columns_hash(comparison, first, count / 2),
-						columns_hash(comparison, first + count / 2, count - count / 2));
-
-	column = list_nth(comparison->columns, first);
-	rule = common_rule(comparison, column);
-	if (rule != NULL && rule->sql != NULL && strcmp(rule->sql, AS_TEXT) == 0 &&
-		(column->has_text_cast || table_column(comparison->pair->target, column->name)->has_text_cast))
-		rule = NULL;
-	seed = int_text((int64) ((first + 1) * UINT64CONST(0x9E3779B97F4A7C15) >> 1));
+	/* A user's own cast to text could give the same text for different values. */
+	if (format != NULL && strcmp(format, AS_TEXT) == 0 &&
+		(column->has_text_cast ||
+		 table_column(comparison->pair->target, column->name)->has_text_cast))
+		format = NULL;
 	return psprintf("coalesce(%s, %s)",
-					rule != NULL && rule->sql != NULL ? psprintf(rule->sql, column->sql, seed)
-													  : psprintf(TEXT_HASH, printed(column), seed),
+					format != NULL ? psprintf(format, column->sql, seed)
+								   : psprintf(TEXT_HASH, printed_value_sql(column), seed),
 					seed);
 }
 
+/*
+ * Return an expression for the XOR of the hashes of "count" columns.  It is a balanced tree, so
+ * that a wide table does not make it deep.
+ */
 static char *
-text_hash(DigestMethod method, const char *values)
+columns_hash_sql(const Comparison *comparison, int first, int count)
+{
+	if (count == 0)
+		return "1";
+	if (count == 1)
+		return column_hash_sql(comparison, first);
+	return psprintf("(%s # %s)", columns_hash_sql(comparison, first, count / 2),
+					columns_hash_sql(comparison, first + count / 2, count - count / 2));
+}
+
+/*
+ * Return an expression for a 64-bit hash of the text of a row with these values.  This is the
+ * hash that finally decides whether two rows with the same key are equal.
+ */
+char *
+digest_text_hash_sql(DigestMethod method, const char *values)
 {
 	char *text = psprintf("ROW(%s)::text", values);
 
 	if (method != DIGEST_PORTABLE)
 		return psprintf(TEXT_HASH, text, "0");
-	return psprintf("('x' || encode(substr(sha256(convert_to(%s, 'UTF8')), 1, 8), 'hex'))::bit(64)::bigint", text);
+	return psprintf("('x' || encode(substr(sha256(convert_to(%s, 'UTF8')), 1, 8), 'hex'))"
+					"::bit(64)::bigint",
+					text);
 }
 
-/* A hash of the row's text, which is what finally decides whether two rows are equal. */
-char *
-digest_text_hash(const Comparison *comparison)
-{
-	return text_hash(comparison->method, column_list_sql(comparison->columns));
-}
-
-/* Without the last mixing, values that trade rows could cancel in a sum. */
+/* Return an expression for a row's hash, under one of the two methods other than DIGEST_C. */
 static char *
-row_hash(const Comparison *comparison)
+row_hash_sql(const Comparison *comparison)
 {
 	if (comparison->method == DIGEST_PORTABLE)
-		return digest_text_hash(comparison);
-	return psprintf("hashint4extended(1, %s)", columns_hash(comparison, 0, list_length(comparison->columns)));
+		return digest_text_hash_sql(comparison->method, column_list_sql(comparison->columns));
+
+	/* Hash once more.  Otherwise a sum might not change when two rows exchange a value. */
+	return psprintf("hashint4extended(1, %s)",
+					columns_hash_sql(comparison, 0, list_length(comparison->columns)));
 }
 
+/* Return a query for some values of the table's rows in a range, or of all if that is NULL. */
 static char *
 select_sql(const char *values, const TableInfo *table, const char *range)
 {
-	return psprintf("SELECT %s FROM %s%s", values, table_from_sql(table), table_where_sql(table, range));
+	return psprintf("SELECT %s FROM %s%s", values, table_from_sql(table),
+					table_where_sql(table, range));
 }
 
-/* Pass the result to digest_add_sums().  OFFSET 0 keeps the hash from being computed twice. */
+/*
+ * Return the SQL for the digest of a range of one node's table, in 2^group_bits groups.  "range"
+ * is a condition, or NULL for all rows.  Run it in a transaction, as it may use SET LOCAL, and
+ * pass its result to digest_add_sums().
+ */
 char *
-digest_sums_sql(const Comparison *comparison, const TableInfo *table, const char *range, int bits)
+digest_sums_sql(const Comparison *comparison, const TableInfo *table, const char *range,
+				int group_bits)
 {
-	if (comparison->mode == MODE_COUNT)
+	if (comparison->mode == COMPARE_COUNT)
 		return select_sql("0, 0, count(*)", table, range);
 	if (comparison->method == DIGEST_C)
-		return psprintf("SELECT tandem.digest_sums(%s, %d)",
-						sql_literal(select_sql(join_text(native_values(comparison), ", "), table, range)), bits);
+	{
+		char *query = select_sql(join_text(native_select_list(comparison), ", "), table, range);
+
+		return psprintf("SELECT tandem.digest_sums(%s, %d)", sql_literal(query), group_bits);
+	}
+
+	/* The settings ask for a hash aggregate in memory.  OFFSET 0 has each hash computed once. */
 	return psprintf("SET LOCAL work_mem = '32MB'; SET LOCAL enable_sort = off;"
 					"SELECT hash & %d, sum(hash), count(*) FROM (%s OFFSET 0) r(hash) GROUP BY 1",
-					(1 << bits) - 1, select_sql(row_hash(comparison), table, range));
+					(1 << group_bits) - 1, select_sql(row_hash_sql(comparison), table, range));
 }
 
-/* A decimal number of any length, modulo 2^64. */
+/* Parse a decimal integer of any length, modulo 2^64. */
 static uint64
-wrapped_number(const char *text)
+parse_modulo_64(const char *text)
 {
 	uint64 value = 0;
 
@@ -193,152 +232,78 @@ wrapped_number(const char *text)
 	return *text == '-' ? -value : value;
 }
 
-/* Add a node's sums to ours, or subtract them, and return its count of rows. */
+/*
+ * Add the sums in a result of digest_sums_sql() to the 2^group_bits elements of "sums", or
+ * subtract them if "sign" is -1.  All sums wrap around.  Return the node's count of rows.
+ */
 int64
-digest_add_sums(const Comparison *comparison, const PGresult *result, uint64 *sums, int bits, int sign)
+digest_add_sums(const Comparison *comparison, const PGresult *result, uint64 *sums, int group_bits,
+				int sign)
 {
-	uint64 groups = UINT64CONST(1) << bits;
+	uint64 ngroups = UINT64CONST(1) << group_bits;
 	int64 count = 0;
 
-	if (comparison->method == DIGEST_C && comparison->mode != MODE_COUNT)
+	if (comparison->method == DIGEST_C && comparison->mode != COMPARE_COUNT)
 	{
 		Size size;
 		uint64 *numbers = hex_to_bytes(PQgetvalue(result, 0, 0), &size);
 
-		if (size != (1 + groups) * sizeof(uint64))
+		if (size != (1 + ngroups) * sizeof(uint64))
 			elog(ERROR, "a digest has %zu bytes", size);
-		for (uint64 i = 0; i < groups; i++)
+		for (uint64 i = 0; i < ngroups; i++)
 			sums[i] += sign * pg_ntoh64(numbers[1 + i]);
 		return (int64) pg_ntoh64(numbers[0]);
 	}
+
+	/* The other queries return (group, sum, count) for each group that has rows. */
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		sums[hash_group(remote_int(result, row, 0), groups)] += sign * wrapped_number(PQgetvalue(result, row, 1));
+		uint64 group = hash_group(remote_int(result, row, 0), ngroups);
+
+		sums[group] += sign * parse_modulo_64(PQgetvalue(result, row, 1));
 		count += remote_int(result, row, 2);
 	}
 	return count;
 }
 
-GroupSet *
-group_set_make(uint64 groups)
-{
-	GroupSet *set = palloc(sizeof(GroupSet));
-
-	*set = (GroupSet) {groups, palloc0(groups / 8)};
-	return set;
-}
-
-/* A query for (hash, relation, place) of the rows in some groups. */
+/*
+ * Return a query for (hash, relation, place) of the rows in a range that are in some hash groups.
+ * The last two columns are the row's tableoid and ctid.  "range" may be NULL for all rows.
+ */
 char *
-digest_rows_sql(const Comparison *comparison, const TableInfo *table, const char *range, const GroupSet *set)
+digest_rows_sql(const Comparison *comparison, const TableInfo *table, const char *range,
+				const GroupSet *groups)
 {
-	char *bitmap = psprintf("decode('%s', 'hex')", hex_text(set->bits, set->groups / 8));
+	char *bitmap = psprintf("decode('%s', 'hex')", hex_text(groups->bits, groups->ngroups / 8));
+	char *values;
 
 	if (comparison->method == DIGEST_C)
-		return psprintf("SELECT * FROM tandem.digest_rows(%s, %s)",
-						sql_literal(select_sql(join_text(lappend(native_values(comparison), "tableoid, ctid"), ", "), table, range)),
-						bitmap);
-	return psprintf("SELECT * FROM (%s OFFSET 0) r(hash, relation, place) WHERE get_bit(%s, hash & " UINT64_FORMAT ") = 1",
-					select_sql(psprintf("%s, tableoid, ctid", row_hash(comparison)), table, range), bitmap, set->groups - 1);
-}
-
-/* Have both nodes run the same at once, and return the two results. */
-static List *
-ask_both(Remote *source, Remote *target, const char *sql, PGresult *(*finish)(Remote *remote))
-{
-	PGresult *ours;
-
-	remote_send(source, sql);
-	remote_send(target, sql);
-	ours = finish(source);
-	return list_make2(ours, finish(target));
-}
-
-/* Can both nodes use the method, and do they make the same of the probe row?  They must be in transactions. */
-static bool
-nodes_agree(Remote *source, Remote *target, DigestMethod method)
-{
-	List *results;
-
-	if (method == DIGEST_SQL)
-		results = ask_both(source, target,
-						   psprintf("SELECT concat(%s, ' ', hashint4extended(1, 4294967297), ' ',"
-									" uuid_hash_extended(md5('')::uuid, 1), ' ', getdatabaseencoding())",
-									text_hash(method, PROBE_VALUES)),
-						   remote_finish);
-	else
 	{
-		/* Functions that merely have these names could be anybody's. */
-		results = ask_both(source, target,
-						   "SELECT FROM pg_extension e JOIN pg_depend d ON (refclassid, refobjid, deptype) = (e.tableoid, e.oid, 'e')"
-						   " JOIN pg_proc p ON (p.tableoid, p.oid) = (classid, objid)"
-						   " WHERE extname = 'pg_tandem' AND proname IN ('digest_sums', 'digest_rows')"
-						   "  AND has_schema_privilege(pronamespace, 'USAGE') AND has_function_privilege(p.oid, 'EXECUTE')",
-						   remote_finish);
-		if (PQntuples(linitial(results)) != 2 || PQntuples(lsecond(results)) != 2)
-			return false;
-		results = ask_both(source, target,
-						   psprintf("SAVEPOINT probe; SELECT tandem.digest_sums(%s::text, 0::int)", sql_literal("SELECT " PROBE_VALUES)),
-						   remote_try_finish);
-		(void) ask_both(source, target, "ROLLBACK TO probe; RELEASE probe", remote_finish);
+		values = join_text(lappend(native_select_list(comparison), "tableoid, ctid"), ", ");
+		return psprintf("SELECT * FROM tandem.digest_rows(%s, %s)",
+						sql_literal(select_sql(values, table, range)), bitmap);
 	}
-	return !remote_failed(linitial(results)) && !remote_failed(lsecond(results)) &&
-		   strcmp(PQgetvalue(linitial(results), 0, 0), PQgetvalue(lsecond(results), 0, 0)) == 0;
+	values = psprintf("%s, tableoid, ctid", row_hash_sql(comparison));
+	return psprintf("SELECT * FROM (%s OFFSET 0) r(hash, relation, place)"
+					" WHERE get_bit(%s, hash & " UINT64_FORMAT ") = 1",
+					select_sql(values, table, range), bitmap, groups->ngroups - 1);
 }
 
-/* The fastest method on which the nodes agree, but none faster than "best". */
-DigestMethod
-digest_choose(Remote *source, Remote *target, DigestMethod best)
-{
-	DigestMethod chosen = DIGEST_PORTABLE;
-
-	while (chosen > best && nodes_agree(source, target, chosen - 1))
-		chosen--;
-	return chosen;
-}
-
-/* A job without the options compares whole rows. */
-Comparison *
-comparison_make(const TablePair *pair, List *options)
-{
-	Comparison *comparison = palloc0(sizeof(Comparison));
-	const char *mode = option_value(options, "mode");
-	TableInfo *table = pair->source;
-
-	/* A job that levels tables has not been through compare_check_pairs(). */
-	for (int i = 0; i < table->ncolumns; i++)
-		if (table_column(pair->target, table->columns[i].name) == NULL)
-			ereport(ERROR,
-					(errcode(ERRCODE_UNDEFINED_COLUMN),
-					 errmsg("table %s on the target has no column %s", pair->target->name,
-							table->columns[i].sql),
-					 errhint("Add the column there as the source has it.")));
-	comparison->pair = pair;
-	comparison->mode = mode != NULL ? word_index(mode, mode_words) : MODE_ROWS;
-	comparison->method = word_index(option_value(options, "digest"), digest_words);
-	comparison->keyed = comparison->mode != MODE_COUNT && compare_keys_match(pair);
-	comparison->columns = comparison->keyed && comparison->mode == MODE_KEYS ? table_key_columns(table) : table_all_columns(table);
-	return comparison;
-}
-
-/* A number that changes when stored keys or row hashes would no longer mean the same. */
+/*
+ * Return the "shape" of a comparison: a hash of what gives its candidates' identities their
+ * meaning.  That is the key's columns or, without a key, the way in which rows are hashed.  It is
+ * stored with the candidates, so that a later repair can tell whether they still apply.
+ */
 int64
-comparison_shape(const Comparison *comparison)
+digest_shape(const Comparison *comparison)
 {
 	char *shape;
 
 	if (comparison->keyed)
 		shape = column_list_sql(table_key_columns(comparison->pair->source));
+	else if (comparison->method == DIGEST_C)
+		shape = psprintf("C %s", join_text(native_select_list(comparison), ", "));
 	else
-		shape = comparison->method == DIGEST_C ? psprintf("C %s", join_text(native_values(comparison), ", ")) : row_hash(comparison);
+		shape = row_hash_sql(comparison);
 	return (int64) hash_bytes_extended((unsigned char *) shape, strlen(shape), 0);
-}
-
-/* Choose a job's digest method.  Both connections of job->preflight must be in transactions. */
-void
-compare_choose_digest(Job *job)
-{
-	DigestMethod method = digest_choose(job->preflight->source, job->preflight->target, DIGEST_C);
-
-	job_set_option(job, "digest", digest_words[method]);
 }

@@ -1,10 +1,12 @@
 /*-------------------------------------------------------------------------
  * repair_task.c
- *	  Repair a group of tables, or as many of them as can be repaired.
+ *	  A repair task: repair a group of tables, or as many of them as can be repaired.
  *
- * Tables that foreign keys tie together are tried in one transaction.  In a repair
- * job, a table that makes it fail is put aside, and the rest are tried without it.
- * Each attempt checks the keys, so no part of a group is committed that needs another.
+ * Tables that foreign keys tie together are first tried in one transaction.  In a repair job, a
+ * table that makes it fail is set aside, and the rest are tried without it.  Every attempt checks
+ * the foreign keys, so no table's repair is committed that would need another's.
+ *
+ * In a job of any other kind, such as a resync, the first error fails the task.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -12,81 +14,61 @@
 #include "utils/memutils.h"
 
 #include "base/catalog.h"
+#include "base/logging.h"
 #include "base/text.h"
-#include "compare/mend.h"
-#include "job/job.h"
+#include "compare/catalog.h"
+#include "compare/repair.h"
 
-/* The job option that has the SQLSTATE, message, detail and hint of a table that failed. */
-#define OPTION_FAILURE "failure"
-
-/* A task's sql is the numbers of its tables. */
+/*
+ * Store some keys of one of the job's tables as candidates, for a repair task to bring their rows
+ * up to date.  This is for a job that knows the keys without a compare.
+ *
+ * compare_keys_match() must be true of the pair.  "keys" has up to CANDIDATE_BATCH_SIZE array
+ * literals, with the values in the order of the source's key.  No key may be given twice for a
+ * table, in any spelling.  "batch_no" counts the calls for the table, from 1.
+ */
 void
-repair_add_tasks(Job *job, List *numbers)
+repair_save_keys(const Job *job, int table_no, const TablePair *pair, int batch_no, List *keys)
 {
-	List *groups = mend_groups(job_target_connection(job), numbers, job->pairs);
+	CandidateBatch *batch = candidates_make_batch(job->id, table_no, 0, batch_no);
 	ListCell *cell;
-	ListCell *member;
 
+	Assert(list_length(keys) <= CANDIDATE_BATCH_SIZE);
+	batch->shape = digest_shape(comparison_make(pair, job->options));
+	foreach(cell, keys)
+		batch->candidates[batch->count++].identity = lfirst(cell);
+	candidates_save_batch(batch);
+}
+
+/*
+ * Add the tasks that repair some of job->pairs, one for each group that the target's foreign keys
+ * tie together.  The caller runs them with job_run_tasks(job, STAGE_COMPARE, ...).
+ */
+void
+repair_add_tasks(Job *job, List *table_numbers)
+{
+	List *groups = repair_group_by_foreign_keys(job_target_connection(job), table_numbers,
+												job->pairs);
+	ListCell *cell;
+
+	ereport(DEBUG1,
+			(errmsg_internal("pg_tandem job %s repairs %d tables in %d groups", job->id_text,
+							 list_length(table_numbers), list_length(groups))));
 	catalog_begin();
 	foreach(cell, groups)
 	{
-		List *texts = NIL;
+		List *numbers = lfirst(cell);
 
-		foreach(member, lfirst(cell))
-			texts = lappend(texts, int_text(lfirst_int(member)));
 		job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
 								   .phase = PHASE_REPAIR,
-								   .table_no = linitial_int(lfirst(cell)),
-								   .sql = array_of_texts(texts),
-								   .work = list_length(texts)});
+								   .table_no = linitial_int(numbers),
+								   .sql = table_numbers_array(numbers),
+								   .work = list_length(numbers)});
 	}
 	catalog_commit();
 }
 
-/* Record why a table is not repaired.  The job goes on, and repair_raise_failure() ends it. */
-void
-repair_fail_table(Job *job, int table_no, const ErrorData *error)
-{
-	catalog_begin();
-	job_fail_table(job, table_no, error->message);
-	job_set_option(job, OPTION_FAILURE,
-				   array_of_texts(list_make5(int_text(table_no), int_text(error->sqlerrcode),
-											 error->message, error->detail, error->hint)));
-	catalog_commit();
-}
-
-/* If any table was not repaired, raise the error of one, and name the others. */
-void
-repair_raise_failure(Job *job)
-{
-	CatalogResult *failed = catalog_query("SELECT table_name, count(*) OVER (), f FROM tandem.job_table"
-										  " JOIN tandem.job j USING (job_id),"
-										  " LATERAL (SELECT (options ->> $2)::text[]) o(f)"
-										  " WHERE job_id = $1::bigint AND job_table.error IS NOT NULL"
-										  " ORDER BY table_no <> f[1]::int, table_no LIMIT 10",
-										  2, job->id_text, OPTION_FAILURE);
-	List *names = NIL;
-	List *failure;
-	char *detail;
-	int64 count;
-
-	if (failed->count == 0)
-		return;
-	count = text_to_int(failed->values[0][1]);
-	failure = array_parse(failed->values[0][2]);
-	detail = lfourth(failure);
-	for (int row = 0; row < failed->count; row++)
-		names = lappend(names, failed->values[row][0]);
-	if (count > failed->count)
-		names = lappend(names, psprintf("and " INT64_FORMAT " more", count - failed->count));
-	ereport(ERROR,
-			(errcode(text_to_int(lsecond(failure))),
-			 errmsg("table %s: %s", failed->values[0][0], (char *) lthird(failure)),
-			 errdetail("%s%sEvery table is repaired but %s. The view tandem.job_tables says why.",
-					   detail ? detail : "", detail ? "\n" : "", join_text(names, ", ")),
-			 llast(failure) ? errhint("%s", (char *) llast(failure)) : 0));
-}
-
+/* Record that a List of RepairTable is repaired, and warn of any rows that were left alone. */
 static void
 record_counts(Job *job, Task *task, List *tables)
 {
@@ -95,67 +77,75 @@ record_counts(Job *job, Task *task, List *tables)
 	catalog_begin();
 	foreach(cell, tables)
 	{
-		MendTable *table = lfirst(cell);
+		const RepairTable *table = lfirst(cell);
 
-		task->rows += table->inserted + table->updated + table->deleted;
-		(void) catalog_query("UPDATE tandem.job_table SET missing = $3::bigint, changed = $4::bigint,"
-							 " extra = $5::bigint, unsettled = $6::bigint"
-							 " WHERE job_id = $1::bigint AND table_no = $2::int",
-							 6, job->id_text, int_text(table->table_no), int_text(table->inserted),
-							 int_text(table->updated), int_text(table->deleted),
-							 int_text(table->moved));
-		if (table->moved > 0)
+		task->rows += repair_staged_count(table);
+		repair_save_counts(job->id, table->table_no,
+						   &(DifferenceCounts) {.missing = table->inserted,
+												.extra = table->deleted,
+												.changed = table->updated,
+												.unsettled = table->skipped});
+		ereport(DEBUG2,
+				(errmsg_internal("pg_tandem job %s has repaired " INT64_FORMAT " rows of table %s",
+								 job->id_text, repair_staged_count(table), table->source->name)));
+		if (table->skipped > 0)
 			job_add_message(job, WARNING,
-							psprintf(INT64_FORMAT " rows of table %s were changing, and are left to the"
-												  " subscription",
-									 table->moved, table->comparison->pair->source->name),
+							psprintf(INT64_FORMAT " rows of table %s were changing,"
+												  " and are left to the subscription",
+									 table->skipped, table->source->name),
 							"Compare again.");
 	}
 	catalog_commit();
 }
 
-/* Repair some tables in one transaction.  After an error, the mender may say whose it was. */
+/*
+ * Repair some tables in one transaction, and record their counts.  "group" must be all zeros.  It
+ * belongs to the caller so that, after an error, the caller can see which table caused it.
+ */
 static void
-mend_tables(Worker *worker, Task *task, List *numbers, Mender *mender)
+repair_tables(Worker *worker, Task *task, List *table_numbers, RepairGroup *group)
 {
 	Job *job = worker->job;
 	const char *compare_id = option_value(job->options, "compare");
 	ListCell *cell;
 
-	mender->compare_job = compare_id != NULL ? compare_id : job->id_text;
-	mender->is_repair = compare_id != NULL;
-	mender->snapshot = job->snapshot;
-	mender->source = worker_source(worker);
-	mender->target = worker_target(worker);
-	foreach(cell, numbers)
-		mender->tables = lappend(mender->tables,
-								 mend_table_make(lfirst_int(cell),
-												 worker_pair(worker, lfirst_int(cell)),
-												 job->options));
-	mend(mender);
-	record_counts(job, task, mender->tables);
+	/* A job that names no compare has stored the candidates itself. */
+	group->is_resync = compare_id == NULL;
+	group->compare_id = group->is_resync ? job->id : text_to_int(compare_id);
+	group->snapshot = job->snapshot;
+	group->source = worker_source(worker);
+	group->target = worker_target(worker);
+	foreach(cell, table_numbers)
+		repair_group_add_table(group, lfirst_int(cell), worker_pair(worker, lfirst_int(cell)),
+							   job->options);
+	repair_group_run(group);
+	record_counts(job, task, group->tables);
 }
 
 /*
- * The same, but an error that is the tables' own is returned, with the number of the table
- * that caused it in *culprit, or 0 if that is not known.  A lost node or a cancel is raised.
+ * Try to repair some tables in one transaction, and return NULL if that succeeds.
+ *
+ * An error that lies with the tables is logged and returned.  *failed_table_no then has the table
+ * that caused it, or 0 if that is not known.  A cancel is raised again, and so is an error that
+ * may pass, such as a lost connection, for which the whole task is to be tried again.
  */
 static ErrorData *
-try_tables(Worker *worker, Task *task, List *numbers, int *culprit)
+try_repair_tables(Worker *worker, Task *task, List *table_numbers, int *failed_table_no)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext attempt = AllocSetContextCreate(caller, "pg_tandem repair",
 												  ALLOCSET_DEFAULT_SIZES);
-	Mender *mender = MemoryContextAllocZero(attempt, sizeof(Mender));
+	RepairGroup *group = MemoryContextAllocZero(attempt, sizeof(RepairGroup));
 	ErrorData *volatile error = NULL;
+	int named_table_no;
 
-	/* A node that cannot be reached is no fault of a table. */
+	/* Connect outside the PG_TRY, because a node that cannot be reached is no table's fault. */
 	(void) worker_source(worker);
 	(void) worker_target(worker);
 	PG_TRY();
 	{
 		MemoryContextSwitchTo(attempt);
-		mend_tables(worker, task, numbers, mender);
+		repair_tables(worker, task, table_numbers, group);
 	}
 	PG_CATCH();
 	{
@@ -163,98 +153,109 @@ try_tables(Worker *worker, Task *task, List *numbers, int *culprit)
 	}
 	PG_END_TRY();
 	MemoryContextSwitchTo(caller);
-	*culprit = mender->culprit;
+	*failed_table_no = group->failed_table_no;
 	MemoryContextDelete(attempt);
 	if (error == NULL)
 		return NULL;
 	if (sqlstate_is_transient(error->sqlerrcode) || error->sqlerrcode == ERRCODE_QUERY_CANCELED)
 		ReThrowError(error);
 
-	/* Either may be in the middle of a result. */
+	named_table_no = *failed_table_no != 0 ? *failed_table_no : linitial_int(table_numbers);
+	log_caught_error(error, "job %s could not repair table %s%s", worker->job->id_text,
+					 worker_pair(worker, named_table_no)->source->name,
+					 list_length(table_numbers) > 1 ? " together with those tied to it" : "");
+
+	/* Either connection may be in the middle of a result, so the next attempt gets new ones. */
 	worker_close_source(worker);
 	remote_close(worker->target);
 	worker->target = NULL;
 	return error;
 }
 
-/* Try each table alone, and again for as long as another's repair may have made way for it. */
+/*
+ * Repair each table in a transaction of its own, and record the errors of those that fail.  They
+ * are tried again for as long as another succeeds, whose rows may have been what they lacked.
+ */
 static void
-repair_one_by_one(Worker *worker, Task *task, List *numbers)
+repair_one_by_one(Worker *worker, Task *task, List *table_numbers)
 {
+	List *failed = table_numbers;
+	List *tried;
 	List *errors;
-	List *failed = numbers;
 	ListCell *cell;
-	int culprit;
 
 	do
 	{
-		numbers = failed;
+		tried = failed;
 		failed = errors = NIL;
-		foreach(cell, numbers)
+		foreach(cell, tried)
 		{
-			ErrorData *error = try_tables(worker, task, list_make1_int(lfirst_int(cell)), &culprit);
+			int table_no = lfirst_int(cell);
+			int ignored;
+			ErrorData *error = try_repair_tables(worker, task, list_make1_int(table_no), &ignored);
 
 			if (error == NULL)
 				continue;
-			failed = lappend_int(failed, lfirst_int(cell));
+			failed = lappend_int(failed, table_no);
 			errors = lappend(errors, error);
 		}
-	} while (failed != NIL && list_length(failed) < list_length(numbers));
+	} while (failed != NIL && list_length(failed) < list_length(tried));
 
-	/* The last to be recorded becomes the job's error, and the first may have caused the others. */
+	/*
+	 * The error that is recorded last becomes the job's.  Go backwards, because the first table's
+	 * failure may have caused the others.
+	 */
 	for (int i = list_length(failed) - 1; i >= 0; i--)
-		repair_fail_table(worker->job, list_nth_int(failed, i), list_nth(errors, i));
+		repair_save_failure(worker->job, list_nth_int(failed, i), list_nth(errors, i));
 }
 
+/*
+ * Repair as many tables of a group as possible.  They are tried together, without each table that
+ * has made an attempt fail.  Those that were set aside are then tried one by one, and so are all
+ * that remain after an error which cannot be traced to one table.
+ */
 static void
-repair_what_can_be(Worker *worker, Task *task, List *numbers)
+repair_as_many_as_possible(Worker *worker, Task *task, List *table_numbers)
 {
-	List *aside = NIL;
-	int culprit;
+	List *set_aside = NIL;
+	int failed_table_no;
 
-	while (list_length(numbers) > 1)
+	while (list_length(table_numbers) > 1)
 	{
-		if (try_tables(worker, task, numbers, &culprit) == NULL)
-			numbers = NIL;
-		else if (culprit == 0)
+		if (try_repair_tables(worker, task, table_numbers, &failed_table_no) == NULL)
+			table_numbers = NIL;
+		else if (failed_table_no == 0)
 			break;
 		else
 		{
-			numbers = list_delete_int(numbers, culprit);
-			aside = lappend_int(aside, culprit);
+			table_numbers = list_delete_int(table_numbers, failed_table_no);
+			set_aside = lappend_int(set_aside, failed_table_no);
 		}
 	}
-	repair_one_by_one(worker, task, list_concat(aside, numbers));
+	repair_one_by_one(worker, task, list_concat(set_aside, table_numbers));
 }
 
-/* Besides those of repair, this runs the tasks of compare_resync_tables(), which fail at any error. */
+/*
+ * Run any task of STAGE_COMPARE for a job that writes: one of a repair, or one of the compare
+ * with which compare_resync_tables() begins.  Each is safe to repeat.
+ */
 void
 repair_run_task(Worker *worker, Task *task)
 {
-	Job *job = worker->job;
-	List *numbers = NIL;
-	CatalogResult *left;
-	ListCell *cell;
+	List *numbers;
 
 	if (strcmp(task->phase, PHASE_REPAIR) != 0)
 	{
-		compare_run_task(worker, task);
+		rounds_run_task(worker, task);
 		return;
 	}
-	if (job->kind != &repair_kind)
+	numbers = table_numbers_parse(task->sql);
+	if (strcmp(worker->job->kind->name, JOB_KIND_REPAIR) != 0)
 	{
-		foreach(cell, array_parse(task->sql))
-			numbers = lappend_int(numbers, text_to_int(lfirst(cell)));
-		mend_tables(worker, task, numbers, &(Mender) {0});
+		repair_tables(worker, task, numbers, &(RepairGroup) {0});
 		return;
 	}
 
-	/* An earlier attempt at the task may have repaired some. */
-	left = catalog_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint"
-						 " AND table_no = ANY ($2::int[]) AND missing IS NULL AND error IS NULL"
-						 " ORDER BY 1",
-						 2, job->id_text, task->sql);
-	for (int row = 0; row < left->count; row++)
-		numbers = lappend_int(numbers, text_to_int(left->values[row][0]));
-	repair_what_can_be(worker, task, numbers);
+	/* An earlier attempt at the task may have dealt with some of the tables. */
+	repair_as_many_as_possible(worker, task, repair_tables_to_try(worker->job->id, numbers));
 }

@@ -9,7 +9,40 @@
 
 #include "base/catalog.h"
 #include "base/text.h"
-#include "compare/compare.h"
+#include "compare/catalog.h"
+
+/* Return the named columns of a row as an array of texts, with NULL for a null value. */
+static char **
+read_texts(const CatalogRow *row, const char *const *names, int count)
+{
+	char **texts = palloc(count * sizeof(char *));
+
+	for (int i = 0; i < count; i++)
+		texts[i] = row_text(row, names[i]);
+	return texts;
+}
+
+/* Return a compare's row of tandem.comparisons.  It is an error if the job has been removed. */
+CompareResult
+compare_get_result(int64 job_id)
+{
+	static const char *const view_columns[] = {
+		"job_id", "state", "equal", "tables", "rows",
+		"missing", "extra", "changed", "unsettled", "elapsed"};
+	const CatalogRow *row = catalog_require_row(
+		catalog_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint",
+					  1, int_text(job_id)),
+		"job");
+	CompareResult result;
+
+	if (row_is_null(row, "equal"))
+		result.equality = EQUALITY_UNKNOWN;
+	else
+		result.equality = row_bool(row, "equal") ? EQUALITY_EQUAL : EQUALITY_DIFFERENT;
+	result.done = strcmp(row_text(row, "state"), "done") == 0;
+	result.columns = read_texts(row, view_columns, lengthof(view_columns));
+	return result;
+}
 
 /*
  * Return the verdict of a compare that was meant to cover "ntables" tables.  If it selected
@@ -60,4 +93,86 @@ compare_failed_tables(int64 job_id)
 		1, int_text(job_id));
 
 	return row_text_list(catalog_first_row(result), "names");
+}
+
+/*
+ * Describe a compare's outcome in up to three sentences: on the rows that differ, on those that
+ * are unsettled, and on the tables that failed.  The text is empty if there are none of these.
+ */
+char *
+compare_get_summary(int64 job_id)
+{
+	CatalogResult *result = catalog_query(
+		"SELECT concat_ws(' ',"
+		"  CASE WHEN differing > 0"
+		"   THEN format('Rows missing: %s, extra: %s, changed: %s, in %s of %s.',"
+		"   missing, extra, changed, differing, tables) END,"
+		"  CASE WHEN unsettled_tables > 0 THEN format('Rows unsettled: %s, in %s of %s.',"
+		"   unsettled, unsettled_tables, tables) END,"
+		"  CASE WHEN failed > 0 THEN format('Tables that could not be compared: %s (%s).',"
+		"   failed, error) END) AS summary"
+		" FROM (SELECT sum(missing) AS missing, sum(extra) AS extra, sum(changed) AS changed,"
+		"   sum(unsettled) AS unsettled, count(error) AS failed, min(error) AS error,"
+		"   count(*) FILTER (WHERE missing + extra + changed > 0) AS differing,"
+		"   count(*) FILTER (WHERE unsettled > 0) AS unsettled_tables,"
+		"   count(*) || CASE count(*) WHEN 1 THEN ' table' ELSE ' tables' END AS tables"
+		"  FROM tandem.job_table WHERE job_id = $1::bigint) t",
+		1, int_text(job_id));
+
+	return row_text(catalog_first_row(result), "summary");
+}
+
+/* Make a table for the report out of the named columns of a result, and its column "total". */
+static ReportTable
+read_report_table(const CatalogResult *result, const char *const *names, int count)
+{
+	ReportTable table = {0};
+	ListCell *cell;
+
+	foreach(cell, result->rows)
+	{
+		table.rows = lappend(table.rows, read_texts(lfirst(cell), names, count));
+		table.total = row_int64(lfirst(cell), "total");
+	}
+	return table;
+}
+
+/* Return the name and the four counts of the fifty tables that differ most. */
+ReportTable
+compare_report_tables(int64 job_id)
+{
+	static const char *const names[] = {"table_name", "missing", "extra", "changed", "unsettled"};
+	CatalogResult *result = catalog_query(
+		"SELECT table_name, missing, extra, changed, unsettled, count(*) OVER () AS total"
+		" FROM tandem.job_table"
+		" WHERE job_id = $1::bigint AND missing + extra + changed + unsettled > 0"
+		" ORDER BY missing + extra + changed DESC, table_no LIMIT 50",
+		1, int_text(job_id));
+
+	return read_report_table(result, names, lengthof(names));
+}
+
+/*
+ * Return the table, the kind, the key and both nodes' values of a hundred differences.  They are
+ * taken from each table in turn, so that one table cannot crowd out the others.  Of a changed
+ * row, only the columns that differ are given.
+ */
+ReportTable
+compare_report_differences(int64 job_id)
+{
+	static const char *const names[] = {
+		"table_name", "kind", "key_text", "source_text", "target_text"};
+	CatalogResult *result = catalog_query(
+		"SELECT table_name, kind, left(key::text, 300) AS key_text,"
+		"  left(coalesce((SELECT jsonb_object_agg(c, source_row -> c) FROM unnest(columns) c),"
+		"   source_row)::text, 300) AS source_text,"
+		"  left(coalesce((SELECT jsonb_object_agg(c, target_row -> c) FROM unnest(columns) c),"
+		"   target_row)::text, 300) AS target_text, total"
+		" FROM (SELECT *, count(*) OVER () AS total FROM tandem.difference"
+		"  WHERE job_id = $1::bigint"
+		"  ORDER BY row_number() OVER (PARTITION BY table_no ORDER BY key), table_no LIMIT 100) d"
+		" JOIN tandem.job_table USING (job_id, table_no) ORDER BY table_no, key",
+		1, int_text(job_id));
+
+	return read_report_table(result, names, lengthof(names));
 }

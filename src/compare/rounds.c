@@ -2,8 +2,8 @@
  * rounds.c
  *	  The coordinator's part in a compare: from each round's outcome to the next one's tasks.
  *
- * A table is "open" until its verdict is in.  Only a complete set of ranges whose
- * sums cancel, or the last round, can close it.
+ * compare.h describes the rounds.  A table is open until it has a verdict, and only two things
+ * close it: a complete set of ranges whose digests agree in total, or the end of the last round.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -13,352 +13,411 @@
 
 #include "base/catalog.h"
 #include "base/text.h"
-#include "compare/lag.h"
-#include "compare/compare.h"
-#include "node/snapshot.h"
+#include "compare/catalog.h"
+#include "compare/follower.h"
 #include "node/types.h"
 
-/* One task examines about this many listed rows, which it holds in memory. */
+/* A part is meant to have about this many listed hashes, as its task holds them in memory. */
 #define PART_ENTRIES 200000
 
-/* So few tasks are done sooner than workers start. */
+/* The coordinator runs a round with fewer tasks than this itself, as starting workers is slower. */
 #define TASKS_WORTH_WORKERS 2
 
-/* A follower that has stalled once gets this long in each later round. */
-#define SECOND_PATIENCE_MS 2000
+/* A follower that did not catch up before the previous recheck gets only this long to move on. */
+#define STALLED_FOLLOWER_TIMEOUT_MS 2000
 
-#define LATER_ROUND_WORK 100000
+/* The weight of an examine or recheck task in the job's percentage. */
+#define LOOKUP_TASK_WORK 100000
 
-/* The sums by which a range differs, as scan_digest() left them. */
-static uint64 *
-load_sums(const char *chunk_id)
+/* Record that a table cannot be compared, for a reason that the coordinator has found. */
+static void
+fail_table(Job *job, int table_no, const char *reason)
 {
-	Size size;
+	const TablePair *pair = list_nth(job->pairs, table_no - 1);
 
-	return scan_load_chunk(chunk_id, &size);
+	ereport(LOG_SERVER_ONLY,
+			(errmsg_internal("pg_tandem job %s gives up on table %s: %s", job->id_text,
+							 pair->source->name, reason)));
+	job_fail_table(job, table_no, reason);
 }
 
-/* The ranges of a table that differ: (chunk, predicate, bits, work, rows on the source, sql). */
-static CatalogResult *
-differing_ranges(const Job *job, int table_no)
-{
-	return catalog_query("SELECT chunk_id, predicate, label, work, rows, sql FROM tandem.compare_scratch s"
-						 " JOIN tandem.job_task USING (job_id, task_no)"
-						 " WHERE job_id = $1::bigint AND s.table_no = $2::int AND part IS NULL ORDER BY task_no",
-						 2, job->id_text, int_text(table_no));
-}
-
-/* Add up the ranges' differences. */
+/*
+ * Add up the sums of a table's differing ranges.  The result is laid out as they are: the table's
+ * surplus of rows, and then the difference of the nodes' sums in each hash group.
+ */
 static uint64 *
-total_sums(const CatalogResult *ranges, uint64 groups)
+add_up_sums(List *ranges, uint64 ngroups)
 {
-	uint64 *total = palloc0((1 + groups) * sizeof(uint64));
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	uint64 *total = palloc0((1 + ngroups) * sizeof(uint64));
+	MemoryContext range_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums",
+														ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(range_context);
+	ListCell *cell;
 
-	for (int row = 0; row < ranges->count; row++)
+	foreach(cell, ranges)
 	{
-		uint64 *sums = load_sums(ranges->values[row][0]);
+		uint64 *sums = scratch_load_sums(((DifferingRange *) lfirst(cell))->chunk_id);
 
-		for (uint64 i = 0; i <= groups; i++)
+		for (uint64 i = 0; i <= ngroups; i++)
 			total[i] += sums[i];
-		MemoryContextReset(scratch);
+		MemoryContextReset(range_context);
 	}
 	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
+	MemoryContextDelete(range_context);
 	return total;
 }
 
-/* Have each range list the groups that differ both in it and in the whole table. */
-static void
-add_narrow_tasks(Job *job, int table_no, const CatalogResult *ranges, const uint64 *total, uint64 groups)
+/*
+ * Return the hash groups that a range must list, or NULL if there are none, and add to
+ * *expected_rows how many rows the two nodes are likely to list for them.
+ *
+ * Those are the groups that differ both in the range and in the table's "total".  One that agrees
+ * in total only has rows that the two nodes keep in different ranges.
+ */
+static GroupSet *
+choose_groups(const DifferingRange *range, const uint64 *total, uint64 ngroups,
+			  double *expected_rows)
 {
-	GroupSet **sets = palloc0(ranges->count * sizeof(GroupSet *));
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums", ALLOCSET_DEFAULT_SIZES);
-	double listed = 0;
+	MemoryContext sums_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem sums",
+													   ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(sums_context);
+	uint64 *sums = scratch_load_sums(range->chunk_id);
+	int64 rows_on_both = 2 * range->source_rows - (int64) sums[0];
+	GroupSet *groups = NULL;
 
-	for (int row = 0; row < ranges->count; row++)
+	MemoryContextSwitchTo(caller);
+	for (uint64 group = 0; group < ngroups; group++)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(scratch);
-		uint64 *sums = load_sums(ranges->values[row][0]);
-		int64 rows_on_both = 2 * text_to_int(ranges->values[row][4]) - (int64) sums[0];
-
-		MemoryContextSwitchTo(caller);
-		for (uint64 group = 0; group < groups; group++)
-		{
-			if (total[1 + group] == 0 || sums[1 + group] == 0)
-				continue;
-			if (sets[row] == NULL)
-				sets[row] = group_set_make(groups);
-			group_set_add(sets[row], group);
-			listed += (double) rows_on_both / (double) groups;
-		}
-		MemoryContextReset(scratch);
+		if (total[1 + group] == 0 || sums[1 + group] == 0)
+			continue;
+		if (groups == NULL)
+			groups = group_set_make(ngroups);
+		group_set_add(groups, group);
+		*expected_rows += (double) rows_on_both / (double) ngroups;
 	}
-	MemoryContextDelete(scratch);
+	MemoryContextDelete(sums_context);
+	return groups;
+}
 
-	for (int row = 0; row < ranges->count; row++)
-		if (sets[row] != NULL)
-			job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
-									   .phase = PHASE_NARROW,
-									   .table_no = table_no,
-									   .predicate = ranges->values[row][1],
-									   .sql = array_of_texts(lappend(array_parse(ranges->values[row][5]), hex_text(sets[row]->bits, groups / 8))),
-									   .label = int_text(pg_ceil_log2_64((uint64) (listed / PART_ENTRIES) + 1)),
-									   .work = text_to_int(ranges->values[row][3]) / 8});
+/* Add a narrow task for each range of a table that has hash groups to list. */
+static void
+add_narrow_tasks(Job *job, int table_no, List *ranges, const uint64 *total, uint64 ngroups)
+{
+	List *group_sets = NIL;
+	double expected_rows = 0;
+	int part_bits;
+	ListCell *range_cell;
+	ListCell *groups_cell;
+
+	foreach(range_cell, ranges)
+		group_sets = lappend(group_sets,
+							 choose_groups(lfirst(range_cell), total, ngroups, &expected_rows));
+
+	/* All ranges must divide the hashes alike, so that equal hashes meet in one part. */
+	part_bits = pg_ceil_log2_64((uint64) (expected_rows / PART_ENTRIES) + 1);
+
+	forboth(range_cell, ranges, groups_cell, group_sets)
+	{
+		const DifferingRange *range = lfirst(range_cell);
+		const GroupSet *groups = lfirst(groups_cell);
+		List *arguments;
+
+		if (groups == NULL)
+			continue;
+		arguments = lappend(list_copy(range->conditions), hex_text(groups->bits, ngroups / 8));
+		job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
+								   .phase = PHASE_NARROW,
+								   .table_no = table_no,
+								   .predicate = range->predicate,
+								   .sql = array_of_texts(arguments),
+								   .label = int_text(part_bits),
+								   .work = range->work / 8});
+	}
 }
 
 static void
-add_examine_task(Job *job, int table_no, const char *part)
+add_examine_task(Job *job, int table_no, int part)
 {
-	job_add_task(job, &(Task) {.stage = STAGE_COMPARE, .phase = PHASE_EXAMINE, .table_no = table_no, .label = part, .work = LATER_ROUND_WORK});
+	job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
+							   .phase = PHASE_EXAMINE,
+							   .table_no = table_no,
+							   .label = int_text(part),
+							   .work = LOOKUP_TASK_WORK});
 }
 
-/* Returns whether the table is equal.  If not, it gets its next tasks, provided "go_on". */
+/*
+ * Return whether a table whose digest tasks are all done is equal.  If it is not, and "add_tasks"
+ * is set, add the tasks that find out where it differs.
+ */
 static bool
-weigh_sums(Job *job, int table_no, bool go_on)
+evaluate_digests(Job *job, int table_no, bool add_tasks)
 {
-	CatalogResult *ranges = differing_ranges(job, table_no);
-	uint64 groups = ranges->count > 0 ? UINT64CONST(1) << text_to_int(ranges->values[0][2]) : 0;
-	uint64 differing = 0;
-	uint64 *total = total_sums(ranges, groups);
+	List *ranges = scratch_differing_ranges(job->id, table_no);
+	uint64 ngroups = 0;
+	bool sums_differ = false;
+	uint64 *total;
 
-	for (uint64 group = 0; group < groups; group++)
-		differing += total[1 + group] != 0;
-	if (differing == 0 && total[0] == 0)
+	if (ranges != NIL)
+		ngroups = UINT64CONST(1) << ((DifferingRange *) linitial(ranges))->group_bits;
+	total = add_up_sums(ranges, ngroups);
+	for (uint64 group = 0; group < ngroups; group++)
+		sums_differ |= total[1 + group] != 0;
+	if (!sums_differ && total[0] == 0)
 		return true;
-
-	if (!go_on)
+	if (!add_tasks)
 		return false;
-	if (differing > 0)
-		add_narrow_tasks(job, table_no, ranges, total, groups);
-	else if (comparison_make(list_nth(job->pairs, table_no - 1), job->options)->mode == MODE_COUNT)
-		add_examine_task(job, table_no, "0");
+
+	/* In count mode all sums are zero, and there are no hashes to list. */
+	if (sums_differ)
+		add_narrow_tasks(job, table_no, ranges, total, ngroups);
+	else if (compare_mode_option(job->options) == COMPARE_COUNT)
+		add_examine_task(job, table_no, 0);
 	else
-		job_fail_table(job, table_no, "the row counts differ although the sums of the hashes agree");
+		fail_table(job, table_no, "the row counts differ although the sums of the hashes agree");
 	return false;
 }
 
-/* Close the tables whose digests are complete and agree. */
+/*
+ * Close the tables whose digests are complete and agree, in one transaction.  If "add_tasks" is
+ * set, those whose digests disagree get their next tasks.
+ */
 static void
-weigh_digests(Job *job, bool go_on)
+close_equal_tables(Job *job, bool add_tasks)
 {
-	CatalogResult *tables = catalog_query("SELECT table_no FROM tandem.job_table JOIN tandem.job_task USING (job_id, table_no)"
-										  " WHERE job_id = $1::bigint AND open AND error IS NULL AND phase = '" PHASE_DIGEST "'"
-										  " GROUP BY table_no HAVING bool_and(state = 'done') ORDER BY table_no",
-										  1, job->id_text);
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem table", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	List *numbers = compare_tables_digested(job->id);
+	MemoryContext table_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem table",
+														ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(table_context);
+	ListCell *cell;
 
 	catalog_begin();
-	for (int row = 0; row < tables->count; row++)
+	foreach(cell, numbers)
 	{
-		if (weigh_sums(job, text_to_int(tables->values[row][0]), go_on))
-			(void) catalog_query("UPDATE tandem.job_table SET open = false, missing = 0, extra = 0, changed = 0, unsettled = 0"
-								 " WHERE job_id = $1::bigint AND table_no = $2::int",
-								 2, job->id_text, tables->values[row][0]);
-		MemoryContextReset(scratch);
+		if (evaluate_digests(job, lfirst_int(cell), add_tasks))
+			compare_table_close_as_equal(job->id, lfirst_int(cell));
+		MemoryContextReset(table_context);
 	}
 	catalog_commit();
 	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
+	MemoryContextDelete(table_context);
 }
 
-/* The snapshots of an earlier run are gone, so only the tables that it found equal can be kept. */
+/*
+ * Prepare a resumed compare.  The snapshots of the earlier run are gone, so only the verdicts
+ * that it reached can be kept, including those that follow from its finished digests.  Every
+ * other table starts over.
+ */
 void
-compare_forget_rounds(Job *job)
+rounds_reset_for_resume(Job *job)
 {
 	catalog_begin();
-	weigh_digests(job, false);
-	(void) catalog_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint", 1, job->id_text);
-	(void) catalog_query("WITH open AS (SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND open),"
-						 " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint AND table_no IN (TABLE open)),"
-						 " differences AS (DELETE FROM tandem.difference WHERE job_id = $1::bigint AND table_no IN (TABLE open))"
-						 " DELETE FROM tandem.job_task WHERE job_id = $1::bigint AND stage = $2::int"
-						 "  AND (table_no IN (TABLE open) OR state <> 'done')",
-						 2, job->id_text, int_text(STAGE_COMPARE));
+	close_equal_tables(job, false);
+	compare_tables_reset_open(job->id);
 	catalog_commit();
 }
 
+/* Run the tasks that were added since the job had "tasks_before", if any, and wait for them. */
 static void
 run_round(Job *job, const char *phase, int tasks_before)
 {
-	if (job->ntasks == tasks_before)
+	int ntasks = job->ntasks - tasks_before;
+
+	if (ntasks == 0)
 		return;
+	ereport(DEBUG1,
+			(errmsg_internal("pg_tandem job %s starts a %s round of %d tasks", job->id_text, phase,
+							 ntasks)));
 	job_set_phase(job, phase);
-	job_run_tasks(job, STAGE_COMPARE, job->ntasks - tasks_before < TASKS_WORTH_WORKERS);
+	job_run_tasks(job, STAGE_COMPARE, ntasks < TASKS_WORTH_WORKERS);
 }
 
-/* Rows whose values read otherwise than in the first round are not found again, and would pass for equal. */
+/*
+ * Fail the open tables that use an enum or a composite type which was altered on one node since
+ * its snapshot was taken.  Their values may print otherwise than in the first round.  A row would
+ * then not be found again by its hash, and the table would pass for equal.
+ */
 static void
 fail_tables_of_altered_types(Job *job, bool on_target)
 {
-	MemoryContext caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem types", ALLOCSET_DEFAULT_SIZES));
-	CatalogResult *open = catalog_query("SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND open AND error IS NULL", 1, job->id_text);
-	Remote *holder = on_target ? job->preflight->target : job->preflight->source;
-	Remote *present = NULL;
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem types",
+												  ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Remote *under_snapshot = on_target ? job->preflight->target : job->preflight->source;
+	Remote *now = NULL;
+	ListCell *cell;
 
-	for (int row = 0; row < open->count; row++)
+	foreach(cell, compare_tables_open(job->id))
 	{
-		int table_no = text_to_int(open->values[row][0]);
-		TablePair *pair = list_nth(job->pairs, table_no - 1);
+		TablePair *pair = list_nth(job->pairs, lfirst_int(cell) - 1);
 		TableInfo *table = on_target ? pair->target : pair->source;
-		char *version = types_fetch_version(holder, table);
-		char *altered;
+		char *version = types_fetch_version(under_snapshot, table);
+		char *reason;
 
-		if (version != NULL && present == NULL)
-			present = on_target ? remote_connect_target(job->target) : remote_connect(job->source);
-		altered = types_find_altered(present, table, version);
-		if (altered != NULL)
-			job_fail_table(job, table_no, altered);
+		/* Most tables have only built-in types, so connect only when one needs it. */
+		if (version != NULL && now == NULL)
+			now = on_target ? remote_connect_target(job->target) : remote_connect(job->source);
+		reason = types_find_altered(now, table, version);
+		if (reason != NULL)
+			fail_table(job, lfirst_int(cell), reason);
 	}
-	MemoryContextDelete(MemoryContextSwitchTo(caller));
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
 }
 
-/* The parts of sound tables that have rows in the store: (table, part). */
-#define PARTS_IN(relation)                                                                            \
-	"SELECT DISTINCT table_no, part FROM " relation " JOIN tandem.job_table USING (job_id, table_no)" \
-	" WHERE job_id = $1::bigint AND open AND error IS NULL AND part IS NOT NULL ORDER BY 1, 2"
-
 /*
- * The first three rounds, for some of job->pairs.  The preflight's two
- * connections must hold the job's snapshots, and locks on those tables.
+ * Run the digest, narrow and examine rounds for some of job->pairs.  The two connections of
+ * job->preflight must hold the job's snapshots, and locks on those tables.
+ *
+ * Afterwards each table is closed as equal, or has failed, or is still open, with any candidates
+ * stored.
  */
 void
-compare_under_snapshots(Job *job, List *table_numbers)
+rounds_run_under_snapshots(Job *job, List *table_numbers)
 {
-	CatalogResult *parts;
-	CatalogResult *unbalanced;
 	int before = job->ntasks;
+	ListCell *cell;
 
-	ranges_add_tasks(job, table_numbers);
+	ranges_add_digest_tasks(job, table_numbers);
 	run_round(job, PHASE_DIGEST, before);
 
 	before = job->ntasks;
-	weigh_digests(job, true);
+	close_equal_tables(job, true);
 	run_round(job, PHASE_NARROW, before);
 
 	before = job->ntasks;
 	catalog_begin();
-	parts = catalog_query(PARTS_IN("tandem.compare_scratch"), 1, job->id_text);
-	for (int row = 0; row < parts->count; row++)
-		add_examine_task(job, text_to_int(parts->values[row][0]), parts->values[row][1]);
+	foreach(cell, scratch_parts(job->id))
+	{
+		const TablePart *part = lfirst(cell);
+
+		add_examine_task(job, part->table_no, part->part);
+	}
 	catalog_commit();
 	run_round(job, PHASE_EXAMINE, before);
 
 	fail_tables_of_altered_types(job, false);
 	fail_tables_of_altered_types(job, true);
-	unbalanced = scan_unbalanced_tables(job);
-	for (int row = 0; row < unbalanced->count; row++)
-		job_fail_table(job, text_to_int(unbalanced->values[row][0]),
-					   "its rows cannot be matched, as a node has a key twice or an index is corrupt");
+	foreach(cell, scratch_tables_with_bad_checksum(job->id))
+		fail_table(job, lfirst_int(cell),
+				   "its rows cannot be matched, as a node has a key twice or an index is corrupt");
 
-	/* The sums stay while their table is open: without them it would pass for equal on resuming. */
-	(void) catalog_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part IS NOT NULL", 1, job->id_text);
+	/* The sums stay while their table is open.  Without them, a resumed job would call it equal. */
+	scratch_delete_parts(job->id);
 }
 
-/* Returns the link if its follower lags still, else NULL. */
-static const Follower *
-await_follower(Job *job, const Follower *link, Remote *leader, Remote *follower, bool stalled_before, bool last)
+/*
+ * If one node follows the other, wait for it to catch up.  Return the link if it did not, and
+ * else NULL.  "stalled" is what this returned before the previous recheck.  Before the last
+ * recheck, a follower that does not catch up is worth a warning.
+ */
+static const FollowerLink *
+wait_for_follower(Job *job, Remote *leader, Remote *follower, const FollowerLink *stalled,
+				  bool is_last_round)
 {
-	if (link == NULL || follower_catch_up(link, leader, follower, stalled_before ? SECOND_PATIENCE_MS : LAG_PATIENCE_MS))
+	const FollowerLink *link = follower_find_link(leader, follower);
+	long timeout_ms = stalled != NULL ? STALLED_FOLLOWER_TIMEOUT_MS : FOLLOWER_TIMEOUT_MS;
+
+	if (link == NULL || follower_wait_for_catch_up(link, leader, follower, timeout_ms))
 		return NULL;
-	if (last)
+	if (is_last_round)
 		job_add_message(job, WARNING,
-						psprintf("node \"%s\" is not catching up with node \"%s\", so rows that differ count as unsettled",
+						psprintf("node \"%s\" is not catching up with node \"%s\","
+								 " so rows that differ count as unsettled",
 								 follower->node->name, leader->node->name),
-						"See to its replication, or pass rechecks => 0 to take the differences as they are.");
+						"See to its replication, or pass rechecks => 0 to take the differences"
+						" as they are.");
 	return link;
 }
 
+/*
+ * Add the tasks of one recheck, for a List of TablePart in the order of the tables.  The links
+ * are those by which a node follows the other but has not caught up; either may be NULL.
+ */
 static void
-add_recheck_tasks(Job *job, const CatalogResult *parts, int round, const Follower *slow_target, const Follower *slow_source)
+add_recheck_tasks(Job *job, List *parts, int round, const FollowerLink *stalled_target,
+				  const FollowerLink *stalled_source)
 {
+	int previous_table_no = 0;
+	ListCell *cell;
+
 	catalog_begin();
-	for (int row = 0; row < parts->count; row++)
+	foreach(cell, parts)
 	{
-		int table_no = text_to_int(parts->values[row][0]);
-		TablePair *pair = list_nth(job->pairs, table_no - 1);
+		const TablePart *part = lfirst(cell);
+		TablePair *pair = list_nth(job->pairs, part->table_no - 1);
 		bool keyed = comparison_make(pair, job->options)->keyed;
 
 		/* A table without a key is read whole, so one task takes all its parts. */
-		if (!keyed && row > 0 && text_to_int(parts->values[row - 1][0]) == table_no)
+		if (!keyed && part->table_no == previous_table_no)
 			continue;
+		previous_table_no = part->table_no;
 		job_add_task(job, &(Task) {.stage = STAGE_COMPARE,
 								   .phase = PHASE_RECHECK,
-								   .table_no = table_no,
-								   .sql = keyed ? parts->values[row][1] : NULL,
+								   .table_no = part->table_no,
+								   .sql = keyed ? int_text(part->part) : NULL,
 								   .label = int_text(round),
-								   .flag = follower_has_table(slow_target, pair->target->oid) ||
-										   follower_has_table(slow_source, pair->source->oid),
-								   .work = LATER_ROUND_WORK});
+								   .flag = follower_has_table(stalled_target, pair->target->oid) ||
+										   follower_has_table(stalled_source, pair->source->oid),
+								   .work = LOOKUP_TASK_WORK});
 	}
 	catalog_commit();
 }
 
-/* Call it once the snapshots are released.  Either node may be the one that follows. */
+/*
+ * Run as many rechecks as the job asks for, or until no candidate is left.  The caller must have
+ * released the job's snapshots, so that each task sees the nodes as they are then.
+ */
 void
-compare_recheck(Job *job)
+rounds_run_rechecks(Job *job)
 {
 	int rounds = text_to_int(option_value(job->options, "rechecks"));
-	const Follower *slow_target = NULL;
-	const Follower *slow_source = NULL;
+	const FollowerLink *stalled_target = NULL;
+	const FollowerLink *stalled_source = NULL;
 
 	for (int round = 1; round <= rounds; round++)
 	{
-		CatalogResult *parts = catalog_query(PARTS_IN("tandem.suspect_batch"), 1, job->id_text);
+		List *parts = candidates_parts(job->id);
 		int before = job->ntasks;
 		Remote *source;
 		Remote *target;
 
-		if (parts->count == 0)
+		if (parts == NIL)
 			break;
 		job_set_phase(job, PHASE_RECHECK);
 		sleep_interruptibly(text_to_int(option_value(job->options, "recheck_delay")));
 
+		/* Either node may be the one that follows the other. */
 		source = job_source_connection(job);
 		target = job_target_connection(job);
-		slow_target = await_follower(job, follower_find(source, target), source, target, slow_target != NULL, round == rounds);
-		slow_source = await_follower(job, follower_find(target, source), target, source, slow_source != NULL, round == rounds);
-		add_recheck_tasks(job, parts, round, slow_target, slow_source);
+		stalled_target = wait_for_follower(job, source, target, stalled_target, round == rounds);
+		stalled_source = wait_for_follower(job, target, source, stalled_source, round == rounds);
+		add_recheck_tasks(job, parts, round, stalled_target, stalled_source);
 		run_round(job, PHASE_RECHECK, before);
 	}
 }
 
-/* Close every table that is left, with the counts of its last round. */
+/* After the last round, close every table that has not failed, with the counts of that round. */
 void
-compare_tally(Job *job)
+rounds_finish(Job *job)
 {
 	catalog_begin();
-	differences_trim(job);
-	(void) catalog_query("WITH failed AS (SELECT table_no FROM tandem.job_table WHERE job_id = $1::bigint AND error IS NOT NULL),"
-						 " scratch AS (DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND table_no NOT IN (TABLE failed)),"
-						 " batches AS (DELETE FROM tandem.suspect_batch WHERE job_id = $1::bigint AND table_no IN (TABLE failed))"
-						 " DELETE FROM tandem.difference WHERE job_id = $1::bigint AND table_no IN (TABLE failed)",
-						 1, job->id_text);
-	(void) catalog_query("UPDATE tandem.job_table t SET open = false, (missing, extra, changed, unsettled) = ("
-						 "  SELECT coalesce(sum(missing), 0), coalesce(sum(extra), 0), coalesce(sum(changed), 0), coalesce(sum(unsettled), 0)"
-						 "  FROM tandem.suspect_batch b WHERE (b.job_id, b.table_no) = (t.job_id, t.table_no))"
-						 " WHERE job_id = $1::bigint AND open AND error IS NULL",
-						 1, job->id_text);
+	differences_trim(job->id, text_to_int(option_value(job->options, "max_differences")));
+	compare_tables_close(job->id);
 	catalog_commit();
 }
 
+/* Run a task of any round, in a worker or in the coordinator.  Each is safe to repeat. */
 void
-compare_run_task(Worker *worker, Task *task)
+rounds_run_task(Worker *worker, Task *task)
 {
 	if (strcmp(task->phase, PHASE_DIGEST) == 0)
-		scan_digest(worker, task);
+		scan_run_digest_task(worker, task);
 	else if (strcmp(task->phase, PHASE_NARROW) == 0)
-		scan_narrow(worker, task);
+		scan_run_narrow_task(worker, task);
 	else if (strcmp(task->phase, PHASE_EXAMINE) == 0)
-		examine_part(worker, task);
+		examine_run_task(worker, task);
 	else if (strcmp(task->phase, PHASE_RECHECK) == 0)
-		examine_again(worker, task);
+		examine_run_recheck_task(worker, task);
 	else
-	{
-		snapshot_begin_read(worker_source(worker), worker->job->snapshot, task->pair->source);
-		ranges_refresh(worker->source, task->pair->source);
-		snapshot_end_read(worker->source);
-	}
+		ranges_run_boundaries_task(worker, task);
 }

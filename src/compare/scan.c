@@ -1,9 +1,12 @@
 /*-------------------------------------------------------------------------
  * scan.c
- *	  The two rounds of a compare that read whole ranges: digest and narrow.
+ *	  The tasks of the two rounds that read whole ranges: digest and narrow.
  *
- * Sums add up, so the ranges of the two nodes need not hold the same rows.  Each
- * need only divide its own table, under its own snapshot.
+ * The two nodes' ranges need not hold the same rows.  Sums add up over a table's ranges, and so
+ * do the surpluses of listed hashes, so it is enough that each node's ranges divide its own table.
+ *
+ * Either task takes one round trip.  Both nodes are sent the snapshot, the lock, the query and the
+ * end of the transaction at once, and work at the same time.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -11,140 +14,143 @@
 #include "libpq/pqformat.h"
 #include "utils/memutils.h"
 
-#include "base/catalog.h"
 #include "base/text.h"
-#include "compare/compare.h"
+#include "compare/catalog.h"
 #include "node/snapshot.h"
 #include "plan/plan.h"
 
+/* A narrow task holds up to this many hashes in memory, and stores them in chunks of that size. */
 #define BUFFER_ENTRIES (256 * 1024)
+#define CHUNK_ENTRIES (BUFFER_ENTRIES / 8)
 
-/* The part under which the store has the balances of examined parts. */
-#define BALANCE_PART "-1"
-
-/* Of binary COPY: the header, and a row of (bigint, oid, tid). */
+/* Sizes in a binary COPY: its header, what precedes a row and a field, and (bigint, oid, tid). */
 #define COPY_HEADER_BYTES 19
-#define COPY_ROW_BYTES (2 + 3 * 4 + 8 + 4 + 6)
+#define COPY_FIELD_COUNT_BYTES 2
+#define COPY_FIELD_LENGTH_BYTES 4
+#define COPY_ROW_BYTES (COPY_FIELD_COUNT_BYTES + 3 * COPY_FIELD_LENGTH_BYTES + 8 + 4 + 6)
 
-#define ST_SORT sort_listed
-#define ST_ELEMENT_TYPE Listed
+/* Define sort_by_hash(entries, count). */
+#define ST_SORT sort_by_hash
+#define ST_ELEMENT_TYPE ListedHash
 #define ST_COMPARE(a, b) (((a)->hash > (b)->hash) - ((a)->hash < (b)->hash))
 #define ST_SCOPE static
 #define ST_DEFINE
 #include "lib/sort_template.h"
 
-typedef struct Lister
+/* The hashes that a narrow task has received and not yet stored. */
+typedef struct HashBuffer
 {
-	Worker *worker;
+	int64 job_id;
 	const Task *task;
-	int part_bits;
-	Listed *entries;
+	int part_bits;		 /* how many of a hash's highest bits give its part */
+	ListedHash *entries; /* with room for BUFFER_ENTRIES */
 	int count;
-} Lister;
+} HashBuffer;
 
-/* Begin to read the task's table on both nodes, under the job's snapshots while it has them, and start a query on each. */
+/*
+ * On each node begin a transaction, lock the task's table and start some SQL, whose results the
+ * caller must read.  The transactions use the job's snapshots, for as long as it has them.
+ */
 static void
 start_queries(Worker *worker, const Task *task, const char *source_sql, const char *target_sql)
 {
+	const Job *job = worker->job;
 	Remote *target = worker_target(worker);
-	PendingLocks *on_source = snapshot_send_begin_read(worker_source(worker), worker->job->snapshot, task->pair->source, source_sql);
+	Remote *source = worker_source(worker);
+	PendingLocks *on_source = snapshot_send_begin_read(source, job->snapshot, task->pair->source,
+													   source_sql);
 
-	snapshot_await_locks(snapshot_send_begin_read(target, worker->job->target_snapshot, task->pair->target, target_sql));
+	snapshot_await_locks(
+		snapshot_send_begin_read(target, job->target_snapshot, task->pair->target, target_sql));
 	snapshot_await_locks(on_source);
 }
 
+/* Begin such transactions for a task that sends its own queries, and wait for the locks. */
 void
-scan_begin(Worker *worker, const Task *task)
+scan_begin_reading(Worker *worker, const Task *task)
 {
 	start_queries(worker, task, "", "");
 	(void) remote_finish_all(worker->source);
 	(void) remote_finish_all(worker->target);
 }
 
+/* End the transactions of scan_begin_reading(), on both nodes at once. */
 void
-scan_end(Worker *worker)
+scan_end_reading(Worker *worker)
 {
 	remote_send(worker->target, snapshot_end_read_sql(worker->target));
 	snapshot_end_read(worker->source);
 	(void) remote_finish(worker->target);
 }
 
-static void
-save_scratch(const Worker *worker, const Task *task, const char *part, const void *data, Size size)
+/*
+ * Run a digest task: get both nodes' digests of a range, and store their difference unless it is
+ * all zeros.  If the task's flag is set the table is small, and its boundary keys are refreshed
+ * in the same round trip.
+ */
+void
+scan_run_digest_task(Worker *worker, Task *task)
 {
-	(void) catalog_query("INSERT INTO tandem.compare_scratch VALUES ($1::bigint, $2::int, $3::int, $4::int, decode($5, 'hex'))",
-						 5, worker->job->id_text, int_text(task->table_no), int_text(task->number), part, hex_text(data, size));
-}
+	Comparison *comparison = comparison_make(task->pair, worker->job->options);
+	const TableInfo *table = task->pair->source;
+	const char *node = worker->job->source->name;
+	List *ranges = array_parse(task->sql);
+	int group_bits = text_to_int(task->label);
+	int length = 1 + (1 << group_bits);
+	uint64 *difference = palloc0(length * sizeof(uint64)); /* as for scratch_save_sums() */
+	uint64 any_bits = 0;
+	KeyOrder *order = NULL;
+	int wanted_keys = 0;
+	char *source_sql;
+	char *target_sql;
+	List *source_results;
+	List *target_results;
+	int64 target_rows;
 
-void *
-scan_load_chunk(const char *chunk_id, Size *size)
-{
-	CatalogResult *chunk = catalog_query("SELECT encode(data, 'hex') FROM tandem.compare_scratch"
-										 " WHERE chunk_id = uuid_in(textout($1))",
-										 1, chunk_id);
+	if (task->flag)
+		order = key_order_from_names(table, boundaries_stored_columns(node, table, &wanted_keys));
+	target_sql = psprintf("%s; %s",
+						  digest_sums_sql(comparison, task->pair->target, lsecond(ranges),
+										  group_bits),
+						  snapshot_end_read_sql(worker_target(worker)));
+	source_sql = psprintf("%s; %s; %s",
+						  digest_sums_sql(comparison, table, linitial(ranges), group_bits),
+						  order != NULL ? boundaries_exact_sql(order, wanted_keys) : "",
+						  snapshot_end_read_sql(worker_source(worker)));
+	start_queries(worker, task, source_sql, target_sql);
 
-	return hex_to_bytes(store_row(chunk, "job")[0], size);
-}
+	source_results = remote_finish_all(worker->source);
+	task->rows = digest_add_sums(comparison, linitial(source_results), difference + 1, group_bits,
+								 1);
+	target_results = remote_finish_all(worker->target);
+	target_rows = digest_add_sums(comparison, linitial(target_results), difference + 1, group_bits,
+								  -1);
+	difference[0] = task->rows - target_rows;
+	task->bytes = task->expected_bytes;
+	if (order != NULL)
+		(void) boundaries_save(node, order, boundaries_from_result(order, lsecond(source_results)),
+							   wanted_keys);
 
-/* An earlier attempt at the task may have left some. */
-static void
-clear_scratch(const Worker *worker, const Task *task)
-{
-	(void) catalog_query("DELETE FROM tandem.compare_scratch WHERE job_id = $1::bigint AND table_no = $2::int AND task_no = $3::int",
-						 3, worker->job->id_text, int_text(task->table_no), int_text(task->number));
+	for (int i = 0; i < length; i++)
+		any_bits |= difference[i];
+	if (any_bits != 0)
+		scratch_save_sums(worker->job->id, task, difference, length);
+	ereport(DEBUG2,
+			(errmsg_internal("pg_tandem job %s, task %d: the digests of a range of table %s %s",
+							 worker->job->id_text, task->number, table->name,
+							 any_bits != 0 ? "differ" : "agree")));
 }
 
 /*
- * The task's sql is an array of the source's range and the target's, and its label
- * the number of group bits.  If the nodes differ, it leaves the difference of their
- * counts, followed by the differences of their sums.  Its flag has it refresh the
- * table's boundary keys too.  All this takes one round trip.
+ * Sort entries by hash, merge those of each hash into one with their total surplus, and drop it
+ * if that is zero.  Return how many entries remain.
  */
-void
-scan_digest(Worker *worker, Task *task)
-{
-	Comparison *comparison = comparison_make(task->pair, worker->job->options);
-	List *ranges = array_parse(task->sql);
-	int bits = text_to_int(task->label);
-	int length = 1 + (1 << bits);
-	uint64 *numbers = palloc0(length * sizeof(uint64));
-	uint64 any = 0;
-	const char *node = worker->job->source->name;
-	int wanted = 0;
-	KeyOrder *order = task->flag ? key_order_from_names(task->pair->source, boundaries_stored_columns(node, task->pair->source, &wanted)) : NULL;
-	List *ours;
-
-	start_queries(worker, task,
-				  psprintf("%s; %s; %s", digest_sums_sql(comparison, task->pair->source, linitial(ranges), bits),
-						   order != NULL ? boundaries_exact_sql(order, wanted) : "",
-						   snapshot_end_read_sql(worker_source(worker))),
-				  psprintf("%s; %s", digest_sums_sql(comparison, task->pair->target, lsecond(ranges), bits),
-						   snapshot_end_read_sql(worker_target(worker))));
-	ours = remote_finish_all(worker->source);
-	task->rows = digest_add_sums(comparison, linitial(ours), numbers + 1, bits, 1);
-	numbers[0] = task->rows - digest_add_sums(comparison, linitial(remote_finish_all(worker->target)), numbers + 1, bits, -1);
-	task->bytes = task->expected_bytes;
-	if (order != NULL)
-		(void) boundaries_save(node, order, boundaries_from_result(order, lsecond(ours)), wanted);
-
-	for (int i = 0; i < length; i++)
-		any |= numbers[i];
-	if (any != 0)
-	{
-		catalog_begin();
-		clear_scratch(worker, task);
-		save_scratch(worker, task, NULL, numbers, length * sizeof(uint64));
-		catalog_commit();
-	}
-}
-
-/* Sort, merge the entries of each hash, and drop those that cancel.  Returns how many remain. */
-static int
-cancel_twins(Listed *entries, int count)
+int
+scan_cancel_matching_hashes(ListedHash *entries, int count)
 {
 	int kept = 0;
 
-	sort_listed(entries, count);
+	sort_by_hash(entries, count);
 	for (int first = 0, end; first < count; first = end)
 	{
 		int64 surplus = 0;
@@ -153,6 +159,8 @@ cancel_twins(Listed *entries, int count)
 			surplus += entries[end].surplus;
 		if (surplus == 0)
 			continue;
+
+		/* The entry that is kept must point to a row on the node that has more of them. */
 		while ((entries[first].surplus > 0) != (surplus > 0))
 			first++;
 		entries[kept] = entries[first];
@@ -161,133 +169,114 @@ cancel_twins(Listed *entries, int count)
 	return kept;
 }
 
-/* Parts follow the order of the hashes. */
+/* Return the part of a hash.  The sign bit is flipped, so that parts ascend as the hashes do. */
 static int
-part_of(int64 hash, int part_bits)
+part_of_hash(int64 hash, int part_bits)
 {
-	return part_bits == 0 ? 0 : (int) (((uint64) hash ^ UINT64CONST(1) << 63) >> (64 - part_bits));
+	if (part_bits == 0)
+		return 0;
+	return (int) (((uint64) hash ^ UINT64CONST(1) << 63) >> (64 - part_bits));
 }
 
+/*
+ * Empty the buffer: cancel the hashes that match within it, and store the rest by part.  Those
+ * that match one from another buffer or range cancel later, when their part is examined.
+ */
 static void
-spill(Lister *lister)
+flush_buffer(HashBuffer *buffer)
 {
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem spill", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	int count = cancel_twins(lister->entries, lister->count);
+	MemoryContext chunk_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem spill",
+														ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(chunk_context);
+	ListedHash *entries = buffer->entries;
+	int count = scan_cancel_matching_hashes(entries, buffer->count);
 
 	for (int first = 0, end; first < count; first = end)
 	{
-		int part = part_of(lister->entries[first].hash, lister->part_bits);
+		int part = part_of_hash(entries[first].hash, buffer->part_bits);
 
-		for (end = first; end < Min(count, first + BUFFER_ENTRIES / 8); end++)
-			if (part_of(lister->entries[end].hash, lister->part_bits) != part)
+		for (end = first; end < Min(count, first + CHUNK_ENTRIES); end++)
+			if (part_of_hash(entries[end].hash, buffer->part_bits) != part)
 				break;
-		save_scratch(lister->worker, lister->task, int_text(part), &lister->entries[first], (end - first) * sizeof(Listed));
-		MemoryContextReset(scratch);
+		scratch_save_hashes(buffer->job_id, buffer->task, part, &entries[first], end - first);
+		MemoryContextReset(chunk_context);
 	}
-	lister->count = 0;
+	buffer->count = 0;
 	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
+	MemoryContextDelete(chunk_context);
 }
 
+/*
+ * Read one node's binary COPY of (hash, tableoid, ctid) into the buffer, and then the rest of its
+ * results.  "surplus" is what each row counts for: 1 on the source, and -1 on the target.
+ */
 static void
-read_listing(Lister *lister, Remote *remote, int sign)
+receive_hashes(HashBuffer *buffer, Remote *remote, int surplus)
 {
+	/* The header arrives together with the first row. */
 	StringInfoData row = {.cursor = COPY_HEADER_BYTES};
 
 	(void) remote_finish(remote);
 	for (; (row.len = remote_copy_read(remote, &row.data)) >= 0; row.cursor = 0)
 	{
-		Listed *entry = &lister->entries[lister->count];
-		BlockNumber page;
+		ListedHash *entry = &buffer->entries[buffer->count];
+		BlockNumber block;
 
-		/* Only the trailer is shorter. */
+		/* Only the trailer is shorter than a row. */
 		if (row.len - row.cursor < COPY_ROW_BYTES)
 			continue;
-		memset(entry, 0, sizeof(Listed));
-		row.cursor += 2 + 4;
+
+		/* The entry is stored byte for byte, so its padding must be defined. */
+		memset(entry, 0, sizeof(ListedHash));
+		row.cursor += COPY_FIELD_COUNT_BYTES + COPY_FIELD_LENGTH_BYTES;
 		entry->hash = pq_getmsgint64(&row);
-		row.cursor += 4;
-		entry->relation = pq_getmsgint(&row, 4);
-		row.cursor += 4;
-		page = pq_getmsgint(&row, 4);
-		ItemPointerSet(&entry->place, page, pq_getmsgint(&row, 2));
-		entry->surplus = sign;
-		if (++lister->count == BUFFER_ENTRIES)
-			spill(lister);
+		row.cursor += COPY_FIELD_LENGTH_BYTES;
+		entry->tableoid = pq_getmsgint(&row, 4);
+		row.cursor += COPY_FIELD_LENGTH_BYTES;
+		block = pq_getmsgint(&row, 4);
+		ItemPointerSet(&entry->ctid, block, pq_getmsgint(&row, 2));
+		entry->surplus = surplus;
+		if (++buffer->count == BUFFER_ENTRIES)
+			flush_buffer(buffer);
 	}
 	(void) remote_finish(remote);
 }
 
-/* The task's sql has the groups to list after the two ranges.  Its label is the number of bits that pick a part. */
-void
-scan_narrow(Worker *worker, Task *task)
+/* Return the SQL that has a node send what receive_hashes() reads, and end its transaction. */
+static char *
+copy_hashes_sql(const Comparison *comparison, const Remote *remote, const TableInfo *table,
+				const char *range, const GroupSet *groups)
 {
-	static const char copy[] = "SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary); %s";
+	return psprintf("SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary); %s",
+					digest_rows_sql(comparison, table, range, groups),
+					snapshot_end_read_sql(remote));
+}
+
+/* Run a narrow task: have both nodes list some hash groups of a range, and store the hashes. */
+void
+scan_run_narrow_task(Worker *worker, Task *task)
+{
 	Comparison *comparison = comparison_make(task->pair, worker->job->options);
-	Lister lister = {worker, task, text_to_int(task->label), palloc(BUFFER_ENTRIES * sizeof(Listed)), 0};
-	List *ranges = array_parse(task->sql);
-	GroupSet set;
+	HashBuffer buffer = {.job_id = worker->job->id,
+						 .task = task,
+						 .part_bits = text_to_int(task->label),
+						 .entries = palloc(BUFFER_ENTRIES * sizeof(ListedHash))};
+	List *arguments = array_parse(task->sql);
+	GroupSet groups;
 	Size size;
+	char *source_sql;
+	char *target_sql;
 
-	set.bits = hex_to_bytes(lthird(ranges), &size);
-	set.groups = size * 8;
-	clear_scratch(worker, task);
+	groups.bits = hex_to_bytes(lthird(arguments), &size);
+	groups.ngroups = size * 8;
+	scratch_clear_task(worker->job->id, task);
 
-	start_queries(worker, task,
-				  psprintf(copy, digest_rows_sql(comparison, task->pair->source, linitial(ranges), &set),
-						   snapshot_end_read_sql(worker_source(worker))),
-				  psprintf(copy, digest_rows_sql(comparison, task->pair->target, lsecond(ranges), &set),
-						   snapshot_end_read_sql(worker_target(worker))));
-	read_listing(&lister, worker->source, 1);
-	read_listing(&lister, worker->target, -1);
-	spill(&lister);
-}
-
-/* What all the ranges of a table listed for one part, less what cancels; in order of hash. */
-Listed *
-scan_load_part(const Job *job, int table_no, int part, int *count)
-{
-	CatalogResult *chunks = catalog_query("SELECT chunk_id, sum(length(data)) OVER () FROM tandem.compare_scratch"
-										  " WHERE job_id = $1::bigint AND table_no = $2::int AND part = $3::int",
-										  3, job->id_text, int_text(table_no), int_text(part));
-	char *entries = palloc(chunks->count > 0 ? text_to_int(chunks->values[0][1]) : 0);
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem part", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	Size used = 0;
-
-	for (int row = 0; row < chunks->count; row++)
-	{
-		Size size;
-		void *chunk = scan_load_chunk(chunks->values[row][0], &size);
-
-		memcpy(entries + used, chunk, size);
-		used += size;
-		MemoryContextReset(scratch);
-	}
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
-	*count = cancel_twins((Listed *) entries, used / sizeof(Listed));
-	return (Listed *) entries;
-}
-
-/* A part's share of the check that matches are mutual; see note_match() in examine.c. */
-void
-scan_save_balance(const Worker *worker, const Task *task, uint64 balance)
-{
-	if (balance == 0)
-		return;
-	catalog_begin();
-	clear_scratch(worker, task);
-	save_scratch(worker, task, BALANCE_PART, &balance, sizeof(balance));
-	catalog_commit();
-}
-
-/* The numbers of the tables whose balances do not cancel. */
-CatalogResult *
-scan_unbalanced_tables(const Job *job)
-{
-	return catalog_query("SELECT table_no FROM tandem.compare_scratch WHERE job_id = $1::bigint AND part = " BALANCE_PART
-						 " GROUP BY table_no HAVING bit_xor(('x' || encode(data, 'hex'))::bit(64)::bigint) <> 0",
-						 1, job->id_text);
+	target_sql = copy_hashes_sql(comparison, worker_target(worker), task->pair->target,
+								 lsecond(arguments), &groups);
+	source_sql = copy_hashes_sql(comparison, worker_source(worker), task->pair->source,
+								 linitial(arguments), &groups);
+	start_queries(worker, task, source_sql, target_sql);
+	receive_hashes(&buffer, worker->source, 1);
+	receive_hashes(&buffer, worker->target, -1);
+	flush_buffer(&buffer);
 }

@@ -1,9 +1,12 @@
 /*-------------------------------------------------------------------------
- * mend_sequences.c
+ * repair_sequences.c
  *	  Move the target's sequences past the rows that a repair has written.
  *
- * A sequence only ever moves forward, and by whole steps, so that one which gives the
- * target every tenth number goes on doing so.  Values outside its bounds are not its own.
+ * Otherwise the application's next insert on the target could collide with a repaired row.
+ *
+ * A sequence is only ever moved forward, and by whole increments, so one that gives the target
+ * every tenth number goes on doing so.  Values outside its bounds cannot have come from it, and
+ * are ignored.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -11,18 +14,18 @@
 #include "catalog/pg_type.h"
 
 #include "base/text.h"
-#include "compare/mend.h"
+#include "compare/repair.h"
 
 /*
- * setval() could take back what others have drawn since we looked, so a sequence that
- * is no more than this many steps behind is moved by nextval().
+ * A sequence that is no more than this many steps behind is moved by calls of nextval(), because
+ * setval() could move it back over values that others have drawn since we read it.
  */
-#define FEW_STEPS 10000
+#define MAX_NEXTVAL_STEPS 10000
 
 /*
- * The sequences that the columns of table $1 own or draw on, in it, in its ancestors or
- * in its partitions; and whether the column's default, if any, is the sequence's value as
- * it is.  A column without a default has that of its domain.
+ * Return a row, with the fields below, for each sequence that a column of table $1 owns or has in
+ * its default, whether in the table itself, in an ancestor or in a partition.  A column without a
+ * default has that of its domain.
  */
 static const char sequences_sql[] =
 	"WITH ours AS (SELECT $1::oid AS oid UNION SELECT relid FROM pg_partition_ancestors($1::oid)"
@@ -49,12 +52,13 @@ enum
 	FIELD_SEQUENCE,
 	FIELD_SCHEMA,
 	FIELD_NAME,
-	FIELD_IS_PLAIN,
+	FIELD_IS_PLAIN, /* is the column's default, if any, just the sequence's value? */
 	FIELD_INCREMENT,
 	FIELD_MIN,
 	FIELD_MAX
 };
 
+/* Can the column's values be read as values of a sequence? */
 static bool
 holds_numbers(const TableColumn *column)
 {
@@ -64,20 +68,21 @@ holds_numbers(const TableColumn *column)
 }
 
 /*
- * A query for the values that the sequence must not give again; NULL if none is known.
- * Where the column does not show them, as in 'INV-' || nextval(...), the source's
- * sequence of the same name says how far they go.
+ * Return a query for the values that the sequence in a row of "sequences" must not give again, or
+ * NULL if none is known.  Normally those are the column's staged values.  If the column does not
+ * show them, as with 'INV-' || nextval(...), the source's sequence of the same name says how far
+ * they go.
  */
 static char *
-used_values_sql(Mender *mender, const MendTable *table, const TableColumn *column,
+used_values_sql(RepairGroup *group, const RepairTable *table, const TableColumn *column,
 				const PGresult *sequences, int row)
 {
 	PGresult *position;
 
 	if (remote_bool(sequences, row, FIELD_IS_PLAIN) && holds_numbers(column))
 		return psprintf("SELECT %s::numeric FROM %s UNION ALL SELECT %s::numeric FROM %s",
-						column->sql, table->fresh, column->sql, table->changed);
-	position = remote_query(mender->source,
+						column->sql, table->staged_inserts, column->sql, table->staged_updates);
+	position = remote_query(group->source,
 							"SELECT (SELECT last_value FROM pg_sequences"
 							" WHERE schemaname = $1 AND sequencename = $2)",
 							2, PQgetvalue(sequences, row, FIELD_SCHEMA),
@@ -87,18 +92,24 @@ used_values_sql(Mender *mender, const MendTable *table, const TableColumn *colum
 	return psprintf("SELECT %s::numeric", sql_literal(PQgetvalue(position, 0, 0)));
 }
 
+/* Return PL/pgSQL that fails the table unless the role has a privilege on the sequence. */
 static char *
 require_privilege_sql(const TableInfo *target, const char *sequence, const char *privilege)
 {
-	return mend_raise_sql(
-		psprintf("NOT has_sequence_privilege(%s, '%s')", sql_literal(sequence), privilege), "42501",
-		target,
-		psprintf("the repair of table %s may not move sequence %s past its rows", target->name,
-				 sequence),
-		"Grant SELECT and UPDATE on the sequence.");
+	char *is_denied = psprintf("NOT has_sequence_privilege(%s, '%s')", sql_literal(sequence),
+							   privilege);
+	char *message = psprintf("the repair of table %s may not move sequence %s past its rows",
+							 target->name, sequence);
+
+	return repair_raise_if_sql(is_denied, "42501", target, message,
+							   "Grant SELECT and UPDATE on the sequence.");
 }
 
-/* "steps" is the number of calls of nextval() that would reach the furthest value. */
+/*
+ * Append PL/pgSQL that moves the sequence in a row of "sequences" past the results of the query
+ * "values".  It sets the variable "steps" to the number of calls of nextval() that would reach the
+ * furthest of those, and "goal" to what the last of these calls would return.
+ */
 static void
 append_move(StringInfo sql, const TableInfo *target, const char *values, const PGresult *sequences,
 			int row)
@@ -125,17 +136,17 @@ append_move(StringInfo sql, const TableInfo *target, const char *values, const P
 					 "  ELSE\n"
 					 "   PERFORM setval(%s, least(greatest(goal, %s), %s)::bigint);\n"
 					 "  END IF;\n END IF;\n",
-					 FEW_STEPS, bounds, sql_literal(sequence), sql_literal(sequence),
+					 MAX_NEXTVAL_STEPS, bounds, sql_literal(sequence), sql_literal(sequence),
 					 PQgetvalue(sequences, row, FIELD_MIN), PQgetvalue(sequences, row, FIELD_MAX));
 }
 
 /*
- * Return the PL/pgSQL that moves the sequences of a table whose changes are staged.  It
- * may use the numeric variables "steps" and "goal".  No rollback undoes it, so it must
- * come after all that can fail.
+ * Return the PL/pgSQL that moves the sequences of a table whose changes are staged.  It may use
+ * the numeric variables "steps" and "goal".  A rollback does not undo the move of a sequence, so
+ * the caller must put it after everything else that can fail.
  */
 char *
-mend_sequence_moves(Mender *mender, const MendTable *table)
+repair_sequence_moves_sql(RepairGroup *group, const RepairTable *table)
 {
 	const TablePair *pair = table->comparison->pair;
 	PGresult *sequences;
@@ -144,18 +155,19 @@ mend_sequence_moves(Mender *mender, const MendTable *table)
 	initStringInfo(&sql);
 	if (table->inserted + table->updated == 0)
 		return sql.data;
-	sequences = remote_query(mender->target, sequences_sql, 1, int_text(pair->target->oid));
+	sequences = remote_query(group->target, sequences_sql, 1, int_text(pair->target->oid));
 	for (int row = 0; row < PQntuples(sequences); row++)
 	{
 		const char *name = PQgetvalue(sequences, row, FIELD_COLUMN);
 		const TableColumn *column = table_column(pair->target, name);
 		char *values;
 
-		/* We write no value to a column that the source lacks, and an update changes no key. */
+		/* We write nothing to a column that the source lacks, and an update changes no key. */
 		if (column == NULL || table_column(pair->source, column->name) == NULL ||
 			(table->inserted == 0 && list_has_text(table_key_names(pair->source), column->name)))
 			continue;
-		if ((values = used_values_sql(mender, table, column, sequences, row)) != NULL)
+		values = used_values_sql(group, table, column, sequences, row);
+		if (values != NULL)
 			append_move(&sql, pair->target, values, sequences, row);
 	}
 	return sql.data;

@@ -1,0 +1,63 @@
+/*-------------------------------------------------------------------------
+ * report_section.c
+ *	  What a compare adds to the HTML report of its job.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "compare/catalog.h"
+
+/* The columns of compare_report_tables(). */
+static const ReportColumn table_columns[] = {
+	{"Table", COLUMN_NAME},
+	{"Missing", COLUMN_COUNT},
+	{"Extra", COLUMN_COUNT},
+	{"Changed", COLUMN_COUNT},
+	{"Unsettled", COLUMN_COUNT}};
+
+/* The columns of compare_report_differences(). */
+static const ReportColumn difference_columns[] = {
+	{"Table", COLUMN_NAME},
+	{"Kind", COLUMN_TEXT},
+	{"Key", COLUMN_TEXT},
+	{"On the source", COLUMN_TEXT},
+	{"On the target", COLUMN_TEXT}};
+
+/* Return the verdict of a compare as a heading. */
+static const char *
+verdict_heading(int64 job_id)
+{
+	CompareResult result = compare_get_result(job_id);
+
+	if (result.equality == EQUALITY_EQUAL)
+		return "The nodes are equal";
+	if (result.equality == EQUALITY_DIFFERENT)
+		return "The nodes differ";
+	if (result.done)
+		return "There is no verdict: some rows differ, but may be on their way";
+	return "There is no verdict";
+}
+
+/*
+ * Append a compare's verdict, the tables that differ and some of their rows to its report.  The
+ * caller has checked that the job belongs to the calling role.
+ */
+void
+compare_report_section(StringInfo page, const char *job_id)
+{
+	int64 id = text_to_int(job_id);
+	ReportTable table;
+
+	appendStringInfoString(page, "<section>\n");
+	html_element(page, "h2", NULL, verdict_heading(id));
+	html_element(page, "p", NULL, compare_get_summary(id));
+	appendStringInfoString(page, "</section>\n");
+
+	table = compare_report_tables(id);
+	report_add_table(page, "Tables that differ", table_columns, lengthof(table_columns), &table,
+					 "tandem.job_tables");
+	table = compare_report_differences(id);
+	report_add_table(page, "Differences", difference_columns, lengthof(difference_columns), &table,
+					 "tandem.differences");
+}
