@@ -2,13 +2,13 @@
  * bindings.c
  *	  Check that the names in routers and mappings still mean the same columns.
  *
- * A definition is stored as SQL, which names columns.  If two columns trade names, a mask
- * would hide the wrong one, and a router would read the wrong one.  So each definition has
- * a record of the attnums of every table that it is for or reads.  While they disagree with
- * the catalog, its tables are withheld.
+ * A definition is stored as SQL, which names columns.  If two columns traded names, a mask would
+ * hide the wrong one, and a router would read the wrong one.  So each definition has a binding for
+ * every table that it is for or reads: a record of that table's columns by attnum.  While a binding
+ * disagrees with the source's schema, it is broken, and the definition's tables are withheld.
  *
- * A table that has replaced another, as in a restore, can only be matched by the names of
- * its columns.  Those must then at least stand in the same order.
+ * A table that has replaced another, as in a restore, can only be matched by the names of its
+ * columns.  Those must then at least stand in the same order.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -16,22 +16,23 @@
 #include "base/text.h"
 #include "route/withheld.h"
 
-/* A router or a mapping of some table, and the names in it. */
+/* A router or a mapping, reduced to the column names that it uses. */
 typedef struct Definition
 {
-	int64 id; /* as in KnownTable */
+	int64 id; /* as "definition" in KnownTable */
 	const char *table_name;
-	List *read;	  /* these must not come to mean another column */
-	List *hidden; /* these columns must not come to have another name; nor must those above */
+	List *read;	  /* columns that it reads: neither renaming nor replacing them is safe */
+	List *hidden; /* columns that it masks or excludes: renaming them is not safe */
 } Definition;
 
-/* A definition that reads another table, in which a column has changed. */
-typedef struct MovedInput
+/* A definition whose binding for an input table is broken. */
+typedef struct BrokenInput
 {
 	int64 definition;
 	const char *reason;
-} MovedInput;
+} BrokenInput;
 
+/* Return whether the names that two lists of columns share stand in the same order in both. */
 static bool
 keeps_order(List *earlier, List *present)
 {
@@ -40,7 +41,7 @@ keeps_order(List *earlier, List *present)
 
 	foreach(cell, earlier)
 	{
-		int number = lfirst(cell) != NULL ? column_number(present, lfirst(cell)) : 0;
+		int number = lfirst(cell) != NULL ? source_column_number(present, lfirst(cell)) : 0;
 
 		if (number != 0 && number < last)
 			return false;
@@ -49,49 +50,71 @@ keeps_order(List *earlier, List *present)
 	return true;
 }
 
-/* Does a name of the record mean another column by now, or its column have another name? */
+/*
+ * Return whether a column name that a definition uses has changed its meaning since the record was
+ * made.  "is_read" says that the definition reads the column, and does not just hide it.
+ */
 static bool
-has_moved(const KnownTable *record, const CatalogTable *table, const char *name, bool is_read)
+binding_is_broken(const KnownTable *record, const SourceTable *table, const char *name,
+				  bool is_read)
 {
-	int earlier = column_number(record->columns, name);
-	int present = column_number(table->columns, name);
+	int earlier = source_column_number(record->columns, name);
+	int present = source_column_number(table->columns, name);
 
 	if (earlier == 0)
 		return false;
+
+	/* The table has been replaced, so attnums tell nothing. */
 	if (record->oid != table->oid)
 		return present == 0 || !keeps_order(record->columns, table->columns);
+
+	/* Unless the column has been dropped, it must still have this name. */
 	if (earlier > list_length(table->columns) || list_nth(table->columns, earlier - 1) != NULL)
 		return present != earlier;
+
+	/* Another column may have taken the name.  It is safe to hide that one, but not to read it. */
 	return is_read && present != 0;
 }
 
-/* Return why a definition does not fit a table any more, or NULL. */
+/* Return why a definition no longer fits a table, or NULL if it does or there is no record. */
 static const char *
-check_record(const KnownTable *record, const CatalogTable *table, const Definition *definition)
+check_record(const KnownTable *record, const SourceTable *table, const Definition *definition)
 {
 	ListCell *cell;
 
-	foreach(cell, record != NULL ? list_concat_copy(definition->read, definition->hidden) : NIL)
-		if (has_moved(record, table, lfirst(cell),
-					  foreach_current_index(cell) < list_length(definition->read)))
+	if (record == NULL)
+		return NULL;
+	foreach(cell, list_concat_copy(definition->read, definition->hidden))
+	{
+		bool is_read = foreach_current_index(cell) < list_length(definition->read);
+
+		if (binding_is_broken(record, table, lfirst(cell), is_read))
 			return psprintf("column %s of table %s has been renamed or replaced since %s was made",
 							sql_name(lfirst(cell)), table->name,
 							definition->id > 0 ? psprintf("router " INT64_FORMAT, definition->id)
 											   : "its mapping");
+	}
 	return NULL;
 }
 
+/* Return the Definition of a route, which reads columns and hides none. */
 static Definition *
 route_definition(const Route *route)
 {
 	Definition *definition = palloc(sizeof(Definition));
 
-	*definition = (Definition) {route->router_id, route->table_name,
-								list_concat_copy(route->reads, route->own_columns), NIL};
+	*definition = (Definition) {
+		.id = route->router_id,
+		.table_name = route->table_name,
+		.read = list_concat_copy(route->reads, route->own_columns),
+	};
 	return definition;
 }
 
-/* A column that takes the name of a masked one is new, or else is masked too, so it is safe. */
+/*
+ * Return the Definition of a mapping.  That a mask reads its own column does not count as a read: a
+ * column that takes a masked one's name is either new, and so withheld, or is masked too.
+ */
 static Definition *
 mapping_definition(const Mapping *mapping)
 {
@@ -99,8 +122,12 @@ mapping_definition(const Mapping *mapping)
 	ListCell *cell;
 	ListCell *name;
 
-	*definition = (Definition) {-mapping->mapping_id, mapping->table_name,
-								list_copy(mapping->key_columns), list_copy(mapping->excluded)};
+	*definition = (Definition) {
+		.id = -mapping->mapping_id,
+		.table_name = mapping->table_name,
+		.read = list_copy(mapping->key_columns),
+		.hidden = list_copy(mapping->excluded),
+	};
 	foreach(cell, mapping->masks)
 	{
 		Mask *mask = lfirst(cell);
@@ -113,125 +140,146 @@ mapping_definition(const Mapping *mapping)
 	return definition;
 }
 
-/* The definitions that hold for a table. */
+/* Return a Definition for each route and mapping that holds for a table. */
 static List *
-definitions_of(const Routing *routing, const CatalogTable *table)
+definitions_of(const Routing *routing, const SourceTable *table)
 {
-	List *family = routing_table_and_ancestors(routing, table->name);
+	List *ancestors = routing_table_and_ancestors(routing, table->name);
 	List *definitions = NIL;
 	ListCell *name;
 	ListCell *cell;
 
-	foreach(cell, routing_routes(routing, family))
+	foreach(cell, routing_routes_of_tables(routing, ancestors))
 		definitions = lappend(definitions, route_definition(lfirst(cell)));
-	foreach(name, family)
-		foreach(cell, routing_mappings(routing, lfirst(name)))
+	foreach(name, ancestors)
+		foreach(cell, routing_own_mappings(routing, lfirst(name)))
 			definitions = lappend(definitions, mapping_definition(lfirst(cell)));
 	return definitions;
 }
 
 /*
- * Return the record that a table is to be checked against, or NULL.  A partition needs none,
- * since its columns can only be renamed together with its parent's.
+ * Return the binding that a table is to be checked against, or NULL.
+ *
+ * A descendant of the definition's table needs none of its own, since its columns can only be
+ * renamed together with its parent's.  A detached table without one is checked against that of the
+ * name it has left.
  */
 static KnownTable *
-record_for(const Routing *routing, const Admission *admission, const Definition *definition)
+record_for(const Routing *routing, const TableDecision *decision, const Definition *definition)
 {
-	KnownTable *record = known_find(admission->own_records, definition->id);
-	Admission *top = admission_named(routing, definition->table_name);
+	KnownTable *record = known_table_find(decision->own_records, definition->id);
+	TableDecision *top = decision_by_name(routing, definition->table_name);
 
 	if (record == NULL)
-		record = known_find(admission->named_records, definition->id);
+		record = known_table_find(decision->named_records, definition->id);
 	if (record != NULL || top == NULL ||
-		list_member_ptr(catalog_ancestry(routing->catalog, admission->table), top->table))
+		list_member_ptr(source_table_ancestry(routing->schema, decision->table), top->table))
 		return record;
-	return known_find(list_concat_copy(top->named_records, top->own_records), definition->id);
+	return known_table_find(list_concat_copy(top->named_records, top->own_records), definition->id);
 }
 
-/* Return why one of a table's definitions has lost its columns, or NULL. */
+/*
+ * Return why one of a table's definitions no longer fits its columns, or those of an input table.
+ * Returns NULL if all fit. bindings_check_inputs() must have been called.
+ */
 const char *
-bindings_check(const Routing *routing, const Admission *admission)
+bindings_check(const Routing *routing, const TableDecision *decision)
 {
 	ListCell *cell;
-	ListCell *moved;
+	ListCell *input;
 
-	foreach(cell, definitions_of(routing, admission->table))
+	foreach(cell, definitions_of(routing, decision->table))
 	{
 		Definition *definition = lfirst(cell);
-		const char *reason = check_record(record_for(routing, admission, definition),
-										  admission->table, definition);
+		const char *reason = check_record(record_for(routing, decision, definition),
+										  decision->table, definition);
 
 		if (reason != NULL)
 			return reason;
-		foreach(moved, routing->moved_inputs)
-			if (((MovedInput *) lfirst(moved))->definition == definition->id)
-				return ((MovedInput *) lfirst(moved))->reason;
+		foreach(input, routing->broken_inputs)
+			if (((BrokenInput *) lfirst(input))->definition == definition->id)
+				return ((BrokenInput *) lfirst(input))->reason;
 	}
 	return NULL;
 }
 
 /*
- * Once a column has been dropped and another added, an old change can have the names that the table
- * has now, each for its neighbour's values.  So count the columns before a router's that were
- * dropped from a table that has also grown.  The count is part of the table's signature, and the
- * resync that follows a new count passes over such changes.
+ * Count the columns that were dropped ahead of one that a router reads, in a table that has also
+ * gained columns.
+ *
+ * After one column is dropped and another added, an old change can carry exactly the names that the
+ * table has now, each for its neighbour's value, so change_schema.c cannot notice.  This count is
+ * part of the table's signature, and the resync that follows a new count skips such changes.
  */
 int
-bindings_count_shifts(const Routing *routing, const Admission *admission)
+bindings_count_shifts(const Routing *routing, const TableDecision *decision)
 {
-	List *present = admission->table->columns;
+	List *ancestors = routing_table_and_ancestors(routing, decision->table->name);
+	List *present = decision->table->columns;
 	int shifts = 0;
 	ListCell *cell;
 	ListCell *name;
 
-	foreach(cell, routing_routes(routing, routing_table_and_ancestors(routing, admission->table->name)))
+	foreach(cell, routing_routes_of_tables(routing, ancestors))
 	{
 		Route *route = lfirst(cell);
-		KnownTable *record = known_find(admission->own_records, route->router_id);
+		KnownTable *record = known_table_find(decision->own_records, route->router_id);
 		int last = 0;
 
 		if (record == NULL || !route->row_only ||
 			list_length(present) <= list_length(record->columns))
 			continue;
 		foreach(name, route->reads)
-			last = Max(last, column_number(record->columns, lfirst(name)));
+			last = Max(last, source_column_number(record->columns, lfirst(name)));
 		for (int i = 0; i < last; i++)
 			shifts += list_nth(record->columns, i) != NULL && list_nth(present, i) == NULL;
 	}
 	return shifts;
 }
 
-/* The SQL names an input table, so its record is for whichever table has that name. */
+/*
+ * check_record() for an input record.  The definition's SQL names its input table, so callers pass
+ * whichever table has the record's name now.
+ */
 static const char *
-check_input(const KnownTable *record, const CatalogTable *table)
+check_input(const KnownTable *record, const SourceTable *table)
 {
 	return check_record(record, table,
 						&(Definition) {.id = record->definition, .read = record->inputs});
 }
 
-/* Check the other tables that definitions read, for bindings_check(), and list their OIDs. */
+/* Check the input tables of all definitions, and set the routing's broken_inputs and input_oids. */
 void
 bindings_check_inputs(Routing *routing)
 {
 	ListCell *cell;
 
-	routing->moved_inputs = routing->input_oids = NIL;
+	routing->broken_inputs = routing->input_oids = NIL;
 	foreach(cell, routing->records)
 	{
 		KnownTable *record = lfirst(cell);
-		CatalogTable *table = catalog_table_named(routing->catalog, record->name);
-		MovedInput moved = {.definition = record->definition};
+		SourceTable *table = source_table_by_name(routing->schema, record->name);
+		const char *reason;
 
 		if (record->inputs == NIL || record->removed || table == NULL)
 			continue;
 		routing->input_oids = list_append_unique_oid(routing->input_oids, table->oid);
-		if ((moved.reason = check_input(record, table)) != NULL)
-			routing->moved_inputs = lappend(routing->moved_inputs,
-											memcpy(palloc(sizeof(moved)), &moved, sizeof(moved)));
+		reason = check_input(record, table);
+		if (reason != NULL)
+		{
+			BrokenInput *broken = palloc(sizeof(BrokenInput));
+
+			broken->definition = record->definition;
+			broken->reason = reason;
+			routing->broken_inputs = lappend(routing->broken_inputs, broken);
+		}
 	}
 }
 
-/* Version 0.1 noted no inputs, but its parent and lookup routers tell theirs. */
+/*
+ * Add an input record for each parent or lookup router that has none.  Version 0.1 made no such
+ * records, but these routes name their input table and its columns themselves.
+ */
 static void
 add_declared_inputs(Routing *routing)
 {
@@ -244,13 +292,13 @@ add_declared_inputs(Routing *routing)
 	foreach(cell, routing->routes)
 	{
 		Route *route = lfirst(cell);
-		CatalogTable *table;
+		SourceTable *table;
 		KnownTable *record;
 
-		if (route->input_table == NULL || known_find(inputs, route->router_id) != NULL ||
-			(table = catalog_table_named(routing->catalog, route->input_table)) == NULL)
+		if (route->input_table == NULL || known_table_find(inputs, route->router_id) != NULL ||
+			(table = source_table_by_name(routing->schema, route->input_table)) == NULL)
 			continue;
-		record = known_add(routing, route->router_id, table);
+		record = known_table_add(routing, route->router_id, table);
 		record->inputs = list_copy(route->input_columns);
 		if (route->lookup_node != NULL)
 			record->inputs = lappend(record->inputs, route->lookup_node);
@@ -258,7 +306,10 @@ add_declared_inputs(Routing *routing)
 	}
 }
 
-/* Give each definition a record of the tables that it fits and has none of. */
+/*
+ * Bring the bindings up to date in memory, before they are saved.  Each definition gets a binding
+ * for every table that it still fits and has none for.  A broken binding is left as it is.
+ */
 void
 bindings_update(Routing *routing)
 {
@@ -266,10 +317,12 @@ bindings_update(Routing *routing)
 	ListCell *each;
 
 	add_declared_inputs(routing);
+
+	/* Attach an input record to the table that has its name, if that is another and it fits. */
 	foreach(cell, routing->records)
 	{
 		KnownTable *record = lfirst(cell);
-		CatalogTable *table = catalog_table_named(routing->catalog, record->name);
+		SourceTable *table = source_table_by_name(routing->schema, record->name);
 
 		if (record->inputs == NIL || table == NULL || record->oid == table->oid ||
 			check_input(record, table) != NULL)
@@ -278,21 +331,26 @@ bindings_update(Routing *routing)
 		record->columns = table->columns;
 		record->changed = true;
 	}
-	foreach(cell, routing->catalog->tables)
+	foreach(cell, routing->schema->tables)
 	{
-		CatalogTable *table = lfirst(cell);
-		Admission *admission = admission_of(routing, table->oid);
+		SourceTable *table = lfirst(cell);
+		TableDecision *decision = decision_by_oid(routing, table->oid);
 
-		foreach(each, admission->moved == NULL ? definitions_of(routing, table) : NIL)
+		if (decision->broken_binding != NULL)
+			continue;
+		foreach(each, definitions_of(routing, table))
 		{
 			int64 id = ((Definition *) lfirst(each))->id;
-			KnownTable *namesake = known_find(admission->named_records, id);
+			KnownTable *same_name = known_table_find(decision->named_records, id);
 
-			if (known_find(admission->own_records, id) != NULL)
+			if (known_table_find(decision->own_records, id) != NULL)
 				continue;
-			admission->own_records = lappend(admission->own_records, known_add(routing, id, table));
-			if (namesake != NULL && !OidIsValid(namesake->oid))
-				namesake->removed = true;
+			decision->own_records = lappend(decision->own_records,
+											known_table_add(routing, id, table));
+
+			/* The new binding replaces one that went by name alone. */
+			if (same_name != NULL && !OidIsValid(same_name->oid))
+				same_name->removed = true;
 		}
 	}
 }

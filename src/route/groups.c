@@ -1,10 +1,13 @@
 /*-------------------------------------------------------------------------
  * groups.c
- *	  Bring a group's records up to date, at each occasion that calls for it.
+ *	  Bring a group's records up to date, on each occasion that calls for it.
  *
- * All who write the records of a role's source first take a lock, until their transaction
- * ends.  A user's transaction may last, and a stream's worker must not block, so background
- * processes only try for it.  They read the source before they take it.
+ * Whoever writes the records of a role's source first takes a lock, and holds it until the
+ * transaction ends.  A user's transaction may last long, and a stream's worker must not block, so
+ * background processes only try for the lock.  They read the source before they take it.
+ *
+ * A SQL function that changes what a group gets calls group_begin_change(), makes its change, calls
+ * group_reload() to see the effect, and passes the result to group_end_change().
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -14,18 +17,22 @@
 #include "storage/lock.h"
 #include "utils/memutils.h"
 
-#include "base/published_catalog.h"
+#include "base/call.h"
 #include "base/catalog.h"
-#include "base/text.h"
+#include "base/published_catalog.h"
 #include "node/pattern.h"
-#include "route/withheld.h"
+#include "route/expression.h"
+#include "route/route_catalog.h"
 
-/* SQL's advisory locks use 1 and 2 in this field, so users cannot take ours. */
+/* The last field of our advisory lock's tag.  SQL's use 1 and 2, so users cannot take ours. */
 #define RECORDS_LOCK 0x7472
+
 #define LOCK_POLL_MS 50
 
-List *(*routing_sent_tables_hook)(const char *source, const char *group) = NULL;
-
+/*
+ * Lock the current role's records of a source until the end of the transaction.  Without "wait",
+ * returns false if somebody else has the lock.
+ */
 static bool
 lock_records(const char *source, bool wait)
 {
@@ -37,7 +44,10 @@ lock_records(const char *source, bool wait)
 	return LockAcquire(&tag, ExclusiveLock, false, !wait) != LOCKACQUIRE_NOT_AVAIL;
 }
 
-/* For a background process: catalog_begin(), once the lock can be had. */
+/*
+ * Begin a transaction that has the lock, in a background process.  A fiber must not wait inside a
+ * transaction, so this polls, and sleeps between transactions.
+ */
 static void
 begin_locked(const char *source)
 {
@@ -48,16 +58,39 @@ begin_locked(const char *source)
 	}
 }
 
-/* Load the group's routing again, with the same catalog. */
-Routing *
-group_reread(const Routing *routing)
+/*
+ * Connect to the source of a SQL function that changes what a group gets.  Its first argument must
+ * be the group.  Raises an error for a group that cannot have definitions, or if the extension's
+ * catalog is published.  The connection lasts as long as the current memory context.
+ */
+Remote *
+group_connect_source(FunctionCallInfo fcinfo, int source_argument)
 {
-	return routing_of_group(routing->source, routing->node->node_group, routing->catalog);
+	char *group = arg_text(fcinfo, 0, "node_group");
+
+	if (*group == '\0' || strcmp(group, EVERYTHING_GROUP) == 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_RESERVED_NAME),
+				 errmsg("node group \"%s\" cannot have routers or mappings", group),
+				 errhint("Choose another name. The nodes of group \"%s\" get all rows.",
+						 EVERYTHING_GROUP)));
+	catalog_refuse_published();
+	return remote_connect(node_lookup(arg_text(fcinfo, source_argument, "source")));
+}
+
+/* Load a routing's group again, with the same schema, as routing_load_group() does. */
+Routing *
+group_reload(const Routing *routing)
+{
+	return routing_load_group(routing->source, routing->node->node_group, routing->schema);
 }
 
 /*
- * For a call that changes what a group gets: take the lock, and save what holds before the
- * change.  The columns that there are when a group gets its first mask, for one, are not new.
+ * Begin to change what a group gets, in a user's session: wait for the lock, and return the group's
+ * routing.
+ *
+ * The records are saved first, as they stand before the change.  That way the columns that exist
+ * when a group gets its first mask, for example, do not count as new.
  */
 Routing *
 group_begin_change(Remote *source, const char *group)
@@ -65,111 +98,131 @@ group_begin_change(Remote *source, const char *group)
 	Routing *routing;
 
 	(void) lock_records(source->node->name, true);
-	routing = routing_of_group(source->node->name, group, catalog_read(source));
-	known_save(routing);
+	routing = routing_load_group(source->node->name, group, source_schema_read(source));
+	approvals_save(routing);
 	return routing;
 }
 
-/* Save what holds after it, and have streams notice. */
+/* Save the records as they stand after a change, and raise the version so that streams notice. */
 void
 group_end_change(Routing *routing)
 {
-	known_save(routing);
-	(void) catalog_query("UPDATE tandem.route_group SET version = version + 1"
-						 " WHERE group_id = $1::bigint",
-						 1, routing->group_id);
+	approvals_save(routing);
+	group_catalog_raise_version(routing->group.id);
 }
 
-/* Note the ExpressionInputs of a new definition.  The next save finds their attnums. */
+/*
+ * Store an input record for each ExpressionInput of a new definition.  They have only names so far;
+ * the next approvals_save() of a reloaded routing binds them to their tables.
+ */
 void
-group_note_inputs(const Routing *routing, int64 definition, List *inputs)
+group_record_inputs(const Routing *routing, int64 definition, List *inputs)
 {
 	ListCell *cell;
 
 	foreach(cell, inputs)
-		(void) catalog_query("INSERT INTO tandem.known_table (group_id, definition, table_name,"
-							 " inputs) VALUES ($1::bigint, $2::bigint, $3, $4::text[])",
-							 4, routing->group_id, int_text(definition),
-							 ((ExpressionInput *) lfirst(cell))->table_name,
-							 array_of_texts(((ExpressionInput *) lfirst(cell))->columns));
+	{
+		ExpressionInput *input = lfirst(cell);
+
+		known_catalog_insert_input(routing->group.id, definition, input->table_name,
+								   input->columns);
+	}
 }
 
 /*
- * Call this before removing a definition, which must work while the source is away.  A group of
- * version 0.1 may have no records yet, and nothing else would remember that it had one.
+ * Wait for the lock, and make sure that each group of a source will remember its definitions.  Call
+ * this before removing one.
+ *
+ * It takes the place of group_begin_change(), because removal must work while the source is
+ * unreachable.  A group of version 0.1 may have no records yet, and without one its table would go
+ * out whole once the definition is gone.
  */
 void
-groups_keep_definitions(const char *source)
+groups_prepare_removal(const char *source)
 {
 	catalog_refuse_published();
 	(void) lock_records(source, true);
-	(void) catalog_query(
-		"WITH defined AS (SELECT node_group, table_name, true AS routed, false AS masked"
-		" FROM tandem.router JOIN tandem.router_table USING (router_id) WHERE owner = $1::oid"
-		" AND source = $2 UNION ALL SELECT node_group, table_name, false,"
-		" exclude_columns IS NOT NULL OR masks <> '{}' FROM tandem.mapping WHERE owner = $1::oid"
-		" AND source = $2), groups AS (INSERT INTO tandem.route_group (owner, source, node_group,"
-		" sent, guards_columns) SELECT $1::oid, $2, node_group, true, bool_or(masked) FROM defined"
-		" GROUP BY node_group ON CONFLICT DO NOTHING"
-		" RETURNING group_id, node_group) INSERT INTO tandem.known_table (group_id, table_name,"
-		" had_router, had_mask) SELECT group_id, table_name, bool_or(routed), bool_or(masked)"
-		" FROM defined JOIN groups USING (node_group) GROUP BY group_id, table_name",
-		2, catalog_owner(), source);
+	group_catalog_insert_missing(source);
 }
 
 /*
- * Save what the source's catalog shows, such as new partitions and new names, for every group.
- * This decides nothing, so it is skipped while somebody else has the lock.
+ * Save what the source's schema shows now, such as new partitions and new names, for each of its
+ * groups.  This approves nothing new, so a group is skipped if somebody else has the lock.
  */
 void
-groups_note_catalog(Remote *source)
+groups_record_schema(Remote *source)
 {
+	const char *name = source->node->name;
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem group",
 												  ALLOCSET_DEFAULT_SIZES);
-	CatalogResult *groups = catalog_query("SELECT node_group FROM tandem.routed_group"
-										  " WHERE owner = $1::oid AND source = $2",
-										  2, catalog_owner(), source->node->name);
-	Catalog *catalog = groups->count > 0 ? catalog_read(source) : NULL;
+	List *groups = group_catalog_list_of_source(name);
+	SourceSchema *schema = groups != NIL ? source_schema_read(source) : NULL;
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
+	ListCell *cell;
 
-	for (int row = 0; row < groups->count; row++, MemoryContextReset(scratch))
+	foreach(cell, groups)
 	{
+		RoutedGroup *group = lfirst(cell);
+
 		catalog_begin();
-		if (lock_records(source->node->name, false))
-			known_save(routing_of_group(source->node->name, groups->values[row][0], catalog));
+		if (lock_records(name, false))
+			approvals_save(routing_load_group(name, group->name, schema));
 		catalog_commit();
+		MemoryContextReset(scratch);
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
 }
 
 /*
- * A background process is about to send rows under a routing.  If they are the group's first,
- * the tables of its catalog become the group's.  The tables that its call named do in any case.
+ * Record that a background process is about to send rows under a routing, which may be NULL.
+ *
+ * If they are the group's first, every table of the routing's schema is approved.  Otherwise only
+ * its named_tables are.  This may wait for the lock, and commits a transaction of its own.  The
+ * given routing is not updated.
  */
 void
-group_note_sent(const Routing *routing)
+group_record_sending(const Routing *routing)
 {
 	Routing *present;
 
-	if (routing == NULL || (routing->sent && routing->lineage != NULL && routing->named == NIL))
+	if (routing == NULL ||
+		(routing->group.sent && routing->group.lineage != NULL && routing->named_tables == NIL))
 		return;
 	begin_locked(routing->source);
-	present = group_reread(routing);
-	if (present->sent)
-		known_approve(present, routing->named, routing->named_approvals);
+	present = group_reload(routing);
+	if (present->group.sent)
+		approvals_grant(present, routing->named_tables, routing->named_approvals);
 	else
-		known_approve_all(present);
-	if (routing->named != NIL)
+		approvals_grant_all(present);
+	if (routing->named_tables != NIL)
 		group_end_change(present);
 	else
-		known_save(present);
+		approvals_save(present);
 	catalog_commit();
 }
 
-/* Return the OIDs of the tables that patterns without wildcards name, and of their descendants. */
+/*
+ * routing_load() for a destination that is about to be sent changes.  It first records that the
+ * group is being sent something, if that is news; see group_record_sending().
+ */
+Routing *
+routing_load_for_sending(Remote *source, const NodeInfo *node)
+{
+	Routing *routing = routing_load(source, node);
+
+	if (routing == NULL || (routing->group.sent && routing->group.lineage != NULL))
+		return routing;
+	group_record_sending(routing);
+	return routing_load(source, node);
+}
+
+/*
+ * Return the OIDs of the tables that patterns without wildcards name, and of their descendants.
+ * Naming a table in that way counts as approving it.
+ */
 List *
-tables_named_exactly(Remote *source, List *patterns)
+group_tables_named_exactly(Remote *source, List *patterns)
 {
 	List *exact = NIL;
 	Selection *selection;
@@ -179,8 +232,8 @@ tables_named_exactly(Remote *source, List *patterns)
 	{
 		Pattern *pattern = pattern_parse(lfirst(cell), true);
 
-		if (pattern->name.literal != NULL && (!pattern->qualified ||
-											  pattern->schema.literal != NULL))
+		if (pattern->name.literal != NULL &&
+			(!pattern->qualified || pattern->schema.literal != NULL))
 			exact = lappend(exact, lfirst(cell));
 	}
 	if (exact == NIL)
@@ -189,15 +242,18 @@ tables_named_exactly(Remote *source, List *patterns)
 	return list_concat(tables_oids(selection->tables), selection->parents);
 }
 
-/* For a background process: approve the tables that a call has named exactly. */
+/*
+ * Approve, for a node's group, the tables that a call has named without wildcards.  Only background
+ * processes may call this; see group_record_sending().
+ */
 void
 routing_approve_named_tables(Remote *source, const NodeInfo *node, List *patterns)
 {
 	Routing *routing = routing_load_unchecked(source, node);
 
-	if (routing == NULL || !routing->sent)
+	if (routing == NULL || !routing->group.sent)
 		return;
-	routing->named = tables_named_exactly(source, patterns);
+	routing->named_tables = group_tables_named_exactly(source, patterns);
 	routing->named_approvals = APPROVE_TABLE;
-	group_note_sent(routing);
+	group_record_sending(routing);
 }

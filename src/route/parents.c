@@ -1,77 +1,48 @@
 /*-------------------------------------------------------------------------
  * parents.c
  *	  Find out how a table is joined to its parent or lookup table.
+ *
+ * A parent router takes its join from a foreign key.  Without one, the user names the columns, and
+ * they are joined to the parent's key unless the source's foreign keys contradict that.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "base/text.h"
-#include "route/route.h"
-
-/* Our connections search only pg_catalog, where a type such as citext would be compared as text. */
-char *
-equality_operator(Remote *source, const TableColumn *left, const TableColumn *right)
-{
-	PGresult *found = remote_query(source,
-								   "WITH RECURSIVE types(side, oid) AS (VALUES (1,"
-								   " $1::regtype::oid), (2, $2::regtype::oid) UNION"
-								   " SELECT side, typbasetype FROM types JOIN pg_type USING (oid)"
-								   " WHERE typtype = 'd') SELECT format('OPERATOR(%s.=)',"
-								   " oprnamespace::regnamespace) FROM pg_operator"
-								   " JOIN pg_type t ON t.oid = oprleft WHERE oprname = '='"
-								   " AND oprnamespace = typnamespace"
-								   " AND (1, oprleft) IN (TABLE types)"
-								   " AND (2, oprright) IN (TABLE types)",
-								   2, left->type, right->type);
-
-	return PQntuples(found) > 0 ? remote_text(found, 0, 0) : "=";
-}
+#include "route/routing.h"
 
 /*
- * Each distinct foreign key of a tree's leaves to a parent, on the given columns if any: its two
- * column lists, and whether all leaves have it.
+ * This lists each distinct foreign key from the leaves of table $1 to table $2.  If the array $3 is
+ * not empty, it lists only those on exactly these columns.
  */
-static PGresult *
-keys_to_parent(Remote *source, Oid table, Oid parent, List *columns)
-{
-	return remote_query(source,
-						"WITH RECURSIVE tree(oid) AS (SELECT $1::oid UNION SELECT inhrelid"
-						" FROM pg_inherits, tree WHERE inhparent = oid), leaves AS (SELECT oid"
-						" FROM tree JOIN pg_class USING (oid)"
-						" WHERE relkind = 'r' OR (oid = $1::oid"
-						" AND NOT relhassubclass)), keys AS (SELECT conrelid, convalidated, m.*"
-						" FROM pg_constraint, LATERAL ( SELECT array_agg(c.attname::text"
-						" ORDER BY n) AS own, array_agg(p.attname::text ORDER BY n) AS theirs"
-						" FROM unnest(conkey, confkey) WITH ORDINALITY k(child, parent, n)"
-						" JOIN pg_attribute c ON (c.attrelid, c.attnum) = (conrelid, child)"
-						" JOIN pg_attribute p ON (p.attrelid, p.attnum) = (confrelid, parent)) m"
-						" WHERE contype = 'f' AND confrelid = $2::oid"
-						" AND conrelid IN (TABLE leaves)) SELECT own, theirs,"
-						" count(DISTINCT conrelid) = (SELECT count(*)"
-						" FROM leaves), bool_and(convalidated) FROM keys"
-						" WHERE $3::text[] = '{}' OR (own @> $3 AND own <@ $3)"
-						" GROUP BY own, theirs",
-						3, int_text(table), int_text(parent), array_of_texts(columns));
-}
+static const char parent_keys_sql[] =
+	"WITH RECURSIVE tree(oid) AS (SELECT $1::oid"
+	"  UNION SELECT inhrelid FROM pg_inherits, tree WHERE inhparent = oid),"
+	" leaves AS (SELECT oid FROM tree JOIN pg_class USING (oid)"
+	"  WHERE relkind = 'r' OR (oid = $1::oid AND NOT relhassubclass)),"
+	" keys AS (SELECT conrelid, convalidated, m.* FROM pg_constraint, LATERAL ("
+	"   SELECT array_agg(c.attname::text ORDER BY n) AS own,"
+	"    array_agg(p.attname::text ORDER BY n) AS theirs"
+	"   FROM unnest(conkey, confkey) WITH ORDINALITY k(child, parent, n)"
+	"   JOIN pg_attribute c ON (c.attrelid, c.attnum) = (conrelid, child)"
+	"   JOIN pg_attribute p ON (p.attrelid, p.attnum) = (confrelid, parent)) m"
+	"  WHERE contype = 'f' AND confrelid = $2::oid AND conrelid IN (TABLE leaves))"
+	" SELECT own, theirs, count(DISTINCT conrelid) = (SELECT count(*) FROM leaves),"
+	"  bool_and(convalidated)"
+	" FROM keys WHERE $3::text[] = '{}' OR (own @> $3 AND own <@ $3) GROUP BY own, theirs";
 
-/* Do foreign keys still keep a parent router's rows from preceding their parents? */
-bool
-route_is_enforced(Remote *source, const Routing *routing, const Route *route)
+/* The columns of parent_keys_sql. */
+enum
 {
-	const CatalogTable *table = catalog_table_named(routing->catalog, route->table_name);
-	const CatalogTable *parent = catalog_table_named(routing->catalog, route->input_table);
-	PGresult *keys;
-
-	if (!route->enforced || table == NULL || parent == NULL)
-		return false;
-	keys = keys_to_parent(source, table->oid, parent->oid, route->own_columns);
-	return PQntuples(keys) == 1 && remote_bool(keys, 0, 2) && remote_bool(keys, 0, 3);
-}
+	FOREIGN_KEY_OWN_COLUMNS,
+	FOREIGN_KEY_PARENT_COLUMNS,
+	FOREIGN_KEY_ON_ALL_LEAVES,
+	FOREIGN_KEY_IS_VALIDATED
+};
 
 /*
- * For columns $2 of tree $1, and key $4 of tree $3: a table that the columns refer to; whether the
- * second tree refers to them; and whether foreign keys lead from each of them, and from its column
- * of the key, to one column.
+ * This tells what the source's foreign keys say about joining columns $2 of table $1 to key $4 of
+ * table $3.  Both tables count with their descendants.
  */
 static const char references_sql[] =
 	"WITH RECURSIVE tree(side, oid) AS (VALUES (1, $1::oid), (2, $3::oid)"
@@ -93,6 +64,67 @@ static const char references_sql[] =
 	"  (SELECT count(DISTINCT place) = cardinality($2) FROM reach a JOIN reach b"
 	"   USING (place, relid, name) WHERE (a.side, b.side) = (1, 2))";
 
+/* The columns of references_sql. */
+enum
+{
+	REFERENCE_OTHER_TABLE, /* a table that the columns refer to, or null */
+	REFERENCE_IS_REVERSED, /* does the second table refer to these columns? */
+	REFERENCE_IS_SHARED	   /* does each pair lead, through foreign keys, to one column? */
+};
+
+/*
+ * Return the equality operator for two columns, as SQL.  It is qualified if it is found in the
+ * schema of the left type, after looking through domains.  Our connections search only pg_catalog,
+ * where a type such as citext would be compared as text.
+ */
+char *
+route_equality_operator(Remote *source, const TableColumn *left, const TableColumn *right)
+{
+	PGresult *found = remote_query(
+		source,
+		"WITH RECURSIVE types(side, oid) AS (VALUES (1, $1::regtype::oid), (2, $2::regtype::oid)"
+		"  UNION SELECT side, typbasetype FROM types JOIN pg_type USING (oid) WHERE typtype = 'd')"
+		" SELECT format('OPERATOR(%s.=)', oprnamespace::regnamespace)"
+		" FROM pg_operator JOIN pg_type t ON t.oid = oprleft"
+		" WHERE oprname = '=' AND oprnamespace = typnamespace"
+		"  AND (1, oprleft) IN (TABLE types) AND (2, oprright) IN (TABLE types)",
+		2, left->type, right->type);
+
+	return PQntuples(found) > 0 ? remote_text(found, 0, 0) : "=";
+}
+
+/* Run parent_keys_sql.  "columns" may be NIL. */
+static PGresult *
+keys_to_parent(Remote *source, Oid table, Oid parent, List *columns)
+{
+	return remote_query(source, parent_keys_sql, 3, int_text(table), int_text(parent),
+						array_of_texts(columns));
+}
+
+/* Return whether keys_to_parent() has found just one foreign key, and it holds for every row. */
+static bool
+key_is_enforced(const PGresult *keys)
+{
+	return PQntuples(keys) == 1 && remote_bool(keys, 0, FOREIGN_KEY_ON_ALL_LEAVES) &&
+		   remote_bool(keys, 0, FOREIGN_KEY_IS_VALIDATED);
+}
+
+/*
+ * Ask the source whether a parent router still has the foreign keys that it was made with.  They
+ * guarantee that no row exists before its parent, so a newly inserted parent has no rows to move.
+ */
+bool
+route_is_enforced(Remote *source, const Routing *routing, const Route *route)
+{
+	const SourceTable *table = source_table_by_name(routing->schema, route->table_name);
+	const SourceTable *parent = source_table_by_name(routing->schema, route->input_table);
+
+	if (!route->enforced || table == NULL || parent == NULL)
+		return false;
+	return key_is_enforced(keys_to_parent(source, table->oid, parent->oid, route->own_columns));
+}
+
+/* Return whether a list has every string of another. */
 static bool
 has_all(List *texts, List *wanted)
 {
@@ -105,22 +137,24 @@ has_all(List *texts, List *wanted)
 }
 
 /*
- * Columns that have no foreign key to the parent are joined to its key on the user's word.  Refuse
- * them if the catalog says that they mean something else, since the join would pick wrong rows.
+ * Columns that have no foreign key to the parent are joined to its key on the user's word.  Raise
+ * an error if the source's system catalog suggests that they mean something else, since the join
+ * would then send the wrong rows.
  */
 static void
 require_reference(Remote *source, const TableInfo *table, const TableInfo *parent, List *columns)
 {
 	List *key = table_key_names(parent);
 	PGresult *facts = remote_query(source, references_sql, 4, int_text(table->oid),
-								   array_of_texts(columns), int_text(parent->oid), array_of_texts(key));
+								   array_of_texts(columns), int_text(parent->oid),
+								   array_of_texts(key));
 	const char *detail = NULL;
 
-	if (remote_bool(facts, 0, 2))
+	if (remote_bool(facts, 0, REFERENCE_IS_SHARED))
 		return;
-	if (!PQgetisnull(facts, 0, 0))
-		detail = psprintf("They refer to table %s.", PQgetvalue(facts, 0, 0));
-	else if (remote_bool(facts, 0, 1))
+	if (!PQgetisnull(facts, 0, REFERENCE_OTHER_TABLE))
+		detail = psprintf("They refer to table %s.", PQgetvalue(facts, 0, REFERENCE_OTHER_TABLE));
+	else if (remote_bool(facts, 0, REFERENCE_IS_REVERSED))
 		detail = "It is that table which refers to them.";
 	else if (has_all(key, columns) && !text_lists_equal(key, columns))
 		detail = "They have the names of its key, but in another order.";
@@ -138,7 +172,10 @@ require_reference(Remote *source, const TableInfo *table, const TableInfo *paren
 						 " tandem.route_by_query().")));
 }
 
-/* Fill in how a route's table refers to its parent, by the given columns if there are any. */
+/*
+ * Fill in how a route's table is joined to its parent.  "columns" has the referencing columns if
+ * the user has named them, and is NIL otherwise.  Raises an error if the join cannot be told.
+ */
 void
 route_link_to_parent(Remote *source, Route *route, const TableInfo *table, const TableInfo *parent,
 					 List *columns)
@@ -147,12 +184,12 @@ route_link_to_parent(Remote *source, Route *route, const TableInfo *table, const
 	ListCell *cell;
 
 	foreach(cell, columns)
-		(void) route_column(table, lfirst(cell));
-	if (PQntuples(keys) == 1 && (columns != NIL || remote_bool(keys, 0, 2)))
+		(void) source_column_or_error(table, lfirst(cell));
+	if (PQntuples(keys) == 1 && (columns != NIL || remote_bool(keys, 0, FOREIGN_KEY_ON_ALL_LEAVES)))
 	{
-		route->own_columns = array_parse(PQgetvalue(keys, 0, 0));
-		route->input_columns = array_parse(PQgetvalue(keys, 0, 1));
-		route->enforced = remote_bool(keys, 0, 2) && remote_bool(keys, 0, 3);
+		route->own_columns = array_parse(PQgetvalue(keys, 0, FOREIGN_KEY_OWN_COLUMNS));
+		route->input_columns = array_parse(PQgetvalue(keys, 0, FOREIGN_KEY_PARENT_COLUMNS));
+		route->enforced = key_is_enforced(keys);
 	}
 	else if (columns != NIL && list_length(columns) == parent->nkeys)
 	{
@@ -173,9 +210,10 @@ route_link_to_parent(Remote *source, Route *route, const TableInfo *table, const
 	route->input_table = parent->name;
 	route->reads = route->own_columns;
 	for (int i = 0; i < list_length(route->own_columns); i++)
-		route->operators = lappend(route->operators, equality_operator(source,
-																	   route_column(parent,
-																					list_nth(route->input_columns, i)),
-																	   route_column(table,
-																					list_nth(route->own_columns, i))));
+	{
+		const TableColumn *own = source_column_or_error(table, list_nth(route->own_columns, i));
+		const TableColumn *key = source_column_or_error(parent, list_nth(route->input_columns, i));
+
+		route->operators = lappend(route->operators, route_equality_operator(source, key, own));
+	}
 }

@@ -2,8 +2,8 @@
  * placeholders.c
  *	  Find :external_id, :name and :node_group in a user's SQL.
  *
- * The text goes between parentheses in a statement of ours, and must stay there.
- * The server's own scanner says what is a quote or a comment.
+ * The text will stand between parentheses in a statement of ours, and must not be able to break out
+ * of them.  The server's own scanner tells what is quoted or a comment.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -17,8 +17,9 @@
 #define MAX_TEXT_BYTES 65536
 #define MAX_PLACEHOLDERS 100
 
-static const char *const placeholder_words[] = {"external_id", "name", "node_group", NULL};
+const char *const placeholder_names[] = {"external_id", "name", "node_group", NULL};
 
+/* Raise a syntax error about the user's text.  "what" names it, such as "condition". */
 static void
 refuse(const char *what, const char *detail)
 {
@@ -26,10 +27,11 @@ refuse(const char *what, const char *detail)
 			(errcode(ERRCODE_SYNTAX_ERROR),
 			 errmsg("invalid %s", what),
 			 errdetail_internal("%s", detail),
-			 errhint("Write one SQL expression or query. It may use :external_id, :name and :node_group.")));
+			 errhint("Write one SQL expression or query. It may use :external_id, :name and "
+					 ":node_group.")));
 }
 
-/* Where each token starts, under the settings that our connections pin. */
+/* Return the offset of each token, scanning under the settings that our connections pin. */
 static List *
 scan_tokens(const char *text)
 {
@@ -47,7 +49,10 @@ scan_tokens(const char *text)
 	return starts;
 }
 
-/* The scanner holds nothing but memory, so its errors can be caught and reworded. */
+/*
+ * scan_tokens(), with the scanner's syntax errors reworded.  The scanner holds nothing but memory,
+ * so its errors can be caught without a subtransaction.
+ */
 static List *
 token_starts(const char *what, const char *text)
 {
@@ -73,7 +78,7 @@ token_starts(const char *what, const char *text)
 	return starts;
 }
 
-/* The placeholder that this token starts, or NULL. */
+/* Return the name of the placeholder that starts at a token, or NULL if none does. */
 static const char *
 placeholder_at(const char *token)
 {
@@ -84,11 +89,17 @@ placeholder_at(const char *token)
 		return NULL;
 	while (isalnum((unsigned char) *end) || *end == '_' || *end == '$' || IS_HIGHBIT_SET(*end))
 		end++;
-	word = word_index(pnstrdup(token + 1, end - token - 1), placeholder_words);
-	return word >= 0 ? placeholder_words[word] : NULL;
+	word = word_index(pnstrdup(token + 1, end - token - 1), placeholder_names);
+	return word >= 0 ? placeholder_names[word] : NULL;
 }
 
-/* Cut a text at its placeholders: its pieces, with the name of a placeholder between each two. */
+/*
+ * Split a user's SQL at its placeholders.  The list has the pieces of text at even positions and
+ * the names of the placeholders between them, so its length is odd.  A final semicolon is dropped.
+ *
+ * Raises an error, which calls the text "what", if it has several statements, unbalanced
+ * parentheses or a numbered parameter, or is too large.
+ */
 List *
 placeholders_split(const char *what, const char *text)
 {
@@ -129,8 +140,9 @@ placeholders_split(const char *what, const char *text)
 }
 
 /*
- * The text with $1, $2 and so on.  Each takes the room of its placeholder, so that
- * the position of an error holds for the user's text too.
+ * Join the parts from placeholders_split(), with $1, $2 and so on for the placeholders.  Each is
+ * padded to the width of its placeholder, so that an error's position holds for the user's text
+ * too.
  */
 char *
 placeholders_as_parameters(List *parts)

@@ -1,6 +1,13 @@
 /*-------------------------------------------------------------------------
  * routing.c
- *	  Work out what a node's routers and mappings mean for a table.
+ *	  Work out what a node's routers and mappings mean for one table.
+ *
+ * A table's condition is the OR of the conditions of its own routes and its ancestors'. A route
+ * that follows a parent contributes an EXISTS subquery with the parent's condition inside, so
+ * resolving a table recurses through its chain of parents.
+ *
+ * The text of the condition is hashed into the table's signature, which targets store.  Changing
+ * even its white space would have every routed table resynced after an upgrade.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -12,24 +19,45 @@
 #include "base/text.h"
 #include "route/withheld.h"
 
-/* That the row r refers to a row of the route's input table for which a condition on its own "r" holds. */
+static TableRouting *resolve_table(const Routing *routing, const char *name, int depth);
+
+/* Return the node that a routing was loaded for, or NULL if it is that of every group. */
+const NodeInfo *
+routing_node(const Routing *routing)
+{
+	return routing->node;
+}
+
+/*
+ * Return the condition that the row "r" refers to a row of the route's input table for which
+ * "input_condition" holds.  That condition calls its own row "r" too, so it stands in a subquery
+ * that hides ours.
+ */
 char *
-route_link(const Route *route, const char *input_condition)
+route_link_sql(const Route *route, const char *input_condition)
 {
 	List *columns = NIL;
 	List *equalities = NIL;
 
 	for (int i = 0; i < list_length(route->own_columns); i++)
 	{
-		columns = lappend(columns, psprintf("r.%s AS k%d", sql_name(list_nth(route->input_columns, i)), i));
-		equalities = lappend(equalities, psprintf("parent.k%d %s r.%s", i, (char *) list_nth(route->operators, i), sql_name(list_nth(route->own_columns, i))));
+		char *input_column = sql_name(list_nth(route->input_columns, i));
+		char *own_column = sql_name(list_nth(route->own_columns, i));
+		char *equals = list_nth(route->operators, i);
+
+		columns = lappend(columns, psprintf("r.%s AS k%d", input_column, i));
+		equalities = lappend(equalities, psprintf("parent.k%d %s r.%s", i, equals, own_column));
 	}
-	return psprintf("EXISTS (SELECT FROM (SELECT %s FROM %s r WHERE %s) parent WHERE %s)", join_text(columns, ", "), route->input_table,
-					input_condition, join_text(equalities, " AND "));
+	return psprintf("EXISTS (SELECT FROM (SELECT %s FROM %s r WHERE %s) parent WHERE %s)",
+					join_text(columns, ", "), route->input_table, input_condition,
+					join_text(equalities, " AND "));
 }
 
-static TableRouting *resolve(const Routing *routing, List *family, int depth);
-
+/*
+ * Resolve the parent table that a route follows.  Raises an error if the chain of parents is a
+ * cycle, or if a descendant of the parent has a router of its own, because then no one condition
+ * holds for all of the parent's rows.
+ */
 static TableRouting *
 resolve_parent(const Routing *routing, const Route *route, int depth)
 {
@@ -39,84 +67,57 @@ resolve_parent(const Routing *routing, const Route *route, int depth)
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_RECURSION),
 				 errmsg("table %s would be routed by its own descendants", route->table_name),
-				 errhint("A chain of parents must end at a table that has another kind of router.")));
+				 errhint("A chain of parents must end at a table that has another kind of "
+						 "router.")));
 	if (below != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				 errmsg("table %s follows table %s, a part of which has a router of its own", route->table_name, route->input_table),
-				 errhint("Route %s as a whole, and not %s alone.", route->input_table, below->table_name)));
-	return resolve(routing, routing_table_and_ancestors(routing, route->input_table), depth + 1);
+				 errmsg("table %s follows table %s, a part of which has a router of its own",
+						route->table_name, route->input_table),
+				 errhint("Route %s as a whole, and not %s alone.",
+						 route->input_table, below->table_name)));
+	return resolve_table(routing, route->input_table, depth + 1);
 }
 
-/* A leaf's own mapping may rename it, but must not lift what its ancestors hide. */
-Mapping *
-routing_merge_mappings(const Routing *routing, List *family)
-{
-	Mapping *merged = NULL;
-	ListCell *name;
-	ListCell *cell;
-
-	foreach(name, family)
-	{
-		List *mappings = routing_mappings(routing, lfirst(name));
-		Mapping *mapping = mappings != NIL ? linitial(mappings) : NULL;
-		List *sent = NIL;
-
-		if (mapping == NULL)
-			continue;
-		if (merged == NULL)
-		{
-			merged = memcpy(palloc(sizeof(Mapping)), mapping, sizeof(Mapping));
-			if (foreach_current_index(name) > 0)
-				merged->target_name = merged->target_schema = NULL;
-			continue;
-		}
-		foreach(cell, mapping->sent_columns)
-			if (!merged->limits_columns || list_has_text(merged->sent_columns, lfirst(cell)))
-				sent = lappend(sent, lfirst(cell));
-		merged->sent_columns = mapping->limits_columns ? sent : merged->sent_columns;
-		merged->limits_columns |= mapping->limits_columns;
-		merged->masks = list_concat_copy(merged->masks, mapping->masks);
-		merged->excluded = list_concat_copy(merged->excluded, mapping->excluded);
-		merged->key_columns = merged->key_columns != NIL ? merged->key_columns : mapping->key_columns;
-	}
-	return merged;
-}
-
+/*
+ * Combine the routes and mappings that hold for a table, without regard to what is withheld.
+ * "depth" counts the parent routes that have led here.
+ */
 static TableRouting *
-resolve(const Routing *routing, List *family, int depth)
+resolve_table(const Routing *routing, const char *name, int depth)
 {
 	TableRouting *table = palloc0(sizeof(TableRouting));
+	List *ancestors = routing_table_and_ancestors(routing, name);
 	List *conditions = NIL;
 	List *source_conditions = NIL;
 	ListCell *cell;
 
 	check_stack_depth();
-	table->mapping = routing_merge_mappings(routing, family);
+	table->mapping = mapping_merge_inherited(routing, ancestors);
 	table->row_only = true;
-	foreach(cell, routing_routes(routing, family))
+	foreach(cell, routing_routes_of_tables(routing, ancestors))
 	{
 		Route *route = lfirst(cell);
+		char *condition = route->condition;
+		char *source_condition = route->source_condition;
 
 		table->routes = lappend(table->routes, route);
 		table->reads = list_concat(table->reads, route->reads);
 		table->row_only &= route->row_only;
-		if (routing->node != NULL && route->condition != NULL)
-		{
-			conditions = lappend(conditions, route->condition);
-			source_conditions = lappend(source_conditions, route->source_condition);
-		}
-		else if (routing->node != NULL)
+
+		/* The routing of every group has no conditions. */
+		if (routing->node == NULL)
+			continue;
+		if (route_follows_parent(route))
 		{
 			TableRouting *parent = resolve_parent(routing, route, depth);
 			bool is_routed = parent->condition != NULL;
 
-			conditions = lappend(conditions, route_link(route,
-														is_routed ? parent->condition : "true"));
-			source_conditions = lappend(source_conditions,
-										route_link(route,
-												   is_routed ? parent->source_condition : "true"));
+			condition = route_link_sql(route, is_routed ? parent->condition : "true");
+			source_condition = route_link_sql(route, is_routed ? parent->source_condition : "true");
 		}
+		conditions = lappend(conditions, condition);
+		source_conditions = lappend(source_conditions, source_condition);
 	}
 	if (conditions != NIL)
 	{
@@ -127,120 +128,132 @@ resolve(const Routing *routing, List *family, int depth)
 }
 
 /*
- * Return a mapping like the given one, which may be NULL, that does not send a table's withheld
- * columns.  A generated column may be made from them, so it stays out unless it is in the key.
+ * Return a copy of a mapping, which may be NULL, that does not send a table's withheld columns.  A
+ * generated column may be computed from them, so it is left out too unless it is in the key.
  */
 static Mapping *
-leave_out_withheld(const Mapping *mapping, const Admission *admission)
+leave_out_withheld(const Mapping *mapping, const TableDecision *decision)
 {
-	const CatalogTable *table = admission->table;
-	Mapping *narrowed = palloc0(sizeof(Mapping));
+	const SourceTable *table = decision->table;
+	Mapping *restricted = palloc0(sizeof(Mapping));
 	List *sent = NIL;
+	List *key;
 	ListCell *cell;
 
 	if (mapping != NULL)
-		*narrowed = *mapping;
-	foreach(cell, narrowed->limits_columns ? narrowed->sent_columns : table->columns)
+		*restricted = *mapping;
+	key = restricted->key_columns != NIL ? restricted->key_columns : table->key;
+	foreach(cell, restricted->limits_columns ? restricted->sent_columns : table->columns)
 	{
 		char *name = lfirst(cell);
 
-		if (name != NULL && !list_has_text(admission->withheld_columns, name) &&
-			(!list_has_text(table->generated, name) ||
-			 list_has_text(narrowed->key_columns != NIL ? narrowed->key_columns : table->key,
-						   name)))
+		if (name != NULL && !list_has_text(decision->withheld_columns, name) &&
+			(!list_has_text(table->generated, name) || list_has_text(key, name)))
 			sent = lappend(sent, name);
 	}
-	narrowed->limits_columns = true;
-	narrowed->sent_columns = sent;
-	return narrowed;
+	restricted->limits_columns = true;
+	restricted->sent_columns = sent;
+	return restricted;
 }
 
-/* Work out what the node gets of a table, less whatever is withheld from it. */
+/*
+ * Return what the node gets of a table, less whatever is withheld from it.  The result is never
+ * NULL, and is allocated anew in the current memory context.  No server is asked.
+ */
 TableRouting *
 routing_for_table(const Routing *routing, const char *table)
 {
-	TableRouting *routed = resolve(routing, routing_table_and_ancestors(routing, table), 0);
-	Admission *admission = admission_named(routing, table);
+	TableRouting *routed = resolve_table(routing, table, 0);
+	TableDecision *decision = decision_by_name(routing, table);
 
-	/* The caller has seen a table that our catalog is too old or too new to have. */
-	if (admission == NULL && routing->sent)
+	/* The caller has seen a table that our schema is too old or too new to have. */
+	if (decision == NULL && routing->group.sent)
 		routed->withheld_reason = "it has just been created or renamed";
-	if (admission != NULL)
+	if (decision != NULL)
 	{
-		routed->withheld_reason = admission->reason;
-		routed->withheld_columns = admission->withheld_columns;
+		routed->withheld_reason = decision->reason;
+		routed->withheld_columns = decision->withheld_columns;
 		if (routed->withheld_columns != NIL)
-			routed->mapping = leave_out_withheld(routed->mapping, admission);
+			routed->mapping = leave_out_withheld(routed->mapping, decision);
 	}
 	if (routed->withheld_reason != NULL)
 		routed->source_condition = "false";
 	return routed;
 }
 
-/* Does a mapping, which may be NULL, mask or exclude any column? */
-bool
-mapping_hides(const Mapping *mapping)
-{
-	return mapping != NULL && (mapping->masks != NIL || mapping->excluded != NIL);
-}
-
-const Mask *
-mapping_find_mask(const Mapping *mapping, const char *column)
-{
-	ListCell *cell;
-
-	foreach(cell, mapping != NULL ? mapping->masks : NIL)
-		if (strcmp(((Mask *) lfirst(cell))->column, column) == 0)
-			return lfirst(cell);
-	return NULL;
-}
-
 /*
- * A number that changes with what the node gets of a table; zero for all of it.  The routing may
- * be NULL.  A column that is withheld does not count until it is approved.
+ * Return a number that changes whenever what the node gets of a table does.  It is zero if the node
+ * gets all of it, as it does if the routing is NULL.  A withheld column does not count until it is
+ * approved.
  *
- * Targets keep these numbers, and a table whose number changes is resynced.  So the text that is
- * hashed, which includes that of route_link(), must stay what version 0.1 made it.
+ * Targets store these numbers, and a table whose number changes is resynced.  So the text that is
+ * hashed, which includes that of route_link_sql(), must stay exactly as version 0.1 made it.
  */
 Oid
 routing_signature(const Routing *routing, const char *table)
 {
-	TableRouting *routed = routing != NULL ? resolve(routing, routing_table_and_ancestors(routing, table),
-													 0)
-										   : NULL;
-	Admission *admission = routing != NULL ? admission_named(routing, table) : NULL;
-	int revision = admission != NULL &&
-						   admission->approval != NULL
-					   ? admission->approval->revision
-					   : 0;
-	int shifts = admission != NULL ? bindings_count_shifts(routing, admission) : 0;
-	Mapping *mapping = routed != NULL ? routed->mapping : NULL;
-	List *parts = list_make1(routed != NULL ? routed->condition : NULL);
+	TableRouting *routed;
+	TableDecision *decision;
+	Mapping *mapping;
+	int revision = 0;
+	int shifts = 0;
+	List *parts;
 	char *text;
 	ListCell *cell;
 
-	if (admission != NULL && admission->reason != NULL)
-		return WITHHELD_SIGNATURE;
-	if (mapping == NULL && linitial(parts) == NULL && revision == 0)
+	if (routing == NULL)
 		return InvalidOid;
+	routed = resolve_table(routing, table, 0);
+	mapping = routed->mapping;
+	decision = decision_by_name(routing, table);
+	if (decision != NULL)
+	{
+		if (decision->reason != NULL)
+			return WITHHELD_SIGNATURE;
+		if (decision->approval != NULL)
+			revision = decision->approval->revision;
+		shifts = bindings_count_shifts(routing, decision);
+	}
+	if (mapping == NULL && routed->condition == NULL && revision == 0)
+		return InvalidOid;
+
+	parts = list_make1(routed->condition);
 	if (mapping != NULL)
-		parts = list_concat(parts, list_make4(mapping->target_schema, mapping->target_name, array_of_texts(mapping->key_columns), array_of_texts(mapping->sent_columns)));
-	foreach(cell, mapping != NULL ? mapping->masks : NIL)
-		parts = lappend(lappend(parts, ((Mask *) lfirst(cell))->column), ((Mask *) lfirst(cell))->sql);
+	{
+		parts = list_concat(parts, list_make4(mapping->target_schema, mapping->target_name,
+											  array_of_texts(mapping->key_columns),
+											  array_of_texts(mapping->sent_columns)));
+		foreach(cell, mapping->masks)
+		{
+			Mask *mask = lfirst(cell);
+
+			parts = lappend(lappend(parts, mask->column), mask->sql);
+		}
+	}
+
+	/* Version 0.1 had neither number, so they are hashed only if one is not zero. */
 	if (revision > 0 || shifts > 0)
 		parts = lappend(lappend(parts, int_text(revision)), int_text(shifts));
+
+	/* The low bit keeps the result apart from zero and from WITHHELD_SIGNATURE. */
 	text = array_of_texts(parts);
 	return hash_bytes((unsigned char *) text, (int) strlen(text)) | 1;
 }
 
-/* May a destination go on following a table that it loaded under this signature? */
+/*
+ * Return whether a destination may go on following a table that it loaded under this signature.
+ * The routing may be NULL.
+ */
 bool
 routing_signature_is_current(const Routing *routing, const char *table, Oid signature)
 {
 	return signature != WITHHELD_SIGNATURE && signature == routing_signature(routing, table);
 }
 
-/* The names of the parent and lookup tables that decide, however remotely, where rows of some tables go. */
+/*
+ * Return the names of the parent and lookup tables of some TableInfos, then those of these tables'
+ * own parent and lookup tables, and so on.
+ */
 static List *
 input_names(const Routing *routing, List *tables)
 {
@@ -263,7 +276,10 @@ input_names(const Routing *routing, List *tables)
 	return inputs;
 }
 
-/* Their leaves. */
+/*
+ * Return a TableInfo for each leaf of the parent and lookup tables that decide, directly or not,
+ * where the rows of some tables go.  "tables" is a list of TableInfo.  This asks the source.
+ */
 List *
 routing_input_tables(const Routing *routing, Remote *source, List *tables)
 {
@@ -272,7 +288,10 @@ routing_input_tables(const Routing *routing, Remote *source, List *tables)
 	return inputs != NIL ? tables_select_missing_ok(source, inputs, NIL)->tables : NIL;
 }
 
-/* Those of some tables whose rows one of some leaves can move. */
+/*
+ * Return those of "tables" whose rows can be moved by a change to one of "leaves".  All three lists
+ * hold TableInfos.
+ */
 List *
 routing_dependent_tables(const Routing *routing, List *tables, List *leaves)
 {
@@ -281,10 +300,16 @@ routing_dependent_tables(const Routing *routing, List *tables, List *leaves)
 	ListCell *cell;
 	ListCell *input;
 
+	if (leaves == NIL)
+		return NIL;
 	foreach(cell, leaves)
-		names = list_concat(names, routing_table_and_ancestors(routing, ((TableInfo *) lfirst(cell))->name));
+	{
+		TableInfo *leaf = lfirst(cell);
+
+		names = list_concat(names, routing_table_and_ancestors(routing, leaf->name));
+	}
 	names = sorted_texts(names);
-	foreach(cell, leaves != NIL ? tables : NIL)
+	foreach(cell, tables)
 		foreach(input, input_names(routing, list_make1(lfirst(cell))))
 			if (sorted_has_text(names, lfirst(input)))
 			{
@@ -292,11 +317,4 @@ routing_dependent_tables(const Routing *routing, List *tables, List *leaves)
 				break;
 			}
 	return dependents;
-}
-
-/* Return the node that a routing was loaded for, or NULL if it is that of every group. */
-const NodeInfo *
-routing_node(const Routing *routing)
-{
-	return routing->node;
 }

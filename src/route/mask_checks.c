@@ -1,22 +1,23 @@
 /*-------------------------------------------------------------------------
- * masks.c
- *	  Foresee that a target will refuse a table's rows once they are masked.
+ * mask_checks.c
+ *	  Predict that a target will refuse a table's rows once they are masked.
  *
- * The constraints that masked or excluded columns are under are tried on the source.  If
- * those columns' masks are constants, that settles it.  Otherwise the rows of the table's
- * first pages are tried, which finds a mask that fails as a rule, but not one that fails rarely.
+ * The constraints on masked or excluded columns are tested on the source, by queries over the
+ * masked rows.  If those columns' masks are constants, that settles it.  Otherwise the rows of the
+ * table's first pages are tested, which finds a mask that usually fails, but not one that rarely
+ * does.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "base/text.h"
-#include "route/route.h"
+#include "route/routing.h"
 
 #define SAMPLE_CONDITION "r.ctid < '(64,0)'"
 
 /*
- * What could refuse a row of a table: how to name it, its columns if they are known, whether it is
- * a key, and what completes "SELECT FROM rows" so that it finds the offenders.
+ * This lists the constraints that could refuse a row of the table with schema $1 and name $2.  If
+ * the table exists, there is one more row, of nulls.
  */
 static const char constraints_sql[] =
 	"WITH t AS (SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
@@ -42,12 +43,13 @@ static const char constraints_sql[] =
 	" ) c(label, numbers, is_key, probe)"
 	" UNION ALL SELECT NULL, NULL, NULL, NULL FROM t";
 
+/* The columns of constraints_sql. */
 enum
 {
-	FIELD_LABEL, /* NULL in one more row, which shows that the table exists */
-	FIELD_COLUMNS,
-	FIELD_IS_KEY,
-	FIELD_PROBE
+	FIELD_LABEL,   /* how a message names the constraint */
+	FIELD_COLUMNS, /* the columns that it is on; empty if they are not known */
+	FIELD_IS_KEY,  /* is it a unique index? */
+	FIELD_PROBE	   /* what must follow "SELECT FROM rows" to find those that violate it */
 };
 
 /* A table's rows as the target would get them. */
@@ -55,24 +57,28 @@ typedef struct MaskedRows
 {
 	List *altered;		 /* the names of the columns that are masked or left null */
 	List *constant;		 /* those of them that are the same in every row */
-	char *sample_sql;	 /* lacks the columns that the target fills in */
-	char *constants_sql; /* two rows of the constant columns */
+	char *sample_sql;	 /* gives the sample, without the columns that the target fills in */
+	char *constants_sql; /* gives two rows of the constant columns */
 } MaskedRows;
 
-/* In a table that the copy creates, a withheld column has no default. */
+/*
+ * Work out what a table's rows will look like on the target.  "is_created" says that the copy will
+ * create the table there, in which case a withheld column has no default.
+ */
 static MaskedRows
 describe_rows(Remote *source, const TableInfo *table, const TableRouting *routing, bool is_created)
 {
 	PGresult *filled = remote_query(source,
 									"SELECT ARRAY(SELECT attname FROM pg_attribute"
 									" JOIN pg_type t ON t.oid = atttypid WHERE attrelid = $1::oid"
-									" AND (atthasdef OR attidentity <> '' OR typdefault IS NOT"
-									" NULL))",
+									" AND (atthasdef OR attidentity <> ''"
+									"  OR typdefault IS NOT NULL))",
 									1, int_text(table->oid));
 	List *defaulted = array_parse(PQgetvalue(filled, 0, 0));
 	List *sent = routing_sent_columns(routing, table);
 	List *values = NIL;
 	List *constants = NIL;
+	const char *condition = routing->source_condition != NULL ? routing->source_condition : "true";
 	MaskedRows rows = {0};
 
 	for (int i = 0; i < table->ncolumns; i++)
@@ -81,10 +87,12 @@ describe_rows(Remote *source, const TableInfo *table, const TableRouting *routin
 		bool is_sent = list_member_ptr(sent, column);
 		const Mask *mask = is_sent ? mapping_find_mask(routing->mapping, column->name) : NULL;
 
+		/* We cannot tell what value the target will give such a column. */
 		if (!is_sent && list_has_text(defaulted, column->name) &&
-			(!is_created || column->generated || !list_has_text(routing->withheld_columns, column->name)))
+			(!is_created || column->generated ||
+			 !list_has_text(routing->withheld_columns, column->name)))
 			continue;
-		values = lappend(values, is_sent ? routed_values(routing, list_make1(column))
+		values = lappend(values, is_sent ? routing_select_list(routing, list_make1(column))
 										 : psprintf("NULL::%s AS %s", column->type, column->sql));
 		if (is_sent && mask == NULL)
 			continue;
@@ -95,14 +103,16 @@ describe_rows(Remote *source, const TableInfo *table, const TableRouting *routin
 		constants = lappend(constants, llast(values));
 	}
 	rows.sample_sql = psprintf("SELECT %s FROM %s r WHERE " SAMPLE_CONDITION " AND %s",
-							   join_text(values, ", "), table->only,
-							   routing->source_condition != NULL ? routing->source_condition : "true");
-	rows.constants_sql = psprintf("SELECT %s FROM generate_series(1, 2) r", join_text(constants,
-																					  ", "));
+							   join_text(values, ", "), table->only, condition);
+	rows.constants_sql = psprintf("SELECT %s FROM generate_series(1, 2) r",
+								  join_text(constants, ", "));
 	return rows;
 }
 
-/* Run a query that may fail, within the job's transaction. */
+/*
+ * Run a query that may fail, under a savepoint in the job's transaction.  A failure is returned as
+ * a result without rows, unless it is transient; then it is raised.
+ */
 static PGresult *
 try_query(Remote *source, const char *sql)
 {
@@ -114,6 +124,7 @@ try_query(Remote *source, const char *sql)
 	return result;
 }
 
+/* Return the strings of one list that another has too. */
 static List *
 common_texts(List *texts, List *others)
 {
@@ -126,6 +137,7 @@ common_texts(List *texts, List *others)
 	return common;
 }
 
+/* Return whether a row of constraints_sql is a NOT NULL constraint. */
 static bool
 is_not_null_constraint(const PGresult *constraints, int row)
 {
@@ -135,8 +147,8 @@ is_not_null_constraint(const PGresult *constraints, int row)
 }
 
 /*
- * Return the row of the target's constraints that is the same as one of the source's, or -1.  Only
- * the source's text is ever run, since the target's could be anything.
+ * Return the row of the target's constraints that has the same probe as a row of the source's, or
+ * -1.  Only the source's text is ever run, since the target's could contain anything.
  */
 static int
 same_constraint(const PGresult *theirs, const PGresult *ours, int row)
@@ -147,6 +159,7 @@ same_constraint(const PGresult *theirs, const PGresult *ours, int row)
 	return -1;
 }
 
+/* Return the finding that some masked or excluded columns would violate a constraint. */
 static Finding *
 violation(const Preflight *preflight, const TableInfo *table, List *columns, const char *constraint)
 {
@@ -164,7 +177,10 @@ violation(const Preflight *preflight, const TableInfo *table, List *columns, con
 						"create the table on the target without that constraint.");
 }
 
-/* A NOT NULL constraint that only the target has is tried too, as we can write its query. */
+/*
+ * Test the target's NOT NULL constraints on masked columns, and return the first violation or NULL.
+ * Even one that the source lacks can be tested, since we write the query ourselves.
+ */
 static Finding *
 check_nulls(Preflight *preflight, const TableInfo *table, const TableRouting *routing,
 			const MaskedRows *rows, const PGresult *constraints)
@@ -172,27 +188,34 @@ check_nulls(Preflight *preflight, const TableInfo *table, const TableRouting *ro
 	for (int row = 0; row < PQntuples(constraints); row++)
 	{
 		List *columns = array_parse(PQgetvalue(constraints, row, FIELD_COLUMNS));
+		const char *column;
+		const char *rows_sql;
 		PGresult *nulls;
 
-		/* A column that is left out loses its NOT NULL in a table that the copy creates. */
-		if (!is_not_null_constraint(constraints, row) ||
-			columns == NIL || mapping_find_mask(routing->mapping, linitial(columns)) == NULL ||
-			!list_has_text(column_names(routing_sent_columns(routing, table)), linitial(columns)))
+		if (!is_not_null_constraint(constraints, row) || columns == NIL)
 			continue;
+
+		/* A column that is left out loses its NOT NULL in a table that the copy creates. */
+		column = linitial(columns);
+		if (mapping_find_mask(routing->mapping, column) == NULL ||
+			!list_has_text(column_names(routing_sent_columns(routing, table)), column))
+			continue;
+
+		rows_sql = list_has_text(rows->constant, column) ? rows->constants_sql : rows->sample_sql;
 		nulls = try_query(preflight->source,
 						  psprintf("SELECT FROM (%s) masked WHERE num_nulls(%s) = 1 LIMIT 1",
-								   list_has_text(rows->constant,
-												 linitial(columns))
-									   ? rows->constants_sql
-									   : rows->sample_sql,
-								   sql_name(linitial(columns))));
+								   rows_sql, sql_name(column)));
 		if (PQntuples(nulls) > 0)
 			return violation(preflight, table, columns, PQgetvalue(constraints, row, FIELD_LABEL));
 	}
 	return NULL;
 }
 
-/* A query that fails, as for a column that the target fills in, proves nothing. */
+/*
+ * Test the other constraints that both the source ("ours") and the target ("theirs") have, and
+ * return the first violation or NULL.  A query that fails proves nothing; it may just need a column
+ * that the target fills in.
+ */
 static Finding *
 check_others(Preflight *preflight, const TableInfo *table, const TableRouting *routing,
 			 const MaskedRows *rows, const PGresult *ours, const PGresult *theirs)
@@ -203,8 +226,8 @@ check_others(Preflight *preflight, const TableInfo *table, const TableRouting *r
 		List *columns = array_parse(PQgetvalue(ours, row, FIELD_COLUMNS));
 		List *altered = columns != NIL ? common_texts(columns, rows->altered) : rows->altered;
 		int other = same_constraint(theirs, ours, row);
-		bool is_constant = columns != NIL && text_lists_equal(common_texts(columns, rows->constant),
-															  columns);
+		bool is_constant = columns != NIL &&
+						   text_lists_equal(common_texts(columns, rows->constant), columns);
 
 		if (*probe == '\0' || is_not_null_constraint(ours, row) || altered == NIL || other < 0)
 			continue;
@@ -213,7 +236,7 @@ check_others(Preflight *preflight, const TableInfo *table, const TableRouting *r
 		if (theirs == ours && common_texts(columns, routing->withheld_columns) != NIL)
 			continue;
 
-		/* A router may give each node a single row. */
+		/* A router may give each node a single row, for which a constant is unique. */
 		if (remote_bool(ours, row, FIELD_IS_KEY) && routing->condition != NULL)
 			is_constant = false;
 		if (PQntuples(try_query(preflight->source,
@@ -226,17 +249,19 @@ check_others(Preflight *preflight, const TableInfo *table, const TableRouting *r
 }
 
 /*
- * Return why the target will refuse a table's masked rows, or NULL if that cannot be foreseen.  The
- * pair's source must still have all of its columns, and be locked.
+ * Return why the target will refuse a table's masked rows, or NULL if we cannot predict that it
+ * will.  The table must have a mapping, must be locked, and must still be described with all of its
+ * columns.
  */
 Finding *
 masks_check_table(Preflight *preflight, const TablePair *pair, const TableRouting *routing)
 {
 	const TableInfo *table = pair->source;
 	const Mapping *mapping = routing->mapping;
+	bool is_renamed = mapping->target_name != NULL;
 	PGresult *theirs = remote_query(preflight->target, constraints_sql, 2,
-									mapping->target_name != NULL ? mapping->target_schema : table->schema,
-									mapping->target_name != NULL ? mapping->target_name : table->relname);
+									is_renamed ? mapping->target_schema : table->schema,
+									is_renamed ? mapping->target_name : table->relname);
 	MaskedRows rows = describe_rows(preflight->source, table, routing, PQntuples(theirs) == 0);
 	PGresult *result;
 	PGresult *ours;
@@ -246,18 +271,24 @@ masks_check_table(Preflight *preflight, const TablePair *pair, const TableRoutin
 		return NULL;
 	ours = remote_query(preflight->source, constraints_sql, 2, table->schema, table->relname);
 
-	/* A domain refuses a value as soon as it is cast.  An existing table may have another type. */
+	/*
+	 * A domain refuses a value as soon as it is cast, so just compute the rows.  A failure does not
+	 * count if the target has the table and nothing is masked, since an excluded column may have
+	 * another type there.
+	 */
 	result = try_query(preflight->source,
 					   psprintf("SELECT count(c.*), (SELECT count(s.*) FROM (%s) s) FROM (%s) c",
 								rows.sample_sql, rows.constants_sql));
 	if (remote_failed(result) && (PQntuples(theirs) == 0 || mapping->masks != NIL))
+	{
+		const char *message = PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY);
+
 		return finding_make(remote_sqlstate(result), table->name,
 							psprintf("table %s cannot have columns %s masked or left out: %s",
-									 table->name,
-									 join_text(rows.altered, ", "),
-									 sanitize_text(PQresultErrorField(result,
-																	  PG_DIAG_MESSAGE_PRIMARY))),
+									 table->name, join_text(rows.altered, ", "),
+									 sanitize_text(message)),
 							"Use tandem.map_table() to give each a mask that its type accepts.");
+	}
 
 	/* A table that the copy creates gets the source's constraints. */
 	if (PQntuples(theirs) == 0)

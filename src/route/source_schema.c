@@ -1,9 +1,9 @@
 /*-------------------------------------------------------------------------
- * catalog.c
- *	  Read the names, parents and columns of a source's tables.
+ * source_schema.c
+ *	  Read the names, parents and columns of all of a source's tables.
  *
- * One statement reads them all, so they are of one moment even outside a snapshot.
- * It takes no lock on any of the tables.
+ * One statement reads them all, so they are consistent even outside a snapshot.  It takes no lock
+ * on any of the tables.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -12,9 +12,12 @@
 
 #include "base/sorted.h"
 #include "base/text.h"
-#include "route/catalog.h"
+#include "route/source_schema.h"
 
-/* A condition on "c" and "n" goes in place of %s. */
+/*
+ * This describes each user table, including the configuration tables of extensions.  The CTEs find
+ * the domains that refuse nulls.  The %s takes a further condition on "c" and "n".
+ */
 static const char tables_sql[] =
 	"WITH RECURSIVE domains AS (SELECT oid FROM pg_type WHERE typnotnull"
 	"  UNION SELECT contypid FROM pg_constraint WHERE contypid <> 0 AND contype = 'c'"
@@ -44,6 +47,7 @@ static const char tables_sql[] =
 	"    WHERE extname NOT IN ('pg_tandem', 'pg_cron')))"
 	"  AND %s ORDER BY nspname, relname";
 
+/* The columns of tables_sql. */
 enum
 {
 	FIELD_OID,
@@ -58,8 +62,11 @@ enum
 };
 
 /*
- * pg_upgrade and a restored dump give another system identifier or database.  A dump that is
- * restored over the extension's own database at least creates the extension anew.
+ * This returns the lineage and has_text_casts of a SourceSchema.
+ *
+ * After pg_upgrade or the restore of a dump, the system identifier or the database's OID is usually
+ * different.  A dump that is restored over the extension's own database changes neither, but it
+ * creates the extension anew, so for the local node the extension's OID counts too.
  */
 static const char lineage_sql[] =
 	"SELECT concat_ws('/', system_identifier, d.oid,"
@@ -68,15 +75,16 @@ static const char lineage_sql[] =
 	"   AND castmethod = 'f')"
 	" FROM pg_control_system(), pg_database d WHERE datname = current_database()";
 
-static CatalogTable *
+/* Make a SourceTable from a row of tables_sql. */
+static SourceTable *
 table_of_row(const PGresult *result, int row)
 {
-	CatalogTable *table = palloc0(sizeof(CatalogTable));
+	SourceTable *table = palloc0(sizeof(SourceTable));
 	char *name = canonical_name(PQgetvalue(result, row, FIELD_SCHEMA),
 								PQgetvalue(result, row, FIELD_NAME));
 	ListCell *cell;
 
-	/* That buffer has a kilobyte, and the tables can be many. */
+	/* canonical_name() allocates a kilobyte, and there can be many tables. */
 	table->name = pstrdup(name);
 	pfree(name);
 	table->oid = remote_int(result, row, FIELD_OID);
@@ -93,8 +101,8 @@ table_of_row(const PGresult *result, int row)
 static int
 compare_oids(const ListCell *a, const ListCell *b)
 {
-	Oid left = ((CatalogTable *) lfirst(a))->oid;
-	Oid right = ((CatalogTable *) lfirst(b))->oid;
+	Oid left = ((SourceTable *) lfirst(a))->oid;
+	Oid right = ((SourceTable *) lfirst(b))->oid;
 
 	return (left > right) - (left < right);
 }
@@ -102,13 +110,17 @@ compare_oids(const ListCell *a, const ListCell *b)
 static int
 compare_names(const ListCell *a, const ListCell *b)
 {
-	return strcmp(((CatalogTable *) lfirst(a))->name, ((CatalogTable *) lfirst(b))->name);
+	return strcmp(((SourceTable *) lfirst(a))->name, ((SourceTable *) lfirst(b))->name);
 }
 
-Catalog *
-catalog_read(Remote *source)
+/*
+ * Read the source's schema, in one round trip.  If the connection is in a transaction with a
+ * snapshot, the result is as of that snapshot.
+ */
+SourceSchema *
+source_schema_read(Remote *source)
 {
-	Catalog *catalog = palloc0(sizeof(Catalog));
+	SourceSchema *schema = palloc0(sizeof(SourceSchema));
 	bool is_local = strcmp(source->node->name, LOCAL_NODE) == 0;
 	List *results;
 
@@ -116,19 +128,21 @@ catalog_read(Remote *source)
 								 psprintf(lineage_sql, bool_text(is_local), FirstNormalObjectId),
 								 psprintf(tables_sql, "true")));
 	results = remote_finish_all(source);
-	catalog->lineage = remote_text(linitial(results), 0, 0);
-	catalog->has_text_casts = remote_bool(linitial(results), 0, 1);
+	schema->lineage = remote_text(linitial(results), 0, 0);
+	schema->has_text_casts = remote_bool(linitial(results), 0, 1);
 	for (int row = 0; row < PQntuples(lsecond(results)); row++)
-		catalog->tables = lappend(catalog->tables, table_of_row(lsecond(results), row));
-	catalog->by_oid = list_copy(catalog->tables);
-	list_sort(catalog->by_oid, compare_oids);
-	catalog->by_name = list_copy(catalog->tables);
-	list_sort(catalog->by_name, compare_names);
-	return catalog;
+		schema->tables = lappend(schema->tables, table_of_row(lsecond(results), row));
+
+	schema->by_oid = list_copy(schema->tables);
+	list_sort(schema->by_oid, compare_oids);
+	schema->by_name = list_copy(schema->tables);
+	list_sort(schema->by_name, compare_names);
+	return schema;
 }
 
-static CatalogTable *
-search(const List *sorted, CatalogTable *wanted, list_sort_comparator compare)
+/* Return the table of a sorted list that compares equal to "wanted", or NULL. */
+static SourceTable *
+search(const List *sorted, SourceTable *wanted, list_sort_comparator compare)
 {
 	ListCell key = {.ptr_value = wanted};
 	int position = sorted_position(sorted, &key, compare);
@@ -138,31 +152,36 @@ search(const List *sorted, CatalogTable *wanted, list_sort_comparator compare)
 	return list_nth(sorted, position);
 }
 
-/* These two return NULL if there is no such table. */
-CatalogTable *
-catalog_table(const Catalog *catalog, Oid oid)
+/* Return the table with an OID, or NULL if there is none. */
+SourceTable *
+source_table_by_oid(const SourceSchema *schema, Oid oid)
 {
-	return search(catalog->by_oid, &(CatalogTable) {.oid = oid}, compare_oids);
+	return search(schema->by_oid, &(SourceTable) {.oid = oid}, compare_oids);
 }
 
-CatalogTable *
-catalog_table_named(const Catalog *catalog, const char *name)
+/* Return the table with a canonical name, or NULL if there is none. */
+SourceTable *
+source_table_by_name(const SourceSchema *schema, const char *name)
 {
-	return search(catalog->by_name, &(CatalogTable) {.name = unconstify(char *, name)},
-				  compare_names);
+	SourceTable wanted = {.name = unconstify(char *, name)};
+
+	return search(schema->by_name, &wanted, compare_names);
 }
 
-/* Return the CatalogTable of a table and of each of its ancestors, nearest first. */
+/*
+ * Return the SourceTable of a table and of each of its ancestors, nearest first.  Unlike
+ * routing_table_and_ancestors(), this goes by pg_inherits alone, and ignores former parents.
+ */
 List *
-catalog_ancestry(const Catalog *catalog, const CatalogTable *table)
+source_table_ancestry(const SourceSchema *schema, const SourceTable *table)
 {
-	List *tables = list_make1(unconstify(CatalogTable *, table));
+	List *tables = list_make1(unconstify(SourceTable *, table));
 	ListCell *cell;
 
 	for (int i = 0; i < list_length(tables); i++)
-		foreach(cell, ((CatalogTable *) list_nth(tables, i))->parents)
+		foreach(cell, ((SourceTable *) list_nth(tables, i))->parents)
 		{
-			CatalogTable *parent = catalog_table(catalog, lfirst_oid(cell));
+			SourceTable *parent = source_table_by_oid(schema, lfirst_oid(cell));
 
 			if (parent != NULL)
 				tables = list_append_unique_ptr(tables, parent);
@@ -170,34 +189,39 @@ catalog_ancestry(const Catalog *catalog, const CatalogTable *table)
 	return tables;
 }
 
-/* Return a query that reads some tables again, for catalog_still_holds(). */
+/* Return a query that describes some tables again, for source_schema_is_unchanged(). */
 char *
-catalog_recheck_sql(List *oids)
+source_schema_recheck_sql(List *oids)
 {
 	return psprintf(tables_sql, psprintf("c.oid = ANY (%s)", sql_literal(array_of_oids(oids))));
 }
 
+/* Flatten a table's description into a string, so that two can be compared. */
 static char *
-table_text(const CatalogTable *table)
+table_text(const SourceTable *table)
 {
-	return array_of_texts(list_make5(table->name, array_of_oids(table->parents),
-									 array_of_texts(table->columns), array_of_texts(table->generated),
-									 array_of_texts(list_concat_copy(table->key, table->required))));
+	return array_of_texts(
+		list_make5(table->name, array_of_oids(table->parents), array_of_texts(table->columns),
+				   array_of_texts(table->generated),
+				   array_of_texts(list_concat_copy(table->key, table->required))));
 }
 
-/* Are these tables, each of which is listed once, still what the catalog says, or still absent? */
+/*
+ * Return whether each of some tables is still as the schema has it, or is still absent.  "result"
+ * is that of source_schema_recheck_sql() for the same OIDs, which must not have duplicates.
+ */
 bool
-catalog_still_holds(const Catalog *catalog, List *oids, const PGresult *result)
+source_schema_is_unchanged(const SourceSchema *schema, List *oids, const PGresult *result)
 {
 	int expected = 0;
 	ListCell *cell;
 
 	foreach(cell, oids)
-		expected += catalog_table(catalog, lfirst_oid(cell)) != NULL;
+		expected += source_table_by_oid(schema, lfirst_oid(cell)) != NULL;
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		CatalogTable *present = table_of_row(result, row);
-		CatalogTable *earlier = catalog_table(catalog, present->oid);
+		SourceTable *present = table_of_row(result, row);
+		SourceTable *earlier = source_table_by_oid(schema, present->oid);
 
 		if (earlier == NULL || strcmp(table_text(earlier), table_text(present)) != 0)
 			return false;
@@ -205,12 +229,26 @@ catalog_still_holds(const Catalog *catalog, List *oids, const PGresult *result)
 	return PQntuples(result) == expected;
 }
 
-/* Return the attnum of a name in a list of columns that may have NULLs, or zero. */
+/* Return the attnum of a name in a list like SourceTable's "columns", or zero if it is absent. */
 int
-column_number(const List *columns, const char *name)
+source_column_number(const List *columns, const char *name)
 {
 	for (int i = 0; i < list_length(columns); i++)
 		if (list_nth(columns, i) != NULL && strcmp(list_nth(columns, i), name) == 0)
 			return i + 1;
 	return 0;
+}
+
+/* Return the column of a table that has this name.  Raises an error if there is none. */
+const TableColumn *
+source_column_or_error(const TableInfo *table, const char *name)
+{
+	const TableColumn *column = table_column(table, name);
+
+	if (column == NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_COLUMN),
+				 errmsg("column \"%s\" of table %s does not exist", name, table->name),
+				 errhint("Write the name as it is stored, without SQL quoting.")));
+	return column;
 }
