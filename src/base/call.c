@@ -1,6 +1,10 @@
 /*-------------------------------------------------------------------------
  * call.c
- *	  What a SQL-callable function needs: its arguments, its rows, and steps that may fail.
+ *	  Help for SQL-callable functions: arguments, result rows, and steps that may fail.
+ *
+ * Our functions are not declared STRICT, so that a null argument gets an error that names it
+ * and not a silent null result.  The arg_*() functions take the argument's position, counted
+ * from zero, and its name for that error.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -21,6 +25,7 @@
 #include "base/text.h"
 #include "base/version.h"
 
+/* Raise an error if the argument is null. */
 void
 arg_require(FunctionCallInfo fcinfo, int n, const char *name)
 {
@@ -31,6 +36,7 @@ arg_require(FunctionCallInfo fcinfo, int n, const char *name)
 				 errhint("Give it a value, or leave it out if it has a default.")));
 }
 
+/* Return a text argument, which must not be null. */
 char *
 arg_text(FunctionCallInfo fcinfo, int n, const char *name)
 {
@@ -40,6 +46,11 @@ arg_text(FunctionCallInfo fcinfo, int n, const char *name)
 	return value;
 }
 
+/*
+ * Return a text argument, or NULL if it is null.  This first checks the extension's version,
+ * because the SQL declaration of another version may have other arguments, and reading one as
+ * text could crash.
+ */
 char *
 arg_text_or_null(FunctionCallInfo fcinfo, int n)
 {
@@ -47,6 +58,7 @@ arg_text_or_null(FunctionCallInfo fcinfo, int n)
 	return PG_ARGISNULL(n) ? NULL : text_to_cstring(PG_GETARG_TEXT_PP(n));
 }
 
+/* Return a boolean argument, which must not be null. */
 bool
 arg_bool(FunctionCallInfo fcinfo, int n, const char *name)
 {
@@ -54,6 +66,7 @@ arg_bool(FunctionCallInfo fcinfo, int n, const char *name)
 	return PG_GETARG_BOOL(n);
 }
 
+/* Return an integer argument, which must not be null and must lie between min and max. */
 int
 arg_int(FunctionCallInfo fcinfo, int n, const char *name, int min, int max)
 {
@@ -69,14 +82,14 @@ arg_int(FunctionCallInfo fcinfo, int n, const char *name, int min, int max)
 	return value;
 }
 
-/* A "workers" argument, where null means the setting. */
+/* Return a "workers" argument.  Null stands for the setting tandem.workers. */
 int
 arg_workers(FunctionCallInfo fcinfo, int n)
 {
 	return PG_ARGISNULL(n) ? tandem_workers : arg_int(fcinfo, n, "workers", 1, MAX_WORKERS);
 }
 
-/* The position of a word in a NULL-terminated list, ignoring case, or -1. */
+/* Return the position of a word in a NULL-terminated array, ignoring case, or -1. */
 int
 word_index(const char *word, const char *const *words)
 {
@@ -86,6 +99,7 @@ word_index(const char *word, const char *const *words)
 	return -1;
 }
 
+/* Return the position in "words" of a text argument, which must be one of them. */
 int
 arg_word(FunctionCallInfo fcinfo, int n, const char *name, const char *const *words)
 {
@@ -107,7 +121,10 @@ arg_word(FunctionCallInfo fcinfo, int n, const char *name, const char *const *wo
 	return index;
 }
 
-/* A text array as a list of strings.  Null and empty both give NIL. */
+/*
+ * Return a text array argument as a list of strings.  Null and an empty array both give NIL.  A
+ * null element is an error.
+ */
 List *
 arg_text_list(FunctionCallInfo fcinfo, int n, const char *name)
 {
@@ -134,7 +151,10 @@ arg_text_list(FunctionCallInfo fcinfo, int n, const char *name)
 	return list;
 }
 
-/* A non-negative interval.  One that is longer than a century counts as that. */
+/*
+ * Return an interval argument in milliseconds.  It must not be null or negative.  One that is
+ * longer than a century counts as a century, so that callers can add it to a timestamp.
+ */
 int64
 arg_milliseconds(FunctionCallInfo fcinfo, int n, const char *name)
 {
@@ -154,7 +174,7 @@ arg_milliseconds(FunctionCallInfo fcinfo, int n, const char *name)
 	return (int64) Min(ms, century);
 }
 
-/* A size such as '32 MB', in bytes. */
+/* Return a size argument such as '32 MB' in bytes.  It must lie between min and max. */
 int64
 arg_size(FunctionCallInfo fcinfo, int n, const char *name, int64 min, int64 max)
 {
@@ -162,15 +182,19 @@ arg_size(FunctionCallInfo fcinfo, int n, const char *name, int64 min, int64 max)
 	int64 size = DatumGetInt64(DirectFunctionCall1(pg_size_bytes, PG_GETARG_DATUM(n)));
 
 	if (size < min || size > max)
-		ereport(ERROR,
-				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				 errmsg("argument \"%s\" is out of range: %s", name, text),
-				 max == PG_INT64_MAX ? errhint("Give a size of %s or more.", size_text(min))
-									 : errhint("Give a size between %s and %s.", size_text(min), size_text(max))));
+		ereport(ERROR, (errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+						errmsg("argument \"%s\" is out of range: %s", name, text),
+						max == PG_INT64_MAX ? errhint("Give a size of %s or more.", size_text(min))
+											: errhint("Give a size between %s and %s.",
+													  size_text(min), size_text(max))));
 	return size;
 }
 
-/* Unlike InitMaterializedSRF, this is in every version and serves scalar sets too. */
+/*
+ * Prepare a set-returning function to return its rows through srf_add_row().  The function then
+ * returns (Datum) 0.  Unlike InitMaterializedSRF(), this exists in every version, and serves
+ * sets of scalars too.
+ */
 void
 srf_begin(FunctionCallInfo fcinfo)
 {
@@ -196,6 +220,7 @@ srf_begin(FunctionCallInfo fcinfo)
 	MemoryContextSwitchTo(caller);
 }
 
+/* Add a row to the result.  "values" has the text of each column, or NULL for a null. */
 void
 srf_add_row(FunctionCallInfo fcinfo, char **values)
 {
@@ -207,8 +232,9 @@ srf_add_row(FunctionCallInfo fcinfo, char **values)
 }
 
 /*
- * Run a function in a subtransaction, in the memory context "work".  Returns the
- * error that ended it, or NULL.  A cancel ends the call as ever.
+ * Run a function in a subtransaction, with "work" as the current memory context.  Returns NULL
+ * if it succeeds.  Otherwise the subtransaction is rolled back, and the error is returned in
+ * the caller's memory context, for the caller to report.  A query cancel is not caught.
  */
 ErrorData *
 call_in_subtransaction(void (*function)(void *arg), void *arg, MemoryContext work)

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * call.h
- *	  What a SQL-callable function needs: its arguments, its rows, and steps that may fail.
+ *	  Help for SQL-callable functions: arguments, result rows, and steps that may fail.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_CALL_H
@@ -9,7 +9,10 @@
 #include "fmgr.h"
 #include "nodes/pg_list.h"
 
-/* Each takes the argument's name, for the error that bad input gets. */
+/*
+ * These take the argument's position and its name.  Bad input raises an error that has the
+ * name.
+ */
 extern void arg_require(FunctionCallInfo fcinfo, int n, const char *name);
 extern char *arg_text(FunctionCallInfo fcinfo, int n, const char *name);
 extern char *arg_text_or_null(FunctionCallInfo fcinfo, int n);
@@ -23,10 +26,11 @@ extern int64 arg_milliseconds(FunctionCallInfo fcinfo, int n, const char *name);
 
 extern int word_index(const char *word, const char *const *words);
 
-/* Set-returning functions: begin once, then add each row as text, NULL for null. */
+/* A set-returning function calls the first once, and then the second for each row. */
 extern void srf_begin(FunctionCallInfo fcinfo);
 extern void srf_add_row(FunctionCallInfo fcinfo, char **values);
 
-extern ErrorData *call_in_subtransaction(void (*function)(void *arg), void *arg, MemoryContext work);
+extern ErrorData *call_in_subtransaction(void (*function)(void *arg), void *arg,
+										 MemoryContext work);
 
 #endif /* TANDEM_CALL_H */

@@ -1,14 +1,13 @@
 /*-------------------------------------------------------------------------
  * catalog.c
- *	  Read and write the extension's own tables.
+ *	  Run statements on the extension's catalog.
  *
- * Users have no privileges on these tables, so statements run as the owner of
- * the schema, under pinned settings.  It is for the caller to restrict them to
- * the rows of the calling role.
+ * Users have no privileges on the catalog's tables, so statements run as the owner of the
+ * schema.  They run under fixed settings, so that nothing that the user has set can change
+ * their meaning.  It is for the caller to restrict them to the rows of the calling role.
  *
- * Each statement takes a new snapshot, whatever the isolation level: jobs commit
- * on their own, and a caller must see them.  A background worker lives outside
- * transactions, and gets one for each statement or catalog_begin() block.
+ * Each statement takes a new snapshot, whatever the isolation level, because jobs commit on
+ * their own and a caller must see that.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -25,8 +24,8 @@
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
-#include "base/compat.h"
 #include "base/catalog.h"
+#include "base/compat.h"
 #include "base/text.h"
 #include "base/version.h"
 
@@ -39,20 +38,23 @@ struct CatalogRow
 	char **values; /* as text; NULL for null */
 };
 
+/* An entry of kept_plans.  Plans are kept for the life of the process. */
 typedef struct KeptPlan
 {
-	const char *sql; /* the key is the address */
+	const char *sql; /* hash key: the statement's address, not its text */
 	SPIPlanPtr plan;
 } KeptPlan;
 
 static HTAB *kept_plans = NULL;
 
+/* Return the OID of the calling role, as a parameter to compare with an "owner" column. */
 char *
 catalog_owner(void)
 {
 	return int_text(GetUserId());
 }
 
+/* Return the role that owns the schema "tandem", and with it the catalog. */
 static Oid
 schema_owner(void)
 {
@@ -69,6 +71,7 @@ schema_owner(void)
 	return owner;
 }
 
+/* This parser hook gives every parameter the type text. */
 static Node *
 make_text_param(ParseState *state, ParamRef *reference)
 {
@@ -83,7 +86,11 @@ make_text_param(ParseState *state, ParamRef *reference)
 	return (Node *) param;
 }
 
-/* $1::bigint must mean the type's input function, even if the database has a cast of its own. */
+/*
+ * This parser hook makes a cast of a parameter, as in $1::bigint, call the type's input
+ * function.  Otherwise a cast from text that a user has defined would run, as the owner of the
+ * schema.
+ */
 static Node *
 coerce_param_by_input(ParseState *state, Param *param, Oid type, int32 typmod, int location)
 {
@@ -106,8 +113,9 @@ set_parser_hooks(ParseState *state, void *arg)
 	state->p_coerce_param_hook = coerce_param_by_input;
 }
 
+/* Return the plan for a statement, preparing it on first use.  SPI must be connected. */
 static SPIPlanPtr
-plan_for(const char *sql, int nparams)
+get_kept_plan(const char *sql, int nparams)
 {
 	KeptPlan *kept;
 	SPIPlanPtr plan;
@@ -137,6 +145,7 @@ plan_for(const char *sql, int nparams)
 	return plan;
 }
 
+/* Copy the result of the last SPI statement, as text, into the given memory context. */
 static CatalogResult *
 copy_result(MemoryContext context)
 {
@@ -171,12 +180,15 @@ copy_result(MemoryContext context)
 	return rows;
 }
 
+/* Change a setting until the current GUC nest level ends. */
 static void
 pin_setting(const char *name, const char *value)
 {
-	(void) set_config_option(name, value, PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+	(void) set_config_option(name, value, PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0,
+							 false);
 }
 
+/* Do the work of catalog_query() and catalog_query_any_version(). */
 static CatalogResult *
 run_query(bool any_version, const char *sql, int nparams, va_list params)
 {
@@ -187,6 +199,8 @@ run_query(bool any_version, const char *sql, int nparams, va_list params)
 	int security;
 	int nest_level;
 	int status;
+	SPIPlanPtr plan;
+	Snapshot snapshot;
 	CatalogResult *rows;
 
 	Assert(nparams <= MAX_PARAMS);
@@ -194,7 +208,7 @@ run_query(bool any_version, const char *sql, int nparams, va_list params)
 	if (!any_version)
 		version_require();
 
-	/* An abort undoes all of this. */
+	/* After an error, the abort of the transaction undoes all of this. */
 	GetUserIdAndSecContext(&role, &security);
 	SetUserIdAndSecContext(schema_owner(), security | SECURITY_LOCAL_USERID_CHANGE);
 	nest_level = NewGUCNestLevel();
@@ -207,7 +221,7 @@ run_query(bool any_version, const char *sql, int nparams, va_list params)
 	pin_setting("quote_all_identifiers", "off");
 	pin_setting("jit", "off");
 
-	/* A plan is kept, while the table that it was made for may grow from nothing. */
+	/* A sequential scan suits an empty table, but its plan would be kept while the table grows. */
 	pin_setting("enable_seqscan", "off");
 	PushActiveSnapshot(GetTransactionSnapshot());
 	SPI_connect();
@@ -220,13 +234,10 @@ run_query(bool any_version, const char *sql, int nparams, va_list params)
 		nulls[i] = param == NULL ? 'n' : ' ';
 	}
 
-	{
-		SPIPlanPtr plan = plan_for(sql, nparams);
-		Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
-
-		status = SPI_execute_snapshot(plan, values, nulls, snapshot, InvalidSnapshot, false, true, 0);
-		UnregisterSnapshot(snapshot);
-	}
+	plan = get_kept_plan(sql, nparams);
+	snapshot = RegisterSnapshot(GetLatestSnapshot());
+	status = SPI_execute_snapshot(plan, values, nulls, snapshot, InvalidSnapshot, false, true, 0);
+	UnregisterSnapshot(snapshot);
 	if (status < 0)
 		elog(ERROR, "could not run \"%s\": %s", sql, SPI_result_code_string(status));
 	rows = copy_result(caller);
@@ -240,6 +251,15 @@ run_query(bool any_version, const char *sql, int nparams, va_list params)
 	return rows;
 }
 
+/*
+ * Run one statement, and return its result in the current memory context.  Outside a
+ * transaction, it gets one of its own.  It raises an error if the extension's version is not
+ * the library's.
+ *
+ * The statement must be a string constant, because its plan is kept and found by its address.
+ * The parameters are C strings or NULL, and have the type text, so write $1::bigint for a
+ * number.
+ */
 CatalogResult *
 catalog_query(const char *sql, int nparams, ...)
 {
@@ -252,6 +272,11 @@ catalog_query(const char *sql, int nparams, ...)
 	return rows;
 }
 
+/*
+ * Like catalog_query(), but without the check of the version, for what must work before ALTER
+ * EXTENSION UPDATE.  The statement may use only the system catalogs and what every released
+ * version has.
+ */
 CatalogResult *
 catalog_query_any_version(const char *sql, int nparams, ...)
 {
@@ -275,13 +300,17 @@ store_row(const CatalogResult *rows, const char *what)
 	return rows->values[0];
 }
 
+/* Return the first row of a result, or NULL if it has none. */
 const CatalogRow *
 catalog_first_row(const CatalogResult *result)
 {
 	return result->rows != NIL ? linitial(result->rows) : NULL;
 }
 
-/* Return the row of an object that was there a moment ago.  "what" is its kind, such as "job". */
+/*
+ * Return the first row of a query for an object that existed a moment ago, or raise an error if
+ * there is none.  "what" is the object's kind, such as "job".
+ */
 const CatalogRow *
 catalog_require_row(const CatalogResult *result, const char *what)
 {
@@ -292,6 +321,10 @@ catalog_require_row(const CatalogResult *result, const char *what)
 	return linitial(result->rows);
 }
 
+/*
+ * Return the text of the first column that has this name, or NULL for a null.  It points into
+ * the result.  A name that the result lacks is a programming error.
+ */
 char *
 row_text(const CatalogRow *row, const char *column)
 {
@@ -308,6 +341,7 @@ row_is_null(const CatalogRow *row, const char *column)
 	return row_text(row, column) == NULL;
 }
 
+/* Return the elements of a one-dimensional array as strings. */
 List *
 row_text_list(const CatalogRow *row, const char *column)
 {

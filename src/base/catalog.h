@@ -1,6 +1,9 @@
 /*-------------------------------------------------------------------------
  * catalog.h
- *	  Read and write the extension's own tables.
+ *	  Read and write the extension's catalog, that is, its own tables in the schema "tandem".
+ *
+ * Only files named catalog.c or *_catalog.c run statements through this.  They offer typed
+ * functions to the rest of their folder.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_BASE_CATALOG_H
@@ -22,25 +25,18 @@ typedef struct CatalogResult
 	char ***values; /* values[row][column] */
 } CatalogResult;
 
-/*
- * Run one statement, which must be a string constant because its plan is kept.
- * The parameters are C strings or NULL, and arrive as text: write $1::bigint.
- */
+/* catalog.c.  The statement must be a string constant.  Its parameters are C strings or NULL. */
 extern CatalogResult *catalog_query(const char *sql, int nparams, ...);
 
-/*
- * The same without version_require(), for what must work before ALTER EXTENSION UPDATE.
- * The statement may use only the system catalogs and what every released version has.
- */
 extern CatalogResult *catalog_query_any_version(const char *sql, int nparams, ...);
 
 extern char **store_row(const CatalogResult *rows, const char *what);
 
-/* The first row of a result.  If there is none, one returns NULL and the other raises an error. */
+/* If the result has no row, the first of these returns NULL and the second raises an error. */
 extern const CatalogRow *catalog_first_row(const CatalogResult *result);
 extern const CatalogRow *catalog_require_row(const CatalogResult *result, const char *what);
 
-/* A column of a row.  A null value gives NULL, NIL, zero or false.  Texts are not copied. */
+/* These read a column.  A null gives NULL, NIL, zero or false.  Texts are not copied. */
 extern bool row_is_null(const CatalogRow *row, const char *column);
 extern char *row_text(const CatalogRow *row, const char *column);
 extern List *row_text_list(const CatalogRow *row, const char *column);
@@ -50,15 +46,13 @@ extern Oid row_oid(const CatalogRow *row, const char *column);
 extern double row_double(const CatalogRow *row, const char *column);
 extern XLogRecPtr row_lsn(const CatalogRow *row, const char *column);
 
-/* Make several statements one transaction.  In a user's session they are anyway. */
+/* This gives the calling role as a parameter for an "owner" column: write $1::oid. */
+extern char *catalog_owner(void);
+
+/* catalog_xact.c.  A background worker uses these to make several statements one transaction. */
 extern void catalog_begin(void);
 extern void catalog_commit(void);
 extern void catalog_abort(void);
-
-/* Make all that this process has committed durable, whatever synchronous_commit says. */
 extern void catalog_flush(void);
-
-/* The calling role, as a parameter for an "owner" column: write $1::oid. */
-extern char *catalog_owner(void);
 
 #endif /* TANDEM_BASE_CATALOG_H */

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * compat.h
- *	  Differences between the supported PostgreSQL versions, 14 to 18.
+ *	  Hide the differences between the supported PostgreSQL versions, 14 to 18.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_COMPAT_H
@@ -15,6 +15,7 @@
 #error "pg_tandem needs PostgreSQL 14 or later"
 #endif
 
+/* PostgreSQL 15 renamed this. */
 #if PG_VERSION_NUM < 150000
 #define MarkGUCPrefixReserved(prefix) EmitWarningsOnPlaceholders(prefix)
 #endif
@@ -26,6 +27,7 @@
 #define CreateSessionWaitEventSet(size) CreateWaitEventSet(TopMemoryContext, size)
 #endif
 
+/* PostgreSQL 16 moved the varlena macros to their own header, and merged the privilege checks. */
 #if PG_VERSION_NUM >= 160000
 #include "varatt.h"
 #define pg_foreign_server_aclcheck(server, role, mode) \

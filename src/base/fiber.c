@@ -111,6 +111,7 @@ static SharedState scheduler_state;
 /* Has fibers_signal() asked for the main fiber to be woken? */
 static volatile sig_atomic_t signalled = false;
 
+/* Return the present values of the state that fibers share. */
 static SharedState
 read_shared_state(void)
 {

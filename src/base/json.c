@@ -13,8 +13,11 @@
 #include "base/text.h"
 
 /*
- * A value is shown as its text, as to_jsonb() would hide some differences and
- * fail on some values.  Only what JSON holds exactly is given its JSON type.
+ * Append a column's value, given as its text or as NULL, to a JSON document.  "base_type" is
+ * the column's type under any domains.
+ *
+ * Booleans, jsonb and the numbers that JSON holds exactly get their JSON type.  Everything else
+ * becomes a string, because to_jsonb() would hide some differences and fail on some values.
  */
 void
 json_append_value(StringInfo json, Oid base_type, const char *value)
@@ -33,6 +36,7 @@ json_append_value(StringInfo json, Oid base_type, const char *value)
 		case NUMERICOID:
 		case FLOAT4OID:
 		case FLOAT8OID:
+			/* NaN and Infinity are not JSON numbers, and jsonb would turn -0 into 0. */
 			if (IsValidJsonNumber(value, strlen(value)) && strcmp(value, "-0") != 0)
 			{
 				appendStringInfoString(json, value);

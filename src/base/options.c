@@ -1,6 +1,8 @@
 /*-------------------------------------------------------------------------
  * options.c
- *	  Lists of named texts: the options of a node, a job or an errand.
+ *	  Lists of named strings, such as the options of a node or of a job.
+ *
+ * An option is a DefElem with a String value, as in the options of a foreign server.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -11,20 +13,24 @@
 #include "base/options.h"
 #include "base/text.h"
 
+/* Append an option, and return the list.  The name and the value are copied. */
 List *
 options_add(List *options, const char *name, const char *value)
 {
 	return lappend(options, makeDefElem(pstrdup(name), (Node *) makeString(pstrdup(value)), -1));
 }
 
-/* Read it back with array_parse(). */
+/*
+ * Append an option whose value is a list of strings, unless that list is empty.  Read it back
+ * with array_parse(option_value(...)).
+ */
 List *
 options_add_list(List *options, const char *name, List *strings)
 {
 	return strings == NIL ? options : options_add(options, name, array_of_texts(strings));
 }
 
-/* An array of each name and its value. */
+/* Return the options as an array literal in which each name is followed by its value. */
 char *
 options_text(List *options)
 {
@@ -40,7 +46,10 @@ options_text(List *options)
 	return array_finish(&pairs);
 }
 
-/* As in libpq, the last of several values counts. */
+/*
+ * Return an option's value, or NULL if it is not there.  As in libpq, the last of several
+ * counts.
+ */
 const char *
 option_value(List *options, const char *keyword)
 {
@@ -53,6 +62,7 @@ option_value(List *options, const char *keyword)
 	return value;
 }
 
+/* Is the option there, with the value "true"? */
 bool
 option_bool(List *options, const char *name)
 {

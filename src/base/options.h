@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * options.h
- *	  Lists of named texts: the options of a node, a job or an errand.
+ *	  Lists of named strings, such as the options of a node or of a job.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_OPTIONS_H

@@ -1,22 +1,21 @@
 /*-------------------------------------------------------------------------
  * published_catalog.c
- *	  Notice a publication that has the extension's own tables.
+ *	  Notice a publication that includes the extension's catalog.
  *
- * FOR ALL TABLES takes them in, and so does FOR TABLES IN SCHEMA tandem.  A
- * subscriber does not have them, and stops for good at our first write.
+ * FOR ALL TABLES includes it, and so does FOR TABLES IN SCHEMA tandem.  A subscriber does not
+ * have those tables, and would stop for good at our first write to them.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include "base/published_catalog.h"
 #include "base/catalog.h"
-#include "base/version.h"
+#include "base/published_catalog.h"
 
-/* Return the name of a publication that has one of our tables, or NULL. */
+/* Return the name of a publication that includes one of the catalog's tables, or NULL. */
 char *
 catalog_publication(void)
 {
-	CatalogResult *rows = catalog_query_any_version(
+	CatalogResult *result = catalog_query_any_version(
 		"SELECT pubname FROM pg_publication WHERE puballtables"
 #if PG_VERSION_NUM >= 150000
 		" OR oid IN (SELECT pnpubid FROM pg_publication_namespace"
@@ -27,11 +26,15 @@ catalog_publication(void)
 		"  UNION ALL SELECT to_regclass('tandem.routed_relation')::oid)))"
 		" ORDER BY 1 LIMIT 1",
 		0);
+	const CatalogRow *row = catalog_first_row(result);
 
-	return rows->count > 0 ? rows->values[0][0] : NULL;
+	return row != NULL ? row_text(row, "pubname") : NULL;
 }
 
-/* A call that would write to our tables calls this first.  Dropping a stream does not. */
+/*
+ * Raise an error if the catalog is published.  Calls that would write to it call this first.
+ * Dropping a stream does not, as that must stay possible.
+ */
 void
 catalog_refuse_published(void)
 {

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * published_catalog.h
- *	  Notice a publication that has the extension's own tables.
+ *	  Notice a publication that includes the extension's catalog.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_BASE_PUBLISHED_CATALOG_H

@@ -11,6 +11,7 @@
 int tandem_workers = 4;
 char *tandem_bindir = NULL;
 
+/* Define the configuration parameters. _PG_init() calls this. */
 void
 settings_define(void)
 {
@@ -20,7 +21,7 @@ settings_define(void)
 							&tandem_workers, 4, 1, MAX_WORKERS,
 							PGC_USERSET, 0, NULL, NULL, NULL);
 
-	/* It picks programs for the server to run, so it is for superusers. */
+	/* This chooses programs that the server will run, so only superusers may set it. */
 	DefineCustomStringVariable("tandem.bindir",
 							   "Sets the directory that holds pg_dump and pg_restore.",
 							   "An empty string means the server's own directory.",

@@ -9,6 +9,7 @@
 /* The most workers that a plan or a job may be asked to use. */
 #define MAX_WORKERS 1024
 
+/* The values of tandem.workers and tandem.bindir. */
 extern int tandem_workers;
 extern char *tandem_bindir;
 

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * sorted.h
- *	  Look things up in lists that may have an element for every table.
+ *	  Search lists by bisection.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_SORTED_H
@@ -8,14 +8,14 @@
 
 #include "nodes/pg_list.h"
 
-/* Each gives a sorted copy, which only the function beside it can search.  No text is in it twice. */
+/* The first function of each pair makes a sorted copy of a list, which the second searches. */
 extern List *sorted_oids(const List *oids);
 extern bool sorted_has_oid(const List *sorted, Oid oid);
 
 extern List *sorted_texts(const List *strings);
 extern bool sorted_has_text(const List *sorted, const char *string);
 
-/* Where a key belongs in a list that is sorted by "compare": the position of the first element that is not below it. */
+/* This is for lists that the caller has sorted itself. */
 extern int sorted_position(const List *sorted, const ListCell *key, list_sort_comparator compare);
 
 #endif /* TANDEM_SORTED_H */

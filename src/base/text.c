@@ -2,7 +2,8 @@
  * text.c
  *	  Write and read the text forms of names, numbers and arrays.
  *
- * Nothing here reads the catalogs, so workers may call it between transactions.
+ * Nothing here reads the system catalogs, so workers may call it between transactions.  Results
+ * are allocated in the current memory context.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -12,9 +13,12 @@
 
 #include "base/text.h"
 
-/* Texts are kept by the thousand, so give back the buffer's slack. */
+/*
+ * Move a string out of a StringInfo's buffer, which has at least a kilobyte.  Names are kept by
+ * the thousand, so that would add up.
+ */
 static char *
-without_slack(char *text)
+shrink_to_fit(char *text)
 {
 	char *exact = pstrdup(text);
 
@@ -23,8 +27,8 @@ without_slack(char *text)
 }
 
 /*
- * A name for use in another server's SQL.  It is always quoted, because that
- * server may know keywords that this one does not.
+ * Quote a name for use in another server's SQL.  Unlike quote_identifier(), this always quotes,
+ * because that server may know keywords that this one does not.
  */
 char *
 sql_name(const char *name)
@@ -41,9 +45,10 @@ sql_name(const char *name)
 	}
 	appendStringInfoChar(&quoted, '"');
 
-	return without_slack(quoted.data);
+	return shrink_to_fit(quoted.data);
 }
 
+/* Like sql_name(), for a name with its schema. */
 char *
 sql_qualified_name(const char *schema, const char *name)
 {
@@ -51,8 +56,8 @@ sql_qualified_name(const char *schema, const char *name)
 }
 
 /*
- * The name by which a table is shown, stored and matched, quoted only where it
- * must be.  It has to be the same in every session, whatever that has set.
+ * Return the name by which a table is shown, stored and matched, which is quoted only where it
+ * must be.  It has to be the same in every session, whatever quote_all_identifiers says.
  */
 char *
 canonical_name(const char *schema, const char *name)
@@ -66,12 +71,14 @@ canonical_name(const char *schema, const char *name)
 	return quoted;
 }
 
+/* Quote a value as an SQL literal.  NULL gives the keyword NULL. */
 char *
 sql_literal(const char *value)
 {
 	return value == NULL ? pstrdup("NULL") : quote_literal_cstr(value);
 }
 
+/* Return the decimal digits of an integer. */
 char *
 int_text(int64 value)
 {
@@ -81,20 +88,21 @@ int_text(int64 value)
 	return pstrdup(digits);
 }
 
-/* An integer that a server printed.  Null counts as zero. */
+/* Read an integer that a server printed, without checking it.  NULL counts as zero. */
 int64
 text_to_int(const char *text)
 {
 	return text == NULL ? 0 : strtoll(text, NULL, 10);
 }
 
+/* Return an LSN in the form that the type pg_lsn takes. */
 char *
 lsn_text(uint64 lsn)
 {
 	return psprintf("%X/%X", (uint32) (lsn >> 32), (uint32) lsn);
 }
 
-/* A position that a server printed.  Null gives the invalid one. */
+/* Read an LSN that a server printed.  NULL, or a text without a slash, gives InvalidXLogRecPtr. */
 uint64
 text_to_lsn(const char *text)
 {
@@ -104,12 +112,14 @@ text_to_lsn(const char *text)
 	return text == NULL || *slash != '/' ? 0 : high << 32 | strtoul(slash + 1, NULL, 16);
 }
 
+/* Return a size for a message, as pg_size_pretty() writes it. */
 char *
 size_text(int64 bytes)
 {
 	return TextDatumGetCString(DirectFunctionCall1(pg_size_pretty, Int64GetDatum(bytes)));
 }
 
+/* Return two hexadecimal digits for each byte, without a prefix. */
 char *
 hex_text(const void *bytes, Size size)
 {
@@ -119,7 +129,10 @@ hex_text(const void *bytes, Size size)
 	return text;
 }
 
-/* The text may start with the "\x" of a bytea. */
+/*
+ * Undo hex_text(), and set *size to the number of bytes.  The text may start with a bytea's
+ * "\x".
+ */
 void *
 hex_to_bytes(const char *text, Size *size)
 {
@@ -131,6 +144,7 @@ hex_to_bytes(const char *text, Size *size)
 	return bytes;
 }
 
+/* Join a list of strings, with a separator between each two. */
 char *
 join_text(const List *strings, const char *separator)
 {
@@ -144,9 +158,10 @@ join_text(const List *strings, const char *separator)
 			appendStringInfoString(&joined, separator);
 		appendStringInfoString(&joined, lfirst(cell));
 	}
-	return without_slack(joined.data);
+	return shrink_to_fit(joined.data);
 }
 
+/* Is the string in the list?  For long lists, see sorted.h. */
 bool
 list_has_text(const List *strings, const char *string)
 {
@@ -158,16 +173,22 @@ list_has_text(const List *strings, const char *string)
 	return false;
 }
 
+/* Do two lists have the same strings in the same order? */
 bool
 text_lists_equal(const List *a, const List *b)
 {
-	for (int i = 0; i < list_length(a) && list_length(a) == list_length(b); i++)
+	if (list_length(a) != list_length(b))
+		return false;
+	for (int i = 0; i < list_length(a); i++)
 		if (strcmp(list_nth(a, i), list_nth(b, i)) != 0)
 			return false;
-	return list_length(a) == list_length(b);
+	return true;
 }
 
-/* A copy of foreign text, with "?" for each byte that this database cannot hold. */
+/*
+ * Return a copy of text from outside, with "?" for each byte that is not valid in this
+ * database's encoding, so that it can be stored or sent to a client.  NULL gives NULL.
+ */
 char *
 sanitize_text(const char *text)
 {
@@ -187,7 +208,10 @@ sanitize_text(const char *text)
 	return copy;
 }
 
-/* Add an element, or NULL, to an array literal.  The buffer starts empty. */
+/*
+ * Append an element, or NULL for a null, to an array literal.  The buffer must be empty before
+ * the first element, and array_finish() must follow the last.
+ */
 void
 array_append_text(StringInfo array, const char *element)
 {
@@ -212,6 +236,7 @@ array_append_text(StringInfo array, const char *element)
 	appendStringInfoChar(array, '"');
 }
 
+/* Close an array literal, which may have no elements, and return it. */
 char *
 array_finish(StringInfo array)
 {
@@ -219,6 +244,7 @@ array_finish(StringInfo array)
 	return array->data;
 }
 
+/* Return the array literal for a list of strings, in which NULL stands for a null. */
 char *
 array_of_texts(const List *strings)
 {
@@ -231,6 +257,7 @@ array_of_texts(const List *strings)
 	return array_finish(&array);
 }
 
+/* Return the array literal for a list of OIDs. */
 char *
 array_of_oids(const List *oids)
 {
@@ -243,7 +270,10 @@ array_of_oids(const List *oids)
 	return array_finish(&array);
 }
 
-/* The elements of a one-dimensional array as a server prints it; null gives NIL. */
+/*
+ * Return the elements of a one-dimensional array, as a server or array_finish() wrote it.  A
+ * null element gives NULL, and a NULL array gives NIL.  This does not check the syntax.
+ */
 List *
 array_parse(const char *array)
 {
@@ -268,8 +298,10 @@ array_parse(const char *array)
 			appendStringInfoChar(&element, *c++);
 		}
 		c += *c == '"';
-		elements = lappend(elements,
-						   !quoted && strcmp(element.data, "NULL") == 0 ? NULL : pstrdup(element.data));
+		if (!quoted && strcmp(element.data, "NULL") == 0)
+			elements = lappend(elements, NULL);
+		else
+			elements = lappend(elements, pstrdup(element.data));
 	}
 	pfree(element.data);
 	return elements;

@@ -30,15 +30,19 @@
 PG_FUNCTION_INFO_V1(tandem_library_version);
 PG_FUNCTION_INFO_V1(tandem_run_outside_script);
 
-#define AWAIT_INTERVAL_MS 250
+#define UPDATE_POLL_MS 250
 
+/* SQL function: return the version of the library that this session has loaded. */
 Datum
 tandem_library_version(PG_FUNCTION_ARGS)
 {
 	PG_RETURN_TEXT_P(cstring_to_text(TANDEM_VERSION));
 }
 
-/* For update scripts: run a statement as if the user had, so that it leaves no initial privileges. */
+/*
+ * SQL function for update scripts: run a statement as if the user had run it.  Within the
+ * script, a GRANT would be recorded as an initial privilege, which pg_dump leaves out.
+ */
 Datum
 tandem_run_outside_script(PG_FUNCTION_ARGS)
 {
@@ -65,7 +69,7 @@ tandem_run_outside_script(PG_FUNCTION_ARGS)
  * and NULL if it can or there is no extension.
  */
 static char *
-other_version(void)
+mismatched_version(void)
 {
 	char *other = NULL;
 	Relation catalog;
@@ -96,16 +100,18 @@ other_version(void)
 }
 
 /*
- * For event triggers, which must not fail a user's statement on this account.  While one of
- * our scripts runs, the catalog already shows the version that the objects have yet to reach.
+ * Can the library work with the extension's objects now?  This is for event triggers, which
+ * must not fail a user's statement on that account.  The answer is no while one of our scripts
+ * runs, since pg_extension then already shows the version that the objects have yet to reach.
  */
 bool
 version_is_current(void)
 {
-	return other_version() == NULL &&
+	return mismatched_version() == NULL &&
 		   !(creating_extension && CurrentExtensionObject == get_extension_oid("pg_tandem", true));
 }
 
+/* Report, at the given level, that the extension is at another version than the library. */
 static void
 report_mismatch(int level, const char *version)
 {
@@ -121,34 +127,44 @@ report_mismatch(int level, const char *version)
 					  : errhint("Run ALTER EXTENSION pg_tandem UPDATE in this database.")));
 }
 
-/* catalog_query() and the functions that read text arguments call this, so every call does. */
+/*
+ * Raise an error unless the extension is at the library's version.  catalog_query() and the
+ * functions that read text arguments call this, so every SQL function does.
+ */
 void
 version_require(void)
 {
-	char *version = other_version();
+	char *version = mismatched_version();
 
 	if (version != NULL)
 		report_mismatch(ERROR, version);
 }
 
-/* For a background worker that is connected: wait for ALTER EXTENSION UPDATE, holding no lock. */
+/*
+ * Wait until the extension is at the library's version.  This is for a background worker that
+ * is connected to its database and is not in a transaction.  It holds no lock while it waits,
+ * so that ALTER EXTENSION UPDATE can run.
+ */
 void
 version_wait_for_update(void)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem version",
 												  ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	char *version = other_version();
+	char *version = mismatched_version();
 
 	if (version != NULL)
 		report_mismatch(LOG, version);
 	for (; !version_is_current(); MemoryContextReset(scratch))
-		(void) wait_for_event(PGINVALID_SOCKET, 0, AWAIT_INTERVAL_MS);
+		(void) wait_for_event(PGINVALID_SOCKET, 0, UPDATE_POLL_MS);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
 }
 
-/* Refuse a record that a later version has written.  "what" names it, as in "job 7". */
+/*
+ * Raise an error if a stored record has a later format than this library supports.  "what"
+ * names the record, as in "job 7".
+ */
 void
 version_require_format(int64 found, int supported, const char *what)
 {

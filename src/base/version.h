@@ -6,7 +6,7 @@
 #ifndef TANDEM_VERSION_H
 #define TANDEM_VERSION_H
 
-/* The control file's default_version. */
+/* This must equal the control file's default_version. */
 #define TANDEM_VERSION "0.2"
 
 extern bool version_is_current(void);
@@ -14,8 +14,8 @@ extern void version_require(void);
 extern void version_wait_for_update(void);
 
 /*
- * What outlives a process carries a format number: a job in its options, and a
- * destination on its target.  A record without one is of version 0.1.
+ * Records that outlive a process carry a format number: a job in its options, and a destination
+ * on its target.  A record that has none was written by version 0.1, and has this format.
  */
 #define FORMAT_OF_0_1 1
 

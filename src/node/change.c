@@ -7,6 +7,7 @@
 
 #include "node/change.h"
 
+/* Return the position of a column in the table's changes, or NOT_SENT. */
 int
 change_column_position(const ChangeTable *table, const char *column)
 {
@@ -16,26 +17,45 @@ change_column_position(const ChangeTable *table, const char *column)
 	return NOT_SENT;
 }
 
+/*
+ * Are all of these column names in the table's replica identity?  If so, every update and
+ * delete gives their old values.
+ */
 bool
 change_identity_covers(const ChangeTable *table, List *columns)
 {
 	ListCell *cell;
 
 	foreach(cell, columns)
-		if (change_column_position(table, lfirst(cell)) == NOT_SENT || !table->in_identity[change_column_position(table, lfirst(cell))])
+	{
+		int position = change_column_position(table, lfirst(cell));
+
+		if (position == NOT_SENT || !table->in_identity[position])
 			return false;
+	}
 	return true;
 }
 
+/*
+ * Make a change to one table.  Nothing is copied, so "table" must point to a variable that
+ * lasts as long as the change.
+ */
 Change *
-change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn)
+change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row,
+			XLogRecPtr lsn)
 {
 	Change *change = palloc(sizeof(Change));
 
-	*change = (Change) {.kind = kind, .ntables = 1, .tables = table, .old_row = old_row, .new_row = new_row, .lsn = lsn};
+	*change = (Change) {.kind = kind,
+						.ntables = 1,
+						.tables = table,
+						.old_row = old_row,
+						.new_row = new_row,
+						.lsn = lsn};
 	return change;
 }
 
+/* Return a field of a result as a RowValue, which points into the result. */
 RowValue
 row_value_at(const PGresult *result, int row, int column)
 {

@@ -1,6 +1,9 @@
 /*-------------------------------------------------------------------------
  * change.h
  *	  A change to a row, as a source reports it.
+ *
+ * A stream decodes changes, routers filter and rewrite them, and an applier writes them to a
+ * target.  The types are here because all three use them.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_CHANGE_H
@@ -10,32 +13,34 @@
 #include "libpq-fe.h"
 #include "nodes/pg_list.h"
 
-/* A source table as it was when a change was made. */
+/* A source table as it was when a change was made.  "The identity" is its replica identity. */
 typedef struct ChangeTable
 {
 	Oid oid;
 	char *schema;
 	char *relname;
-	char *name; /* as format('%I.%I') gives it */
-	bool full_identity;
+	char *name;			/* as format('%I.%I') gives it */
+	bool full_identity; /* does it have REPLICA IDENTITY FULL? */
 	int ncolumns;
-	char **columns;
-	bool *in_identity;
+	char **columns;	   /* the names of the columns that changes have, in their order */
+	bool *in_identity; /* for each of them, whether it is part of the identity */
 
-	/* As they are now. */
+	/* These come from the source's system catalogs, so they may be newer than the change. */
 	List *self_and_ancestors; /* its name, and those of its ancestors */
-	List *checks;			  /* the definitions of what could refuse a row */
+	List *checks;			  /* what could refuse a row; see TABLE_CHECKS_SQL */
 
-	/* The last transaction in which the source described the table so. */
+	/* The last transaction in which the source sent this description of the table. */
 	TransactionId described_in;
 } ChangeTable;
 
+/* A RowValue that has no text has one of these for its length. */
 #define VALUE_NULL (-1)
 #define VALUE_ABSENT (-2) /* unchanged and out of line, or not part of the identity */
 
+/* One column's value in a change.  A row is an array of these, in the order of its ChangeTable. */
 typedef struct RowValue
 {
-	const char *text; /* NULL unless it has one */
+	const char *text; /* NULL if the value is null or absent */
 	int length;
 } RowValue;
 
@@ -55,17 +60,20 @@ typedef struct Change
 {
 	ChangeKind kind;
 
-	/* Make it so: an insert replaces a row that is there, and a delete may find none. */
+	/*
+	 * Is only the outcome wanted?  Then it is no collision if an insert finds a row, which it
+	 * replaces, or if a delete finds none.
+	 */
 	bool lenient;
 
-	int ntables; /* one, but for a truncate */
+	int ntables; /* only a truncate may have more than one */
 	const ChangeTable **tables;
 
-	/* An update that leaves the identity alone has one array for both. */
+	/* An update that leaves the identity alone has the same array for both of these. */
 	RowValue *old_row;
 	RowValue *new_row;
 
-	XLogRecPtr lsn;
+	XLogRecPtr lsn; /* where the change is in the source's WAL */
 } Change;
 
 /* The position of a column that the changes of a table do not have. */
@@ -73,9 +81,8 @@ typedef struct Change
 
 extern int change_column_position(const ChangeTable *table, const char *column);
 extern bool change_identity_covers(const ChangeTable *table, List *columns);
-extern Change *change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row, RowValue *new_row, XLogRecPtr lsn);
-
-/* It points into the result. */
+extern Change *change_make(ChangeKind kind, const ChangeTable **table, RowValue *old_row,
+						   RowValue *new_row, XLogRecPtr lsn);
 extern RowValue row_value_at(const PGresult *result, int row, int column);
 
 #endif /* TANDEM_CHANGE_H */

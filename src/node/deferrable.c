@@ -1,9 +1,10 @@
 /*-------------------------------------------------------------------------
  * deferrable.c
- *	  Enforce the keys that the replica role switches off.
+ *	  Enforce the deferrable constraints that the replica role switches off.
  *
- * The index of a deferrable constraint takes any row, and leaves the verdict to a trigger,
- * which does not fire for a replica.  So before we commit, we look for conflicts ourselves.
+ * The index of a deferrable constraint accepts any row, and leaves the check to a trigger,
+ * which does not fire under the replica role.  So before we commit, we look for conflicts
+ * ourselves.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -11,7 +12,11 @@
 #include "base/text.h"
 #include "node/deferrable.h"
 
-/* pg_index has indnullsnotdistinct from PostgreSQL 15 on. */
+/*
+ * This finds the deferrable keys of the tables $1 and of their partitions.  For each key column
+ * it gives the indexed expression and the operator by which two values conflict.  Only
+ * PostgreSQL 15 and later have indnullsnotdistinct, so that column is read through to_jsonb().
+ */
 static const char keys_sql[] =
 	"SELECT c.conrelid, format('%I.%I', n.nspname, r.relname), c.conname, c.conexclop IS NOT NULL,"
 	"  coalesce(to_jsonb(i) ->> 'indnullsnotdistinct', 'false')::bool,"
@@ -33,6 +38,7 @@ static const char keys_sql[] =
 	"  (SELECT unnest($1::oid[]) UNION SELECT relid FROM unnest($1::oid[]) w, pg_partition_tree(w))"
 	" ORDER BY c.oid";
 
+/* The columns of keys_sql. */
 enum
 {
 	FIELD_TABLE,
@@ -46,7 +52,10 @@ enum
 	FIELD_IS_WHOLE
 };
 
-/* The query for a key that conflicts, among the rows that meet a condition. */
+/*
+ * Build the query that finds a conflict under the key in one row of keys_sql's result.  It
+ * joins the table's rows that meet "condition" (a) to all of its other rows (b).
+ */
 static char *
 conflict_sql(const PGresult *result, int row, const char *condition)
 {
@@ -76,7 +85,7 @@ conflict_sql(const PGresult *result, int row, const char *condition)
 	other = psprintf("SELECT FROM (%s) b WHERE b.place <> a.place AND", rows);
 	conflict = psprintf("EXISTS (%s %s)", other, join_text(conflicts, " AND "));
 
-	/* The second form can use no index, so it is kept for the rows that need it. */
+	/* The form in which nulls conflict can use no index, so only rows that have a null get it. */
 	if (remote_bool(result, row, FIELD_NULLS_CONFLICT))
 		conflict = psprintf("CASE num_nulls(%s) WHEN 0 THEN %s ELSE EXISTS (%s %s) END",
 							join_text(ours, ", "), conflict, other,
@@ -87,8 +96,9 @@ conflict_sql(const PGresult *result, int row, const char *condition)
 }
 
 /*
- * The keys of some tables, and of their partitions, that are not in force on this connection.
- * Their queries are for the pinned settings, and see the transaction's own rows.
+ * Return a DeferrableKey for each key of some tables, or of their partitions, that is not
+ * enforced on this connection.  Without the replica role there are none.  The keys' queries
+ * must run under the pinned settings, in the transaction that wrote the rows.
  */
 List *
 deferrable_keys(Remote *target, List *oids)
@@ -104,7 +114,7 @@ deferrable_keys(Remote *target, List *oids)
 		bool excludes = remote_bool(result, row, FIELD_IS_EXCLUSION);
 		DeferrableKey *key;
 
-		/* It was dropped while we were reading it. */
+		/* Skip a key that was dropped while we were reading it. */
 		if (!remote_bool(result, row, FIELD_IS_WHOLE) || PQgetisnull(result, row, FIELD_PREDICATE))
 			continue;
 		key = palloc(sizeof(DeferrableKey));
@@ -123,8 +133,8 @@ deferrable_keys(Remote *target, List *oids)
 }
 
 /*
- * A statement, without a semicolon, that fails as the constraint would if any two rows conflict
- * under one of the keys.  It reads their tables whole.  Without keys it is empty.
+ * Return a statement, without a semicolon, that fails as the constraint would if any two rows
+ * conflict under one of the keys.  It reads their tables whole.  Without keys, it is empty.
  */
 char *
 deferrable_keys_check_sql(List *keys)
@@ -139,7 +149,7 @@ deferrable_keys_check_sql(List *keys)
 	{
 		const DeferrableKey *key = lfirst(cell);
 
-		/* By EXECUTE, no column can be taken for a variable. */
+		/* EXECUTE keeps PL/pgSQL from taking a column named "key" for the variable. */
 		appendStringInfo(&body,
 						 " EXECUTE %s INTO key; IF key IS NOT NULL THEN RAISE USING ERRCODE = '%s',"
 						 " MESSAGE = %s, DETAIL = format('Two rows conflict at key %%s.', key);"

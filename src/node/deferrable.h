@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * deferrable.h
- *	  Enforce the keys that the replica role switches off.
+ *	  Enforce the deferrable constraints that the replica role switches off.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_DEFERRABLE_H
@@ -8,14 +8,22 @@
 
 #include "node/remote.h"
 
-/* A deferrable primary key, unique constraint or exclusion constraint, of a table with rows. */
+/*
+ * A deferrable primary key, unique constraint or exclusion constraint of a plain table or a
+ * leaf partition.
+ */
 typedef struct DeferrableKey
 {
 	Oid table;
-	int sqlstate; /* these two are of a violation */
+
+	/* The error that a violation should get. */
+	int sqlstate;
 	char *message;
 
-	/* Queries for the key of a row that conflicts with another: any, or one at the ctids $1. */
+	/*
+	 * These queries return the key of a row that conflicts with another, or no row.  The first
+	 * looks at all rows, and the second at those whose ctids are in the array $1.
+	 */
 	char *among_all_sql;
 	char *among_some_sql;
 } DeferrableKey;

@@ -1,6 +1,10 @@
 /*-------------------------------------------------------------------------
  * hash_tree.c
  *	  Find the partition trees that divide their rows differently on two nodes.
+ *
+ * Each node describes what the hash of a partition key depends on, as a signature.  A
+ * partitioned table is the root of a hash tree if the two signatures differ.  See hash_tree.h
+ * for what follows from that.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -10,16 +14,20 @@
 #include "base/sorted.h"
 #include "base/text.h"
 #include "node/hash_tree.h"
+#include "node/preflight_internal.h"
 #include "node/types.h"
 
 /*
- * The tables $1 and those above them, from the top down, as far as they are
- * partitioned by a hash that is not the same in every database.  A key of another
- * strategy counts if it calls a hash function.
+ * This finds those of the tables $1 and their ancestors that are partitioned by a hash that is
+ * not the same in every database, and lists them from the top down.  A key of another strategy
+ * counts if it calls a hash function.  The columns are the fields of HashedTable.
  *
- * Expressions and bounds are read from their node trees.  The functions that print
- * them would lock the tables, and would see the present instead of the snapshot.
- * Types that stand for catalog rows get a signature that equals no other.
+ * "up" has the ancestors, and "hashed" those that hash.  "used" has the types in their keys,
+ * "inputs" what the hashes of those types depend on, and "down" the descendants.
+ *
+ * Expressions and bounds are read from their node trees.  The functions that print them would
+ * lock the tables, and would see the present instead of the snapshot.  Types that stand for
+ * rows of the system catalogs get a signature that equals no other.
  */
 static const char hashed_sql[] =
 	"WITH RECURSIVE up(position, oid, depth) AS ("
@@ -67,8 +75,9 @@ static const char hashed_sql[] =
 	" ORDER BY height DESC, root";
 
 /*
- * Return a HashedTable for each such table among some tables and their ancestors.
- * One that is above another comes before it.  The list may have NULLs in it.
+ * Return a HashedTable for each of some tables and their ancestors whose hash depends on the
+ * database.  An ancestor comes before its descendants.  The list of tables may have NULLs in
+ * it.
  */
 List *
 hash_trees_describe_ancestors(Remote *remote, List *tables)
@@ -108,8 +117,9 @@ hash_trees_describe_ancestors(Remote *remote, List *tables)
 	return found;
 }
 
+/* Return the HashedTable in the list that has this OID, or NULL. */
 static const HashedTable *
-hashed_with_oid(List *hashed, Oid oid)
+find_hashed_table(List *hashed, Oid oid)
 {
 	ListCell *cell;
 
@@ -120,37 +130,38 @@ hashed_with_oid(List *hashed, Oid oid)
 }
 
 /*
- * Make a tree of each of the source's hashed tables that the target does not divide
- * alike, or would not if it were created there.  The trees have no pairs yet, and
- * one may be within an earlier one.
+ * Return a HashTree for each of the source's hashed tables that the target does not divide
+ * alike, or would not if it were created there.  The trees have no pairs yet, and one may lie
+ * within an earlier one.
  */
 static List *
-unlike_trees(Remote *source, Remote *target, List *hashed)
+find_unlike_trees(Remote *source, Remote *target, List *hashed)
 {
 	bool same_encoding = strcmp(PQparameterStatus(source->conn, "server_encoding"),
 								PQparameterStatus(target->conn, "server_encoding")) == 0;
 	List *oids = NIL;
 	List *trees = NIL;
 	List *roots;
-	List *namesakes;
+	List *target_roots;
 	List *on_target;
 	ListCell *cell;
 
 	foreach(cell, hashed)
 		oids = lappend_oid(oids, ((HashedTable *) lfirst(cell))->oid);
 	roots = tables_describe(source, oids);
-	namesakes = tables_describe_by_name(target, roots);
-	on_target = hash_trees_describe_ancestors(target, namesakes);
+	target_roots = tables_describe_by_name(target, roots);
+	on_target = hash_trees_describe_ancestors(target, target_roots);
 
 	for (int i = 0; i < list_length(hashed); i++)
 	{
 		const HashedTable *ours = list_nth(hashed, i);
-		TableInfo *namesake = list_nth(namesakes, i);
-		const HashedTable *theirs = namesake ? hashed_with_oid(on_target, namesake->oid) : NULL;
+		TableInfo *target_root = list_nth(target_roots, i);
+		const HashedTable *theirs = target_root ? find_hashed_table(on_target, target_root->oid)
+												: NULL;
 		HashTree *tree;
 		bool unlike;
 
-		if (namesake == NULL)
+		if (target_root == NULL)
 			unlike = ours->by_oid || !same_encoding;
 		else
 			unlike = theirs != NULL && strcmp(ours->signature, theirs->signature) != 0;
@@ -158,7 +169,7 @@ unlike_trees(Remote *source, Remote *target, List *hashed)
 			continue;
 		tree = palloc0(sizeof(HashTree));
 		tree->source = list_nth(roots, i);
-		tree->target = namesake;
+		tree->target = target_root;
 		tree->on_source = ours;
 		tree->complete = ours->complete || (theirs != NULL && theirs->complete);
 		trees = lappend(trees, tree);
@@ -166,9 +177,12 @@ unlike_trees(Remote *source, Remote *target, List *hashed)
 	return trees;
 }
 
-/* No statement on the target can tell the rows of one of the source's partitions from the rest. */
+/*
+ * Make the error for a partition that is selected without the rest of its tree.  No statement
+ * on the target could tell that partition's rows from the others.
+ */
 static Finding *
-part_of_tree(const Preflight *preflight, const HashTree *tree, const TablePair *pair)
+partial_tree_error(const Preflight *preflight, const HashTree *tree, const TablePair *pair)
 {
 	return finding_make(
 		ERRCODE_FEATURE_NOT_SUPPORTED, pair->source->name,
@@ -181,13 +195,15 @@ part_of_tree(const Preflight *preflight, const HashTree *tree, const TablePair *
 }
 
 /*
- * Find the hash trees among the pairs, whose targets must have been described.  The
- * partitions of a tree that is not selected whole get a fault.
+ * Find the hash trees among the pairs, whose targets must have been described, and link each
+ * tree and its pairs to each other.  The pairs of a tree that is not selected whole get an
+ * error.
  */
 void
 hash_trees_find(Preflight *preflight)
 {
-	List *hashed = hash_trees_describe_ancestors(preflight->source, pairs_tables(preflight->pairs, false));
+	List *hashed = hash_trees_describe_ancestors(preflight->source,
+												 pairs_tables(preflight->pairs, false));
 	ListCell *cell;
 	ListCell *member;
 
@@ -197,7 +213,7 @@ hash_trees_find(Preflight *preflight)
 	if (hashed == NIL)
 		return;
 
-	foreach(cell, unlike_trees(preflight->source, preflight->target, hashed))
+	foreach(cell, find_unlike_trees(preflight->source, preflight->target, hashed))
 	{
 		HashTree *tree = lfirst(cell);
 
@@ -223,18 +239,19 @@ hash_trees_find(Preflight *preflight)
 			if (pair->target != NULL && tree->target != NULL)
 				pair->target->hash_root = tree->target->sql;
 			if (pair->error == NULL && list_length(tree->pairs) < tree->on_source->nleaves)
-				pair->error = part_of_tree(preflight, tree, pair);
+				pair->error = partial_tree_error(preflight, tree, pair);
 		}
 	}
 }
 
 /*
- * Add to the patterns "tables" the names of the other partitions of their hash trees,
- * but only those that "include" and "exclude" select.  A stream uses this when it
- * levels some of its tables.  The source must not be in a transaction.
+ * Return the patterns "tables" together with the names of the other partitions of their hash
+ * trees, as far as "include" and "exclude" select those.  A stream uses this when it resyncs
+ * some of its tables.  The source must not be in a transaction.
  */
 List *
-hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, List *include, List *exclude)
+hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, List *include,
+						  List *exclude)
 {
 	List *named = tables_select_missing_ok(source, tables, exclude)->tables;
 	List *hashed = hash_trees_describe_ancestors(source, named);
@@ -246,7 +263,7 @@ hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, 
 	if (hashed == NIL)
 		return tables;
 	other = remote_connect_target(target);
-	foreach(cell, unlike_trees(source, other, hashed))
+	foreach(cell, find_unlike_trees(source, other, hashed))
 		relations = list_concat(relations, ((HashTree *) lfirst(cell))->on_source->relations);
 	remote_close(other);
 
@@ -257,7 +274,11 @@ hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, 
 	return sorted_texts(widened);
 }
 
-/* Routers and masks are by partition, so a routed root is read as the union of its partitions. */
+/*
+ * Return a subquery that reads a root as the union of its partitions, or NULL if none of them
+ * is routed.  Routers and masks belong to the partitions, so reading the root itself would
+ * bypass them.
+ */
 static char *
 union_of_subsets(const HashTree *tree, const TableInfo *root)
 {
@@ -278,7 +299,10 @@ union_of_subsets(const HashTree *tree, const TableInfo *root)
 	return routed ? psprintf("(%s) routed", join_text(parts, " UNION ALL ")) : NULL;
 }
 
-/* A range of pages is read from every partition, so the root is as long as the longest. */
+/*
+ * Add a partition's size to its root's.  A range of pages is read from every partition, so the
+ * root has as many pages as the longest of them.
+ */
 static void
 add_leaf_size(TableInfo *root, const TableInfo *leaf)
 {
@@ -290,9 +314,9 @@ add_leaf_size(TableInfo *root, const TableInfo *leaf)
 }
 
 /*
- * Make the pair by which a tree is compared and repaired: that of its two roots.  It
- * has the fault of any partition.  The target must have the root.  The source's root
- * is locked, as is the target's if the preflight holds a snapshot there.
+ * Make the pair by which a tree is compared and repaired, which is that of its two roots.  The
+ * target must have the root.  If any partition has an error, so does this pair.  The source's
+ * root is locked, and so is the target's if the preflight holds a snapshot there.
  */
 TablePair *
 hash_tree_pair(Preflight *preflight, HashTree *tree)
@@ -323,6 +347,7 @@ hash_tree_pair(Preflight *preflight, HashTree *tree)
 	table_apply_mapping(root->target, root->left_out, root->named_key);
 	root->source->subset = union_of_subsets(tree, root->source);
 
+	/* Check and lock the roots through a copy of the preflight that has only their pair. */
 	alone.pairs = list_make1(root);
 	alone.hash_trees = NIL;
 	preflight_lock_tables(&alone, false);

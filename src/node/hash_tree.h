@@ -14,7 +14,7 @@
 
 #include "node/preflight.h"
 
-/* A table of one node whose partitioning depends on something of that database. */
+/* A partitioned table of one node whose hash depends on that database's OIDs or encoding. */
 typedef struct HashedTable
 {
 	Oid oid;
@@ -27,19 +27,19 @@ typedef struct HashedTable
 	List *members;	   /* the positions, from 0, of the given tables that are among them */
 } HashedTable;
 
+/* A hash tree of the source, with its counterpart on the target. */
 typedef struct HashTree
 {
 	TableInfo *source; /* the root */
-	TableInfo *target; /* NULL if a copy has yet to create it */
+	TableInfo *target; /* its root there; NULL if a copy has yet to create it */
 	const HashedTable *on_source;
 	bool complete; /* will the target have a partition for every remainder? */
 	List *pairs;   /* the TablePair of each partition that is selected */
 } HashTree;
 
 extern List *hash_trees_describe_ancestors(Remote *remote, List *tables);
-extern void hash_trees_find(Preflight *preflight);
-extern List *hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, List *include,
-									   List *exclude);
+extern List *hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables,
+									   List *include, List *exclude);
 extern TablePair *hash_tree_pair(Preflight *preflight, HashTree *tree);
 
 #endif /* TANDEM_HASH_TREE_H */

@@ -16,24 +16,36 @@
 #include "base/text.h"
 #include "node/lock_capacity.h"
 
-/* Any transaction may take this many without asking. */
+/*
+ * A transaction may take this many locks without a check.  It is max_locks_per_transaction's
+ * default.
+ */
 #define ORDINARY_LOCKS 64
 
 /* How full we let the table get. */
 #define USABLE_SHARE 0.75
 
 /*
- * How many places would be in use with the tables $1 and $2 locks in all.  A
- * place is for one object, and there are two holders to each place.
+ * This returns how many entries of the lock table would be in use if we took $2 more locks,
+ * including those on the tables $1; then max_locks_per_transaction; and the number of sessions
+ * that the table is sized for.  An entry is for one object, and the server allows for two
+ * holders to each entry, so either objects or holders may run out first.
  */
 static const char usage_sql[] =
-	"SELECT greatest((count(*) + $2::bigint) / 2, $2::bigint + count(*) FILTER (WHERE locktype <> 'relation')"
-	"   + count(DISTINCT database::bigint << 32 | relation::bigint) FILTER (WHERE locktype = 'relation' AND NOT"
-	"    (relation IN (SELECT unnest($1::oid[])) AND database = (SELECT oid FROM pg_database WHERE datname = current_database())))),"
+	"SELECT greatest((count(*) + $2::bigint) / 2,"
+	" $2::bigint + count(*) FILTER (WHERE locktype <> 'relation')"
+	"   + count(DISTINCT database::bigint << 32 | relation::bigint)"
+	" FILTER (WHERE locktype = 'relation' AND NOT"
+	"    (relation IN (SELECT unnest($1::oid[]))"
+	" AND database = (SELECT oid FROM pg_database WHERE datname = current_database())))),"
 	"  current_setting('max_locks_per_transaction'),"
 	"  current_setting('max_connections')::int + current_setting('max_prepared_transactions')::int"
 	" FROM pg_locks WHERE mode <> 'SIReadLock'";
 
+/*
+ * Raise an error unless the node has room for one more session to lock these tables and
+ * "others" more objects.  "purpose" completes the message "has too few locks to".
+ */
 void
 lock_capacity_require(Remote *remote, List *tables, int64 others, const char *purpose)
 {
@@ -55,8 +67,11 @@ lock_capacity_require(Remote *remote, List *tables, int64 others, const char *pu
 		ereport(ERROR,
 				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 				 errmsg("node \"%s\" has too few locks to %s", remote->node->name, purpose),
-				 errdetail("That takes %lld, and %lld of the server's %lld would be in use. A quarter is left to other sessions.",
+				 errdetail("That takes %lld, and %lld of the server's %lld would be in use. "
+						   "A quarter is left to other sessions.",
 						   (long long) wanted, (long long) used, (long long) (setting * sessions)),
-				 errhint("Raise max_locks_per_transaction there from %lld to %lld, which takes a restart.",
-						 (long long) setting, (long long) pg_nextpower2_64(needed_setting + needed_setting / 4))));
+				 errhint("Raise max_locks_per_transaction there from %lld to %lld, "
+						 "which takes a restart.",
+						 (long long) setting,
+						 (long long) pg_nextpower2_64(needed_setting + needed_setting / 4))));
 }

@@ -8,10 +8,6 @@
 
 #include "node/table.h"
 
-/*
- * Raise an error unless the node has room for one more session to lock these
- * tables, and so many other objects.  "purpose" follows "too few locks to".
- */
 extern void lock_capacity_require(Remote *remote, List *tables, int64 others, const char *purpose);
 
 #endif /* TANDEM_NODE_LOCK_CAPACITY_H */

@@ -23,14 +23,16 @@
 #include "utils/varlena.h"
 
 #include "base/call.h"
+#include "base/catalog.h"
 #include "base/compat.h"
 #include "base/text.h"
-#include "node/node.h"
+#include "node/node_internal.h"
 
 PG_FUNCTION_INFO_V1(tandem_list_nodes);
 
+/* Return libpq's description of a connection option, or NULL if it has no such option. */
 static const PQconninfoOption *
-libpq_option(const char *keyword)
+find_libpq_option(const char *keyword)
 {
 	static PQconninfoOption *known = NULL;
 
@@ -42,24 +44,30 @@ libpq_option(const char *keyword)
 	return NULL;
 }
 
-/* Is this an option that a node may have?  Some we must set ourselves. */
+/*
+ * Is this one of libpq's options that a node may have?  Those that libpq marks as debug
+ * options, such as "replication", do not count.  Nor does client_encoding, which we must set
+ * ourselves.
+ */
 bool
 libpq_option_exists(const char *keyword)
 {
-	const PQconninfoOption *option = libpq_option(keyword);
+	const PQconninfoOption *option = find_libpq_option(keyword);
 
 	return option != NULL && strchr(option->dispchar, 'D') == NULL &&
 		   strcmp(keyword, "client_encoding") != 0;
 }
 
+/* Does libpq say that this option's value must be hidden, as a password must? */
 bool
 libpq_option_is_secret(const char *keyword)
 {
-	const PQconninfoOption *option = libpq_option(keyword);
+	const PQconninfoOption *option = find_libpq_option(keyword);
 
 	return option != NULL && strchr(option->dispchar, '*') != NULL;
 }
 
+/* Append an option to a connection string, with quotes where its value needs them. */
 void
 conninfo_append(StringInfo conninfo, const char *keyword, const char *value)
 {
@@ -76,6 +84,7 @@ conninfo_append(StringInfo conninfo, const char *keyword, const char *value)
 		appendStringInfoChar(conninfo, '\'');
 }
 
+/* Return the name of the foreign server that holds a node's options for the calling role. */
 char *
 node_server_name(const char *name)
 {
@@ -88,18 +97,39 @@ node_server_name(const char *name)
 	return server;
 }
 
+/* Is this the name of the local node, or of one of the servers that hold its options? */
+bool
+node_name_is_reserved(const char *name)
+{
+	return strcmp(name, LOCAL_NODE) == 0 ||
+		   strncmp(name, LOCAL_SERVER_PREFIX, strlen(LOCAL_SERVER_PREFIX)) == 0;
+}
+
+/* Was a connection string given for a name?  It may have a password, so no message may quote it. */
+bool
+node_name_looks_like_conninfo(const char *name)
+{
+	return strchr(name, '=') != NULL || strstr(name, "://") != NULL;
+}
+
 static bool
 server_has_wrapper(const ForeignServer *server, const char *wrapper)
 {
 	return strcmp(GetForeignDataWrapper(server->fdwid)->fdwname, wrapper) == 0;
 }
 
+/* Is this a server of our own wrapper, and not one of postgres_fdw? */
 bool
 server_is_ours(const ForeignServer *server)
 {
 	return server_has_wrapper(server, WRAPPER_NAME);
 }
 
+/*
+ * Return a node's foreign server.  If there is none, this raises an error, or returns NULL with
+ * "missing_ok".  The local node has none until alter_node() gives it options.  Privileges are
+ * not checked.
+ */
 ForeignServer *
 node_server(const char *name, bool missing_ok)
 {
@@ -108,7 +138,7 @@ node_server(const char *name, bool missing_ok)
 	if (strlen(name) < NAMEDATALEN)
 		server = GetForeignServerByName(node_server_name(name), true);
 
-	/* Whoever takes the name first must not get to say where "local" is. */
+	/* Another role could create a server of that name, and so redirect this role's "local". */
 	if (server != NULL && strcmp(name, LOCAL_NODE) == 0 && server->owner != GetUserId())
 		server = NULL;
 	if (server != NULL && !server_is_ours(server) && !server_has_wrapper(server, "postgres_fdw"))
@@ -117,13 +147,16 @@ node_server(const char *name, bool missing_ok)
 	if (server == NULL && !missing_ok)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_OBJECT),
-				 errmsg("node \"%s\" does not exist", strchr(name, '=') || strstr(name, "://") ? "..." : name),
-				 errhint("Register it with tandem.add_node(name, conninfo), and pass the name. The view tandem.nodes lists the nodes.")));
+				 errmsg("node \"%s\" does not exist",
+						node_name_looks_like_conninfo(name) ? "..." : name),
+				 errhint("Register it with tandem.add_node(name, conninfo), and pass the name. "
+						 "The view tandem.nodes lists the nodes.")));
 	return server;
 }
 
+/* Did the current transaction write this row?  Then background workers cannot see it yet. */
 static bool
-changed_by_us(HeapTuple tuple)
+changed_in_this_xact(HeapTuple tuple)
 {
 	return TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(tuple->t_data));
 }
@@ -134,8 +167,12 @@ add_option(NodeInfo *node, const char *keyword, const char *value)
 	node->options = options_add(node->options, keyword, value);
 }
 
+/*
+ * Add the options of a foreign server or a user mapping to the node.  Those that are neither
+ * ours nor libpq's, such as postgres_fdw's fetch_size, are ignored.
+ */
 static void
-take_options(NodeInfo *node, List *options)
+add_stored_options(NodeInfo *node, List *options)
 {
 	ListCell *cell;
 
@@ -154,17 +191,20 @@ take_options(NodeInfo *node, List *options)
 	}
 }
 
-/* Add what the catalogs hold.  Returns false if the role has no user mapping. */
+/*
+ * Add the options of a server, and of its user mapping for the calling role or else for PUBLIC.
+ * Returns false if there is no such mapping.
+ */
 static bool
-take_server(NodeInfo *node, const ForeignServer *server)
+add_server_options(NodeInfo *node, const ForeignServer *server)
 {
 	HeapTuple tuple = SearchSysCache1(FOREIGNSERVEROID, ObjectIdGetDatum(server->serverid));
 
 	if (!HeapTupleIsValid(tuple))
 		elog(ERROR, "cache lookup failed for foreign server %u", server->serverid);
-	node->uncommitted = changed_by_us(tuple);
+	node->uncommitted = changed_in_this_xact(tuple);
 	ReleaseSysCache(tuple);
-	take_options(node, server->options);
+	add_stored_options(node, server->options);
 
 	tuple = SearchSysCache2(USERMAPPINGUSERSERVER, ObjectIdGetDatum(GetUserId()),
 							ObjectIdGetDatum(server->serverid));
@@ -173,15 +213,15 @@ take_server(NodeInfo *node, const ForeignServer *server)
 								ObjectIdGetDatum(server->serverid));
 	if (!HeapTupleIsValid(tuple))
 		return false;
-	node->uncommitted |= changed_by_us(tuple);
+	node->uncommitted |= changed_in_this_xact(tuple);
 	ReleaseSysCache(tuple);
-	take_options(node, GetUserMapping(GetUserId(), server->serverid)->options);
+	add_stored_options(node, GetUserMapping(GetUserId(), server->serverid)->options);
 	return true;
 }
 
-/* Where this server listens: its first socket directory, else its first address. */
+/* Return where this server listens: its first socket directory, or else its first address. */
 static const char *
-own_host(void)
+local_host(void)
 {
 	List *hosts = NIL;
 
@@ -194,6 +234,7 @@ own_host(void)
 	return linitial(hosts);
 }
 
+/* Make a node that has no options yet. */
 static NodeInfo *
 make_node(const char *name)
 {
@@ -205,6 +246,13 @@ make_node(const char *name)
 	return node;
 }
 
+/*
+ * Look up a node for the calling role, or raise an error if there is none or the role may not
+ * use it.  The caller must be in a transaction.
+ *
+ * Options are added in rising order of precedence, since the last value counts: our defaults,
+ * the server's, the user mapping's, and what is fixed for the local node.
+ */
 NodeInfo *
 node_lookup(const char *name)
 {
@@ -220,7 +268,7 @@ node_lookup(const char *name)
 	add_option(node, "keepalives_count", "3");
 
 	if (is_local)
-		add_option(node, "host", own_host());
+		add_option(node, "host", local_host());
 	if (server != NULL)
 	{
 		if (pg_foreign_server_aclcheck(server->serverid, GetUserId(), ACL_USAGE) != ACLCHECK_OK)
@@ -228,13 +276,15 @@ node_lookup(const char *name)
 					(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 					 errmsg("permission denied for node \"%s\"", name),
 					 errdetail("The node belongs to another role."),
-					 errhint("Add a node of your own, or have USAGE granted on the foreign server.")));
-		if (!take_server(node, server) && !is_local)
+					 errhint("Add a node of your own, or have USAGE granted "
+							 "on the foreign server.")));
+		if (!add_server_options(node, server) && !is_local)
 			ereport(ERROR,
 					(errcode(ERRCODE_UNDEFINED_OBJECT),
 					 errmsg("role \"%s\" has no user mapping for node \"%s\"",
 							GetUserNameFromId(GetUserId(), false), name),
-					 errhint("Use CREATE USER MAPPING to give it a user name and password there.")));
+					 errhint("Use CREATE USER MAPPING to give it a user name "
+							 "and password there.")));
 	}
 	if (is_local)
 	{
@@ -243,23 +293,41 @@ node_lookup(const char *name)
 	}
 
 	/* libpq would default to the operating system account of the server. */
-	if (option_value(node->options, "user") == NULL && option_value(node->options, "service") == NULL)
+	if (option_value(node->options, "user") == NULL &&
+		option_value(node->options, "service") == NULL)
 		add_option(node, "user", GetUserNameFromId(GetUserId(), false));
 
-	/* It would show that account's certificate too, but passes over a file that is not there. */
-	if (node->password_required && option_value(node->options, "sslcert") == NULL && option_value(node->options, "service") == NULL)
+	/* libpq would also present that account's certificate, unless we name a file that is absent. */
+	if (node->password_required && option_value(node->options, "sslcert") == NULL &&
+		option_value(node->options, "service") == NULL)
 		add_option(node, "sslcert", DEVNULL "/none");
 	return node;
 }
 
+/*
+ * Like node_lookup(), but this starts a transaction if there is none.  A background worker calls
+ * it each time that it connects, and so sees what alter_node() has changed.
+ */
+NodeInfo *
+node_lookup_in_xact(const char *name)
+{
+	NodeInfo *node;
+
+	catalog_begin();
+	node = node_lookup(name);
+	catalog_commit();
+	return node;
+}
+
+/* Add a node to the result of tandem_list_nodes(), without its secrets. */
 static void
-list_node(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server)
+add_node_row(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server)
 {
 	NodeInfo *node = make_node(name);
 	StringInfoData conninfo;
 	ListCell *cell;
 
-	(void) take_server(node, server);
+	(void) add_server_options(node, server);
 	initStringInfo(&conninfo);
 	foreach(cell, node->options)
 	{
@@ -268,10 +336,11 @@ list_node(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server
 		if (!libpq_option_is_secret(option->defname))
 			conninfo_append(&conninfo, option->defname, defGetString(option));
 	}
-	srf_add_row(fcinfo, (char *[]) {node->name, conninfo.data, node->external_id, node->node_group});
+	srf_add_row(fcinfo,
+				(char *[]) {node->name, conninfo.data, node->external_id, node->node_group});
 }
 
-/* The rows of the view "nodes": those that the calling role may use. */
+/* SQL function behind the view "nodes": list the nodes that the calling role may use. */
 Datum
 tandem_list_nodes(PG_FUNCTION_ARGS)
 {
@@ -282,17 +351,18 @@ tandem_list_nodes(PG_FUNCTION_ARGS)
 
 	srf_begin(fcinfo);
 	if (local != NULL)
-		list_node(fcinfo, LOCAL_NODE, local);
+		add_node_row(fcinfo, LOCAL_NODE, local);
 	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
 	{
 		const char *name = NameStr(((Form_pg_foreign_server) GETSTRUCT(tuple))->srvname);
 		ForeignServer *server;
 
-		if (strcmp(name, LOCAL_NODE) == 0 || strncmp(name, LOCAL_SERVER_PREFIX, strlen(LOCAL_SERVER_PREFIX)) == 0)
+		if (node_name_is_reserved(name))
 			continue;
 		server = node_server(name, true);
-		if (server != NULL && pg_foreign_server_aclcheck(server->serverid, GetUserId(), ACL_USAGE) == ACLCHECK_OK)
-			list_node(fcinfo, name, server);
+		if (server != NULL &&
+			pg_foreign_server_aclcheck(server->serverid, GetUserId(), ACL_USAGE) == ACLCHECK_OK)
+			add_node_row(fcinfo, name, server);
 	}
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);

@@ -1,4 +1,6 @@
 
+-- A node is a foreign server of the wrapper "tandem", with a user mapping for each role that uses
+-- it.  The wrapper has no handler, so no foreign table can be read through it.
 CREATE FUNCTION tandem.validate_options(options text[], catalog oid) RETURNS void
 AS 'MODULE_PATHNAME', 'tandem_validate_options' LANGUAGE C STRICT;
 COMMENT ON FUNCTION tandem.validate_options IS 'internal: checks the options of a node';
@@ -12,7 +14,8 @@ RETURNS void AS 'MODULE_PATHNAME', 'tandem_add_node' LANGUAGE C;
 COMMENT ON FUNCTION tandem.add_node IS 'registers a database, without connecting to it';
 
 CREATE FUNCTION tandem.alter_node(
-	name text, conninfo text DEFAULT NULL, external_id text DEFAULT NULL, node_group text DEFAULT NULL)
+	name text, conninfo text DEFAULT NULL, external_id text DEFAULT NULL,
+	node_group text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_alter_node' LANGUAGE C;
 COMMENT ON FUNCTION tandem.alter_node IS 'changes what is given of a node';
 
@@ -29,5 +32,6 @@ CREATE VIEW tandem.nodes WITH (security_barrier) AS SELECT * FROM tandem.list_no
 COMMENT ON VIEW tandem.nodes IS 'the nodes that the current role may use, without passwords';
 COMMENT ON COLUMN tandem.nodes.name IS 'what calls know it by';
 COMMENT ON COLUMN tandem.nodes.conninfo IS 'its connection string, without secrets';
-COMMENT ON COLUMN tandem.nodes.external_id IS 'what routers know it by; the name, unless one was given';
+COMMENT ON COLUMN tandem.nodes.external_id IS
+	'what routers know it by; the name, unless one was given';
 COMMENT ON COLUMN tandem.nodes.node_group IS 'the group whose routers and mappings it obeys';

@@ -2,8 +2,8 @@
  * node_commands.c
  *	  Add, alter and drop nodes, and validate their options.
  *
- * The catalogs are changed through parse nodes and not through SQL text, so that
- * no password reaches an error context, the log or pg_stat_statements.
+ * The system catalogs are changed through parse nodes and not through SQL text, so that no
+ * password reaches an error context, the log or pg_stat_statements.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -26,40 +26,51 @@
 
 #include "base/call.h"
 #include "base/compat.h"
-#include "node/node.h"
+#include "node/node_internal.h"
 
 PG_FUNCTION_INFO_V1(tandem_validate_options);
 PG_FUNCTION_INFO_V1(tandem_add_node);
 PG_FUNCTION_INFO_V1(tandem_alter_node);
 PG_FUNCTION_INFO_V1(tandem_drop_node);
 
+/* These are a server's options besides libpq's, in the order of add_node()'s last arguments. */
 static const char *const node_options[] = {"external_id", "node_group", NULL};
-static const char *const mapping_options[] = {"user", "password_required", "sslcert", "sslkey", NULL};
+
+/* These belong in a user mapping, as do all of libpq's secret options. */
+static const char *const mapping_options[] = {"user", "password_required", "sslcert", "sslkey",
+											  NULL};
 
 /* These reach the files or the identity of the server's operating system account. */
 static const char *const superuser_options[] = {
 	"passfile", "service", "servicefile", "sslcert", "sslkey", "sslrootcert", "sslcrl", "sslcrldir",
 	"sslkeylogfile", "gssdelegation", "oauth_issuer", "password_required", NULL};
 
-static List *user_callbacks = NIL;
+/* The NodeUsageCallbacks that have been registered. */
+static List *usage_callbacks = NIL;
 
 void (*node_drop_hook)(const char *name) = NULL;
 
+/* Have drop_node() ask a callback whether a node is in use.  Call this while the library loads. */
 void
 node_register_usage_callback(NodeUsageCallback callback)
 {
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
-	user_callbacks = lappend(user_callbacks, (void *) callback);
+	usage_callbacks = lappend(usage_callbacks, (void *) callback);
 	MemoryContextSwitchTo(caller);
 }
 
+/* Does the option belong in the user mapping, and not in the server, which everybody can read? */
 static bool
 belongs_in_mapping(const char *keyword)
 {
 	return word_index(keyword, mapping_options) >= 0 || libpq_option_is_secret(keyword);
 }
 
+/*
+ * Raise an error unless the calling role may set this option on an object of this system
+ * catalog.
+ */
 static void
 validate_option(DefElem *option, Oid catalog)
 {
@@ -75,8 +86,10 @@ validate_option(DefElem *option, Oid catalog)
 		ereport(ERROR,
 				(errcode(ERRCODE_FDW_INVALID_OPTION_NAME),
 				 errmsg("option \"%s\" is not valid here", keyword),
-				 errhint("A server takes libpq's options, \"external_id\" and \"node_group\"; a user mapping takes the user name and credentials.")));
+				 errhint("A server takes libpq's options, \"external_id\" and \"node_group\"; "
+						 "a user mapping takes the user name and credentials.")));
 
+	/* These two values are harmless, so anybody may set them. */
 	if (strcmp(keyword, "password_required") == 0 && defGetBoolean(option))
 		return;
 	if (strcmp(keyword, "sslrootcert") == 0 && strcmp(defGetString(option), "system") == 0)
@@ -89,6 +102,7 @@ validate_option(DefElem *option, Oid catalog)
 				 errhint("Connect with a password, or have a superuser set the option.")));
 }
 
+/* SQL function: the validator of our foreign-data wrapper. */
 Datum
 tandem_validate_options(PG_FUNCTION_ARGS)
 {
@@ -99,9 +113,13 @@ tandem_validate_options(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-/* An "@" or "/" that is not encoded leaves part of a URI's password in the host, port or database, which views show. */
+/*
+ * Raise an error for a URI whose password seems to have an "@" or a "/" that is not
+ * percent-encoded.  libpq would take part of that password for the host, port or database,
+ * which the views show.
+ */
 static void
-refuse_spilled_password(const char *name, const char *conninfo)
+refuse_unescaped_password(const char *name, const char *conninfo)
 {
 	const char *rest = strstr(conninfo, "://");
 	const char *at;
@@ -124,13 +142,13 @@ refuse_spilled_password(const char *name, const char *conninfo)
 				 errhint("Within a password or a name, write \"@\" as %%40 and \"/\" as %%2F.")));
 }
 
-/* Divide a connection string between the server and the user mapping. */
+/* Parse a connection string, and divide its options between the server and the user mapping. */
 static void
 parse_conninfo(const char *name, const char *conninfo, List **server, List **mapping)
 {
 	PQconninfoOption *options;
 
-	refuse_spilled_password(name, conninfo);
+	refuse_unescaped_password(name, conninfo);
 
 	/* libpq's message may quote the password, so it is not passed on. */
 	options = PQconninfoParse(conninfo, NULL);
@@ -138,8 +156,10 @@ parse_conninfo(const char *name, const char *conninfo, List **server, List **map
 		ereport(ERROR,
 				(errcode(ERRCODE_SYNTAX_ERROR),
 				 errmsg("invalid connection string for node \"%s\"", name),
-				 errdetail("It has an unknown keyword, a missing \"=\", an open quote or a malformed URI."),
-				 errhint("Write 'host=db2 dbname=shop user=admin password=...' or 'postgresql://admin@db2/shop'.")));
+				 errdetail("It has an unknown keyword, a missing \"=\", an open quote "
+						   "or a malformed URI."),
+				 errhint("Write 'host=db2 dbname=shop user=admin password=...' "
+						 "or 'postgresql://admin@db2/shop'.")));
 
 	for (PQconninfoOption *option = options; option->keyword != NULL; option++)
 	{
@@ -178,6 +198,7 @@ current_role_spec(void)
 	return role;
 }
 
+/* Create the foreign server for a node, without options. */
 static void
 create_server(const char *name)
 {
@@ -189,6 +210,7 @@ create_server(const char *name)
 	CommandCounterIncrement();
 }
 
+/* Drop an object on which nothing depends.  This does not check privileges. */
 static void
 drop_object(Oid catalog, Oid oid)
 {
@@ -199,7 +221,10 @@ drop_object(Oid catalog, Oid oid)
 	CommandCounterIncrement();
 }
 
-/* With "merge", the old mapping's other options stay. */
+/*
+ * Give the calling role a new user mapping for the server.  With "merge", it keeps those
+ * options of the old mapping that are not given anew.
+ */
 static void
 replace_mapping(const ForeignServer *server, List *options, bool merge)
 {
@@ -221,6 +246,7 @@ replace_mapping(const ForeignServer *server, List *options, bool merge)
 	CommandCounterIncrement();
 }
 
+/* Do the options say where the node is? */
 static bool
 names_a_database(List *options)
 {
@@ -229,11 +255,13 @@ names_a_database(List *options)
 }
 
 /*
- * Apply the arguments that add_node() and alter_node() share.  A connection
- * string that says where the node is replaces the old one; any other amends it.
+ * Store the arguments that add_node() and alter_node() share.  A connection string that says
+ * where the node is replaces the old one whole, with its credentials.  Any other changes only
+ * the options that it has.
  */
 static void
-set_options(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server, bool is_new)
+apply_node_arguments(FunctionCallInfo fcinfo, const char *name, const ForeignServer *server,
+					 bool is_new)
 {
 	AlterForeignServerStmt *statement = makeNode(AlterForeignServerStmt);
 	char *conninfo = arg_text_or_null(fcinfo, 1);
@@ -254,8 +282,8 @@ set_options(FunctionCallInfo fcinfo, const char *name, const ForeignServer *serv
 		char *keyword = lfirst_node(DefElem, cell)->defname;
 
 		if (option_value(added, keyword) != NULL || (replace && libpq_option_exists(keyword)))
-			statement->options = lappend(statement->options,
-										 makeDefElemExtended(NULL, keyword, NULL, DEFELEM_DROP, -1));
+			statement->options = lappend(
+				statement->options, makeDefElemExtended(NULL, keyword, NULL, DEFELEM_DROP, -1));
 	}
 	statement->servername = server->servername;
 	statement->options = list_concat(statement->options, added);
@@ -266,10 +294,11 @@ set_options(FunctionCallInfo fcinfo, const char *name, const ForeignServer *serv
 		replace_mapping(server, mapping, !replace);
 }
 
+/* Raise an error unless a new node may have this name. */
 static void
 check_new_name(const char *name)
 {
-	if (strchr(name, '=') != NULL || strstr(name, "://") != NULL)
+	if (node_name_looks_like_conninfo(name))
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_NAME),
 				 errmsg("the name of a node must not look like a connection string"),
@@ -279,12 +308,13 @@ check_new_name(const char *name)
 				(errcode(ERRCODE_INVALID_NAME),
 				 errmsg("invalid node name \"%s\"", name),
 				 errhint("Choose a name of 1 to %d bytes.", NAMEDATALEN - 1)));
-	if (strcmp(name, LOCAL_NODE) == 0 || strncmp(name, LOCAL_SERVER_PREFIX, strlen(LOCAL_SERVER_PREFIX)) == 0)
+	if (node_name_is_reserved(name))
 		ereport(ERROR,
 				(errcode(ERRCODE_RESERVED_NAME),
 				 errmsg("node name \"%s\" is reserved", name),
 				 errdetail("Node \"%s\" is the database that holds the extension.", LOCAL_NODE),
-				 errhint("Choose another name, or use tandem.alter_node() to give it a password.")));
+				 errhint("Choose another name, or use tandem.alter_node() "
+						 "to give it a password.")));
 	if (GetForeignServerByName(name, true) != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_DUPLICATE_OBJECT),
@@ -293,6 +323,7 @@ check_new_name(const char *name)
 				 errhint("Use tandem.alter_node() to change it.")));
 }
 
+/* Return a node's server, or raise an error unless the calling role may alter or drop it here. */
 static ForeignServer *
 server_to_change(const char *name)
 {
@@ -311,6 +342,7 @@ server_to_change(const char *name)
 	return server;
 }
 
+/* SQL function add_node(name, conninfo, external_id, node_group). */
 Datum
 tandem_add_node(PG_FUNCTION_ARGS)
 {
@@ -320,10 +352,11 @@ tandem_add_node(PG_FUNCTION_ARGS)
 	arg_require(fcinfo, 1, "conninfo");
 	check_new_name(name);
 	create_server(name);
-	set_options(fcinfo, name, node_server(name, false), true);
+	apply_node_arguments(fcinfo, name, node_server(name, false), true);
 	PG_RETURN_VOID();
 }
 
+/* SQL function alter_node(name, conninfo, external_id, node_group). */
 Datum
 tandem_alter_node(PG_FUNCTION_ARGS)
 {
@@ -332,12 +365,13 @@ tandem_alter_node(PG_FUNCTION_ARGS)
 	PreventCommandIfReadOnly("tandem.alter_node()");
 	if (strcmp(name, LOCAL_NODE) == 0 && node_server(name, true) == NULL)
 		create_server(name);
-	set_options(fcinfo, name, server_to_change(name), false);
+	apply_node_arguments(fcinfo, name, server_to_change(name), false);
 	PG_RETURN_VOID();
 }
 
+/* Return the OIDs of a server's user mappings, for all roles. */
 static List *
-mappings_of(Oid server)
+server_user_mappings(Oid server)
 {
 	Relation catalog = table_open(UserMappingRelationId, AccessShareLock);
 	SysScanDesc scan = systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
@@ -356,6 +390,10 @@ mappings_of(Oid server)
 	return mappings;
 }
 
+/*
+ * SQL function drop_node(name).  For the local node, this only drops the calling role's
+ * options.
+ */
 Datum
 tandem_drop_node(PG_FUNCTION_ARGS)
 {
@@ -372,7 +410,7 @@ tandem_drop_node(PG_FUNCTION_ARGS)
 				 errhint("Dropping it only forgets what tandem.alter_node() set.")));
 	server = server_to_change(name);
 
-	foreach(cell, user_callbacks)
+	foreach(cell, usage_callbacks)
 	{
 		char *user = ((NodeUsageCallback) lfirst(cell))(name);
 
@@ -384,7 +422,7 @@ tandem_drop_node(PG_FUNCTION_ARGS)
 					 errhint("Wait for that to end, or stop it first.")));
 	}
 	node_drop_hook(name);
-	foreach(cell, mappings_of(server->serverid))
+	foreach(cell, server_user_mappings(server->serverid))
 		drop_object(UserMappingRelationId, lfirst_oid(cell));
 	drop_object(ForeignServerRelationId, server->serverid);
 	PG_RETURN_VOID();

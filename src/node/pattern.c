@@ -1,10 +1,10 @@
 /*-------------------------------------------------------------------------
  * pattern.c
- *	  Table patterns, as psql's \dt takes them.
+ *	  Parse and match table patterns, as psql's \dt takes them.
  *
- * Outside double quotes letters fold to lower case, "*" and "?" are wildcards, a
- * dot ends the schema, and the other notations of regular expressions keep their
- * meaning, except for "$".  Spaces around a name are ignored.
+ * Outside double quotes, letters fold to lower case, "*" and "?" are wildcards, a dot ends the
+ * schema, and the other notations of regular expressions keep their meaning, except for "$".
+ * Spaces around a name are ignored.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -23,15 +23,17 @@
 #define REGEX_NOTATION "|*+?()[]{}.^$\\"
 
 static void
-refuse(const char *pattern, const char *detail)
+raise_invalid_pattern(const char *pattern, const char *detail)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_INVALID_NAME),
-			 errmsg("invalid table name or pattern \"%.*s\"", pg_mbcliplen(pattern, strlen(pattern), 200), pattern),
+			 errmsg("invalid table name or pattern \"%.*s\"",
+					pg_mbcliplen(pattern, strlen(pattern), 200), pattern),
 			 errdetail_internal("%s", detail),
 			 errhint("Write names such as orders, sales.orders, sales.* or \"Odd Name\".")));
 }
 
+/* Is there nothing but white space from here to the next dot or the end? */
 static bool
 only_spaces_remain(const char *c)
 {
@@ -40,7 +42,10 @@ only_spaces_remain(const char *c)
 	return *c == '\0' || *c == '.';
 }
 
-/* Parse up to the next dot or the end, and return where that is. */
+/*
+ * Parse the part of "pattern" that starts at "c", and return the dot or the end that follows
+ * it.  Both forms of the part are built at once, since a wildcard may turn up anywhere.
+ */
 static const char *
 parse_part(const char *pattern, const char *c, bool wildcards, PatternPart *part)
 {
@@ -72,6 +77,7 @@ parse_part(const char *pattern, const char *c, bool wildcards, PatternPart *part
 		}
 		else
 		{
+			/* Within quotes, two double quotes stand for one. */
 			c += *c == '"';
 			if (strchr(REGEX_NOTATION, letter) != NULL)
 				appendStringInfoChar(&regex, '\\');
@@ -80,9 +86,9 @@ parse_part(const char *pattern, const char *c, bool wildcards, PatternPart *part
 		}
 	}
 	if (quoted)
-		refuse(pattern, "A double quote is not closed.");
+		raise_invalid_pattern(pattern, "A double quote is not closed.");
 	if (is_literal && literal.len == 0)
-		refuse(pattern, "A name is missing.");
+		raise_invalid_pattern(pattern, "A name is missing.");
 
 	appendStringInfoString(&regex, ")$");
 	if (is_literal)
@@ -94,6 +100,10 @@ parse_part(const char *pattern, const char *c, bool wildcards, PatternPart *part
 	return c;
 }
 
+/*
+ * Parse a pattern, or raise an error if it is malformed.  Without "wildcards" it is a plain
+ * name, and both parts of the result are literals.
+ */
 Pattern *
 pattern_parse(const char *text, bool wildcards)
 {
@@ -101,18 +111,19 @@ pattern_parse(const char *text, bool wildcards)
 	const char *end;
 
 	if (strlen(text) > MAX_PATTERN_BYTES)
-		refuse(text, psprintf("It is longer than %d bytes.", MAX_PATTERN_BYTES));
+		raise_invalid_pattern(text, psprintf("It is longer than %d bytes.", MAX_PATTERN_BYTES));
 	end = parse_part(text, text, wildcards, &pattern->name);
 	if (*end == '.')
 	{
 		pattern->qualified = true;
 		pattern->schema = pattern->name;
 		if (*parse_part(text, end + 1, wildcards, &pattern->name) == '.')
-			refuse(text, "It has more than two dotted parts.");
+			raise_invalid_pattern(text, "It has more than two dotted parts.");
 	}
 	return pattern;
 }
 
+/* Does the name match?  This raises an error if the part's regular expression is invalid. */
 bool
 pattern_part_matches(const PatternPart *part, const char *name)
 {

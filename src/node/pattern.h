@@ -1,21 +1,21 @@
 /*-------------------------------------------------------------------------
  * pattern.h
- *	  Table patterns, as psql's \dt takes them.
+ *	  Parse and match table patterns, as psql's \dt takes them.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_PATTERN_H
 #define TANDEM_PATTERN_H
 
-/* One side of the dot: a plain name, or a regular expression if it has wildcards. */
+/* One side of a pattern's dot.  Exactly one of the fields is set. */
 typedef struct PatternPart
 {
-	char *literal;
-	text *regex;
+	char *literal; /* the name, if the part has no wildcards */
+	text *regex;   /* otherwise, a regular expression for the whole name */
 } PatternPart;
 
 typedef struct Pattern
 {
-	bool qualified;
+	bool qualified; /* does it have a schema?  If not, that field is unused. */
 	PatternPart schema;
 	PatternPart name;
 } Pattern;

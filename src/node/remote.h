@@ -12,15 +12,15 @@
  *
  * The code is in layers.  Each file calls only those below it:
  *
- * 	session.c			connects, checks the session and prepares it for use
- * 	pinned_settings.c	gives it the settings that our statements rely on
- * 	pooler.c			refuses a pooler that would share it with other clients
- * 	remote.c			sends statements and waits for their results
- * 	blockers.c			names the sessions that a long wait is for
- * 	silence.c			gives up a connection that has gone silent
- * 	probe.c				opens the second connection by which those two ask the node
- * 	connection.c		opens and closes a libpq connection (with hosts.c and cancel.c)
- * 	result.c			reads results, and raises their errors
+ *	session.c			connects, checks the session and prepares it for use
+ *	pinned_settings.c	gives it the settings that our statements rely on
+ *	pooler.c			refuses a pooler that would share it with other clients
+ *	remote.c			sends statements and waits for their results
+ *	blockers.c			names the sessions that a long wait is for
+ *	silence.c			gives up a connection that has gone silent
+ *	probe.c				opens the second connection by which those two ask the node
+ *	connection.c		opens and closes a libpq connection (with hosts.c and cancel.c)
+ *	result.c			reads results, and raises their errors
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_REMOTE_H
@@ -76,6 +76,9 @@ typedef struct Remote
 #define REPLICA_ROLE_SCRIPT_SQL                                                   \
 	"DO $$BEGIN IF current_setting('session_replication_role') <> 'replica' THEN" \
 	" SET LOCAL session_replication_role = replica; END IF; END$$"
+
+/* This begins the line of an error's context that has the statement, as sql_redact() gives it. */
+#define REMOTE_STATEMENT_CONTEXT "remote SQL command: "
 
 /* session.c */
 extern Remote *remote_connect(const NodeInfo *node);

@@ -15,9 +15,6 @@
 /* A smaller result has no value worth noting in remote_longest_value. */
 #define LARGE_RESULT_BYTES ((size_t) 4 * 1024 * 1024)
 
-/* This begins the line of an error's context that has the statement. */
-#define STATEMENT_CONTEXT "remote SQL command: "
-
 /* A result that a memory context owns. */
 typedef struct OwnedResult
 {
@@ -65,6 +62,7 @@ remote_begin_statement(Remote *remote, const char *sql)
 	remote_log_statement(remote, sql);
 }
 
+/* This is the reset callback of the memory context that owns a result. */
 static void
 release_result(void *arg)
 {
@@ -214,7 +212,7 @@ remote_raise_for_statement(Remote *remote, const PGresult *result, const char *s
 			 detail ? errdetail_internal("%s", detail) : 0,
 			 hint ? errhint("%s", hint) : 0,
 			 context ? errcontext("%s", context) : 0,
-			 statement ? errcontext(STATEMENT_CONTEXT "%s", statement) : 0));
+			 statement ? errcontext(REMOTE_STATEMENT_CONTEXT "%s", statement) : 0));
 	pg_unreachable();
 }
 
@@ -254,7 +252,7 @@ remote_context_without_statement(const char *context)
 	{
 		size_t length = strcspn(context, "\n");
 
-		if (strncmp(context, STATEMENT_CONTEXT, strlen(STATEMENT_CONTEXT)) != 0)
+		if (strncmp(context, REMOTE_STATEMENT_CONTEXT, strlen(REMOTE_STATEMENT_CONTEXT)) != 0)
 			lines = lappend(lines, pnstrdup(context, length));
 		context += length + (context[length] == '\n');
 	}

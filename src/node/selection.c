@@ -1,6 +1,10 @@
 /*-------------------------------------------------------------------------
  * selection.c
  *	  Decide which of a node's tables a call means.
+ *
+ * We fetch the list of all user tables, the "candidates", and match the call's patterns against
+ * it here.  So a pattern never becomes part of a statement.  Only the tables that are selected
+ * are then described in full.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -15,35 +19,43 @@
 #include "node/pattern.h"
 #include "node/table.h"
 
+/* A user table of the node, which a pattern may select. */
 typedef struct Candidate
 {
 	Oid oid;
 	const char *schema;
 	const char *name;
 	char relkind;
-	bool visible;	   /* does its bare name find it? */
-	bool of_extension; /* then only its configuration rows are the user's */
-	char *condition;
-	List *children;
-	bool chosen;
-	bool excluded;
+	bool visible;	   /* is it found in the node's default search path? */
+	bool of_extension; /* is it an extension's configuration table? */
+	char *condition;   /* if so, the condition on the rows that are the user's, or NULL */
+	List *children;	   /* Candidate of its partitions and inheritance children */
+	bool chosen;	   /* has an "include" pattern matched it or an ancestor? */
+	bool excluded;	   /* has an "exclude" pattern? */
 } Candidate;
 
+/* All candidates of a node, in two orders. */
 typedef struct Candidates
 {
-	List *listed;  /* in the node's order */
-	List *by_name; /* in that of compare_names() */
+	List *listed;  /* by schema and name, as the node sorts them */
+	List *by_name; /* as compare_names() sorts them */
 } Candidates;
 
-/* Every user table, in name order.  Extensions' tables count where pg_dump takes their rows. */
+/*
+ * This lists every user table, with the positions of its children in the same list. $1 has the
+ * schemas of the search path.  An extension's table counts if pg_dump would dump its rows.
+ */
 static const char candidates_sql[] =
-	"WITH config AS (SELECT unnest(extconfig) AS oid, unnest(extcondition) AS condition FROM pg_extension"
+	"WITH config AS (SELECT unnest(extconfig) AS oid, unnest(extcondition) AS condition"
+	" FROM pg_extension"
 	"  WHERE extname NOT IN ('pg_tandem', 'pg_cron')),"
 	" visible AS (SELECT DISTINCT ON (c.relname) c.oid"
-	"  FROM unnest($1::name[]) WITH ORDINALITY p(name, position) JOIN pg_namespace n ON n.nspname = p.name"
+	"  FROM unnest($1::name[]) WITH ORDINALITY p(name, position)"
+	" JOIN pg_namespace n ON n.nspname = p.name"
 	"   JOIN pg_class c ON c.relnamespace = n.oid ORDER BY c.relname, p.position),"
 	" t AS (SELECT c.oid, n.nspname, c.relname, c.relkind, v.oid IS NOT NULL AS visible,"
-	"   x.oid IS NOT NULL AS of_extension, nullif(regexp_replace(x.condition, '^\\s*where\\M', '', 'i'), '') AS condition,"
+	"   x.oid IS NOT NULL AS of_extension,"
+	" nullif(regexp_replace(x.condition, '^\\s*where\\M', '', 'i'), '') AS condition,"
 	"   row_number() OVER (ORDER BY n.nspname, c.relname) AS position"
 	"  FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace"
 	"   LEFT JOIN visible v ON v.oid = c.oid LEFT JOIN config x ON x.oid = c.oid"
@@ -51,9 +63,11 @@ static const char candidates_sql[] =
 	"   AND (x.oid IS NOT NULL OR NOT EXISTS (SELECT FROM pg_depend"
 	"    WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')))"
 	" SELECT t.*, family.children FROM t LEFT JOIN ("
-	"  SELECT inhparent, array_agg(k.position) AS children FROM pg_inherits JOIN t k ON k.oid = inhrelid"
+	"  SELECT inhparent, array_agg(k.position) AS children"
+	" FROM pg_inherits JOIN t k ON k.oid = inhrelid"
 	"  GROUP BY inhparent) family ON inhparent = t.oid ORDER BY t.position";
 
+/* Order candidates by name and then by schema, so that those of one name are together. */
 static int
 compare_names(const ListCell *a, const ListCell *b)
 {
@@ -64,12 +78,14 @@ compare_names(const ListCell *a, const ListCell *b)
 	return order != 0 ? order : strcmp(left->schema, right->schema);
 }
 
+/* Ask the node for its candidates, without waiting, so that two nodes can work at once. */
 static void
-ask_for_candidates(Remote *remote)
+send_candidates_query(Remote *remote)
 {
 	remote_send_query(remote, candidates_sql, 1, (const char *const *) &remote->default_schemas);
 }
 
+/* Wait for the result of send_candidates_query(), and return its tables. */
 static Candidates *
 receive_candidates(Remote *remote)
 {
@@ -90,7 +106,8 @@ receive_candidates(Remote *remote)
 		candidate->of_extension = remote_bool(result, row, 5);
 		candidate->condition = remote_text(result, row, 6);
 		foreach(cell, array_parse(remote_text(result, row, 8)))
-			candidate->children = lappend(candidate->children, &candidates[text_to_int(lfirst(cell)) - 1]);
+			candidate->children = lappend(candidate->children,
+										  &candidates[text_to_int(lfirst(cell)) - 1]);
 		all->listed = lappend(all->listed, candidate);
 	}
 	all->by_name = list_copy(all->listed);
@@ -101,11 +118,14 @@ receive_candidates(Remote *remote)
 static Candidates *
 read_candidates(Remote *remote)
 {
-	ask_for_candidates(remote);
+	send_candidates_query(remote);
 	return receive_candidates(remote);
 }
 
-/* Those that a pattern might match.  A call may name every table, so a plain name is not tried on them all. */
+/*
+ * Return the candidates that a pattern might match.  A call may name every table, so a plain
+ * name is looked up and not tried on them all.
+ */
 static List *
 likely_matches(const Candidates *candidates, const Pattern *pattern)
 {
@@ -116,32 +136,39 @@ likely_matches(const Candidates *candidates, const Pattern *pattern)
 
 	if (key.name == NULL)
 		return candidates->listed;
-	for_each_from(cell, candidates->by_name, sorted_position(candidates->by_name, &(ListCell) {.ptr_value = &key}, compare_names))
+	for_each_from(
+		cell, candidates->by_name,
+		sorted_position(candidates->by_name, &(ListCell) {.ptr_value = &key}, compare_names))
 	{
 		Candidate *candidate = lfirst(cell);
 
-		if (strcmp(candidate->name, key.name) != 0 || (schema != NULL && strcmp(candidate->schema, schema) != 0))
+		if (strcmp(candidate->name, key.name) != 0 ||
+			(schema != NULL && strcmp(candidate->schema, schema) != 0))
 			break;
 		likely = lappend(likely, candidate);
 	}
 	return likely;
 }
 
+/* This error context callback names the pattern whose regular expression is invalid. */
 static void
-name_pattern_in_error(void *text)
+pattern_error_context(void *text)
 {
 	errcontext("table pattern \"%s\"", (const char *) text);
 }
 
 /*
- * The candidates that a pattern matches.  That there are none is an error, unless it
- * matches one of those "elsewhere", or "elsewhere" is the candidates themselves.
+ * Return the candidates that a pattern matches.  "elsewhere" says what happens if there are
+ * none.  If it is NULL, that is an error.  If it is another node's candidates, it is an error
+ * unless the pattern matches one of those.  If it is "candidates" itself, it is never an error.
  */
 static List *
-find_matches(Remote *remote, const Candidates *candidates, const char *text, bool wildcards, const Candidates *elsewhere)
+find_matches(Remote *remote, const Candidates *candidates, const char *text, bool wildcards,
+			 const Candidates *elsewhere)
 {
 	Pattern *pattern = pattern_parse(text, wildcards);
-	ErrorContextCallback context = {error_context_stack, name_pattern_in_error, unconstify(char *, text)};
+	ErrorContextCallback context = {error_context_stack, pattern_error_context,
+									unconstify(char *, text)};
 	List *matches = NIL;
 	ListCell *cell;
 
@@ -151,7 +178,8 @@ find_matches(Remote *remote, const Candidates *candidates, const char *text, boo
 		Candidate *candidate = lfirst(cell);
 
 		if (pattern_part_matches(&pattern->name, candidate->name) &&
-			(pattern->qualified ? pattern_part_matches(&pattern->schema, candidate->schema) : candidate->visible))
+			(pattern->qualified ? pattern_part_matches(&pattern->schema, candidate->schema)
+								: candidate->visible))
 			matches = lappend(matches, candidate);
 	}
 	error_context_stack = context.previous;
@@ -165,12 +193,16 @@ find_matches(Remote *remote, const Candidates *candidates, const char *text, boo
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_TABLE),
 				 errmsg("no table on node \"%s\" matches \"%s\"", remote->node->name, text),
-				 pattern->qualified ? 0 : errdetail("A name without a schema is looked up in %s.", remote->default_schemas),
-				 errhint("Write schema.table or schema.*, and put names with capitals or special characters in double quotes. Views and foreign tables do not count.")));
+				 pattern->qualified ? 0
+									: errdetail("A name without a schema is looked up in %s.",
+												remote->default_schemas),
+				 errhint("Write schema.table or schema.*, and put names with capitals "
+						 "or special characters in double quotes. "
+						 "Views and foreign tables do not count.")));
 	return matches;
 }
 
-/* A parent stands for its whole tree. */
+/* Mark a table and all its descendants as chosen or as excluded. */
 static void
 mark_tree(Candidate *candidate, bool exclude)
 {
@@ -185,8 +217,10 @@ mark_tree(Candidate *candidate, bool exclude)
 		mark_tree(lfirst(cell), exclude);
 }
 
+/* Mark all that the patterns match.  See find_matches() for "elsewhere". */
 static void
-mark_matches(Remote *remote, const Candidates *candidates, List *patterns, bool exclude, const Candidates *elsewhere)
+mark_matches(Remote *remote, const Candidates *candidates, List *patterns, bool exclude,
+			 const Candidates *elsewhere)
 {
 	ListCell *pattern;
 	ListCell *match;
@@ -196,8 +230,10 @@ mark_matches(Remote *remote, const Candidates *candidates, List *patterns, bool 
 			mark_tree(lfirst(match), exclude);
 }
 
+/* Apply the patterns to the candidates, and describe the tables that are selected. */
 static Selection *
-select_tables(Remote *remote, const Candidates *candidates, List *include, List *exclude, const Candidates *elsewhere)
+select_tables(Remote *remote, const Candidates *candidates, List *include, List *exclude,
+			  const Candidates *elsewhere)
 {
 	Selection *selection = palloc0(sizeof(Selection));
 	List *leaves = NIL;
@@ -241,13 +277,20 @@ select_tables(Remote *remote, const Candidates *candidates, List *include, List 
 	return selection;
 }
 
+/*
+ * Select the tables that "include" matches and "exclude" does not.  A pattern that matches a
+ * table matches its descendants too.  One that matches nothing is an error.
+ */
 Selection *
 tables_select(Remote *remote, List *include, List *exclude)
 {
 	return select_tables(remote, read_candidates(remote), include, exclude, NULL);
 }
 
-/* The same for patterns that were stored: their tables may be gone since. */
+/*
+ * Like tables_select(), but a pattern need not match.  This is for stored patterns, whose
+ * tables may have been dropped since.
+ */
 Selection *
 tables_select_missing_ok(Remote *remote, List *include, List *exclude)
 {
@@ -256,17 +299,22 @@ tables_select_missing_ok(Remote *remote, List *include, List *exclude)
 	return select_tables(remote, candidates, include, exclude, candidates);
 }
 
-/* The same on two nodes, where a pattern need only match on one.  Bare names resolve by the first's search path. */
+/*
+ * Like tables_select() on each of two nodes, but a pattern need only match on one of them.  The
+ * second node's selection is returned in *on_other.  Names without a schema are looked up in
+ * the first node's search path on both, and other->default_schemas is changed to that end.
+ */
 Selection *
-tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude, Selection **on_other)
+tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude,
+					  Selection **on_other)
 {
 	Candidates *ours;
 	Candidates *theirs;
 	Selection *selection;
 
 	other->default_schemas = remote->default_schemas;
-	ask_for_candidates(remote);
-	ask_for_candidates(other);
+	send_candidates_query(remote);
+	send_candidates_query(other);
 	ours = receive_candidates(remote);
 	theirs = receive_candidates(other);
 	selection = select_tables(remote, ours, include, exclude, theirs);
@@ -274,6 +322,7 @@ tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclud
 	return selection;
 }
 
+/* Append the names of a table and its descendants, except for partitioned tables. */
 static List *
 append_tree_names(List *names, const Candidate *candidate)
 {
@@ -287,6 +336,11 @@ append_tree_names(List *names, const Candidate *candidate)
 	return names;
 }
 
+/*
+ * Return, for each pattern, a sorted list of the names of the tables that it selects.
+ * Partitioned tables are represented by their leaves.  A pattern that matches nothing gives
+ * NIL.
+ */
 List *
 tables_of_each_pattern(Remote *remote, List *patterns)
 {
@@ -306,6 +360,10 @@ tables_of_each_pattern(Remote *remote, List *patterns)
 	return lists;
 }
 
+/*
+ * Describe one table, which may be partitioned, given its name without wildcards.  It is an
+ * error if there is none.
+ */
 TableInfo *
 table_find(Remote *remote, const char *name)
 {
@@ -315,11 +373,16 @@ table_find(Remote *remote, const char *name)
 	if (table == NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_TABLE),
-				 errmsg("table \"%s\" was just dropped from node \"%s\"", name, remote->node->name)));
+				 errmsg("table \"%s\" was just dropped from node \"%s\"",
+						name, remote->node->name)));
 	return table;
 }
 
-/* An empty array is refused, lest a query that found no names select every table. */
+/*
+ * Return the "tables" argument of an SQL function as patterns for tables_select().  Null gives
+ * NIL, which selects every table.  An empty array is refused, so that a query that found no
+ * names does not select every table by accident.
+ */
 List *
 arg_tables(FunctionCallInfo fcinfo, int n)
 {

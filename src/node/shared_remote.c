@@ -1,6 +1,8 @@
 /*-------------------------------------------------------------------------
  * shared_remote.c
- *	  One connection that the fibers of a process take turns on.
+ *	  Let the fibers of a process take turns on one connection.
+ *
+ * This spares the node a session for each fiber that only has a question now and then.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -8,37 +10,34 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "base/catalog.h"
 #include "node/shared_remote.h"
 
+/* A waiter is woken when the connection is released, but also looks again after this long. */
 #define WAIT_MS 1000
 
-/* A smart shutdown waits for every session to end, and tells none of them. */
+/*
+ * A connection is replaced when it is acquired at this age.  A smart shutdown of the node waits
+ * for every session to end and tells none of them, so a lasting connection would hold it up for
+ * ever.
+ */
 #define LIFETIME_MS 10000
 
-/* For a background process, between transactions.  It sees what alter_node() has changed. */
-NodeInfo *
-node_lookup_in_xact(const char *name)
-{
-	NodeInfo *node;
-
-	catalog_begin();
-	node = node_lookup(name);
-	catalog_commit();
-	return node;
-}
-
+/* Make a SharedRemote in the current memory context.  This does not connect yet. */
 SharedRemote *
 shared_remote_create(const char *node_name)
 {
 	SharedRemote *shared = palloc0(sizeof(SharedRemote));
 
 	shared->node_name = pstrdup(node_name);
-	shared->context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem shared connection", ALLOCSET_SMALL_SIZES);
+	shared->context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem shared connection",
+											ALLOCSET_SMALL_SIZES);
 	return shared;
 }
 
-/* Wait for our turn, and connect if need be.  Return it outside any transaction. */
+/*
+ * Wait until no other fiber has the connection, and return it, after connecting if need be.
+ * The caller must release it with no remote transaction open, and must not keep the pointer.
+ */
 Remote *
 shared_remote_acquire(SharedRemote *shared)
 {
@@ -54,7 +53,8 @@ shared_remote_acquire(SharedRemote *shared)
 	shared->waiters = list_delete_ptr(shared->waiters, fiber_current());
 	shared->owner = fiber_current();
 
-	if (!remote_is_usable(shared->remote) || TimestampDifferenceExceeds(shared->connected_at, GetCurrentTimestamp(), LIFETIME_MS))
+	if (!remote_is_usable(shared->remote) ||
+		TimestampDifferenceExceeds(shared->connected_at, GetCurrentTimestamp(), LIFETIME_MS))
 	{
 		shared->remote = NULL;
 		MemoryContextReset(shared->context);
@@ -66,6 +66,7 @@ shared_remote_acquire(SharedRemote *shared)
 	return shared->remote;
 }
 
+/* Let the next fiber have the connection. */
 void
 shared_remote_release(SharedRemote *shared)
 {
@@ -76,7 +77,10 @@ shared_remote_release(SharedRemote *shared)
 		fiber_wake(lfirst(cell));
 }
 
-/* A fiber that has caught an error calls this, whether or not it had the connection. */
+/*
+ * A fiber that has caught an error must call this, whether or not it had the connection.  If it
+ * had, the connection's state is unknown, so it is closed.
+ */
 void
 shared_remote_release_after_error(SharedRemote *shared)
 {

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * shared_remote.h
- *	  One connection that the fibers of a process take turns on.
+ *	  Let the fibers of a process take turns on one connection.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_NODE_SHARED_REMOTE_H
@@ -11,20 +11,20 @@
 #include "base/fiber.h"
 #include "node/remote.h"
 
+/* A connection, and a lock on it that one fiber holds at a time. */
 typedef struct SharedRemote
 {
 	char *node_name;
-	MemoryContext context; /* of the connection */
+	MemoryContext context; /* owns the connection */
 	Remote *remote;		   /* NULL until it is needed */
 	TimestampTz connected_at;
-	Fiber *owner;
-	List *waiters;
+	Fiber *owner;  /* the fiber that has acquired it, or NULL */
+	List *waiters; /* the fibers to wake when it is released */
 } SharedRemote;
 
 extern SharedRemote *shared_remote_create(const char *node_name);
 extern Remote *shared_remote_acquire(SharedRemote *shared);
 extern void shared_remote_release(SharedRemote *shared);
 extern void shared_remote_release_after_error(SharedRemote *shared);
-extern NodeInfo *node_lookup_in_xact(const char *name);
 
 #endif /* TANDEM_NODE_SHARED_REMOTE_H */

@@ -1,19 +1,18 @@
 /*-------------------------------------------------------------------------
  * snapshot.c
- *	  Read a source as of one moment, from any number of connections.
+ *	  Read a node as of one moment, from any number of connections.
  *
- * A table that is truncated or rewritten reads as empty under an older snapshot.
- * So the holder keeps every table locked, and checks that none changed between
- * the snapshot and the lock.
+ * A table that is truncated or rewritten reads as empty under an older snapshot.  So the holder
+ * keeps every table locked, and checks that none changed between the snapshot and the lock.
  *
- * Nobody waits for a lock.  A reader that queued behind an ALTER TABLE, which in
- * turn waits for the holder, would be in a deadlock that no server detects, and
- * the application would queue behind both.
+ * Nobody waits for a lock.  A reader that queued behind an ALTER TABLE, which in turn waits for
+ * the holder, would be in a deadlock that no server detects, and the application would queue
+ * behind both.
  *
- * Most releases lose subtransactions from a snapshot that is exported on a standby.  A
- * session that imports it marks their rows as aborted there, for good.  So on such a
- * node nothing is exported.  The holder's connection is lent to each reader in turn,
- * whose transaction is a savepoint.
+ * Most releases lose subtransactions from a snapshot that is exported on a standby.  A session
+ * that imports it marks their rows as aborted there, for good.  So on such a node nothing is
+ * exported.  The holder does all the reading, with a savepoint in place of each reader's
+ * transaction.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -26,7 +25,7 @@
 #include "node/remote_internal.h"
 #include "node/snapshot.h"
 
-/* A lock that is only held for a moment, as by VACUUM's truncation, is tried again. */
+/* A conflicting lock may be held for just a moment, as when VACUUM truncates, so we try again. */
 #define LOCK_ATTEMPTS 10
 #define LOCK_RETRY_MS 100
 
@@ -34,31 +33,38 @@
 #define LOCK_TABLES "LOCK TABLE %s IN ACCESS SHARE MODE NOWAIT"
 #define EXPORT_SNAPSHOT "SELECT pg_export_snapshot()"
 
-/* What stands for a snapshot that only its holder can read under. */
+/* This takes the place of the name of a snapshot that only its holder can read under. */
 #define UNSHARED "unshared"
-#define BEGIN_LENT "SAVEPOINT lent"
-#define END_LENT "ROLLBACK TO lent; RELEASE lent"
 
-/* The fix is known to be in 15.20.  Add other branches as their releases are known. */
+/* These take the place of BEGIN and COMMIT when the holder serves as a reader. */
+#define BEGIN_HOLDER_READ "SAVEPOINT reader"
+#define END_HOLDER_READ "ROLLBACK TO reader; RELEASE reader"
+
+/*
+ * Can a snapshot safely be exported and imported on this node?  The fix for standbys is known
+ * to be in 15.20.  Add other branches as their releases become known.
+ */
 static bool
 can_share_snapshots(const Remote *remote)
 {
 	return !remote->is_standby || (remote->version >= 150020 && remote->version < 160000);
 }
 
-/* Is there a snapshot, which no connection but its holder's can use? */
+/* Is this a snapshot that only its holder can use?  NULL, which stands for no snapshot, is not. */
 bool
 snapshot_is_unshared(const char *snapshot)
 {
 	return snapshot != NULL && strcmp(snapshot, UNSHARED) == 0;
 }
 
+/* Begin a read-only transaction, and take its snapshot at once. */
 void
 snapshot_begin(Remote *holder)
 {
 	(void) remote_exec(holder, BEGIN_READING "; SELECT 1");
 }
 
+/* Export the holder's snapshot, and return its name for readers.  It may be an unshared one. */
 char *
 snapshot_export(Remote *holder)
 {
@@ -67,7 +73,10 @@ snapshot_export(Remote *holder)
 	return remote_text(remote_exec(holder, EXPORT_SNAPSHOT), 0, 0);
 }
 
-/* Both in one round trip; under another's snapshot, unless that is NULL. */
+/*
+ * Do snapshot_begin() and snapshot_export() in one round trip.  If "snapshot" is not NULL, the
+ * holder imports that one and does not take a new one.
+ */
 char *
 snapshot_begin_exported(Remote *holder, const char *snapshot)
 {
@@ -77,7 +86,10 @@ snapshot_begin_exported(Remote *holder, const char *snapshot)
 	return remote_text(remote_finish(holder), 0, 0);
 }
 
-/* How SET TRANSACTION SNAPSHOT fails once the holder has gone, depending on the version and the moment. */
+/*
+ * Is this how SET TRANSACTION SNAPSHOT fails once the holder has gone?  The SQLSTATE depends on
+ * the version and on the moment.
+ */
 static bool
 snapshot_is_gone(int sqlstate)
 {
@@ -85,6 +97,7 @@ snapshot_is_gone(int sqlstate)
 		   sqlstate == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE;
 }
 
+/* Raise the error for a snapshot whose holder has gone. */
 void
 snapshot_raise_lost(const Remote *remote)
 {
@@ -94,38 +107,51 @@ snapshot_raise_lost(const Remote *remote)
 			 errdetail("The connection that held it has ended.")));
 }
 
-/* Statements that may import a snapshot and lock with NOWAIT, and that others may follow in the same round trip. */
+/*
+ * Statements that have been sent, and that may import a snapshot and lock tables with NOWAIT.
+ * The caller's own statements may follow them in the same round trip.
+ */
 struct PendingLocks
 {
 	Remote *remote;
-	List *tables;
-	int statements;	  /* without those that follow */
-	char *sql;		  /* with them */
-	const char *undo; /* makes it possible to send them again */
+	List *tables;	  /* the TableInfo of those that they lock */
+	int statements;	  /* how many there are, without the caller's */
+	char *sql;		  /* all that was sent, with the caller's */
+	const char *undo; /* rolls back a failed attempt, so that "sql" can be sent again */
 };
 
+/* Send a list of statements and the statements "then", for snapshot_await_locks() to wait for. */
 static PendingLocks *
-send_locking(Remote *remote, List *tables, List *statements, const char *then, const char *undo)
+send_lock_statements(Remote *remote, List *tables, List *statements, const char *then,
+					 const char *undo)
 {
-	PendingLocks *locking = palloc(sizeof(PendingLocks));
+	PendingLocks *pending = palloc(sizeof(PendingLocks));
 
-	*locking = (PendingLocks) {remote, tables, list_length(statements), psprintf("%s; %s", join_text(statements, "; "), then), undo};
-	remote_send(remote, locking->sql);
-	return locking;
+	pending->remote = remote;
+	pending->tables = tables;
+	pending->statements = list_length(statements);
+	pending->sql = psprintf("%s; %s", join_text(statements, "; "), then);
+	pending->undo = undo;
+	remote_send(remote, pending->sql);
+	return pending;
 }
 
-/* Wait until the locks are held, or name their blocker.  The results of what follows are left to read. */
+/*
+ * Wait until the snapshot is imported and the locks are held.  If a lock is not available, this
+ * tries again for about a second, and then raises an error that names the blocker.  The caller
+ * must go on to read the results of its own statements.
+ */
 void
-snapshot_await_locks(const PendingLocks *locking)
+snapshot_await_locks(const PendingLocks *pending)
 {
-	Remote *remote = locking->remote;
+	Remote *remote = pending->remote;
 	PGresult *result;
 	char *blocker;
 
 	for (int attempt = 1;; attempt++)
 	{
 		result = remote_try_next(remote);
-		for (int done = 1; done < locking->statements && !remote_failed(result); done++)
+		for (int done = 1; done < pending->statements && !remote_failed(result); done++)
 			result = remote_try_next(remote);
 		if (!remote_failed(result))
 			return;
@@ -133,23 +159,28 @@ snapshot_await_locks(const PendingLocks *locking)
 			snapshot_raise_lost(remote);
 		if (remote_sqlstate(result) != ERRCODE_LOCK_NOT_AVAILABLE)
 			remote_raise(remote, result);
-		(void) remote_exec(remote, locking->undo);
+		(void) remote_exec(remote, pending->undo);
 		if (attempt == LOCK_ATTEMPTS)
 			break;
 		sleep_interruptibly(LOCK_RETRY_MS);
-		remote_send(remote, locking->sql);
+		remote_send(remote, pending->sql);
 	}
 
-	blocker = blockers_describe_exclusive_lock(remote, tables_oid_array(locking->tables));
+	blocker = blockers_describe_exclusive_lock(remote, tables_oid_array(pending->tables));
 	ereport(ERROR,
 			(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 			 errmsg("node \"%s\": %s", remote->node->name,
 					sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY))),
 			 blocker ? errdetail_internal("%s", blocker) : 0,
-			 errhint("Try again when that transaction has ended. If it is the calling one, COMMIT first.")));
+			 errhint("Try again when that transaction has ended. "
+					 "If it is the calling one, COMMIT first.")));
 }
 
-/* The OIDs of those tables that snapshot_lock_tables() would fail on. */
+/*
+ * Return the OIDs of the tables on which snapshot_lock_tables() would fail, because another
+ * session holds or awaits an exclusive lock.  Like that function, this allows a second for such
+ * locks to go.
+ */
 List *
 snapshot_find_locked(Remote *holder, List *tables)
 {
@@ -158,10 +189,12 @@ snapshot_find_locked(Remote *holder, List *tables)
 
 	for (int attempt = 1;; attempt++)
 	{
-		result = remote_query(holder,
-							  "SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock' AND relation = ANY ($1::oid[])"
-							  " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
-							  1, tables_oid_array(tables));
+		result = remote_query(
+			holder,
+			"SELECT relation FROM pg_locks WHERE mode = 'AccessExclusiveLock'"
+			" AND relation = ANY ($1::oid[])"
+			" AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
+			1, tables_oid_array(tables));
 		if (PQntuples(result) == 0 || attempt == LOCK_ATTEMPTS)
 			break;
 		sleep_interruptibly(LOCK_RETRY_MS);
@@ -171,6 +204,10 @@ snapshot_find_locked(Remote *holder, List *tables)
 	return locked;
 }
 
+/*
+ * Lock the tables until the holder's transaction ends.  This raises an error if a lock is not
+ * available, or if a table was truncated, rewritten or replaced after the snapshot was taken.
+ */
 void
 snapshot_lock_tables(Remote *holder, List *tables)
 {
@@ -190,7 +227,7 @@ snapshot_lock_tables(Remote *holder, List *tables)
 		targets = lappend(targets, table->only);
 		array_append_text(&names, table->sql);
 	}
-	snapshot_await_locks(send_locking(
+	snapshot_await_locks(send_lock_statements(
 		holder, tables,
 		list_make2("SAVEPOINT locking", psprintf(LOCK_TABLES, join_text(targets, ", "))),
 		"RELEASE locking", "ROLLBACK TO locking; RELEASE locking"));
@@ -198,7 +235,8 @@ snapshot_lock_tables(Remote *holder, List *tables)
 
 	/* pg_class is read under the snapshot, while the functions see the present. */
 	changed = remote_query(holder,
-						   "SELECT t.position FROM unnest($1::oid[], $2::text[]) WITH ORDINALITY t(oid, name, position)"
+						   "SELECT t.position FROM unnest($1::oid[], $2::text[])"
+						   " WITH ORDINALITY t(oid, name, position)"
 						   " JOIN pg_class c USING (oid)"
 						   " WHERE to_regclass(t.name) IS DISTINCT FROM c.oid"
 						   "  OR coalesce(pg_relation_filenode(c.oid), 0) <> c.relfilenode LIMIT 1",
@@ -213,11 +251,15 @@ snapshot_lock_tables(Remote *holder, List *tables)
 				 errhint("Try again.")));
 }
 
+/*
+ * Send the statements of snapshot_begin_read(), followed by the statements "then".  Pass the
+ * result to snapshot_await_locks().
+ */
 PendingLocks *
 snapshot_send_begin_read(Remote *reader, const char *snapshot, const TableInfo *table,
 						 const char *then)
 {
-	List *statements = list_make1(reader->is_reading_holder ? BEGIN_LENT : BEGIN_READING);
+	List *statements = list_make1(reader->is_reading_holder ? BEGIN_HOLDER_READ : BEGIN_READING);
 
 	if (reader->is_reading_holder != snapshot_is_unshared(snapshot) ||
 		(snapshot != NULL && !reader->is_reading_holder && !can_share_snapshots(reader)))
@@ -228,11 +270,16 @@ snapshot_send_begin_read(Remote *reader, const char *snapshot, const TableInfo *
 							 psprintf("SET TRANSACTION SNAPSHOT %s", sql_literal(snapshot)));
 	if (table != NULL)
 		statements = lappend(statements, psprintf(LOCK_TABLES, table->only));
-	return send_locking(reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL,
-						statements, then,
-						reader->is_reading_holder ? END_LENT : "ROLLBACK");
+	return send_lock_statements(
+		reader, table != NULL ? list_make1(unconstify(TableInfo *, table)) : NIL, statements, then,
+		reader->is_reading_holder ? END_HOLDER_READ : "ROLLBACK");
 }
 
+/*
+ * Begin a read-only transaction under an exported snapshot, and lock a table.  With a NULL
+ * snapshot, it takes a new one; with a NULL table, it locks nothing.  For an unshared snapshot,
+ * the reader must come from snapshot_holder_begin_reading().
+ */
 void
 snapshot_begin_read(Remote *reader, const char *snapshot, const TableInfo *table)
 {
@@ -240,20 +287,24 @@ snapshot_begin_read(Remote *reader, const char *snapshot, const TableInfo *table
 	(void) remote_finish_all(reader);
 }
 
-/* The statements that end what snapshot_send_begin_read() began.  None of them is a query. */
+/* Return the statements that end a reader's transaction.  None of them is a query. */
 const char *
 snapshot_end_read_sql(const Remote *reader)
 {
-	return reader->is_reading_holder ? END_LENT : "COMMIT";
+	return reader->is_reading_holder ? END_HOLDER_READ : "COMMIT";
 }
 
+/* End the transaction that snapshot_begin_read() began. */
 void
 snapshot_end_read(Remote *reader)
 {
 	(void) remote_exec(reader, snapshot_end_read_sql(reader));
 }
 
-/* Let the holder of an unshared snapshot serve as a reader, until snapshot_holder_end_reading(). */
+/*
+ * Let the holder of an unshared snapshot serve as a reader until snapshot_holder_end_reading(),
+ * and return it.  This raises an error if the holder has lost its transaction.
+ */
 Remote *
 snapshot_holder_begin_reading(Remote *holder)
 {
@@ -267,7 +318,7 @@ snapshot_holder_begin_reading(Remote *holder)
 	return holder;
 }
 
-/* Stop the running statement, and read past whatever it has sent. */
+/* Cancel the running statement, and discard whatever it has sent. */
 static void
 abandon_statement(Remote *remote)
 {
@@ -285,8 +336,8 @@ abandon_statement(Remote *remote)
 }
 
 /*
- * Bring the holder back to where it was lent, whatever the reader has left undone.  If that
- * fails it is closed, and the snapshot is lost.
+ * Roll the holder back to where it began to serve as a reader, whatever the reader has left
+ * undone.  If that fails, the holder is closed and the snapshot is lost.
  */
 void
 snapshot_holder_end_reading(Remote *holder)
@@ -308,9 +359,10 @@ snapshot_holder_end_reading(Remote *holder)
 }
 
 /*
- * pg_dump cannot read under an unshared snapshot, and takes a later one.  Call this when it has
- * ended.  The holder's locks keep out most DDL; this raises an error if there was any other that
- * the snapshot's rows might not fit.
+ * Raise an error if tables, constraints, indexes or inheritance have changed since the holder's
+ * snapshot.  Call this after pg_dump has ended: it cannot import an unshared snapshot and takes
+ * a later one, so its schema might not fit the rows.  The holder's locks keep out most other
+ * DDL.
  */
 void
 snapshot_check_definitions(Remote *holder, const Selection *selection)

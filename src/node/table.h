@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * table.h
- *	  The one description of a table that every job works from.
+ *	  Describe a node's tables, and select those that a call means.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_TABLE_H
@@ -11,6 +11,7 @@
 
 #include "node/remote.h"
 
+/* A column of a table.  Dropped columns and system columns have none. */
 typedef struct TableColumn
 {
 	char *name;
@@ -18,14 +19,18 @@ typedef struct TableColumn
 	char *type;		 /* as in a cast: qualified, with its modifier */
 	Oid base_type;	 /* the type under any domains, if it is built in */
 	char *collation; /* qualified and quoted; NULL if the type has none */
-	char *binary;	 /* equal where the binary form may travel; NULL if never */
-	char *op_schema; /* key columns: the quoted schema of their operators */
+	char *binary;	 /* names its binary form, or NULL if that is not portable */
+	char *op_schema; /* for a key column, the quoted schema of its operators */
 	bool not_null;
 	bool generated;
-	bool identity_always;
-	bool has_text_cast; /* has a user defined a cast of base_type to text? */
+	bool identity_always; /* is it GENERATED ALWAYS AS IDENTITY? */
+	bool has_text_cast;	  /* has a user defined a cast of base_type to text? */
 } TableColumn;
 
+/*
+ * A table of one node, as every kind of job sees it.  A new field that points to a string must
+ * be added to table_serialize() and table_deserialize().
+ */
 typedef struct TableInfo
 {
 	Oid oid;
@@ -33,7 +38,7 @@ typedef struct TableInfo
 	char *relname;
 	char *name; /* as format('%I.%I') gives it, for results and messages */
 	char *sql;	/* qualified and always quoted, for statements */
-	char *only; /* "ONLY " and the same, for reads and changes of its own rows */
+	char *only; /* the same after "ONLY ", unless the table is partitioned */
 	char relkind;
 	bool unlogged;
 	bool is_partition;
@@ -41,18 +46,18 @@ typedef struct TableInfo
 	int ncolumns; /* may be zero */
 	TableColumn *columns;
 
-	/* The primary key, else a plain unique index on NOT NULL columns. */
+	/* Its key is the primary key, or else a plain unique index on NOT NULL columns. */
 	int nkeys;				  /* zero if it has neither */
 	int keys[INDEX_MAX_KEYS]; /* positions in "columns", in index order */
 	bool key_deferrable;
 
-	char *predicate;   /* which rows count, or NULL for all */
-	char *subset;	   /* a subquery that reads it for one node, system columns too; or NULL */
+	char *predicate;   /* the condition on the rows that count, or NULL for all */
+	char *subset;	   /* a subquery for its routed rows, with system columns; or NULL */
 	bool of_extension; /* is it an extension's configuration table? */
 
-	/* For a table of the target that is in a hash tree; see hash_tree.h. */
-	char *hash_root; /* of a partition: the root that rows are written through, as "sql" */
-	int hash_leaves; /* of a root that takes a stream's changes: how many partitions it has */
+	/* These are for a target's table that is in a hash tree; see hash_tree.h. */
+	char *hash_root; /* for a partition, the "sql" of the root that takes its rows */
+	int hash_leaves; /* for a root that takes a stream's changes, its number of leaves */
 
 	/* Set by tables_measure(). */
 	int64 pages;
@@ -63,8 +68,9 @@ typedef struct TableInfo
 } TableInfo;
 
 /*
- * All that could make table $1 refuse a row by itself, as an array of texts that are equal on nodes
- * that agree.  A constraint that is dropped meanwhile has no text, and is left out.
+ * An expression for all that could make table $1 refuse a row by itself: its checks, its
+ * columns' types and NOT NULL, and its partition bound.  It is an array of texts that are equal
+ * on nodes that agree.  A constraint that is dropped meanwhile has no text, and is left out.
  */
 #define TABLE_CHECKS_SQL                                                                      \
 	"array_remove(ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint"                  \
@@ -79,7 +85,7 @@ typedef struct TableInfo
 	"(json|json_array|json_arrayagg|json_exists|json_object|json_objectagg|json_query|json_scalar" \
 	"|json_serialize|json_table|json_value|merge_action|system_user)"
 
-/* As format_type() under the pinned search path, but spelled alike by every version. */
+/* This is format_type() under the pinned search path, but spelled alike by every version. */
 #define TYPE_NAME_SQL(type, modifier)                                    \
 	"regexp_replace(regexp_replace(format_type(" type ", " modifier ")," \
 	" '^" NEWER_KEYWORDS "[.]', '\"\\1\".'), '[.]" NEWER_KEYWORDS "(?=([[(][^\"]*)?$)', '.\"\\1\"')"
@@ -107,6 +113,7 @@ extern const TableColumn *table_column(const TableInfo *table, const char *name)
 extern List *table_all_columns(const TableInfo *table);
 extern List *table_key_columns(const TableInfo *table);
 extern List *column_names(List *columns);
+extern char *column_list_sql(List *columns);
 extern List *table_key_names(const TableInfo *table);
 extern void table_apply_mapping(TableInfo *table, List *left_out, List *key);
 extern const char *table_from_sql(const TableInfo *table);
@@ -115,28 +122,25 @@ extern char *table_where_sql(const TableInfo *table, const char *condition);
 extern void table_serialize(StringInfo out, const TableInfo *table);
 extern TableInfo *table_deserialize(StringInfo in);
 
-/* selection.c */
+/* The tables that a call's patterns select on one node. */
 typedef struct Selection
 {
 	bool whole;		/* was it "every table", less any exclusions? */
-	List *tables;	/* those that hold rows, in name order */
+	List *tables;	/* TableInfo of those that hold rows, in name order */
 	List *parents;	/* OIDs of the selected partitioned tables */
 	List *excluded; /* OIDs of the tables that "exclude" took out */
 } Selection;
 
-/* Both lists hold patterns; NIL for "include" means every user table. */
+/*
+ * selection.c.  "include" and "exclude" hold patterns; an empty "include" means every user
+ * table.
+ */
 extern Selection *tables_select(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_missing_ok(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude,
 										Selection **on_other);
-
-/* For each pattern, a list of the names of the tables with rows that it covers, if any. */
 extern List *tables_of_each_pattern(Remote *remote, List *patterns);
-
-/* One table by its name, without wildcards.  It may be a partitioned one. */
 extern TableInfo *table_find(Remote *remote, const char *name);
-
-/* The "tables" argument of a SQL call, as a list for tables_select(). */
 extern List *arg_tables(FunctionCallInfo fcinfo, int n);
 
 #endif /* TANDEM_TABLE_H */

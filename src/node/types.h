@@ -14,7 +14,11 @@
 	" UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0" \
 	" UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) p(part)"
 
-/* The first is to be asked under the snapshot, and the second, after the reading, outside it. */
+/*
+ * A table's "types version" is an array that describes the enums and composite types in its
+ * columns.  Fetch it under the snapshot.  After the rows have been read, pass it to
+ * types_find_altered() outside the snapshot.
+ */
 extern char *types_version_sql(const TableInfo *table);
 extern char *types_fetch_version(Remote *remote, const TableInfo *table);
 extern char *types_find_altered(Remote *remote, const TableInfo *table, const char *version);
