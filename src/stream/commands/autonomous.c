@@ -1,10 +1,16 @@
 /*-------------------------------------------------------------------------
  * autonomous.c
- *	  Run part of a call in a process of its own, so that it commits on its own.
+ *	  Run part of a command in a process of its own, so that it commits on its own.
  *
- * A slot or a publication stays whatever becomes of the caller's transaction, and
- * so must the rows that record them.  The process's notices and error come
- * back through a queue, as a parallel worker's do.
+ * The calling backend puts the name of a function and its arguments in a dynamic
+ * shared memory segment, and starts a background worker that calls the function as
+ * the same role.  The worker's notices and its error come back through a message
+ * queue in that segment, as a parallel worker's do, and the backend raises them
+ * again.
+ *
+ * The function runs outside any transaction, so each statement on the extension's
+ * catalog commits at once unless it uses catalog_begin().  It does not see what the
+ * caller's transaction has not committed.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -19,36 +25,44 @@
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 
+#include "base/call.h"
 #include "base/compat.h"
-#include "base/catalog.h"
 #include "base/text.h"
-#include "job/job.h"
 #include "node/blockers.h"
-#include "stream/common/common.h"
+#include "stream/commands/internal.h"
 
-PGDLLEXPORT void tandem_errand_main(Datum segment_handle);
+PGDLLEXPORT void tandem_autonomous_main(Datum segment_handle);
 
 #define QUEUE_BYTES 16384
 #define LOCK_CHECK_MS 1000
 
+/* The type of the last message, which says that the function has returned. */
 #define MESSAGE_DONE 'Z'
 
-/* It follows the queue in the segment. */
-typedef struct Order
+/* What the background process is to do.  This follows the queue in the segment. */
+typedef struct AutonomousRequest
 {
 	Oid database;
 	Oid role;
 	int caller_pid;
-	char errand[NAMEDATALEN]; /* the name of an exported function */
-	char options[FLEXIBLE_ARRAY_MEMBER];
-} Order;
+	char function[NAMEDATALEN];			 /* the name of an exported AutonomousFunction */
+	char options[FLEXIBLE_ARRAY_MEMBER]; /* as options_text() writes them */
+} AutonomousRequest;
 
+static AutonomousRequest *
+segment_request(dsm_segment *segment)
+{
+	return (AutonomousRequest *) ((char *) dsm_segment_address(segment) + QUEUE_BYTES);
+}
+
+/* Entry point of the background process. */
 void
-tandem_errand_main(Datum segment_handle)
+tandem_autonomous_main(Datum segment_handle)
 {
 	dsm_segment *segment;
 	shm_mq *queue;
-	Order *order;
+	AutonomousRequest *request;
+	AutonomousFunction function;
 	List *pairs;
 	List *options = NIL;
 
@@ -56,23 +70,31 @@ tandem_errand_main(Datum segment_handle)
 	if ((segment = bgworker_attach_segment(segment_handle)) == NULL)
 		return;
 	queue = dsm_segment_address(segment);
-	order = (Order *) ((char *) queue + QUEUE_BYTES);
+	request = segment_request(segment);
 	shm_mq_set_sender(queue, MyProc);
 	pq_redirect_to_shm_mq(segment, shm_mq_attach(queue, segment, NULL));
 
-	bgworker_connect(order->database, order->role);
+	/* The caller filters our messages by its own settings, and converts them for its client. */
+	bgworker_connect(request->database, request->role);
 	SetConfigOption("client_min_messages", "notice", PGC_USERSET, PGC_S_OVERRIDE);
 	SetConfigOption("client_encoding", GetDatabaseEncodingName(), PGC_USERSET, PGC_S_OVERRIDE);
-	blockers_caller_pid = order->caller_pid;
+	blockers_caller_pid = request->caller_pid;
 
-	pairs = array_parse(order->options);
+	pairs = array_parse(request->options);
 	for (int i = 0; i < list_length(pairs); i += 2)
 		options = options_add(options, list_nth(pairs, i), list_nth(pairs, i + 1));
-	((AutonomousFunction) load_external_function("pg_tandem", order->errand, true, NULL))(options);
+	elog(DEBUG1, "pg_tandem is running %s() for process %d", request->function,
+		 request->caller_pid);
+	function =
+		(AutonomousFunction) load_external_function("pg_tandem", request->function, true, NULL);
+	function(options);
 	pq_putemptymessage(MESSAGE_DONE);
 }
 
-/* Returns false after the last. */
+/*
+ * Raise a notice or an error of the background process in this backend.  Returns false if the
+ * message is the last one.
+ */
 static bool
 relay_message(const char *data, Size length)
 {
@@ -83,6 +105,7 @@ relay_message(const char *data, Size length)
 	appendBinaryStringInfo(&message, data + 1, length - 1);
 	if (*data == 'E' || *data == 'N')
 	{
+		/* A FATAL error of that process must not end the caller's session. */
 		pq_parse_errornotice(&message, &report);
 		report.elevel = Min(report.elevel, ERROR);
 		ThrowErrorData(&report);
@@ -90,8 +113,12 @@ relay_message(const char *data, Size length)
 	return *data != MESSAGE_DONE;
 }
 
+/*
+ * Relay the messages of the background process until it is done.  If it waits for a lock that our
+ * own transaction holds, the server sees no deadlock, so we check for that and raise an error.
+ */
 static void
-follow_errand(shm_mq_handle *queue, BackgroundWorkerHandle *handle)
+wait_for_completion(shm_mq_handle *queue, BackgroundWorkerHandle *handle)
 {
 	for (;;)
 	{
@@ -110,33 +137,84 @@ follow_errand(shm_mq_handle *queue, BackgroundWorkerHandle *handle)
 		if (result != SHM_MQ_WOULD_BLOCK)
 			continue;
 		wait_for_latch(LOCK_CHECK_MS);
-		if (GetBackgroundWorkerPid(handle, &pid) == BGWH_STARTED &&
-			catalog_query("SELECT WHERE pg_backend_pid() = ANY (pg_blocking_pids($1::int))", 1, int_text(pid))->count > 0)
+		if (GetBackgroundWorkerPid(handle, &pid) == BGWH_STARTED && process_is_blocked_by_us(pid))
 			blockers_raise_self_deadlock("the call");
 	}
 }
 
-/* "errand" names an exported function of type Errand.  This returns when that has, or raises its error. */
+/*
+ * Call the exported AutonomousFunction of this name in a background process, and wait for it.  Its
+ * error, if any, is raised here.  If this backend is cancelled or fails meanwhile, that process is
+ * cancelled too, but whatever it has committed stays.
+ */
 void
-autonomous_run(const char *errand, List *options)
+autonomous_run(const char *function, List *options)
 {
 	char *text = options_text(options);
-	dsm_segment *segment = dsm_create(QUEUE_BYTES + sizeof(Order) + strlen(text) + 1, 0);
+	Size text_size = strlen(text) + 1;
+	dsm_segment *segment = dsm_create(QUEUE_BYTES + sizeof(AutonomousRequest) + text_size, 0);
 	shm_mq *queue = shm_mq_create(dsm_segment_address(segment), QUEUE_BYTES);
-	Order *order = (Order *) ((char *) queue + QUEUE_BYTES);
+	AutonomousRequest *request = segment_request(segment);
 	BackgroundWorkerHandle *handle;
 
-	*order = (Order) {.database = MyDatabaseId, .role = GetUserId(), .caller_pid = MyProcPid};
-	strlcpy(order->errand, errand, sizeof(order->errand));
-	memcpy(order->options, text, strlen(text) + 1);
+	request->database = MyDatabaseId;
+	request->role = GetUserId();
+	request->caller_pid = MyProcPid;
+	strlcpy(request->function, function, sizeof(request->function));
+	memcpy(request->options, text, text_size);
 	shm_mq_set_receiver(queue, MyProc);
 
-	handle = bgworker_launch_or_error("tandem_errand_main", "pg_tandem call", segment);
+	handle = bgworker_launch_or_error("tandem_autonomous_main", "pg_tandem call", segment);
 	PG_ENSURE_ERROR_CLEANUP(bgworker_cancel_callback, PointerGetDatum(handle));
 	{
-		follow_errand(shm_mq_attach(queue, segment, handle), handle);
+		wait_for_completion(shm_mq_attach(queue, segment, handle), handle);
 	}
 	PG_END_ENSURE_ERROR_CLEANUP(bgworker_cancel_callback, PointerGetDatum(handle));
 	bgworker_wait_for_stop(handle);
 	dsm_detach(segment);
+}
+
+/*
+ * Start the options for a command whose first argument is a stream's name, and whose argument number
+ * "target_argument" is one of its targets, or null for all.  Raises an error if either is unknown.
+ * The second half reads them with command_stream() and command_destination_id().
+ */
+List *
+command_options(FunctionCallInfo fcinfo, int target_argument)
+{
+	Stream *stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
+	int64 id = destination_lookup_id(stream, arg_text_or_null(fcinfo, target_argument));
+	List *options = options_add(NIL, "stream", stream->name);
+
+	return id != 0 ? options_add(options, "destination", int_text(id)) : options;
+}
+
+/* Look up the stream that the option "stream" names, and raise an error if it cannot run. */
+Stream *
+command_stream(List *options)
+{
+	return stream_lookup(option_value(options, "stream"), true);
+}
+
+/* Return the id of the destination that a command is for, or zero if it is for all. */
+int64
+command_destination_id(List *options)
+{
+	return text_to_int(option_value(options, "destination"));
+}
+
+/* Return the value of a numeric option, or NOT_GIVEN if it is missing. */
+int64
+command_int_setting(List *options, const char *name)
+{
+	const char *value = option_value(options, name);
+
+	return value != NULL ? text_to_int(value) : NOT_GIVEN;
+}
+
+/* Return the value of a boolean option, or NOT_GIVEN if it is missing. */
+int
+command_bool_setting(List *options, const char *name)
+{
+	return option_value(options, name) != NULL ? option_bool(options, name) : NOT_GIVEN;
 }

@@ -1,6 +1,14 @@
 /*-------------------------------------------------------------------------
  * catch_up.c
- *	  Wait until a stream has applied all that is committed on its source.
+ *	  tandem.catch_up(), which waits until all that is committed on the source is applied.
+ *
+ * We note the source's present LSN, and poll the extension's catalog until each
+ * destination has passed it.  That alone is not enough, because the position says
+ * nothing about a table that is not published, or that a destination does not
+ * follow yet.  So we first bring the publication up to date, and then also wait
+ * until each destination follows every table in it.
+ *
+ * This runs in the calling backend, and writes nothing to the extension's catalog.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -8,307 +16,331 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "apply/apply.h"
 #include "base/call.h"
 #include "base/sorted.h"
-#include "base/catalog.h"
 #include "base/text.h"
 #include "node/blockers.h"
-#include "stream/common/common.h"
+#include "stream/commands/internal.h"
 
 PG_FUNCTION_INFO_V1(tandem_catch_up);
 
+/* The pause between polls grows by a millisecond each time. */
 #define FIRST_POLL_MS 2
 #define LONGEST_POLL_MS 50
 
-/* While a table is awaited, the catalog is looked at this often, and a millisecond later for each of its tables. */
-#define LOOK_AGAIN_MS 2000
-
-/* A poll goes through all tables, so for each so many the pauses are longer. */
+/* A poll goes through all tables, so the pause is added once more for each so many of them. */
 #define TABLES_PER_POLL 500
 
-enum
-{
-	ROW_TARGET,
-	ROW_STATE,
-	ROW_ERROR,
-	ROW_BYTES_TO_GO,
-	ROW_UNJOINED,
-	ROW_WAITS_FOR_US,
-	ROW_HALTED
-};
+/*
+ * While we wait for a table, we check this often whether the source's tables have changed.  The
+ * interval is a millisecond longer for each table in the source's database.
+ */
+#define RECHECK_TABLES_MS 2000
 
-/* The tables that the destinations must have joined. */
-typedef struct Awaited
+/* The state of one wait. */
+typedef struct CatchUp
 {
-	List *tables; /* TableInfo, as the stream's patterns select them */
-	List *oids;	  /* sorted, of those that were published at the first look */
-	List *names;
-	char *epochs_array;
-	char *names_array;
-	char *withheld_targets; /* two arrays: a destination need not join what is withheld from it */
-	char *withheld_names;
-	char *fingerprint;
-	int source_tables; /* how many that covers */
-	TimestampTz looked_at;
-} Awaited;
+	const Stream *stream;
+	const char *target; /* NULL for all destinations */
+	Remote *source;
+	CatchUpGoal goal;
 
+	/* These are from the last read_goal_tables(). */
+	List *selected;	   /* a TableInfo for each table that the stream's patterns select */
+	List *oids;		   /* the sorted OIDs of the goal's tables */
+	char *fingerprint; /* see publication_fingerprint(); NULL before the first time */
+
+	int source_tables;		/* how many tables the source's database has */
+	TimestampTz checked_at; /* when we last looked at them */
+} CatchUp;
+
+/* Work out which of a goal's tables are withheld from which destination. */
 static void
-find_withheld(const Stream *stream, const char *target, Remote *source, Awaited *awaited)
+find_withheld(const CatchUp *wait, CatchUpGoal *goal)
 {
-	CatalogResult *rows = catalog_query("SELECT target FROM tandem.destination"
-										" WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
-										" ORDER BY 1",
-										2, int_text(stream->id), target);
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem withheld",
-												  ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller;
-	StringInfoData targets;
-	StringInfoData names;
+	MemoryContext caller = CurrentMemoryContext;
+	MemoryContext scratch =
+		AllocSetContextCreate(caller, "pg_tandem withheld", ALLOCSET_DEFAULT_SIZES);
+	ListCell *destination_cell;
 	ListCell *cell;
 
-	initStringInfo(&targets);
-	initStringInfo(&names);
-	caller = MemoryContextSwitchTo(scratch);
-	for (int row = 0; row < rows->count; row++, MemoryContextReset(scratch))
+	goal->withheld_targets = NIL;
+	goal->withheld_names = NIL;
+	foreach(destination_cell, destination_list(wait->stream->id, wait->target))
 	{
-		Routing *routing = routing_load_unchecked(source, node_lookup(rows->values[row][0]));
+		char *target = ((DestinationRow *) lfirst(destination_cell))->target;
+		Routing *routing;
+		List *names;
 
-		foreach(cell, withholding_filter_tables(routing, awaited->names))
+		/* A routing is large if there are many tables, so keep only one at a time. */
+		MemoryContextSwitchTo(scratch);
+		routing = routing_load_unchecked(wait->source, node_lookup(target));
+		names = withholding_filter_tables(routing, goal->names);
+		MemoryContextSwitchTo(caller);
+		foreach(cell, names)
 		{
-			array_append_text(&targets, rows->values[row][0]);
-			array_append_text(&names, lfirst(cell));
+			goal->withheld_targets = lappend(goal->withheld_targets, target);
+			goal->withheld_names = lappend(goal->withheld_names, pstrdup(lfirst(cell)));
 		}
+		MemoryContextReset(scratch);
 	}
-	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
-	awaited->withheld_targets = array_finish(&targets);
-	awaited->withheld_names = array_finish(&names);
 }
 
-/* Bring the publication up to date, and note its tables.  A later look adds none, but follows those that have changed. */
+/*
+ * Bring the publication up to date, and make its tables the ones that we wait for.  Raises an error
+ * if a table that a destination should get cannot be published.
+ *
+ * A later call only follows the tables of the first as they are renamed, published anew or dropped.
+ * It adds none, or a source that keeps creating tables would keep us waiting for ever.
+ */
 static void
-look_at_tables(const Stream *stream, const char *target, Remote *source, Awaited *awaited)
+read_goal_tables(CatchUp *wait)
 {
-	bool first = awaited->fingerprint == NULL;
+	CatchUpGoal *goal = &wait->goal;
+	bool first = wait->fingerprint == NULL;
 	Preflight *outcome;
-	List *epochs = NIL;
 	List *oids = NIL;
 	ListCell *cell;
 
-	awaited->fingerprint = publication_fingerprint(source, &awaited->source_tables);
-	outcome = publication_sync(source, stream);
-	withholding_excuse(outcome, int_text(stream->id), target);
+	wait->fingerprint = publication_fingerprint(wait->source, &wait->source_tables);
+	outcome = publication_sync(wait->source, wait->stream);
+	withholding_drop_findings(outcome, wait->stream->id, wait->target);
 	preflight_raise_if_errors(outcome);
-	awaited->tables = outcome->selection->tables;
-	awaited->names = NIL;
-	foreach(cell, publication_list_tables(source, stream))
+	wait->selected = outcome->selection->tables;
+
+	goal->names = NIL;
+	goal->entries = NIL;
+	foreach(cell, publication_list_tables(wait->source, wait->stream))
 	{
-		TableState *member = lfirst(cell);
+		TableState *table = lfirst(cell);
 
-		if (!first && !sorted_has_oid(awaited->oids, member->source_oid))
+		if (!first && !sorted_has_oid(wait->oids, table->source_oid))
 			continue;
-		oids = lappend_oid(oids, member->source_oid);
-		epochs = lappend_oid(epochs, member->publication_entry);
-		awaited->names = lappend(awaited->names, member->name);
+		oids = lappend_oid(oids, table->source_oid);
+		goal->entries = lappend_oid(goal->entries, table->publication_entry);
+		goal->names = lappend(goal->names, table->name);
 	}
-	awaited->oids = sorted_oids(oids);
-	awaited->epochs_array = array_of_oids(epochs);
-	awaited->names_array = array_of_texts(awaited->names);
-	find_withheld(stream, target, source, awaited);
-	awaited->looked_at = GetCurrentTimestamp();
+	wait->oids = sorted_oids(oids);
+	find_withheld(wait, goal);
+	wait->checked_at = GetCurrentTimestamp();
 }
 
-/* A table that has been dropped, published anew or withheld will never be joined as it was. */
+/*
+ * May we be waiting for a table that will never be followed as the goal has it, because it has been
+ * dropped, published anew or withheld?  This looks only now and then, and otherwise returns false.
+ */
 static bool
-is_out_of_date(const Stream *stream, const char *target, Awaited *awaited, Remote *source)
+goal_is_out_of_date(CatchUp *wait)
 {
-	Awaited present;
+	CatchUpGoal present = wait->goal;
 
-	if (!TimestampDifferenceExceeds(awaited->looked_at, GetCurrentTimestamp(), LOOK_AGAIN_MS + awaited->source_tables) || !remote_is_usable(source))
+	if (!TimestampDifferenceExceeds(wait->checked_at, GetCurrentTimestamp(),
+									RECHECK_TABLES_MS + wait->source_tables) ||
+		!remote_is_usable(wait->source))
 		return false;
-	awaited->looked_at = GetCurrentTimestamp();
-	present = *awaited;
-	find_withheld(stream, target, source, &present);
-	return strcmp(present.withheld_names, awaited->withheld_names) != 0 ||
-		   strcmp(publication_fingerprint(source, &awaited->source_tables),
-				  awaited->fingerprint) != 0;
+	wait->checked_at = GetCurrentTimestamp();
+	find_withheld(wait, &present);
+	if (!text_lists_equal(present.withheld_names, wait->goal.withheld_names))
+		return true;
+	return strcmp(publication_fingerprint(wait->source, &wait->source_tables),
+				  wait->fingerprint) != 0;
 }
 
-/* A column that no change has shown yet would be left behind. */
+/*
+ * Raise an error if a table of the target lacks a column that it should get.  The worker finds that
+ * out only when a row of the table changes, so a destination can seem to have caught up without it.
+ * "routing" may be NULL.
+ */
 static void
 check_columns(const Routing *routing, Remote *target, List *tables)
 {
-	TableRouting whole = {0};
-	ListCell *ours;
-	ListCell *theirs;
+	TableRouting unrouted = {0};
+	List *target_tables = tables_describe_by_name(target, tables);
+	ListCell *source_cell;
+	ListCell *target_cell;
 	ListCell *cell;
 
-	forboth(ours, tables, theirs, tables_describe_by_name(target, tables))
+	forboth(source_cell, tables, target_cell, target_tables)
 	{
-		TableInfo *table = lfirst(ours);
-		TableRouting *routed = routing != NULL ? routing_for_table(routing, table->name) : &whole;
+		TableInfo *table = lfirst(source_cell);
+		TableInfo *target_table = lfirst(target_cell);
+		TableRouting *routed = routing ? routing_for_table(routing, table->name) : &unrouted;
 
-		if (lfirst(theirs) == NULL || table->unlogged || routed->withheld_reason != NULL ||
+		if (target_table == NULL || table->unlogged || routed->withheld_reason != NULL ||
 			(routed->mapping != NULL && routed->mapping->target_name != NULL))
 			continue;
 		foreach(cell, routing_sent_columns(routed, table))
 		{
 			TableColumn *column = lfirst(cell);
 
-			if (table_column(lfirst(theirs), column->name) == NULL)
+			if (table_column(target_table, column->name) == NULL)
 				ereport(ERROR,
 						(errcode(ERRCODE_UNDEFINED_COLUMN),
 						 errmsg("table %s on node \"%s\" has no column %s", table->name,
 								target->node->name, column->sql),
-						 errhint("Add the column there as the source has it, and call tandem.resume_stream().")));
+						 errhint("Add the column there as the source has it, "
+								 "and call tandem.resume_stream().")));
 		}
 	}
 }
 
-/* A table that had left the stream has had its last change by now, and is free for another, unless it is back. */
+/*
+ * Remove from a destination's list of fed tables those that have left the stream, so that other jobs
+ * and streams may write to them.  The destination has caught up, so it has applied their last
+ * changes.  A table that has come back into the stream during our wait is kept.
+ */
 static void
-release_tables(const Stream *stream, Remote *source, Remote *target, const char *token, List *published)
+release_dropped_tables(const CatchUp *wait, Remote *target, const char *token)
 {
+	List *published;
 	ListCell *cell;
 
-	if (fed_tables_except(target, token, published) == NIL)
+	if (fed_tables_except(target, token, wait->goal.names) == NIL)
 		return;
-	published = list_copy(published);
-	foreach(cell, publication_list_tables(source, stream))
+	published = list_copy(wait->goal.names);
+	foreach(cell, publication_list_tables(wait->source, wait->stream))
 		published = lappend(published, ((TableState *) lfirst(cell))->name);
 	fed_tables_remove(target, token, fed_tables_except(target, token, published));
 }
 
-/* The destinations have caught up with the published tables, which are given by name. */
+/*
+ * Connect to each target that has caught up, check its columns, and release the tables that it no
+ * longer gets.  Also warn of what is withheld, once for each node group.
+ */
 static void
-visit_targets(const Stream *stream, const char *target, Remote *source, List *tables, List *published)
+finish_targets(const CatchUp *wait)
 {
-	CatalogResult *nodes = catalog_query("SELECT target, token FROM tandem.destination WHERE stream_id = $1::bigint AND coalesce(target = $2, true)"
-										 " AND state = 'streaming'",
-										 2, int_text(stream->id), target);
 	List *names = NIL;
-	List *warned = NIL;
+	List *warned_groups = NIL;
 	ListCell *cell;
 
-	foreach(cell, tables)
+	foreach(cell, wait->selected)
 		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
-	for (int row = 0; row < nodes->count; row++)
+	foreach(cell, destination_list(wait->stream->id, wait->target))
 	{
-		Remote *remote = remote_connect_target(node_lookup(nodes->values[row][0]));
-		Routing *routing = routing_load(source, remote->node);
+		DestinationRow *destination = lfirst(cell);
+		Remote *target;
+		Routing *routing;
 
-		check_columns(routing, remote, tables);
-		if (routing != NULL && !list_has_text(warned, remote->node->node_group))
+		if (!state_is_streaming(destination->state))
+			continue;
+		target = remote_connect_target(node_lookup(destination->target));
+		routing = routing_load(wait->source, target->node);
+		check_columns(routing, target, wait->selected);
+		if (routing != NULL && !list_has_text(warned_groups, target->node->node_group))
 		{
 			withheld_warn(routing, withheld_list(routing, names));
-			warned = lappend(warned, remote->node->node_group);
+			warned_groups = lappend(warned_groups, target->node->node_group);
 		}
-		release_tables(stream, source, remote, nodes->values[row][1], published);
-		remote_close(remote);
+		release_dropped_tables(wait, target, destination->token);
+		remote_close(target);
 	}
 }
 
-/* The first destination that has yet to get there, or NULL. */
-static char **
-find_straggler(const Stream *stream, const char *target, XLogRecPtr goal, const Awaited *awaited, const char *since)
-{
-	CatalogResult *rows = catalog_query(
-		"SELECT * FROM (SELECT d.target, t.state, t.error, $3::pg_lsn - position AS to_go,"
-		"   (SELECT min(name) FROM (SELECT * FROM unnest($4::oid[], $5::text[])"
-		"     EXCEPT SELECT epoch, table_name FROM tandem.destination_table m"
-		"      WHERE m.destination_id = d.destination_id AND joined) p(epoch, name)"
-		"    WHERE (d.target, name) NOT IN (SELECT * FROM unnest($7::text[], $8::text[])))"
-		"    AS unjoined,"
-		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > $6::timestamptz)"
-		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > $6::timestamptz)"
-		"    AS waits_for_us,"
-		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted,"
-		"   d.routing_version <> (SELECT version FROM tandem.destination_routing r"
-		"    WHERE r.destination_id = d.destination_id) AS rerouted"
-		"  FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id)"
-		"   LEFT JOIN tandem.job j USING (job_id)"
-		"  WHERE stream_id = $1::bigint AND coalesce(d.target = $2, true)) s"
-		" WHERE state <> 'streaming' OR to_go > 0 OR unjoined IS NOT NULL OR rerouted"
-		" ORDER BY halted DESC, waits_for_us DESC NULLS LAST, target LIMIT 1",
-		8, int_text(stream->id), target, lsn_text(goal), awaited->epochs_array, awaited->names_array, since,
-		awaited->withheld_targets, awaited->withheld_names);
-
-	return rows->count > 0 ? rows->values[0] : NULL;
-}
-
+/* End the wait for a destination that will not catch up unless the user acts. */
 static void
-raise_straggler(const Stream *stream, char **row)
+raise_halted(const Stream *stream, const LaggingDestination *lagging)
 {
-	bool halted = *row[ROW_HALTED] == 't';
-	const char *detail = row[ROW_ERROR];
-
-	if (detail == NULL && !halted)
-		detail = row[ROW_UNJOINED] != NULL ? psprintf("It does not have table %s yet.", row[ROW_UNJOINED])
-										   : psprintf("It has %s of WAL to go.", size_text(text_to_int(row[ROW_BYTES_TO_GO])));
 	ereport(ERROR,
-			(errcode(halted ? ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE : ERRCODE_QUERY_CANCELED),
-			 halted ? errmsg("destination \"%s\" of stream \"%s\" cannot catch up: its state is \"%s\"", row[ROW_TARGET], stream->name, row[ROW_STATE])
-					: errmsg("timed out waiting for destination \"%s\" of stream \"%s\", whose state is \"%s\"", row[ROW_TARGET], stream->name, row[ROW_STATE]),
-			 detail ? errdetail_internal("%s", detail) : 0,
-			 errhint("%s", halted ? "Use tandem.resume_stream(), or tandem.resync() if it needs that." : "Wait longer; the view tandem.destinations shows its lag.")));
+			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			 errmsg("destination \"%s\" of stream \"%s\" cannot catch up: its state is \"%s\"",
+					lagging->target, stream->name, lagging->state),
+			 lagging->error ? errdetail_internal("%s", lagging->error) : 0,
+			 errhint("Use tandem.resume_stream(), or tandem.resync() if it needs that.")));
 }
 
-/* "meanwhile" is called at every poll, unless it is NULL, and may raise an error. */
-void
-stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms, void (*meanwhile)(void *arg), void *arg)
+/* End the wait because its time is up, and say what the destination still lacks. */
+static void
+raise_timeout(const Stream *stream, const LaggingDestination *lagging)
 {
-	TimestampTz deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), timeout_ms);
-	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem catch up", ALLOCSET_DEFAULT_SIZES);
+	const char *detail;
+
+	if (lagging->error != NULL)
+		detail = lagging->error;
+	else if (lagging->missing_table != NULL)
+		detail = psprintf("It does not have table %s yet.", lagging->missing_table);
+	else
+		detail = psprintf("It has %s of WAL to go.", size_text(lagging->bytes_to_go));
+	ereport(ERROR,
+			(errcode(ERRCODE_QUERY_CANCELED),
+			 errmsg("timed out waiting for destination \"%s\" of stream \"%s\", "
+					"whose state is \"%s\"",
+					lagging->target, stream->name, lagging->state),
+			 errdetail_internal("%s", detail),
+			 errhint("Wait longer; the view tandem.destinations shows its lag.")));
+}
+
+/*
+ * Wait until a stream's destination on "target", or all of them if that is NULL, has applied all that
+ * is now committed on the source.  Raises an error if one of them is halted or is blocked by the
+ * caller's transaction, or after the timeout.
+ *
+ * Unless "on_poll" is NULL, it is called with "arg" at every poll, and may raise an error.
+ */
+void
+stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms,
+				void (*on_poll)(void *arg), void *arg)
+{
+	TimestampTz since = GetCurrentTimestamp();
+	TimestampTz deadline = TimestampTzPlusMilliseconds(since, timeout_ms);
+	MemoryContext work =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem catch up", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext poll = AllocSetContextCreate(work, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(work);
-	char *since = catalog_query("SELECT clock_timestamp()", 0)->values[0][0];
-	Remote *source = remote_connect(node_lookup(stream->source));
-	XLogRecPtr goal = source_emit_marker(source);
-	Awaited awaited = {0};
-	char **straggler;
+	CatchUp wait = {.stream = stream, .target = target};
+	LaggingDestination *lagging;
+	long pause = FIRST_POLL_MS;
 
+	wait.source = remote_connect(node_lookup(stream->source));
+	wait.goal.lsn = source_emit_marker(wait.source);
 	if (routing_has_uncommitted_changes())
 		ereport(ERROR,
 				(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
-				 errmsg("cannot wait for a stream in the transaction that changed a router or a mapping"),
+				 errmsg("cannot wait for a stream in the transaction that changed a router "
+						"or a mapping"),
 				 errhint("COMMIT first.")));
+	elog(DEBUG1, "pg_tandem is waiting for stream \"%s\" to reach %s",
+		 stream->name, lsn_text(wait.goal.lsn));
 
-	/* Look first: a table that is not published yet has changes that no position covers. */
 	stream_wake_worker(stream->id);
-	look_at_tables(stream, target, source, &awaited);
+	read_goal_tables(&wait);
 
 	MemoryContextSwitchTo(poll);
-	for (long pause = FIRST_POLL_MS; (straggler = find_straggler(stream, target, goal, &awaited, since)) != NULL;
-		 pause = Min(pause + 1, LONGEST_POLL_MS))
+	while ((lagging = destination_find_lagging(stream->id, target, &wait.goal, since)) != NULL)
 	{
-		if (straggler[ROW_WAITS_FOR_US] != NULL && *straggler[ROW_WAITS_FOR_US] == 't')
-			blockers_raise_self_deadlock(psprintf("destination \"%s\"", straggler[ROW_TARGET]));
-		if (*straggler[ROW_HALTED] == 't' || GetCurrentTimestamp() >= deadline)
-			raise_straggler(stream, straggler);
-		if (meanwhile != NULL)
-			meanwhile(arg);
-		if (straggler[ROW_UNJOINED] != NULL && is_out_of_date(stream, target, &awaited, source))
+		if (lagging->blocked_by_us)
+			blockers_raise_self_deadlock(psprintf("destination \"%s\"", lagging->target));
+		if (lagging->halted)
+			raise_halted(stream, lagging);
+		if (GetCurrentTimestamp() >= deadline)
+			raise_timeout(stream, lagging);
+		if (on_poll != NULL)
+			on_poll(arg);
+		if (lagging->missing_table != NULL && goal_is_out_of_date(&wait))
 		{
 			MemoryContextSwitchTo(work);
-			look_at_tables(stream, target, source, &awaited);
+			read_goal_tables(&wait);
 			MemoryContextSwitchTo(poll);
 		}
 		stream_wake_worker(stream->id);
-		sleep_interruptibly(pause * (1 + list_length(awaited.names) / TABLES_PER_POLL));
+		sleep_interruptibly(pause * (1 + list_length(wait.goal.names) / TABLES_PER_POLL));
+		pause = Min(pause + 1, LONGEST_POLL_MS);
 		MemoryContextReset(poll);
 	}
-	visit_targets(stream, target, source, awaited.tables, awaited.names);
+	finish_targets(&wait);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
 }
 
+/* tandem.catch_up(stream, target, timeout) */
 Datum
 tandem_catch_up(PG_FUNCTION_ARGS)
 {
 	Stream *stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
 	char *target = arg_text_or_null(fcinfo, 1);
 
+	/* An unknown target must be an error, and not a wait for nothing. */
 	(void) destination_lookup_id(stream, target);
 	stream_catch_up(stream, target, arg_milliseconds(fcinfo, 2, "timeout"), NULL, NULL);
 	PG_RETURN_VOID();

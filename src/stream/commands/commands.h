@@ -1,11 +1,36 @@
 /*-------------------------------------------------------------------------
  * commands.h
- *	  The public interface of stream/commands.
+ *	  The SQL functions that create, change and wait for streams.
+ *
+ * A slot or a publication stays on the source whatever becomes of the caller's
+ * transaction, and so must the catalog rows that record it.  So most commands come
+ * in two halves.  The function tandem_NAME() checks its arguments in the calling
+ * backend.  It then has tandem_autonomous_NAME() do the work in an "autonomous
+ * transaction", which is a short-lived background process that commits on its own.
+ * That half looks the stream up again, changes the catalog, and waits until the
+ * stream's worker has seen the change.
+ *
+ *	autonomous.c		run a function in an autonomous transaction
+ *	stream.c			create_stream() and alter_stream()
+ *	preflight.c			preflight(purpose => 'stream')
+ *	destination.c		add_destination(), pause_stream() and resume_stream()
+ *	resync.c			resync() and replay_exceptions()
+ *	rules.c				on_collision(), on_error() and set_batching()
+ *	split.c				split() and merge()
+ *	catch_up.c			catch_up()
+ *	cutover.c			cutover(), with cutover_compare.c and fence.c
+ *	adopt.c				adopt_stream()
+ *	drop.c				drop_destination() and drop_stream()
+ *	event_trigger.c		react to the user's DDL on a source that has the extension
+ *	*_catalog.c			their statements on the extension's catalog
  *-------------------------------------------------------------------------
  */
-#ifndef TANDEM_STREAM_COMMANDS_H
-#define TANDEM_STREAM_COMMANDS_H
+#ifndef TANDEM_STREAM_COMMANDS_COMMANDS_H
+#define TANDEM_STREAM_COMMANDS_COMMANDS_H
 
-#include "stream/common/common.h"
+#include "job/job.h"
 
-#endif /* TANDEM_STREAM_COMMANDS_H */
+/* preflight.c */
+extern const JobKind stream_preflight_kind;
+
+#endif /* TANDEM_STREAM_COMMANDS_COMMANDS_H */

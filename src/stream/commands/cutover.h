@@ -1,35 +1,36 @@
 /*-------------------------------------------------------------------------
  * cutover.h
- *	  What the parts of a cutover share.
+ *	  What cutover.c and cutover_compare.c share.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_STREAM_COMMANDS_CUTOVER_H
 #define TANDEM_STREAM_COMMANDS_CUTOVER_H
 
-#include "node/preflight.h"
 #include "stream/commands/fence.h"
 #include "stream/common/common.h"
 
+/* The state of one call of tandem.cutover(). */
 typedef struct Cutover
 {
 	Stream *stream;
 	const char *target;
-	const char *token; /* the destination's */
-	bool verify;
-	bool owners;
-	Preflight sides; /* its pairs are the tables that the target has */
+	DestinationRow *destination;
+	bool verify; /* are the streamed tables compared? */
+
+	/* The connections, the stream's tables, and a pair for each of those that the target has. */
+	Preflight preflight;
 
 	/* Lists of the source's TableInfo.  An unlogged table that the target lacks is in neither. */
 	List *streamed;
-	List *unstreamed; /* unlogged tables, and extensions' configuration tables */
+	List *unstreamed; /* unlogged tables, and the configuration tables of extensions */
 
 	Fence fence;
-	int64 job_id; /* of the last compare or repair */
-	int job_pid;  /* zero unless that may be running */
+	int64 job_id; /* the last compare or repair that we started */
+	int job_pid;  /* its coordinator; zero unless that may be running */
 } Cutover;
 
 /* cutover_compare.c */
-extern void cutover_verify(Cutover *cutover, List *tables);
+extern void cutover_verify_streamed(Cutover *cutover);
 extern void cutover_repair_unstreamed(Cutover *cutover);
 
 #endif /* TANDEM_STREAM_COMMANDS_CUTOVER_H */

@@ -1,63 +1,70 @@
 /*-------------------------------------------------------------------------
  * destination.c
- *	  The calls that add, pause, resume and resync destinations.
+ *	  tandem.add_destination(), tandem.pause_stream() and tandem.resume_stream().
+ *
+ * A destination is usually added by a load (stream/job/load.c), which creates its
+ * row itself.  With copy => false it is "attached" here instead: the user vouches
+ * for the target's rows, and it follows the source from the present moment.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include "utils/memutils.h"
-
-#include "apply/apply.h"
 #include "base/call.h"
-#include "base/sorted.h"
-#include "base/catalog.h"
 #include "base/text.h"
 #include "copy/copy.h"
-#include "job/job.h"
-#include "node/hash_tree.h"
+#include "stream/commands/internal.h"
 #include "stream/job/job.h"
-#include "stream/common/common.h"
 
-/* One process has up to three connections for each, and may open about 330 with a stock max_files_per_process. */
+/*
+ * The stream's worker has up to three connections for each destination, and may open about 330 with
+ * the default max_files_per_process.
+ */
 #define MAX_DESTINATIONS 100
 
 PG_FUNCTION_INFO_V1(tandem_add_destination);
 PG_FUNCTION_INFO_V1(tandem_pause_stream);
 PG_FUNCTION_INFO_V1(tandem_resume_stream);
-PG_FUNCTION_INFO_V1(tandem_resync);
 
-PGDLLEXPORT void tandem_errand_attach(List *options);
-PGDLLEXPORT void tandem_errand_pause(List *options);
-PGDLLEXPORT void tandem_errand_resume(List *options);
+PGDLLEXPORT void tandem_autonomous_attach_destination(List *options);
+PGDLLEXPORT void tandem_autonomous_pause_stream(List *options);
+PGDLLEXPORT void tandem_autonomous_resume_stream(List *options);
+
+static void raise_already_destination(const Stream *stream, const char *target)
+	__attribute__((noreturn));
 
 static void
-refuse_existing(const Stream *stream, const char *target)
+raise_already_destination(const Stream *stream, const char *target)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_DUPLICATE_OBJECT),
 			 errmsg("node \"%s\" is already a destination of stream \"%s\"", target, stream->name),
-			 errhint("Use tandem.resume_stream() or tandem.resync(), or tandem.drop_destination() first.")));
+			 errhint("Use tandem.resume_stream() or tandem.resync(), "
+					 "or tandem.drop_destination() first.")));
+	pg_unreachable();
 }
 
+/* tandem.add_destination(stream, target, copy, if_exists, owners, workers, wait) */
 Datum
 tandem_add_destination(PG_FUNCTION_ARGS)
 {
 	Stream *stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
 	char *target = arg_text(fcinfo, 1, "target");
-	List *options = load_job_options(stream, LOAD_ADD, NIL);
 	bool copy = arg_bool(fcinfo, 2, "copy");
 	bool wait = arg_bool(fcinfo, 6, "wait");
+	int if_exists = arg_word(fcinfo, 3, "if_exists", if_exists_words);
+	List *options = load_job_options(stream, LOAD_ADD, NIL);
 
 	options = options_add_list(options, OPTION_APPROVE_NEW, stream->tables);
-	options = options_add(options, "if_exists", if_exists_words[arg_word(fcinfo, 3, "if_exists", if_exists_words)]);
+	options = options_add(options, "if_exists", if_exists_words[if_exists]);
 	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 4, "owners")));
 	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 5)));
-	if (catalog_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint AND target = $2", 2, int_text(stream->id), target)->count > 0)
-		refuse_existing(stream, target);
-	if (catalog_query("SELECT FROM tandem.destination WHERE stream_id = $1::bigint", 1, int_text(stream->id))->count >= MAX_DESTINATIONS)
+	if (destination_list(stream->id, target) != NIL)
+		raise_already_destination(stream, target);
+	if (list_length(destination_list(stream->id, NULL)) >= MAX_DESTINATIONS)
 		ereport(ERROR,
 				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-				 errmsg("stream \"%s\" cannot have more than %d destinations", stream->name, MAX_DESTINATIONS),
+				 errmsg("stream \"%s\" cannot have more than %d destinations",
+						stream->name, MAX_DESTINATIONS),
 				 errhint("Create another stream for the further nodes.")));
 	job_check_can_start(stream->source, target);
 	stream_start_worker_or_error(stream);
@@ -65,19 +72,30 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	if (copy)
 		(void) job_start(copy_kind.name, stream->source, target, options, wait);
 	else
-		autonomous_run("tandem_errand_attach", options_add(options_add(options, "name", stream->name), "target", target));
+	{
+		/* Among a load's options, "stream" is the id, so the name needs an option of its own. */
+		options = options_add(options_add(options, "name", stream->name), "target", target);
+		autonomous_run("tandem_autonomous_attach_destination", options);
+	}
 	PG_RETURN_VOID();
 }
 
-/* The target must have the published tables, with their columns. */
-static List *
-check_target(const Stream *stream, const char *target, Preflight **checked)
+/*
+ * Raise an error unless a target can be attached.  It must have the stream's tables with their
+ * columns, and no other stream may feed them.  *shared gets the target's names of the tables that
+ * turn out to be shared.  The result has connections to both nodes.
+ */
+static Preflight *
+check_attach(const Stream *stream, const char *target, List **shared)
 {
-	Preflight *preflight = preflight_begin_extended(node_lookup_in_xact(stream->source), node_lookup_in_xact(target), stream->tables, stream->exclude,
-													true, NULL, true);
-	List *shared;
+	Preflight *preflight =
+		preflight_begin_extended(node_lookup_in_xact(stream->source), node_lookup_in_xact(target),
+								 stream->tables, stream->exclude, true, NULL, true);
 
-	routing_admit_named_tables(preflight, options_add_list(NIL, OPTION_APPROVE_NEW, stream->tables));
+	routing_admit_named_tables(preflight,
+							   options_add_list(NIL, OPTION_APPROVE_NEW, stream->tables));
+
+	/* Nothing is copied, so we need neither the preflight's snapshot nor its locks. */
 	(void) remote_exec(preflight->source, "COMMIT");
 	preflight_check_target_privilege(preflight, "INSERT");
 	copy_check_pairs(preflight, streamable_pairs(preflight->pairs));
@@ -85,243 +103,158 @@ check_target(const Stream *stream, const char *target, Preflight **checked)
 	fed_tables_check_unclaimed(preflight, NIL);
 	meta_check_publications(preflight);
 	preflight_raise_if_errors(preflight);
-	shared = ownership_check_attach(preflight);
+
+	/* This may read whole tables, so it comes only after the other checks have passed. */
+	*shared = ownership_check_attach(preflight);
 	preflight_raise_if_errors(preflight);
+	return preflight;
+}
+
+/*
+ * Give a new destination the source's present position, and have it follow the published tables from
+ * there.  The target is written first, and our catalog last.
+ */
+static void
+start_from_now(const Stream *stream, const DestinationRow *destination, Preflight *preflight,
+			   List *published)
+{
+	const char *token = destination->token;
+	XLogRecPtr position = source_emit_marker(preflight->source);
+	ApplyProgress *progress;
+
+	fed_tables_add(preflight, token, stream->name, stream->publication);
+	apply_progress_create(preflight->target, token);
+	apply_progress_set_tables(preflight->target, token, published, true);
+	apply_progress_set_position(preflight->target, token, position);
+	progress = apply_progress_read(preflight->target, token);
+
+	catalog_begin();
+	if (!destination_transition(destination->id, DEST_EVENT_ATTACHED, NULL, NULL))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("destination \"%s\" was dropped or changed while it was being added",
+						destination->target),
+				 errhint("Add it again.")));
+	destination_set_first_position(destination->id, position);
+	destination_save_table_states(destination->id, progress->tables);
+	catalog_commit();
+}
+
+/*
+ * The second half of add_destination(copy => false).
+ *
+ * The destination's row is committed before its position is chosen.  While it has none, the slot
+ * stays where it is, and so cannot pass that position.  If this process dies, the row remains as a
+ * stopped destination whose error says what to do.
+ */
+void
+tandem_autonomous_attach_destination(List *options)
+{
+	MemoryContext context = CurrentMemoryContext;
+	Stream *stream = stream_lookup(option_value(options, "name"), true);
+	DestinationRow values = {
+		.stream_id = stream->id,
+		.target = pstrdup(option_value(options, "target")),
+		.owners = option_bool(options, "owners"),
+		.workers = (int) text_to_int(option_value(options, "workers")),
+		.state = destination_state_to_attach,
+		.error = "It was never fully added. Drop it, and add it again."};
+	List *shared;
+	Preflight *preflight = check_attach(stream, values.target, &shared);
+	DestinationRow *destination;
+	List *published;
 
 	routing_record_job_sending(preflight);
 	(void) publication_sync(preflight->source, stream);
 	shared_tables_add(preflight->target, shared);
-	*checked = preflight;
-	return publication_list_tables(preflight->source, stream);
-}
+	published = publication_list_tables(preflight->source, stream);
 
-static void
-start_from_now(const Stream *stream, Preflight *preflight, List *members, const char *id, const char *token)
-{
-	XLogRecPtr position = source_emit_marker(preflight->source);
-
-	fed_tables_add(preflight, token, stream->name, stream->publication);
-	apply_progress_create(preflight->target, token);
-	apply_progress_set_tables(preflight->target, token, members, true);
-	apply_progress_set_position(preflight->target, token, position);
-	members = apply_progress_read(preflight->target, token)->tables;
-
-	catalog_begin();
-	if (!destination_transition(text_to_int(id), DEST_EVENT_ATTACHED, NULL, NULL))
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("destination \"%s\" was dropped or changed while it was being added",
-						preflight->target->node->name),
-				 errhint("Add it again.")));
-	(void) catalog_query("UPDATE tandem.destination SET position = $2::pg_lsn WHERE destination_id = $1::bigint", 2, id, lsn_text(position));
-	destination_save_table_states(text_to_int(id), members);
-	catalog_commit();
-}
-
-/* add_destination(copy => false).  Until it has a position, the new row holds the slot. */
-void
-tandem_errand_attach(List *options)
-{
-	Stream *stream = stream_lookup(option_value(options, "name"), true);
-	const char *target = option_value(options, "target");
-	Preflight *preflight;
-	List *members = check_target(stream, target, &preflight);
-	CatalogResult *added = catalog_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, error)"
-										 " SELECT stream_id, $2, capture_id, $3::bool, $4::int, $5, 'It was never fully added. Drop it, and add it again.'"
-										 " FROM tandem.capture WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING RETURNING destination_id, token",
-										 5, int_text(stream->id), target, option_value(options, "owners"), option_value(options, "workers"),
-										 destination_state_name(destination_state_to_attach));
-	MemoryContext context = CurrentMemoryContext;
-	ListCell *cell;
-
-	if (added->count == 0)
-		refuse_existing(stream, target);
-	foreach(cell, members)
-		((TableState *) lfirst(cell))->routing = routing_signature(preflight->routing, ((TableState *) lfirst(cell))->name);
+	if ((destination = destination_insert(&values)) == NULL)
+		raise_already_destination(stream, values.target);
+	table_states_set_routing(published, preflight->routing);
 	PG_TRY();
 	{
-		start_from_now(stream, preflight, members, added->values[0][0], added->values[0][1]);
+		start_from_now(stream, destination, preflight, published);
 	}
 	PG_CATCH();
 	{
 		ErrorData *error = bgworker_catch_error(context);
 
-		(void) catalog_query("DELETE FROM tandem.destination WHERE destination_id = $1::bigint", 1, added->values[0][0]);
+		destination_delete(destination->id);
 		remote_close(preflight->target);
-		destination_clear_target(stream, target, added->values[0][1]);
+		destination_clear_target(stream, destination->target, destination->token);
 		ReThrowError(error);
 	}
 	PG_END_TRY();
 	stream_wake_worker_and_wait(stream->id);
 }
 
-/* The options for an errand about the stream that the first argument names, and the target if one is given. */
-List *
-destination_options(FunctionCallInfo fcinfo, int target_argument)
-{
-	Stream *stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
-	char *destination = destination_lookup_id(stream, arg_text_or_null(fcinfo, target_argument));
-	List *options = options_add(NIL, "stream", stream->name);
-
-	return destination != NULL ? options_add(options, "destination", destination) : options;
-}
-
-/* In a transaction: (id, state, target, has a position, job) of the destinations that the options mean. */
-static CatalogResult *
-lock_destinations(const Stream *stream, List *options)
-{
-	return catalog_query("SELECT destination_id, state, target, position IS NOT NULL, job_id FROM tandem.destination"
-						 " WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true) ORDER BY 1 FOR NO KEY UPDATE",
-						 2, int_text(stream->id), option_value(options, "destination"));
-}
-
+/* tandem.pause_stream(stream, target) */
 Datum
 tandem_pause_stream(PG_FUNCTION_ARGS)
 {
-	autonomous_run("tandem_errand_pause", destination_options(fcinfo, 1));
+	autonomous_run("tandem_autonomous_pause_stream", command_options(fcinfo, 1));
 	PG_RETURN_VOID();
 }
 
+/*
+ * The second half of pause_stream().  A destination that is halted already stays as it is.  If one is
+ * being loaded, this raises an error and pauses none.
+ */
 void
-tandem_errand_pause(List *options)
+tandem_autonomous_pause_stream(List *options)
 {
-	Stream *stream = stream_lookup(option_value(options, "stream"), true);
-	CatalogResult *rows;
+	Stream *stream = command_stream(options);
+	ListCell *cell;
 
 	catalog_begin();
-	rows = lock_destinations(stream, options);
-	for (int i = 0; i < rows->count; i++)
+	foreach(cell, destination_list_for_update(stream->id, command_destination_id(options)))
 	{
-		char **row = rows->values[i];
-		DestinationState state = destination_state_parse(row[1], row[4] != NULL, *row[3] == 't');
+		DestinationRow *destination = lfirst(cell);
 
-		/* One that is halted already stays as it is. */
-		if (!destination_transition(text_to_int(row[0]), DEST_EVENT_PAUSED, NULL, NULL) && state_is_loading(state))
+		if (!destination_transition(destination->id, DEST_EVENT_PAUSED, NULL, NULL) &&
+			state_is_loading(destination->state))
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_IN_USE),
-					 errmsg("cannot pause destination \"%s\" while job %s loads it", row[2], row[4]),
+					 errmsg("cannot pause destination \"%s\" while job %s loads it",
+							destination->target, int_text(destination->job_id)),
 					 errhint("Wait for that job, or cancel it.")));
 	}
 	catalog_commit();
 	stream_wake_worker_and_wait(stream->id);
 }
 
+/* tandem.resume_stream(stream, target) */
 Datum
 tandem_resume_stream(PG_FUNCTION_ARGS)
 {
-	autonomous_run("tandem_errand_resume", destination_options(fcinfo, 1));
+	autonomous_run("tandem_autonomous_resume_stream", command_options(fcinfo, 1));
 	PG_RETURN_VOID();
 }
 
+/*
+ * The second half of resume_stream().  A destination that is running already stays as it is, and one
+ * that only a resync can help gets a warning.  This also starts the worker if it is not running.
+ */
 void
-tandem_errand_resume(List *options)
+tandem_autonomous_resume_stream(List *options)
 {
-	Stream *stream = stream_lookup(option_value(options, "stream"), true);
-	CatalogResult *rows;
+	Stream *stream = command_stream(options);
+	ListCell *cell;
 
 	catalog_begin();
-	rows = lock_destinations(stream, options);
-	for (int i = 0; i < rows->count; i++)
+	foreach(cell, destination_list_for_update(stream->id, command_destination_id(options)))
 	{
-		char **row = rows->values[i];
-		DestinationState state = destination_state_parse(row[1], row[4] != NULL, *row[3] == 't');
+		DestinationRow *destination = lfirst(cell);
 
-		/* One that is running already stays as it is. */
-		if (!destination_transition(text_to_int(row[0]), DEST_EVENT_RESUMED, NULL, NULL) && state_is_halted(state))
+		if (!destination_transition(destination->id, DEST_EVENT_RESUMED, NULL, NULL) &&
+			state_is_halted(destination->state))
 			ereport(WARNING,
-					(errmsg("destination \"%s\" cannot go on from where it is", row[2]),
+					(errmsg("destination \"%s\" cannot go on from where it is",
+							destination->target),
 					 errhint("Call tandem.resync() for it.")));
 	}
 	catalog_commit();
 	stream_start_worker_or_error(stream);
 	stream_wake_worker_and_wait(stream->id);
-}
-
-/*
- * A resync takes its tables from the destination before its job can check them, so that a refusal
- * there would leave the destination stopped.  Make the same checks first, while nothing has changed.
- */
-static void
-check_resync(const Stream *stream, const char *target, const char *id, List *options)
-{
-	MemoryContext work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem preflight", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(work);
-	char **row = store_row(catalog_query("SELECT token, position IS NULL OR state = 'needs_resync'"
-										 " FROM tandem.destination WHERE destination_id = $1::bigint",
-										 1, id),
-						   "destination");
-	List *tables = *row[1] == 't' ? stream->tables : array_parse(option_value(options, "tables"));
-	Preflight *preflight = preflight_begin_extended(node_lookup(stream->source), node_lookup(target), tables,
-													stream->exclude, true, NULL, true);
-	List *resynced;
-	ListCell *cell;
-
-	routing_admit_named_tables(preflight, options);
-	fed_tables_check_loop(preflight);
-	fed_tables_check_unclaimed(preflight, list_make1(row[0]));
-	resynced = ownership_choose_resynced(preflight, id, array_parse(option_value(options, "named")));
-	preflight_raise_if_errors(preflight);
-	foreach(cell, preflight->pairs)
-	{
-		TablePair *pair = lfirst(cell);
-
-		pair->resync = pair->target != NULL && sorted_has_text(resynced, pair->source->name);
-	}
-	(void) copy_check(preflight, options_add(list_copy(options), "level", array_of_texts(resynced)));
-	preflight_raise_if_errors(preflight);
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(work);
-}
-
-Datum
-tandem_resync(PG_FUNCTION_ARGS)
-{
-	Stream *stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
-	char *target = arg_text(fcinfo, 1, "target");
-	List *patterns = arg_tables(fcinfo, 2);
-	bool wait = arg_bool(fcinfo, 3, "wait");
-	char *id = destination_lookup_id(stream, target);
-	char **row = store_row(catalog_query("SELECT owners, workers, state, job_id FROM tandem.destination WHERE destination_id = $1::bigint", 1, id), "destination");
-	int64 unfinished = strcmp(row[2], "needs_resync") == 0 ? destination_find_unfinished_load(text_to_int(id)) : 0;
-	List *names = NIL;
-	List *options;
-
-	if (patterns != NIL)
-	{
-		Remote *source = remote_connect(node_lookup(stream->source));
-		ListCell *cell;
-
-		foreach(cell, table_states_for_tables(publication_list_tables(source, stream), tables_select(source, patterns, NIL)->tables))
-			names = lappend(names, ((TableState *) lfirst(cell))->name);
-		if (names != NIL)
-			names = hash_trees_add_partitions(source, node_lookup(target), names, stream->tables, stream->exclude);
-		remote_close(source);
-		if (names == NIL)
-			ereport(ERROR,
-					(errcode(ERRCODE_UNDEFINED_TABLE),
-					 errmsg("stream \"%s\" has none of the tables to resync", stream->name),
-					 errhint("Use tandem.alter_stream() to add tables.")));
-	}
-	options = options_add(load_job_options(stream, LOAD_RESYNC, names), "owners", bool_text(*row[0] == 't'));
-	options = options_add_list(options_add(options, "workers", row[1]), "named", names);
-	options = options_add_list(options, OPTION_APPROVE, patterns);
-	stream_start_worker_or_error(stream);
-
-	/* A load that is resumed levels the tables that it has, and goes on to their indexes and keys.  The loader sees to any others. */
-	if (unfinished != 0 && !job_is_alive(unfinished))
-	{
-		job_resume(unfinished, wait);
-		if (wait)
-			stream_catch_up(stream, target, PG_INT32_MAX, NULL, NULL);
-	}
-	else
-	{
-		job_check_can_start(stream->source, target);
-
-		/* If another job has the destination, ours is refused for that before it changes anything. */
-		if (destination_find_unfinished_load(text_to_int(id)) == 0 && (row[3] == NULL || !job_is_alive(text_to_int(row[3]))))
-			check_resync(stream, target, id, options);
-		(void) job_start(copy_kind.name, stream->source, target, options, wait);
-	}
-	PG_RETURN_VOID();
 }

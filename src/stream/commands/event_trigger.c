@@ -1,13 +1,16 @@
 /*-------------------------------------------------------------------------
  * event_trigger.c
- *	  Unpublish a table in the statement that takes away its replica identity.
+ *	  Keep the user's DDL on a source from combining with a stream to make writes fail.
  *
- * Its UPDATE and DELETE would otherwise fail until the stream's lookout saw it.
- * Publications are known by their names, so this serves a stream that another
- * database runs as well.
+ * UPDATE and DELETE fail on a published table that has no usable replica identity.
+ * The stream's worker would notice that and unpublish the table, but only a moment
+ * later.  If the source's database has the extension, the event triggers here do it
+ * within the statement that takes the identity away.
  *
- * Likewise, a table loses its full identity in the statement that gives it another
- * publication which cannot bear that; see full_identity.c.
+ * In the same way, a table loses the full identity that a stream gave it within the
+ * statement that creates a conflicting publication; see
+ * stream/common/full_identity.c.  We also object when somebody's publication comes
+ * to include the extension's own tables.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -20,41 +23,43 @@
 #include "fmgr.h"
 #include "miscadmin.h"
 #include "nodes/parsenodes.h"
-#include "utils/memutils.h"
 
 #include "base/published_catalog.h"
-#include "base/catalog.h"
-#include "base/text.h"
 #include "base/version.h"
+#include "stream/commands/event_trigger_catalog.h"
 #include "stream/common/common.h"
 
 PG_FUNCTION_INFO_V1(tandem_guard_identities);
 
-#define OUR_PUBLICATIONS "SELECT oid FROM pg_publication WHERE " IS_OUR_PUBLICATION_SQL
-
-#define TREE_OF_TABLE_SQL                               \
-	"ARRAY(WITH RECURSIVE tree(oid) AS (SELECT $1::oid" \
-	" UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = oid) TABLE tree)"
-
-/* It commits the index's loss, and waits, before anything else may be written. */
+/*
+ * Raise an error if DROP INDEX CONCURRENTLY would take the replica identity from a streamed table.
+ * That command commits the loss of the index and then waits for other transactions, long before our
+ * trigger at its end could unpublish the table.  It must not have written anything before that
+ * either, so we cannot unpublish the table first.
+ */
 static void
-refuse_concurrent_drop(const DropStmt *statement)
+check_concurrent_drop(const DropStmt *statement)
 {
-	Oid index = RangeVarGetRelid(makeRangeVarFromNameList(linitial(statement->objects)), NoLock, true);
-	CatalogResult *tables = catalog_query_any_version("SELECT indexrelid::regclass, indrelid::regclass FROM pg_index JOIN pg_class c ON c.oid = indrelid"
-													  " JOIN pg_publication_rel ON prrelid = indrelid WHERE indexrelid = $1::oid AND indisreplident"
-													  "  AND relreplident = 'i' AND prpubid IN (" OUR_PUBLICATIONS ")",
-													  1, int_text(index));
+	RangeVar *relation = makeRangeVarFromNameList(linitial(statement->objects));
+	Oid index = RangeVarGetRelid(relation, NoLock, true);
+	char *index_name;
+	char *table_name;
 
-	if (tables->count > 0)
+	if (published_table_uses_index(index, &index_name, &table_name))
 		ereport(ERROR,
 				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-				 errmsg("cannot drop index %s concurrently while a stream has table %s", tables->values[0][0], tables->values[0][1]),
-				 errdetail("It is the table's replica identity, without which updates and deletes would fail."),
-				 errhint("Give the table another replica identity first, or leave out CONCURRENTLY.")));
+				 errmsg("cannot drop index %s concurrently while a stream has table %s",
+						index_name, table_name),
+				 errdetail("It is the table's replica identity, "
+						   "without which updates and deletes would fail."),
+				 errhint("Give the table another replica identity first, "
+						 "or leave out CONCURRENTLY.")));
 }
 
-/* The table whose tree is all that a statement can have changed; invalid if it may have reached others. */
+/*
+ * Return the table that an ALTER TABLE names, if it can have changed only that table and those below
+ * it.  Returns InvalidOid if it has a CASCADE, which may have reached others.
+ */
 static Oid
 altered_table(const AlterTableStmt *statement)
 {
@@ -66,45 +71,43 @@ altered_table(const AlterTableStmt *statement)
 	return RangeVarGetRelid(statement->relation, NoLock, true);
 }
 
-/* Take a table out of every stream's publication, whoever owns that. */
+/*
+ * Take a table out of every stream's publication.  We delete the entries directly, because ALTER
+ * PUBLICATION would require the user to own the publication.
+ */
 static void
-unpublish_table(const char *oid)
+unpublish_table(Oid table)
 {
-	CatalogResult *entries = catalog_query_any_version(
-		"SELECT oid FROM pg_publication_rel"
-		" WHERE prrelid = $1::oid AND prpubid IN (" OUR_PUBLICATIONS ")",
-		1, oid);
+	ListCell *cell;
 
-	for (int row = 0; row < entries->count; row++)
+	foreach(cell, published_table_entries(table))
 	{
-		ObjectAddress entry = {PublicationRelRelationId, text_to_int(entries->values[row][0]), 0};
+		ObjectAddress entry = {PublicationRelRelationId, lfirst_oid(cell), 0};
 
 		performDeletion(&entry, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
 	}
 }
 
-/* Look at a table's tree.  Without one, look at all that the transaction has locked, which in a long migration is slow. */
+/* Unpublish the tables that have lost their identity.  "root" is from altered_table(), or invalid. */
 static void
-unpublish_tables(Oid root)
+unpublish_tables_without_identity(Oid root)
 {
-	CatalogResult *tables = catalog_query_any_version("SELECT c.oid, c.oid::regclass FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid"
-													  " WHERE EXISTS (" OUR_PUBLICATIONS ") AND prpubid IN (" OUR_PUBLICATIONS ")"
-													  "  AND prrelid = ANY (CASE WHEN $1::oid <> 0"
-													  "   THEN " TREE_OF_TABLE_SQL
-													  "   ELSE ARRAY(SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode ~ 'Exclusive' AND mode !~ '^Row') END)"
-													  "  AND NOT " HAS_IDENTITY_SQL " GROUP BY c.oid ORDER BY c.oid",
-													  1, int_text(root));
+	ListCell *cell;
 
-	for (int row = 0; row < tables->count; row++)
+	foreach(cell, published_tables_without_identity(root))
 	{
-		unpublish_table(tables->values[row][0]);
+		PublishedTable *table = lfirst(cell);
+
+		unpublish_table(table->oid);
 		ereport(WARNING,
-				(errmsg("table %s is no longer streamed: it has no usable replica identity", tables->values[row][1]),
-				 errhint("Once it has one, it is compared, repaired and followed again. To avoid that, replace a key within one ALTER TABLE.")));
+				(errmsg("table %s is no longer streamed: it has no usable replica identity",
+						table->name),
+				 errhint("Once it has one, it is compared, repaired and followed again. "
+						 "To avoid that, replace a key within one ALTER TABLE.")));
 	}
 }
 
-/* It runs as the role whose statement we are in. */
+/* Run a utility statement as the role whose DDL has fired the trigger. */
 static void
 run_statement(const char *sql)
 {
@@ -115,46 +118,32 @@ run_statement(const char *sql)
 }
 
 /*
- * Look at a table's tree, or else at all streamed tables.  An identity is left alone if a stream
- * of this database has the table and was not allowed to set one.
+ * Make a key the identity of each table whose full identity now conflicts with another publication.
+ * The key may not be enough for the stream's routers, so the table is also unpublished, and the
+ * worker publishes it again if it can.  "root" is from altered_table(), or invalid.
  */
 static void
-take_back_full_identities(Oid root)
+revert_full_identities(Oid root)
 {
-	static char *sql = NULL; /* the store keeps its plan by this address */
-	CatalogResult *tables;
+	ListCell *cell;
 
-	if (PG_VERSION_NUM < 150000)
-		return;
-	if (sql == NULL)
-		sql = MemoryContextStrdup(
-			TopMemoryContext,
-			full_identity_harm_sql(
-				PG_VERSION_NUM,
-				"c.oid = ANY (CASE WHEN $1::oid <> 0 THEN " TREE_OF_TABLE_SQL
-				"  ELSE ARRAY(SELECT prrelid FROM pg_publication_rel) END)"
-				" AND EXISTS (SELECT FROM pg_publication_rel, pg_publication p"
-				"  WHERE p.oid = prpubid AND prrelid = c.oid"
-				"  AND " IS_OUR_PUBLICATION_SQL " AND NOT EXISTS (SELECT"
-				"   FROM tandem.stream WHERE starts_with(pubname, 'pg_tandem_' || token)"
-				"    AND NOT full_identity))"));
-	tables = catalog_query_any_version(sql, 1, int_text(root));
-	for (int row = 0; row < tables->count; row++)
+	foreach(cell, published_tables_with_identity_conflict(root))
 	{
-		char **table = tables->values[row];
+		PublishedTable *table = lfirst(cell);
 
-		unpublish_table(table[0]);
-		run_statement(table[3]);
+		unpublish_table(table->oid);
+		run_statement(table->revert_sql);
 		ereport(WARNING,
-				(errmsg("table %s no longer has REPLICA IDENTITY FULL", table[1]),
+				(errmsg("table %s no longer has REPLICA IDENTITY FULL", table->name),
 				 errdetail("With publication \"%s\", its updates would fail. "
 						   "A stream whose routers need that identity leaves the table behind.",
-						   table[2]),
+						   table->other_publication),
 				 errhint("Publish all of its columns there, or make a key its replica identity "
 						 "that has the columns which its routers read.")));
 	}
 }
 
+/* Is this an ALTER PUBLICATION ... ADD or SET of tables or schemas? */
 static bool
 adds_to_publication(const AlterPublicationStmt *statement)
 {
@@ -165,21 +154,21 @@ adds_to_publication(const AlterPublicationStmt *statement)
 #endif
 }
 
-/* May somebody be reading this publication?  A new one can only replace one of the same name. */
+/*
+ * Might a subscriber be reading a publication that includes our tables?  A new publication can have
+ * a reader only if it replaces one of the same name, which some walsender is still asking for.
+ */
 static bool
-may_be_read(const char *name, bool is_new)
+may_have_subscriber(const char *name, bool is_new)
 {
 	return version_is_current() && stream_endangers_subscribers() &&
-		   (!is_new || catalog_query("SELECT FROM pg_stat_activity WHERE backend_type = 'walsender'"
-									 " AND datname = current_database()"
-									 " AND strpos(query, '\"' || $1 || '\"') > 0",
-									 1, name)
-							   ->count > 0);
+		   (!is_new || publication_has_walsender(name));
 }
 
 /*
- * Somebody has created or altered a publication.  That it has our tables is only a warning while
- * nobody reads it, or a dump of such a database could not be restored.
+ * React to a publication that somebody has created or altered.  If it now includes the extension's
+ * tables, that is an error only while it may have a subscriber.  Otherwise it is a warning, or a dump
+ * of such a database could not be restored.
  */
 static void
 check_publication(const char *name, bool is_new, bool adds_tables)
@@ -188,10 +177,10 @@ check_publication(const char *name, bool is_new, bool adds_tables)
 
 	if (strncmp(name, "pg_tandem_", strlen("pg_tandem_")) == 0)
 		return;
-	take_back_full_identities(InvalidOid);
+	revert_full_identities(InvalidOid);
 	if (adds_tables && (offender = catalog_publication()) != NULL && strcmp(offender, name) == 0)
 	{
-		int level = may_be_read(name, is_new) ? ERROR : WARNING;
+		int level = may_have_subscriber(name, is_new) ? ERROR : WARNING;
 
 		ereport(level,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -203,61 +192,83 @@ check_publication(const char *name, bool is_new, bool adds_tables)
 }
 
 /*
- * From version 18, a table with a full identity cannot be updated unless its publications have
- * its generated columns.  pg_upgrade restores ours without that option, and then our event
- * triggers, so this is the first chance to set it.
+ * During pg_upgrade, make the streams' publications include generated columns.
+ *
+ * From version 18, a table with a full identity cannot be updated unless its publications have its
+ * generated columns.  pg_upgrade restores ours without that option.  It restores our event triggers
+ * later, so their first firing is our earliest chance to set it.
  */
 static void
 upgrade_publications(void)
 {
-	while (PG_VERSION_NUM >= 180000)
-	{
-		CatalogResult *old = catalog_query_any_version(
-			"SELECT pubname FROM pg_publication WHERE pubgencols <> 's' AND " IS_OUR_PUBLICATION_SQL,
-			0);
+	char *name;
 
-		/* The statement fires this trigger again, so the list is read anew each time. */
-		if (old->count == 0)
-			return;
-		run_statement(psprintf("ALTER PUBLICATION %s SET (publish_generated_columns = stored)",
-							   old->values[0][0]));
-	}
+	if (PG_VERSION_NUM < 180000)
+		return;
+
+	/* Each statement fires this trigger again, so we look for the next publication each time. */
+	while ((name = publication_find_without_generated_columns()) != NULL)
+		run_statement(
+			psprintf("ALTER PUBLICATION %s SET (publish_generated_columns = stored)", name));
 }
 
+/* Is this a DROP that may have removed an index or a column of some table's replica identity? */
+static bool
+may_drop_identity(Node *statement)
+{
+	if (IsA(statement, DropStmt))
+	{
+		DropStmt *drop = (DropStmt *) statement;
+
+		return drop->removeType == OBJECT_INDEX || drop->behavior == DROP_CASCADE;
+	}
+	return IsA(statement, DropOwnedStmt);
+}
+
+/* React to a DDL statement that has just been carried out. */
+static void
+handle_command_end(Node *statement)
+{
+	if (IsA(statement, AlterTableStmt))
+	{
+		Oid root = altered_table((AlterTableStmt *) statement);
+
+		unpublish_tables_without_identity(root);
+		revert_full_identities(root);
+	}
+	else if (IsA(statement, AlterObjectSchemaStmt))
+	{
+		/* The table may have moved into a schema that somebody publishes. */
+		revert_full_identities(InvalidOid);
+	}
+	else if (IsA(statement, CreatePublicationStmt))
+		check_publication(((CreatePublicationStmt *) statement)->pubname, true, true);
+	else if (IsA(statement, AlterPublicationStmt))
+	{
+		AlterPublicationStmt *alter = (AlterPublicationStmt *) statement;
+
+		check_publication(alter->pubname, false, adds_to_publication(alter));
+	}
+	else if (may_drop_identity(statement))
+		unpublish_tables_without_identity(InvalidOid);
+}
+
+/* The function of both event triggers: at the start of DROP INDEX, and at the end of any DDL. */
 Datum
 tandem_guard_identities(PG_FUNCTION_ARGS)
 {
 	EventTriggerData *event = (EventTriggerData *) fcinfo->context;
 	Node *statement;
-	DropStmt *drop;
 
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		elog(ERROR, "not called as an event trigger");
 	statement = event->parsetree;
-	drop = IsA(statement, DropStmt) ? (DropStmt *) statement : NULL;
 
 	if (IsBinaryUpgrade)
 		upgrade_publications();
-	else if (strcmp(event->event, "ddl_command_start") == 0)
-	{
-		if (drop != NULL && drop->concurrent)
-			refuse_concurrent_drop(drop);
-	}
-	else if (IsA(statement, AlterTableStmt))
-	{
-		Oid root = altered_table((AlterTableStmt *) statement);
-
-		unpublish_tables(root);
-		take_back_full_identities(root);
-	}
-	else if (IsA(statement, AlterObjectSchemaStmt))
-		take_back_full_identities(InvalidOid);
-	else if (IsA(statement, CreatePublicationStmt))
-		check_publication(((CreatePublicationStmt *) statement)->pubname, true, true);
-	else if (IsA(statement, AlterPublicationStmt))
-		check_publication(((AlterPublicationStmt *) statement)->pubname, false,
-						  adds_to_publication((AlterPublicationStmt *) statement));
-	else if (drop != NULL ? drop->removeType == OBJECT_INDEX || drop->behavior == DROP_CASCADE : IsA(statement, DropOwnedStmt))
-		unpublish_tables(InvalidOid);
+	else if (strcmp(event->event, "ddl_command_start") != 0)
+		handle_command_end(statement);
+	else if (IsA(statement, DropStmt) && ((DropStmt *) statement)->concurrent)
+		check_concurrent_drop((DropStmt *) statement);
 	PG_RETURN_VOID();
 }

@@ -1,10 +1,14 @@
 /*-------------------------------------------------------------------------
  * fence.c
- *	  Keep writers out of some tables, but give way as soon as one comes.
+ *	  Make sure that nobody writes to some tables, without ever blocking a writer for long.
  *
- * The fence is a SHARE lock on each table.  The session that holds them looks out
- * for writers by itself and aborts when it sees one, so the application is not
- * kept waiting whatever becomes of us, or of our way to the source.
+ * The session that holds the SHARE locks runs a DO block, the "guard", which polls
+ * pg_locks and raises an error when it sees a writer.  That aborts the transaction
+ * and releases the locks.  The guard runs on the source, so the application is not
+ * kept waiting whatever becomes of this backend or of the network in between.
+ *
+ * The guard never returns otherwise.  So the fence holds for as long as its
+ * connection is busy.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -20,82 +24,120 @@
 #include "stream/commands/fence.h"
 
 #define POLL_MS 10
-#define BLOCKERS_LOOK_MS 1500
+#define BLOCKERS_CHECK_MS 1500
 
-/* The guard reads all of the server's locks, so it rests for longer where they are many. */
+/* The guard reads all of the server's locks, so it pauses longer for each so many tables. */
 #define GUARD_PAUSE_MS 20
 #define TABLES_PER_GUARD_PAUSE 1000
 
-/* How long a transaction that is writing may take to end, while nobody else waits. */
-#define WRITER_PATIENCE_MS 1000
+/* How long we wait for a transaction that is writing to end, while nobody queues behind us. */
+#define WRITER_TIMEOUT_MS 1000
 
-/* Autovacuum gives way only after deadlock_timeout. */
-#define VACUUM_PATIENCE_MS 5000
+/* How long we wait for a vacuum.  Autovacuum is cancelled only after deadlock_timeout. */
+#define VACUUM_TIMEOUT_MS 5000
 
-/* The locks that conflict with ours, worst first.  A statement is left out: it may hold a password. */
-#define RIVALS_SQL                                                                                            \
-	"SELECT format('Table %%s is %%s by %%s.', relation::regclass,"                                           \
-	"   CASE WHEN NOT granted THEN 'about to be written' WHEN writes THEN 'being written' ELSE 'locked' END," \
-	"   CASE WHEN pid IS NULL THEN (SELECT format('prepared transaction %%L', gid) FROM pg_prepared_xacts"    \
-	"     JOIN pg_locks x ON transactionid = transaction WHERE x.virtualtransaction = l.virtualtransaction)"  \
-	"    ELSE format('process %%s (%%s)', pid, (SELECT concat_ws(', ', 'role ' || usename,"                   \
-	"     nullif(application_name, ''), host(client_addr)) FROM pg_stat_activity a WHERE a.pid = l.pid))"     \
-	"   END) AS who, granted, writes, pid"                                                                    \
-	" FROM (SELECT *, mode <> 'ShareUpdateExclusiveLock' AS writes FROM pg_locks) l"                          \
-	" WHERE mode ~ 'Exclusive' AND locktype = 'relation' AND relation = ANY ('%s'::oid[]) AND (%s)"           \
-	"  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"                       \
+/*
+ * A format for the query that lists the locks which conflict with ours, the worst first.  Its
+ * arguments are an array of table OIDs and a further condition.  The description of a lock's holder
+ * leaves out its statement, which may contain a password.
+ */
+#define CONFLICTS_SQL                                                                       \
+	"SELECT format('Table %%s is %%s by %%s.', relation::regclass,"                         \
+	"   CASE WHEN NOT granted THEN 'about to be written'"                                   \
+	"    WHEN writes THEN 'being written' ELSE 'locked' END,"                               \
+	"   CASE WHEN pid IS NULL THEN (SELECT format('prepared transaction %%L', gid)"         \
+	"     FROM pg_prepared_xacts JOIN pg_locks x ON transactionid = transaction"            \
+	"     WHERE x.virtualtransaction = l.virtualtransaction)"                               \
+	"    ELSE format('process %%s (%%s)', pid, (SELECT concat_ws(', ', 'role ' || usename," \
+	"      nullif(application_name, ''), host(client_addr))"                                \
+	"     FROM pg_stat_activity a WHERE a.pid = l.pid))"                                    \
+	"   END) AS who, granted, writes, pid"                                                  \
+	" FROM (SELECT *, mode <> 'ShareUpdateExclusiveLock' AS writes FROM pg_locks) l"        \
+	" WHERE mode ~ 'Exclusive' AND locktype = 'relation'"                                   \
+	"  AND relation = ANY ('%s'::oid[]) AND (%s)"                                           \
+	"  AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"     \
 	" ORDER BY granted, writes DESC"
 
-#define GUARD_SQL                                                      \
-	"DO $guard$ DECLARE rival record; BEGIN LOOP"                      \
-	" FOR rival IN %s LOOP RAISE EXCEPTION '%%', rival.who; END LOOP;" \
-	" PERFORM pg_sleep(%d / 1000.0); END LOOP; END $guard$"
-
+/* The columns of CONFLICTS_SQL. */
 enum
 {
-	RIVAL_WHO,
-	RIVAL_GRANTED,
-	RIVAL_WRITES,
-	RIVAL_PID
+	CONFLICT_DESCRIPTION,
+	CONFLICT_GRANTED,
+	CONFLICT_WRITES, /* false for a lock such as VACUUM's, under which no row changes */
+	CONFLICT_PID
 };
 
+/* A format for the guard.  Its arguments are the query for writers, and the pause. */
+#define GUARD_SQL                                                        \
+	"DO $guard$ DECLARE writer record; BEGIN LOOP"                       \
+	" FOR writer IN %s LOOP RAISE EXCEPTION '%%', writer.who; END LOOP;" \
+	" PERFORM pg_sleep(%d / 1000.0); END LOOP; END $guard$"
+
+static char *
+conflicts_sql(const Fence *fence, const char *condition)
+{
+	return psprintf(CONFLICTS_SQL, tables_oid_array(fence->tables), condition);
+}
+
+/* Give up the cutover.  "detail" is a sentence that says who is in the way. */
 static void
-refuse(const Fence *fence, const char *who)
+raise_tables_in_use(const Fence *fence, const char *detail)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_OBJECT_IN_USE),
-			 errmsg("cannot cut over while the stream's tables on node \"%s\" are in use", fence->watcher->node->name),
-			 errdetail_internal("%s", who),
+			 errmsg("cannot cut over while the stream's tables on node \"%s\" are in use",
+					fence->observer->node->name),
+			 errdetail_internal("%s", detail),
 			 errhint("Stop whatever writes to them, and call again. The stream goes on.")));
 }
 
+/* Is a statement still running on a connection?  This does not wait.  A lost one gives false. */
 static bool
-holder_is_busy(const Fence *fence)
+is_busy(const Remote *remote)
 {
-	return PQconsumeInput(fence->holder->conn) && PQisBusy(fence->holder->conn);
+	return PQconsumeInput(remote->conn) && PQisBusy(remote->conn);
 }
 
-/* Raise an error unless the locks are worth waiting for some more. */
-static void
-judge_rivals(const Fence *fence, TimestampTz since)
+/* Does the fence's node turn out to be the server that this backend runs on? */
+static bool
+is_this_server(const Fence *fence)
 {
-	PGresult *rivals = remote_exec(fence->watcher, psprintf(RIVALS_SQL, tables_oid_array(fence->tables), "granted OR writes"));
+	return remote_bool(remote_exec(fence->observer, psprintf("SELECT %s", this_server_sql())), 0,
+					   0);
+}
 
-	for (int row = 0; row < PQntuples(rivals); row++)
+/*
+ * Raise an error unless it is worth waiting longer for our locks, as we have been doing since
+ * "since".  It is not if a writer has queued behind us, if a holder takes too long, or if the holder
+ * is the caller's own transaction.
+ */
+static void
+check_can_keep_waiting(const Fence *fence, TimestampTz since)
+{
+	PGresult *locks = remote_exec(fence->observer, conflicts_sql(fence, "granted OR writes"));
+
+	for (int row = 0; row < PQntuples(locks); row++)
 	{
-		int patience = remote_bool(rivals, row, RIVAL_WRITES) ? WRITER_PATIENCE_MS : VACUUM_PATIENCE_MS;
+		bool writes = remote_bool(locks, row, CONFLICT_WRITES);
+		int timeout = writes ? WRITER_TIMEOUT_MS : VACUUM_TIMEOUT_MS;
 
-		if (remote_int(rivals, row, RIVAL_PID) == MyProcPid && remote_bool(remote_exec(fence->watcher, psprintf("SELECT %s", this_server_sql())), 0, 0))
+		if (remote_int(locks, row, CONFLICT_PID) == MyProcPid && is_this_server(fence))
 			blockers_raise_self_deadlock("the cutover");
-		if (!remote_bool(rivals, row, RIVAL_GRANTED) || TimestampDifferenceExceeds(since, GetCurrentTimestamp(), patience))
-			refuse(fence, sanitize_text(PQgetvalue(rivals, row, RIVAL_WHO)));
+		if (!remote_bool(locks, row, CONFLICT_GRANTED) ||
+			TimestampDifferenceExceeds(since, GetCurrentTimestamp(), timeout))
+			raise_tables_in_use(fence, sanitize_text(PQgetvalue(locks, row, CONFLICT_DESCRIPTION)));
 	}
 }
 
+/*
+ * Lock the tables, and watch the wait through the other connection.  The lock_timeout is only a
+ * backstop, for the case that this backend stops watching.
+ */
 static void
 lock_tables(Fence *fence)
 {
-	MemoryContext poll = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
+	MemoryContext poll =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(poll);
 	TimestampTz since = GetCurrentTimestamp();
 	List *names = NIL;
@@ -103,101 +145,118 @@ lock_tables(Fence *fence)
 
 	foreach(cell, fence->tables)
 		names = lappend(names, ((TableInfo *) lfirst(cell))->only);
-	remote_send(fence->holder, psprintf("SET LOCAL lock_timeout = %d; LOCK TABLE %s IN SHARE MODE", 2 * VACUUM_PATIENCE_MS, join_text(names, ", ")));
+	remote_send(fence->locker, psprintf("SET LOCAL lock_timeout = %d; LOCK TABLE %s IN SHARE MODE",
+										2 * VACUUM_TIMEOUT_MS, join_text(names, ", ")));
 	for (;; MemoryContextReset(poll))
 	{
-		(void) wait_for_event(PQsocket(fence->holder->conn), WL_SOCKET_READABLE, POLL_MS);
-		if (!holder_is_busy(fence))
+		(void) wait_for_event(PQsocket(fence->locker->conn), WL_SOCKET_READABLE, POLL_MS);
+		if (!is_busy(fence->locker))
 			break;
-		judge_rivals(fence, since);
+		check_can_keep_waiting(fence, since);
 	}
-	(void) remote_finish(fence->holder);
+	(void) remote_finish(fence->locker);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(poll);
 }
 
-/* Take the locks, or raise an error that names who is in the way.  Call fence_lower() in either case. */
+/*
+ * Lock some tables of the observer's node and start the guard, or raise an error that says who is in
+ * the way.  The caller must call fence_release() in either case.
+ */
 void
-fence_raise(Fence *fence, Remote *watcher, List *tables)
+fence_acquire(Fence *fence, Remote *observer, List *tables)
 {
-	fence->watcher = watcher;
-	fence->tables = tables;
-	fence->holder = remote_connect(watcher->node);
+	int pause = GUARD_PAUSE_MS * Max(list_length(tables) / TABLES_PER_GUARD_PAUSE, 1);
 
-	/* The guard is to end if we crash.  Not every system has this setting. */
-	(void) remote_try(fence->holder, "SET client_connection_check_interval = '1s'");
-	(void) remote_exec(fence->holder, "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
+	fence->observer = observer;
+	fence->tables = tables;
+	fence->locker = remote_connect(observer->node);
+
+	/* The guard should end if we crash.  Not every platform has this setting, so it may fail. */
+	(void) remote_try(fence->locker, "SET client_connection_check_interval = '1s'");
+	(void) remote_exec(fence->locker, "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
 	if (tables != NIL)
 		lock_tables(fence);
-	remote_send(fence->holder, psprintf(GUARD_SQL, psprintf(RIVALS_SQL, tables_oid_array(tables), "writes"),
-										GUARD_PAUSE_MS * Max(list_length(tables) / TABLES_PER_GUARD_PAUSE, 1)));
+	remote_send(fence->locker, psprintf(GUARD_SQL, conflicts_sql(fence, "writes"), pause));
 }
 
-/* NULL while the fence stands, as far as we have heard.  Else why it fell, which is said only once. */
+/*
+ * Return a sentence that says why the fence is broken, or NULL if we have not heard that it is.  This
+ * consumes the guard's result, so the reason can be had only once.
+ */
 char *
-fence_breach(Fence *fence)
+fence_broken_reason(Fence *fence)
 {
 	PGresult *result;
 	const char *message;
 
-	if (holder_is_busy(fence))
+	if (is_busy(fence->locker))
 		return NULL;
-	result = remote_try_finish(fence->holder);
+	result = remote_try_finish(fence->locker);
 	message = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
 	if (remote_sqlstate(result) == ERRCODE_RAISE_EXCEPTION)
 		return pstrdup(message);
-	return psprintf("The session that kept writers out has ended: %s.", message != NULL ? message : "connection lost");
+	return psprintf("The session that kept writers out has ended: %s.",
+					message != NULL ? message : "connection lost");
 }
 
-/* This costs no round trip. */
+/* Raise an error if we have heard that the fence is broken.  This costs no round trip. */
 void
 fence_check(Fence *fence)
 {
-	char *breach = fence_breach(fence);
+	char *reason = fence_broken_reason(fence);
 
-	if (breach != NULL)
-		refuse(fence, breach);
+	if (reason != NULL)
+		raise_tables_in_use(fence, reason);
 }
 
-/* Run SQL that may take long on any node, and give up as soon as the fence falls. */
+/* Run SQL that may take long, on any node, and raise an error as soon as the fence is broken. */
 void
 fence_run(Fence *fence, Remote *remote, const char *sql)
 {
-	TimestampTz looked_at = GetCurrentTimestamp();
+	TimestampTz checked_at = GetCurrentTimestamp();
 
 	remote_send(remote, sql);
-	while (PQconsumeInput(remote->conn) && PQisBusy(remote->conn))
+	while (is_busy(remote))
 	{
 		fence_check(fence);
-		if (TimestampDifferenceExceeds(looked_at, GetCurrentTimestamp(), BLOCKERS_LOOK_MS))
+		if (TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), BLOCKERS_CHECK_MS))
 		{
 			(void) blockers_report(remote);
-			looked_at = GetCurrentTimestamp();
+			checked_at = GetCurrentTimestamp();
 		}
 		(void) wait_for_event(PQsocket(remote->conn), WL_SOCKET_READABLE, POLL_MS);
 	}
 	(void) remote_finish(remote);
 }
 
-/* Ask the node itself: silence may also mean that the news has not reached us. */
+/*
+ * Raise an error unless the node itself says that our locks are still held and that no writer waits.
+ * Use this before a step that cannot be undone.  fence_check() is not enough there, because the
+ * guard's error may not have reached us.
+ */
 void
 fence_confirm(Fence *fence)
 {
-	PGresult *rivals = remote_exec(fence->watcher, psprintf(RIVALS_SQL, tables_oid_array(fence->tables), "writes"));
-	PGresult *held = remote_query(fence->watcher, "SELECT count(*) FROM pg_locks WHERE pid = $1::int AND mode = 'ShareLock' AND locktype = 'relation'",
-								  1, int_text(fence->holder->pid));
+	PGresult *writers = remote_exec(fence->observer, conflicts_sql(fence, "writes"));
+	PGresult *held = remote_query(
+		fence->observer,
+		"SELECT count(*) FROM pg_locks"
+		" WHERE pid = $1::int AND mode = 'ShareLock' AND locktype = 'relation'",
+		1, int_text(fence->locker->pid));
 
-	if (PQntuples(rivals) > 0)
-		refuse(fence, sanitize_text(PQgetvalue(rivals, 0, RIVAL_WHO)));
+	if (PQntuples(writers) > 0)
+		raise_tables_in_use(fence, sanitize_text(PQgetvalue(writers, 0, CONFLICT_DESCRIPTION)));
 	fence_check(fence);
 	if (remote_int(held, 0, 0) < list_length(fence->tables))
-		refuse(fence, "The session that kept writers out has lost its locks.");
+		raise_tables_in_use(fence, "The session that kept writers out has lost its locks.");
 }
 
+/* Release the locks by closing their connection.  This may be called on a zeroed Fence, or twice. */
 void
-fence_lower(Fence *fence)
+fence_release(Fence *fence)
 {
-	if (fence->holder != NULL)
-		remote_close(fence->holder);
-	fence->holder = NULL;
+	if (fence->locker != NULL)
+		remote_close(fence->locker);
+	fence->locker = NULL;
 }

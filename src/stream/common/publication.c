@@ -1,70 +1,90 @@
 /*-------------------------------------------------------------------------
  * publication.c
- *	  Create, read and drop a stream's publications.
+ *	  Create, check and drop a stream's publications.
  *
- * The publication is the record of which tables a stream has.  A second one has the
- * parent and lookup tables that routers depend on and the stream does not have.
- * Their changes move rows, but go to no destination.  publication_sync.c fills both.
+ * A stream has two publications.  The first is the record of which tables the
+ * stream has.  The second has the input tables that are not in the first: their
+ * changes decide where rows go, but are sent to no destination.
+ * publication_sync.c keeps the right tables in both.
  *
- * Decoding obeys a publication as it was at the time of each change, so an edit of its
- * options loses changes even if it is undone at once.  We never update our rows in
- * pg_publication, and so any new version of one means that changes may be missing.
+ * Decoding obeys a publication as it was at the time of each change, so an edit of
+ * its options loses changes even if it is undone at once.  We never update our
+ * rows in pg_publication ourselves.  So we record their "version", which is made
+ * of their OIDs, owners and xmins, and take any other version to mean that changes
+ * may be missing.
  *
- * The exception is a new owner, as by REASSIGN OWNED.  That is no reason to give up the
- * slot, but it could hide such an edit.  So the tables are published anew, which has
- * them resynced, and the publication's comment then has the version in force.
+ * The exception is a new owner, as after REASSIGN OWNED.  That is no reason to
+ * give up the slot, but the new row version could hide an edit.  So all tables are
+ * published anew, which has them resynced.  The same transaction writes the new
+ * version into the publication's comment, where it overrides the recorded one.
+ *
+ * The worker calls these functions with a Stream that may be freed while it waits
+ * for the source.  That is why they copy what they need before the first query.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include "base/catalog.h"
 #include "base/text.h"
-#include "stream/common/publication.h"
-#include "stream/common/source_ddl.h"
+#include "stream/common/internal.h"
 
-/* Dropping a publication takes a lock for each of its tables, so a larger one is first emptied in parts. */
+/*
+ * DROP PUBLICATION takes a lock for each publication entry, which could fill the source's lock
+ * table.  So a larger publication is first emptied in parts of this many tables.
+ */
 #define TABLES_PER_DROP "300"
 
-#define DROP_PATIENCE_MS 30000
+#define DROP_TIMEOUT_MS 30000
 
-/* The publication's tables, as members that could be joined. */
+/* The rows of a stream's two publications in pg_publication. */
+typedef struct PublicationVersion
+{
+	char *text;			  /* "OIDs;owners;xmins", or NULL if a publication is missing */
+	char *accepted;		  /* the comment, if that is a version of the same rows; else NULL */
+	bool has_our_options; /* do both have the options that we would give them? */
+} PublicationVersion;
+
+/*
+ * Return a TableState for each table in the stream's publication, without the input tables.  Only
+ * the name, the OID and the publication entry are set.
+ */
 List *
 publication_list_tables(Remote *source, const Stream *stream)
 {
-	PGresult *result = remote_query(source, "SELECT nspname, relname, c.oid, r.oid " OUR_TABLES " ORDER BY 1, 2", 1, pstrdup(stream->publication));
-	List *members = NIL;
+	PGresult *result = remote_query(
+		source, "SELECT nspname, relname, c.oid, r.oid " FROM_PUBLISHED_TABLES_SQL " ORDER BY 1, 2",
+		1, pstrdup(stream->publication));
+	List *tables = NIL;
 
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		TableState *member = palloc0(sizeof(TableState));
+		TableState *table = palloc0(sizeof(TableState));
 
-		member->name = canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1));
-		member->source_oid = remote_int(result, row, 2);
-		member->publication_entry = remote_int(result, row, 3);
-		members = lappend(members, member);
+		table->name = canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1));
+		table->source_oid = remote_int(result, row, 2);
+		table->publication_entry = remote_int(result, row, 3);
+		tables = lappend(tables, table);
 	}
-	return members;
+	return tables;
 }
 
-/* A table's epoch is new each time that it is published.  Invalid if it is not, under this name. */
+/*
+ * Return the OID of a table's present entry in the stream's publication.  Returns InvalidOid if the
+ * table is not published, or no longer has the name that the change had.
+ */
 Oid
 publication_find_entry(Remote *source, const Stream *stream, const ChangeTable *table)
 {
-	PGresult *result = remote_query(source, "SELECT r.oid " OUR_TABLES " AND c.oid = $2::oid AND nspname = $3 AND relname = $4",
-									4, pstrdup(stream->publication), int_text(table->oid), table->schema, table->relname);
+	PGresult *result = remote_query(
+		source,
+		"SELECT r.oid " FROM_PUBLISHED_TABLES_SQL
+		" AND c.oid = $2::oid AND nspname = $3 AND relname = $4",
+		4, pstrdup(stream->publication), int_text(table->oid), table->schema, table->relname);
 
 	return PQntuples(result) > 0 ? (Oid) remote_int(result, 0, 0) : InvalidOid;
 }
 
-/* The rows of both publications in pg_publication. */
-typedef struct Version
-{
-	char *text;	  /* "OIDs;owners;xmins", or NULL if one is missing */
-	char *noted;  /* the comment, if that is an earlier or equal version of the same rows */
-	bool as_made; /* do they have the options that we would give them? */
-} Version;
-
-static Version
+/* Read the present version of the publication of this name, together with that of its inputs. */
+static PublicationVersion
 read_version(Remote *source, const char *publication)
 {
 	PGresult *result = remote_query(
@@ -77,85 +97,94 @@ read_version(Remote *source, const char *publication)
 		"   min(obj_description(oid, 'pg_publication')) FILTER (WHERE pubname = $1) AS note,"
 		"   bool_and(pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot"
 		"    AND NOT puballtables AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's') AS as_made"
-		"  FROM pg_publication p WHERE pubname IN ($1::text, $1::text || '" INPUTS_PUBLICATION_SUFFIX "')"
+		"  FROM pg_publication p"
+		"  WHERE pubname IN ($1::text, $1::text || '" INPUTS_PUBLICATION_SUFFIX "')"
 		"  HAVING count(*) = 2) v",
 		1, publication);
 
 	if (PQntuples(result) == 0)
-		return (Version) {0};
-	return (Version) {remote_text(result, 0, 0), remote_text(result, 0, 1),
-					  remote_bool(result, 0, 2)};
+		return (PublicationVersion) {0};
+	return (PublicationVersion) {.text = remote_text(result, 0, 0),
+								 .accepted = remote_text(result, 0, 1),
+								 .has_our_options = remote_bool(result, 0, 2)};
 }
 
 /*
- * Return why the stream's publications may have left changes out, or NULL if they are in order.
- * If they have a new owner, *handed_over gets the statement which records that their tables have
- * been published anew since; otherwise it gets NULL.
+ * Return why the stream's publications may have left changes out, as a sentence without its period,
+ * or NULL if they are in order.
+ *
+ * If they only have a new owner, *accept_sql gets the statement that accepts their new version, and
+ * otherwise NULL.  It may be run only in a transaction that publishes all tables anew.
  */
 const char *
-publication_check_version(Remote *source, const Stream *stream, char **handed_over)
+publication_check_version(Remote *source, const Stream *stream, char **accept_sql)
 {
-	char *id = pstrdup(int_text(stream->id)); /* a worker's stream does not outlast a wait */
+	int64 id = stream->id;
 	char *name = pstrdup(stream->publication);
-	Version version = read_version(source, name);
-	CatalogResult *changed;
+	PublicationVersion version = read_version(source, name);
+	PublicationChange change;
 
-	*handed_over = NULL;
+	*accept_sql = NULL;
 	if (version.text == NULL)
 		return "The stream's publication was dropped";
-	changed = catalog_query("SELECT split_part(known, ';', 1) = split_part($2, ';', 1)"
-							"  AND split_part(known, ';', 2) <> split_part($2, ';', 2)"
-							" FROM tandem.stream, coalesce($3, publication_version) known"
-							" WHERE stream_id = $1::bigint AND known <> $2",
-							3, id, version.text, version.noted);
-	if (!version.as_made || (changed->count > 0 && *changed->values[0][0] == 'f'))
+	change = stream_compare_publication_version(id, version.text, version.accepted);
+	if (!version.has_our_options || change == PUBLICATION_ALTERED)
 		return "The stream's publication was altered or made anew";
-	if (changed->count > 0)
-		*handed_over = psprintf("COMMENT ON PUBLICATION %s IS %s;", name, sql_literal(version.text));
+	if (change == PUBLICATION_NEW_OWNER)
+		*accept_sql = psprintf("COMMENT ON PUBLICATION %s IS %s;", name, sql_literal(version.text));
 	return NULL;
 }
 
+/* Like publication_check_version(), for callers that leave a new owner to publication_sync(). */
 const char *
 publication_find_problem(Remote *source, const Stream *stream)
 {
-	char *handed_over;
+	char *accept_sql;
 
-	return publication_check_version(source, stream, &handed_over);
+	return publication_check_version(source, stream, &accept_sql);
 }
 
-/* Version 0.1 recorded no version, so the worker takes the first one that it finds in order. */
+/*
+ * Record the present version of the stream's publications if none is recorded and their options are
+ * right.  This is for a stream that was created by pg_tandem 0.1, which recorded no version.
+ */
 void
 publication_record_version(Remote *source, const Stream *stream)
 {
-	char *id = pstrdup(int_text(stream->id));
-	Version version = read_version(source, pstrdup(stream->publication));
+	int64 id = stream->id;
+	PublicationVersion version = read_version(source, pstrdup(stream->publication));
 
-	if (version.as_made)
-		(void) catalog_query("UPDATE tandem.stream SET publication_version = $2"
-							 " WHERE stream_id = $1::bigint AND publication_version IS NULL",
-							 2, id, version.text);
+	if (version.has_our_options)
+		stream_set_publication_version(id, version.text, false);
 }
 
-/* Create both publications, empty.  The caller is a background process. */
+/*
+ * Create both publications, without tables.  Their version is made durable here before the source
+ * commits, so that no crash can leave publications that we would take for somebody else's.  The
+ * caller must be a background process outside any transaction.
+ */
 void
 publication_create(Remote *source, const Stream *stream)
 {
 	const char *options =
 		source->version >= 180000 ? " WITH (publish_generated_columns = stored)" : "";
-	char *id = pstrdup(int_text(stream->id));
+	int64 id = stream->id;
 	char *name = pstrdup(stream->publication);
 
+	elog(DEBUG1, "pg_tandem is creating publication %s on node \"%s\"", name, source->node->name);
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE PUBLICATION %s%s;"
 										"CREATE PUBLICATION %s" INPUTS_PUBLICATION_SUFFIX "%s",
 										name, options, name, options));
-	(void) catalog_query("UPDATE tandem.stream SET publication_version = $2"
-						 " WHERE stream_id = $1::bigint",
-						 2, id, read_version(source, name).text);
+	stream_set_publication_version(id, read_version(source, name).text, true);
 	catalog_flush();
 	(void) remote_exec(source, "COMMIT");
 }
 
-/* Tables that others have locked are left for DROP PUBLICATION, which needs no lock on them. */
+/*
+ * Take tables out of a publication, a part to a transaction, until it is small enough to drop.
+ * Tables on which others hold conflicting locks are left for DROP PUBLICATION, which does not lock
+ * the tables themselves.
+ */
 static void
 shrink_publication(Remote *source, const char *publication, DdlAttempts *attempts)
 {
@@ -163,7 +192,8 @@ shrink_publication(Remote *source, const char *publication, DdlAttempts *attempt
 	{
 		PGresult *part = remote_query(
 			source,
-			"SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM (SELECT c.oid " OUR_TABLES
+			"SELECT string_agg('ONLY ' || oid::regclass, ', ')"
+			" FROM (SELECT c.oid " FROM_PUBLISHED_TABLES_SQL
 			"  AND c.oid NOT IN (SELECT relation FROM pg_locks WHERE locktype = 'relation'"
 			"   AND mode !~ '^(AccessShare|Row|SIRead)' AND database ="
 			"    (SELECT oid FROM pg_database WHERE datname = current_database()))"
@@ -180,19 +210,21 @@ shrink_publication(Remote *source, const char *publication, DdlAttempts *attempt
 	}
 }
 
+/* Drop both publications, if they exist.  The connection must not be in a transaction. */
 void
 publication_drop(Remote *source, const Stream *stream)
 {
 	char *name = pstrdup(stream->publication);
 	char *inputs = psprintf("%s" INPUTS_PUBLICATION_SUFFIX, name);
+	char *drop_sql = psprintf("DROP PUBLICATION IF EXISTS %s, %s; COMMIT", name, inputs);
 	DdlAttempts attempts = {
 		.purpose = psprintf("drop the publication of stream \"%s\"", stream->name),
-		.patience_ms = DROP_PATIENCE_MS};
+		.timeout_ms = DROP_TIMEOUT_MS};
 
+	elog(DEBUG1, "pg_tandem is dropping publication %s on node \"%s\"", name, source->node->name);
 	shrink_publication(source, name, &attempts);
 	shrink_publication(source, inputs, &attempts);
 	do
 		(void) remote_exec(source, "BEGIN READ WRITE");
-	while (!source_ddl_try(source, psprintf("DROP PUBLICATION IF EXISTS %s, %s; COMMIT", name, inputs),
-						   "{}", &attempts));
+	while (!source_ddl_try(source, drop_sql, "{}", &attempts));
 }

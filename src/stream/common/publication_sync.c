@@ -1,53 +1,65 @@
 /*-------------------------------------------------------------------------
  * publication_sync.c
- *	  Keep a stream's publications to the tables that its patterns select.
+ *	  Make a stream's publications list the tables that its patterns select.
  *
- * They name leaves, and only such as have a replica identity: on a published table
- * without one, the source's UPDATE and DELETE would fail.
+ * The publications list partitions and not their parents, and only tables that
+ * have a replica identity.  On a published table without one, the application's
+ * UPDATE and DELETE would fail.
  *
- * Somebody may edit their tables by hand.  Any such edit makes a new entry, which
- * destinations take for a gap, so it is enough to put the entries right again.
+ * Somebody may edit the list of tables by hand.  Any such edit removes or replaces
+ * a publication entry, and a destination resyncs a table whose entry has changed.
+ * So it is enough to put the entries right again.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "base/text.h"
 #include "node/lock_capacity.h"
-#include "route/route.h"
-#include "stream/common/identity.h"
-#include "stream/common/publication.h"
-#include "stream/common/withholding.h"
-#include "stream/common/source_ddl.h"
+#include "stream/common/internal.h"
 
-#define OF_BOTH_PUBLICATIONS OUR_TABLES " OR pubname = $1 || '" INPUTS_PUBLICATION_SUFFIX "'"
+/* Like FROM_PUBLISHED_TABLES_SQL, but with the entries of the publication of input tables too. */
+#define FROM_BOTH_PUBLICATIONS_SQL \
+	FROM_PUBLISHED_TABLES_SQL " OR pubname = $1 || '" INPUTS_PUBLICATION_SUFFIX "'"
 
-/* The second publication's comment has "table:entry" for each table that routers depend on. */
-#define NOTED_ENTRIES_SQL                                                \
+/*
+ * The comment on the publication of input tables.  It has "table OID:entry OID" for each input
+ * table in either publication, as of the last time that we synchronized them.
+ */
+#define RECORDED_ENTRIES_SQL                                             \
 	"(SELECT obj_description(oid, 'pg_publication') FROM pg_publication" \
 	" WHERE pubname = $1 || '" INPUTS_PUBLICATION_SUFFIX "')"
 
-/* Statements for one transaction, with the tables that they lock. */
+/* The statements that alter the publications in one transaction. */
 typedef struct Alterations
 {
 	StringInfoData sql;
-	List *tables; /* OIDs as text */
-	int64 locks;
+	List *tables; /* the OIDs, as strings, of the tables that they lock */
+	int64 locks;  /* how many entries of the source's lock table they need */
 } Alterations;
 
+static char *
+inputs_publication_name(const Stream *stream)
+{
+	return psprintf("%s" INPUTS_PUBLICATION_SUFFIX, stream->publication);
+}
+
 /*
- * A parent or lookup table may have moved rows unseen if it is not published, or was published
- * anew by somebody else.  The tables that depend on it are to be published anew, which has them
- * levelled.
+ * Return those of "tables" that must be published anew, so that destinations resync them.
+ *
+ * If an input table is not published, or somebody else has published it anew, we may have missed
+ * changes of it that moved rows between destinations.  That affects every table that is routed by
+ * it.
  */
 static List *
-tables_to_renew(Remote *source, const Stream *stream, Routing *routing, List *tables, List *inputs)
+find_tables_to_republish(Remote *source, const Stream *stream, Routing *routing, List *tables,
+						 List *inputs)
 {
 	List *all = list_concat_copy(tables, inputs);
-	List *unseen = NIL;
+	List *with_gaps = NIL;
 	PGresult *positions = remote_query(
 		source,
-		"WITH entries AS (SELECT c.oid, c.oid || ':' || r.oid AS entry " OF_BOTH_PUBLICATIONS "),"
-		" noted AS (SELECT unnest(string_to_array(" NOTED_ENTRIES_SQL ", ' ')) AS entry)"
+		"WITH entries AS (SELECT c.oid, c.oid || ':' || r.oid AS entry " FROM_BOTH_PUBLICATIONS_SQL
+		"), noted AS (SELECT unnest(string_to_array(" RECORDED_ENTRIES_SQL ", ' ')) AS entry)"
 		" SELECT position FROM unnest($2::oid[]) WITH ORDINALITY w(oid, position)"
 		" WHERE oid NOT IN (SELECT oid FROM entries) OR oid::text IN"
 		"  (SELECT split_part(entry, ':', 1)"
@@ -55,40 +67,44 @@ tables_to_renew(Remote *source, const Stream *stream, Routing *routing, List *ta
 		2, stream->publication, tables_oid_array(all));
 
 	for (int row = 0; row < PQntuples(positions); row++)
-		unseen = lappend(unseen, list_nth(all, (int) remote_int(positions, row, 0) - 1));
-	return routing_dependent_tables(routing, tables, unseen);
+		with_gaps = lappend(with_gaps, list_nth(all, (int) remote_int(positions, row, 0) - 1));
+	return routing_dependent_tables(routing, tables, with_gaps);
 }
 
-/* Note the entries that tables_to_renew() is to find the next time. */
+/* Record the present entries of the input tables, for the next find_tables_to_republish(). */
 static void
-note_entries(Remote *source, const Stream *stream, List *depended_on)
+record_input_entries(Remote *source, const Stream *stream, List *all_inputs)
 {
-	PGresult *note = remote_query(
+	PGresult *comment = remote_query(
 		source,
 		"SELECT quote_nullable(entries)"
 		" FROM (SELECT string_agg(oid || ':' || entry, ' ' ORDER BY oid) AS entries"
-		"  FROM (SELECT c.oid, r.oid AS entry " OF_BOTH_PUBLICATIONS ") e"
+		"  FROM (SELECT c.oid, r.oid AS entry " FROM_BOTH_PUBLICATIONS_SQL ") e"
 		"  WHERE oid = ANY ($2::oid[])) present"
-		" WHERE entries IS DISTINCT FROM " NOTED_ENTRIES_SQL,
-		2, stream->publication, tables_oid_array(depended_on));
+		" WHERE entries IS DISTINCT FROM " RECORDED_ENTRIES_SQL,
+		2, stream->publication, tables_oid_array(all_inputs));
 
-	if (PQntuples(note) > 0)
-		(void) remote_exec(source, psprintf("COMMENT ON PUBLICATION %s" INPUTS_PUBLICATION_SUFFIX " IS %s",
-											stream->publication, PQgetvalue(note, 0, 0)));
+	if (PQntuples(comment) > 0)
+		(void) remote_exec(source,
+						   psprintf("COMMENT ON PUBLICATION %s IS %s",
+									inputs_publication_name(stream), PQgetvalue(comment, 0, 0)));
 }
 
 /*
- * Add the statements that make a publication name exactly these tables, whole, and no schema.
- * Those in "renewed" get new entries.  Without "adds", the statements only take tables out.
+ * Add to "plan" the statements that make a publication list exactly these tables, with no row
+ * filter, no column list and no schema.  The tables in "republished" are dropped and added again.
+ * Without "adds", the statements only drop what does not belong.
  */
 static void
 plan_alterations(Alterations *plan, Remote *source, const char *publication, List *tables,
-				 List *renewed, bool adds)
+				 List *republished, bool adds)
 {
+	/* The first columns of the query below are the arguments of these. */
+	static const char *const actions[] = {"DROP TABLE", "ADD TABLE", "DROP TABLES IN SCHEMA"};
 	bool has_filters = source->version >= 150000;
 	PGresult *changes = remote_query(
 		source,
-		psprintf("WITH entries AS (SELECT c.oid, %s AS whole " OUR_TABLES "),"
+		psprintf("WITH entries AS (SELECT c.oid, %s AS whole " FROM_PUBLISHED_TABLES_SQL "),"
 				 " kept AS (SELECT oid FROM entries WHERE whole OR NOT $4::bool"
 				 "  INTERSECT SELECT unnest($2::oid[]) EXCEPT SELECT unnest($3::oid[])),"
 				 " dropped AS (SELECT oid FROM entries EXCEPT TABLE kept),"
@@ -104,8 +120,7 @@ plan_alterations(Alterations *plan, Remote *source, const char *publication, Lis
 							   " FROM pg_publication_namespace, pg_publication p"
 							   " WHERE p.oid = pnpubid AND pubname = $1)"
 							 : "NULL"),
-		4, publication, tables_oid_array(tables), tables_oid_array(renewed), bool_text(adds));
-	static const char *const actions[] = {"DROP TABLE", "ADD TABLE", "DROP TABLES IN SCHEMA"};
+		4, publication, tables_oid_array(tables), tables_oid_array(republished), bool_text(adds));
 
 	for (int i = 0; i < (int) lengthof(actions); i++)
 		if (!PQgetisnull(changes, 0, i))
@@ -115,39 +130,48 @@ plan_alterations(Alterations *plan, Remote *source, const char *publication, Lis
 	plan->locks += remote_int(changes, 0, 4);
 }
 
-/* Returns false if the transaction was rolled back, and is to be tried again. */
+/* Run a plan.  Returns false if the transaction was rolled back, and is to be tried again. */
 static bool
 run_alterations(const Alterations *plan, Remote *source, DdlAttempts *attempts)
 {
+	elog(DEBUG1, "pg_tandem is altering the publication of %d tables on node \"%s\"",
+		 list_length(plan->tables), source->node->name);
 	lock_capacity_require(source, NIL, plan->locks, attempts->purpose);
 	return source_ddl_try(source, plan->sql.data, array_of_texts(plan->tables), attempts);
 }
 
 /*
- * Take out the tables that no longer belong.  Their updates may be failing, so this does not
- * wait for the tables that are to be added.  If there are any, it ends the transaction and
- * returns true.
+ * Drop from both publications every table that is not in "wanted".  The updates of such a table may
+ * be failing, so this gets a transaction of its own and does not wait for the locks on tables that
+ * are to be added.
+ *
+ * If there is anything to drop, this ends the open transaction and returns true.
  */
 static bool
-unpublish_others(Remote *source, const Stream *stream, List *all, DdlAttempts *attempts)
+unpublish_others(Remote *source, const Stream *stream, List *wanted, DdlAttempts *attempts)
 {
 	Alterations plan = {0};
 
 	initStringInfo(&plan.sql);
-	plan_alterations(&plan, source, stream->publication, all, NIL, false);
-	plan_alterations(&plan, source, psprintf("%s" INPUTS_PUBLICATION_SUFFIX, stream->publication), all, NIL,
-					 false);
+	plan_alterations(&plan, source, stream->publication, wanted, NIL, false);
+	plan_alterations(&plan, source, inputs_publication_name(stream), wanted, NIL, false);
 	if (plan.sql.len > 0 && run_alterations(&plan, source, attempts))
 		(void) remote_exec(source, "COMMIT");
 	return plan.sql.len > 0;
 }
 
-/* The tables were checked before they were locked. */
+/*
+ * Roll back and raise an error if a table that we are publishing has no replica identity.  The
+ * tables were checked before they were locked, so one may have lost it in between.
+ */
 static void
-confirm_identities(Remote *source, const Stream *stream, List *tables)
+recheck_identities(Remote *source, const Stream *stream, List *tables)
 {
-	PGresult *lost = remote_query(source, "SELECT c.oid::regclass FROM unnest($1::oid[]) w(oid) JOIN pg_class c USING (oid) WHERE NOT " HAS_IDENTITY_SQL " LIMIT 1",
-								  1, tables_oid_array(tables));
+	PGresult *lost = remote_query(
+		source,
+		"SELECT c.oid::regclass FROM unnest($1::oid[]) w(oid) JOIN pg_class c USING (oid)"
+		" WHERE NOT " HAS_IDENTITY_SQL " LIMIT 1",
+		1, tables_oid_array(tables));
 
 	if (PQntuples(lost) == 0)
 		return;
@@ -160,92 +184,119 @@ confirm_identities(Remote *source, const Stream *stream, List *tables)
 }
 
 /*
- * This ends the transaction that it is called in, and returns false if it is to be tried again.
- * "handed_over" is from publication_check_version().
+ * Put "tables" in the stream's publication and "inputs" in the other.  "accept_sql" is from
+ * publication_check_version().  This ends the open transaction, and returns false if that was
+ * rolled back and is to be tried again.
  */
 static bool
-publish(Remote *source, const Stream *stream, List *tables, List *inputs, const char *handed_over,
-		DdlAttempts *attempts)
+publish_tables(Remote *source, const Stream *stream, List *tables, List *inputs,
+			   const char *accept_sql, DdlAttempts *attempts)
 {
 	Routing *routing = routing_load_unchecked(source, NULL);
-	List *renewed = routing != NULL ? tables_to_renew(source, stream, routing, tables, inputs) : NIL;
-	List *depended_on = routing != NULL ? routing_input_tables(routing, source, tables) : NIL;
+	List *republished = NIL;
+	List *all_inputs = NIL;
 	Alterations plan = {0};
 
-	initStringInfo(&plan.sql);
-	if (handed_over != NULL)
+	if (routing != NULL)
 	{
-		appendStringInfoString(&plan.sql, handed_over);
-		renewed = tables;
+		republished = find_tables_to_republish(source, stream, routing, tables, inputs);
+		all_inputs = routing_input_tables(routing, source, tables);
 	}
-	plan_alterations(&plan, source, stream->publication, tables, renewed, true);
-	plan_alterations(&plan, source, psprintf("%s" INPUTS_PUBLICATION_SUFFIX, stream->publication), inputs, NIL,
-					 true);
+	initStringInfo(&plan.sql);
+	if (accept_sql != NULL)
+	{
+		appendStringInfoString(&plan.sql, accept_sql);
+		republished = tables;
+	}
+	plan_alterations(&plan, source, stream->publication, tables, republished, true);
+	plan_alterations(&plan, source, inputs_publication_name(stream), inputs, NIL, true);
 	if (plan.sql.len > 0)
 	{
 		if (!run_alterations(&plan, source, attempts))
 			return false;
-		confirm_identities(source, stream, list_concat_copy(tables, inputs));
+		recheck_identities(source, stream, list_concat_copy(tables, inputs));
 	}
 	if (routing != NULL)
-		note_entries(source, stream, depended_on);
+		record_input_entries(source, stream, all_inputs);
 	(void) remote_exec(source, "COMMIT");
 	return true;
 }
 
+/* Like publication_check_version(), but raises an error if there is a problem. */
 static void
-require_publication(Remote *source, const Stream *stream, char **handed_over)
+require_intact_publication(Remote *source, const Stream *stream, char **accept_sql)
 {
-	const char *fault = publication_check_version(source, stream, handed_over);
+	const char *problem = publication_check_version(source, stream, accept_sql);
 
-	if (fault != NULL)
+	if (problem != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg("stream \"%s\" may be missing changes", stream->name),
-				 errdetail_internal("%s.", fault),
-				 errhint("Its worker makes a new one. Call tandem.resync() for each destination.")));
+				 errdetail_internal("%s.", problem),
+				 errhint("Its worker makes a new one. "
+						 "Call tandem.resync() for each destination.")));
 }
 
-/* Publish what is new and drop what no longer belongs.  The findings say what could not be. */
+/*
+ * Publish the tables that the stream's patterns now select, and drop those that no longer belong.
+ * The result has the selection, and a finding for each table that could not be published.
+ *
+ * Commands, jobs and the worker all call this, so an advisory lock on the source lets only one of
+ * them work at a time.  The connection must not be in a transaction.  Each step that changes
+ * something ends the transaction, and with it the lock, so the loop then starts from the top.
+ */
 Preflight *
 publication_sync(Remote *source, const Stream *stream)
 {
 	DdlAttempts attempts = {
 		.purpose = psprintf("publish the tables of stream \"%s\"", stream->name),
-		.patience_ms = PUBLISH_PATIENCE_MS};
+		.timeout_ms = PUBLISH_TIMEOUT_MS};
 
 	for (;;)
 	{
 		Preflight *outcome = palloc0(sizeof(Preflight));
-		List *to_widen;
+		List *need_full_identity;
 		List *inputs;
 		List *tables;
-		char *handed_over;
+		char *accept_sql;
 		ListCell *cell;
 
-		/* The patterns are read under the lock, lest we undo what a call has just changed. */
 		outcome->source = source;
-		(void) remote_exec(source, psprintf("BEGIN READ WRITE; SELECT pg_advisory_xact_lock(hashtext('%s'), 0)", stream->publication));
+		(void) remote_exec(
+			source, psprintf("BEGIN READ WRITE; SELECT pg_advisory_xact_lock(hashtext('%s'), 0)",
+							 stream->publication));
+
+		/* Read the patterns under the lock, or we might undo what a command has just changed. */
 		if ((stream = stream_find_by_id(stream->id)) == NULL)
 			elog(ERROR, "the stream was dropped");
-		require_publication(source, stream, &handed_over);
+		require_intact_publication(source, stream, &accept_sql);
 		if (stream->full_identity && full_identity_revert(source, stream->publication))
 			continue;
+
 		outcome->selection = tables_select_missing_ok(source, stream->tables, stream->exclude);
-		tables = prerequisites_check_tables(outcome, outcome->selection->tables, stream->full_identity, &to_widen, &inputs);
-		withholding_excuse(outcome, int_text(stream->id), NULL);
+		tables = prerequisites_check_tables(outcome, outcome->selection->tables,
+											stream->full_identity, &need_full_identity, &inputs);
+		withholding_drop_findings(outcome, stream->id, NULL);
 		if (unpublish_others(source, stream, list_concat_copy(tables, inputs), &attempts))
 			continue;
-		if (to_widen == NIL && publish(source, stream, tables, inputs, handed_over, &attempts))
-			return outcome;
-		if (to_widen != NIL)
+
+		if (need_full_identity != NIL)
+		{
+			/* Each of these takes an exclusive lock, and so needs a transaction of its own. */
 			(void) remote_exec(source, "ROLLBACK");
-		foreach(cell, to_widen)
-			full_identity_set(source, lfirst(cell));
+			foreach(cell, need_full_identity)
+				full_identity_set(source, lfirst(cell));
+		}
+		else if (publish_tables(source, stream, tables, inputs, accept_sql, &attempts))
+			return outcome;
 	}
 }
 
-/* A text that changes with whatever publication_sync() looks at, and costs far less; and how many tables that is. */
+/*
+ * Return a string that changes whenever something changes in the source's system catalogs that
+ * publication_sync() looks at.  It costs far less, so callers poll this first.  *tables gets the
+ * number of tables in the database, from which they judge how often they can afford to.
+ */
 char *
 publication_fingerprint(Remote *source, int *tables)
 {
@@ -267,9 +318,9 @@ publication_fingerprint(Remote *source, int *tables)
 	const char *distributed = "";
 
 	if (remote_bool(result, 0, 2))
-		distributed = PQgetvalue(remote_exec(source, "SELECT sum(logicalrelid::oid::bigint)"
-													 " FROM pg_dist_partition"),
-								 0, 0);
+		distributed = PQgetvalue(
+			remote_exec(source, "SELECT sum(logicalrelid::oid::bigint) FROM pg_dist_partition"),
+			0, 0);
 	*tables = remote_int(result, 0, 0);
 	return psprintf("%s %s", PQgetvalue(result, 0, 1), distributed);
 }

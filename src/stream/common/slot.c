@@ -1,78 +1,125 @@
 /*-------------------------------------------------------------------------
  * slot.c
- *	  Replication slots, and positions in the source's WAL.
+ *	  Manage replication slots on a source, and read positions in its WAL.
+ *
+ * Every function here works through an ordinary connection, and not through a
+ * replication connection.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "base/text.h"
-#include "stream/common/common.h"
+#include "stream/common/internal.h"
 
-#define FREE_ATTEMPTS 100
-#define FREE_RETRY_MS 50
+#define TERMINATE_ATTEMPTS 100
+#define TERMINATE_RETRY_MS 50
 
-/* It is ours in any database, as after alter_node() has named another one of the same server. */
-#define THE_SLOT "FROM pg_replication_slots s WHERE slot_name = $1"
+/*
+ * This finds the slot named $1 in any database of the server.  A slot of that name is ours to drop
+ * even if alter_node() has since pointed the node at another database.
+ */
+#define FROM_SLOT_SQL "FROM pg_replication_slots s WHERE slot_name = $1"
 
+/* Look up a slot.  One that belongs to another database cannot be read, and counts as missing. */
 SlotState
 slot_get_state(Remote *source, const char *slot)
 {
-	PGresult *result = remote_query(source, "SELECT confirmed_flush_lsn, restart_lsn, wal_status <> 'lost'"
-											" AND to_jsonb(s) ->> 'invalidation_reason' IS NULL " THE_SLOT " AND database = current_database()",
-									1, slot);
+	/* Older servers lack the column invalidation_reason, so it is read through to_jsonb(). */
+	PGresult *result = remote_query(
+		source,
+		"SELECT confirmed_flush_lsn, restart_lsn, wal_status <> 'lost'"
+		" AND to_jsonb(s) ->> 'invalidation_reason' IS NULL " FROM_SLOT_SQL
+		" AND database = current_database()",
+		1, slot);
+	SlotState state = {0};
 
 	if (PQntuples(result) == 0)
-		return (SlotState) {0};
-	return (SlotState) {remote_bool(result, 0, 2) && !PQgetisnull(result, 0, 0), text_to_lsn(remote_text(result, 0, 0)),
-						text_to_lsn(remote_text(result, 0, 1))};
+		return state;
+	state.usable = remote_bool(result, 0, 2) && !PQgetisnull(result, 0, 0);
+	state.confirmed = text_to_lsn(remote_text(result, 0, 0));
+	state.restart = text_to_lsn(remote_text(result, 0, 1));
+	return state;
 }
 
-/* It waits for the transactions that are writing on the source's server. */
+/* Create a logical slot.  This waits for every transaction that is writing on the server. */
 void
 slot_create(Remote *source, const char *slot)
 {
-	(void) remote_query(source, "SELECT pg_create_logical_replication_slot($1, 'pgoutput')", 1, slot);
+	elog(DEBUG1, "pg_tandem is creating slot %s on node \"%s\"", slot, source->node->name);
+	(void) remote_query(source, "SELECT pg_create_logical_replication_slot($1, 'pgoutput')",
+						1, slot);
 }
 
-/* A walsender may not have noticed yet that its client is gone. */
+/*
+ * Terminate the process that is using a slot, such as a walsender that has not yet noticed that its
+ * client is gone.  This waits up to five seconds for the slot to be released, and then returns
+ * anyway.
+ */
 void
 slot_terminate_holder(Remote *source, const char *slot)
 {
-	for (int attempt = 0; attempt < FREE_ATTEMPTS; attempt++)
+	for (int attempt = 0; attempt < TERMINATE_ATTEMPTS; attempt++)
 	{
-		if (PQntuples(remote_query(source, "SELECT pg_terminate_backend(active_pid) " THE_SLOT " AND active", 1, slot)) == 0)
+		PGresult *active = remote_query(
+			source, "SELECT pg_terminate_backend(active_pid) " FROM_SLOT_SQL " AND active",
+			1, slot);
+
+		if (PQntuples(active) == 0)
 			return;
-		sleep_interruptibly(FREE_RETRY_MS);
+		sleep_interruptibly(TERMINATE_RETRY_MS);
 	}
 }
 
+/* Drop a slot if it exists, terminating the process that is using it. */
 void
 slot_drop(Remote *source, const char *slot)
 {
+	elog(DEBUG1, "pg_tandem is dropping slot %s on node \"%s\"", slot, source->node->name);
 	slot_terminate_holder(source, slot);
-	(void) remote_query(source, "SELECT pg_drop_replication_slot(slot_name) " THE_SLOT, 1, slot);
+	(void) remote_query(source, "SELECT pg_drop_replication_slot(slot_name) " FROM_SLOT_SQL,
+						1, slot);
 }
 
-/* Positions mean the same only while this does. */
+/*
+ * Return the source's system identifier and timeline as one string.  Two LSNs can be compared only
+ * if this was the same when each was read.
+ */
 char *
 source_wal_history(Remote *source)
 {
-	return remote_text(remote_exec(source, "SELECT system_identifier || '/' || left(pg_walfile_name(pg_current_wal_lsn()), 8) FROM pg_control_system()"), 0, 0);
+	PGresult *result = remote_exec(
+		source,
+		"SELECT system_identifier || '/' || left(pg_walfile_name(pg_current_wal_lsn()), 8)"
+		" FROM pg_control_system()");
+
+	return remote_text(result, 0, 0);
 }
 
+/* Return the source's WAL insert position.  The WAL before it may not be flushed yet. */
 XLogRecPtr
 source_wal_end(Remote *source)
 {
-	return text_to_lsn(remote_text(remote_exec(source, "SELECT pg_current_wal_insert_lsn()"), 0, 0));
+	PGresult *result = remote_exec(source, "SELECT pg_current_wal_insert_lsn()");
+
+	return text_to_lsn(remote_text(result, 0, 0));
 }
 
+/* Return the time at which the source's postmaster started. */
 TimestampTz
 source_start_time(Remote *source)
 {
-	return remote_int(remote_exec(source, "SELECT (1000000 * extract(epoch FROM pg_postmaster_start_time() - '2000-01-01 UTC'))::bigint"), 0, 0);
+	PGresult *result = remote_exec(
+		source,
+		"SELECT (1000000 * extract(epoch FROM pg_postmaster_start_time() - '2000-01-01 UTC'))"
+		"::bigint");
+
+	return remote_int(result, 0, 0);
 }
 
-/* Commit a message, and return its position.  It is flushed, so no crash can take it back. */
+/*
+ * Commit an empty logical decoding message, and return its LSN.  The commit is flushed, so a crash
+ * of the source cannot undo it.  The connection must not be in a transaction.
+ */
 static XLogRecPtr
 emit_message(Remote *source, const char *prefix)
 {
@@ -85,28 +132,38 @@ emit_message(Remote *source, const char *prefix)
 	return text_to_lsn(remote_text(emitted, 0, 0));
 }
 
-/* A position after every commit so far, asynchronous ones too.  It is sent at once. */
+/*
+ * Return an LSN that is after every commit so far, including asynchronous ones.  The WAL is flushed
+ * past it, so a walsender gets there at once, even on an idle source.
+ */
 XLogRecPtr
 source_emit_marker(Remote *source)
 {
 	return emit_message(source, "pg_tandem");
 }
 
-/* Commit a transaction that changes nothing, but that the stream of this publication reads. */
+/*
+ * Commit a transaction that changes no row, but that the stream with this publication reads like
+ * any other.  Its destinations can then record it as their last applied commit.
+ */
 void
 source_emit_empty_transaction(Remote *source, const char *publication)
 {
 	(void) emit_message(source, publication);
 }
 
-/* Commits on the source would wait for our slowest destination, and be taken as safe on a standby. */
+/*
+ * Raise an error if synchronous_standby_names on the source would match our walsender.  Commits
+ * there would wait for our slowest destination, and would wrongly be taken as safe on a standby.
+ */
 void
 source_reject_synchronous_standby(Remote *source)
 {
 	if (remote_bool(remote_exec(source, "SELECT " SYNCHRONOUS_STANDBY_SQL), 0, 0))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("node \"%s\" would take a stream for a synchronous standby", source->node->name),
+				 errmsg("node \"%s\" would take a stream for a synchronous standby",
+						source->node->name),
 				 errdetail("Its synchronous_standby_names has \"*\", or names pg_tandem."),
 				 errhint("List the real standbys there by name.")));
 }

@@ -1,11 +1,11 @@
 /*-------------------------------------------------------------------------
  * source_ddl.c
- *	  Run DDL on a source without making the application wait, or fail, on our account.
+ *	  Run DDL on a source without making the application wait, or fail, because of us.
  *
- * A session looks for a deadlock once, deadlock_timeout after it began to wait, and is
- * the victim if it finds one.  It may be waiting for a lock of ours, or, in CREATE INDEX
- * CONCURRENTLY, only for our snapshot.  So we stop waiting well before that time, roll
- * back, and try again.
+ * A backend checks for a deadlock once, deadlock_timeout after it began to wait,
+ * and is itself aborted if it finds one.  The application's backend may be waiting
+ * for a lock of ours or, in CREATE INDEX CONCURRENTLY, only for our snapshot.  So
+ * we stop waiting for a lock well before that time, roll back, and try again.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -13,44 +13,66 @@
 #include "utils/timestamp.h"
 
 #include "base/text.h"
-#include "stream/common/source_ddl.h"
+#include "stream/common/internal.h"
 
 #define POLL_MS 50
 
-/* Between two attempts at an exclusive lock, the writers that queued behind us get through. */
+/* This pause between two attempts at an exclusive lock lets those who queued behind us through. */
 #define EXCLUSIVE_PAUSE_MS 250
 
 #define MAX_VACUUM_WAITS 20
 
-/* This sets lock_timeout to an expression of deadlock_timeout, "ms". */
+/* Set lock_timeout for the transaction, to an expression in which "ms" is deadlock_timeout. */
 #define LOCK_TIMEOUT_SQL(expression)                                  \
 	"SELECT set_config('lock_timeout', (" expression ")::text, true)" \
 	" FROM (SELECT setting::bigint FROM pg_settings WHERE name = 'deadlock_timeout') s(ms);"
 
-/*
- * Return who holds a lock in our way: the table, the process, and whether that is autovacuum.
- * That is the one holder without a role, which unlike backend_type any role may see.
- */
-static PGresult *
-find_holder(Remote *source, const char *tables, bool exclusive)
+/* Somebody who holds a lock that conflicts with the one that we need. */
+typedef struct LockHolder
 {
-	return remote_query(source,
-						"SELECT relation::regclass, l.pid, a.pid IS NOT NULL AND usesysid IS NULL"
-						" FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)"
-						" WHERE granted AND relation = ANY ($1::oid[]) AND database ="
-						"  (SELECT oid FROM pg_database WHERE datname = current_database())"
-						"  AND ($2::bool OR mode !~ '^(AccessShare|Row)') AND mode <> 'SIReadLock'"
-						" ORDER BY 3 DESC LIMIT 1",
-						2, tables, bool_text(exclusive));
+	char *table;
+	char *pid; /* NULL for a prepared transaction */
+	bool is_autovacuum;
+} LockHolder;
+
+/*
+ * Find a holder of a conflicting lock on any table in an array of OIDs, preferring autovacuum.
+ * Returns false if there is none.  We need ACCESS EXCLUSIVE locks if "exclusive" is set, and
+ * otherwise SHARE UPDATE EXCLUSIVE ones.
+ *
+ * Autovacuum is recognized as the only holder that has no role, because any role may see usesysid
+ * but not backend_type.
+ */
+static bool
+find_lock_holder(Remote *source, const char *tables, bool exclusive, LockHolder *holder)
+{
+	PGresult *result = remote_query(
+		source,
+		"SELECT relation::regclass, l.pid, a.pid IS NOT NULL AND usesysid IS NULL"
+		" FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)"
+		" WHERE granted AND relation = ANY ($1::oid[]) AND database ="
+		"  (SELECT oid FROM pg_database WHERE datname = current_database())"
+		"  AND ($2::bool OR mode !~ '^(AccessShare|Row)') AND mode <> 'SIReadLock'"
+		" ORDER BY 3 DESC LIMIT 1",
+		2, tables, bool_text(exclusive));
+
+	if (PQntuples(result) == 0)
+		return false;
+	holder->table = remote_text(result, 0, 0);
+	holder->pid = remote_text(result, 0, 1);
+	holder->is_autovacuum = remote_bool(result, 0, 2);
+	return true;
 }
 
 /*
- * Autovacuum gives way only to a session that has waited for deadlock_timeout.  This wait is
- * safe: we hold no lock, and keep out nobody whom autovacuum does not keep out already.
+ * Make autovacuum release a table.  It is cancelled only for a backend that has waited for
+ * deadlock_timeout, so we wait that long.  This is safe, because we hold no lock, and block nobody
+ * whom autovacuum does not block already.
+ *
  * Returns false if the table stayed locked, as it does in a vacuum that prevents wraparound.
  */
 static bool
-outwait_autovacuum(Remote *source, const char *table)
+wait_out_autovacuum(Remote *source, const char *table)
 {
 	PGresult *result = remote_try(
 		source, psprintf("BEGIN READ WRITE; %s LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE",
@@ -60,16 +82,16 @@ outwait_autovacuum(Remote *source, const char *table)
 	return !remote_failed(result);
 }
 
+/* Give up on the DDL.  "holder" is NULL if we could not find out who has the lock. */
 static void
-give_up(const DdlAttempts *attempts, const PGresult *holder)
+raise_lock_timeout(const DdlAttempts *attempts, const LockHolder *holder)
 {
 	const char *detail = "Another transaction has a lock that is needed.";
 
-	if (PQntuples(holder) > 0)
-		detail = psprintf("Table %s is locked by %s.", PQgetvalue(holder, 0, 0),
-						  PQgetisnull(holder, 0, 1)
-							  ? "a prepared transaction"
-							  : psprintf("process %s", PQgetvalue(holder, 0, 1)));
+	if (holder != NULL && holder->pid != NULL)
+		detail = psprintf("Table %s is locked by process %s.", holder->table, holder->pid);
+	else if (holder != NULL)
+		detail = psprintf("Table %s is locked by a prepared transaction.", holder->table);
 	ereport(ERROR,
 			(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 			 errmsg("could not %s", attempts->purpose),
@@ -78,33 +100,41 @@ give_up(const DdlAttempts *attempts, const PGresult *holder)
 					 "If it is the calling one, COMMIT first.")));
 }
 
-/* Wait, outside any transaction, until another attempt may succeed. */
+/*
+ * Wait until another attempt has a chance, or raise an error if the time for attempts is over.  The
+ * connection must not be in a transaction, so that nobody waits for us meanwhile.
+ */
 static void
-await_turn(Remote *source, const char *tables, bool exclusive, DdlAttempts *attempts)
+wait_before_retry(Remote *source, const char *tables, bool exclusive, DdlAttempts *attempts)
 {
 	if (attempts->deadline == 0)
 		attempts->deadline =
-			TimestampTzPlusMilliseconds(GetCurrentTimestamp(), attempts->patience_ms);
+			TimestampTzPlusMilliseconds(GetCurrentTimestamp(), attempts->timeout_ms);
 	for (;;)
 	{
-		PGresult *holder = find_holder(source, tables, exclusive);
-		bool held = PQntuples(holder) > 0;
+		LockHolder holder = {0};
+		bool held = find_lock_holder(source, tables, exclusive, &holder);
 
-		if (held && remote_bool(holder, 0, 2) && attempts->vacuums++ < MAX_VACUUM_WAITS &&
-			outwait_autovacuum(source, PQgetvalue(holder, 0, 0)))
+		if (held && holder.is_autovacuum && attempts->vacuum_waits++ < MAX_VACUUM_WAITS &&
+			wait_out_autovacuum(source, holder.table))
 			return;
 		if (GetCurrentTimestamp() >= attempts->deadline)
-			give_up(attempts, holder);
+			raise_lock_timeout(attempts, held ? &holder : NULL);
 		sleep_interruptibly(exclusive ? EXCLUSIVE_PAUSE_MS : POLL_MS);
 
-		/* A busy table is never free of readers and writers. */
+		/* A busy table is never free of readers, so for an exclusive lock we must queue again. */
 		if (exclusive || !held)
 			return;
 	}
 }
 
+/*
+ * Run the statements once, in the connection's open transaction, under a short lock_timeout.  If a
+ * lock is not free, roll back, wait for a better moment, and return false.
+ */
 static bool
-attempt(Remote *source, const char *sql, const char *tables, bool exclusive, DdlAttempts *attempts)
+attempt_ddl(Remote *source, const char *sql, const char *tables, bool exclusive,
+			DdlAttempts *attempts)
 {
 	const char *timeout = exclusive ? LOCK_TIMEOUT_SQL("least(ms / 3 + 1, 500)")
 									: "SET LOCAL lock_timeout = 1;";
@@ -113,40 +143,45 @@ attempt(Remote *source, const char *sql, const char *tables, bool exclusive, Ddl
 	if (!remote_failed(result))
 		return true;
 
-	/* A table that was dropped or renamed just now will not be in the next attempt's statements. */
+	/*
+	 * A table may have been dropped or renamed just now.  The callers of source_ddl_try() build
+	 * their statements again for each attempt, so for them that is worth a retry too.
+	 */
 	if (remote_sqlstate(result) != ERRCODE_LOCK_NOT_AVAILABLE &&
 		(exclusive || remote_sqlstate(result) != ERRCODE_UNDEFINED_TABLE))
 		remote_raise(source, result);
+	elog(DEBUG1, "pg_tandem could not %s yet, because a table was locked or gone",
+		 attempts->purpose);
 	(void) remote_exec(source, "ROLLBACK");
-	await_turn(source, tables, exclusive, attempts);
+	wait_before_retry(source, tables, exclusive, attempts);
 	return false;
 }
 
 /*
- * Run statements on publications in the caller's transaction.  They may lock many tables, whose
- * OIDs are in the array "tables", and so they wait for none.
+ * Run statements on publications in the connection's open transaction.  They may lock many tables,
+ * whose OIDs are in the array literal "tables", and so they wait for none of those locks.
  *
- * Returns false if a lock was not free.  The transaction is then rolled back, and it is time to
- * begin anew.  When patience is at an end, it raises an error that names the holder instead.
+ * Returns false if a lock was not free.  The transaction has then been rolled back, and the caller
+ * is to start again.  Once the attempts have timed out, this raises an error that names the lock's
+ * holder instead.
  */
 bool
 source_ddl_try(Remote *source, const char *sql, const char *tables, DdlAttempts *attempts)
 {
-	return attempt(source, sql, tables, false, attempts);
+	return attempt_ddl(source, sql, tables, false, attempts);
 }
 
 /*
- * Begin a transaction with a statement that locks one table against everybody.  The caller must
- * end it at once, and lock no other table in it.
+ * Begin a transaction with a statement that takes an ACCESS EXCLUSIVE lock on one table, retrying
+ * as needed.  If that times out, raise the error "could not" and the purpose.  The caller must end
+ * the transaction at once, and lock no other table in it.
  */
 void
 source_ddl_begin_exclusive(Remote *source, const char *sql, Oid table, const char *purpose)
 {
-	DdlAttempts attempts = {
-		.purpose = purpose,
-		.patience_ms = PUBLISH_PATIENCE_MS};
+	DdlAttempts attempts = {.purpose = purpose, .timeout_ms = PUBLISH_TIMEOUT_MS};
 
 	do
 		(void) remote_exec(source, "BEGIN READ WRITE");
-	while (!attempt(source, sql, array_of_oids(list_make1_oid(table)), true, &attempts));
+	while (!attempt_ddl(source, sql, array_of_oids(list_make1_oid(table)), true, &attempts));
 }

@@ -1,81 +1,77 @@
 /*-------------------------------------------------------------------------
  * upgrade.c
- *	  Bring a destination's records up to the present format when they are first opened.
+ *	  Bring a destination's records on its target up to the present format.
  *
- * The update script cannot reach a target, so this is done by whoever opens them first.  A step
- * must be safe to repeat, since the new number is written last.
+ * The extension's update script cannot reach a target, so the first process that
+ * opens the records does this.  Each step must be safe to repeat, because the new
+ * format number is written last.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include "apply/apply.h"
 #include "base/sorted.h"
-#include "base/catalog.h"
-#include "base/text.h"
-#include "job/job.h"
-#include "stream/common/ownership.h"
-
-/* How version 0.1 came to a destination's tables, as far as its jobs still tell. */
-typedef enum Origin
-{
-	ORIGIN_COPY,	/* into tables that were empty, or that it emptied */
-	ORIGIN_APPEND,	/* if_exists => 'append' */
-	ORIGIN_NO_COPY, /* copy => false */
-	ORIGIN_PURGED	/* any of those */
-} Origin;
-
-/* Sets *existing to the tables that an append did not create, for sorted_has_text(). */
-static Origin
-read_origin(const char *destination_id, List **existing)
-{
-	char **row = catalog_query("SELECT j.options ->> 'if_exists', ARRAY(SELECT table_name FROM tandem.job_table t"
-							   "   WHERE t.job_id = j.job_id AND NOT created),"
-							   "  (SELECT count(*) FROM tandem.job) <"
-							   "   (SELECT last_value - (NOT is_called)::int FROM tandem.job_job_id_seq)"
-							   " FROM (SELECT) one LEFT JOIN (SELECT j.* FROM tandem.destination d, tandem.job j"
-							   "  WHERE destination_id = $1::bigint AND j.target = d.target AND planned"
-							   "   AND options ->> 'stream' = stream_id::text AND options ->> 'purpose' = 'add'"
-							   "  ORDER BY j.job_id DESC LIMIT 1) j ON true",
-							   1, destination_id)
-					 ->values[0];
-
-	*existing = sorted_texts(array_parse(row[1]));
-	if (row[0] == NULL)
-		return *row[2] == 't' ? ORIGIN_PURGED : ORIGIN_NO_COPY;
-	return strcmp(row[0], if_exists_words[IF_EXISTS_APPEND]) == 0 ? ORIGIN_APPEND : ORIGIN_COPY;
-}
+#include "stream/common/internal.h"
 
 /*
- * Does a table have rows that were written before the destination was added?  The first thing that
- * was made for that is its record of fed tables, and the row type of a table keeps its first xmin.
+ * Does a table of the target have rows that were written before the destination was added?
+ *
+ * The first object that was created for the destination is its list of fed tables.  The pg_type row
+ * of a table keeps the xmin of the transaction that created it, so that tells us the time.  A table
+ * that is newer than that, or that we may not read, is not scanned.
  */
 static bool
 has_earlier_rows(Remote *target, const char *token, const char *name)
 {
-	PGresult *added = remote_query(target,
-								   "SELECT age(f.xmin) FROM pg_type f, pg_type t"
-								   " WHERE f.typrelid = to_regclass($1) AND t.typrelid = to_regclass($2)"
-								   "  AND age(t.xmin) > age(f.xmin) AND has_table_privilege(t.typrelid, 'SELECT')",
-								   2, psprintf(FED_TABLE, token), name);
+	char *fed_table = psprintf(FED_TABLE, token);
+	PGresult *result = remote_query(
+		target,
+		"SELECT age(f.xmin) FROM pg_type f, pg_type t"
+		" WHERE f.typrelid = to_regclass($1) AND t.typrelid = to_regclass($2)"
+		"  AND age(t.xmin) > age(f.xmin) AND has_table_privilege(t.typrelid, 'SELECT')",
+		2, fed_table, name);
 
-	return PQntuples(added) > 0 &&
-		   PQntuples(remote_query(target,
-								  psprintf("SELECT FROM %s WHERE age(xmin) > (SELECT age(xmin) FROM pg_type"
-										   " WHERE typrelid = to_regclass($1)) LIMIT 1",
-										   name),
-								  1, psprintf(FED_TABLE, token))) > 0;
+	if (PQntuples(result) == 0)
+		return false;
+	result = remote_query(target,
+						  psprintf("SELECT FROM %s WHERE age(xmin) > (SELECT age(xmin) FROM pg_type"
+								   " WHERE typrelid = to_regclass($1)) LIMIT 1",
+								   name),
+						  1, fed_table);
+	return PQntuples(result) > 0;
 }
 
 /*
- * From format 1 to 2.  Version 0.1 did not note which tables had other rows, so this goes by
- * how the destination was added, and by what the tables hold now.
+ * Decide whether a table that version 0.1 has fed is shared.  There are two signs of that: it was
+ * appended to, or it has rows outside its routers.  "routed" is NULL if the node gets everything.
+ */
+static bool
+looks_shared(Remote *target, const char *name, const TableRouting *routed,
+			 DestinationOrigin origin, bool appended)
+{
+	if (routed == NULL || routed->condition == NULL)
+		return appended;
+
+	/*
+	 * A table that converges cannot be followed if it is shared, so we want both signs.  Its own
+	 * rows may fail its routers on the target, if those read tables that are not the same there.
+	 */
+	if (!routed->row_only)
+		return appended && routed_rows_find_outside(target, name, routed) != OUTSIDE_NONE;
+
+	return appended || (origin != ORIGIN_APPEND &&
+						routed_rows_find_outside(target, name, routed) == OUTSIDE_SOME);
+}
+
+/*
+ * Upgrade from format 1 to 2, by recording which of the destination's tables are shared.  Version
+ * 0.1 did not note that, so we go by how the destination was added and by what the tables hold now.
  */
 static void
-find_shared_tables(Remote *target, const char *destination_id, const char *token,
-				   const Routing *routing)
+record_shared_tables(Remote *target, int64 destination_id, const char *token,
+					 const Routing *routing)
 {
 	List *existing;
-	Origin origin = read_origin(destination_id, &existing);
+	DestinationOrigin origin = destination_read_origin(destination_id, &existing);
 	List *shared = NIL;
 	List *own = NIL;
 	ListCell *cell;
@@ -83,24 +79,17 @@ find_shared_tables(Remote *target, const char *destination_id, const char *token
 	foreach(cell, origin != ORIGIN_COPY ? fed_tables_read(target, token) : NIL)
 	{
 		FedTable *table = lfirst(cell);
-		TableRouting *routed = routing != NULL ? routing_for_table(routing, table->source_name) : NULL;
-		bool is_routed = routed != NULL && routed->condition != NULL;
-		bool appended = origin == ORIGIN_APPEND
-							? sorted_has_text(existing, table->source_name)
-							: origin == ORIGIN_PURGED && has_earlier_rows(target, token, table->target_name);
-		bool is_shared;
+		TableRouting *routed = NULL;
+		bool appended = false;
 
-		/*
-		 * A table that converges cannot be followed if it is shared, so it takes both signs: its
-		 * routers may also fail its own rows, by reading tables that are not the same there.
-		 */
-		if (is_routed && !routed->row_only)
-			is_shared = appended && rows_outside_routers(target, table->target_name, routed) != OUTSIDE_NONE;
-		else
-			is_shared = appended || (is_routed && origin != ORIGIN_APPEND &&
-									 rows_outside_routers(target, table->target_name, routed) == OUTSIDE_SOME);
+		if (routing != NULL)
+			routed = routing_for_table(routing, table->source_name);
+		if (origin == ORIGIN_APPEND)
+			appended = sorted_has_text(existing, table->source_name);
+		else if (origin == ORIGIN_PURGED)
+			appended = has_earlier_rows(target, token, table->target_name);
 
-		if (is_shared)
+		if (looks_shared(target, table->target_name, routed, origin, appended))
 			shared = lappend(shared, table->target_name);
 		else if (appended)
 			own = lappend(own, table->target_name);
@@ -109,13 +98,19 @@ find_shared_tables(Remote *target, const char *destination_id, const char *token
 	shared_tables_add(target, shared);
 }
 
-/* The connection must not be in a transaction.  "routing" is the target's, or NULL. */
+/*
+ * Upgrade a destination's records if "progress", which was read from them, is of an earlier format.
+ * "routing" is the target's, or NULL if it gets everything.  The connection must not be in a
+ * transaction.
+ */
 void
-destination_upgrade_format(Remote *target, const char *destination_id, const ApplyProgress *ledger,
+destination_upgrade_format(Remote *target, int64 destination_id, const ApplyProgress *progress,
 						   const Routing *routing)
 {
-	if (ledger->format == APPLY_PROGRESS_FORMAT)
+	if (progress->format == APPLY_PROGRESS_FORMAT)
 		return;
-	find_shared_tables(target, destination_id, ledger->token, routing);
-	apply_progress_set_format(target, ledger->token);
+	elog(DEBUG1, "pg_tandem is upgrading the records of destination \"%s\" from format %d",
+		 target->node->name, progress->format);
+	record_shared_tables(target, destination_id, progress->token, routing);
+	apply_progress_set_format(target, progress->token);
 }

@@ -1,6 +1,13 @@
 /*-------------------------------------------------------------------------
  * worker_control.c
- *	  Start, signal and stop a stream's worker from another process.
+ *	  Start, wake and stop a stream's worker from another process.
+ *
+ * Two kinds of session lock are involved, which the server releases however a
+ * process ends.  The worker holds the locks that a job's coordinator would
+ * (job_try_lock()), under the negative of the stream's id, and others probe those
+ * to see whether it is alive.  A command that creates or drops the stream holds
+ * the command lock, so that the worker can tell a command in progress from one
+ * that has died.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -12,9 +19,7 @@
 #include "storage/lock.h"
 #include "storage/procarray.h"
 
-#include "base/catalog.h"
-#include "base/text.h"
-#include "stream/common/common.h"
+#include "stream/common/internal.h"
 
 PG_FUNCTION_INFO_V1(tandem_stream_is_running);
 
@@ -22,82 +27,94 @@ PG_FUNCTION_INFO_V1(tandem_stream_is_running);
 #define POLL_MS 5
 #define START_POLLS 3000
 
-/* The field of an advisory lock's tag that follows those of job/liveness.c. */
-#define CALL_LOCK 0x7466
+/* The last field of the command lock's tag.  It follows the values in job/liveness.c. */
+#define COMMAND_LOCK 0x7466
 
-/* The stream that this process runs, if any.  Its own lock would not show to it. */
-static int64 claimed_id = PG_INT64_MAX;
+/* The stream that this process is the worker of, if any.  A probe would not find our own lock. */
+static int64 own_stream_id = PG_INT64_MAX;
 
-/* A stream's worker shows that it is alive as a coordinator does (job/liveness.c), under the negative of the stream's id. */
+/* Make this process the stream's worker until it exits.  Returns false if the stream has one. */
 bool
 stream_try_lock_as_worker(int64 id)
 {
 	if (!job_try_lock(-id))
 		return false;
-	claimed_id = id;
+	own_stream_id = id;
 	return true;
 }
 
+/* Is some process, possibly this one, the stream's worker? */
 bool
 stream_is_running(int64 id)
 {
-	return id == claimed_id || job_is_alive(-id);
+	return id == own_stream_id || job_is_alive(-id);
 }
 
+/* SQL function tandem.stream_is_running(), for the view tandem.stream_status. */
 Datum
 tandem_stream_is_running(PG_FUNCTION_ARGS)
 {
 	PG_RETURN_BOOL(stream_is_running(PG_GETARG_INT64(0)));
 }
 
-/* For a worker that is ending: have another start now, and not after the postmaster's pause. */
+/*
+ * Give up the worker's locks and launch another worker.  A worker that is about to exit calls this,
+ * so that the stream goes on at once and not after the postmaster's restart delay.
+ */
 void
 stream_start_successor(int64 id)
 {
 	LockReleaseSession(USER_LOCKMETHOD);
-	claimed_id = PG_INT64_MAX;
+	own_stream_id = PG_INT64_MAX;
 	(void) stream_launch_worker(id, GetUserId());
 }
 
 static LOCKTAG
-call_lock(int64 id)
+command_lock_tag(int64 id)
 {
-	int64 number = id;
 	LOCKTAG tag;
 
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (number >> 32), (uint32) number, CALL_LOCK);
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (id >> 32), (uint32) id, COMMAND_LOCK);
 	return tag;
 }
 
-/* An errand that creates or drops a stream shows by this, until it ends, that it is at work. */
+/*
+ * Show that this process is creating or dropping the stream.  The lock is held until the process
+ * exits, so the caller must be an autonomous transaction and not a user's backend.
+ */
 void
 stream_lock_for_command(int64 id)
 {
-	LOCKTAG tag = call_lock(id);
+	LOCKTAG tag = command_lock_tag(id);
 
 	(void) LockAcquire(&tag, ShareLock, true, false);
 }
 
-/* Returns false if such an errand is at work.  Otherwise none begins until stream_unblock_commands(). */
+/*
+ * Keep any command from starting to drop the stream until stream_unblock_commands() is called.
+ * Returns false, without waiting, if a command is creating or dropping it already.
+ */
 bool
 stream_try_block_commands(int64 id)
 {
-	LOCKTAG tag = call_lock(id);
+	LOCKTAG tag = command_lock_tag(id);
 
 	return LockAcquire(&tag, ExclusiveLock, true, true) != LOCKACQUIRE_NOT_AVAIL;
 }
 
+/* Undo a successful stream_try_block_commands(). */
 void
 stream_unblock_commands(int64 id)
 {
-	LOCKTAG tag = call_lock(id);
+	LOCKTAG tag = command_lock_tag(id);
 
 	(void) LockRelease(&tag, ExclusiveLock, true);
 }
 
 /*
- * Have the postmaster start the stream's worker, and start it again whenever it dies, until it
- * leaves of its own accord.  Returns false if the server has no slot for it.
+ * Ask the postmaster to start the stream's worker as the role "owner", unless one is running.  The
+ * postmaster starts it again whenever it dies, until it exits with status zero.  This does not
+ * wait.  Returns false if the server has no background worker slot free.
  */
 bool
 stream_launch_worker(int64 id, Oid owner)
@@ -113,12 +130,13 @@ stream_launch_worker(int64 id, Oid owner)
 
 	if (stream_is_running(id))
 		return true;
-	snprintf(worker.bgw_name, BGW_MAXLEN, "pg_tandem capture of stream %s", int_text(id));
-	snprintf(worker.bgw_extra, BGW_EXTRALEN, "%u %u %s", MyDatabaseId, owner, int_text(id));
+	elog(DEBUG1, "pg_tandem is launching the worker of stream " INT64_FORMAT, id);
+	snprintf(worker.bgw_name, BGW_MAXLEN, "pg_tandem capture of stream " INT64_FORMAT, id);
+	snprintf(worker.bgw_extra, BGW_EXTRALEN, "%u %u " INT64_FORMAT, MyDatabaseId, owner, id);
 	return RegisterDynamicBackgroundWorker(&worker, &handle);
 }
 
-/* The same for the calling role's stream, with an error if there is no slot. */
+/* Launch the worker of one of the calling role's streams, and raise an error if no slot is free. */
 void
 stream_launch_worker_or_error(const Stream *stream)
 {
@@ -130,62 +148,77 @@ stream_launch_worker_or_error(const Stream *stream)
 				 errhint("Wait for jobs to end, or raise max_worker_processes.")));
 }
 
-/* Give a worker that was launched some time to claim its stream, or to find that it may not. */
+/*
+ * Wait until a worker that was launched is running the stream, or has found that the stream belongs
+ * to another server.  After about 15 seconds this returns anyway, without an error.
+ */
 void
 stream_wait_for_worker(int64 id)
 {
 	for (int polls = 0; polls < START_POLLS && !stream_is_running(id); polls++)
 	{
-		if (catalog_query("SELECT FROM tandem.stream WHERE stream_id = $1::bigint"
-						  " AND home = (TABLE tandem.home)",
-						  1, int_text(id))
-				->count == 0)
+		if (!stream_belongs_here(id))
 			return;
 		sleep_interruptibly(POLL_MS);
 	}
 }
 
+/*
+ * Launch the stream's worker if it is not running, and wait for it to start.  Raises an error if no
+ * slot is free, or if it turns out that the stream cannot run here.
+ */
 void
 stream_start_worker_or_error(const Stream *stream)
 {
 	stream_launch_worker_or_error(stream);
 	stream_wait_for_worker(stream->id);
+
+	/* The lookup raises the error that explains why the worker did not start. */
 	if (!stream_is_running(stream->id))
 		(void) stream_lookup(stream->name, true);
 }
 
-/* Have the worker look at the store now, and report promptly for a while. */
+/*
+ * Signal the stream's worker, if there is one.  It then reads the extension's catalog at once, and
+ * for a while reports the positions of its destinations promptly.
+ */
 void
 stream_wake_worker(int64 id)
 {
-	CatalogResult *rows = catalog_query("SELECT pid FROM tandem.stream WHERE stream_id = $1::bigint", 1, int_text(id));
-	int pid = rows->count > 0 ? text_to_int(rows->values[0][0]) : 0;
+	int pid = stream_get_worker_pid(id);
 
 	if (pid > 0 && stream_is_running(id) && BackendPidGetProc(pid) != NULL)
 		(void) kill(pid, SIGUSR2);
 }
 
-/* After a change to the stream's rows is committed: wait until the worker acts on it. */
+/*
+ * Wait until the worker has acted on a change to the stream's rows, or is not running.  We
+ * increment the stream's version, and the worker copies that to seen_version when it has caught up.
+ *
+ * The caller must be a background process that has committed its change and is outside any
+ * transaction.  Otherwise the worker would never see the new version.
+ */
 void
 stream_wake_worker_and_wait(int64 id)
 {
-	CatalogResult *raised = catalog_query("UPDATE tandem.stream SET version = version + 1 WHERE stream_id = $1::bigint RETURNING version", 1, int_text(id));
+	int64 version = stream_advance_version(id);
 
-	while (raised->count > 0 && stream_is_running(id) &&
-		   catalog_query("SELECT FROM tandem.stream WHERE stream_id = $1::bigint AND seen_version < $2::bigint",
-						 2, int_text(id), raised->values[0][0])
-				   ->count > 0)
+	while (version != 0 && stream_is_running(id) && stream_version_is_pending(id, version))
 	{
 		stream_wake_worker(id);
 		sleep_interruptibly(POLL_MS);
 	}
 }
 
-/* A worker whose stream is not ready leaves. */
+/*
+ * Mark the stream as not ready, which makes its worker exit, and wait for that.  This is the first
+ * step of dropping a stream.  The caller must be outside any transaction.
+ */
 void
 stream_stop(int64 id)
 {
-	(void) catalog_query("UPDATE tandem.stream SET ready = false WHERE stream_id = $1::bigint", 1, int_text(id));
+	elog(DEBUG1, "pg_tandem is stopping the worker of stream " INT64_FORMAT, id);
+	stream_set_not_ready(id);
 	while (stream_is_running(id))
 	{
 		stream_wake_worker(id);

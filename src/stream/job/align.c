@@ -2,10 +2,18 @@
  * align.c
  *	  Line up a job's snapshot of the source with the streams to its target.
  *
- * A temporary slot gives a snapshot together with its position in the WAL.  A
- * destination is then held at exactly that position, by a gate that lasts as long
- * as the job, or is loaded as of it (load.c). Either way source and target show
- * the same moment, whatever is being written.
+ * Creating a temporary replication slot gives us a snapshot together with its
+ * position in the WAL.  A destination is then either held at exactly that LSN, or
+ * loaded as of it (load.c).  Either way the source and the target show the same
+ * moment, whatever the application is writing.
+ *
+ * Holding takes three steps.  We first make the destination apply nothing, so that
+ * it cannot pass a snapshot that does not exist yet.  Then we take the snapshot.
+ * Last, we set the stop LSN to the snapshot's, and wait for the destination to get
+ * there.
+ *
+ * The job framework knows nothing of streams.  It calls this file through the
+ * hooks at the end.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -13,182 +21,179 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "apply/apply.h"
-#include "base/catalog.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "node/snapshot.h"
-#include "route/route.h"
-#include "stream/job/align.h"
-#include "stream/common/common.h"
+#include "stream/job/internal.h"
 
-#define POLL_MS 10
+#define POSITION_POLL_MS 10
+#define HOLD_POLL_MS 100
 
-static void
-tell_streams(List *destinations, bool wait)
-{
-	ListCell *cell;
-
-	foreach(cell, destinations)
-	{
-		CatalogResult *rows = catalog_query("SELECT stream_id FROM tandem.destination WHERE destination_id = $1::bigint", 1, (char *) lfirst(cell));
-
-		if (rows->count > 0)
-			(wait ? stream_wake_worker_and_wait : stream_wake_worker)(text_to_int(rows->values[0][0]));
-	}
-}
-
-/* The snapshot lasts until the current memory context is reset.  It waits for the transactions that are writing. */
+/*
+ * Export a snapshot of the source and return its name.  *lsn gets its position: it sees exactly the
+ * transactions that committed before that.  This waits for the transactions that are writing on the
+ * source.  The snapshot and its slot last until the current memory context is reset.
+ */
 static char *
 take_snapshot(Job *job, XLogRecPtr *lsn)
 {
 	Remote *walsender = remote_connect_walsender(job->source);
+	PGresult *slot;
 
 	(void) remote_exec(walsender, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY");
-	*lsn = text_to_lsn(PQgetvalue(remote_exec(walsender, psprintf("CREATE_REPLICATION_SLOT pg_tandem_align_%d TEMPORARY LOGICAL pgoutput USE_SNAPSHOT",
-																  walsender->pid)),
-								  0, 1));
+	slot = remote_exec(walsender, psprintf("CREATE_REPLICATION_SLOT pg_tandem_align_%d"
+										   " TEMPORARY LOGICAL pgoutput USE_SNAPSHOT",
+										   walsender->pid));
+	*lsn = text_to_lsn(PQgetvalue(slot, 0, 1));
 	return snapshot_export(walsender);
 }
 
-/* Raise an error if the destination is not going to move by itself. */
-static void
-require_moving(const Job *job, const char *state, const char *error, TimestampTz *trouble_since)
+/* Read a destination's status.  Raises an error if it has been dropped. */
+static DestinationStatus
+poll_status(const Job *job, const DestinationRow *destination)
 {
-	if (strcmp(state, "retrying") != 0 || *trouble_since == 0)
-		*trouble_since = GetCurrentTimestamp();
-	if (strcmp(state, "paused") == 0 || strcmp(state, "stopped") == 0 || strcmp(state, "needs_resync") == 0 ||
-		TimestampDifferenceExceeds(*trouble_since, GetCurrentTimestamp(), PATIENCE_MS))
+	DestinationStatus status;
+
+	if (!destination_poll_status(destination->id, job->id, &status))
+		raise_destination_dropped(job);
+	return status;
+}
+
+/*
+ * Raise an error if a destination is not going to advance by itself, because it is halted or has
+ * been retrying for too long.  *retrying_since keeps track of that between calls, and starts as
+ * zero.
+ */
+static void
+require_advancing(const Job *job, const DestinationStatus *status, TimestampTz *retrying_since)
+{
+	if (!state_is_retrying(status->state) || *retrying_since == 0)
+		*retrying_since = GetCurrentTimestamp();
+	if (state_is_halted(status->state) ||
+		TimestampDifferenceExceeds(*retrying_since, GetCurrentTimestamp(), STREAM_WAIT_TIMEOUT_MS))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("node \"%s\" is the destination of a stream, and its state is \"%s\"", job->target->name, state),
-				 error ? errdetail_internal("%s", error) : 0,
-				 errhint("Its lag could not be told from drift. Use tandem.resume_stream(), or tandem.resync() to level it.")));
+				 errmsg("node \"%s\" is the destination of a stream, and its state is \"%s\"",
+						job->target->name, destination_state_name(status->state)),
+				 status->error ? errdetail_internal("%s", status->error) : 0,
+				 errhint("Its lag could not be told from drift. "
+						 "Use tandem.resume_stream(), or tandem.resync() to repair it.")));
 }
 
-/* A destination can be dropped at any moment of a job. */
-char **
-destination_row(const Job *job, const CatalogResult *rows)
-{
-	if (rows->count == 0)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("node \"%s\" was dropped from its stream", job->target->name)));
-	return rows->values[0];
-}
-
-/* Its state, its error, its position, and the job that has its gate. */
-static char **
-destination_now(const Job *job, const char *id)
-{
-	CatalogResult *rows = catalog_query("WITH blocked AS (UPDATE tandem.job j SET blocker_pids = d.blocker_pids, blocked_at = d.blocked_at"
-										"  FROM tandem.destination d WHERE destination_id = $1::bigint AND j.job_id = $2::bigint"
-										"   AND d.blocked_at > coalesce(j.blocked_at, j.started_at))"
-										" SELECT t.state, t.error, position, gate_job, (SELECT halt FROM tandem.stream_status s WHERE s.stream_id = d.stream_id)"
-										" FROM tandem.destination d JOIN tandem.destination_status t USING (destination_id)"
-										" WHERE destination_id = $1::bigint",
-										2, id, job->id_text);
-	char **row = destination_row(job, rows);
-
-	if (row[4] != NULL)
-		row[0] = "stopped";
-	return row;
-}
-
-/* Take a destination's gate, and shut it.  Another job may have it first. */
+/* Make a destination apply nothing.  If another live job holds it, wait for that one first. */
 static void
-shut_gate(const Job *job, const char *id)
+take_hold(const Job *job, const DestinationRow *destination)
 {
-	for (;; sleep_interruptibly(POLL_MS * 10L))
+	for (;; sleep_interruptibly(HOLD_POLL_MS))
 	{
-		char *holder = destination_now(job, id)[3];
+		int64 holder = poll_status(job, destination).stop_job_id;
 
-		if ((holder == NULL || text_to_int(holder) == job->id || !job_is_alive(text_to_int(holder))) &&
-			catalog_query("UPDATE tandem.destination SET gate_job = $2::bigint, gate = NULL"
-						  " WHERE destination_id = $1::bigint AND gate_job IS NOT DISTINCT FROM $3::bigint",
-						  3, id, job->id_text, holder)
-					->processed > 0)
+		if ((holder == 0 || holder == job->id || !job_is_alive(holder)) &&
+			destination_try_hold(destination->id, job->id, holder))
 			return;
 	}
 }
 
-/* Let a destination go up to a position, and wait for it.  Returns false if it was beyond, or is not held. */
+/*
+ * Let a held destination go on up to "lsn", and wait until it is there.  Returns false if it turns
+ * out to be beyond that, or if we no longer hold it.
+ */
 static bool
-bring_to(const Job *job, const char *id, XLogRecPtr lsn, const char *snapshot)
+advance_to(const Job *job, const DestinationRow *destination, XLogRecPtr lsn, const char *snapshot)
 {
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem align", ALLOCSET_SMALL_SIZES);
+	MemoryContext scratch =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem align", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	TimestampTz trouble_since = 0;
-	XLogRecPtr position;
-	bool held;
+	TimestampTz retrying_since = 0;
+	DestinationStatus status;
 
-	(void) catalog_query("UPDATE tandem.destination SET gate = $2::pg_lsn, gate_snapshot = $4 WHERE destination_id = $1::bigint AND gate_job = $3::bigint",
-						 4, id, lsn_text(lsn), job->id_text, snapshot);
+	destination_set_stop_lsn(destination->id, job->id, lsn, snapshot);
 	for (;; MemoryContextReset(scratch))
 	{
-		char **now = destination_now(job, id);
-
-		held = text_to_int(now[3]) == job->id;
-		if ((position = text_to_lsn(now[2])) >= lsn || !held)
+		status = poll_status(job, destination);
+		if (status.position >= lsn || status.stop_job_id != job->id)
 			break;
-		require_moving(job, now[0], now[1], &trouble_since);
-		tell_streams(list_make1(pstrdup(id)), false);
-		sleep_interruptibly(POLL_MS);
+		require_advancing(job, &status, &retrying_since);
+		stream_wake_worker(destination->stream_id);
+		sleep_interruptibly(POSITION_POLL_MS);
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
-	return held && position == lsn;
+	return status.stop_job_id == job->id && status.position == lsn;
 }
 
-/* Returns a snapshot that the alignment's destinations are held at. */
+/*
+ * Take a snapshot of the source, and return its name once all of alignment->held are held at it.
+ * If one of them does not end up exactly there, we start again with a new snapshot.
+ */
 static char *
 hold_destinations(Job *job, Alignment *alignment)
 {
 	MemoryContext caller = MemoryContextSwitchTo(alignment->slot_context);
+	bool aligned = alignment->held == NIL;
 	char *snapshot;
-	bool level;
-	bool may_be_ahead = !job->kind->writes && routing_exists_for_source(job->source->name);
 	ListCell *cell;
 
-	/* The first slot waits out the source's long transactions while the gates are still open. */
+	/*
+	 * A batch that is under way when we first take hold may have had its routers read rows that are
+	 * later than our snapshot.  A job that only reads would report those as differences, so it goes
+	 * through a second round, by which time no such batch is left.
+	 */
+	bool needs_another_round = !job->kind->writes && routing_exists_for_source(job->source->name);
+
+	/*
+	 * If there are destinations to hold, this first snapshot is thrown away.  Taking it waits out
+	 * the source's long transactions while the destinations are still running.
+	 */
 	snapshot = take_snapshot(job, &alignment->lsn);
-	for (level = alignment->destinations == NIL; !level; may_be_ahead = false)
+	while (!aligned)
 	{
 		MemoryContextReset(alignment->slot_context);
-		foreach(cell, alignment->destinations)
-			shut_gate(job, lfirst(cell));
-		tell_streams(alignment->destinations, true);
+		foreach(cell, alignment->held)
+			take_hold(job, lfirst(cell));
+		foreach(cell, alignment->held)
+			stream_wake_worker_and_wait(((DestinationRow *) lfirst(cell))->stream_id);
 
 		snapshot = take_snapshot(job, &alignment->lsn);
 
-		/* A batch that was under way at the first shutting may have had its routers read later rows. */
-		level = !may_be_ahead;
-		foreach(cell, alignment->destinations)
-			level &= bring_to(job, lfirst(cell), alignment->lsn, snapshot);
+		aligned = !needs_another_round;
+		foreach(cell, alignment->held)
+			aligned &= advance_to(job, lfirst(cell), alignment->lsn, snapshot);
+		needs_another_round = false;
 	}
 	MemoryContextSwitchTo(caller);
+	elog(DEBUG1, "pg_tandem job " INT64_FORMAT " has its snapshot at %s and holds %d destinations",
+		 job->id, lsn_text(alignment->lsn), list_length(alignment->held));
 	return pstrdup(snapshot);
 }
 
-/* The destinations through which the calling role feeds one node from another. */
+/*
+ * Return the destinations with which a job of the calling role between two nodes must be aligned.
+ * One that needs a resync applies nothing, and so is left out.
+ */
 static List *
-destinations_between(const char *source, const char *target)
+destinations_to_hold(const char *source, const char *target)
 {
-	CatalogResult *rows = catalog_query("SELECT destination_id FROM tandem.stream s JOIN tandem.destination d USING (stream_id)"
-										" WHERE owner = $1::oid AND source = $2 AND target = $3 AND ready AND home = (TABLE tandem.home)"
-										"  AND state <> 'needs_resync' ORDER BY 1",
-										3, catalog_owner(), source, target);
-	List *ids = NIL;
+	List *destinations = destination_list_between(source, target, true);
+	ListCell *cell;
 
-	for (int row = 0; row < rows->count; row++)
-		ids = lappend(ids, rows->values[row][0]);
-	return ids;
+	foreach(cell, destinations)
+		if (state_needs_resync(((DestinationRow *) lfirst(cell))->state))
+			destinations = foreach_delete_current(destinations, cell);
+	return destinations;
 }
 
+/* Does a stream of the calling role feed one node from the other? */
 static bool
 is_destination(const char *source, const char *target)
 {
-	return destinations_between(source, target) != NIL;
+	return destinations_to_hold(source, target) != NIL;
 }
 
+/*
+ * Align a job that is starting, and return the name of the snapshot that it must use.  Returns NULL
+ * if it needs no alignment, because it is a plain copy or no stream connects its nodes.
+ */
 static char *
 begin_alignment(Job *job)
 {
@@ -197,92 +202,106 @@ begin_alignment(Job *job)
 
 	if (job_is_load(job))
 		load_prepare(job, alignment);
-	else if (job->kind == &copy_kind ||
-			 (alignment->destinations = destinations_between(job->source->name, job->target->name)) == NIL)
-		return NULL;
-
-	foreach(cell, alignment->destinations)
+	else
 	{
-		char **now = destination_now(job, lfirst(cell));
-		TimestampTz trouble_since = 0;
+		if (job->kind != &copy_kind)
+			alignment->held = destinations_to_hold(job->source->name, job->target->name);
+		if (alignment->held == NIL)
+			return NULL;
+	}
 
-		require_moving(job, now[0], now[1], &trouble_since);
+	/* Fail now if we must, and not after waiting for a snapshot. */
+	foreach(cell, alignment->held)
+	{
+		DestinationStatus status = poll_status(job, lfirst(cell));
+		TimestampTz retrying_since = 0;
+
+		require_advancing(job, &status, &retrying_since);
 	}
 	job->alignment = alignment;
-	alignment->slot_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem slot", ALLOCSET_SMALL_SIZES);
+	alignment->slot_context =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem slot", ALLOCSET_SMALL_SIZES);
 	return hold_destinations(job, alignment);
 }
 
-static void
-open_gates(const char *job_id)
-{
-	(void) catalog_query("UPDATE tandem.destination SET gate_job = NULL, gate = NULL WHERE gate_job = $1::bigint", 1, job_id);
-}
-
-/* A job that only reads has its snapshot of the target too, so the stream can go on. */
+/*
+ * The job has imported our snapshot, so the temporary slot can go.  A job that only reads has a
+ * snapshot of the target too, so its destinations can go on.  Any other holds them until it ends.
+ */
 static void
 snapshots_taken(Job *job)
 {
 	Alignment *alignment = job->alignment;
+	ListCell *cell;
 
 	MemoryContextDelete(alignment->slot_context);
 	if (job->kind->writes)
 		return;
-	open_gates(job->id_text);
-	tell_streams(alignment->destinations, false);
+	destinations_release(job->id);
+	foreach(cell, alignment->held)
+		stream_wake_worker(((DestinationRow *) lfirst(cell))->stream_id);
 }
 
-/* The tokens of the destinations between a job's nodes, whose records are brought up to date. */
+/*
+ * Return the tokens of the calling role's destinations between a job's nodes.  Their records on the
+ * target are upgraded first, so that the job knows which of their tables are shared.
+ */
 static List *
 open_destinations(Job *job)
 {
 	Preflight *preflight = job->preflight;
-	CatalogResult *rows = catalog_query("SELECT d.token, destination_id FROM tandem.stream JOIN tandem.destination d USING (stream_id)"
-										" WHERE owner = $1::oid AND source = $2 AND target = $3 AND home = (TABLE tandem.home)",
-										3, catalog_owner(), job->source->name, job->target->name);
 	List *tokens = NIL;
+	ListCell *cell;
 
-	for (int row = 0; row < rows->count; row++)
+	foreach(cell, destination_list_between(job->source->name, job->target->name, false))
 	{
-		tokens = lappend(tokens, rows->values[row][0]);
-		destination_upgrade_format(preflight->target, rows->values[row][1],
-								   apply_progress_read(preflight->target, rows->values[row][0]), preflight->routing);
+		DestinationRow *destination = lfirst(cell);
+		ApplyProgress *progress = apply_progress_read(preflight->target, destination->token);
+
+		destination_upgrade_format(preflight->target, destination->id, progress,
+								   preflight->routing);
+		tokens = lappend(tokens, destination->token);
 	}
 	return tokens;
 }
 
 /*
- * A load may write the tables of its own destination, and a repair those of any between its nodes.
- * A plain copy has none.  No load or resumed copy may delete rows that are not the source's.
+ * Raise an error if a job would write tables that it may not.  A load may write those of its own
+ * destination, and a repair those of any destination between its nodes.  A plain copy may write no
+ * table that a stream feeds.  Neither a load nor a resumed copy may delete rows that did not come
+ * from the source.
  */
 static void
-check_feeders(Job *job)
+check_fed_tables(Job *job)
 {
 	const Alignment *alignment = job->alignment;
 
 	if (alignment != NULL && alignment->loaded != NULL)
 	{
 		fed_tables_check_loop(job->preflight);
-		fed_tables_check_unclaimed(job->preflight, list_make1(alignment->token));
+		fed_tables_check_unclaimed(job->preflight, list_make1(alignment->loaded->token));
 		load_check_rows(job);
 	}
 	else
-		fed_tables_check_unclaimed(job->preflight, job->kind != &copy_kind ? open_destinations(job) : NIL);
+		fed_tables_check_unclaimed(job->preflight,
+								   job->kind != &copy_kind ? open_destinations(job) : NIL);
 	if (job->kind == &copy_kind && job->planned && alignment == NULL)
 		copy_check_not_appended_to(job);
 	preflight_raise_if_errors(job->preflight);
 }
 
+/* This is called for every job, in the transaction that records its end.  "error" may be NULL. */
 static void
 job_ended(const char *job_id, const ErrorData *error, bool cancelled)
 {
-	open_gates(job_id);
-	load_ended(job_id, error, cancelled);
+	destinations_release(text_to_int(job_id));
+	if (error != NULL)
+		load_handle_failure(text_to_int(job_id), error, cancelled);
 }
 
 const JobStreamHooks stream_aligner = {
 	.begin = begin_alignment,
-	.check_feeders = check_feeders,
+	.check_feeders = check_fed_tables,
 	.snapshots_taken = snapshots_taken,
 	.begin_load = load_begin,
 	.finish_load = load_finish,

@@ -2,33 +2,38 @@
  * load.c
  *	  Load tables of a destination by a copy job, and have it follow them from there.
  *
- * The job's option "purpose" says which tables:
- * 	add		all, for a new destination
- * 	join	some that it does not follow yet
- * 	resync	all or some, levelling those that are there
- * The copy empties it once the destination is no longer the job's.
+ * A load is an ordinary copy job with some more options:
+ *
+ *	stream		the stream's id
+ *	purpose		a LoadPurpose; empty if a job is resumed after its load was finished
+ *	some		whether only the tables in the option "tables" are loaded
+ *	named		the tables that the user has named in tandem.resync()
+ *	level		the tables to compare and repair rather than copy; set by load_check_rows()
+ *
+ * If all tables are loaded, the destination gives up its position and gets that
+ * of the job's snapshot at the end.  If only some are, it is held at the snapshot
+ * until they are loaded, and then goes on with all of its tables.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "utils/timestamp.h"
 
-#include "apply/apply.h"
 #include "base/sorted.h"
-#include "base/catalog.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "node/hash_tree.h"
-#include "route/route.h"
-#include "stream/job/align.h"
-#include "stream/common/common.h"
-#include "stream/job/job.h"
+#include "stream/job/internal.h"
 
 #define SLOT_POLL_MS 100
 
+/* In the order of LoadPurpose. */
 const char *const load_purpose_names[] = {"add", "join", "resync", NULL};
 
-/* The options of a copy job for some of a stream's tables, or for all. */
+/*
+ * Return the options for a copy job that loads the named tables of a stream, or all of them if
+ * "tables" is NIL.  The caller must add the destination's "owners" and "workers".
+ */
 List *
 load_job_options(const Stream *stream, LoadPurpose purpose, List *tables)
 {
@@ -42,322 +47,482 @@ load_job_options(const Stream *stream, LoadPurpose purpose, List *tables)
 	return options_add(options, "if_exists", if_exists_words[IF_EXISTS_ERROR]);
 }
 
-static bool
-has_purpose(const Job *job, const char *purpose)
-{
-	return strcmp(option_value(job->options, "purpose"), purpose) == 0;
-}
-
-bool
-job_is_load(const Job *job)
-{
-	return option_value(job->options, "purpose") != NULL && !has_purpose(job, "");
-}
-
-/* Make the job the one that loads its destination, adding that if it is new. */
-static void
-claim_destination(Job *job, Alignment *alignment)
-{
-	const Stream *stream = alignment->stream;
-	char **row;
-
-	if (has_purpose(job, "add") && !job->planned)
-		(void) catalog_query("INSERT INTO tandem.destination (stream_id, target, capture_id, owners, workers, state, job_id)"
-							 " SELECT stream_id, $2, capture_id, $3::bool, $4::int, $6, $5::bigint FROM tandem.capture"
-							 " WHERE stream_id = $1::bigint AND NOT is_clone ON CONFLICT DO NOTHING",
-							 6, int_text(stream->id), job->target->name, option_value(job->options, "owners"), option_value(job->options, "workers"), job->id_text,
-							 destination_state_name(destination_state_to_copy));
-	alignment->loaded = destination_lookup_id(stream, job->target->name);
-
-	catalog_begin();
-	row = destination_row(job, catalog_query("SELECT token, job_id, position IS NULL OR state = 'needs_resync', state,"
-											 "  CASE WHEN position IS NOT NULL THEN gate_job END FROM tandem.destination"
-											 " WHERE destination_id = $1::bigint FOR NO KEY UPDATE",
-											 1, alignment->loaded));
-	if (text_to_int(row[1]) != job->id &&
-		(job->planned || has_purpose(job, "add") || (row[1] != NULL && job_is_alive(text_to_int(row[1]))) ||
-		 (has_purpose(job, "join") && strcmp(row[3], "streaming") != 0)))
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_IN_USE),
-				 errmsg("destination \"%s\" of stream \"%s\" is in the hands of another job", job->target->name, stream->name),
-				 errdetail("That job is loading it, or has loaded it since this one began."),
-				 errhint("The view tandem.destinations shows its state and its job.")));
-
-	/* It could not go on after us. */
-	if (text_to_int(row[1]) != job->id && destination_find_unfinished_load(text_to_int(alignment->loaded)) != 0)
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_IN_USE),
-				 errmsg("job %s has not finished the tables that it created on node \"%s\"", row[1], job->target->name),
-				 errhint("Use tandem.resume_stream() to go on with it first.")));
-
-	alignment->token = row[0];
-	alignment->whole = *row[2] == 't' || !option_bool(job->options, "some");
-	if (!alignment->whole)
-		alignment->destinations = list_make1(alignment->loaded);
-	else if (row[4] != NULL && text_to_int(row[4]) != job->id && job_is_alive(text_to_int(row[4])))
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_IN_USE),
-				 errmsg("destination \"%s\" of stream \"%s\" is held by job %s", job->target->name, stream->name, row[4]),
-				 errhint("Wait for that job, or cancel it.")));
-	(void) catalog_query("UPDATE tandem.destination SET job_id = $2::bigint, resyncs_itself = false, position = CASE WHEN NOT $3::bool THEN position END"
-						 " WHERE destination_id = $1::bigint",
-						 3, alignment->loaded, job->id_text, bool_text(alignment->whole));
-	(void) destination_transition(text_to_int(alignment->loaded), has_purpose(job, "resync") ? DEST_EVENT_RESYNC_STARTED : DEST_EVENT_COPY_STARTED, NULL, NULL);
-	catalog_commit();
-}
-
-/* Those of some members that are for one of the source's tables. */
+/* Return those elements of a list of TableState whose source table is in a list of TableInfo. */
 List *
-table_states_for_tables(List *members, List *tables)
+table_states_for_tables(List *states, List *tables)
 {
 	List *selected = NIL;
 	List *oids = sorted_oids(tables_oids(tables));
 	ListCell *cell;
 
-	foreach(cell, members)
+	foreach(cell, states)
 		if (sorted_has_oid(oids, ((TableState *) lfirst(cell))->source_oid))
 			selected = lappend(selected, lfirst(cell));
 	return selected;
 }
 
-/* Have the destination pass over the tables that are to be loaded. */
-static void
-unjoin_tables(Job *job, Alignment *alignment, Remote *source)
+/*
+ * Note in each TableState the signature of the routing under which the target got the table's rows.
+ * The worker stops following a table whose signature changes.  "routing" may be NULL.
+ */
+void
+table_states_set_routing(List *states, const Routing *routing)
 {
-	Remote *target = remote_connect_writer(job->target);
-	List *tables = tables_select_missing_ok(source, array_parse(option_value(job->options, "tables")),
-											array_parse(option_value(job->options, "exclude")))
-					   ->tables;
-	List *known = table_states_for_tables(apply_progress_read(target, alignment->token)->tables, tables);
+	ListCell *cell;
 
-	apply_progress_create(target, alignment->token);
-	if (alignment->whole)
-		apply_progress_set_position(target, alignment->token, InvalidXLogRecPtr);
-	else
-		apply_progress_set_tables(target, alignment->token, known, false);
-	remote_close(target);
+	foreach(cell, states)
+	{
+		TableState *state = lfirst(cell);
 
-	/* The worker reads the ledger again. */
-	(void) catalog_query("UPDATE tandem.destination SET generation = generation + 1 WHERE destination_id = $1::bigint", 1, alignment->loaded);
+		state->routing = routing_signature(routing, state->name);
+	}
 }
 
-/* After a slot was lost, the worker makes a new one, which must be older than our snapshot. */
+/* Fail a job whose destination is gone.  A destination can be dropped at any moment of a job. */
+void
+raise_destination_dropped(const Job *job)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_UNDEFINED_OBJECT),
+			 errmsg("node \"%s\" was dropped from its stream", job->target->name)));
+	pg_unreachable();
+}
+
+/* Is this a copy job that still has a destination to load? */
+bool
+job_is_load(const Job *job)
+{
+	const char *purpose = option_value(job->options, "purpose");
+
+	return purpose != NULL && *purpose != '\0';
+}
+
+/* The job must be a load. */
+static bool
+has_purpose(const Job *job, LoadPurpose purpose)
+{
+	return strcmp(option_value(job->options, "purpose"), load_purpose_names[purpose]) == 0;
+}
+
+/* Return the patterns or names in one of a job's options. */
+static List *
+option_list(const Job *job, const char *name)
+{
+	return array_parse(option_value(job->options, name));
+}
+
+/* Create the destination that a job is to add.  If it exists, check_can_replace_load() objects. */
 static void
-await_slot(Job *job, Alignment *alignment, Remote *source)
+insert_destination(const Job *job, const Stream *stream)
+{
+	DestinationRow values = {
+		.stream_id = stream->id,
+		.target = job->target->name,
+		.owners = option_bool(job->options, "owners"),
+		.workers = (int) text_to_int(option_value(job->options, "workers")),
+		.state = destination_state_to_copy,
+		.job_id = job->id};
+
+	(void) destination_insert(&values);
+}
+
+/* Raise an error unless a job may take over a destination that is not recorded as its own. */
+static void
+check_can_replace_load(const Job *job, const Stream *stream, const DestinationRow *destination)
+{
+	/*
+	 * A job that is resumed, or that adds the destination, would be recorded unless another had
+	 * come in between.  New tables are loaded only while nothing else is wrong with a destination.
+	 */
+	if (job->planned || has_purpose(job, LOAD_ADD) ||
+		(destination->job_id != 0 && job_is_alive(destination->job_id)) ||
+		(has_purpose(job, LOAD_JOIN) && !state_is_streaming(destination->state)))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_IN_USE),
+				 errmsg("destination \"%s\" of stream \"%s\" is in the hands of another job",
+						job->target->name, stream->name),
+				 errdetail("That job is loading it, or has loaded it since this one began."),
+				 errhint("The view tandem.destinations shows its state and its job.")));
+
+	/*
+	 * An earlier load may have created tables and not built their indexes.  If we replaced it, it
+	 * could never be resumed, so refuse.
+	 */
+	if (destination_find_unfinished_load(destination->id) != 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_IN_USE),
+				 errmsg("job %s has not finished the tables that it created on node \"%s\"",
+						int_text(destination->job_id), job->target->name),
+				 errhint("Use tandem.resume_stream() to go on with it first.")));
+}
+
+/*
+ * Raise an error if another live job holds a destination that we are about to take the position
+ * from.  That job relies on the target staying as it is.
+ */
+static void
+check_not_held(const Job *job, const Stream *stream, const DestinationRow *destination)
+{
+	int64 holder = destination->stop_job_id;
+
+	if (destination->has_position && holder != 0 && holder != job->id && job_is_alive(holder))
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_IN_USE),
+				 errmsg("destination \"%s\" of stream \"%s\" is held by job %s",
+						job->target->name, stream->name, int_text(holder)),
+				 errhint("Wait for that job, or cancel it.")));
+}
+
+/*
+ * Make the job the one that loads its destination, creating that if it is new, and decide whether
+ * all tables are loaded.  The destination's row is locked meanwhile, so only one of two jobs wins.
+ */
+static void
+claim_destination(Job *job, Alignment *alignment)
+{
+	const Stream *stream = alignment->stream;
+	DestinationEvent event =
+		has_purpose(job, LOAD_RESYNC) ? DEST_EVENT_RESYNC_STARTED : DEST_EVENT_COPY_STARTED;
+	DestinationRow *destination;
+	List *locked;
+	int64 id;
+
+	if (has_purpose(job, LOAD_ADD) && !job->planned)
+		insert_destination(job, stream);
+	id = destination_lookup_id(stream, job->target->name);
+
+	catalog_begin();
+	locked = destination_list_for_update(stream->id, id);
+	if (locked == NIL)
+		raise_destination_dropped(job);
+	destination = linitial(locked);
+	if (destination->job_id != job->id)
+		check_can_replace_load(job, stream, destination);
+
+	alignment->loaded = destination;
+	alignment->whole =
+		destination_needs_full_load(destination) || !option_bool(job->options, "some");
+	if (alignment->whole)
+		check_not_held(job, stream, destination);
+	else
+		alignment->held = list_make1(destination);
+	destination_begin_load(id, job->id, alignment->whole);
+	(void) destination_transition(id, event, NULL, NULL);
+	catalog_commit();
+}
+
+/*
+ * Record on the target that the destination does not follow the tables that are to be loaded, so
+ * that the worker skips their changes.  If that is all tables, the position is removed instead.
+ */
+static void
+stop_following_tables(Job *job, Alignment *alignment, Remote *source)
+{
+	const char *token = alignment->loaded->token;
+	Remote *target = remote_connect_writer(job->target);
+	Selection *selection =
+		tables_select_missing_ok(source, option_list(job, "tables"), option_list(job, "exclude"));
+	ApplyProgress *progress = apply_progress_read(target, token);
+	List *known = table_states_for_tables(progress->tables, selection->tables);
+
+	apply_progress_create(target, token);
+	if (alignment->whole)
+		apply_progress_set_position(target, token, InvalidXLogRecPtr);
+	else
+		apply_progress_set_tables(target, token, known, false);
+	remote_close(target);
+
+	/* Have the worker read the apply progress again. */
+	destination_advance_generation(alignment->stream->id, alignment->loaded->id);
+}
+
+/*
+ * Wait until the destination's slot and the stream's publications are usable, and note the WAL
+ * history that the slot belongs to.  After a slot was lost, the worker creates a new one.  That must
+ * be older than our snapshot, or it would lack the changes in between.
+ */
+static void
+wait_for_slot(Job *job, Alignment *alignment, Remote *source)
 {
 	TimestampTz since = GetCurrentTimestamp();
 
 	for (;; sleep_interruptibly(SLOT_POLL_MS))
 	{
-		char **row = destination_row(job, catalog_query("SELECT slot, history, c.error FROM tandem.destination JOIN tandem.capture c USING (capture_id)"
-														" WHERE destination_id = $1::bigint",
-														1, alignment->loaded));
+		CaptureRow *capture = destination_read_capture(alignment->loaded->id);
 
-		alignment->history = row[1];
-		if (slot_get_state(source, row[0]).usable && row[1] != NULL && strcmp(row[1], source_wal_history(source)) == 0 &&
+		if (capture == NULL)
+			raise_destination_dropped(job);
+		alignment->history = capture->history;
+		if (slot_get_state(source, capture->slot).usable && capture->history != NULL &&
+			strcmp(capture->history, source_wal_history(source)) == 0 &&
 			publication_find_problem(source, alignment->stream) == NULL)
 			return;
-		if (TimestampDifferenceExceeds(since, GetCurrentTimestamp(), PATIENCE_MS))
+		if (TimestampDifferenceExceeds(since, GetCurrentTimestamp(), STREAM_WAIT_TIMEOUT_MS))
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-					 errmsg("stream \"%s\" has no usable slot on node \"%s\"", alignment->stream->name, job->source->name),
-					 row[2] ? errdetail_internal("%s", row[2]) : 0,
+					 errmsg("stream \"%s\" has no usable slot on node \"%s\"",
+							alignment->stream->name, job->source->name),
+					 capture->error ? errdetail_internal("%s", capture->error) : 0,
 					 errhint("Its worker makes a new one; tandem.resume_stream() starts that.")));
 	}
 }
 
+/*
+ * Do all that a load must do before its snapshot is taken: claim the destination, settle which
+ * tables are loaded, and make sure that the slot will have all of their later changes.  This fills
+ * in the load's part of "alignment".
+ */
 void
 load_prepare(Job *job, Alignment *alignment)
 {
 	bool routed = routing_exists_for_source(job->source->name);
+	Stream *stream = stream_find_by_id(text_to_int(option_value(job->options, "stream")));
 	Remote *source;
 
-	alignment->stream = stream_find_by_id(text_to_int(option_value(job->options, "stream")));
-	if (alignment->stream == NULL || !alignment->stream->ready || !alignment->stream->belongs_here)
-		ereport(ERROR, (errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("the stream of job %s is gone", job->id_text)));
+	if (stream == NULL || !stream->ready || !stream->belongs_here)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("the stream of job %s is gone", int_text(job->id))));
+	alignment->stream = stream;
 	claim_destination(job, alignment);
+	elog(DEBUG1, "pg_tandem job " INT64_FORMAT " loads %s tables of stream \"%s\" to node \"%s\"",
+		 job->id, alignment->whole ? "all" : "some", stream->name, job->target->name);
 
-	/* A job that was refused may be started again after a table was taken out of the stream. */
+	/* A job that preflight refused may be started again after a table has left the stream. */
 	if (!job->planned)
-		job_set_option(job, "exclude", array_of_texts(alignment->stream->exclude));
+		job_set_option(job, "exclude", array_of_texts(stream->exclude));
 
-	/* Without a position, all must be loaded, whatever was asked for. */
+	/* A destination without a position needs all tables, whichever were asked for. */
 	if (alignment->whole && (option_bool(job->options, "some") || !job->planned))
 	{
 		job_set_option(job, "some", "false");
-		job_set_option(job, "tables", array_of_texts(alignment->stream->tables));
+		job_set_option(job, "tables", array_of_texts(stream->tables));
 	}
 
+	/* The partitions of a hash tree can only be loaded together. */
 	source = remote_connect(job->source);
 	if (option_bool(job->options, "some") && !job->planned)
-		job_set_option(job, "tables",
-					   array_of_texts(hash_trees_add_partitions(source, job->target,
-																array_parse(option_value(job->options, "tables")),
-																alignment->stream->tables, alignment->stream->exclude)));
-	if (!has_purpose(job, "add"))
-		unjoin_tables(job, alignment, source);
-	stream_wake_worker_and_wait(alignment->stream->id);
-	await_slot(job, alignment, source);
-
-	/* A table that routers depend on must be published before the snapshot too. */
-	if (!has_purpose(job, "join") || routed)
 	{
-		Preflight *outcome = publication_sync(source, alignment->stream);
+		List *tables = hash_trees_add_partitions(source, job->target, option_list(job, "tables"),
+												 stream->tables, stream->exclude);
 
-		if (has_purpose(job, "add") && routed)
+		job_set_option(job, "tables", array_of_texts(tables));
+	}
+
+	if (!has_purpose(job, LOAD_ADD))
+		stop_following_tables(job, alignment, source);
+	stream_wake_worker_and_wait(stream->id);
+	wait_for_slot(job, alignment, source);
+
+	/*
+	 * The tables must be published before the snapshot.  Those of a LOAD_JOIN are, but the input
+	 * tables of their routers may not be.
+	 */
+	if (!has_purpose(job, LOAD_JOIN) || routed)
+	{
+		Preflight *outcome = publication_sync(source, stream);
+
+		if (has_purpose(job, LOAD_ADD) && routed)
 			preflight_raise_if_errors(outcome);
 	}
-	alignment->members = publication_list_tables(source, alignment->stream);
+	alignment->published = publication_list_tables(source, stream);
 	remote_close(source);
 }
 
-/* A resync that version 0.1 has planned did not look whether its tables are shared. */
+/*
+ * Check that none of the tables of a resumed resync is shared.  The job may have been planned by
+ * pg_tandem 0.1, which did not check that.
+ */
 static void
 check_resumed_resync(Job *job)
 {
 	const Alignment *alignment = job->alignment;
-	List *planned = array_parse(catalog_query("SELECT ARRAY(SELECT table_name FROM tandem.job_table"
-											  " WHERE job_id = $1::bigint)",
-											  1, job->id_text)
-									->values[0][0]);
-	Preflight theirs = *job->preflight;
+	List *planned = job_list_table_names(job->id, JOB_TABLES_ALL);
 	List *sorted = sorted_texts(planned);
+	Preflight planned_only = *job->preflight;
 	ListCell *cell;
 
-	theirs.pairs = NIL;
+	planned_only.pairs = NIL;
 	foreach(cell, job->preflight->pairs)
 		if (sorted_has_text(sorted, ((TablePair *) lfirst(cell))->source->name))
-			theirs.pairs = lappend(theirs.pairs, lfirst(cell));
-	(void) ownership_choose_resynced(&theirs, alignment->loaded, planned);
-	job->preflight->findings = theirs.findings;
+			planned_only.pairs = lappend(planned_only.pairs, lfirst(cell));
+	(void) ownership_choose_resynced(&planned_only, alignment->loaded->id, planned);
+	job->preflight->findings = planned_only.findings;
 }
 
-/* Add the findings about the rows that the target has already, and decide what becomes of those. */
+/*
+ * Add findings to the job's preflight about the rows that the target has already.  For a new job
+ * that does not add its destination, also decide which tables are resynced rather than copied.
+ */
 void
 load_check_rows(Job *job)
 {
 	const Alignment *alignment = job->alignment;
-	List *named = array_parse(option_value(job->options, "named"));
 
-	if (has_purpose(job, "add"))
+	if (has_purpose(job, LOAD_ADD))
 	{
 		if (!job->planned)
 			ownership_check_append(job->preflight, job->options);
 	}
-	else if (!job->planned)
-		job_set_option(job, "level",
-					   array_of_texts(ownership_choose_resynced(job->preflight, alignment->loaded, named)));
-	else
+	else if (job->planned)
 		check_resumed_resync(job);
+	else
+	{
+		List *resynced = ownership_choose_resynced(job->preflight, alignment->loaded->id,
+												   option_list(job, "named"));
+
+		job_set_option(job, "level", array_of_texts(resynced));
+	}
 }
 
-/* The job has passed preflight, so from here on its tables are the destination's. */
+/*
+ * Record on the target that the destination feeds the job's tables, which keeps other jobs and
+ * streams off them.  The copy calls this after preflight, before it writes anything.
+ */
 void
 load_begin(Job *job)
 {
 	const Alignment *alignment = job->alignment;
 
+	/* This connects again if the preflight's connection has been lost. */
 	(void) job_target_connection(job);
-	fed_tables_add(job->preflight, alignment->token, alignment->stream->name, alignment->stream->publication);
+	fed_tables_add(job->preflight, alignment->loaded->token, alignment->stream->name,
+				   alignment->stream->publication);
 }
 
-/* Indexes and keys are built without the source.  A failover meanwhile voids the snapshot's position, so the job must run again. */
+/*
+ * Raise an error if the source has failed over, or was restored, since the snapshot was taken.  The
+ * job may not have noticed, because it builds indexes and keys without the source.  The snapshot's
+ * LSN then means nothing, so the SQLSTATE is one for which the worker runs the job again.
+ */
 static void
 require_same_history(Job *job, const Alignment *alignment)
 {
 	Remote *source = remote_connect(node_lookup_in_xact(job->source->name));
 
-	if (strcmp(source_wal_history(source), alignment->history) != 0 || source_wal_end(source) < alignment->lsn)
+	if (strcmp(source_wal_history(source), alignment->history) != 0 ||
+		source_wal_end(source) < alignment->lsn)
 		ereport(ERROR,
 				(errcode(ERRCODE_CONNECTION_FAILURE),
-				 errmsg("node \"%s\" was replaced or put back during the load", job->source->name),
-				 errhint("The stream goes on with the job, which levels the tables.")));
+				 errmsg("node \"%s\" was replaced or restored from a backup during the load",
+						job->source->name),
+				 errhint("The stream goes on with the job, which resyncs the tables.")));
 	remote_close(source);
 }
 
-/* The tables are loaded as of the snapshot: from there on the destination follows them. */
-void
-load_finish(Job *job)
+/*
+ * Record on the target, in one transaction, that the destination follows the loaded tables from the
+ * snapshot on.  Returns the TableStates that the target then has.
+ */
+static List *
+record_load_on_target(Job *job, const Alignment *alignment)
 {
-	Alignment *alignment = job->alignment;
+	const char *token = alignment->loaded->token;
 	List *tables = job->preflight->selection->tables;
-	List *joined = table_states_for_tables(alignment->members, tables);
+	List *followed = table_states_for_tables(alignment->published, tables);
 	List *copied = NIL;
 	Remote *target;
 	ListCell *cell;
 
-	if (alignment->loaded == NULL)
-		return;
-	require_same_history(job, alignment);
-
-	/* One that was published only since then has its rows now, and will be levelled. */
+	/*
+	 * A table that was not published before the snapshot cannot be followed.  We record it all the
+	 * same, so that its next load knows that the rows are ours, and resyncs it.
+	 */
 	foreach(cell, tables)
 	{
-		TableState *member = palloc0(sizeof(TableState));
+		TableInfo *table = lfirst(cell);
+		TableState *state = palloc0(sizeof(TableState));
 
-		member->name = ((TableInfo *) lfirst(cell))->name;
-		member->source_oid = ((TableInfo *) lfirst(cell))->oid;
-		copied = lappend(copied, member);
+		state->name = table->name;
+		state->source_oid = table->oid;
+		copied = lappend(copied, state);
 	}
-	foreach(cell, joined)
-		((TableState *) lfirst(cell))->routing = routing_signature(job->preflight->routing, ((TableState *) lfirst(cell))->name);
+	table_states_set_routing(followed, job->preflight->routing);
+
 	target = job_target_connection(job);
-	apply_progress_create(target, alignment->token);
+	apply_progress_create(target, token);
 	(void) remote_exec(target, "BEGIN");
-	apply_progress_set_tables(target, alignment->token, copied, false);
-	apply_progress_set_tables(target, alignment->token, joined, true);
+	apply_progress_set_tables(target, token, copied, false);
+	apply_progress_set_tables(target, token, followed, true);
 	if (alignment->whole)
-		apply_progress_set_position(target, alignment->token, alignment->lsn);
-	large_object_sync_record_load(job, target, alignment->token);
+		apply_progress_set_position(target, token, alignment->lsn);
+	large_object_sync_record_load(job, target, token);
 	copy_markers_forget_created(job, target);
 	(void) remote_exec(target, "COMMIT");
-	joined = apply_progress_read(target, alignment->token)->tables;
+	return apply_progress_read(target, token)->tables;
+}
+
+/*
+ * Hand the destination back to the stream's worker.  The copy calls this when it has written all
+ * tables as of the snapshot.
+ */
+void
+load_finish(Job *job)
+{
+	Alignment *alignment = job->alignment;
+	List *states;
+	int64 id;
+
+	if (alignment->loaded == NULL)
+		return;
+	id = alignment->loaded->id;
+	require_same_history(job, alignment);
+	states = record_load_on_target(job, alignment);
 
 	catalog_begin();
-	if (catalog_query("UPDATE tandem.destination SET job_id = NULL, gate_job = NULL, gate = NULL, position = $3::pg_lsn"
-					  " WHERE destination_id = $1::bigint AND job_id = $2::bigint AND state IN ('copying', 'resyncing')",
-					  3, alignment->loaded, job->id_text, lsn_text(alignment->lsn))
-			->processed == 0)
+	if (!destination_end_load(id, job->id, alignment->lsn))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("destination \"%s\" was dropped, or lost its slot, while it was being loaded", job->target->name)));
-	destination_save_table_states(text_to_int(alignment->loaded), joined);
-	(void) destination_transition(text_to_int(alignment->loaded), DEST_EVENT_LOAD_FINISHED, NULL, NULL);
+				 errmsg("destination \"%s\" was dropped, or lost its slot, "
+						"while it was being loaded",
+						job->target->name)));
+	destination_save_table_states(id, states);
+	(void) destination_transition(id, DEST_EVENT_LOAD_FINISHED, NULL, NULL);
 	catalog_commit();
 	stream_wake_worker_and_wait(alignment->stream->id);
 }
 
-/* In the transaction that records a job's end: if it was a load and has failed, decide what becomes of its destination. */
-void
-load_ended(const char *job_id, const ErrorData *error, bool cancelled)
+/* Return the text that tandem.destinations shows for a destination whose load has failed. */
+static char *
+describe_failure(int64 job_id, const ErrorData *error, bool cancelled)
 {
-	CatalogResult *rows;
-	char **row;
+	char *hint = psprintf("%s%standem.resume_stream() goes on with it.",
+						  error->hint ? error->hint : "", error->hint ? " " : "");
+
+	if (cancelled)
+		return error_sentence(psprintf("Job " INT64_FORMAT " was cancelled", job_id), NULL, hint);
+	return error_sentence(psprintf("Job " INT64_FORMAT " failed: %s", job_id, error->message),
+						  error->detail, hint);
+}
+
+/*
+ * If a job that has failed or was cancelled is a load, decide what becomes of its destination.  This
+ * runs in the transaction that records the job's end.
+ */
+void
+load_handle_failure(int64 job_id, const ErrorData *error, bool cancelled)
+{
+	EndedLoad *load = ended_load_find(job_id);
 	StateCause cause;
 
-	rows = catalog_query("SELECT destination_id, planned, options ->> 'purpose', position IS NOT NULL"
-						 " FROM tandem.destination d JOIN tandem.job USING (job_id) WHERE job_id = $1::bigint"
-						 " AND d.state IN ('copying', 'resyncing', 'stopped')",
-						 1, job_id);
-	if (error == NULL || rows->count == 0)
+	if (load == NULL)
 		return;
-	row = rows->values[0];
 
-	/* A destination that preflight has refused never was one. */
-	if (*row[1] == 'f' && strcmp(row[2], "add") == 0)
+	/* If a new destination did not get through preflight, leave no trace of it. */
+	if (load->adds && !load->planned)
 	{
-		(void) catalog_query("DELETE FROM tandem.destination WHERE destination_id = $1::bigint", 1, row[0]);
+		destination_delete(load->destination_id);
 		return;
 	}
 
-	/* The stream's worker goes on with a job that was only unlucky. */
+	/* After an error that may go away, the stream's worker resumes the job by itself. */
 	if (!cancelled && sqlstate_is_retryable(error->sqlerrcode))
 		return;
-	if (*row[1] == 'f' && *row[3] == 't')
-		(void) catalog_query("UPDATE tandem.destination SET job_id = NULL WHERE destination_id = $1::bigint", 1, row[0]);
+
+	/* If the job has written nothing and the destination has kept its position, it needs no job. */
+	if (!load->planned && load->has_position)
+		destination_forget_load(load->destination_id);
 	cause.sqlstate = error->sqlerrcode;
-	cause.text = error_sentence(cancelled ? psprintf("Job %s was cancelled", job_id) : psprintf("Job %s failed: %s", job_id, error->message),
-								cancelled ? NULL : error->detail,
-								psprintf("%s%standem.resume_stream() goes on with it.", error->hint ? error->hint : "", error->hint ? " " : ""));
-	(void) destination_transition(text_to_int(row[0]), DEST_EVENT_LOAD_FAILED, &cause, NULL);
+	cause.text = describe_failure(job_id, error, cancelled);
+	(void) destination_transition(load->destination_id, DEST_EVENT_LOAD_FAILED, &cause, NULL);
 }

@@ -2,42 +2,43 @@
  * launcher.c
  *	  Start the streams of every database when the server starts.
  *
- * This needs the library in shared_preload_libraries.  A process can only ever
- * connect to one database, so the launcher has a short-lived one look into each.
+ * A process can only ever connect to one database.  So the launcher starts a
+ * short-lived "starter" for each database in turn, which launches the workers of
+ * the streams there.  The launcher exits when it has been through all databases.
+ * It is not needed after a crash, because the postmaster restarts the streams'
+ * workers itself.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
-#include "access/table.h"
-#include "catalog/pg_database.h"
-#include "commands/extension.h"
 #include "miscadmin.h"
+#include "postmaster/bgworker.h"
 #include "tcop/tcopprot.h"
 
-#include "base/catalog.h"
-#include "base/text.h"
-#include "job/job.h"
 #include "stream/common/common.h"
+#include "stream/launcher/launcher.h"
+#include "stream/launcher/launcher_catalog.h"
 
 PG_FUNCTION_INFO_V1(tandem_is_preloaded);
 
 PGDLLEXPORT void tandem_launcher_main(Datum unused);
 PGDLLEXPORT void tandem_starter_main(Datum database);
 
+/* How long the launcher waits when there is no background worker slot for a starter. */
 #define RETRY_MS 1000
 
 void (*database_found_hook)(void) = NULL;
 
 static bool preloaded = false;
 
+/* SQL function tandem.is_preloaded(): is the library in shared_preload_libraries? */
 Datum
 tandem_is_preloaded(PG_FUNCTION_ARGS)
 {
 	PG_RETURN_BOOL(preloaded);
 }
 
+/* Describe the launcher or a starter, given its entry point. */
 static BackgroundWorker
 make_worker(const char *function, Datum argument)
 {
@@ -54,7 +55,7 @@ make_worker(const char *function, Datum argument)
 	return worker;
 }
 
-/* For _PG_init().  The launcher leaves when it is done; after a crash the streams' workers come back by themselves. */
+/* Register the launcher if the library is being preloaded.  _PG_init() calls this. */
 void
 launcher_register(void)
 {
@@ -64,37 +65,16 @@ launcher_register(void)
 		return;
 	preloaded = true;
 
-	/* What we committed inside pg_upgrade would be lost, or corrupt the new cluster. */
+	/* Whatever we committed during pg_upgrade would be lost, or would corrupt the new cluster. */
 	if (IsBinaryUpgrade)
 		return;
+
+	/* It is started again only if it fails before it is done. */
 	launcher.bgw_restart_time = 1;
 	RegisterBackgroundWorker(&launcher);
 }
 
-static List *
-list_databases(void)
-{
-	List *databases = NIL;
-	Relation catalog;
-	SysScanDesc scan;
-	HeapTuple tuple;
-
-	catalog_begin();
-	catalog = table_open(DatabaseRelationId, AccessShareLock);
-	scan = systable_beginscan(catalog, InvalidOid, false, NULL, 0, NULL);
-	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
-	{
-		Form_pg_database database = (Form_pg_database) GETSTRUCT(tuple);
-
-		if (database->datallowconn && !database->datistemplate)
-			databases = lappend_oid(databases, database->oid);
-	}
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	catalog_commit();
-	return databases;
-}
-
+/* Entry point of the launcher.  It runs one starter at a time, so as to need few worker slots. */
 void
 tandem_launcher_main(Datum unused)
 {
@@ -103,11 +83,13 @@ tandem_launcher_main(Datum unused)
 	pqsignal(SIGTERM, die);
 	BackgroundWorkerUnblockSignals();
 	BackgroundWorkerInitializeConnection(NULL, NULL, 0);
-	foreach(cell, list_databases())
+	foreach(cell, launcher_list_databases())
 	{
-		BackgroundWorker starter = make_worker("tandem_starter_main", ObjectIdGetDatum(lfirst_oid(cell)));
+		Oid database = lfirst_oid(cell);
+		BackgroundWorker starter = make_worker("tandem_starter_main", ObjectIdGetDatum(database));
 		BackgroundWorkerHandle *handle;
 
+		elog(DEBUG1, "pg_tandem launcher is looking for streams in database %u", database);
 		starter.bgw_notify_pid = MyProcPid;
 		while (!RegisterDynamicBackgroundWorker(&starter, &handle))
 			sleep_interruptibly(RETRY_MS);
@@ -115,21 +97,11 @@ tandem_launcher_main(Datum unused)
 	}
 }
 
-bool
-database_has_extension(void)
-{
-	bool has;
-
-	catalog_begin();
-	has = OidIsValid(get_extension_oid("pg_tandem", true));
-	catalog_commit();
-	return has;
-}
-
+/* Entry point of a starter, which launches the worker of each stream in one database. */
 void
 tandem_starter_main(Datum database)
 {
-	CatalogResult *streams;
+	ListCell *cell;
 
 	pqsignal(SIGTERM, die);
 	BackgroundWorkerUnblockSignals();
@@ -137,14 +109,17 @@ tandem_starter_main(Datum database)
 	if (!database_has_extension())
 		return;
 
-	streams = catalog_query_any_version("SELECT stream_id, owner::oid, name FROM tandem.stream"
-										" WHERE home = (TABLE tandem.home)",
-										0);
-	for (int row = 0; row < streams->count; row++)
-		if (!stream_launch_worker(text_to_int(streams->values[row][0]), text_to_int(streams->values[row][1])))
+	foreach(cell, launcher_list_streams())
+	{
+		StreamToLaunch *stream = lfirst(cell);
+
+		if (!stream_launch_worker(stream->id, stream->owner))
 			ereport(WARNING,
 					(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-					 errmsg("no background worker slot is free for pg_tandem stream \"%s\"", streams->values[row][2]),
-					 errhint("Raise max_worker_processes, or call tandem.resume_stream() when one is.")));
+					 errmsg("no background worker slot is free for pg_tandem stream \"%s\"",
+							stream->name),
+					 errhint("Raise max_worker_processes, "
+							 "or call tandem.resume_stream() when one is.")));
+	}
 	database_found_hook();
 }

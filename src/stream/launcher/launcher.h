@@ -1,11 +1,23 @@
 /*-------------------------------------------------------------------------
  * launcher.h
- *	  The public interface of stream/launcher.
+ *	  Start the streams of every database when the server starts.
+ *
+ * This needs the library in shared_preload_libraries.  Without that, a stream
+ * stays down after a restart until somebody calls tandem.resume_stream().
+ *
+ *	launcher.c			the launcher, and the process that it starts for each database
+ *	launcher_catalog.c	find the databases, and the streams in each
  *-------------------------------------------------------------------------
  */
-#ifndef TANDEM_STREAM_LAUNCHER_H
-#define TANDEM_STREAM_LAUNCHER_H
+#ifndef TANDEM_STREAM_LAUNCHER_LAUNCHER_H
+#define TANDEM_STREAM_LAUNCHER_LAUNCHER_H
 
-#include "stream/common/common.h"
+/*
+ * This is called in each database that has the extension when the server starts, and again when a
+ * stream is adopted there.  _PG_init() must set it.
+ */
+extern void (*database_found_hook)(void);
 
-#endif /* TANDEM_STREAM_LAUNCHER_H */
+extern void launcher_register(void);
+
+#endif /* TANDEM_STREAM_LAUNCHER_LAUNCHER_H */

@@ -1,0 +1,38 @@
+/*-------------------------------------------------------------------------
+ * preflight.c
+ *	  The checks of tandem.preflight(purpose => 'stream').
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "copy/copy.h"
+#include "stream/commands/commands.h"
+#include "stream/common/common.h"
+
+/* Add what create_stream() and add_destination() would find, without changing either node. */
+static void
+preflight_stream(Preflight *preflight, List *options)
+{
+	List *need_full_identity;
+	List *inputs;
+
+	copy_kind.preflight(preflight, options);
+	ownership_check_append(preflight, options);
+	fed_tables_check_loop(preflight);
+	prerequisites_check_source(preflight);
+	prerequisites_warn_of_foreign_tables(preflight, preflight->selection);
+	(void) prerequisites_check_tables(preflight, preflight->selection->tables, false,
+									  &need_full_identity, &inputs);
+	if (!preflight->target->replica_role)
+		preflight_add_warning(preflight, "session_replication_role",
+							  psprintf("triggers, rules and foreign keys on node \"%s\" will act "
+									   "on the stream's changes",
+									   preflight->target->node->name),
+							  "Let the role set session_replication_role.");
+}
+
+/* No job of this kind is ever run.  It is registered only as a purpose of tandem.preflight(). */
+const JobKind stream_preflight_kind = {
+	.name = "stream",
+	.writes = true,
+	.preflight = preflight_stream};
