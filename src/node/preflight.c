@@ -33,57 +33,74 @@ preflight_check_encoding(Preflight *preflight, const char *object, const char *t
 }
 
 /*
- * Raise an error if the source and the target are the same database.  Names and addresses prove
- * nothing, and a physical clone shares the system identifier.  But an advisory lock is seen in
- * exactly one live database.
- *
- * A source that is a standby of the target is as bad for a job that writes, since emptying the
- * target would empty the source too.
+ * Are the source and the target the same database?  Names and addresses prove nothing, and a
+ * physical clone shares the system identifier.  But an advisory lock is seen in exactly one live
+ * database.  The source must be in a transaction, which keeps the lock.
  */
-static void
-refuse_same_database(Preflight *preflight)
+static bool
+is_same_database(Remote *source, Remote *target)
 {
-	static const char lineage_sql[] =
-		"SELECT pg_is_in_recovery(), concat_ws('/', system_identifier, timeline_id, d.oid)"
-		" FROM pg_control_system(), pg_control_checkpoint(), pg_database d"
-		" WHERE datname = current_database()";
-	const char *source = preflight->source->node->name;
-	const char *target = preflight->target->node->name;
-	const char *relation = NULL;
+	PGresult *result;
 	int64 key;
 
 	if (!pg_strong_random(&key, sizeof(key)))
 		elog(ERROR, "could not generate a random number");
-	(void) remote_query(preflight->source, "SELECT pg_advisory_xact_lock($1::bigint)", 1,
-						int_text(key));
-	if (!remote_bool(remote_query(preflight->target, "SELECT pg_try_advisory_xact_lock($1::bigint)",
-								  1, int_text(key)),
-					 0, 0))
-		relation = "the same database as";
-	else if (preflight->writes &&
-			 remote_bool(remote_exec(preflight->source, "SELECT pg_is_in_recovery()"), 0, 0))
-	{
-		PGresult *ours = remote_exec(preflight->source, lineage_sql);
-		PGresult *theirs = remote_exec(preflight->target, lineage_sql);
+	(void) remote_query(source, "SELECT pg_advisory_xact_lock($1::bigint)", 1, int_text(key));
+	result = remote_query(target, "SELECT pg_try_advisory_xact_lock($1::bigint)", 1, int_text(key));
+	return !remote_bool(result, 0, 0);
+}
 
-		if (!remote_bool(theirs, 0, 0) &&
-			strcmp(PQgetvalue(ours, 0, 1), PQgetvalue(theirs, 0, 1)) == 0)
-			relation = "the primary of";
-	}
-	if (relation != NULL)
-		ereport(ERROR,
-				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				 errmsg("target \"%s\" is %s source \"%s\"", target, relation, source),
-				 errhint("Check the host, port and dbname of both in the view tandem.nodes.")));
+/* Is the source a standby's copy of the target, with the same system, timeline and OID? */
+static bool
+is_standby_of(Remote *source, Remote *target)
+{
+	static const char identity_sql[] =
+		"SELECT pg_is_in_recovery(), concat_ws('/', system_identifier, timeline_id, d.oid)"
+		" FROM pg_control_system(), pg_control_checkpoint(), pg_database d"
+		" WHERE datname = current_database()";
+	PGresult *on_source;
+	PGresult *on_target;
+
+	if (!remote_bool(remote_exec(source, "SELECT pg_is_in_recovery()"), 0, 0))
+		return false;
+	on_source = remote_exec(source, identity_sql);
+	on_target = remote_exec(target, identity_sql);
+	return !remote_bool(on_target, 0, 0) &&
+		   strcmp(PQgetvalue(on_source, 0, 1), PQgetvalue(on_target, 0, 1)) == 0;
+}
+
+/*
+ * Raise an error if the source and the target are the same database.  For a job that writes, a
+ * source that is a standby of the target is as bad, since emptying the target would empty it too.
+ */
+static void
+refuse_same_database(Preflight *preflight)
+{
+	Remote *source = preflight->source;
+	Remote *target = preflight->target;
+	const char *relation;
+
+	if (is_same_database(source, target))
+		relation = "the same database as";
+	else if (preflight->writes && is_standby_of(source, target))
+		relation = "the primary of";
+	else
+		return;
+	ereport(ERROR,
+			(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+			 errmsg("target \"%s\" is %s source \"%s\"", target->node->name, relation,
+					source->node->name),
+			 errhint("Check the host, port and dbname of both in the view tandem.nodes.")));
 }
 
 /* Raise an error if the target's transactions cannot write. */
 static void
 refuse_read_only_target(Preflight *preflight)
 {
-	if (remote_bool(
-			remote_exec(preflight->target, "SELECT current_setting('transaction_read_only')::bool"),
-			0, 0))
+	PGresult *read_only = remote_exec(preflight->target,
+									  "SELECT current_setting('transaction_read_only')::bool");
+
+	if (remote_bool(read_only, 0, 0))
 		ereport(ERROR,
 				(errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
 				 errmsg("target \"%s\" is read-only", preflight->target->node->name),
@@ -185,8 +202,10 @@ preflight_begin_extended(const NodeInfo *source, const NodeInfo *target, List *i
 	if (writes)
 	{
 		refuse_read_only_target(preflight);
-		preflight->selection = (missing_ok ? tables_select_missing_ok
-										   : tables_select)(preflight->source, include, exclude);
+		if (missing_ok)
+			preflight->selection = tables_select_missing_ok(preflight->source, include, exclude);
+		else
+			preflight->selection = tables_select(preflight->source, include, exclude);
 	}
 	else
 	{
@@ -204,11 +223,15 @@ preflight_begin_extended(const NodeInfo *source, const NodeInfo *target, List *i
 
 	preflight_lock_tables(preflight, false);
 
+	/* A name that the target cannot encode would fail the statement that looks the tables up. */
 	foreach(cell, preflight->selection->tables)
-		(void) preflight_check_encoding(preflight,
-										psprintf("table %s", ((TableInfo *) lfirst(cell))->name),
-										((TableInfo *) lfirst(cell))->name);
+	{
+		const char *name = ((TableInfo *) lfirst(cell))->name;
+
+		(void) preflight_check_encoding(preflight, psprintf("table %s", name), name);
+	}
 	preflight_raise_if_errors(preflight);
+
 	preflight_routing_hook(preflight);
 	preflight_pair_tables(preflight);
 	if (!writes)
