@@ -1,6 +1,10 @@
 /*-------------------------------------------------------------------------
  * dispatch.c
- *	  The coordinator's part in running tasks: start workers, and replace lost ones.
+ *	  The coordinator's part in running tasks: start the workers, and replace those that are lost.
+ *
+ * Each call of job_run_tasks() has a queue and workers of its own.  The coordinator does not hand
+ * out tasks, as the workers take them from the queue.  When the last worker has exited, the
+ * coordinator runs any tasks that are left, so a job finishes even if no worker can be started.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -10,263 +14,229 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "base/catalog.h"
 #include "base/text.h"
+#include "job/catalog.h"
 #include "job/queue.h"
-#include "node/blockers.h"
 #include "node/snapshot.h"
 
 #define SUPERVISE_INTERVAL_MS 500
 #define PHASE_INTERVAL_MS 2000
-#define TEND_INTERVAL_MS 1000
 
-/* Beyond this, workers are not replaced, and the coordinator does what they leave. */
+/* After this many, lost workers are not replaced, and the coordinator does what they leave. */
 #define MAX_REPLACEMENTS 20
 
-#define TASKS_WORTH_STATISTICS 200
+/* A job with fewer tasks than this is not worth an ANALYZE of the catalog. */
+#define MIN_TASKS_TO_ANALYZE 200
 
-typedef struct Crew
+/* The workers of one call of job_run_tasks(). */
+typedef struct WorkerPool
 {
 	Job *job;
 	Queue *queue;
-	int size;
+	int size;						  /* how many workers are wanted */
 	BackgroundWorkerHandle **handles; /* by worker number - 1; NULL where there is none */
-	int replacements;
-} Crew;
+	int replacements;				  /* how often a lost worker has needed one */
+} WorkerPool;
 
-static Job *coordinated_job = NULL;
-
+/* Start the worker with a given number.  Returns false if the server has no slot free. */
 static bool
-launch_worker(Crew *crew, int number)
+launch_worker(WorkerPool *pool, int number)
 {
-	MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(crew->handles));
+	/* The caller's context may be reset while the handle is still in use. */
+	MemoryContext caller = MemoryContextSwitchTo(GetMemoryChunkContext(pool->handles));
+	char *name = psprintf("pg_tandem worker %d of job %s", number, pool->job->id_text);
 
-	crew->handles[number - 1] = bgworker_launch("tandem_worker_main", "pg_tandem worker",
-												psprintf("pg_tandem worker %d of job %s", number, crew->job->id_text),
-												queue_segment(crew->queue), number);
+	pool->handles[number - 1] = bgworker_launch("tandem_worker_main", "pg_tandem worker", name,
+												queue_segment(pool->queue), number);
 	MemoryContextSwitchTo(caller);
-	return crew->handles[number - 1] != NULL;
+	return pool->handles[number - 1] != NULL;
 }
 
+/*
+ * Start as many of the pool's workers as there are slots for, and tell the user if that is fewer.
+ */
 static void
-launch_crew(Crew *crew)
+launch_workers(WorkerPool *pool)
 {
 	int started = 0;
+	const char *message;
 
-	while (started < crew->size && launch_worker(crew, started + 1))
+	while (started < pool->size && launch_worker(pool, started + 1))
 		started++;
-	if (started == crew->size)
+	if (started == pool->size)
 		return;
-	job_add_message(crew->job, NOTICE,
-					started == 0 ? "no background worker slot is free, so the coordinator works alone"
-								 : psprintf("using %d of %d workers, as no more background worker slots are free",
-											started, crew->size),
-					"Raise max_worker_processes for more.");
+
+	if (started == 0)
+		message = "no background worker slot is free, so the coordinator works alone";
+	else
+		message = psprintf("using %d of %d workers, as no more background worker slots are free",
+						   started, pool->size);
+	job_add_message(pool->job, NOTICE, message, "Raise max_worker_processes for more.");
 }
 
+/*
+ * A PG_ENSURE_ERROR_CLEANUP callback for a coordinator that fails or exits.  Terminate all workers
+ * of the WorkerPool in "arg", and wait briefly for them to go.
+ */
 static void
-stop_crew(int code, Datum arg)
+terminate_workers(int code, Datum arg)
 {
-	Crew *crew = (Crew *) DatumGetPointer(arg);
+	WorkerPool *pool = (WorkerPool *) DatumGetPointer(arg);
 
-	for (int i = 0; i < crew->size; i++)
-		if (crew->handles[i] != NULL)
-			TerminateBackgroundWorker(crew->handles[i]);
-	for (int i = 0; i < crew->size; i++)
-		if (crew->handles[i] != NULL)
-			bgworker_wait_for_stop(crew->handles[i]);
+	for (int i = 0; i < pool->size; i++)
+		if (pool->handles[i] != NULL)
+			TerminateBackgroundWorker(pool->handles[i]);
+	for (int i = 0; i < pool->size; i++)
+		if (pool->handles[i] != NULL)
+			bgworker_wait_for_stop(pool->handles[i]);
 }
 
-/* Deal with the workers that have ended, and return how many are at work. */
+/*
+ * Deal with the workers that have exited, and return how many are still running.  If a worker has
+ * reported an error, raise it.  The unfinished tasks of any other go back to the queue.
+ */
 static int
-tend_crew(Crew *crew)
+reap_workers(WorkerPool *pool)
 {
-	int alive = 0;
+	int running = 0;
 
-	for (int number = 1; number <= crew->size; number++)
+	for (int number = 1; number <= pool->size; number++)
 	{
-		BackgroundWorkerHandle **handle = &crew->handles[number - 1];
+		BackgroundWorkerHandle **handle = &pool->handles[number - 1];
 
 		if (*handle != NULL && bgworker_has_stopped(*handle))
 		{
 			*handle = NULL;
-			queue_raise_failure(crew->queue);
-			queue_release_runs(crew->queue, number);
+			queue_raise_failure(pool->queue);
+			queue_release_chains(pool->queue, number);
 
-			/* A worker ends by itself only when no run is free. */
-			if (queue_free_runs(crew->queue) > 0 && crew->replacements++ < MAX_REPLACEMENTS)
+			/* A worker exits by itself only when no chain is free, so this one was lost. */
+			if (queue_count_free_chains(pool->queue) > 0 && pool->replacements++ < MAX_REPLACEMENTS)
 			{
-				job_add_message(crew->job, NOTICE, psprintf("worker %d was lost, and its work is done again", number), NULL);
-				(void) launch_worker(crew, number);
+				ereport(LOG_SERVER_ONLY,
+						(errmsg_internal("pg_tandem job %s has lost worker %d, and replaces it",
+										 pool->job->id_text, number)));
+				job_add_message(pool->job, NOTICE,
+								psprintf("worker %d was lost, and its work is done again", number),
+								NULL);
+				(void) launch_worker(pool, number);
 			}
 		}
-		alive += *handle != NULL;
+		if (*handle != NULL)
+			running++;
 	}
-	return alive;
+	return running;
 }
 
+/* Wait until all workers have exited.  Meanwhile, watch the snapshots and show the job's phase. */
 static void
-check_holder(const char *snapshot, Remote *holder)
+supervise_workers(WorkerPool *pool)
 {
-	if (snapshot != NULL && !remote_is_usable(holder))
-		snapshot_raise_lost(holder);
-}
-
-/* Only the coordinator can tell. */
-void
-dispatch_check_snapshots(Job *job)
-{
-	check_holder(job->snapshot, job->preflight->source);
-	check_holder(job->target_snapshot, job->preflight->target);
-}
-
-/* DDL that waits for our locks makes the application queue behind it, so say who it is. */
-static void
-warn_of_victims(Job *job)
-{
-	Remote *source = job->preflight->source;
-	char *victim;
-
-	if (job->snapshot == NULL || PQtransactionStatus(source->conn) != PQTRANS_INTRANS || !remote_is_usable(source))
-		return;
-	victim = blockers_describe_waiter(source);
-	if (victim != NULL)
-		job_add_message(job, WARNING, psprintf("the job holds up node \"%s\": %s", job->source->name, victim),
-						"Statements on that table queue behind it. Cancel that statement, or the job.");
-}
-
-/* Claims go with their connection.  A target that is away is left to the tasks, which wait for it. */
-static void
-renew_claims(Job *job)
-{
-	Remote *target = job->preflight->target;
-	Remote *probe;
-
-	if (job->relock_target == NULL || job->target_snapshot != NULL || target->conn == NULL ||
-		PQtransactionStatus(target->conn) == PQTRANS_ACTIVE || remote_is_usable(target))
-		return;
-	probe = remote_connect_probe(target, false, NULL);
-	if (probe == NULL)
-		return;
-	remote_close(probe);
-	(void) job_target_connection(job);
-}
-
-/*
- * Look after the coordinator's own connections, if that is due.  This is called
- * wherever a coordinator spends time, even in a wait for one of those, which is
- * then left alone.  In a worker it does nothing.
- */
-void
-dispatch_tend_nodes(void)
-{
-	static TimestampTz tended_at = 0;
-	MemoryContext caller;
-
-	if (coordinated_job == NULL || coordinated_job->preflight == NULL ||
-		!TimestampDifferenceExceeds(tended_at, GetCurrentTimestamp(), TEND_INTERVAL_MS))
-		return;
-	tended_at = GetCurrentTimestamp();
-	caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem tend", ALLOCSET_SMALL_SIZES));
-	warn_of_victims(coordinated_job);
-	renew_claims(coordinated_job);
-	MemoryContextDelete(MemoryContextSwitchTo(caller));
-}
-
-void
-dispatch_begin(Job *job)
-{
-	coordinated_job = job;
-	long_wait_hook = dispatch_tend_nodes;
-}
-
-static void
-show_phase(Job *job)
-{
-	(void) catalog_query("UPDATE tandem.job j SET phase = k.phase"
-						 " FROM (SELECT phase FROM tandem.job_task WHERE job_id = $1::bigint AND state = 'running'"
-						 "  ORDER BY stage, step, work DESC LIMIT 1) k"
-						 " WHERE job_id = $1::bigint AND j.phase <> k.phase",
-						 1, job->id_text);
-}
-
-static void
-supervise(Crew *crew)
-{
+	Job *job = pool->job;
 	MemoryContext caller = CurrentMemoryContext;
-	MemoryContext scratch = AllocSetContextCreate(caller, "pg_tandem supervise", ALLOCSET_SMALL_SIZES);
-	TimestampTz checked_at = GetCurrentTimestamp();
+	MemoryContext per_round =
+		AllocSetContextCreate(caller, "pg_tandem supervise", ALLOCSET_SMALL_SIZES);
+	TimestampTz phase_shown_at = GetCurrentTimestamp();
 
-	MemoryContextSwitchTo(scratch);
+	MemoryContextSwitchTo(per_round);
 	for (;;)
 	{
-		dispatch_check_snapshots(crew->job);
-		if (crew->job->after_first_steps != NULL && queue_first_steps_are_done(crew->queue))
-			crew->job->after_first_steps(crew->job);
-		dispatch_tend_nodes();
-		if (TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), PHASE_INTERVAL_MS))
+		job_check_snapshots(job);
+		if (job->after_first_steps != NULL && queue_first_steps_are_done(pool->queue))
+			job->after_first_steps(job);
+		job_check_connections();
+		if (TimestampDifferenceExceeds(phase_shown_at, GetCurrentTimestamp(), PHASE_INTERVAL_MS))
 		{
-			show_phase(crew->job);
-			checked_at = GetCurrentTimestamp();
+			job_record_current_phase(job->id);
+			phase_shown_at = GetCurrentTimestamp();
 		}
 
-		/* This comes last, as the above may have waited on the latch and taken a worker's farewell. */
-		if (tend_crew(crew) == 0)
+		/*
+		 * Do this last.  The calls above may wait on the latch and reset it, which would lose the
+		 * wakeup from a worker that exited meanwhile.
+		 */
+		if (reap_workers(pool) == 0)
 			break;
-		MemoryContextReset(scratch);
+		MemoryContextReset(per_round);
 		wait_for_latch(SUPERVISE_INTERVAL_MS);
 	}
 	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
+	MemoryContextDelete(per_round);
 }
 
 /*
- * To the planner a new job has one row in each table, and joining them by that
- * takes the square of their number.  Autovacuum would come too late.
+ * Analyze the catalog if the job has many tasks, and again whenever their number has doubled.
+ * Otherwise the planner expects one row of a new job in each table, and chooses joins that take
+ * quadratic time.  Autovacuum would come too late.
  */
 static void
 refresh_statistics(const Job *job)
 {
-	static int tasks_then = 0;
+	static int tasks_when_analyzed = 0;
 
-	if (job->ntasks < 2 * tasks_then + TASKS_WORTH_STATISTICS)
+	if (job->ntasks < 2 * tasks_when_analyzed + MIN_TASKS_TO_ANALYZE)
 		return;
-	(void) catalog_query("ANALYZE (SKIP_LOCKED) tandem.job_table (job_id, table_no, open, error), tandem.job_task (job_id, table_no, stage, phase, state)", 0);
-	tasks_then = job->ntasks;
+	job_analyze_catalog();
+	tasks_when_analyzed = job->ntasks;
 }
 
-/* Run the pending tasks up to a stage.  "alone" saves starting workers for serial work. */
+/* Run all tasks of a queue, with this many workers or, if that is zero, in the coordinator. */
+static void
+run_queue(Job *job, Queue *queue, int nworkers)
+{
+	WorkerPool *pool = palloc0(sizeof(WorkerPool));
+
+	pool->job = job;
+	pool->queue = queue;
+	pool->size = nworkers;
+	pool->handles = palloc0(nworkers * sizeof(BackgroundWorkerHandle *));
+
+	PG_ENSURE_ERROR_CLEANUP(terminate_workers, PointerGetDatum(pool));
+	{
+		launch_workers(pool);
+		supervise_workers(pool);
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(terminate_workers, PointerGetDatum(pool));
+
+	/* Do whatever the workers have left. */
+	worker_run(job, queue, 0);
+
+	/* If tables have failed because the snapshot was lost, the whole job must fail for that. */
+	if (job->kind->continues_after_table_error)
+		job_check_snapshots(job);
+	if (!queue_is_finished(queue))
+		elog(ERROR, "tasks of job %s were left undone", job->id_text);
+}
+
+/*
+ * Run the job's pending tasks up to and including a stage, and return when all have ended.  Raises
+ * the error of the first task that fails, unless the job's kind continues after a table's error.
+ *
+ * With "alone" the coordinator runs the tasks itself, which saves starting workers for serial work.
+ * It must also do so under a snapshot that no other connection can import.
+ */
 void
 job_run_tasks(Job *job, int last_stage, bool alone)
 {
-	MemoryContext caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem dispatch",
-																	   ALLOCSET_DEFAULT_SIZES));
-	Crew *crew = palloc0(sizeof(Crew));
+	MemoryContext caller = MemoryContextSwitchTo(
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem dispatch", ALLOCSET_DEFAULT_SIZES));
+	Queue *queue;
 
-	alone |= snapshot_is_unshared(job->snapshot) || snapshot_is_unshared(job->target_snapshot);
 	refresh_statistics(job);
-	crew->job = job;
-	crew->queue = queue_create(job, last_stage);
-	if (crew->queue != NULL)
+	queue = queue_create(job, last_stage);
+	if (queue != NULL)
 	{
-		crew->size = alone ? 0 : Min(text_to_int(option_value(job->options, "workers")), queue_free_runs(crew->queue));
-		crew->handles = palloc0(crew->size * sizeof(BackgroundWorkerHandle *));
+		int nworkers = 0;
 
-		PG_ENSURE_ERROR_CLEANUP(stop_crew, PointerGetDatum(crew));
-		{
-			launch_crew(crew);
-			supervise(crew);
-		}
-		PG_END_ENSURE_ERROR_CLEANUP(stop_crew, PointerGetDatum(crew));
-
-		worker_run(job, crew->queue, 0);
-
-		/* Tables that fail alone must not take the blame for a lost snapshot. */
-		if (job->kind->continues_after_table_error)
-			dispatch_check_snapshots(job);
-		if (!queue_is_finished(crew->queue))
-			elog(ERROR, "tasks of job %s were left undone", job->id_text);
-		dsm_detach(queue_segment(crew->queue));
+		if (!alone && !snapshot_is_unshared(job->snapshot) &&
+			!snapshot_is_unshared(job->target_snapshot))
+			nworkers = Min(text_to_int(option_value(job->options, "workers")),
+						   queue_count_free_chains(queue));
+		ereport(DEBUG1,
+				(errmsg_internal("pg_tandem job %s runs its tasks up to stage %d with %d workers",
+								 job->id_text, last_stage, nworkers)));
+		run_queue(job, queue, nworkers);
+		dsm_detach(queue_segment(queue));
 	}
 	MemoryContextDelete(MemoryContextSwitchTo(caller));
 }

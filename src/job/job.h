@@ -2,8 +2,33 @@
  * job.h
  *	  Jobs: work that a coordinator and its workers do in the background.
  *
- * A call starts a coordinator, which records the job and calls its kind's run().
- * That stores tasks and has them carried out by workers, which call run_task().
+ * A job is one copy, compare, repair or replay.  Each of those is a JobKind, which a later folder
+ * defines.  A SQL function calls job_start(), which starts a background worker, the coordinator.
+ * The coordinator records the job and calls its kind's run().  That stores the job's tables and
+ * tasks, which together are its plan, and calls job_run_tasks().  This starts further background
+ * workers, which take the tasks from a queue in shared memory and pass each to the kind's
+ * run_task().  The calling session only polls the job's rows.
+ *
+ * In the calling session:
+ *	launch.c			  starts a coordinator
+ *	wait.c				  relays a job's progress, messages and error
+ *	commands.c			  tandem.wait(), cancel(), resume() and purge()
+ *	preflight_command.c	  tandem.preflight()
+ *	cleanup.c			  removes what unfinished jobs have left on their targets
+ *	report*.c			  tandem.report()
+ * In the background:
+ *	coordinator.c		  the coordinator's main function
+ *	connections.c		  the coordinator's connections, which hold the snapshots and locks
+ *	dispatch.c			  starts and supervises the workers
+ *	queue.c				  the task queue
+ *	worker.c			  runs tasks, and retries them
+ *	log.c				  names the job and the task in the server log
+ * In either:
+ *	kinds.c				  the registered kinds of job
+ *	bgworker.c			  what all background workers of the extension share
+ *	liveness.c			  tells whether a coordinator is alive
+ *	shared_tables.c		  remembers which tables of a target also hold other rows
+ *	*_catalog.c			  the statements on the extension's catalog
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_JOB_H
@@ -11,69 +36,88 @@
 
 #include "datatype/timestamp.h"
 #include "fmgr.h"
+#include "lib/stringinfo.h"
+#include "postmaster/bgworker.h"
+#include "storage/dsm.h"
 
 #include "node/preflight.h"
 
 typedef struct Job Job;
 
-/*
- * A task may start when all tasks of earlier stages are done, and all tasks of
- * its table and stage that have an earlier step.
- */
+/* Task.step must be less than this. */
 #define MAX_TASK_STEPS 4
 
+/*
+ * A unit of work, which is stored as a row of tandem.job_task.
+ *
+ * Stages and steps order the tasks.  A task may start when all tasks of earlier stages are done,
+ * and also all tasks of its own table and stage that have an earlier step.  A table may use steps
+ * in one stage only.  The phase has no effect on the order.
+ */
 typedef struct Task
 {
 	int number; /* from 1, in the order of job_add_task() */
 	int stage;
 	int step;
-	bool chained; /* does it follow the task before it, on the same worker? */
-	const char *phase;
-	int bucket;			   /* of the plan, or 0 */
-	int table_no;		   /* from 1, or 0 for none */
-	const char *predicate; /* these four are the kind's to interpret */
+	bool chained;	   /* does it follow the task before it, on the same worker? */
+	const char *phase; /* the kind of work, as the views show it */
+	int bucket;		   /* its TablePiece.bucket, or 0 */
+	int table_no;	   /* from 1, or 0 if it has no table */
+
+	/* These four are only stored, and the job's kind gives them their meaning. */
+	const char *predicate;
 	const char *sql;
 	const char *label;
 	bool flag;
-	int64 work;			  /* its weight in the job's percentage */
-	int64 expected_bytes; /* "bytes" when it is about done */
 
-	/* While it runs. */
-	TablePair *pair;
+	int64 work;			  /* its weight in the job's percentage */
+	int64 expected_bytes; /* the value that "bytes" should have at the end */
+
+	/* The rest is valid while the task runs.  run_task() counts the rows and bytes. */
+	TablePair *pair; /* see worker_pair() */
 	int64 rows;
 	int64 bytes;
-	TimestampTz reported_at;
+	TimestampTz reported_at; /* when its row was last updated */
 } Task;
 
-/* Whoever carries out tasks: a worker process, or the coordinator as number 0. */
+/* A process that runs tasks.  Get its connections with worker_source() and worker_target(). */
 typedef struct Worker
 {
 	Job *job;
-	int number;
+	int number; /* from 1, or 0 for the coordinator */
 	struct Queue *queue;
-	MemoryContext connections;
-	Remote *source;
+	MemoryContext connections; /* owns the connections that the worker has opened */
+	Remote *source;			   /* each of these three is NULL until it is needed */
 	Remote *target;
-	Remote *source_now; /* see worker_source_without_snapshot() */
-	int source_pid;		/* of the sessions that it had last, or zero */
+	Remote *source_without_snapshot;
+	int source_pid; /* the remote PIDs of its latest connections, or zero */
 	int target_pid;
 } Worker;
 
+/* A kind of job.  Register it from _PG_init() with job_register_kind(). */
 typedef struct JobKind
 {
-	const char *name;
-	bool writes;					  /* to the target */
-	bool continues_after_table_error; /* does the job go on when a task fails? */
+	const char *name;				  /* as stored in tandem.job.kind */
+	bool writes;					  /* does it write to the target? */
+	bool continues_after_table_error; /* does a failed task fail only its own table? */
 
-	/* Add the kind's findings; NULL if it is no purpose of tandem.preflight(). */
+	/* Add the kind's findings for tandem.preflight().  If NULL, that does not accept the kind. */
 	void (*preflight)(Preflight *preflight, List *options);
+
+	/* Do the whole job, in the coordinator.  It is called again when the job is resumed. */
 	void (*run)(Job *job);
+
+	/* Do one task.  It must be safe to repeat, even if the last attempt has committed. */
 	void (*run_task)(Worker *worker, Task *task);
 
-	/* Clear the target of an unfinished job, of which only the id and token are given; NULL if there is no need. */
+	/*
+	 * Remove what an unfinished job keeps on the target in order to be resumed.  Only the id,
+	 * id_text and token of the Job are set.  May be NULL.
+	 */
 	void (*abandon)(const Job *job, Remote *target);
 } JobKind;
 
+/* A job, as job_load() returns it.  Each process has a copy of its own. */
 struct Job
 {
 	int64 id;
@@ -82,51 +126,58 @@ struct Job
 	NodeInfo *source;
 	NodeInfo *target;
 	List *options; /* DefElem; see option_value() */
-	char *token;
-	bool planned; /* were its tables and tasks stored, by an earlier run? */
-	int ntasks;
+	char *token;   /* a random name for its objects on the target, where ids are not unique */
+	bool planned;  /* did an earlier run store its tables and tasks? */
+	int ntasks;	   /* the highest task number so far */
 
-	/* Set if its snapshot is lined up with a stream; the aligner's own. */
+	/* Set if its snapshot is aligned with a stream's position.  JobStreamHooks owns it. */
 	void *alignment;
 
-	/* What run() gives the workers. */
-	Preflight *preflight;	  /* the coordinator's only */
-	char *snapshot;			  /* NULL when there is none */
-	char *target_snapshot;	  /* likewise */
-	const char *source_place; /* see job_stay_at() */
-	const char *target_place;
-	List *pairs; /* by table_no - 1; the coordinator's only */
+	/* job_begin_preflight() sets these, and the workers inherit all but the first. */
+	Preflight *preflight;
+	char *snapshot;				 /* of the source; NULL if there is none, or it was released */
+	char *target_snapshot;		 /* likewise; only a job that does not write has one */
+	const char *source_endpoint; /* see job_pin_endpoints() */
+	const char *target_endpoint;
 
-	/* What run() may ask the coordinator to call. */
-	void (*relock_target)(Job *job);	 /* on a new connection to the target, for the locks of the lost one */
-	void (*after_first_steps)(Job *job); /* when only tasks of later steps are left to run; it resets this */
+	/* The TablePairs by table_no - 1.  run() sets this, and workers use worker_pair(). */
+	List *pairs;
+
+	/*
+	 * run() may set these callbacks, which are called in the coordinator.  The first is called
+	 * on a new connection to the target, to take the locks that went with the lost one.  The
+	 * second is called once all queued tasks of step 0 are done, and must reset itself to NULL.
+	 */
+	void (*relock_target)(Job *job);
+	void (*after_first_steps)(Job *job);
 };
 
-/* How streams take part in the jobs between their nodes. */
+/* How streams, which are a later layer, take part in the jobs between their nodes. */
 typedef struct JobStreamHooks
 {
-	/* Returns the snapshot that the job must use, or NULL for any. */
+	/*
+	 * Align the job with the streams between its nodes, if it needs that, and set Job.alignment.
+	 * Returns the snapshot of the source that the job must use, or NULL if any will do.
+	 */
 	char *(*begin)(Job *job);
 
 	/* Raise an error if the job would write tables that belong to a stream other than its own. */
 	void (*check_feeders)(Job *job);
 
 	/*
-	 * These three are for jobs that have an alignment.  The first is called when the job has
-	 * its snapshots; the others before a copy writes anything, and when it has written all.
+	 * These three are only for jobs that have an alignment.  The first is called when the job has
+	 * its snapshots, the second before a copy writes anything, and the third when it has finished.
 	 */
 	void (*snapshots_taken)(Job *job);
 	void (*begin_load)(Job *job);
 	void (*finish_load)(Job *job);
 
-	/* Called for any job, in the transaction that records its end. */
+	/* Called for any job, in the transaction that records its end.  "error" is NULL on success. */
 	void (*job_ended)(const char *job_id, const ErrorData *error, bool cancelled);
 
-	/* Does a stream of the calling role feed the one node from the other? */
+	/* Does a stream of the calling role feed the target from the source? */
 	bool (*is_destination)(const char *source, const char *target);
 } JobStreamHooks;
-
-extern const JobStreamHooks *job_stream_hooks;
 
 /* What a job that loads tables does with those that already hold rows. */
 typedef enum IfExists
@@ -136,37 +187,43 @@ typedef enum IfExists
 	IF_EXISTS_APPEND
 } IfExists;
 
-/* record.c */
-extern const char *const if_exists_words[];
+/*
+ * Defining and starting jobs
+ */
 
+/* kinds.c */
+extern const JobStreamHooks *job_stream_hooks;
+extern const char *const if_exists_words[];
 extern void job_register_kind(const JobKind *kind);
-extern List *job_kinds(void);
-extern Job *job_load(int64 id);
-extern void job_add_table(Job *job, int table_no, const char *name, bool created, bool open);
-extern List *job_match_pairs(const char *job_id, List *pairs);
-extern void job_add_task(Job *job, Task *task);
-extern void job_set_planned(Job *job);
-extern void job_set_option(Job *job, const char *name, const char *value);
-extern void job_set_phase(Job *job, const char *phase);
-extern void job_fail_table(Job *job, int table_no, const char *error);
-extern void job_add_message(Job *job, int level, const char *message, const char *hint);
-extern void job_add_preflight_warnings(Job *job, const Preflight *preflight);
+
+/* launch.c */
+extern void job_check_can_start(const char *source, const char *target);
+extern int64 job_start(const char *kind, const char *source, const char *target, List *options,
+					   bool wait);
+extern void job_resume(int64 id, bool wait);
+
+/* commands.c */
+extern int64 arg_job_id(FunctionCallInfo fcinfo, int n);
+extern char *arg_job(FunctionCallInfo fcinfo, int n);
 
 /* liveness.c */
 extern bool job_try_lock(int64 id);
 extern bool job_is_alive(int64 id);
 extern char *job_using_node(const char *node);
 
-/* process.c */
-extern char *job_application_name(const Job *job);
-
-/* leftovers.c */
+/* cleanup.c */
 extern void job_cleanup_dropped_node(const char *node);
 
+/*
+ * For a kind's run() and run_task()
+ */
+
 /* coordinator.c */
-extern void job_stay_at(Job *job, const char *source_place, const char *target_place);
 extern Preflight *job_begin_preflight(Job *job);
 extern void job_report_started(void);
+
+/* connections.c */
+extern char *job_application_name(const Job *job);
 extern Remote *job_source_connection(Job *job);
 extern Remote *job_target_connection(Job *job);
 extern void job_release_snapshot(Job *job);
@@ -182,12 +239,18 @@ extern void worker_close_source(Worker *worker);
 extern TablePair *worker_pair(const Worker *worker, int table_no);
 extern void worker_report_progress(Worker *worker, Task *task);
 
-/* launch.c */
-extern int64 job_start(const char *kind, const char *source, const char *target, List *options, bool wait);
-extern void job_resume(int64 id, bool wait);
-
-/* control.c */
-extern char *arg_job(FunctionCallInfo fcinfo, int n);
+/* job_catalog.c */
+extern Job *job_load(int64 id);
+extern void job_add_table(Job *job, int table_no, const char *name, bool created, bool open);
+extern void job_add_task(Job *job, Task *task);
+extern void job_set_planned(Job *job);
+extern List *job_order_pairs(int64 job_id, List *pairs);
+extern List *job_match_pairs(const char *job_id, List *pairs);
+extern void job_set_option(Job *job, const char *name, const char *value);
+extern void job_set_phase(Job *job, const char *phase);
+extern void job_fail_table(Job *job, int table_no, const char *error);
+extern void job_add_message(Job *job, int level, const char *message, const char *hint);
+extern void job_add_preflight_warnings(Job *job, const Preflight *preflight);
 
 /*
  * The progress of a job (progress_catalog.c)
@@ -299,8 +362,82 @@ extern void job_reset_tasks(int64 job_id, const List *task_numbers);
 extern void job_clear_task_sql_and_flag(int64 job_id, const List *task_numbers);
 extern void job_clear_task_flags(int64 job_id);
 
-#include "job/process.h"
-#include "job/report.h"
-#include "job/shared_tables.h"
+/*
+ * Shared tables: those of a target that also hold rows which are not from the source
+ *
+ * Tables are given by their names on the target, as canonical_name() writes them.
+ */
+
+/* shared_tables.c */
+extern void shared_tables_add(Remote *target, List *names);
+extern void shared_tables_remove(Remote *target, List *names);
+extern List *shared_tables_among(Remote *target, List *names);
+extern List *shared_tables_filter_pairs(Remote *target, List *pairs);
+extern List *pairs_target_names(List *pairs);
+extern void shared_tables_add_error(Preflight *preflight, const char *name, const char *action,
+									const char *hint);
+extern void shared_tables_check_repair(Preflight *preflight, const char *compare_id);
+
+/* shared_tables_catalog.c */
+extern bool shared_tables_exist(void);
+
+/*
+ * Background workers, of jobs and of the later folders (bgworker.c)
+ */
+
+extern BackgroundWorkerHandle *bgworker_launch(const char *function, const char *type,
+											   const char *name, dsm_segment *segment, int number);
+extern BackgroundWorkerHandle *bgworker_launch_or_error(const char *function, const char *type,
+														dsm_segment *segment);
+extern void bgworker_wait_for_stop(BackgroundWorkerHandle *handle);
+extern void bgworker_cancel_callback(int code, Datum arg);
+extern dsm_segment *bgworker_attach_segment(Datum handle);
+extern void bgworker_connect(Oid database, Oid role);
+extern ErrorData *bgworker_catch_error(MemoryContext context);
+extern void wait_for_latch(long milliseconds);
+
+/*
+ * A kind's own section of the HTML report
+ *
+ * A page is pure ASCII, so that no client encoding can spoil it.  The functions below escape every
+ * value.  Only constants may be appended to the page directly.
+ */
+
+/*
+ * Append the section.  It is called after the job's summary, and the caller's right to see the job
+ * has been checked.  It must limit the number of rows that it shows.
+ */
+typedef void (*ReportSection)(StringInfo page, const char *job_id);
+
+/* How the cells of a column are shown.  Those of the last three are given as plain numbers. */
+typedef enum ColumnStyle
+{
+	COLUMN_TEXT,
+	COLUMN_NAME,   /* in a fixed-width font */
+	COLUMN_COUNT,  /* as 1,234 */
+	COLUMN_BYTES,  /* as 12 MB */
+	COLUMN_SECONDS /* as 2 min 5 s */
+} ColumnStyle;
+
+typedef struct ReportColumn
+{
+	const char *title;
+	ColumnStyle style;
+} ReportColumn;
+
+/* The rows of a table in a report. */
+typedef struct ReportTable
+{
+	List *rows;	 /* each a char **, with a text or NULL for each column */
+	int64 total; /* how many rows there would be without the list's limit */
+} ReportTable;
+
+/* report.c */
+extern void report_register_section(const char *kind, ReportSection section);
+
+/* report_html.c */
+extern void html_element(StringInfo page, const char *tag, const char *class, const char *text);
+extern void report_add_table(StringInfo page, const char *heading, const ReportColumn *columns,
+							 int ncolumns, const ReportTable *table, const char *view);
 
 #endif /* TANDEM_JOB_H */

@@ -2,9 +2,13 @@
  * liveness.c
  *	  Tell whether a job's coordinator is alive.
  *
- * A coordinator holds two session locks on its job, which the server gives up
- * however the process ends.  The claim keeps out a second coordinator.  The pulse
- * is what others probe; it is separate so that a probe never spoils a claim.
+ * A coordinator that crashes cannot update its job's row, so the row alone proves nothing.  A
+ * coordinator therefore holds two session-level locks on its job, which the server releases however
+ * the process ends.  The ownership lock keeps out a second coordinator.  The liveness lock is the
+ * one that other processes test, by taking it briefly in share mode.  They are separate so that
+ * such a test can never make a new coordinator believe that the job is taken.
+ *
+ * The worker of a stream uses the same locks, with the negative of the stream's id.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -13,18 +17,17 @@
 #include "storage/lock.h"
 #include "utils/builtins.h"
 
-#include "base/catalog.h"
-#include "base/text.h"
-#include "job/job.h"
+#include "job/catalog.h"
 
 PG_FUNCTION_INFO_V1(tandem_job_state);
 
-/* SQL's advisory locks use 1 and 2 in this field, so users cannot take ours. */
-#define CLAIM_LOCK 0x7464
-#define PULSE_LOCK 0x7465
+/* These go in a lock tag's last field.  SQL's advisory locks use 1 and 2, so they cannot clash. */
+#define OWNERSHIP_LOCK 0x7464
+#define LIVENESS_LOCK 0x7465
 
+/* Return the tag of one of a job's two locks. */
 static LOCKTAG
-job_lock(int64 id, uint16 which)
+job_lock_tag(int64 id, uint16 which)
 {
 	LOCKTAG tag;
 
@@ -32,56 +35,58 @@ job_lock(int64 id, uint16 which)
 	return tag;
 }
 
-/* Become the job's coordinator, unless it has one. */
+/* Become the job's coordinator until this process exits.  Returns false if it has one already. */
 bool
 job_try_lock(int64 id)
 {
-	LOCKTAG claim = job_lock(id, CLAIM_LOCK);
-	LOCKTAG pulse = job_lock(id, PULSE_LOCK);
+	LOCKTAG ownership = job_lock_tag(id, OWNERSHIP_LOCK);
+	LOCKTAG liveness = job_lock_tag(id, LIVENESS_LOCK);
 
-	if (LockAcquire(&claim, ExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
+	if (LockAcquire(&ownership, ExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
 		return false;
-	(void) LockAcquire(&pulse, ExclusiveLock, true, false);
+	(void) LockAcquire(&liveness, ExclusiveLock, true, false);
 	return true;
 }
 
+/* Is another process the job's coordinator?  This never waits. */
 bool
 job_is_alive(int64 id)
 {
-	LOCKTAG pulse = job_lock(id, PULSE_LOCK);
+	LOCKTAG liveness = job_lock_tag(id, LIVENESS_LOCK);
 
-	if (LockAcquire(&pulse, ShareLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
+	if (LockAcquire(&liveness, ShareLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
 		return true;
-	LockRelease(&pulse, ShareLock, false);
+	LockRelease(&liveness, ShareLock, false);
 	return false;
 }
 
+/*
+ * tandem.job_state(job_id, recorded): return the recorded state, or "interrupted" for a job that is
+ * recorded as running and has no coordinator.
+ */
 Datum
 tandem_job_state(PG_FUNCTION_ARGS)
 {
 	int64 id = PG_GETARG_INT64(0);
 	text *recorded = PG_GETARG_TEXT_PP(1);
 
-	if (strcmp(text_to_cstring(recorded), "running") != 0 || job_is_alive(id))
+	if (strcmp(text_to_cstring(recorded), job_state_names[JOB_RUNNING]) != 0 || job_is_alive(id))
 		PG_RETURN_TEXT_P(recorded);
 
-	/* It may have ended properly since the caller's snapshot, or been resumed just now. */
-	if (catalog_query_any_version("SELECT FROM tandem.job WHERE job_id = $1::bigint AND state = 'running'", 1, int_text(id))->count == 0 ||
-		job_is_alive(id))
+	/* The job may have ended properly since the caller's snapshot, or been resumed just now. */
+	if (!job_is_recorded_running(id) || job_is_alive(id))
 		PG_RETURN_TEXT_P(recorded);
-	PG_RETURN_TEXT_P(cstring_to_text("interrupted"));
+	PG_RETURN_TEXT_P(cstring_to_text(job_state_names[JOB_INTERRUPTED]));
 }
 
-/* A NodeUsageCallback. */
+/* A NodeUsageCallback.  Name a running job that uses the node, or return NULL if none does. */
 char *
 job_using_node(const char *node)
 {
-	CatalogResult *jobs = catalog_query("SELECT job_id FROM tandem.job WHERE state = 'running' AND $1 IN (source, target)"
-										" AND ($1 <> 'local' OR owner = $2::oid)",
-										2, node, catalog_owner());
+	JobIdArray jobs = job_list_recorded_running(node);
 
-	for (int row = 0; row < jobs->count; row++)
-		if (job_is_alive(text_to_int(jobs->values[row][0])))
-			return psprintf("job %s", jobs->values[row][0]);
+	for (int i = 0; i < jobs.count; i++)
+		if (job_is_alive(jobs.ids[i]))
+			return psprintf("job " INT64_FORMAT, jobs.ids[i]);
 	return NULL;
 }

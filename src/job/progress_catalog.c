@@ -3,7 +3,7 @@
  *	  Find out how far a job has got, and correct that record before it is resumed.
  *
  * These are the statements on tandem.job, tandem.job_table and tandem.job_task that other folders
- * need.  None of them checks who owns the job; see arg_job() for that.
+ * need.  None of them checks who owns the job; see arg_job_id() for that.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -11,7 +11,7 @@
 #include "base/call.h"
 #include "base/catalog.h"
 #include "base/text.h"
-#include "job/job.h"
+#include "job/catalog.h"
 
 #define TASK_COUNTS_SQL                                       \
 	"SELECT count(*) AS total, count(started_at) AS started," \
@@ -26,8 +26,8 @@ const char *const job_state_names[] = {
 	"running", "done", "failed", "cancelled", "interrupted", NULL};
 
 /* Write a list of integers as an array literal. */
-static char *
-array_of_ints(const List *numbers)
+char *
+job_int_array_text(const List *numbers)
 {
 	StringInfoData array;
 	ListCell *cell;
@@ -230,7 +230,7 @@ job_list_tables_of_tasks(int64 job_id, const List *task_numbers)
 		"SELECT ARRAY(SELECT table_name FROM tandem.job_task JOIN tandem.job_table"
 		" USING (job_id, table_no)"
 		" WHERE job_id = $1::bigint AND task_no IN (SELECT unnest($2::int[]))) AS names",
-		2, int_text(job_id), array_of_ints(task_numbers));
+		2, int_text(job_id), job_int_array_text(task_numbers));
 
 	return row_text_list(catalog_first_row(result), "names");
 }
@@ -381,7 +381,8 @@ job_set_done_tasks(int64 job_id, const List *results)
 		"  USING (task_no)"
 		" WHERE t.job_id = $1::bigint AND (k.job_id, k.task_no) = (t.job_id, t.task_no)"
 		"  AND (k.state = 'done') = (m.task_no IS NULL)",
-		4, int_text(job_id), array_of_ints(numbers), array_of_texts(rows), array_of_texts(bytes));
+		4, int_text(job_id), job_int_array_text(numbers), array_of_texts(rows),
+		array_of_texts(bytes));
 }
 
 /* Make some tasks pending again.  The caller must have undone their work on the target. */
@@ -391,7 +392,7 @@ job_reset_tasks(int64 job_id, const List *task_numbers)
 	(void) catalog_query(
 		"UPDATE tandem.job_task SET state = 'pending', rows = 0, bytes = 0, finished_at = NULL"
 		" WHERE job_id = $1::bigint AND task_no = ANY ($2::int[])",
-		2, int_text(job_id), array_of_ints(task_numbers));
+		2, int_text(job_id), job_int_array_text(task_numbers));
 }
 
 /* Set Task.sql of some tasks to the empty string, and clear their Task.flag. */
@@ -400,7 +401,7 @@ job_clear_task_sql_and_flag(int64 job_id, const List *task_numbers)
 {
 	(void) catalog_query("UPDATE tandem.job_task SET sql = '', flag = false"
 						 " WHERE job_id = $1::bigint AND task_no = ANY ($2::int[])",
-						 2, int_text(job_id), array_of_ints(task_numbers));
+						 2, int_text(job_id), job_int_array_text(task_numbers));
 }
 
 /* Clear Task.flag of all of a job's tasks. */

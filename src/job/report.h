@@ -1,53 +1,74 @@
 /*-------------------------------------------------------------------------
  * report.h
- *	  Add a section to the HTML report of a kind of job.
- *
- * A page is pure ASCII, so that no client encoding can spoil it.  Whatever is not
- * a constant goes through html_text(); these functions all see to that.
+ *	  Declarations that are private to the files of tandem.report().
  *-------------------------------------------------------------------------
  */
-#ifndef TANDEM_REPORT_H
-#define TANDEM_REPORT_H
+#ifndef TANDEM_JOB_REPORT_H
+#define TANDEM_JOB_REPORT_H
 
-#include "base/catalog.h"
-#include "lib/stringinfo.h"
+#include "job/catalog.h"
 
-/* Called after the summary, once the job's owner is checked.  It must limit its rows. */
-typedef void (*ReportSection)(StringInfo page, const char *job_id);
-
-typedef enum ColumnStyle
+/* What the top of the page says about a job.  Times are in seconds. */
+typedef struct JobSummary
 {
-	COLUMN_TEXT,
-	COLUMN_NAME,
-	COLUMN_COUNT,
-	COLUMN_BYTES,
-	COLUMN_SECONDS
-} ColumnStyle;
+	int64 id;
+	char *kind;
+	char *source;
+	char *target;
+	JobState state;
+	char *phase; /* may be NULL */
+	double percent;
+	int64 ntables;
+	int64 rows;
+	int64 bytes;
+	int64 bytes_per_second;
+	char *started_at; /* in UTC, to the second */
+	double elapsed;	  /* without the time between its runs */
+	bool was_resumed;
+	double paused; /* the time between its runs */
+	bool has_eta;
+	double eta;
+	char *error; /* each of these four may be NULL */
+	char *error_code;
+	char *error_detail;
+	char *error_hint;
+} JobSummary;
 
-typedef struct ReportColumn
+/* What the tables of a job add up to. */
+typedef struct JobTableTotals
 {
-	const char *title;
-	ColumnStyle style;
-} ReportColumn;
+	bool any_failed;
+	bool any_differences; /* are any rows counted as missing, extra or changed? */
+	bool any_unsettled;	  /* does any table lack a verdict, or have rows that kept changing? */
+} JobTableTotals;
 
-/* The rows of a table in a report. */
-typedef struct ReportTable
+/* A task that was started.  Times are seconds of the job's elapsed time. */
+typedef struct TaskTiming
 {
-	List *rows;	 /* each a char **, with a text or NULL for each column */
-	int64 total; /* how many rows there would be without the list's limit */
-} ReportTable;
+	int worker;
+	double start;
+	double duration;
+	char *phase;
+	const char *table_name; /* may be NULL */
+	TaskState state;
+	int64 rows;
+	int64 bytes;
+} TaskTiming;
 
-/* report.c */
-extern void report_register_section(const char *kind, ReportSection section);
+/* report_catalog.c */
+extern JobSummary *report_read_summary(int64 job_id);
+extern JobTableTotals report_read_table_totals(int64 job_id);
+extern ReportTable report_read_failed_tables(int64 job_id);
+extern ReportTable report_read_slowest_tables(int64 job_id, double elapsed);
+extern ReportTable report_read_messages(int64 job_id);
+extern List *report_read_task_timings(int64 job_id, double elapsed);
+
+/* report_chart.c */
+extern void report_add_charts(StringInfo page, int64 job_id, double elapsed);
 
 /* report_html.c */
 extern void html_text(StringInfo page, const char *text);
-extern void html_element(StringInfo page, const char *tag, const char *class, const char *text);
-extern void html_table(StringInfo page, const char *heading, const ReportColumn *columns, int ncolumns,
-					   const CatalogResult *rows, const char *view);
-extern void report_add_table(StringInfo page, const char *heading, const ReportColumn *columns,
-							 int ncolumns, const ReportTable *table, const char *view);
 extern char *count_text(int64 count);
 extern char *seconds_text(double seconds);
 
-#endif /* TANDEM_REPORT_H */
+#endif /* TANDEM_JOB_REPORT_H */

@@ -1,9 +1,10 @@
 /*-------------------------------------------------------------------------
  * report_chart.c
- *	  Draw a job's worker timeline and its rate, as inline SVG.
+ *	  Draw the timeline of a job's workers, and its rate, as inline SVG.
  *
- * Horizontal positions are percentages and there is no viewBox, so a chart
- * follows the width of the page while its text keeps its size.
+ * The timeline has a lane for each worker, and a bar for each task.  Horizontal positions are
+ * percentages and there is no viewBox, so a chart follows the width of the page while its text
+ * keeps its size.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -14,12 +15,15 @@
 
 #include "base/text.h"
 #include "job/report.h"
-#include "job/report_chart.h"
 
-/* The lanes share these cells of time.  A lane has about two bars a cell at most. */
+/*
+ * Each lane is divided into cells of time, and has about two bars in a cell at most.  All lanes
+ * together have TIMELINE_CELLS, which limits the size of the page however many tasks there are.
+ */
 #define TIMELINE_CELLS 4096
 #define MAX_LANE_CELLS 400
 
+/* Heights are in pixels. */
 #define TIMELINE_HEIGHT 640
 #define MIN_LANE_HEIGHT 3
 #define MAX_LANE_HEIGHT 26
@@ -27,65 +31,47 @@
 #define AXIS_HEIGHT 22
 #define MAX_TICKS 6
 
+/* The chart of the rate has a bar for each of this many equal slices of time. */
 #define RATE_SLICES 100
 #define RATE_HEIGHT 140
 
 static const char *const colours[] = {"#3874cb", "#e8912d", "#2f9e78", "#9467c4", "#45b5d1",
 									  "#c9b22e", "#d874a8", "#8a6a4f", "#84b547", "#7c8797"};
 
+/* A value of Task.phase that occurs in the job. */
 typedef struct Phase
 {
 	const char *name;
-	double seconds;
-	double in_bar; /* its seconds in the bar being drawn */
+	double seconds; /* of all its tasks */
+	double in_bar;	/* of its tasks in the bar being drawn */
 	const char *colour;
 } Phase;
 
-/* A task that was started.  Times are seconds of the job's running time. */
+/* A task that was started.  Times are seconds of the job's elapsed time. */
 typedef struct Span
 {
 	int worker;
 	double start;
 	double end;
 	Phase *phase;
-	const char *table;
-	const char *state;
+	const char *table; /* may be NULL */
+	TaskState state;
 	int64 rows;
 	int64 bytes;
 } Span;
 
+/* What both charts are drawn from. */
 typedef struct Chart
 {
 	StringInfo page;
 	Span *spans; /* by worker, then by start */
 	int nspans;
-	int nlanes;
+	int nlanes;		/* how many workers have a span */
 	List *phases;	/* the longest first */
 	double seconds; /* the length of the time axis */
 } Chart;
 
-/*
- * A resumed job may have stood still for days.  Only the sum of its pauses is on
- * record, so that is cut out of the longest stretches in which no task ran.
- *
- * A task that was given up is pending again and keeps its start.  It ran until the
- * job ended, unless the job was resumed since.
- */
-static const char spans_query[] =
-	"WITH job AS MATERIALIZED (SELECT started_at, state, extract(epoch FROM paused)::float8 AS paused"
-	"  FROM tandem.job WHERE job_id = $1::bigint),"
-	" task AS (SELECT k.task_no, k.worker, k.phase, k.table_no, k.state, k.rows, k.bytes,"
-	"   date_part('epoch', k.started_at - j.started_at) AS start,"
-	"   coalesce(date_part('epoch', k.finished_at - j.started_at), $2::float8 + j.paused) AS stop"
-	"  FROM tandem.job_task k, job j WHERE k.job_id = $1::bigint AND k.started_at IS NOT NULL"
-	"   AND (k.state <> 'pending' OR (j.state <> 'running' AND j.paused = 0))),"
-	" gaps AS (SELECT *, greatest(start - coalesce(max(stop) OVER earlier, 0), 0) AS gap FROM task"
-	"  WINDOW earlier AS (ORDER BY start, task_no ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)),"
-	" cuts AS (SELECT gaps.*, least(gap, greatest(paused + gap - sum(gap) OVER longer, 0)) AS cut FROM gaps, job"
-	"  WINDOW longer AS (ORDER BY gap DESC, task_no))"
-	" SELECT worker, start - sum(cut) OVER (ORDER BY start), stop - start, phase, table_no, state, rows, bytes"
-	" FROM cuts ORDER BY worker, start, task_no";
-
+/* Return the chart's phase of a given name, adding it if it is new. */
 static Phase *
 find_phase(Chart *chart, const char *name)
 {
@@ -101,8 +87,9 @@ find_phase(Chart *chart, const char *name)
 	return phase;
 }
 
+/* A list_sort() comparator for phases. */
 static int
-longest_first(const ListCell *a, const ListCell *b)
+compare_phases_longest_first(const ListCell *a, const ListCell *b)
 {
 	const Phase *first = lfirst(a);
 	const Phase *second = lfirst(b);
@@ -112,68 +99,50 @@ longest_first(const ListCell *a, const ListCell *b)
 	return strcmp(first->name, second->name);
 }
 
-/*
- * The names by table_no.  A join would be quadratic under the plan that the tables
- * get while their statistics know nothing of this job.
- */
-static const char **
-load_table_names(const char *job_id, int *last)
-{
-	CatalogResult *rows = catalog_query("SELECT table_no, table_name FROM tandem.job_table"
-										" WHERE job_id = $1::bigint AND table_no > 0 ORDER BY table_no DESC",
-										1, job_id);
-	const char **names;
-
-	*last = rows->count > 0 ? (int) text_to_int(rows->values[0][0]) : 0;
-	names = palloc0((*last + 1) * sizeof(char *));
-	for (int i = 0; i < rows->count; i++)
-		names[text_to_int(rows->values[i][0])] = rows->values[i][1];
-	return names;
-}
-
+/* Read the job's tasks into the chart, and give each phase a colour. */
 static void
-load_spans(Chart *chart, const char *job_id, double elapsed)
+load_spans(Chart *chart, int64 job_id, double elapsed)
 {
-	CatalogResult *rows = catalog_query(spans_query, 2, job_id, psprintf("%.6f", elapsed));
-	int last_table;
-	const char **tables = load_table_names(job_id, &last_table);
+	List *timings = report_read_task_timings(job_id, elapsed);
 	ListCell *cell;
 
-	chart->spans = palloc(rows->count * sizeof(Span));
-	chart->nspans = rows->count;
+	chart->nspans = list_length(timings);
+	chart->spans = palloc(chart->nspans * sizeof(Span));
 	chart->seconds = Max(elapsed, 0.001);
-	for (int i = 0; i < rows->count; i++)
+	for (int i = 0; i < chart->nspans; i++)
 	{
-		char **row = rows->values[i];
+		const TaskTiming *task = list_nth(timings, i);
 		Span *span = &chart->spans[i];
 
-		/* The clock may have been set back meanwhile. */
-		span->worker = (int) text_to_int(row[0]);
-		span->start = fmax(strtod(row[1], NULL), 0);
-		span->end = span->start + fmax(strtod(row[2], NULL), 0);
-		span->phase = find_phase(chart, row[3]);
-		span->table = text_to_int(row[4]) <= last_table ? tables[text_to_int(row[4])] : NULL;
-		span->state = row[5];
-		span->rows = text_to_int(row[6]);
-		span->bytes = text_to_int(row[7]);
+		/* A time can be negative if the clock was set back during the job. */
+		span->worker = task->worker;
+		span->start = fmax(task->start, 0);
+		span->end = span->start + fmax(task->duration, 0);
+		span->phase = find_phase(chart, task->phase);
+		span->table = task->table_name;
+		span->state = task->state;
+		span->rows = task->rows;
+		span->bytes = task->bytes;
 
 		span->phase->seconds += span->end - span->start;
 		chart->seconds = Max(chart->seconds, span->end);
-		chart->nlanes += i == 0 || span->worker != span[-1].worker;
+		if (i == 0 || span->worker != span[-1].worker)
+			chart->nlanes++;
 	}
 
-	list_sort(chart->phases, longest_first);
+	list_sort(chart->phases, compare_phases_longest_first);
 	foreach(cell, chart->phases)
 		((Phase *) lfirst(cell))->colour = colours[foreach_current_index(cell) % lengthof(colours)];
 }
 
+/* Convert seconds to a percentage of the chart's width. */
 static double
 percent_of(const Chart *chart, double seconds)
 {
 	return 100 * seconds / chart->seconds;
 }
 
-/* The least of 1, 2, 5, 10, 20, ... times a unit that is at least this much. */
+/* Round a value up to 1, 2 or 5 times a power of ten times a unit, to make the step of an axis. */
 static double
 round_up(double value, double unit)
 {
@@ -186,7 +155,10 @@ round_up(double value, double unit)
 	return value <= 5 * power ? 5 * power : 10 * power;
 }
 
-/* Open a chart, and draw its time axis. */
+/*
+ * Open a chart, and draw its time axis below an area of the given height.  The label is not
+ * escaped.
+ */
 static void
 begin_svg(const Chart *chart, const char *label, int height)
 {
@@ -195,18 +167,22 @@ begin_svg(const Chart *chart, const char *label, int height)
 	const char *unit_name = unit == 3600 ? "h" : (unit == 60 ? "min" : "s");
 	double step = round_up(least_step, unit);
 
-	appendStringInfo(chart->page, "<div class=\"chart\"><svg width=\"100%%\" height=\"%d\" role=\"img\" aria-label=\"%s\">\n",
+	appendStringInfo(chart->page, "<div class=\"chart\"><svg width=\"100%%\" height=\"%d\" "
+								  "role=\"img\" aria-label=\"%s\">\n",
 					 height + AXIS_HEIGHT, label);
 	for (int tick = 0; tick * step <= chart->seconds; tick++)
 	{
 		double x = percent_of(chart, tick * step);
 
 		appendStringInfo(chart->page,
-						 "<line x1=\"%.2f%%\" x2=\"%.2f%%\" y2=\"%d\"/><text class=\"x\" x=\"%.2f%%\" y=\"%d\">%g %s</text>\n",
-						 x, x, height + 4, x, height + AXIS_HEIGHT - 4, tick * step / unit, unit_name);
+						 "<line x1=\"%.2f%%\" x2=\"%.2f%%\" y2=\"%d\"/>"
+						 "<text class=\"x\" x=\"%.2f%%\" y=\"%d\">%g %s</text>\n",
+						 x, x, height + 4, x, height + AXIS_HEIGHT - 4, tick * step / unit,
+						 unit_name);
 	}
 }
 
+/* Write rows and bytes for the end of a tooltip, leaving out either if it is zero. */
 static char *
 amount_text(int64 rows, int64 bytes)
 {
@@ -214,19 +190,25 @@ amount_text(int64 rows, int64 bytes)
 					bytes > 0 ? psprintf(", %s", size_text(bytes)) : "");
 }
 
+/* Describe a single task. */
 static char *
 span_tooltip(const Span *span)
 {
-	bool done = strcmp(span->state, "done") == 0;
+	const char *outcome = " (unfinished)";
 
-	return psprintf("%s%s%s: %s%s%s", span->phase->name, span->table ? " " : "", span->table ? span->table : "",
+	if (span->state == TASK_DONE)
+		outcome = "";
+	else if (span->state == TASK_FAILED)
+		outcome = " (failed)";
+	return psprintf("%s%s%s: %s%s%s",
+					span->phase->name, span->table ? " " : "", span->table ? span->table : "",
 					seconds_text(span->end - span->start), amount_text(span->rows, span->bytes),
-					done ? "" : (strcmp(span->state, "failed") == 0 ? " (failed)" : " (unfinished)"));
+					outcome);
 }
 
 /*
- * One bar for some neighbouring tasks, in the colour of the phase that took longest.
- * It is paler for the time between them, and for a task that has not ended.
+ * Draw one bar for "count" neighbouring tasks, in the colour of the phase that took longest among
+ * them.  The bar is paler the more idle time it covers, and also if none of its tasks has ended.
  */
 static void
 draw_bar(const Chart *chart, const Span *spans, int count, int y, int height)
@@ -251,13 +233,15 @@ draw_bar(const Chart *chart, const Span *spans, int count, int y, int height)
 		busy += span->end - span->start;
 		rows += span->rows;
 		bytes += span->bytes;
-		done += strcmp(span->state, "done") == 0;
-		failed += strcmp(span->state, "failed") == 0;
+		done += span->state == TASK_DONE;
+		failed += span->state == TASK_FAILED;
 	}
 	opacity = done + failed == 0 ? 0.5 : (busy < length ? Max(busy / length, 0.3) : 1);
 
-	appendStringInfo(chart->page, "<rect x=\"%.2f%%\" y=\"%d\" width=\"%.2f%%\" height=\"%d\" fill=\"%s\"",
-					 percent_of(chart, spans[0].start), y, fmax(percent_of(chart, length), 0.1), height, longest->colour);
+	appendStringInfo(chart->page,
+					 "<rect x=\"%.2f%%\" y=\"%d\" width=\"%.2f%%\" height=\"%d\" fill=\"%s\"",
+					 percent_of(chart, spans[0].start), y, fmax(percent_of(chart, length), 0.1),
+					 height, longest->colour);
 	if (failed > 0)
 		appendStringInfoString(chart->page, " class=\"failed\"");
 	else if (opacity < 0.95)
@@ -267,12 +251,16 @@ draw_bar(const Chart *chart, const Span *spans, int count, int y, int height)
 	appendStringInfoChar(chart->page, '>');
 	html_element(chart->page, "title", NULL,
 				 count == 1 ? span_tooltip(spans)
-							: psprintf("%d tasks, mostly %s: %s%s%s", count, longest->name, seconds_text(busy),
-									   amount_text(rows, bytes), failed > 0 ? psprintf(" (%d failed)", failed) : ""));
+							: psprintf("%d tasks, mostly %s: %s%s%s", count, longest->name,
+									   seconds_text(busy), amount_text(rows, bytes),
+									   failed > 0 ? psprintf(" (%d failed)", failed) : ""));
 	appendStringInfoString(chart->page, "</rect>\n");
 }
 
-/* In a crowded lane, tasks that are shorter than a cell and start in the same one share a bar. */
+/*
+ * Draw the tasks of one worker.  If it has more tasks than the lane has cells, those that are
+ * shorter than a cell and start in the same one share a bar.
+ */
 static void
 draw_lane(const Chart *chart, const Span *spans, int count, int y, int height)
 {
@@ -293,6 +281,7 @@ draw_lane(const Chart *chart, const Span *spans, int count, int y, int height)
 	}
 }
 
+/* List the phases, each with its colour and its total time. */
 static void
 draw_legend(const Chart *chart)
 {
@@ -311,6 +300,7 @@ draw_legend(const Chart *chart)
 	appendStringInfoString(chart->page, "</ul>\n");
 }
 
+/* Draw a lane for each worker.  Where the lanes are lower than a label, only some get one. */
 static void
 draw_timeline(const Chart *chart)
 {
@@ -327,8 +317,10 @@ draw_timeline(const Chart *chart)
 		while (first + count < end && first[count].worker == first->worker)
 			count++;
 		if (lane % lanes_per_label == 0)
-			appendStringInfo(chart->page, "<text class=\"y\" x=\"-8\" y=\"%d\">%s</text>\n", lane * height + height / 2 + 2,
-							 first->worker == 0 ? "coordinator" : psprintf("worker %d", first->worker));
+			appendStringInfo(chart->page, "<text class=\"y\" x=\"-8\" y=\"%d\">%s</text>\n",
+							 lane * height + height / 2 + 2,
+							 first->worker == 0 ? "coordinator"
+												: psprintf("worker %d", first->worker));
 		draw_lane(chart, first, count, lane * height, height - Max(height / 5, 1));
 		first += count;
 	}
@@ -336,7 +328,10 @@ draw_timeline(const Chart *chart)
 	draw_legend(chart);
 }
 
-/* Fill in each slice's bytes or rows a second, and return the highest. */
+/*
+ * Fill in the bytes or rows per second of each slice of time, and return the highest.  Only a
+ * task's totals are known, so they are spread evenly over the time that it ran.
+ */
 static double
 measure_rates(const Chart *chart, bool in_bytes, double *rates)
 {
@@ -354,7 +349,8 @@ measure_rates(const Chart *chart, bool in_bytes, double *rates)
 		{
 			double overlap = Min(span->end, (slice + 1) * width) - Max(span->start, slice * width);
 
-			rates[slice] += amount * (first == last ? 1 : overlap / (span->end - span->start)) / width;
+			rates[slice] += amount * (first == last ? 1 : overlap / (span->end - span->start)) /
+							width;
 			peak = Max(peak, rates[slice]);
 		}
 	}
@@ -364,10 +360,13 @@ measure_rates(const Chart *chart, bool in_bytes, double *rates)
 static char *
 rate_text(double rate, bool in_bytes)
 {
-	return in_bytes ? psprintf("%s/s", size_text(llround(rate))) : psprintf("%s/s", count_text(llround(rate)));
+	return psprintf("%s/s", in_bytes ? size_text(llround(rate)) : count_text(llround(rate)));
 }
 
-/* A job that moves no bytes shows its rows. */
+/*
+ * Add the section that shows the bytes per second.  A job that has moved no bytes shows its rows
+ * instead, and one that has neither gets no section.
+ */
 static void
 draw_rate(const Chart *chart)
 {
@@ -391,7 +390,8 @@ draw_rate(const Chart *chart)
 	{
 		int y = RATE_HEIGHT - RATE_HEIGHT * i / steps;
 
-		appendStringInfo(chart->page, "<line x2=\"100%%\" y1=\"%d\" y2=\"%d\"/><text class=\"y\" x=\"-8\" y=\"%d\">%s</text>\n",
+		appendStringInfo(chart->page, "<line x2=\"100%%\" y1=\"%d\" y2=\"%d\"/>"
+									  "<text class=\"y\" x=\"-8\" y=\"%d\">%s</text>\n",
 						 y, y, y + 4, i == 0 ? "0" : rate_text(i * step, in_bytes));
 	}
 	for (int slice = 0; slice < RATE_SLICES; slice++)
@@ -400,18 +400,24 @@ draw_rate(const Chart *chart)
 
 		if (height < 0.05)
 			continue;
-		appendStringInfo(chart->page,
-						 "<rect class=\"rate\" x=\"%g%%\" y=\"%.1f\" width=\"%g%%\" height=\"%.1f\"><title>%s at %s</title></rect>\n",
-						 100.0 * slice / RATE_SLICES, RATE_HEIGHT - height, 100.0 / RATE_SLICES, height,
-						 rate_text(rates[slice], in_bytes), seconds_text(chart->seconds * slice / RATE_SLICES));
+		appendStringInfo(
+			chart->page,
+			"<rect class=\"rate\" x=\"%g%%\" y=\"%.1f\" width=\"%g%%\" height=\"%.1f\">"
+			"<title>%s at %s</title></rect>\n",
+			100.0 * slice / RATE_SLICES, RATE_HEIGHT - height, 100.0 / RATE_SLICES, height,
+			rate_text(rates[slice], in_bytes), seconds_text(chart->seconds * slice / RATE_SLICES));
 	}
 	appendStringInfoString(chart->page, "</svg></div>\n"
-										"<p class=\"note\">Each task counts evenly over the time that it ran.</p></section>\n");
+										"<p class=\"note\">Each task counts evenly over the time "
+										"that it ran.</p></section>\n");
 }
 
-/* "elapsed" is the job's running time, at which its unfinished tasks end. */
+/*
+ * Append both charts to a page.  "elapsed" is the job's elapsed time in seconds, at which its
+ * unfinished tasks end.
+ */
 void
-report_add_charts(StringInfo page, const char *job_id, double elapsed)
+report_add_charts(StringInfo page, int64 job_id, double elapsed)
 {
 	Chart chart = {.page = page};
 

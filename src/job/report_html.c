@@ -1,6 +1,8 @@
 /*-------------------------------------------------------------------------
  * report_html.c
- *	  Write text, figures and tables as HTML.
+ *	  Write text, numbers and tables as HTML.
+ *
+ * The output is pure ASCII.  Any other character is written as a numeric character reference.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -16,9 +18,11 @@
 /* Longer values are cut short.  The detail of an error is about this long at most. */
 #define MAX_VALUE_CHARACTERS 4096
 
+/* Unicode has a visible symbol for each ASCII control character, at this offset. */
 #define CONTROL_PICTURES 0x2400
 #define REPLACEMENT_CHARACTER 0xFFFD
 
+/* Append a Unicode character, as a reference if it is beyond ASCII or has a meaning in HTML. */
 static void
 append_code_point(StringInfo page, pg_wchar code)
 {
@@ -35,9 +39,10 @@ append_code_point(StringInfo page, pg_wchar code)
 }
 
 /*
- * Append a character beyond ASCII, and return how many bytes it took.  One that
- * Unicode lacks must not cost the user the page, so it is replaced.  The bytes of
- * a SQL_ASCII database are read as UTF-8 where they can be.
+ * Append the character at c, which is beyond ASCII and in the database's encoding, and return its
+ * length in bytes.  One that cannot be converted to Unicode is replaced, because an error would
+ * cost the user the whole page.  The bytes of a SQL_ASCII database are read as UTF-8 where they can
+ * be.
  */
 static int
 append_wide_character(StringInfo page, const char *c)
@@ -53,8 +58,8 @@ append_wide_character(StringInfo page, const char *c)
 		Oid conversion = FindDefaultConversionProc(encoding, PG_UTF8);
 
 		if (OidIsValid(conversion))
-			(void) pg_do_encoding_conversion_buf(conversion, encoding, PG_UTF8, (unsigned char *) c, length,
-												 utf8, sizeof(utf8), true);
+			(void) pg_do_encoding_conversion_buf(conversion, encoding, PG_UTF8, (unsigned char *) c,
+												 length, utf8, sizeof(utf8), true);
 	}
 
 	if (utf8[0] == '\0')
@@ -64,7 +69,9 @@ append_wide_character(StringInfo page, const char *c)
 	return Max(length, 1);
 }
 
-/* Append a value, which may be NULL, as content or as a quoted attribute. */
+/*
+ * Append a value, escaped so that it can be content or a quoted attribute.  NULL appends nothing.
+ */
 void
 html_text(StringInfo page, const char *text)
 {
@@ -82,7 +89,10 @@ html_text(StringInfo page, const char *text)
 	}
 }
 
-/* The tag and the class are constants; the class may be NULL. */
+/*
+ * Append an element with a value as its content.  The tag and the class are not escaped, so they
+ * must not come from a user.  The class may be NULL.
+ */
 void
 html_element(StringInfo page, const char *tag, const char *class, const char *text)
 {
@@ -94,6 +104,7 @@ html_element(StringInfo page, const char *tag, const char *class, const char *te
 	appendStringInfo(page, "</%s>", tag);
 }
 
+/* Write a number with a comma between each group of three digits. */
 char *
 count_text(int64 count)
 {
@@ -102,6 +113,7 @@ count_text(int64 count)
 	return psprintf("%s,%03d", count_text(count / 1000), abs((int) (count % 1000)));
 }
 
+/* Write a duration in the units that suit its length, such as "40 ms" or "2 min 5 s". */
 char *
 seconds_text(double seconds)
 {
@@ -116,6 +128,7 @@ seconds_text(double seconds)
 	return psprintf(INT64_FORMAT " h %d min", whole / 3600, (int) (whole / 60 % 60));
 }
 
+/* Return what a cell shows for a value, in its column's style.  NULL stays NULL. */
 static const char *
 cell_text(const char *value, ColumnStyle style)
 {
@@ -134,6 +147,7 @@ cell_text(const char *value, ColumnStyle style)
 	}
 }
 
+/* Return the CSS class of a column's cells, or NULL if they have none. */
 static const char *
 cell_class(ColumnStyle style)
 {
@@ -143,28 +157,15 @@ cell_class(ColumnStyle style)
 }
 
 /*
- * A section with a table, or nothing if there are no rows.  After those that are
- * shown, the rows have one more column: count(*) OVER (), from before their LIMIT.
- * The reader is sent to the view for the rest.
+ * Append a section with a heading and a table, or nothing if the table has no rows.  If some rows
+ * are left out, a note sends the reader to "view" for the rest.
  */
-void
-html_table(StringInfo page, const char *heading, const ReportColumn *columns, int ncolumns,
-		   const CatalogResult *rows, const char *view)
-{
-	ReportTable table = {0};
-
-	for (int row = 0; row < rows->count; row++)
-	{
-		table.rows = lappend(table.rows, rows->values[row]);
-		table.total = text_to_int(rows->values[row][ncolumns]);
-	}
-	report_add_table(page, heading, columns, ncolumns, &table, view);
-}
-
 void
 report_add_table(StringInfo page, const char *heading, const ReportColumn *columns, int ncolumns,
 				 const ReportTable *table, const char *view)
 {
+	ListCell *cell;
+
 	if (table->rows == NIL)
 		return;
 
@@ -173,16 +174,20 @@ report_add_table(StringInfo page, const char *heading, const ReportColumn *colum
 	appendStringInfoString(page, "\n<div class=\"scroll\"><table>\n<tr>");
 	for (int column = 0; column < ncolumns; column++)
 		html_element(page, "th", cell_class(columns[column].style), columns[column].title);
-	for (int row = 0; row < list_length(table->rows); row++)
+	foreach(cell, table->rows)
 	{
+		char **values = lfirst(cell);
+
 		appendStringInfoString(page, "</tr>\n<tr>");
 		for (int column = 0; column < ncolumns; column++)
 			html_element(page, "td", cell_class(columns[column].style),
-						 cell_text(((char **) list_nth(table->rows, row))[column], columns[column].style));
+						 cell_text(values[column], columns[column].style));
 	}
 	appendStringInfoString(page, "</tr>\n</table></div>\n");
 	if (table->total > list_length(table->rows))
 		html_element(page, "p", "note",
-					 psprintf("%s of %s are shown. The view %s has all.", count_text(list_length(table->rows)), count_text(table->total), view));
+					 psprintf("%s of %s are shown. The view %s has all.",
+							  count_text(list_length(table->rows)), count_text(table->total),
+							  view));
 	appendStringInfoString(page, "</section>\n");
 }

@@ -1,6 +1,10 @@
 /*-------------------------------------------------------------------------
  * worker.c
- *	  Carry out a job's tasks, and repeat those that lose their connection.
+ *	  Run a job's tasks, and retry those that fail for a transient reason.
+ *
+ * This code runs in the job's workers, and in the coordinator when that runs tasks itself, as
+ * worker number 0.  A worker keeps its connections from one task to the next.  After an error it
+ * closes them, which rolls back whatever the task had begun on the nodes.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -13,23 +17,31 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "base/compat.h"
 #include "base/catalog.h"
-#include "base/text.h"
+#include "base/compat.h"
+#include "base/fiber.h"
+#include "job/catalog.h"
 #include "job/queue.h"
 #include "node/silence.h"
 #include "node/snapshot.h"
 
 PGDLLEXPORT void tandem_worker_main(Datum segment_handle);
 
-/* With the delay doubling up to its limit, a node may be away for about a minute. */
+/* The delay doubles up to its limit, so a task survives an outage of about a minute. */
 #define MAX_ATTEMPTS 18
 #define FIRST_DELAY_MS 100
 #define LONGEST_DELAY_MS 5000
 
 #define PROGRESS_INTERVAL_MS 500
 
-/* A session that a failed attempt left behind would keep the next one waiting. */
+/* Set just before fail_task() raises an error that it has already logged. */
+static bool failure_is_logged = false;
+
+/*
+ * Open one of a worker's connections.  *pid is the remote PID of its predecessor, or zero, and is
+ * set to that of the new one.  The earlier session is terminated: if only the network has failed,
+ * it still holds locks that the next attempt would wait for.
+ */
 static Remote *
 connect_worker(Worker *worker, Remote *(*connect)(const NodeInfo *), const NodeInfo *node, int *pid)
 {
@@ -43,50 +55,62 @@ connect_worker(Worker *worker, Remote *(*connect)(const NodeInfo *), const NodeI
 	return remote;
 }
 
-/* Under an unshared snapshot there is no worker but the coordinator, which holds it. */
+/*
+ * Return the worker's connection to the source, connecting if need be.  The caller must not keep it
+ * beyond the present call of run_task(), nor close it except with worker_close_source().
+ *
+ * If the job's snapshot cannot be exported, the coordinator is the only worker, and this returns
+ * the very connection that holds the snapshot.
+ */
 Remote *
 worker_source(Worker *worker)
 {
-	if (snapshot_is_unshared(worker->job->snapshot))
-		worker->source = snapshot_holder_begin_reading(worker->job->preflight->source);
+	Job *job = worker->job;
+
+	if (snapshot_is_unshared(job->snapshot))
+		worker->source = snapshot_holder_begin_reading(job->preflight->source);
 	else if (worker->source == NULL)
-		worker->source = connect_worker(worker, remote_connect, worker->job->source,
-										&worker->source_pid);
+		worker->source = connect_worker(worker, remote_connect, job->source, &worker->source_pid);
 	return worker->source;
 }
 
+/* Likewise return the worker's connection to the target, which is a writer's if the job writes. */
 Remote *
 worker_target(Worker *worker)
 {
-	bool writes = worker->job->kind->writes;
+	Job *job = worker->job;
 
-	if (snapshot_is_unshared(worker->job->target_snapshot))
-		worker->target = snapshot_holder_begin_reading(worker->job->preflight->target);
+	if (snapshot_is_unshared(job->target_snapshot))
+		worker->target = snapshot_holder_begin_reading(job->preflight->target);
 	else if (worker->target == NULL)
-		worker->target =
-			connect_worker(worker, writes ? remote_connect_writer : remote_connect_target,
-						   worker->job->target, &worker->target_pid);
+		worker->target = connect_worker(
+			worker, job->kind->writes ? remote_connect_writer : remote_connect_target,
+			job->target, &worker->target_pid);
 	return worker->target;
 }
 
-/* A connection that sees the source as it is now, once the task has ended its reading. */
+/*
+ * Return a connection that sees the source as it is now, and not under the job's snapshot.  It is
+ * usually that of worker_source(), so the task must have ended its reading transaction.
+ */
 Remote *
 worker_source_without_snapshot(Worker *worker)
 {
 	if (!snapshot_is_unshared(worker->job->snapshot))
 		return worker_source(worker);
-	if (worker->source_now == NULL)
+	if (worker->source_without_snapshot == NULL)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(worker->connections);
 
-		worker->source_now = remote_connect(worker->job->source);
+		worker->source_without_snapshot = remote_connect(worker->job->source);
 		MemoryContextSwitchTo(caller);
 	}
-	return worker->source_now;
+	return worker->source_without_snapshot;
 }
 
+/* If *remote is the coordinator's connection that holds a snapshot, stop using it as a reader. */
 static void
-return_if_lent(Remote **remote)
+release_snapshot_holder(Remote **remote)
 {
 	if (*remote == NULL || !(*remote)->is_reading_holder)
 		return;
@@ -94,34 +118,42 @@ return_if_lent(Remote **remote)
 	*remote = NULL;
 }
 
-/* Give up what the task is reading from the source. */
+/*
+ * Abandon whatever the task is reading from the source, and release its locks there.  The next call
+ * of worker_source() starts afresh.
+ */
 void
 worker_close_source(Worker *worker)
 {
-	return_if_lent(&worker->source);
+	release_snapshot_holder(&worker->source);
 	if (worker->source != NULL)
 		remote_close(worker->source);
 	worker->source = NULL;
 }
 
+/*
+ * Return a table of the job, in the current memory context.  Only the pair's source and target are
+ * set.  Returns NULL for table number 0, and for a table that the target did not have when the
+ * coordinator called job_run_tasks().
+ */
 TablePair *
 worker_pair(const Worker *worker, int table_no)
 {
 	return queue_pair(worker->queue, table_no);
 }
 
+/* Update the task's row, and note when that was done. */
 static void
-record_task(Worker *worker, Task *task, const char *state)
+record_task(Worker *worker, Task *task, TaskState state)
 {
-	(void) catalog_query("UPDATE tandem.job_task SET state = $3, rows = $4::bigint, bytes = $5::bigint,"
-						 "  finished_at = CASE WHEN $3 <> 'running' THEN clock_timestamp() END"
-						 " WHERE job_id = $1::bigint AND task_no = $2::int",
-						 5, worker->job->id_text, int_text(task->number), state, int_text(task->rows),
-						 int_text(task->bytes));
+	task_record_state(worker->job->id, task, state);
 	task->reported_at = GetCurrentTimestamp();
 }
 
-/* Cheap enough to call for every buffer. */
+/*
+ * Show the task's rows and bytes in the views, unless that was done recently.  This is cheap enough
+ * to call for every buffer.
+ */
 void
 worker_report_progress(Worker *worker, Task *task)
 {
@@ -129,45 +161,39 @@ worker_report_progress(Worker *worker, Task *task)
 
 	if (!TimestampDifferenceExceeds(task->reported_at, GetCurrentTimestamp(), PROGRESS_INTERVAL_MS))
 		return;
-	caller = MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "pg_tandem progress", ALLOCSET_SMALL_SIZES));
-	record_task(worker, task, "running");
-	dispatch_tend_nodes();
+	caller = MemoryContextSwitchTo(
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem progress", ALLOCSET_SMALL_SIZES));
+	record_task(worker, task, TASK_RUNNING);
+	job_check_connections();
 	MemoryContextDelete(MemoryContextSwitchTo(caller));
 }
 
+/* Load a task, and show it as running in the catalog and in pg_stat_activity. */
 static Task *
 begin_task(Worker *worker, int number)
 {
-	Task *task = palloc0(sizeof(Task));
-	char **row = catalog_query("UPDATE tandem.job_task SET state = 'running', worker = $3::int,"
-							   "  started_at = clock_timestamp(), finished_at = NULL, rows = 0, bytes = 0"
-							   " WHERE job_id = $1::bigint AND task_no = $2::int"
-							   " RETURNING stage, step, phase, table_no, predicate, sql, label, flag, expected_bytes",
-							   3, worker->job->id_text, int_text(number), int_text(worker->number))
-					 ->values[0];
+	Task *task = task_record_start(worker->job->id, number, worker->number);
+	const char *table_name;
 
-	task->number = number;
-	task->stage = text_to_int(row[0]);
-	task->step = text_to_int(row[1]);
-	task->phase = row[2];
-	task->table_no = text_to_int(row[3]);
-	task->predicate = row[4];
-	task->sql = row[5];
-	task->label = row[6];
-	task->flag = *row[7] == 't';
-	task->expected_bytes = text_to_int(row[8]);
 	task->pair = worker_pair(worker, task->table_no);
 	task->reported_at = GetCurrentTimestamp();
-	pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", task->phase, task->pair ? task->pair->source->name : ""));
+	job_log_set_task(task);
+	table_name = task->pair != NULL ? task->pair->source->name : "";
+	pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", task->phase, table_name));
 	return task;
 }
 
-/* Returns the error, or NULL.  After one the nodes are left, which rolls back the task. */
+/*
+ * Call the kind's run_task() once, in a memory context of its own.  Returns NULL on success.
+ * Otherwise it closes the worker's connections and returns the error, unless the job has been
+ * cancelled, in which case it raises the error again.
+ */
 static ErrorData *
 attempt_task(Worker *worker, Task *task)
 {
 	MemoryContext caller = CurrentMemoryContext;
-	MemoryContext attempt = AllocSetContextCreate(caller, "pg_tandem attempt", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext attempt =
+		AllocSetContextCreate(caller, "pg_tandem attempt", ALLOCSET_DEFAULT_SIZES);
 	ErrorData *volatile error = NULL;
 
 	task->rows = task->bytes = 0;
@@ -185,18 +211,48 @@ attempt_task(Worker *worker, Task *task)
 		ReThrowError(error);
 
 	MemoryContextSwitchTo(attempt);
-	return_if_lent(&worker->source);
-	return_if_lent(&worker->target);
+	release_snapshot_holder(&worker->source);
+	release_snapshot_holder(&worker->target);
 	if (error != NULL)
 	{
 		MemoryContextReset(worker->connections);
-		worker->source = worker->source_now = worker->target = NULL;
+		worker->source = worker->source_without_snapshot = worker->target = NULL;
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(attempt);
 	return error;
 }
 
+/*
+ * Log and record that a task has failed for good.  If the job goes on without the task's table,
+ * return.  Otherwise raise the error again, with the table or the phase before its message.
+ */
+static void
+fail_task(Worker *worker, Task *task, ErrorData *error)
+{
+	Job *job = worker->job;
+	bool job_continues = job->kind->continues_after_table_error && task->pair != NULL;
+
+	job_log_error(error, job_continues ? "gives up a table" : "failed");
+
+	task->rows = task->bytes = 0;
+	catalog_begin();
+	record_task(worker, task, TASK_FAILED);
+	job_fail_table(job, task->table_no, error->message);
+	catalog_commit();
+	if (job_continues)
+		return;
+
+	if (task->pair != NULL)
+		error->message = psprintf("table %s: %s", task->pair->source->name, error->message);
+	else
+		error->message = psprintf("%s: %s", task->phase, error->message);
+	job_log_set_task(NULL);
+	failure_is_logged = true;
+	ReThrowError(error);
+}
+
+/* Run a task until it succeeds, fails for a lasting reason, or has used up its attempts. */
 static void
 run_task(Worker *worker, Task *task)
 {
@@ -207,50 +263,50 @@ run_task(Worker *worker, Task *task)
 	for (int attempt = 1; (error = attempt_task(worker, task)) != NULL; attempt++)
 	{
 		if (!sqlstate_is_transient(error->sqlerrcode) || attempt == MAX_ATTEMPTS)
-			break;
+		{
+			fail_task(worker, task, error);
+			return;
+		}
+		job_log_error(error, psprintf("will retry after attempt %d of %d", attempt, MAX_ATTEMPTS));
+
+		/* Retrying is useless once the snapshot is gone.  For other workers, dispatch.c checks. */
 		if (worker->number == 0)
-			dispatch_check_snapshots(job);
-		job_add_message(job, NOTICE, psprintf("trying again after an error: %s", error->message), NULL);
+			job_check_snapshots(job);
+		job_add_message(job, NOTICE,
+						psprintf("trying again after an error: %s", error->message), NULL);
 		sleep_interruptibly(delay);
 		delay = Min(delay * 2, LONGEST_DELAY_MS);
 	}
-	if (error == NULL)
-	{
-		record_task(worker, task, "done");
-		return;
-	}
-
-	task->rows = task->bytes = 0;
-	catalog_begin();
-	record_task(worker, task, "failed");
-	job_fail_table(job, task->table_no, error->message);
-	catalog_commit();
-	if (job->kind->continues_after_table_error && task->pair != NULL)
-		return;
-
-	error->message = task->pair ? psprintf("table %s: %s", task->pair->source->name, error->message)
-								: psprintf("%s: %s", task->phase, error->message);
-	ReThrowError(error);
+	record_task(worker, task, TASK_DONE);
 }
 
-/* Work until the queue has nothing left for us.  A task that fails for good raises its error. */
+/*
+ * Run tasks as the worker with a given number, until the queue has none left for it.  Raises the
+ * error of a task that fails the job.
+ */
 void
 worker_run(Job *job, Queue *queue, int number)
 {
 	MemoryContext caller = CurrentMemoryContext;
-	MemoryContext per_task = AllocSetContextCreate(caller, "pg_tandem task", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext per_task =
+		AllocSetContextCreate(caller, "pg_tandem task", ALLOCSET_DEFAULT_SIZES);
 	Worker worker = {.job = job, .number = number, .queue = queue};
 	int task_number;
 
-	worker.connections = AllocSetContextCreate(caller, "pg_tandem connections", ALLOCSET_SMALL_SIZES);
+	worker.connections =
+		AllocSetContextCreate(caller, "pg_tandem connections", ALLOCSET_SMALL_SIZES);
 	while ((task_number = queue_next_task(queue, number)) != 0)
 	{
 		MemoryContextSwitchTo(per_task);
 		run_task(&worker, begin_task(&worker, task_number));
+		job_log_set_task(NULL);
 		queue_finish_task(queue);
+
+		/* These are the coordinator's duties, and do nothing in any other process. */
 		if (job->after_first_steps != NULL && queue_first_steps_are_done(queue))
 			job->after_first_steps(job);
-		dispatch_tend_nodes();
+		job_check_connections();
+
 		pgstat_report_activity(STATE_IDLE, NULL);
 		MemoryContextSwitchTo(caller);
 		MemoryContextReset(per_task);
@@ -259,6 +315,7 @@ worker_run(Job *job, Queue *queue, int number)
 	MemoryContextDelete(worker.connections);
 }
 
+/* The entry point of a worker.  The segment holds the queue, and bgw_extra the worker's number. */
 void
 tandem_worker_main(Datum segment_handle)
 {
@@ -268,7 +325,7 @@ tandem_worker_main(Datum segment_handle)
 	Job *job;
 	int number;
 
-	/* A worker that is told to stop just goes; the coordinator gives its work to another. */
+	/* A worker that is cancelled simply exits, and the coordinator gives its work to another. */
 	pqsignal(SIGINT, die);
 	pqsignal(SIGTERM, die);
 	segment = bgworker_attach_segment(segment_handle);
@@ -276,10 +333,11 @@ tandem_worker_main(Datum segment_handle)
 		return;
 	memcpy(&number, MyBgworkerEntry->bgw_extra, sizeof(number));
 	queue = queue_attach(segment);
-	job = queue_join(queue);
-	process_serve(job);
+	job_log_begin(queue_job_id(queue), number);
+	job = queue_connect_and_load_job(queue);
+	job_attach_process(job);
 
-	/* A task's row only shows progress.  The coordinator's next commit flushes it. */
+	/* A task's row only shows progress, so it can wait for the coordinator's next WAL flush. */
 	SetConfigOption("synchronous_commit", "off", PGC_SUSET, PGC_S_OVERRIDE);
 
 	context = CurrentMemoryContext;
@@ -289,7 +347,11 @@ tandem_worker_main(Datum segment_handle)
 	}
 	PG_CATCH();
 	{
-		queue_fail(queue, bgworker_catch_error(context));
+		ErrorData *error = bgworker_catch_error(context);
+
+		if (!failure_is_logged)
+			job_log_error(error, "failed");
+		queue_report_failure(queue, error);
 	}
 	PG_END_TRY();
 }
