@@ -175,9 +175,9 @@ autonomous_run(const char *function, List *options)
 }
 
 /*
- * Start the options for a command whose first argument is a stream's name, and whose argument number
- * "target_argument" is one of its targets, or null for all.  Raises an error if either is unknown.
- * The second half reads them with command_stream() and command_destination_id().
+ * Start the options for a command whose first argument is a stream's name, and whose argument
+ * number "target_argument" is one of its targets, or null for all.  Raises an error if either is
+ * unknown.  The second half reads them with command_stream() and command_destination_id().
  */
 List *
 command_options(FunctionCallInfo fcinfo, int target_argument)

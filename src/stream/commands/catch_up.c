@@ -186,8 +186,8 @@ check_columns(const Routing *routing, Remote *target, List *tables)
 }
 
 /*
- * Remove from a destination's list of fed tables those that have left the stream, so that other jobs
- * and streams may write to them.  The destination has caught up, so it has applied their last
+ * Remove from a destination's list of fed tables those that have left the stream, so that other
+ * jobs and streams may write to them.  The destination has caught up, so it has applied their last
  * changes.  A table that has come back into the stream during our wait is kept.
  */
 static void
@@ -272,9 +272,9 @@ raise_timeout(const Stream *stream, const LaggingDestination *lagging)
 }
 
 /*
- * Wait until a stream's destination on "target", or all of them if that is NULL, has applied all that
- * is now committed on the source.  Raises an error if one of them is halted or is blocked by the
- * caller's transaction, or after the timeout.
+ * Wait until a stream's destination on "target", or all of them if that is NULL, has applied all
+ * that is now committed on the source.  Raises an error if one of them is halted or is blocked by
+ * the caller's transaction, or after the timeout.
  *
  * Unless "on_poll" is NULL, it is called with "arg" at every poll, and may raise an error.
  */

@@ -34,8 +34,8 @@ PG_FUNCTION_INFO_V1(tandem_cutover);
 #define CATCH_UP_MS (5 * 60 * 1000L)
 
 /*
- * A transaction keeps the locks of each refresh, on the view, its indexes and all that it reads.  So
- * we commit after this many, in order not to fill the target's lock table.
+ * A transaction keeps the locks of each refresh, on the view, its indexes and all that it reads.
+ * So we commit after this many, in order not to fill the target's lock table.
  */
 #define VIEWS_PER_TRANSACTION 50
 
@@ -55,7 +55,9 @@ static const char materialized_views_sql[] =
 	" WHERE relkind = 'm' AND relispopulated"
 	" GROUP BY oid HAVING $2 OR bool_or(ours) ORDER BY max(depth), oid";
 
-/* A callback for long steps, which raises an error if the fence is broken.  "arg" is the Cutover. */
+/*
+ * A callback for long steps, which raises an error if the fence is broken.  "arg" is the Cutover.
+ */
 static void
 check_fence(void *arg)
 {
@@ -79,7 +81,9 @@ select_tables(Cutover *cutover)
 									cutover->stream->exclude);
 }
 
-/* Raise an error if any of the stream's tables, or of their columns, is withheld from the target. */
+/*
+ * Raise an error if any of the stream's tables, or of their columns, is withheld from the target.
+ */
 static void
 check_nothing_withheld(Cutover *cutover)
 {
@@ -200,8 +204,9 @@ tables_to_fence(Cutover *cutover)
 }
 
 /*
- * Raise an error if the stream has gained a table since prepare_cutover().  The fence does not cover
- * such a table, and no lock could have prevented it, so we check before each long or final step.
+ * Raise an error if the stream has gained a table since prepare_cutover().  The fence does not
+ * cover such a table, and no lock could have prevented it, so we check before each long or final
+ * step.
  */
 static void
 check_no_new_tables(Cutover *cutover)
@@ -224,9 +229,9 @@ check_no_new_tables(Cutover *cutover)
 }
 
 /*
- * Refresh the target's materialized views that read the stream's tables, or all of them if the stream
- * has the whole database.  The target must be in a transaction.  That is committed and chained on the
- * way only if there are many views.
+ * Refresh the target's materialized views that read the stream's tables, or all of them if the
+ * stream has the whole database.  The target must be in a transaction.  That is committed and
+ * chained on the way only if there are many views.
  */
 static void
 refresh_views(Cutover *cutover)

@@ -224,9 +224,9 @@ warn_of_skipped_tables(Cutover *cutover, List *tables)
 /*
  * Give the target the rows of the tables that the stream does not carry.
  *
- * A table cannot be repaired if it could not be compared, or if it has rows that are not ours.  With
- * verify => true, that is an error.  Otherwise the table is left as it is, with a warning.  A repair
- * covers all tables of its compare, so the rest must then be compared again without it.
+ * A table cannot be repaired if it could not be compared, or if it has rows that are not ours.
+ * With verify => true, that is an error.  Otherwise the table is left as it is, with a warning.  A
+ * repair covers all tables of its compare, so the rest must then be compared again without it.
  */
 void
 cutover_repair_unstreamed(Cutover *cutover)

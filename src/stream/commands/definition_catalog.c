@@ -50,7 +50,9 @@ stream_insert(const char *name, const char *source, List *tables, List *exclude)
 	return row != NULL ? row_int64(row, "stream_id") : 0;
 }
 
-/* Change those of a stream's settings that are given.  A threshold that is off is stored as null. */
+/*
+ * Change those of a stream's settings that are given.  A threshold that is off is stored as null.
+ */
 void
 stream_update_settings(int64 id, const StreamSettings *settings)
 {

@@ -111,8 +111,8 @@ check_attach(const Stream *stream, const char *target, List **shared)
 }
 
 /*
- * Give a new destination the source's present position, and have it follow the published tables from
- * there.  The target is written first, and our catalog last.
+ * Give a new destination the source's present position, and have it follow the published tables
+ * from there.  The target is written first, and our catalog last.
  */
 static void
 start_from_now(const Stream *stream, const DestinationRow *destination, Preflight *preflight,
@@ -198,8 +198,8 @@ tandem_pause_stream(PG_FUNCTION_ARGS)
 }
 
 /*
- * The second half of pause_stream().  A destination that is halted already stays as it is.  If one is
- * being loaded, this raises an error and pauses none.
+ * The second half of pause_stream().  A destination that is halted already stays as it is.  If one
+ * is being loaded, this raises an error and pauses none.
  */
 void
 tandem_autonomous_pause_stream(List *options)
@@ -233,8 +233,9 @@ tandem_resume_stream(PG_FUNCTION_ARGS)
 }
 
 /*
- * The second half of resume_stream().  A destination that is running already stays as it is, and one
- * that only a resync can help gets a warning.  This also starts the worker if it is not running.
+ * The second half of resume_stream().  A destination that is running already stays as it is, and
+ * one that only a resync can help gets a warning.  This also starts the worker if it is not
+ * running.
  */
 void
 tandem_autonomous_resume_stream(List *options)

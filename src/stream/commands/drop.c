@@ -103,7 +103,8 @@ try_to_clear_source(const Stream *stream)
 		log_caught_error(error, "stream \"%s\" is dropped without clearing its source",
 						 stream->name);
 		ereport(WARNING,
-				(errmsg("the slots and the publication of stream \"%s\" may stay on node \"%s\": %s",
+				(errmsg("the slots and the publication of stream \"%s\" may stay "
+						"on node \"%s\": %s",
 						stream->name, stream->source, error->message),
 				 errhint("Their names start with %s. "
 						 "A slot that is not dropped fills the source's disk.",
@@ -125,8 +126,8 @@ tandem_autonomous_drop_stream(List *options)
 				(errmsg("stream \"%s\" is only forgotten here", stream->name),
 				 errdetail("Its slots, its publication and its targets belong to the database "
 						   "that this one is a copy of."),
-				 errhint("If that is gone, drop the slots on node \"%s\" whose names start with %s, "
-						 "or they fill its disk.",
+				 errhint("If that is gone, drop the slots on node \"%s\" whose names start "
+						 "with %s, or they fill its disk.",
 						 stream->source, stream->publication)));
 		stream_delete(stream->id);
 	}

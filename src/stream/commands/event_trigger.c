@@ -57,8 +57,8 @@ check_concurrent_drop(const DropStmt *statement)
 }
 
 /*
- * Return the table that an ALTER TABLE names, if it can have changed only that table and those below
- * it.  Returns InvalidOid if it has a CASCADE, which may have reached others.
+ * Return the table that an ALTER TABLE names, if it can have changed only that table and those
+ * below it.  Returns InvalidOid if it has a CASCADE, which may have reached others.
  */
 static Oid
 altered_table(const AlterTableStmt *statement)
@@ -88,7 +88,9 @@ unpublish_table(Oid table)
 	}
 }
 
-/* Unpublish the tables that have lost their identity.  "root" is from altered_table(), or invalid. */
+/*
+ * Unpublish the tables that have lost their identity.  "root" is from altered_table(), or invalid.
+ */
 static void
 unpublish_tables_without_identity(Oid root)
 {
@@ -167,8 +169,8 @@ may_have_subscriber(const char *name, bool is_new)
 
 /*
  * React to a publication that somebody has created or altered.  If it now includes the extension's
- * tables, that is an error only while it may have a subscriber.  Otherwise it is a warning, or a dump
- * of such a database could not be restored.
+ * tables, that is an error only while it may have a subscriber.  Otherwise it is a warning, or a
+ * dump of such a database could not be restored.
  */
 static void
 check_publication(const char *name, bool is_new, bool adds_tables)

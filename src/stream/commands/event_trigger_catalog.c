@@ -58,9 +58,9 @@ published_table_from_row(const CatalogRow *row)
 }
 
 /*
- * Return a PublishedTable for each table that a stream has and that lacks a usable replica identity.
- * We look only at "root" and the tables below it.  If that is InvalidOid, we look at all tables that
- * this transaction has locked for DDL, which is slow in a long migration.
+ * Return a PublishedTable for each table that a stream has and that lacks a usable replica
+ * identity.  We look only at "root" and the tables below it.  If that is InvalidOid, we look at all
+ * tables that this transaction has locked for DDL, which is slow in a long migration.
  */
 List *
 published_tables_without_identity(Oid root)

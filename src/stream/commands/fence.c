@@ -108,8 +108,8 @@ is_this_server(const Fence *fence)
 
 /*
  * Raise an error unless it is worth waiting longer for our locks, as we have been doing since
- * "since".  It is not if a writer has queued behind us, if a holder takes too long, or if the holder
- * is the caller's own transaction.
+ * "since".  It is not if a writer has queued behind us, if a holder takes too long, or if the
+ * holder is the caller's own transaction.
  */
 static void
 check_can_keep_waiting(const Fence *fence, TimestampTz since)
@@ -160,8 +160,8 @@ lock_tables(Fence *fence)
 }
 
 /*
- * Lock some tables of the observer's node and start the guard, or raise an error that says who is in
- * the way.  The caller must call fence_release() in either case.
+ * Lock some tables of the observer's node and start the guard, or raise an error that says who is
+ * in the way.  The caller must call fence_release() in either case.
  */
 void
 fence_acquire(Fence *fence, Remote *observer, List *tables)
@@ -181,8 +181,8 @@ fence_acquire(Fence *fence, Remote *observer, List *tables)
 }
 
 /*
- * Return a sentence that says why the fence is broken, or NULL if we have not heard that it is.  This
- * consumes the guard's result, so the reason can be had only once.
+ * Return a sentence that says why the fence is broken, or NULL if we have not heard that it is.
+ * This consumes the guard's result, so the reason can be had only once.
  */
 char *
 fence_broken_reason(Fence *fence)
@@ -231,9 +231,9 @@ fence_run(Fence *fence, Remote *remote, const char *sql)
 }
 
 /*
- * Raise an error unless the node itself says that our locks are still held and that no writer waits.
- * Use this before a step that cannot be undone.  fence_check() is not enough there, because the
- * guard's error may not have reached us.
+ * Raise an error unless the node itself says that our locks are still held and that no writer
+ * waits.  Use this before a step that cannot be undone.  fence_check() is not enough there, because
+ * the guard's error may not have reached us.
  */
 void
 fence_confirm(Fence *fence)
@@ -252,7 +252,9 @@ fence_confirm(Fence *fence)
 		raise_tables_in_use(fence, "The session that kept writers out has lost its locks.");
 }
 
-/* Release the locks by closing their connection.  This may be called on a zeroed Fence, or twice. */
+/*
+ * Release the locks by closing their connection.  This may be called on a zeroed Fence, or twice.
+ */
 void
 fence_release(Fence *fence)
 {

@@ -112,8 +112,9 @@ tandem_on_error(PG_FUNCTION_ARGS)
 }
 
 /*
- * Return a RuleTable for each of the topmost tables that some patterns select on the source.  A rule
- * is stored for a parent and not for each of its children, so that it covers future partitions too.
+ * Return a RuleTable for each of the topmost tables that some patterns select on the source.  A
+ * rule is stored for a parent and not for each of its children, so that it covers future partitions
+ * too.
  */
 static List *
 find_rule_tables(const Stream *stream, List *patterns)

@@ -126,9 +126,9 @@ tandem_merge(PG_FUNCTION_ARGS)
 }
 
 /*
- * Wait until the worker has dropped the cloned slots that no destination follows any more, so that a
- * command does not return while they still retain WAL.  We do not wait if the worker is not running,
- * or may be unable to reach the source.
+ * Wait until the worker has dropped the cloned slots that no destination follows any more, so that
+ * a command does not return while they still retain WAL.  We do not wait if the worker is not
+ * running, or may be unable to reach the source.
  */
 void
 stream_wait_for_clone_cleanup(const Stream *stream)
@@ -178,8 +178,8 @@ wait_for_request(const Stream *stream, int64 id, const char *action, const char 
 }
 
 /*
- * The second half of split() and of merge().  The request is committed, so it is carried out even if
- * this process is cancelled or the worker is restarted.
+ * The second half of split() and of merge().  The request is committed, so it is carried out even
+ * if this process is cancelled or the worker is restarted.
  */
 void
 tandem_autonomous_move(List *options)

@@ -29,8 +29,8 @@ process_is_blocked_by_us(int pid)
 }
 
 /*
- * Find a destination of a stream that has not caught up, or return NULL if all have.  If "target" is
- * not NULL, only that one is considered.  "since" is when the wait began.
+ * Find a destination of a stream that has not caught up, or return NULL if all have.  If "target"
+ * is not NULL, only that one is considered.  "since" is when the wait began.
  *
  * To have caught up, a destination must be streaming, be at the goal's LSN or beyond, follow the
  * goal's tables, and have been checked against the present routers.  Of several that have not, one
@@ -98,8 +98,8 @@ destination_read_slot(int64 id)
 }
 
 /*
- * Ask the worker to "split" or to "merge" a destination.  A split also sets how near the destination
- * must come to be merged again; NOT_GIVEN means the stream's setting.
+ * Ask the worker to "split" or to "merge" a destination.  A split also sets how near the
+ * destination must come to be merged again; NOT_GIVEN means the stream's setting.
  */
 void
 move_request_submit(int64 destination_id, const char *action, int64 merge_within_ms)

@@ -118,7 +118,8 @@ typedef struct SlotState
 /*
  * A condition on the pg_class row "c": does the table have a usable replica identity?  Without one,
  * publishing the table makes its updates and deletes fail.  A deferrable key is not usable.  Nor is
- * an identity with a column that is not sent: a virtual one, or before version 18 any generated one.
+ * an identity with a column that is not sent: a virtual one, or before version 18 any generated
+ * one.
  */
 #define HAS_IDENTITY_SQL                                                                        \
 	"CASE c.relreplident WHEN 'f' THEN NOT " HAS_VIRTUAL_COLUMN_SQL                             \

@@ -45,8 +45,8 @@ refuse_converging(Preflight *preflight, const TablePair *pair)
  * Return the source's names of those tables of a preflight that the destination has loaded or
  * followed before.  A table that is now mapped to another table of the target does not count.
  *
- * The target's list of fed tables decides, if it has the table.  Otherwise either the apply progress
- * or our own catalog is enough, because the target may have lost its records.
+ * The target's list of fed tables decides, if it has the table.  Otherwise either the apply
+ * progress or our own catalog is enough, because the target may have lost its records.
  */
 static List *
 find_known_tables(Preflight *preflight, int64 destination_id, const ApplyProgress *progress)

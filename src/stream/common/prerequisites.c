@@ -117,7 +117,9 @@ prerequisites_warn_of_foreign_tables(Preflight *preflight, const Selection *sele
 			NULL);
 }
 
-/* Return the sorted OIDs of those tables that are empty because Citus keeps their rows in shards. */
+/*
+ * Return the sorted OIDs of those tables that are empty because Citus keeps their rows in shards.
+ */
 static List *
 find_distributed_tables(Remote *source, List *tables)
 {

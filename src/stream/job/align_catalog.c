@@ -46,8 +46,9 @@ destination_poll_status(int64 id, int64 job_id, DestinationStatus *status)
 }
 
 /*
- * Make a job the one that holds a destination, with no stop LSN yet, so that the destination applies
- * nothing.  Returns false if the present holder is not "previous_job_id", which is zero for none.
+ * Make a job the one that holds a destination, with no stop LSN yet, so that the destination
+ * applies nothing.  Returns false if the present holder is not "previous_job_id", which is zero for
+ * none.
  */
 bool
 destination_try_hold(int64 id, int64 job_id, int64 previous_job_id)
@@ -61,8 +62,9 @@ destination_try_hold(int64 id, int64 job_id, int64 previous_job_id)
 }
 
 /*
- * Let a destination go on up to "lsn".  "snapshot" names the exported snapshot of the source at that
- * LSN, under which its routers then read.  This does nothing unless the job holds the destination.
+ * Let a destination go on up to "lsn".  "snapshot" names the exported snapshot of the source at
+ * that LSN, under which its routers then read.  This does nothing unless the job holds the
+ * destination.
  */
 void
 destination_set_stop_lsn(int64 id, int64 job_id, XLogRecPtr lsn, const char *snapshot)

@@ -238,8 +238,8 @@ stop_following_tables(Job *job, Alignment *alignment, Remote *source)
 
 /*
  * Wait until the destination's slot and the stream's publications are usable, and note the WAL
- * history that the slot belongs to.  After a slot was lost, the worker creates a new one.  That must
- * be older than our snapshot, or it would lack the changes in between.
+ * history that the slot belongs to.  After a slot was lost, the worker creates a new one.  That
+ * must be older than our snapshot, or it would lack the changes in between.
  */
 static void
 wait_for_slot(Job *job, Alignment *alignment, Remote *source)
@@ -496,8 +496,8 @@ describe_failure(int64 job_id, const ErrorData *error, bool cancelled)
 }
 
 /*
- * If a job that has failed or was cancelled is a load, decide what becomes of its destination.  This
- * runs in the transaction that records the job's end.
+ * If a job that has failed or was cancelled is a load, decide what becomes of its destination.
+ * This runs in the transaction that records the job's end.
  */
 void
 load_handle_failure(int64 job_id, const ErrorData *error, bool cancelled)

@@ -27,8 +27,8 @@ destination_begin_load(int64 id, int64 job_id, bool whole)
 }
 
 /*
- * Record that a job has loaded a destination as of "position", and release the destination.  Returns
- * false if the destination is no longer being loaded by that job.
+ * Record that a job has loaded a destination as of "position", and release the destination.
+ * Returns false if the destination is no longer being loaded by that job.
  */
 bool
 destination_end_load(int64 id, int64 job_id, XLogRecPtr position)

@@ -197,8 +197,8 @@ save_keys(Job *job, const ExceptionRange *range, int table_no, const TablePair *
 
 	(void) remote_exec(target, "BEGIN");
 	send_keys(range, pair, target);
-	(void) remote_exec(target, psprintf("DECLARE keys NO SCROLL CURSOR FOR"
-										" SELECT DISTINCT ON (%s) identity FROM pg_temp.tandem_keys",
+	(void) remote_exec(target, psprintf("DECLARE keys NO SCROLL CURSOR FOR SELECT DISTINCT ON (%s)"
+										" identity FROM pg_temp.tandem_keys",
 										typed_key_sql(pair)));
 
 	caller = MemoryContextSwitchTo(scratch);
