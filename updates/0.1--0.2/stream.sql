@@ -5,23 +5,34 @@ ALTER TABLE tandem.destination ADD error_code text;
 
 CREATE OR REPLACE VIEW tandem.stream_status AS
 SELECT s.stream_id, r.running,
-	CASE WHEN s.home <> h.home THEN 'The stream belongs to the database that this one was restored from, or was a standby of.'
-			' If that is gone, tandem.adopt_stream() takes it over. tandem.drop_stream() forgets it here.'
-		WHEN NOT s.ready THEN 'The stream is being created or dropped. If that was cut short, call tandem.drop_stream().'
-		WHEN NOT r.running AND EXISTS (SELECT FROM pg_replication_slots
-				WHERE database = current_database() AND plugin = 'pgoutput' AND slot_name !~ '^pg_tandem_')
+	CASE WHEN s.home <> h.home
+			THEN 'The stream belongs to the database that this one was restored from,'
+				' or was a standby of. If that is gone, tandem.adopt_stream() takes it over.'
+				' tandem.drop_stream() forgets it here.'
+		WHEN NOT s.ready
+			THEN 'The stream is being created or dropped.'
+				' If that was cut short, call tandem.drop_stream().'
+		WHEN NOT r.running
+			AND EXISTS (SELECT FROM pg_replication_slots WHERE database = current_database()
+				AND plugin = 'pgoutput' AND slot_name !~ '^pg_tandem_')
 			AND EXISTS (SELECT FROM pg_publication_tables WHERE schemaname = 'tandem')
-			THEN 'A publication includes the tables of pg_tandem, and the stream would stop its subscribers.'
+			THEN 'A publication includes the tables of pg_tandem,'
+				' and the stream would stop its subscribers.'
 				' Have it list its tables or schemas, or call tandem.drop_stream().'
 		WHEN NOT r.running AND NOT (SELECT rolcanlogin FROM pg_roles WHERE oid = s.owner)
-			THEN 'The stream''s owner may not log in, and its slot keeps WAL. Give it LOGIN, and call tandem.resume_stream() or tandem.drop_stream().'
-		WHEN NOT r.running AND s.started_at < pg_postmaster_start_time() AND NOT tandem.is_preloaded()
-			THEN 'The server was restarted without pg_tandem in shared_preload_libraries. Call tandem.resume_stream().' END AS halt
+			THEN 'The stream''s owner may not log in, and its slot keeps WAL.'
+				' Give it LOGIN, and call tandem.resume_stream() or tandem.drop_stream().'
+		WHEN NOT r.running AND s.started_at < pg_postmaster_start_time()
+			AND NOT tandem.is_preloaded()
+			THEN 'The server was restarted without pg_tandem in shared_preload_libraries.'
+				' Call tandem.resume_stream().'
+	END AS halt
 FROM tandem.stream s, tandem.home h, LATERAL tandem.stream_is_running(s.stream_id) r(running);
 
 CREATE OR REPLACE VIEW tandem.streams WITH (security_barrier) AS
-SELECT s.name AS stream, s.source, s.tables, s.exclude, s.split_after, s.merge_within, s.max_retained, s.full_identity,
-	'pg_tandem_' || s.token AS publication, CASE WHEN t.running THEN s.pid END AS pid,
+SELECT s.name AS stream, s.source, s.tables, s.exclude, s.split_after, s.merge_within,
+	s.max_retained, s.full_identity, 'pg_tandem_' || s.token AS publication,
+	CASE WHEN t.running THEN s.pid END AS pid,
 	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN coalesce(t.halt, c.error, s.problem)
 		WHEN t.halt IS NOT NULL THEN '55000'
 		WHEN c.error IS NOT NULL THEN coalesce(c.error_code, '55000')
@@ -31,34 +42,49 @@ FROM tandem.stream s JOIN tandem.stream_status t USING (stream_id)
 		WHERE stream_id = s.stream_id ORDER BY error LIMIT 1) c ON true
 WHERE pg_has_role(s.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
 COMMENT ON VIEW tandem.streams IS 'the streams of the current role; for pg_monitor, of all roles';
-COMMENT ON COLUMN tandem.streams.error IS 'why it cannot work, or leaves a table behind; of another role''s, the SQLSTATE';
+COMMENT ON COLUMN tandem.streams.error IS
+	'why it cannot work, or leaves a table behind; of another role''s, the SQLSTATE';
 
 CREATE OR REPLACE VIEW tandem.destination_status AS
 SELECT d.destination_id,
-	CASE WHEN d.state NOT IN ('streaming', 'retrying') THEN d.state
-		WHEN t.halt IS NOT NULL THEN 'stopped'
-		WHEN NOT t.running OR c.error IS NOT NULL THEN 'retrying' ELSE d.state END AS state,
-	coalesce(t.halt, nullif(concat_ws(' ', d.error, d.waiting), ''), CASE WHEN NOT t.running THEN 'The stream''s worker is not running; if it does not come back, call tandem.resume_stream().' END,
+	CASE WHEN d.state IN ('streaming', 'retrying') AND h.health <> 'ok' THEN h.health
+		ELSE d.state END AS state,
+	coalesce(t.halt, nullif(concat_ws(' ', d.error, d.waiting), ''),
+		CASE WHEN NOT t.running THEN 'The stream''s worker is not running;'
+			' if it does not come back, call tandem.resume_stream().' END,
 		c.error, s.problem) AS error,
 	coalesce(CASE WHEN t.halt IS NOT NULL THEN NULL WHEN d.error IS NOT NULL THEN d.error_code
 		WHEN d.waiting IS NOT NULL THEN '53400' WHEN NOT t.running THEN NULL
 		WHEN c.error IS NOT NULL THEN c.error_code ELSE s.problem_code END, '55000') AS error_code
-FROM tandem.destination d JOIN tandem.stream s USING (stream_id) JOIN tandem.stream_status t USING (stream_id)
-	JOIN tandem.capture c USING (capture_id);
+FROM tandem.destination d JOIN tandem.stream s USING (stream_id)
+	JOIN tandem.stream_status t USING (stream_id) JOIN tandem.capture c USING (capture_id),
+	LATERAL (SELECT CASE WHEN t.halt IS NOT NULL THEN 'stopped'
+		WHEN NOT t.running OR c.error IS NOT NULL THEN 'retrying' ELSE 'ok' END AS health) h;
 
 CREATE OR REPLACE VIEW tandem.destinations WITH (security_barrier) AS
 SELECT s.name AS stream, d.target, t.state, c.slot AS capture, c.is_clone AS is_split,
-	CASE WHEN d.position IS NOT NULL THEN greatest(s.source_lsn - d.position, 0)::bigint END AS lag_bytes,
+	CASE WHEN d.position IS NOT NULL
+		THEN greatest(s.source_lsn - d.position, 0)::bigint END AS lag_bytes,
 	greatest(clock_timestamp() - d.behind_since, '0') AS lag,
-	CASE WHEN d.state = 'needs_resync' THEN 0 ELSE greatest(s.source_lsn - c.restart_lsn, 0)::bigint END AS retained_bytes,
+	CASE WHEN d.state = 'needs_resync' THEN 0
+		ELSE greatest(s.source_lsn - c.restart_lsn, 0)::bigint END AS retained_bytes,
 	d.position AS applied_lsn, n.inserts, n.updates, n.deletes, n.collisions, n.skipped,
-	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN t.error WHEN t.error IS NOT NULL THEN t.error_code END AS error,
+	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN t.error
+		WHEN t.error IS NOT NULL THEN t.error_code END AS error,
 	d.job_id
-FROM tandem.stream s JOIN tandem.destination d USING (stream_id) JOIN tandem.capture c USING (capture_id)
+FROM tandem.stream s JOIN tandem.destination d USING (stream_id)
+	JOIN tandem.capture c USING (capture_id)
 	JOIN tandem.destination_status t USING (destination_id),
-	LATERAL (SELECT coalesce(sum(counts[1]), 0)::bigint AS inserts, coalesce(sum(counts[2]), 0)::bigint AS updates,
-			coalesce(sum(counts[3]), 0)::bigint AS deletes, coalesce(sum(counts[4] + counts[5] + counts[6]), 0)::bigint AS collisions,
+	LATERAL (SELECT coalesce(sum(counts[1]), 0)::bigint AS inserts,
+			coalesce(sum(counts[2]), 0)::bigint AS updates,
+			coalesce(sum(counts[3]), 0)::bigint AS deletes,
+			coalesce(sum(counts[4] + counts[5] + counts[6]), 0)::bigint AS collisions,
 			coalesce(sum(counts[7]), 0)::bigint AS skipped
 		FROM tandem.destination_table m WHERE m.destination_id = d.destination_id) n
 WHERE pg_has_role(s.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
-COMMENT ON COLUMN tandem.destinations.error IS 'what holds it up, and what to do about it; of another role''s, the SQLSTATE';
+COMMENT ON COLUMN tandem.destinations.error IS
+	'what holds it up, and what to do about it; of another role''s, the SQLSTATE';
+
+COMMENT ON FUNCTION tandem.resync IS 'compares and repairs a destination, which then streams on';
+COMMENT ON FUNCTION tandem.cutover IS
+	'makes a destination equal to a source that has no writers left, verifies it, and detaches it';

@@ -55,7 +55,7 @@ COMMENT ON FUNCTION tandem.adopt_stream IS
 CREATE FUNCTION tandem.resync(
 	stream text, target text, tables text[] DEFAULT NULL, wait boolean DEFAULT true)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_resync' LANGUAGE C;
-COMMENT ON FUNCTION tandem.resync IS 'levels a destination by compare and repair, and streams on';
+COMMENT ON FUNCTION tandem.resync IS 'compares and repairs a destination, which then streams on';
 
 CREATE FUNCTION tandem.catch_up(
 	stream text, target text DEFAULT NULL, timeout interval DEFAULT '5 min')
@@ -101,5 +101,4 @@ COMMENT ON FUNCTION tandem.merge IS 'moves a destination back to its stream''s f
 CREATE FUNCTION tandem.cutover(stream text, target text, verify boolean DEFAULT true)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_cutover' LANGUAGE C;
 COMMENT ON FUNCTION tandem.cutover IS
-	'brings a destination level with a source that has no writers left, compares them, and'
-	' detaches it';
+	'makes a destination equal to a source that has no writers left, verifies it, and detaches it';

@@ -65,7 +65,8 @@ SELECT s.name AS stream, d.target, t.state, c.slot AS capture, c.is_clone AS is_
 		WHEN t.error IS NOT NULL THEN t.error_code END AS error,
 	d.job_id
 FROM tandem.stream s JOIN tandem.destination d USING (stream_id)
-	JOIN tandem.capture c USING (capture_id) JOIN tandem.destination_status t USING (destination_id),
+	JOIN tandem.capture c USING (capture_id)
+	JOIN tandem.destination_status t USING (destination_id),
 	LATERAL (SELECT coalesce(sum(counts[1]), 0)::bigint AS inserts,
 			coalesce(sum(counts[2]), 0)::bigint AS updates,
 			coalesce(sum(counts[3]), 0)::bigint AS deletes,
