@@ -4,11 +4,11 @@ use strict;
 use warnings;
 
 use List::Util              qw(max);
-use PostgreSQL::Test::Utils qw(slurp_file);
 use TandemTest;
 use TandemTest::Compare   qw(new_targets compare_call verdict repair table_counts);
 use TandemTest::Jobs      qw(last_job);
 use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Memory qw(memory_is_unmeasurable private_memory);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -93,7 +93,7 @@ wait_until(
 	sub {
 		my @pids = split /\n/, $watcher->query(q{SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'pg\_tandem%'});
 
-		$peak = max $peak, map { (eval { slurp_file("/proc/$_/status") } // '') =~ /^RssAnon:\s*(\d+)/m } @pids;
+		$peak = max $peak, private_memory(@pids) // 0;
 		$watcher->query("SELECT state FROM tandem.jobs WHERE job_id = $job") ne 'running';
 	});
 $watcher->finish;
@@ -101,7 +101,7 @@ is_deeply(table_counts($source), { 'public.many' => 'done|10|20|139990', 'public
 is($source->query("SELECT count(*) FROM tandem.differences WHERE job_id = $job"), 2000, '... a thousand of each table are kept');
 SKIP:
 {
-	skip 'there is no /proc to tell the memory of a process', 1 if !-r '/proc/self/status';
+	skip memory_is_unmeasurable(), 1 if memory_is_unmeasurable();
 	ok($peak > 0 && $peak < 64 * 1024, '... in bounded memory') or diag "$peak kB";
 }
 repair($source);

@@ -10,6 +10,8 @@ use Test::More;
 my $cluster = new_cluster('main', autovacuum => 'off');
 my $source  = new_database($cluster, 'source');
 
+use_fast_compression($cluster);
+
 # Compressed, this is too small to be cut into segments.
 $source->query(<<'SQL');
 CREATE EXTENSION pg_tandem;

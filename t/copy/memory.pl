@@ -3,13 +3,12 @@
 use strict;
 use warnings;
 
-use List::Util              qw(max);
-use PostgreSQL::Test::Utils qw(slurp_file);
 use TandemTest;
 use TandemTest::Jobs qw(new_target start_copy close_gate await_gate open_gate);
+use TandemTest::Memory qw(memory_is_unmeasurable private_memory);
 use Test::More;
 
-plan skip_all => 'there is no /proc to tell the memory of a process' if !-r '/proc/self/status';
+plan skip_all => memory_is_unmeasurable() if memory_is_unmeasurable();
 
 my $cluster = new_cluster('main');
 my $source  = new_database($cluster, 'source');
@@ -29,7 +28,7 @@ sub memory_at
 	$source->wait_for($settled) if $settled;
 
 	my @pids   = split /\n/, $source->query(q{SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'pg\_tandem%'});
-	my $memory = max map { slurp_file("/proc/$_/status") =~ /^RssAnon:\s*(\d+)/m } @pids;
+	my $memory = private_memory(@pids);
 
 	open_gate($gate);
 	$source->query("SELECT tandem.wait($job)");

@@ -18,7 +18,7 @@ use TandemTest::Psql  qw(literal identifier wait_until);
 
 ## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(
-  new_cluster new_database has_extension case_names skip_without_pagila
+  new_cluster new_database use_fast_compression has_extension case_names skip_without_pagila
   differences same_data literal identifier wait_until
 );
 ## use critic
@@ -82,6 +82,18 @@ sub new_database
 		  ->query('CREATE DATABASE ' . identifier($name) . ' ' . ($options // ''));
 	}
 	return TandemTest::Database->new($cluster, dbname => $name);
+}
+
+# Makes new sessions of the cluster compress with lz4, if the server has it.  A test that moves
+# hundreds of megabytes of large values would otherwise spend most of its time in pglz.
+sub use_fast_compression
+{
+	my ($cluster) = @_;
+
+	return new_database($cluster, 'postgres')->query(<<'SQL');
+SELECT 'ALTER ROLE ALL SET default_toast_compression = lz4'
+  FROM pg_settings WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals) \gexec
+SQL
 }
 
 # Is the extension installed?  It needs no cluster, as one cannot start with a

@@ -3,16 +3,15 @@
 use strict;
 use warnings;
 
-use List::Util              qw(max);
-use PostgreSQL::Test::Utils qw(slurp_file);
 use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(close_gate await_gate open_gate);
 use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Memory qw(memory_is_unmeasurable private_memory);
 use TandemTest::Routes    qw(routing_cluster new_store);
 
-plan skip_all => 'there is no /proc to tell the memory of a process' if !-r '/proc/self/status';
+plan skip_all => memory_is_unmeasurable() if memory_is_unmeasurable();
 
 my $ROWS   = 2000;
 my $TABLES = 'CREATE TABLE shelf (id int PRIMARY KEY, store text); CREATE TABLE item (id int PRIMARY KEY, shelf int, body text);';
@@ -20,6 +19,8 @@ my $source = new_host(routing_cluster(), 'source', $TABLES . <<'SQL');
 INSERT INTO shelf VALUES (1, 'south');
 SELECT tandem.route_by_column('stores', '{shelf}', 'store'), tandem.route_by_parent('stores', '{item}', 'shelf', '{shelf}');
 SQL
+use_fast_compression($source->cluster);
+
 my $whole = new_store($source, 'whole', 'whole', 'everything');
 my $north = new_store($source, 'north', 'north');
 
@@ -39,7 +40,7 @@ sub stays_small
 	await_gate($target);
 
 	my @pids   = split /\n/, $source->query(q{SELECT pid FROM pg_stat_activity WHERE backend_type IN ('pg_tandem capture', 'pg_tandem coordinator', 'pg_tandem worker')});
-	my $memory = max map { (eval { slurp_file("/proc/$_/status") } // '') =~ /^RssAnon:\s*(\d+)/m } @pids;
+	my $memory = private_memory(@pids);
 
 	open_gate($gate);
 	$call->finish;

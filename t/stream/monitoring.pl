@@ -10,6 +10,7 @@ use TandemTest;
 use TandemTest::Backups   qw(save_files restore_files);
 use TandemTest::Jobs      qw(new_target);
 use TandemTest::Lifecycle qw(new_host await_state catch_up in_step);
+use TandemTest::Memory qw(memory_is_unmeasurable private_memory);
 
 my $home     = new_cluster('home');
 my $away     = new_cluster('away', wal_level => 'logical');
@@ -99,10 +100,10 @@ in_step($host, $source, $target, 'and the next one');
 
 SKIP:
 {
-	skip 'there is no /proc to tell the memory of a process', 1 if !-r '/proc/self/status';
+	skip memory_is_unmeasurable(), 1 if memory_is_unmeasurable();
 
-	my $status    = '/proc/' . $host->query('SELECT pid FROM tandem.streams') . '/status';
-	my $kilobytes = sub { (slurp_file($status) =~ /^RssAnon:\s*(\d+)/m)[0] };
+	my $pid = $host->query('SELECT pid FROM tandem.streams');
+	my $kilobytes = sub { private_memory($pid) // die "the worker has exited\n" };
 	my $before    = $kilobytes->();
 
 	$source->query(q{INSERT INTO item (note) VALUES (repeat('x', 25000000))});

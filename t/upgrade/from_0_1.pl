@@ -99,7 +99,7 @@ SELECT tandem.alter_node('north', external_id => '1', node_group => 'stores'), t
 SELECT tandem.route_by_column('stores', '{client}', 'store');
 SELECT tandem.route_by_parent('stores', '{sale}', 'client');
 SELECT tandem.map_table('stores', 'client', expressions => '{"card": "left(card, 1)"}');
-SELECT tandem.create_stream('s', full_identity => true);
+SELECT tandem.create_stream('s', full_identity => true, split_after => '0');
 SELECT tandem.add_destination('s', 'north');
 SELECT tandem.add_destination('s', 'south');
 SELECT tandem.split('s', 'south', merge_within => '0')

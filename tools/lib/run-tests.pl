@@ -11,12 +11,15 @@ use warnings;
 use Cwd            qw(getcwd);
 use File::Path     qw(make_path);
 use IPC::Run       qw(run);
-use List::Util     qw(max min);
+use List::Util     qw(first max min);
 use TAP::Harness;
 
 my $LOG_LINES  = 25;
 my $DIFF_LINES = 200;
 my $LOG_DIR    = 'log';
+
+# What UBSan, AddressSanitizer, a failed assertion and a crashed process leave in a server's log.
+my $CRASH = qr/: runtime error: |ERROR: AddressSanitizer|^TRAP: |by signal (?:4|6|7|8|11):/;
 
 my %total = (passed => 0, failed => 0, skipped => 0);
 
@@ -169,10 +172,12 @@ sub check_logs
 {
 	for my $path (glob "$LOG_DIR/*.log $LOG_DIR/*/*/*.log")
 	{
-		my @reports = grep { /: runtime error: |^TRAP: |terminated by signal (?:4|6|7|8|11):/ } lines_of($path);
+		my @lines = lines_of($path);
+		my $start = first { $lines[$_] =~ $CRASH } 0 .. $#lines;
 
-		show_lines($path, 'crashes', @reports[ 0 .. min($#reports, $LOG_LINES - 1) ]);
-		$total{failed}++ if @reports;
+		next if !defined $start;
+		show_lines($path, 'first crash', @lines[ $start .. min($#lines, $start + $LOG_LINES) ]);
+		$total{failed}++;
 	}
 	return;
 }

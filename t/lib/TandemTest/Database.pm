@@ -8,9 +8,10 @@ use warnings;
 use Carp qw(croak);
 use Test::More;
 
+use TandemTest::Connection;
 use TandemTest::Psql qw(literal wait_until);
 
-our @CARP_NOT = qw(TandemTest TandemTest::Psql);
+our @CARP_NOT = qw(TandemTest TandemTest::Connection TandemTest::Psql);
 
 sub pagila_directory
 {
@@ -90,12 +91,24 @@ sub attempt
 	return $self->background($sql)->finish;
 }
 
-# Runs SQL and returns its rows, one a line with | between the columns.
+# Returns a TandemTest::Connection if the SQL does not need psql, and otherwise undef.
+sub _connection_for
+{
+	my ($self, $sql) = @_;
+
+	return TandemTest::Connection->can_run($self->{keywords}, $sql)
+	  ? TandemTest::Connection->new($self->{keywords})
+	  : undef;
+}
+
+# Runs SQL in a new session and returns its rows, one a line with | between the columns.
 sub query
 {
 	my ($self, $sql) = @_;
-	my $result = $self->attempt($sql);
+	my $connection = $self->_connection_for($sql);
+	my $result = ($connection // $self)->attempt($sql);
 
+	$connection->finish if $connection;
 	croak "$result->{err}\nwhile running: $sql" if !$result->{ok};
 	return $result->{out};
 }
@@ -118,15 +131,18 @@ sub fails
 sub wait_for
 {
 	my ($self, $sql, $expected) = @_;
+	my $connection = $self->_connection_for($sql);
 	my $result;
 
 	$expected //= 't';
-	return wait_until(
+	wait_until(
 		sub { "\"$expected\" from: $sql\nlast result: $result->{out}$result->{err}" },
 		sub {
-			$result = $self->attempt($sql);
+			$result = ($connection // $self)->attempt($sql);
 			$result->{ok} && $result->{out} eq $expected;
 		});
+	$connection->finish if $connection;
+	return 1;
 }
 
 # Registers another TandemTest::Database with the extension in this one.

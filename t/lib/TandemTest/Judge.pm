@@ -175,7 +175,7 @@ sub differences
 sub second_opinion
 {
 	my ($source, $target, %options) = @_;
-	my @command = ($SECOND_JUDGE, $source->conninfo, $target->conninfo);
+	my @command = (qw(python3 -IS t/lib/second_judge.py), $SECOND_JUDGE, $source->conninfo, $target->conninfo);
 	my $said;
 
 	return if !-e $SECOND_JUDGE;

@@ -10,9 +10,15 @@ use Exporter qw(import);
 use IPC::Run;
 use Time::HiRes qw(sleep time);
 
-our @EXPORT_OK = qw(literal identifier wait_until);
+our @EXPORT_OK = qw(literal identifier timeout wait_until);
 
 my $TIMEOUT = $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;
+
+# How many seconds a test waits for anything.
+sub timeout
+{
+	return $TIMEOUT;
+}
 
 sub literal
 {
