@@ -1,11 +1,12 @@
-# Batches and transactions that are too large for the target, or for the worker's memory.
+# Test batches and transactions that are too large for the target, or for the worker's memory
+# limit.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up);
-use TandemTest::Modes     qw(new_stream on_each each_is backlog await_state);
+use TandemTest::Streams qw(catch_up);
+use TandemTest::BatchModes     qw(new_stream on_each each_is write_backlog wait_for_state);
 use Test::More;
 
 my ($source, @targets) = new_stream(
@@ -39,14 +40,14 @@ sub counts
 
 my $small = 'SELECT count(*), count(DISTINCT id) FROM small';
 
-backlog($source, join ';', ('INSERT INTO small SELECT generate_series(1, 30) + (SELECT count(*) FROM small)') x 20);
+write_backlog($source, join ';', ('INSERT INTO small SELECT generate_series(1, 30) + (SELECT count(*) FROM small)') x 20);
 catch_up($source);
 each_is(\@targets, $small, '600|600', 'batches are halved until the target takes them');
 each_is(\@targets, 'SELECT bool_and(n % 30 = 0) FROM (SELECT count(*) FROM small GROUP BY xmin::text) t(n)',
 	't', '... and are of whole transactions');
 
 $source->query('INSERT INTO small SELECT generate_series(1001, 1250)');
-like($_, qr/public.small.*54000.*split_transactions/, 'a larger transaction stops it, with the cure') for await_state($source, 'stopped');
+like($_, qr/public.small.*54000.*split_transactions/, 'a larger transaction stops it, with the cure') for wait_for_state($source, 'stopped');
 each_is(\@targets, $small, '600|600', '... and none of it is in');
 
 $source->query(<<'SQL');
@@ -84,7 +85,7 @@ is(counts('large'), '702|3',  '... nor a skip of an earlier piece');
 is($source->query('SELECT count(*) FROM tandem.exceptions'), 6, '... which is still kept');
 
 # No halving helps a row that is too large for an index.
-backlog(
+write_backlog(
 	$source, <<'SQL');
 BEGIN;
 INSERT INTO large SELECT generate_series(1001, 1100);

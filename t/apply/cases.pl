@@ -1,11 +1,12 @@
-# Each changes file ends with the same rows on both sides, in both batch modes.
+# Test that streaming the changes scripts of t/cases leaves the same rows on both sides, in both
+# batch modes.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up);
-use TandemTest::Modes     qw(follow);
+use TandemTest::Streams qw(catch_up);
+use TandemTest::BatchModes     qw(add_targets);
 use Test::More;
 
 my @cases   = case_names('changes');
@@ -13,7 +14,7 @@ my $cluster = new_cluster('main', wal_level => 'logical', logical_decoding_work_
 my $source  = new_database($cluster, 'source')->load_cases(@cases);
 
 $source->query('CREATE EXTENSION pg_tandem');
-my @targets = follow($source);
+my @targets = add_targets($source);
 
 $source->query(q{SELECT tandem.pause_stream('s')});
 $source->run_files(map { "t/cases/$_.changes.sql" } @cases);

@@ -1,11 +1,12 @@
-# Every cell of the collision table, in both batch modes and with the same counts.
+# Test every kind of collision with every action.  Both batch modes must give the same rows and
+# the same counts.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up);
-use TandemTest::Modes     qw(new_stream on_each each_is backlog await_state);
+use TandemTest::Streams qw(catch_up);
+use TandemTest::BatchModes     qw(new_stream on_each each_is write_backlog wait_for_state);
 use Test::More;
 
 # Each table starts with rows 1 to 3.  Its targets then lose row 2 and gain row 9.
@@ -62,7 +63,7 @@ for my $table (sort keys %outcomes)
 
 	$changes .= "SELECT tandem.on_collision('s', tables => '{$table}', $events{$event}[0] => '$action');" . changes($table, $event);
 }
-backlog(
+write_backlog(
 	$source, $changes . q{
 	SELECT tandem.on_collision('s', tables => '{toasted}', missing_update => 'insert', missing_delete => 'skip');
 	UPDATE toasted SET v = 'new'; UPDATE toasted SET id = 7 WHERE id = 2; DELETE FROM toasted WHERE id = 3});
@@ -93,15 +94,15 @@ for my $event (sort keys %events)
 	my $table = "${event}_error";
 	my $cause = qr/^$operation of table public.$table, key \(id\)=\($key\)/;
 
-	backlog($source, changes($table, $event));
-	like($_, qr/$cause.*$sqlstate.*on_collision\($collision =>/, "$table: the stop names table, key and cure") for await_state($source, 'stopped');
+	write_backlog($source, changes($table, $event));
+	like($_, qr/$cause.*$sqlstate.*on_collision\($collision =>/, "$table: the stop names table, key and cure") for wait_for_state($source, 'stopped');
 	each_is(\@targets, "SELECT string_agg(id || v, ' ' ORDER BY id) FROM $table", '1old+ 3old 9own', '... what came before it is applied');
 	is(counts($table), '0|1|0|0|0|0|0', '... and only that is counted');
 
 	on_each(\@targets, "DELETE FROM $table WHERE id = 9; INSERT INTO $table VALUES (2, 'old')");
 	$source->query(q{SELECT tandem.resume_stream('s')});
 	catch_up($source);
-	each_is(\@targets, "TABLE $table ORDER BY 1", $source->query("TABLE $table ORDER BY 1"), '... once mended, it goes on');
+	each_is(\@targets, "TABLE $table ORDER BY 1", $source->query("TABLE $table ORDER BY 1"), '... once repaired, it goes on');
 }
 
 $source->fails(q{SELECT tandem.on_collision('s', missing_delete => 'insert')}, '22023', qr/missing_delete.*skip/s, 'a wrong action is refused');

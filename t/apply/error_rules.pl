@@ -1,11 +1,12 @@
-# Every action for errors, and which rule wins, in both batch modes.
+# Test every action of tandem.on_error(), and which rule wins when several match, in both batch
+# modes.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up);
-use TandemTest::Modes     qw(new_stream on_each each_is backlog await_state);
+use TandemTest::Streams qw(catch_up);
+use TandemTest::BatchModes     qw(new_stream on_each each_is write_backlog wait_for_state);
 use Test::More;
 
 my @tables = qw(stops retries skips drops ranks late);
@@ -31,12 +32,12 @@ CREATE TRIGGER refuse BEFORE INSERT ON retries FOR EACH ROW EXECUTE FUNCTION ref
 ALTER TABLE retries ENABLE ALWAYS TRIGGER refuse;
 SQL
 
-# Three transactions, of which the second has a bad row between two good ones.
-sub offend
+# Writes three transactions, of which the second has a bad row between two good ones.
+sub write_bad_row
 {
 	my ($table, $base) = @_;
 
-	return backlog($source, join ';', map { "INSERT INTO $table SELECT $base + abs(v), v FROM unnest('{$_}'::int[]) v" } '1', '2, -3, 4', '5');
+	return write_backlog($source, join ';', map { "INSERT INTO $table SELECT $base + abs(v), v FROM unnest('{$_}'::int[]) v" } '1', '2, -3, 4', '5');
 }
 
 sub rule
@@ -52,8 +53,8 @@ sub resume
 	return catch_up($source);
 }
 
-# A test: the ids that the targets have, and inserts|skipped|exceptions for both.
-sub holds
+# Tests which ids the targets have, and that both have the counts inserts|skipped|exceptions.
+sub has_rows
 {
 	my ($table, $ids, $counts, $name) = @_;
 
@@ -66,40 +67,40 @@ sub holds
 		'... with its counts');
 }
 
-offend('stops', 0);
+write_bad_row('stops', 0);
 like($_, qr/^insert of table public.stops, key \(id\)=\(3\).*"positive".*23514.*on_error/, 'the stop names table, key and cure')
-  for await_state($source, 'stopped');
-holds('stops', '1', '1|0|0', 'by default it stops before the transaction');
+  for wait_for_state($source, 'stopped');
+has_rows('stops', '1', '1|0|0', 'by default it stops before the transaction');
 $source->fails(q{SELECT tandem.catch_up('s')}, '55000', qr/stopped.*public.stops/s, 'catch_up says why');
 on_each(\@targets, 'ALTER TABLE stops DROP CONSTRAINT positive');
 resume();
-holds('stops', '1 2 3 4 5', '5|0|0', 'without the cause it goes on');
+has_rows('stops', '1 2 3 4 5', '5|0|0', 'without the cause it goes on');
 
 rule(q{'retry', 'TD001', max_retries => 3, delay => '10 ms'});
-offend('retries', 0);
-like($_, qr/not yet.*tried again 3 times/, 'exhausted retries stop') for await_state($source, 'stopped');
+write_bad_row('retries', 0);
+like($_, qr/not yet.*tried again 3 times/, 'exhausted retries stop') for wait_for_state($source, 'stopped');
 each_is(\@targets, 'SELECT last_value BETWEEN 4 AND 6 FROM tries', 't', '... after a try and three more, and at most two to find the change');
-holds('retries', '1', '1|0|0', '... and nothing of the transaction is in');
+has_rows('retries', '1', '1|0|0', '... and nothing of the transaction is in');
 rule(q{'retry', 'td', max_retries => 100000, delay => '50 ms', tables => '{retries}'});
 $source->query(q{SELECT tandem.resume_stream('s')});
 $_->wait_for('SELECT last_value > 14 FROM tries') for @targets;
-like($_, qr/public.retries.*not yet/, 'a retrying destination says why') for await_state($source, 'retrying');
+like($_, qr/public.retries.*not yet/, 'a retrying destination says why') for wait_for_state($source, 'retrying');
 on_each(\@targets, 'DELETE FROM shut');
 catch_up($source);
-holds('retries', '1 2 3 4 5', '5|0|0', 'a retry gets through');
-is(join('', await_state($source, 'streaming')), '', '... and clears the error');
+has_rows('retries', '1 2 3 4 5', '5|0|0', 'a retry gets through');
+is(join('', wait_for_state($source, 'streaming')), '', '... and clears the error');
 
 rule(q{'skip_change', tables => '{skips}'});
 rule(q{'skip_transaction', tables => '{drops}'});
-offend($_, 0) for qw(skips drops);
+write_bad_row($_, 0) for qw(skips drops);
 catch_up($source);
-holds('skips', '1 2 4 5', '4|1|1', 'skip_change leaves out the change');
-holds('drops', '1 5',     '2|3|3', 'skip_transaction leaves out its transaction');
+has_rows('skips', '1 2 4 5', '4|1|1', 'skip_change leaves out the change');
+has_rows('drops', '1 5',     '2|3|3', 'skip_transaction leaves out its transaction');
 is($source->query(q{SELECT DISTINCT sqlstate, message ~ 'key \(id\)=\(3\)' FROM tandem.exceptions}), '23514|t', 'the exceptions have the cause');
 
-backlog($source, 'INSERT INTO skips VALUES (6, -1); UPDATE skips SET v = -1 WHERE id = 1; UPDATE skips SET v = 7 WHERE id = 1');
+write_backlog($source, 'INSERT INTO skips VALUES (6, -1); UPDATE skips SET v = -1 WHERE id = 1; UPDATE skips SET v = 7 WHERE id = 1');
 catch_up($source);
-holds('skips', '1 2 4 5', '4|3|3', 'an error is not hidden by a later change to its row');
+has_rows('skips', '1 2 4 5', '4|3|3', 'an error is not hidden by a later change to its row');
 
 # An error at the commit belongs to no one change.
 on_each(\@targets, <<'SQL');
@@ -108,11 +109,11 @@ CREATE CONSTRAINT TRIGGER refuse AFTER INSERT ON late INITIALLY DEFERRED FOR EAC
 ALTER TABLE late ENABLE ALWAYS TRIGGER refuse;
 SQL
 rule(q{'skip_change', 'TD001'});
-offend('late', 0);
-like($_, qr/not yet.*commit.*skip_transaction/, 'skip_change cannot help a refused commit') for await_state($source, 'stopped');
+write_bad_row('late', 0);
+like($_, qr/not yet.*commit.*skip_transaction/, 'skip_change cannot help a refused commit') for wait_for_state($source, 'stopped');
 rule(q{'skip_transaction', 'TD001'});
 resume();
-holds('late', '1 5', '2|3|3', 'skip_transaction can');
+has_rows('late', '1 5', '2|3|3', 'skip_transaction can');
 
 # Each rule is more specific than the one before, and has the other action.
 my $base = 0;
@@ -127,17 +128,17 @@ for my $step (
 	my ($action, $values) = ($base += 10) % 20 ? ('skip_change', '1 2 4 5') : ('skip_transaction', '1 5');
 
 	rule("'$action'" . $step->[1] =~ s/%s/$_/r) for $step->[1] =~ /%s/ ? qw(set row) : '';
-	offend('ranks', $base);
+	write_bad_row('ranks', $base);
 	catch_up($source);
 	each_is(\@targets, "SELECT string_agg(v::text, ' ' ORDER BY id) FROM ranks WHERE id > $base", $values, "the rule for $step->[0] wins");
 }
 
 rule(q{'skip_transaction', tables => '{high}'});
 rule(q{'skip_change', '23514', tables => '{tree}'});
-offend('tree', $_) for 0, 10;
+write_bad_row('tree', $_) for 0, 10;
 catch_up($source);
-holds('low',  '1 2 4 5', '4|1|1', 'the rule for a parent covers its partitions');
-holds('high', '11 15',   '2|3|3', 'the rule for a partition wins over it');
+has_rows('low',  '1 2 4 5', '4|1|1', 'the rule for a parent covers its partitions');
+has_rows('high', '11 15',   '2|3|3', 'the rule for a partition wins over it');
 
 $source->fails(q{SELECT tandem.on_error('s', 'stop', '235')}, '22023', qr/sqlstate/, 'a malformed SQLSTATE is refused');
 $source->fails(q{SELECT tandem.on_error('s', 'ignore')}, '22023', qr/skip_change/, 'a wrong action gets the right ones');

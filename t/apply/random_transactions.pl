@@ -1,11 +1,12 @@
-# Random transactions over a few hot keys leave the targets as they leave the source.
+# Test that random transactions on a few keys leave the targets equal to the source, in both batch
+# modes and with several batch sizes.  SEED chooses the transactions.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up);
-use TandemTest::Modes     qw(new_stream backlog);
+use TandemTest::Streams qw(catch_up);
+use TandemTest::BatchModes     qw(new_stream write_backlog);
 use Test::More;
 
 my $seed = $ENV{SEED} // 1;
@@ -58,7 +59,7 @@ sub statement
 for my $limit (5000, 40, 7)
 {
 	$source->query("SELECT tandem.set_batching('s', max_changes => $limit, split_transactions => $limit < 10)");
-	backlog($source, join ";\n", map { ('BEGIN', (map { statement() } 0 .. rand 8), rand() < 0.1 ? 'ROLLBACK' : 'COMMIT') } 1 .. 300);
+	write_backlog($source, join ";\n", map { ('BEGIN', (map { statement() } 0 .. rand 8), rand() < 0.1 ? 'ROLLBACK' : 'COMMIT') } 1 .. 300);
 	catch_up($source);
 	for my $target (@targets)
 	{

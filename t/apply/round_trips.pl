@@ -1,12 +1,13 @@
-# A batch goes to the target together with its COMMIT, and still no missing row is overlooked.
+# Test that a batch is sent to the target together with its COMMIT, and that a missing row is
+# detected all the same.
 
 use strict;
 use warnings;
 
 use PostgreSQL::Test::Utils qw(slurp_file);
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host catch_up);
-use TandemTest::Modes     qw(follow on_each each_is backlog await_state);
+use TandemTest::Streams qw(new_host catch_up);
+use TandemTest::BatchModes     qw(add_targets on_each each_is write_backlog wait_for_state);
 use Test::More;
 
 my $source = new_host(new_cluster('home', wal_level => 'logical', max_worker_processes => 16), 'source',
@@ -14,7 +15,7 @@ my $source = new_host(new_cluster('home', wal_level => 'logical', max_worker_pro
 
 # The targets have a server of their own, as a stopped worker may hold a lock in its own.
 my $away    = new_cluster('away', log_line_prefix => '%d ');
-my @targets = follow($source, undef, $away);
+my @targets = add_targets($source, undef, $away);
 
 on_each(\@targets, <<'SQL');
 CREATE TABLE audit (id int);
@@ -37,6 +38,9 @@ $targets[0]->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE wait_event =
 
 my $worker = $source->query('SELECT pid FROM tandem.streams');
 
+
+# The first statement can be waiting there before the worker has sent the last.
+$source->wait_for("SELECT wait_event = 'Extension' FROM pg_stat_activity WHERE pid = $worker");
 kill 'STOP', $worker;
 $_->finish for @holders;
 ok(eval { $_->wait_for('SELECT sum(v) FROM items', 7); 1 }, $_->name . ' mode: a batch commits with no second word from the worker') for @targets;
@@ -58,8 +62,8 @@ for my $case ([ items => 10, 'target' ], [ items => 290, 'worker' ], [ ruled => 
 
 	on_each(\@targets, "DELETE FROM $table WHERE id = $id");
 	$log_start = -s $away->logfile;
-	backlog($source, "DO \$\$ BEGIN FOR n IN 1 .. 300 LOOP UPDATE $table SET v = v + 1 WHERE id = n; END LOOP; END \$\$");
-	like($_, qr/key \(id\)=\($id\): the row is missing.*P0002/, "row $id of $table is missed") for await_state($source, 'stopped');
+	write_backlog($source, "DO \$\$ BEGIN FOR n IN 1 .. 300 LOOP UPDATE $table SET v = v + 1 WHERE id = n; END LOOP; END \$\$");
+	like($_, qr/key \(id\)=\($id\): the row is missing.*P0002/, "row $id of $table is missed") for wait_for_state($source, 'stopped');
 	is(slurp_file($away->logfile, $log_start) =~ /^row ERROR: .*division by zero/m ? 'target' : 'worker', $checker, "... by the $checker");
 	each_is(\@targets, "SELECT sum(v) FROM $table", $sum, '... and nothing of its transaction commits');
 

@@ -1,23 +1,24 @@
-# Tables whose columns or names change under a stream, and a destination that waits while another goes on.
+# Test tables whose columns or names change while they are streamed, and a destination that
+# retries while another goes on.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up);
-use TandemTest::Modes     qw(new_stream on_each each_is backlog await_state);
+use TandemTest::Streams qw(catch_up);
+use TandemTest::BatchModes     qw(new_stream on_each each_is write_backlog wait_for_state);
 use Test::More;
 
 my ($source, @targets) = new_stream(join '', map { "CREATE TABLE $_ (id int PRIMARY KEY, v text);" } qw(items "Other.Items" bulk));
 
-backlog($source, q{INSERT INTO items VALUES (1, 'a'); ALTER TABLE items ADD extra int; INSERT INTO items VALUES (2, 'b', 2)});
-like($_, qr/public.items.*has no column "?extra.*resume_stream/, 'an added column stops it, with the cure') for await_state($source, 'stopped');
+write_backlog($source, q{INSERT INTO items VALUES (1, 'a'); ALTER TABLE items ADD extra int; INSERT INTO items VALUES (2, 'b', 2)});
+like($_, qr/public.items.*has no column "?extra.*resume_stream/, 'an added column stops it, with the cure') for wait_for_state($source, 'stopped');
 on_each(\@targets, 'ALTER TABLE items ADD extra int');
 $source->query(q{SELECT tandem.resume_stream('s')});
 catch_up($source);
 each_is(\@targets, 'TABLE items ORDER BY 1', "1|a|\n2|b|2", 'it goes on once the target has the column');
 
-backlog($source, q{UPDATE items SET v = 'first'; ALTER TABLE items DROP extra; UPDATE items SET v = 'second'});
+write_backlog($source, q{UPDATE items SET v = 'first'; ALTER TABLE items DROP extra; UPDATE items SET v = 'second'});
 catch_up($source);
 each_is(\@targets, 'TABLE items ORDER BY 1', "1|second|\n2|second|2", 'changes keep their order across a dropped column');
 on_each(\@targets, 'ALTER TABLE items DROP extra');

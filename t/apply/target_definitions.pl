@@ -1,12 +1,12 @@
-# A stream writes by the target's definitions as they are: triggers and constraints that were just
-# added, deferrable keys, and users' casts.  DDL beside it crashes nothing.
+# Test that a stream follows the target's current definitions: triggers and constraints that were
+# just added, deferrable keys and user-defined casts.  Concurrent DDL must not crash it.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host catch_up in_step await_state);
+use TandemTest::Streams qw(new_host catch_up is_in_sync wait_for_state);
 use Test::More;
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
@@ -40,7 +40,7 @@ sub stops_until
 {
 	my ($pattern, $cure, $name) = @_;
 
-	await_state($source, $target, 'stopped');
+	wait_for_state($source, $target, 'stopped');
 	like($source->query($error), $pattern, $name);
 	$target->query($cure);
 	return $source->query(q{SELECT tandem.resume_stream('s')});
@@ -70,7 +70,7 @@ change_after('ALTER TABLE k ADD CONSTRAINT not_3 CHECK (a <> 3)', $passing);
 stops_until(qr/"not_3"/, 'ALTER TABLE k DROP CONSTRAINT not_3', '... and a new check');
 
 $source->query('INSERT INTO cast_to SELECT gen_random_uuid(), int4send(n), n FROM generate_series(1, 3) n');
-in_step($source, $source, $target, 'a regclass of no relation arrives in a set');
+is_in_sync($source, $source, $target, 'a regclass of no relation arrives in a set');
 $target->query(<<'SQL');
 CREATE CAST (text AS bytea) WITHOUT FUNCTION;
 CREATE CAST (varchar AS bytea) WITHOUT FUNCTION;
@@ -78,14 +78,14 @@ CREATE FUNCTION nil(text) RETURNS uuid LANGUAGE sql AS 'SELECT NULL::uuid';
 CREATE CAST (text AS uuid) WITH FUNCTION nil(text);
 SQL
 $source->query(q{UPDATE cast_to SET raw = raw || '\x01'});
-in_step($source, $source, $target, q{a user's casts change neither a value nor a key});
+is_in_sync($source, $source, $target, q{a user's casts change neither a value nor a key});
 $target->query('CREATE CAST (bpchar AS bytea) WITHOUT FUNCTION');
 $source->query(q{UPDATE cast_to SET raw = raw || '\x02'});
-in_step($source, $source, $target, '... even from every string type');
+is_in_sync($source, $source, $target, '... even from every string type');
 
 $source->query(q{INSERT INTO seats SELECT n, n, int4range(n, n + 1), n FROM generate_series(1, 4) n; INSERT INTO parted VALUES (1, 1), (2, 1)});
 $source->query('UPDATE seats SET seat = seat + 1');
-in_step($source, $source, $target, 'a deferrable key may be violated within a transaction');
+is_in_sync($source, $source, $target, 'a deferrable key may be violated within a transaction');
 
 my $nulls_conflict = $source->query('SHOW server_version_num') >= 150_000;
 $target->query(<<"SQL");
@@ -106,7 +106,7 @@ for my $case (
 	stops_until($pattern, 'DELETE FROM seats WHERE id = 100', "but not at its end: $change");
 }
 $target->query('DELETE FROM seats WHERE id = -1');
-in_step($source, $source, $target, 'nothing is lost by it');
+is_in_sync($source, $source, $target, 'nothing is lost by it');
 
 # The stream reads the checks of a table while a transaction that drops them holds its lock.
 my $waiting = q{SELECT count(*) > 0 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'relation'};
@@ -120,6 +120,6 @@ for my $database ($source, $target)
 	$database->wait_for($waiting);
 	(shift @migrations)->query('COMMIT');
 }
-in_step($source, $source, $target, 'checks may be dropped on either node while they are read');
+is_in_sync($source, $source, $target, 'checks may be dropped on either node while they are read');
 
 done_testing();

@@ -1,5 +1,5 @@
-# Predicates for the keys of every case: they divide the rows exactly, under any
-# session's settings, and an index can serve them.
+# Test tandem.predicates() on the keys of the schemas in t/cases.  The predicates must divide the
+# rows exactly, under any session's settings, and an index must be able to serve them.
 
 use strict;
 use warnings;

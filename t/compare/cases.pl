@@ -1,4 +1,5 @@
-# Each drift file gives the counts on its first line with either digest, and is repaired.
+# Test compare and repair on the drift scripts of t/cases.  Each script must give the counts on
+# its first line, with both the C digest and the SQL digest, and must then be repaired.
 
 use strict;
 use warnings;
@@ -96,7 +97,7 @@ my $script = $source->query("SELECT tandem.repair_script($job)");
 unlike($script, qr/set_config\('session_replication_role'/, 'its script sets no replica role');
 is($target->with(user => 'writer')->attempt($script =~ s/COMMIT;\z/ROLLBACK;/r)->{err}, '', '... and runs');
 repair($source, $job);
-is_deeply([ grep { !/^triggers_and_rules\./ } differences($source, $target, rows_only => 1) ], [], 'its repair levels them');
+is_deeply([ grep { !/^triggers_and_rules\./ } differences($source, $target, rows_only => 1) ], [], 'its repair makes them equal');
 
 verdict($source, 'as_writer', q{tables => '{triggers_and_rules.sealed}'});
 my $result = $source->attempt('SELECT tandem.repair(' . last_job($source) . ')');

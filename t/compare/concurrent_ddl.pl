@@ -1,12 +1,13 @@
-# A node is truncated, rewritten or altered between a compare's rounds: the job is right or fails the table by name.
+# Test a compare whose table is truncated, rewritten or altered between two phases.  The job must
+# either give the right counts or fail that table with an error.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(compare_call);
-use TandemTest::Jobs      qw(new_target hold_tasks await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Jobs      qw(new_target block_tasks wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -19,14 +20,14 @@ my $cluster = new_cluster('main', autovacuum => 'off');
 my $source  = new_host($cluster, 'source', $tables . $fill);
 my $target  = new_target($source, $cluster, 'target', $tables . $fill . 'UPDATE items SET size = 0 WHERE id = 7');
 
-sub held_at
+sub blocked_at
 {
 	my ($phase) = @_;
-	my $gate = hold_tasks($source, "NEW.state = 'running' AND NEW.phase = '$phase'");
+	my $blocker = block_tasks($source, "NEW.state = 'running' AND NEW.phase = '$phase'");
 	my $job  = $source->query('SELECT job_id FROM ' . compare_call($target, 'wait => false'));
 
-	await_gate($source);
-	return ($job, $gate);
+	wait_until_blocked($source);
+	return ($job, $blocker);
 }
 
 # Returns equal|missing|extra|changed|the table's error, once the call has ended.
@@ -46,22 +47,22 @@ my %rewrites = (
 	'ALTER COLUMN TYPE' => 'ALTER TABLE items ALTER size TYPE bigint USING size + 0');
 for my $what (sort keys %rewrites)
 {
-	my ($job, $gate) = held_at('narrow');
+	my ($job, $blocker) = blocked_at('narrow');
 	my $ddl = $source->background($rewrites{$what});
 
 	$source->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'items'::regclass AND NOT granted}, 1);
-	open_gate($gate);
+	unblock($blocker);
 	like(outcome(wait => $job), qr/^f[|].*could not obtain lock on relation "public\.items"/, "$what under the snapshot fails the table");
 	ok($ddl->finish->{ok}, '... and then runs');
 
-	($job, $gate) = held_at('recheck');
+	($job, $blocker) = blocked_at('recheck');
 	$source->query($rewrites{$what});
-	open_gate($gate);
+	unblock($blocker);
 	is(outcome(wait => $job), 'f|0|0|1|', '... before a recheck, it changes no count');
 
-	($job, $gate) = held_at('narrow');
+	($job, $blocker) = blocked_at('narrow');
 	$source->query("SELECT tandem.cancel($job)");
-	open_gate($gate);
+	unblock($blocker);
 	$source->query($rewrites{$what});
 	is(outcome(resume => $job), 'f|0|0|1|', '... nor before a resumption');
 }
@@ -70,21 +71,21 @@ for my $what (sort keys %rewrites)
 for my $case ([ mood => q{RENAME VALUE 'calm' TO 'still'} ], [ part => 'DROP ATTRIBUTE spare' ])
 {
 	my ($type, $change) = @$case;
-	my ($job,  $gate)   = held_at('narrow');
+	my ($job,  $blocker)   = blocked_at('narrow');
 
 	$_->query("ALTER TYPE $type $change") for $source, $target;
-	open_gate($gate);
+	unblock($blocker);
 	like(outcome(wait => $job), qr/^f[|].*type public\.$type on node "local" was altered/, "a change to type $type fails the table");
 }
 
-my ($job, $gate) = held_at('examine');
+my ($job, $blocker) = blocked_at('examine');
 $target->query(q{ALTER TYPE mood RENAME VALUE 'still' TO 'calm'});
-open_gate($gate);
+unblock($blocker);
 like(outcome(wait => $job), qr/^f[|].*type public\.mood on node "target" was altered/, '... also on the target alone');
 
-($job, $gate) = held_at('narrow');
+($job, $blocker) = blocked_at('narrow');
 $source->query("SELECT tandem.cancel($job)");
-open_gate($gate);
+unblock($blocker);
 $source->query(q{ALTER TYPE mood RENAME VALUE 'still' TO 'calm'});
 is(outcome(resume => $job), 'f|0|0|1|', 'a resumed compare reads by the new labels');
 

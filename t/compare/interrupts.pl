@@ -1,12 +1,13 @@
-# A compare that is cut short is never equal, in whichever round, and resumes to the right counts.
+# Test that a compare that is interrupted in any phase never reports equality, and that it gives
+# the right counts when it is resumed.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(compare_call);
-use TandemTest::Jobs      qw(new_target await_no_processes);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Jobs      qw(new_target wait_for_no_processes);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -33,17 +34,18 @@ SQL
 
 my $waiting = q{FROM pg_locks WHERE locktype = 'advisory' AND NOT granted};
 
-# Starts a compare, and returns its job and the lock's keeper once it stands at that point.
-sub held_at
+# Starts a compare, and waits until it is blocked at that point.  Returns the job and the session
+# that holds the lock.
+sub blocked_at
 {
 	my ($phase, $state) = @_;
-	my $keeper = $source->session;
+	my $lock_holder = $source->session;
 
-	$keeper->query("SELECT pg_advisory_lock(hashtext('$phase$state'))");
+	$lock_holder->query("SELECT pg_advisory_lock(hashtext('$phase$state'))");
 
 	my $job = $source->query('SELECT job_id FROM ' . compare_call($target, 'wait => false', 'workers => 2'));
 	$source->wait_for("SELECT count(*) > 0 $waiting");
-	return ($job, $keeper);
+	return ($job, $lock_holder);
 }
 
 sub outcome
@@ -57,27 +59,27 @@ for my $phase (qw(digest narrow examine recheck))
 {
 	for my $state (qw(running done))
 	{
-		my ($job, $keeper) = held_at($phase, $state);
+		my ($job, $lock_holder) = blocked_at($phase, $state);
 
 		$source->query("SELECT tandem.cancel($job)");
-		$keeper->finish;
+		$lock_holder->finish;
 		is(outcome($job, 'state, equal'), 'cancelled|', "cancelled as a task of $phase is $state, it has no verdict");
 		$source->query("SELECT tandem.resume($job)");
 		is(outcome($job), 'done|f|1|1|1|150', '... and resumes to the right one');
 		is($source->query("SELECT count(*) FROM tandem.differences WHERE job_id = $job"), 3, '... with each difference once');
 	}
 
-	my ($job, $keeper) = held_at($phase, 'done');
+	my ($job, $lock_holder) = blocked_at($phase, 'done');
 	$source->query("SELECT pg_terminate_backend(min(pid), 60000) $waiting");
-	$keeper->finish;
+	$lock_holder->finish;
 	$source->query("SELECT tandem.resume($job)") if $source->query("SELECT state FROM tandem.wait($job)") ne 'done';
 	is(outcome($job), 'done|f|1|1|1|150', "a process that is lost in $phase changes no count");
 }
 
-my ($job, $keeper) = held_at('narrow', 'running');
+my ($job, $lock_holder) = blocked_at('narrow', 'running');
 $source->query("SELECT pg_terminate_backend(pid, 60000) FROM tandem.job WHERE job_id = $job");
-$keeper->finish;
-await_no_processes($source);
+$lock_holder->finish;
+wait_for_no_processes($source);
 is(outcome($job, 'state, equal'), 'interrupted|', 'without its coordinator it has no verdict');
 $source->fails("SELECT tandem.repair($job)", '55000', qr/It is interrupted/, '... and cannot be repaired from');
 like($source->query("SELECT tandem.report($job)"), qr/There is no verdict/, '... as its report says');
@@ -86,16 +88,16 @@ $source->query("SELECT tandem.resume($job)");
 like($source->query("SELECT error FROM tandem.job_tables WHERE job_id = $job"), qr/keyless no longer exists/, 'a table that went meanwhile fails');
 $_->query('ALTER TABLE information_schema.keyless SET SCHEMA public') for $source, $target;
 
-($job, $keeper) = held_at('narrow', 'running');
+($job, $lock_holder) = blocked_at('narrow', 'running');
 $source->query(q{SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = 'target' AND state = 'idle in transaction'});
-$keeper->finish;
+$lock_holder->finish;
 $source->fails("SELECT tandem.wait($job)", '08006', qr/lost the snapshot on node "target"/, 'a lost snapshot fails the job');
 $source->query("SELECT tandem.resume($job)");
 is(outcome($job), 'done|f|1|1|1|150', '... which resumes');
 
-($job, $keeper) = held_at('recheck', 'running');
+($job, $lock_holder) = blocked_at('recheck', 'running');
 $target->query('ALTER TABLE keyed DROP note; ALTER TABLE keyless RENAME id TO other');
-$keeper->finish;
+$lock_holder->finish;
 $source->query("SELECT tandem.wait($job)");
 is(outcome($job), 'done|f|0|0|0|150', 'tables that turn unreadable on the way are not equal');
 

@@ -1,4 +1,5 @@
-# Tables that are unlike in other ways than their rows.  What is unknown is never equal.
+# Test tables that differ in their definitions, storage or privileges.  A table that cannot be
+# compared must never count as equal.
 
 use strict;
 use warnings;
@@ -6,7 +7,7 @@ use warnings;
 use TandemTest;
 use TandemTest::Compare   qw(new_targets compare_call verdict repair run_script digest_of table_counts);
 use TandemTest::Jobs      qw(last_job messages_of);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $cluster = new_cluster('main');
@@ -113,7 +114,7 @@ for my $target (@targets)
 	is(verdict($source, $target, q{tables => '{alike.*}'}), 'f|7|7|1|0', '... but one byte of a long value does');
 	is(repair($source), '7|7|1', '... which is repaired');
 	is($target->query('SELECT sum(id) FROM alike.divided'), 210, '... also in partitions');
-	is_deeply([ grep { !/divided|half/ } differences($source, $target, schema => 'alike') ], [], '... as the judge agrees');
+	is_deeply([ grep { !/divided|half/ } differences($source, $target, schema => 'alike') ], [], '... as plain queries confirm');
 
 	verdict($source, $target, q{tables => '{keys.*}'});
 	is_deeply(

@@ -1,4 +1,5 @@
-# Random tables with random drift give exactly the counts of a model, with each digest.
+# Test that random tables with random differences give exactly the counts that a model in Perl
+# computes, with each digest.  SEED chooses the tables.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use List::Util qw(max min uniq);
 use TandemTest;
 use TandemTest::Compare   qw(new_targets verdict repair run_script digest_of table_counts);
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $seed = $ENV{SEED} // 20_240;
@@ -143,7 +144,7 @@ for my $target (new_targets($source, $cluster, $target_sql), $latin)
 	is(digest_of($source), $digest, "the digest is $digest");
 	is_deeply(table_counts($source), \%expected, '... and the counts are exact');
 	$digest eq 'sql' ? run_script($source, $target) : repair($source);
-	is_deeply([ differences($source, $target) ], [], '... the repair levels the tables');
+	is_deeply([ differences($source, $target) ], [], '... the repair makes the tables equal');
 	is(verdict($source, $target), 't|0|0|0|0', '... which are then equal');
 }
 

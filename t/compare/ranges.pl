@@ -1,4 +1,5 @@
-# Tables that are divided among workers, and differences by the hundred thousand.
+# Test compares of tables that are divided among workers, and of tables with hundreds of thousands
+# of differences.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use List::Util              qw(max);
 use TandemTest;
 use TandemTest::Compare   qw(new_targets compare_call verdict repair table_counts);
 use TandemTest::Jobs      qw(last_job);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 use TandemTest::Memory qw(memory_is_unmeasurable private_memory);
 use Test::More;
 
@@ -31,7 +32,7 @@ sub ranges_of
 		"SELECT predicate FROM tandem.job_tasks WHERE phase = 'digest' AND table_name = 'public.$table' AND job_id = " . last_job($source));
 }
 
-# A fingerprint that is cheaper than the judge.
+# Returns a checksum of some tables, which is cheaper than same_data().
 sub sums
 {
 	my ($database, @names) = @_;

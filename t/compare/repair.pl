@@ -1,4 +1,5 @@
-# A repair loses no row: it never cascades, leaves no orphan, and undoes what does not fit.
+# Test that a repair and its script lose no row.  They must never cascade a delete or leave a row
+# without its parent, and must roll back if the target has changed.
 
 use strict;
 use warnings;
@@ -6,7 +7,7 @@ use warnings;
 use TandemTest;
 use TandemTest::Compare   qw(verdict repair run_script);
 use TandemTest::Jobs      qw(new_target last_job);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -29,7 +30,7 @@ sub contents
 	return $target->query(join ';', map { "SELECT t::text FROM $_ t ORDER BY 1" } qw(parents children notes items));
 }
 
-# A test: the repair of some tables fails, as does its script, and both change nothing.
+# Tests that the repair of some tables fails, as does its script, and both change nothing.
 sub refused
 {
 	my ($node, $patterns, $sqlstate, $pattern, $name) = @_;
@@ -43,13 +44,13 @@ sub refused
 	return is(contents(), $before, '... and nothing has changed');
 }
 
-sub levels
+sub is_repaired
 {
 	my ($node, $counts, $name) = @_;
 
 	verdict($source, $node);
 	is(repair($source), $counts, "$node: $name");
-	return is_deeply([ differences($source, $target) ], [], '... and the tables are level');
+	return is_deeply([ differences($source, $target) ], [], '... and the tables are in sync');
 }
 
 for my $case ([ target => '23503', qr/would violate foreign key/ ], [ as_writer => '2BP01', qr/would cascade/ ])
@@ -60,15 +61,15 @@ for my $case ([ target => '23503', qr/would violate foreign key/ ], [ as_writer 
 	{
 		$target->query("INSERT INTO parents VALUES (9, 'z'); INSERT INTO $referrer");
 		refused($node, '{parents}', @error, "deleting the parent of $referrer fails");
-		levels($node, '0|2|0', 'both tables together are repaired');
+		is_repaired($node, '0|2|0', 'both tables together are repaired');
 	}
 
 	$target->query('DELETE FROM parents WHERE id = 2');
 	refused($node, '{children}', '23503', qr/foreign key/, 'inserting a child without its parent fails');
-	levels($node, '2|0|0', 'both tables together are repaired');
+	is_repaired($node, '2|0|0', 'both tables together are repaired');
 }
 
-# Values that traded places can only be put back by deleting and inserting.
+# Values that traded places can only be repaired by deleting and inserting.
 $target->query(q{UPDATE parents SET code = upper(code); UPDATE parents SET code = translate(code, 'AB', 'ba')});
 refused('as_writer', '{parents}', '2BP01', qr/would cascade/, 'replacing parents fails');
 
@@ -76,7 +77,7 @@ my $enable = q{SELECT format('ALTER TABLE parents ENABLE %s TRIGGER %I', :'how',
 $target->query("\\set how ALWAYS\n$enable");
 refused('target', '{parents}', '2BP01', qr/would cascade/, 'it fails too where foreign keys act on replicas');
 $target->query("\\set how ''\n$enable");
-levels('target', '0|0|2', 'otherwise the children stay');
+is_repaired('target', '0|0|2', 'otherwise the children stay');
 
 $target->query('DELETE FROM items');
 verdict($source, $target);

@@ -1,4 +1,5 @@
-# A repair keeps the target's constraints and sequences, and goes on past a table that it cannot repair.
+# Test that a repair respects the target's constraints, advances its sequences, and goes on after
+# a table that it cannot repair.
 
 use strict;
 use warnings;
@@ -6,7 +7,7 @@ use warnings;
 use TandemTest;
 use TandemTest::Compare   qw(verdict repair run_script table_counts);
 use TandemTest::Jobs      qw(new_target last_job);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $cluster = new_cluster('main');

@@ -1,12 +1,13 @@
-# Lag and rows that keep changing are not drift, and a repair does not jam a subscription.
+# Test that replication lag and rows that keep changing are not reported as differences, and that
+# a repair does not break a subscription.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(compare_call verdict repair);
-use TandemTest::Jobs      qw(new_target last_job messages_of close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Jobs      qw(new_target last_job messages_of block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';
@@ -32,15 +33,15 @@ sub write_source
 	return $source->query("INSERT INTO items VALUES ($serial, 0); UPDATE items SET n = n + 1 WHERE id = 50; INSERT INTO log VALUES ($serial)");
 }
 
-# Holds the subscription still, and returns the gate.
+# Blocks the subscription, and returns the blocker.
 sub brake
 {
-	$target->query('DROP TRIGGER IF EXISTS gate ON brake');
+	$target->query('DROP TRIGGER IF EXISTS blocker ON brake');
 
-	my $gate = close_gate($target, 'brake', 'true');
+	my $blocker = block_inserts($target, 'brake', 'true');
 	$source->query('INSERT INTO brake VALUES (' . ++$serial . ')');
-	await_gate($target);
-	return $gate;
+	wait_until_blocked($target);
+	return $blocker;
 }
 
 sub still_follows
@@ -60,7 +61,7 @@ sub start
 }
 
 # Waits until the job asks a node how far it has come.
-sub await_polling
+sub wait_for_polling
 {
 	my ($database) = @_;
 
@@ -76,30 +77,30 @@ sub outcome
 	return $source->query("SELECT equal, missing, extra, changed, unsettled FROM tandem.comparisons WHERE job_id = $job");
 }
 
-my $gate = brake();
+my $blocker = brake();
 write_source();
 is(verdict($source, $target, 'rechecks => 0'), 'f|3|0|1|0', 'without rechecks, lag shows');
 my $job = start(compare_call($target, 'wait => false'));
-await_polling($source);
-open_gate($gate);
+wait_for_polling($source);
+unblock($blocker);
 is(outcome($job), 't|0|0|0|0', 'with them, the compare waits for the subscription');
 
 $target->query('DELETE FROM items WHERE id <= 3; DELETE FROM log WHERE id = 1');
-$gate = brake();
+$blocker = brake();
 write_source();
 $job = start(compare_call($target, 'wait => false'));
-await_polling($source);
-open_gate($gate);
+wait_for_polling($source);
+unblock($blocker);
 is(outcome($job), 'f|4|0|0|0', 'drift is told from lag');
 
 # This compare takes rows that are on their way for missing.
-$gate = brake();
+$blocker = brake();
 write_source();
 is(verdict($source, $target, 'rechecks => 0'), 'f|7|0|1|0', 'drift and lag together');
 $job = start('tandem.repair(' . last_job($source) . ', wait => false)');
-await_polling($source);
+wait_for_polling($source);
 $source->query('DELETE FROM items WHERE id = 1; INSERT INTO items VALUES (1, 7)');
-open_gate($gate);
+unblock($blocker);
 is($source->query("SELECT state FROM tandem.wait($job)"), 'done', 'a repair waits for the subscription');
 is($source->query("SELECT inserted, updated, deleted FROM tandem.repairs WHERE job_id = $job"), '3|0|0', '... and writes only the drift');
 still_follows('... so that the subscription goes on');
@@ -109,14 +110,14 @@ for my $case ([ 10, 10 ], [ 20, 21 ])
 {
 	my ($first, $anew) = @$case;
 
-	$target->query("DROP TRIGGER IF EXISTS gate ON items; DELETE FROM items WHERE id IN ($first, $first + 1)");
+	$target->query("DROP TRIGGER IF EXISTS blocker ON items; DELETE FROM items WHERE id IN ($first, $first + 1)");
 	verdict($source, $target);
-	$gate = close_gate($target, 'items', "NEW.id = $first + 1 AND NEW.n = 0");
+	$blocker = block_inserts($target, 'items', "NEW.id = $first + 1 AND NEW.n = 0");
 	$job  = start('tandem.repair(' . last_job($source) . ', wait => false)');
-	await_gate($target);
+	wait_until_blocked($target);
 	$source->query("DELETE FROM items WHERE id = $anew; INSERT INTO items VALUES ($anew, 9)");
 	$target->wait_for("SELECT n FROM items WHERE id = $anew", 9) if $anew != $first;
-	open_gate($gate);
+	unblock($blocker);
 	is($source->query("SELECT state FROM tandem.wait($job)"), 'done', "row $anew changes under the repair");
 	like(messages_of($source, $job), qr/while they were being repaired/, '... which tries again');
 	still_follows('... and jams nothing');
@@ -175,7 +176,7 @@ write_source();
 is(verdict($source, 'standby', 'rechecks => 0'), 'f|2|0|1|0', 'a standby lags');
 $source->fails('SELECT tandem.repair(' . last_job($source) . ')', '25006', qr/read-only/, '... and cannot be repaired');
 $job = start(compare_call('standby', 'wait => false'));
-await_polling($standby);
+wait_for_polling($standby);
 $standby->query('SELECT pg_wal_replay_resume()');
 is(outcome($job), 't|0|0|0|0', 'a compare waits for it');
 

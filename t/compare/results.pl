@@ -1,4 +1,5 @@
-# What a compare reports: modes, differences, errors, boundary keys and the report.
+# Test what a compare reports: its modes, the differences, its errors, the boundary keys and the
+# HTML report.
 
 use strict;
 use warnings;
@@ -6,7 +7,7 @@ use warnings;
 use TandemTest;
 use TandemTest::Compare   qw(new_targets compare_call verdict repair table_counts);
 use TandemTest::Jobs      qw(last_job);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $tables = <<'SQL';

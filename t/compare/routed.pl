@@ -1,4 +1,5 @@
-# A compare of a destination whose routers read the source's present is exact under writes too.
+# Test that a compare is exact under writes when the destination's routers read other tables of
+# the source.
 
 use strict;
 use warnings;
@@ -7,8 +8,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster stream_to has_rows);
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
 CREATE TABLE customer (id int PRIMARY KEY, store int);
@@ -26,7 +27,7 @@ my $store = new_target($source, new_cluster('away'), 'store');
 my %SALES = (sale => 'SELECT s.* FROM sale s JOIN customer c ON c.id = customer WHERE store = 1');
 
 $source->query(q{SELECT tandem.alter_node('store', external_id => '1', node_group => 'stores')});
-follow($source, 'full_identity => true', $store);
+stream_to($source, 'full_identity => true', $store);
 
 # Sale 1 keeps changing, and sale 2 keeps coming and going.
 my $writer = $source->background(<<'SQL');
@@ -48,8 +49,9 @@ is($source->query($COMPARE), 'f|0|0|1|0', 'and drift among them is counted exact
 $source->query(q{SELECT setval('running', 0); UPDATE sale SET amount = 3 WHERE id = 3});
 ok($writer->finish->{ok}, 'the writer was at work throughout');
 
-# Has something happen while a change of a sale waits behind another, and a compare waits for both.
-sub while_gated
+# Runs $sql while a change of a sale is queued behind another change, and a compare waits for
+# both.
+sub while_compare_waits
 {
 	my ($sql) = @_;
 	my $locker = $store->session;
@@ -69,9 +71,9 @@ sub while_gated
 	return catch_up($source);
 }
 
-while_gated('ALTER TABLE customer ALTER store TYPE int USING store + 0');
-holds($source, $store, \%SALES, 'a table that is rewritten after the snapshot does not read as empty');
-while_gated(q{SELECT pg_terminate_backend(active_pid, 60000) FROM pg_replication_slots WHERE temporary});
-holds($source, $store, \%SALES, 'and the stream does without a snapshot that is lost');
+while_compare_waits('ALTER TABLE customer ALTER store TYPE int USING store + 0');
+has_rows($source, $store, \%SALES, 'a table that is rewritten after the snapshot does not read as empty');
+while_compare_waits(q{SELECT pg_terminate_backend(active_pid, 60000) FROM pg_replication_slots WHERE temporary});
+has_rows($source, $store, \%SALES, 'and the stream does without a snapshot that is lost');
 
 done_testing();

@@ -1,4 +1,5 @@
-# A value that an older server cannot hold never arrives as another, and is never called equal.
+# Test a value that an older server cannot hold, an infinite interval.  It must never arrive as
+# another value, and never compare as equal.  It needs PEER_CONFIG.
 
 use strict;
 use warnings;
@@ -6,7 +7,7 @@ use warnings;
 use TandemTest;
 use TandemTest::Compare   qw(verdict);
 use TandemTest::Jobs      qw(new_target copy_to last_job);
-use TandemTest::Lifecycle qw(new_host await_state);
+use TandemTest::Streams qw(new_host wait_for_state);
 use Test::More;
 
 plan skip_all => 'PEER_CONFIG names no other version' if !$ENV{TANDEM_PEER};
@@ -56,7 +57,7 @@ my $follower = new_target($source, $old, 'follower', $tables);
 
 $source->query(q{SELECT tandem.create_stream('s', '{finite}'); SELECT tandem.add_destination('s', 'follower')});
 $source->query(q{UPDATE finite SET v = '-infinity'});
-await_state($source, $follower, 'stopped');
+wait_for_state($source, $follower, 'stopped');
 is($follower->query('TABLE finite'), 'a|1 year 2 days', 'a stream stops at infinity');
 $source->query(q{SELECT tandem.drop_stream('s')});
 

@@ -1,12 +1,13 @@
-# A green verdict means equal: in a compare's result, in its report, and in the nightly alert.
+# Test that a compare reports equality only when the tables are equal: in its result, in its HTML
+# report, and in the alert query of docs/nightly-check.md.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(compare_call verdict);
-use TandemTest::Jobs      qw(new_target last_job hold_tasks await_gate open_gate await_no_processes);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Jobs      qw(new_target last_job block_tasks wait_until_blocked unblock wait_for_no_processes);
+use TandemTest::Streams qw(new_host);
 use TandemTest::Manual    qw(statements);
 use Test::More;
 
@@ -65,14 +66,14 @@ is($source->query($alert), 'f', 'it fires when the job failed');
 $source->query('ALTER DATABASE replica ALLOW_CONNECTIONS true');
 
 pass_check();
-my $keeper = hold_tasks($source, q{NEW.state = 'running'});
+my $lock_holder = block_tasks($source, q{NEW.state = 'running'});
 my $job    = $source->query('SELECT job_id FROM ' . compare_call($replica, 'wait => false'));
-await_gate($source);
+wait_until_blocked($source);
 is($source->query($alert), 't', 'it stays quiet while the next check runs');
 $source->query("SELECT pg_terminate_backend(pid) FROM tandem.job WHERE job_id = $job");
 $source->wait_for("SELECT state FROM tandem.jobs WHERE job_id = $job", 'interrupted');
-open_gate($keeper);
-await_no_processes($source);
+unblock($lock_holder);
+wait_for_no_processes($source);
 is($source->query($alert), 'f', '... and fires when that is interrupted');
 
 # The target lacks a row without a key, which changes before each look at it.

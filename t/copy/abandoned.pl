@@ -1,12 +1,13 @@
-# Forgetting an unfinished copy, or its target, clears that target.
+# Test that purging an unfinished copy, or dropping its target node, removes the job's markers
+# from the target.
 
 use strict;
 use warnings;
 
 use PostgreSQL::Test::Utils qw(slurp_file system_or_bail);
 use TandemTest;
-use TandemTest::Jobs      qw(new_target copy_to start_copy last_job close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host leftovers);
+use TandemTest::Jobs      qw(new_target copy_to start_copy last_job block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host leftovers);
 use Test::More;
 
 my $cluster = new_cluster('main', wal_level => 'logical');
@@ -74,16 +75,16 @@ $source->fails("SELECT tandem.resume($job)", '55000', qr/has no record of the jo
 is($target->query('TABLE items'), 1, '... which would double its rows');
 
 $target = new_target($source, $cluster, 'busy', 'CREATE TABLE items (id int)');
-my $gate     = close_gate($target, 'items', 'true');
+my $blocker     = block_inserts($target, 'items', 'true');
 my $restored = new_database($cluster, 'restored');
 my $dump     = $cluster->backup_dir . '/host.sql';
 $job = start_copy($source, $target, q{'{items}'});
-await_gate($target);
+wait_until_blocked($target);
 system_or_bail('pg_dump', '-f', $dump, '-d', $source->conninfo);
 $restored->run_files($dump);
 like($restored->attempt(q{SELECT tandem.drop_node('busy')})->{err}, qr/WARNING: .*Job $job still has sessions/s,
 	'a restored dump leaves the markers of a job that runs on');
-open_gate($gate);
+unblock($blocker);
 is($source->query("SELECT state FROM tandem.wait($job)"), 'done', '... which ends');
 
 $target = new_target($source, $cluster, 'shared');

@@ -1,4 +1,6 @@
-# Pagila and every case arrive unchanged, wherever the extension is and whoever calls it.
+# Test that a copy brings Pagila and every schema of t/cases unchanged.  The extension is
+# installed on the source, on the target and in a third database, and is called from psql, from a
+# procedure and from pg_cron.
 
 use strict;
 use warnings;

@@ -1,4 +1,5 @@
-# A load breaks no key that the target calls valid, and insists on no column that it does not send.
+# Test that a load leaves no constraint marked valid that its rows violate, and that excluded
+# columns do not keep a NOT NULL constraint.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target copy_to);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $TABLES  = <<'SQL';

@@ -1,4 +1,5 @@
-# Definitions that need more than running the statements of a dump.
+# Test the definitions that take more than running the statements of pg_dump: existing schemas,
+# default privileges, missing collations and libraries, partition trees and foreign tables.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target copy_to is_untouched);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 
 my $cluster = new_cluster('main');
 my $source  = new_host($cluster, 'source', <<'SQL');

@@ -1,4 +1,5 @@
-# Copying into tables that the target already has.
+# Test copies into tables that the target already has, with each value of if_exists, and with
+# columns, triggers and partitions that differ from the source's.
 
 use strict;
 use warnings;

@@ -1,12 +1,13 @@
-# Partitions by a hash that differs between databases: a row is in another one on the target.
+# Test hash partitions whose hash differs between databases, as that of an enum does, so that a
+# row belongs to another partition on the target.  This covers copy, compare, repair and streams.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare qw(verdict repair run_script table_counts);
-use TandemTest::Jobs    qw(new_target copy_to start_copy last_job is_untouched hold_tasks await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host catch_up);
+use TandemTest::Jobs    qw(new_target copy_to start_copy last_job is_untouched block_tasks wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host catch_up);
 use Test::More;
 
 sub halves
@@ -112,13 +113,13 @@ same_rows($copy, 'a copy replaces the rows');
 
 # A copy that stops between two partitions.
 my $resumed = new_target($source, $cluster, 'resumed');
-my $keeper  = hold_tasks($source, q{NEW.state = 'running' AND NEW.phase = 'rows' AND NEW.table_no = 2});
+my $lock_holder  = block_tasks($source, q{NEW.state = 'running' AND NEW.phase = 'rows' AND NEW.table_no = 2});
 my $job     = start_copy($source, $resumed, q{tables => '{plain}'}, 'workers => 2');
 
-await_gate($source);
+wait_until_blocked($source);
 $resumed->wait_for('SELECT count(*) > 0 FROM plain');
 $source->query("SELECT tandem.cancel($job)");
-open_gate($keeper);
+unblock($lock_holder);
 $source->query("DELETE FROM plain WHERE n % 7 = 0; SELECT tandem.resume($job)");
 is(rows_of($resumed, 'plain'), rows_of($source, 'plain'), 'a copy is resumed');
 
@@ -167,7 +168,7 @@ same_indexes($target, '... with their indexes');
 
 $target->query('DELETE FROM plain WHERE n % 2 = 0');
 $source->query(q{SELECT tandem.resync('s', 'target', '{plain_1}')});
-same_rows($target, 'a resync of one partition levels them all');
+same_rows($target, 'a resync of one partition resyncs them all');
 
 $target->query('ALTER TABLE plain ADD CONSTRAINT low CHECK (n < 900)');
 $source->query(q{SELECT tandem.on_error('s', 'skip_change'); INSERT INTO plain VALUES ('k1', 901), ('k1', 902)});

@@ -1,4 +1,5 @@
-# Names that are keywords only on the target's version keep their meaning.
+# Test that names keep their meaning when they are keywords only in the target's major version.
+# It needs PEER_CONFIG.
 
 use strict;
 use warnings;

@@ -1,10 +1,10 @@
-# A task of more than 256 MB goes in several COPY statements of one transaction.
+# Test a task of more than 256 MB, which is sent as several COPY statements in one transaction.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to await_no_processes);
+use TandemTest::Jobs qw(new_target copy_to wait_for_no_processes);
 use Test::More;
 
 my $cluster = new_cluster('main', autovacuum => 'off');
@@ -21,7 +21,7 @@ SQL
 
 new_target($source, $cluster, 'refusing', 'CREATE TABLE wide (id int CHECK (id > 1), note text)');
 $source->fails(q{SELECT tandem.copy('refusing')}, '23514', qr/wide_id_check/, 'the target refuses the first row');
-await_no_processes($source);
+wait_for_no_processes($source);
 my $read = q{FROM pg_stat_user_tables WHERE relname = 'wide'};
 $source->wait_for("SELECT seq_tup_read > 0 $read");
 cmp_ok($source->query("SELECT seq_tup_read $read"), '<', 300, '... which shows before the last is read');

@@ -1,10 +1,11 @@
-# The workers create a schema's many tables side by side, but only those that need no other; also when resumed.
+# Test that workers create the tables of a large schema in parallel, except for those that depend
+# on other tables, and that such a copy can be cancelled and resumed.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to start_copy hold_tasks await_gate open_gate await_no_processes);
+use TandemTest::Jobs qw(new_target copy_to start_copy block_tasks wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
 my $cluster = new_cluster('main', autovacuum => 'off');
@@ -46,15 +47,15 @@ cmp_ok($host->query(q{SELECT count(*) FROM tandem.job_tasks WHERE phase = 'schem
 	'>', 1, 'workers have shared the tables');
 
 my $final = $host->query(q{SELECT max(task_no) FROM tandem.job_task WHERE phase = 'schema' AND worker > 0});
-my $gate = hold_tasks($host, "NEW.state = 'running' AND NEW.task_no = $final");
+my $blocker = block_tasks($host, "NEW.state = 'running' AND NEW.task_no = $final");
 
 $target = new_target($host, $cluster, 'resumed');
 my $job = start_copy($host, $target, q{source => 'source'}, 'workers => 3');
-await_gate($host);
+wait_until_blocked($host);
 $host->wait_for("SELECT bool_and(state = 'done') FROM tandem.job_task WHERE job_id = $job AND task_no < $final");
 $host->query("SELECT tandem.cancel($job)");
-open_gate($gate);
-await_no_processes($host);
+unblock($blocker);
+wait_for_no_processes($host);
 $host->fails(q{SELECT tandem.copy('resumed', source => 'source')}, '55000', qr/has not finished it/, 'the unfinished tables are known as such');
 is($host->query("SELECT state FROM tandem.resume($job)"), 'done', 'a copy that was cancelled among its tables resumes');
 same_data($source, $target, definitions => 1);

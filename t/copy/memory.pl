@@ -1,10 +1,11 @@
-# A process's memory does not grow with the data, even when the target is slower than the source.
+# Test that the memory of a copy's processes does not grow with the amount of data, even when the
+# target is slower than the source.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target start_copy close_gate await_gate open_gate);
+use TandemTest::Jobs qw(new_target start_copy block_inserts wait_until_blocked unblock);
 use TandemTest::Memory qw(memory_is_unmeasurable private_memory);
 use Test::More;
 
@@ -21,16 +22,16 @@ sub memory_at
 {
 	my ($name, $row, $settled) = @_;
 	my $target = new_target($source, $cluster, $name, $items);
-	my $gate   = close_gate($target, 'items', "NEW.id = $row");
+	my $blocker   = block_inserts($target, 'items', "NEW.id = $row");
 	my $job    = start_copy($source, $target, 'workers => 1');
 
-	await_gate($target);
+	wait_until_blocked($target);
 	$source->wait_for($settled) if $settled;
 
 	my @pids   = split /\n/, $source->query(q{SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'pg\_tandem%'});
 	my $memory = private_memory(@pids);
 
-	open_gate($gate);
+	unblock($blocker);
 	$source->query("SELECT tandem.wait($job)");
 	return $memory;
 }

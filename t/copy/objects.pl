@@ -1,4 +1,5 @@
-# What a copy brings besides tables: owners, sequences, large objects, materialized views, extensions' rows.
+# Test what a copy brings besides tables: owners, grants, sequences, large objects, materialized
+# views and the configuration tables of extensions.
 
 use strict;
 use warnings;

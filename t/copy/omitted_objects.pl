@@ -1,4 +1,6 @@
-# What must not run twice, or holds a password, stays behind, and the job says so.
+# Test the objects that a copy leaves out because they must not run twice or hold a password:
+# subscriptions, publications, user mappings, nodes and pg_cron's jobs.  The job must report each
+# of them.
 
 use strict;
 use warnings;

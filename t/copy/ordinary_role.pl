@@ -1,4 +1,5 @@
-# What the target's user may not restore is found before the first write.
+# Test a copy whose role on the target is not a superuser.  An object that the role may not create
+# must be found before the first write.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(copy_to is_untouched);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 
 my $cluster = new_cluster('main');
 my $source  = new_host($cluster, 'source', <<'SQL');

@@ -1,10 +1,11 @@
-# A table that several workers share arrives whole, as of one moment, with all that hangs on it.
+# Test a copy of a table that is divided among several workers.  The table must arrive as of one
+# snapshot, with its indexes, constraints and statistics, also under writes and after a cancel.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to start_copy last_job close_gate await_gate open_gate);
+use TandemTest::Jobs qw(new_target copy_to start_copy last_job block_inserts wait_until_blocked unblock);
 use Test::More;
 
 my $cluster = new_cluster('main', autovacuum => 'off');
@@ -67,11 +68,11 @@ SQL
 
 # Every worker stops at its first row, so the later segments are read after the writes.
 my $busy = new_target($source, $cluster, 'busy', $tables);
-my $gate = close_gate($busy, 'orders', 'true');
+my $blocker = block_inserts($busy, 'orders', 'true');
 my $open = $source->session;
 $open->query('BEGIN; UPDATE lines SET quantity = -1');
 $job = start_copy($source, $busy, 'workers => 2');
-await_gate($busy);
+wait_until_blocked($busy);
 ok($source->query("SELECT count(*) $segments AND job_id = $job AND state = 'pending'"), 'some segments have not begun');
 $open->query('COMMIT');
 $open->finish;
@@ -82,21 +83,21 @@ INSERT INTO customers VALUES (100, 'late');
 INSERT INTO orders SELECT n, 'late ' || n, 100, 1 FROM generate_series(40001, 41000) n;
 VACUUM orders;
 SQL
-open_gate($gate);
+unblock($blocker);
 is($source->query("SELECT state FROM tandem.wait($job)"), 'done', 'a copy ends under writes');
 same_data($before, $busy, name => 'the target is the source as it was at the start');
 
 # The second worker finishes the other segments, and then sleeps until the table can be analyzed.
 $source->query('DROP STATISTICS orders_both');
 my $halted = new_target($source, $cluster, 'halted', $tables);
-$gate = close_gate($halted, 'orders', 'NEW.id = 1');
+$blocker = block_inserts($halted, 'orders', 'NEW.id = 1');
 $job  = start_copy($source, $halted, q{'{orders}', workers => 2});
-await_gate($halted);
+wait_until_blocked($halted);
 $source->wait_for("SELECT count(*) $segments AND job_id = $job AND state <> 'done'", 1);
 $source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_tandem worker' AND wait_event = 'Extension'}, 2);
 is($source->query("SELECT state FROM tandem.cancel($job)"), 'cancelled', 'a job stops while a worker waits for another');
 cmp_ok($halted->query('SELECT count(*) FROM orders'), '>', 0, '... with some segments loaded');
-open_gate($gate);
+unblock($blocker);
 $source->query('DELETE FROM orders WHERE id > 500 AND id % 3 = 0; CLUSTER orders');
 $source->query("SELECT tandem.resume($job)");
 my $digest = q{SELECT count(*), md5(string_agg(o::text, '' ORDER BY id)) FROM orders o};

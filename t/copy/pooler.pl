@@ -1,4 +1,5 @@
-# The schema is dumped through a pooler in session mode, which takes no startup options.
+# Test that the schema can be dumped through PgBouncer in session mode, which accepts no startup
+# options.
 
 use strict;
 use warnings;
@@ -9,7 +10,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target copy_to);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 
 my ($program) = grep { -x } map { "$_/pgbouncer" } split(/:/, $ENV{PATH}), '/usr/sbin';
 

@@ -1,4 +1,5 @@
-# A copy that cannot work is refused before anything is written, and tandem.preflight() says the same.
+# Test that a copy that cannot succeed is refused before anything is written, and that
+# tandem.preflight() reports the same problem.
 
 use strict;
 use warnings;

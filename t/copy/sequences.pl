@@ -1,4 +1,5 @@
-# Each sequence gets its own position, and none moves back past a value that is in use.
+# Test that each sequence gets the source's position, and that none is moved back past a value
+# that is in use on the target.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target copy_to);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 
 my $cluster   = new_cluster('main', wal_level => 'logical');
 my $POSITIONS = q{SELECT sequencename, last_value FROM pg_sequences WHERE schemaname = 'public' ORDER BY 1};

@@ -1,10 +1,11 @@
-# No default of a database and no encoding changes a value on its way.
+# Test that a copy changes no value, whatever the default settings and the encodings of the
+# databases are.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to is_untouched close_gate await_gate open_gate start_copy);
+use TandemTest::Jobs qw(new_target copy_to is_untouched block_inserts wait_until_blocked unblock start_copy);
 use Test::More;
 
 my $cluster = new_cluster('main');
@@ -32,7 +33,7 @@ CREATE VIEW trap.pg_class AS SELECT 1 / 0 AS oid;
 CREATE FUNCTION trap.set_config(text, text, bool) RETURNS text LANGUAGE plpgsql AS 'BEGIN RAISE ''trapped''; END';
 SQL
 
-# The settings are a role's, so that the judges, who are another, are spared.
+# The settings belong to one role, so that the test's own queries do not run under them.
 $control->query('CREATE ROLE awkward SUPERUSER LOGIN');
 $source->query($traps);
 my $target = new_database($cluster, 'target');
@@ -59,12 +60,12 @@ my $timed = new_target($control, $cluster, 'timed', 'CREATE TABLE plain (id int)
 $source->query('CREATE TABLE plain AS SELECT 1 AS id');
 $control->query("ALTER ROLE awkward SET $_ = '1s'") for qw(statement_timeout idle_in_transaction_session_timeout idle_session_timeout);
 $control->query('SELECT tandem.alter_node(\'timed\', ' . literal($timed->with(user => 'awkward')->conninfo) . ')');
-my $gate = close_gate($timed, 'plain', q{current_setting('synchronous_commit') <> 'off'});
+my $blocker = block_inserts($timed, 'plain', q{current_setting('synchronous_commit') <> 'off'});
 my $job  = start_copy($control, $timed, q{'{public.plain}', 'source'});
-my $pid  = await_gate($timed);
+my $pid  = wait_until_blocked($timed);
 pass('a writer waits for its commits to be flushed');
 $timed->wait_for("SELECT now() - query_start > '1.5 s' FROM pg_stat_activity WHERE pid = $pid");
-open_gate($gate);
+unblock($blocker);
 is($control->query("SELECT state, rows FROM tandem.wait($job)"), 'done|1', 'a job outlasts the nodes\' timeouts');
 
 my $in_latin1 = q{ENCODING LATIN1 LOCALE 'C' TEMPLATE template0};

@@ -1,4 +1,5 @@
-# Nothing deletes rows of a target that are not the source's, and a call that is refused has changed nothing.
+# Test shared tables, in which the target also holds rows that are not the source's.  No call may
+# delete those rows, and a call that is refused must have changed nothing.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(start_copy close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host catch_up leftovers);
+use TandemTest::Jobs      qw(start_copy block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host catch_up leftovers);
 use TandemTest::Split     qw(take_down bring_up);
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
@@ -38,7 +39,7 @@ sub ids
 	return $database->query('SELECT array_agg(id ORDER BY id) FROM ' . ($table // 'account'));
 }
 
-sub await_error
+sub wait_for_error
 {
 	my ($source) = @_;
 
@@ -80,14 +81,14 @@ SQL
 {
 	my ($source, $target) = new_pair('');
 	my $other = new_database($cluster, 'other');
-	my $gate  = close_gate($target, 'note', 'true');
+	my $blocker  = block_inserts($target, 'note', 'true');
 	my $job   = start_copy($source->add_node($target->name => $target)->add_node(other => $other), $target);
 
 	$other->query($TABLES . $OTHERS);
-	await_gate($target);
+	wait_until_blocked($target);
 	$source->wait_for(q{SELECT state FROM tandem.job_tables WHERE table_name = 'public.account'}, 'done');
 	$source->query("SELECT tandem.cancel($job)");
-	open_gate($gate);
+	unblock($blocker);
 	$source->query(q{SELECT tandem.copy('} . $target->name . q{', '{account}', 'other', if_exists => 'append')});
 	$source->fails("SELECT tandem.resume($job)", '2BP01', $SHARED, 'a copy is not resumed over rows that were appended meanwhile');
 	is(ids($target), '{1,2,101,102}', '... which stay');
@@ -109,7 +110,7 @@ SQL
 	is(ids($target), '{1,3,101,102}', 'another table can be resynced, and changes still arrive');
 
 	$source->query('TRUNCATE account, note');
-	like(await_error($source), qr/also holds rows that are not.*skip_change/, 'a TRUNCATE stops the destination');
+	like(wait_for_error($source), qr/also holds rows that are not.*skip_change/, 'a TRUNCATE stops the destination');
 	$target->query('DELETE FROM account WHERE tenant = 1');
 	$source->query(<<'SQL');
 SELECT tandem.on_error('s', action => 'skip_change', sqlstate => '2BP01'); SELECT tandem.resume_stream('s');
@@ -120,7 +121,7 @@ SQL
 	$source->fails(q{SELECT tandem.replay_exceptions('s', 't')}, '2BP01', $SHARED, 'the skipped TRUNCATE is not replayed');
 
 	$source->query(q{SELECT tandem.route_by_filter('moved', '{account}', 'tenant = 2')});
-	like(await_error($source), $SHARED, 'a new router does not have the table resynced');
+	like(wait_for_error($source), $SHARED, 'a new router does not have the table resynced');
 	is(ids($target), '{4,101,102}', '... and the rows stay');
 	$source->query(q{SELECT tandem.alter_stream('s', drop_tables => '{account}'); SELECT tandem.resume_stream('s'); INSERT INTO note VALUES (7, 7)});
 	catch_up($source);
@@ -159,13 +160,13 @@ SQL
 	$target->query('ALTER TABLE note RENAME owner TO account');
 
 	$source->query("$SETTING INSERT INTO setting VALUES (1)");
-	like(await_error($source), qr/public\.setting .* already has rows/, "a new table stops at the target's own of that name");
+	like(wait_for_error($source), qr/public\.setting .* already has rows/, "a new table stops at the target's own of that name");
 	$source->fails(q{SELECT tandem.resync('s', 't')}, '55000', qr/already has rows/, '... which a resync of all tables does not take');
 	$source->query(q{SELECT tandem.resync('s', 't', '{setting}')});
 	is(ids($target, 'setting'), '{1}', '... unless it is named');
 
 	$source->query(q{SELECT tandem.alter_node('t', node_group => 'g'), tandem.map_table('g', 'note', target_table => 'archive')});
-	like(await_error($source), qr/public\.archive .* already has rows/, 'a new mapping does not take over a table with rows');
+	like(wait_for_error($source), qr/public\.archive .* already has rows/, 'a new mapping does not take over a table with rows');
 	is(ids($target, 'archive'), '{9}', '... which stay');
 	$source->query(q{SELECT tandem.drop_stream('s')});
 }
@@ -199,7 +200,7 @@ SELECT tandem.create_stream('s', '{note}', full_identity => true);
 SELECT tandem.add_destination('s', 't');
 SELECT tandem.alter_stream('s', add_tables => '{account}')
 SQL
-	await_error($source);
+	wait_for_error($source);
 	$source->fails(q{SELECT tandem.resync('s', 't', '{account}')}, '2BP01', $SHARED, 'naming a table does not take the rows outside its routers');
 	is(ids($target), '{101,102}', '... which stay');
 	$source->query(q{SELECT tandem.drop_stream('s')});
@@ -213,7 +214,7 @@ SQL
 	$source->query(q{INSERT INTO note VALUES (2, 2); SELECT pg_logical_emit_message(false, 'padding', repeat('x', 3000000))});
 	$source->wait_for('SELECT state FROM tandem.destinations', 'needs_resync');
 	bring_up($target);
-	like(await_error($source), $SHARED, 'a destination that gave up its WAL does not resync a shared table');
+	like(wait_for_error($source), $SHARED, 'a destination that gave up its WAL does not resync a shared table');
 	$source->query(q{SELECT tandem.alter_stream('s', drop_tables => '{account}'); SELECT tandem.resume_stream('s')});
 	catch_up($source);
 	is(ids($target) . ids($target, 'note'), '{1,2,101,102}{1,2}', '... and goes on once that is taken out');

@@ -1,10 +1,12 @@
-# A copy gives up a connection that goes silent, and leaves no session of it behind.  The table has no key.
+# Test a copy whose connections stay open but stop carrying data.  The job must replace them and
+# leave none of their sessions behind.  The table has no key, so nothing else would reject a
+# duplicate.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(start_copy messages_of close_gate await_gate open_gate await_no_processes);
+use TandemTest::Jobs qw(start_copy messages_of block_inserts wait_until_blocked unblock wait_for_no_processes);
 use TandemTest::Proxy;
 use Test::More;
 
@@ -22,8 +24,8 @@ $source->query("$items INSERT INTO items SELECT n, repeat(md5(n::text), 30) FROM
 $host->query('CREATE EXTENSION pg_tandem');
 $host->add_node(source => $source->with(host => $proxies{source}->host, %impatient));
 
-# Returns a target, its gate, a job, and the pid that stands at the gate.
-sub held_job
+# Returns a target, its blocker, a job, and the pid of the blocked backend.
+sub blocked_job
 {
 	my ($name) = @_;
 	my $target = new_database($cluster, $name);
@@ -31,52 +33,52 @@ sub held_job
 	$target->query($items);
 	$host->add_node($name => $target->with(host => $proxies{target}->host, %impatient));
 
-	my $gate = close_gate($target, 'items', 'NEW.id = 100');
+	my $blocker = block_inserts($target, 'items', 'NEW.id = 100');
 
 	# A session that is at work is spared under any name.
-	$target->query(q{ALTER FUNCTION gate() SET application_name = 'audit'});
+	$target->query(q{ALTER FUNCTION blocker() SET application_name = 'audit'});
 
 	my $job = start_copy($host, $target, q{source => 'source'});
-	return ($target, $gate, $job, await_gate($target));
+	return ($target, $blocker, $job, wait_until_blocked($target));
 }
 
-sub ends_level
+sub ends_in_sync
 {
 	my ($target, $call, $name) = @_;
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
 	is($host->query("SELECT state, rows FROM tandem.$call"), 'done|3000', $name);
 	same_data($source, $target, name => '... and each row is there once');
-	ok(await_no_processes($source), '... and no session is left');
+	ok(wait_for_no_processes($source), '... and no session is left');
 	return;
 }
 
-my ($target, $gate, $job, $writer) = held_job('writer');
+my ($target, $blocker, $job, $writer) = blocked_job('writer');
 $target->wait_for("SELECT now() - query_start > '5 s' FROM pg_stat_activity WHERE pid = $writer");
 unlike(messages_of($host, $job), qr/trying again/, 'a wait for a lock may outlast the limit');
 $proxies{target}->silence($writer);
-open_gate($gate);
-ends_level($target, "wait($job)", 'a silent connection to the target is replaced');
+unblock($blocker);
+ends_in_sync($target, "wait($job)", 'a silent connection to the target is replaced');
 like(messages_of($host, $job), qr/trying again after an error: node "writer": connection lost/, '... which the job records');
 
-($target, $gate, $job) = held_job('reader');
+($target, $blocker, $job) = blocked_job('reader');
 $proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query ~ '^BEGIN.*; COPY '}));
-open_gate($gate);
-ends_level($target, "wait($job)", 'so is one to the source');
+unblock($blocker);
+ends_in_sync($target, "wait($job)", 'so is one to the source');
 like(messages_of($host, $job), qr/node "source": connection lost/, '... which the job records');
 
-($target, $gate, $job) = held_job('holder');
+($target, $blocker, $job) = blocked_job('holder');
 $proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query !~ '^BEGIN.*; COPY '}) =~ /\d+/g);
 $host->fails("SELECT tandem.wait($job)", '08006', qr/node "source": connection lost.*silent for more than 2 seconds/s,
 	'silence of the connection that holds the snapshot fails the job');
 ok($source->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'items'::regclass}, 0), '... and frees the source of its locks');
-open_gate($gate);
-ends_level($target, "resume($job)", '... and the job resumes');
+unblock($blocker);
+ends_in_sync($target, "resume($job)", '... and the job resumes');
 
 # Nobody can end the silent session until the node is back.
-($target, $gate, $job, $writer) = held_job('everything');
+($target, $blocker, $job, $writer) = blocked_job('everything');
 $proxies{target}->silence_all;
-open_gate($gate);
+unblock($blocker);
 wait_until('the job to give up the connection', sub { messages_of($host, $job) =~ /connection lost/ });
 
 # The silence may have caught a probe, whose session holds no lock and is left to TCP.
@@ -85,6 +87,6 @@ SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'everythi
   AND pid <> $writer AND pid NOT IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')
 SQL
 $proxies{target}->restore;
-ends_level($target, "wait($job)", 'a job outlives a time in which its target answers nobody');
+ends_in_sync($target, "wait($job)", 'a job outlives a time in which its target answers nobody');
 
 done_testing();

@@ -1,4 +1,5 @@
-# A copy of some tables brings those, what they need, and nothing else.
+# Test the patterns that select and exclude tables.  A copy must bring the selected tables and the
+# objects that they depend on, and nothing else.
 
 use strict;
 use warnings;

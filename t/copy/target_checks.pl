@@ -1,4 +1,5 @@
-# What an existing target would refuse is found before the first write, and what it takes is copied.
+# Test that rows and definitions that an existing target would reject are found before the first
+# write, and that those that it accepts are copied.
 
 use strict;
 use warnings;
@@ -6,9 +7,9 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Backups   qw(new_standby await_standby on_cluster);
+use TandemTest::Backups   qw(new_standby wait_for_replay on_cluster);
 use TandemTest::Jobs      qw(new_target copy_to);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 
 my $cluster = new_cluster('main');
 my $source  = new_host($cluster, 'source', <<'SQL');
@@ -116,7 +117,7 @@ CREATE VIEW seen AS TABLE scratch;
 SQL
 my $standby = new_standby($cluster, 'standby');
 
-await_standby($source, $standby);
+wait_for_replay($source, $standby);
 $source->add_node(standby => on_cluster($source, $standby));
 $target = new_target($source, $cluster, 'from_standby');
 like(

@@ -1,4 +1,5 @@
-# What the target has of its own is replaced, kept from harm or reported.
+# Test what a copy does about the target's own partitions, sequences, large objects and settings.
+# Each must be replaced, left unharmed or reported.
 
 use strict;
 use warnings;
@@ -17,12 +18,12 @@ SQL
 
 $source->query("CREATE EXTENSION pg_tandem; $events INSERT INTO events VALUES (1), (11); SELECT lo_create(5000)");
 
-my $target = new_target($source, $cluster, 'strays', $events . <<'SQL');
+my $target = new_target($source, $cluster, 'extended', $events . <<'SQL');
 CREATE TABLE old PARTITION OF events FOR VALUES FROM (-10) TO (0) PARTITION BY RANGE (id);
 CREATE TABLE oldest PARTITION OF old DEFAULT;
 INSERT INTO events VALUES (-1);
 SQL
-$source->fails(q{SELECT tandem.copy('strays')}, '55000', qr/public\.oldest .* has rows/, 'rows of a partition that only the target has count');
+$source->fails(q{SELECT tandem.copy('extended')}, '55000', qr/public\.oldest .* has rows/, 'rows of a partition that only the target has count');
 $target->query('INSERT INTO events VALUES (12); SELECT lo_create(5000), lo_create(5001), lo_create(5002)');
 like(copy_to($source, $target, q{exclude => '{high}', if_exists => 'truncate'}),
 	qr/WARNING: .*large objects that only it has: 2/, 'the target\'s own large objects are reported');

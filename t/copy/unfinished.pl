@@ -1,10 +1,11 @@
-# What an unfinished copy leaves is never taken for something else.
+# Test that the tables of an unfinished copy are recognized as such by later copies, and that
+# resuming the job finishes them.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to start_copy last_job close_gate await_gate open_gate);
+use TandemTest::Jobs qw(new_target copy_to start_copy last_job block_inserts wait_until_blocked unblock);
 use Test::More;
 
 my $cluster = new_cluster('main');
@@ -23,13 +24,13 @@ sub cancelled_copy
 {
 	my ($name) = @_;
 	my $target = new_target($source, $cluster, $name, $items);
-	my $gate   = close_gate($target, 'items', 'true');
+	my $blocker   = block_inserts($target, 'items', 'true');
 	my $job    = start_copy($source, $target);
 
-	await_gate($target);
+	wait_until_blocked($target);
 	$source->query("SELECT tandem.cancel($job)");
-	open_gate($gate);
-	$target->query('DROP FUNCTION gate CASCADE');
+	unblock($blocker);
+	$target->query('DROP FUNCTION blocker CASCADE');
 	return ($target, $job);
 }
 
@@ -76,15 +77,15 @@ same_data($source, $target, name => '... until they are gone');
 $source->query("SELECT tandem.resume($job)");
 same_data($source, $target, name => '... and still truncates, if it was to');
 
-# The one worker stands at the gate before it has begun the created table.
+# The only worker is blocked before it has begun the created table.
 $source->query('INSERT INTO items SELECT generate_series(101, 40000)');
 $target = new_target($source, $cluster, 'appended', $items);
-my $gate = close_gate($target, 'items', 'NEW.id = 1');
+my $blocker = block_inserts($target, 'items', 'NEW.id = 1');
 $source->query('DELETE FROM tandem.durations');
 $job = start_copy($source, $target, q{workers => 1, if_exists => 'append'});
-await_gate($target);
+wait_until_blocked($target);
 $source->query("SELECT tandem.cancel($job)");
-open_gate($gate);
+unblock($blocker);
 $target->query('INSERT INTO guarded VALUES (0)');
 $source->query("SELECT tandem.resume($job)");
 is($target->query('SELECT count(*) FROM guarded'), 20001, 'a resumed append keeps rows that came since');

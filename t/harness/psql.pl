@@ -1,4 +1,5 @@
-# The tests' psql reports why it ended, even if that was before it had all of its input.
+# Test that the library's psql reports why it exited, even if it exited before it had read all of
+# its input.
 
 use strict;
 use warnings;

@@ -1,11 +1,11 @@
-# Watching a job, waiting for it, stopping it, going on with it and forgetting it.
+# Test the views and functions that watch a job, wait for it, cancel it, resume it and purge it.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Jobs
-  qw(new_target start_copy last_job job_state close_gate await_gate open_gate await_no_processes);
+  qw(new_target start_copy last_job job_state block_inserts wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
 my $cluster = new_cluster('main');
@@ -23,9 +23,9 @@ my $listener = $source->session;
 $listener->query('LISTEN tandem');
 
 my $target = new_target($source, $cluster, 'target', $items);
-my $gate   = close_gate($target, 'items', 'NEW.id = 500');
+my $blocker   = block_inserts($target, 'items', 'NEW.id = 500');
 my $job    = start_copy($source, $target);
-await_gate($target);
+wait_until_blocked($target);
 $source->wait_for(q{SELECT rows FROM tandem.job_tables WHERE table_name = 'public.others'}, 500);
 
 is($source->query(<<'SQL'), 'copy|local|target|running|t|t|t|t|t', 'jobs shows a running job\'s progress');
@@ -50,13 +50,13 @@ is($source->query(q{SELECT tandem.purge('0')}), 0, '... or purged');
 
 is($source->query("BEGIN; SELECT state FROM tandem.cancel($job); ROLLBACK"), 'cancelled', 'cancel stops the job');
 is(job_state($source, $job), 'cancelled', '... whatever becomes of the caller\'s transaction');
-ok(await_no_processes($source), '... and its processes');
+ok(wait_for_no_processes($source), '... and its processes');
 is($target->query('SELECT count(*) FROM items'), 0, '... and the unfinished task leaves no rows');
 like($source->attempt("SELECT tandem.cancel($job)")->{err}, qr/NOTICE: .*not running/, 'cancelling again is harmless');
 
 is($source->query("SELECT state FROM tandem.resume($job, wait => false)"), 'running', 'resume goes on with the job');
-await_gate($target);
-open_gate($gate);
+wait_until_blocked($target);
+unblock($blocker);
 is($source->query("SELECT state, percent, rows, eta, error, finished_at > started_at FROM tandem.wait($job)"),
 	'done|100.0|1500|||t', 'wait returns the finished job');
 same_data($source, $target);

@@ -1,11 +1,12 @@
-# A task counts once, whatever is lost.  The tables have no key, so nothing else would refuse a row twice.
+# Test that each task takes effect once when workers, connections, snapshots or whole servers are
+# lost.  The tables have no key, so nothing else would reject a duplicate.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Jobs
-  qw(new_target start_copy job_state messages_of close_gate await_gate open_gate await_no_processes);
+  qw(new_target start_copy job_state messages_of block_inserts wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
 my $home   = new_cluster('home');
@@ -20,20 +21,21 @@ INSERT INTO items SELECT n, repeat(md5(n::text), 30) FROM generate_series(1, 200
 INSERT INTO others SELECT n % 10 FROM generate_series(1, 100) n;
 SQL
 
-# Returns a target, its gate, and a job that has loaded "others" and stands at the gate with part of "items".
-sub held_job
+# Returns a target, its blocker, and a job that has loaded "others" and is blocked in the middle
+# of "items".
+sub blocked_job
 {
 	my ($name, @arguments) = @_;
 	my $target = new_target($source, $away, $name, $tables);
-	my $gate   = close_gate($target, 'items', 'NEW.id = 100');
+	my $blocker   = block_inserts($target, 'items', 'NEW.id = 100');
 	my $job    = start_copy($source, $target, 'workers => 2', @arguments);
 
-	await_gate($target);
+	wait_until_blocked($target);
 	$source->wait_for("SELECT rows FROM tandem.job_tables WHERE job_id = $job AND table_name = 'public.others'", 100);
-	return ($target, $gate, $job);
+	return ($target, $blocker, $job);
 }
 
-sub ends_level
+sub ends_in_sync
 {
 	my ($target, $call, $name) = @_;
 
@@ -44,45 +46,45 @@ sub ends_level
 	return;
 }
 
-my ($target, $gate, $job) = held_job('worker_lost');
-my $backend = await_gate($target);
+my ($target, $blocker, $job) = blocked_job('worker_lost');
+my $backend = wait_until_blocked($target);
 $source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'pg_tandem worker'});
-await_gate($target, $backend);
-open_gate($gate);
-ends_level($target, "wait($job)", 'a terminated worker is replaced');
+wait_until_blocked($target, $backend);
+unblock($blocker);
+ends_in_sync($target, "wait($job)", 'a terminated worker is replaced');
 like(messages_of($source, $job), qr/worker \d was lost/, '... which the job records');
 
-($target, $gate, $job) = held_job('writer_lost');
-$backend = await_gate($target);
+($target, $blocker, $job) = blocked_job('writer_lost');
+$backend = wait_until_blocked($target);
 $target->query("SELECT pg_terminate_backend($backend)");
-await_gate($target, $backend);
-open_gate($gate);
-ends_level($target, "wait($job)", 'a terminated backend of the target is replaced');
+wait_until_blocked($target, $backend);
+unblock($blocker);
+ends_in_sync($target, "wait($job)", 'a terminated backend of the target is replaced');
 
-($target, $gate, $job) = held_job('reader_lost');
+($target, $blocker, $job) = blocked_job('reader_lost');
 is($source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'active' AND query ~ '^BEGIN.*; COPY .*items'}),
 	't', 'the source is still sending');
-open_gate($gate);
-ends_level($target, "wait($job)", 'a terminated backend of the source is replaced');
+unblock($blocker);
+ends_in_sync($target, "wait($job)", 'a terminated backend of the source is replaced');
 
-($target, $gate, $job) = held_job('target_crashed');
+($target, $blocker, $job) = blocked_job('target_crashed');
 $away->stop('immediate');
-open_gate($gate);
+unblock($blocker);
 $away->start;
-ends_level($target, "wait($job)", 'a job outlives a crash of the target');
+ends_in_sync($target, "wait($job)", 'a job outlives a crash of the target');
 
 # A crash empties unlogged tables, but not the markers that say they are loaded.
 $source->query('ALTER TABLE others SET UNLOGGED; CREATE INDEX ON others (id)');
 $target = new_target($source, $away, 'unlogged_lost', 'CREATE TABLE items (id int, note text)');
-$gate   = close_gate($target, 'items', 'NEW.id = 100');
+$blocker   = block_inserts($target, 'items', 'NEW.id = 100');
 $job    = start_copy($source, $target, 'workers => 2');
-await_gate($target);
+wait_until_blocked($target);
 $target->wait_for('SELECT count(*) FROM others', 100);
 $away->stop('immediate');
-open_gate($gate);
+unblock($blocker);
 $away->start;
 $source->fails("SELECT tandem.wait($job)", '57P02', qr/emptied its unlogged tables/, 'a crash that empties a table fails the job');
-ends_level($target, "resume($job)", 'resuming loads the table again');
+ends_in_sync($target, "resume($job)", 'resuming loads the table again');
 $source->query('ALTER TABLE others SET LOGGED');
 
 # A commit that waits for a synchronous standby has happened, but its worker has not heard so.
@@ -96,37 +98,37 @@ SQL
 $away->restart;
 $job = start_copy($source, $target, q{if_exists => 'append'});
 $target->wait_for(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'});
-ends_level($target, "wait($job)", 'a commit whose answer was lost is not repeated');
+ends_in_sync($target, "wait($job)", 'a commit whose answer was lost is not repeated');
 $target->query('ALTER SYSTEM RESET synchronous_standby_names');
 $away->restart;
 
-($target, $gate, $job) = held_job('coordinator_lost');
+($target, $blocker, $job) = blocked_job('coordinator_lost');
 $source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'pg_tandem coordinator'});
-ok(await_no_processes($source, $target), 'the workers go with their coordinator');
+ok(wait_for_no_processes($source, $target), 'the workers go with their coordinator');
 is($source->query("SELECT state FROM tandem.wait($job)"), 'interrupted', '... and the job is interrupted');
-open_gate($gate);
+unblock($blocker);
 $source->query('UPDATE items SET note = NULL WHERE id % 2 = 0');
-ends_level($target, "resume($job)", 'an unfinished table starts again under a new snapshot');
+ends_in_sync($target, "resume($job)", 'an unfinished table starts again under a new snapshot');
 
-($target, $gate, $job) = held_job('host_crashed');
+($target, $blocker, $job) = blocked_job('host_crashed');
 $home->stop('immediate');
-ok(await_no_processes($target), 'the target notices a crash of the job\'s server');
-open_gate($gate);
+ok(wait_for_no_processes($target), 'the target notices a crash of the job\'s server');
+unblock($blocker);
 $home->start;
 is(job_state($source, $job), 'interrupted', '... which interrupts the job');
-ends_level($target, "resume($job)", 'it is resumed after the crash');
+ends_in_sync($target, "resume($job)", 'it is resumed after the crash');
 
-($target, $gate, $job) = held_job('snapshot_lost');
+($target, $blocker, $job) = blocked_job('snapshot_lost');
 $source->query(<<'SQL');
 SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = 'others'::regclass AND mode = 'AccessShareLock'
 SQL
 $source->fails("SELECT tandem.wait($job)", '08006', qr/lost the snapshot on node "local"/, 'a lost snapshot fails the job');
-open_gate($gate);
-ends_level($target, "resume($job)", 'it is resumed with another');
+unblock($blocker);
+ends_in_sync($target, "resume($job)", 'it is resumed with another');
 
-($target, $gate, $job) = held_job('appended', q{if_exists => 'append'});
+($target, $blocker, $job) = blocked_job('appended', q{if_exists => 'append'});
 $source->query("SELECT tandem.cancel($job)");
-open_gate($gate);
+unblock($blocker);
 $source->fails("SELECT tandem.resume($job)", '0A000', qr/append/, 'a job that appends cannot take a new snapshot');
 is($target->query('SELECT count(*) FROM others'), 100, '... and leaves what it had loaded');
 
@@ -137,13 +139,13 @@ INSERT INTO keyed SELECT n, 'first' FROM generate_series(1, 100) n;
 CREATE TABLE referring (id int REFERENCES keyed);
 INSERT INTO referring SELECT generate_series(1, 50);
 SQL
-$target = new_target($source, $away, 'levelled', 'CREATE TABLE items (id int, note text)');
-$gate   = close_gate($target, 'items', 'NEW.id = 100');
+$target = new_target($source, $away, 'resynced', 'CREATE TABLE items (id int, note text)');
+$blocker   = block_inserts($target, 'items', 'NEW.id = 100');
 $job    = start_copy($source, $target, 'workers => 4');
-await_gate($target);
+wait_until_blocked($target);
 $source->wait_for("SELECT count(*) FROM tandem.job_tables WHERE job_id = $job AND state = 'done'", 3);
 $source->query("SELECT tandem.cancel($job)");
-open_gate($gate);
+unblock($blocker);
 $source->query(<<'SQL');
 UPDATE keyed SET note = 'second' WHERE id % 10 = 0;
 DELETE FROM keyed WHERE id > 90;

@@ -1,4 +1,5 @@
-# Work that would fill a server's lock table is refused beforehand, with the setting to raise.
+# Test that work that would fill a server's lock table is refused beforehand, with a hint to raise
+# max_locks_per_transaction.
 
 use strict;
 use warnings;

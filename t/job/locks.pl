@@ -1,10 +1,11 @@
-# A call never hangs on its own caller, and names anybody else that it waits for.
+# Test that a call never hangs on a lock of its own caller, and that it names any other session
+# that it waits for or blocks.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target start_copy messages_of close_gate await_gate open_gate await_no_processes);
+use TandemTest::Jobs qw(new_target start_copy messages_of block_inserts wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
 my $cluster = new_cluster('main');
@@ -35,7 +36,7 @@ $target->fails(q{BEGIN; INSERT INTO items VALUES (50); SELECT tandem.copy('local
 	'40P01', $own, '... or written a key that the job needs');
 like($target->query(q{BEGIN; LOCK items; SELECT problem FROM tandem.preflight('local', source => 'source')}),
 	qr/calling transaction/, 'preflight does not hang either');
-ok(await_no_processes($source), 'none of these leaves a process');
+ok(wait_for_no_processes($source), 'none of these leaves a process');
 
 is($source->query("BEGIN; INSERT INTO items VALUES (101); SELECT rows FROM $push; ROLLBACK"),
 	100, 'the caller\'s uncommitted rows are neither waited for nor copied');
@@ -67,33 +68,33 @@ is($target->query("SELECT state, rows FROM tandem.wait($job)"), 'done|100', '...
 # A statement that queues behind the snapshot's locks keeps out the readers that come later.
 $source->query('CREATE TABLE later AS SELECT 1 AS id');
 my $queued = new_target($source, $cluster, 'queued', 'CREATE TABLE items (id int); CREATE TABLE later (id int)');
-my $gate   = close_gate($queued, 'items', 'true');
+my $blocker   = block_inserts($queued, 'items', 'true');
 $job = start_copy($source, $queued, 'workers => 1');
-await_gate($queued);
+wait_until_blocked($queued);
 $source->fails(q{SELECT tandem.copy('queued')}, '55006', qr/another copy is loading/, 'two copies do not fill one table');
 my $ddl = $source->background('ALTER TABLE later ALTER id TYPE bigint');
 $source->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'later'::regclass AND NOT granted}, 1);
 $pid = $source->query(q{SELECT pid FROM pg_locks WHERE relation = 'later'::regclass AND NOT granted});
 wait_until('a warning', sub { messages_of($source, $job) =~ /^warning\|.*process $pid .*public\.later/m });
 pass('a job says whom it holds up on the source');
-open_gate($gate);
+unblock($blocker);
 my $end = $source->attempt("SELECT tandem.wait($job)");
 ok($end->{ok} ? $queued->query('TABLE later') eq '1' : $end->{err} =~ /55P03.*awaited by process $pid /s,
 	'... and either has read the table, or fails and names them')
   or diag($end->{err});
 ok($ddl->finish->{ok}, '... whose statement then runs');
 
-# Claims are advisory locks of the coordinator's session on the target.
-my $claimed = new_target($source, $cluster, 'claimed', 'CREATE TABLE items (id int)');
-my $claims  = q{FROM pg_locks WHERE locktype = 'advisory' AND classid = hashtext('pg_tandem copy')::oid AND mode = 'ExclusiveLock'};
-$gate = close_gate($claimed, 'items', 'true');
-$job  = start_copy($source, $claimed, q{'{items}'});
-await_gate($claimed);
-$pid = $claimed->query("SELECT pid $claims");
-$claimed->query("SELECT pg_terminate_backend($pid)");
-$claimed->wait_for("SELECT count(*) $claims AND pid <> $pid", 1);
-$source->fails(q{SELECT tandem.copy('claimed', '{items}')}, '55006', qr/another copy/, 'a job that loses its claims takes them again');
-open_gate($gate);
+# A copy reserves its tables with advisory locks of the coordinator's session on the target.
+my $reserved = new_target($source, $cluster, 'reserved', 'CREATE TABLE items (id int)');
+my $locks  = q{FROM pg_locks WHERE locktype = 'advisory' AND classid = hashtext('pg_tandem copy')::oid AND mode = 'ExclusiveLock'};
+$blocker = block_inserts($reserved, 'items', 'true');
+$job  = start_copy($source, $reserved, q{'{items}'});
+wait_until_blocked($reserved);
+$pid = $reserved->query("SELECT pid $locks");
+$reserved->query("SELECT pg_terminate_backend($pid)");
+$reserved->wait_for("SELECT count(*) $locks AND pid <> $pid", 1);
+$source->fails(q{SELECT tandem.copy('reserved', '{items}')}, '55006', qr/another copy/, 'a job that loses its locks on the target's tables takes them again');
+unblock($blocker);
 is($source->query("SELECT state, rows FROM tandem.wait($job)"), 'done|100', '... and ends');
 
 # The coordinator creates the schema itself, and here waits for the type of the same name.

@@ -1,4 +1,5 @@
-# Jobs over many tables: each can be named, and the work on their records is in proportion to their number.
+# Test jobs over many tables.  Patterns must find each table, and the cost of reading the job's
+# views must be proportional to the number of tables.
 
 use strict;
 use warnings;

@@ -1,4 +1,5 @@
-# What each further small table costs a job in round trips, counted in the server's log.
+# Test how many round trips each further small table costs a copy and a compare.  They are counted
+# in the server's log.
 
 use strict;
 use warnings;

@@ -1,11 +1,12 @@
-# Only a flushed commit counts, though the servers' default is not to wait for one.
+# Test that a job counts only flushed commits, on servers that have synchronous_commit off and
+# then crash.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare qw(verdict repair);
-use TandemTest::Jobs    qw(new_target copy_to start_copy last_job job_state close_gate await_gate open_gate await_no_processes);
+use TandemTest::Jobs    qw(new_target copy_to start_copy last_job job_state block_inserts wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
 my %lazy   = (synchronous_commit => 'off', autovacuum => 'off', bgwriter_lru_maxpages => 0, restart_after_crash => 'on');
@@ -45,7 +46,7 @@ sub stop_flushing
 	return $pid;
 }
 
-# A test that the crash does lose a commit of an ordinary session.
+# Crashes the cluster, and tests that this loses an unflushed commit of an ordinary session.
 sub crash
 {
 	my ($cluster, $walwriter) = @_;
@@ -62,14 +63,14 @@ sub crash
 sub crash_halfway
 {
 	my ($target)  = @_;
-	my $gate      = close_gate($target, 'items', 'NEW.id = 1');
+	my $blocker      = block_inserts($target, 'items', 'NEW.id = 1');
 	my $walwriter = stop_flushing($away);
 	my $job       = start_copy($source, $target, 'workers => 2');
 
-	await_gate($target);
+	wait_until_blocked($target);
 	$source->wait_for("SELECT state FROM tandem.job_tables WHERE job_id = $job AND table_name = 'public.others'", 'done');
 	crash($away, $walwriter);
-	open_gate($gate);
+	unblock($blocker);
 	return $job;
 }
 
@@ -84,7 +85,7 @@ my $walwriter = stop_flushing($away);
 is(repair($source), '10|0|0', 'a repair ends');
 
 # A session that drops its temporary tables as it goes would flush the canary.
-await_no_processes($target);
+wait_for_no_processes($target);
 crash($away, $walwriter);
 same_data($source, $target, name => '... but not the repair');
 
@@ -103,7 +104,7 @@ $target    = new_target($source, $away, 'recorded', $tables);
 $walwriter = stop_flushing($home);
 copy_to($source, $target);
 $job = last_job($source);
-await_no_processes($source);
+wait_for_no_processes($source);
 crash($home, $walwriter);
 is(job_state($source, $job), 'done', '... but not the end of a job');
 

@@ -1,10 +1,10 @@
-# A job makes do with the background worker slots that are free.
+# Test that a job runs with however many background worker slots are free.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to start_copy last_job messages_of close_gate await_gate open_gate await_no_processes);
+use TandemTest::Jobs qw(new_target copy_to start_copy last_job messages_of block_inserts wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
 # Without logical replication's launcher, all the slots are ours.
@@ -34,9 +34,9 @@ same_data($source, $target, definitions => 1);
 
 # This job takes two of the three slots.
 my $held = new_target($source, $cluster, 'held', 'CREATE TABLE t1 (id int)');
-my $gate = close_gate($held, 't1', 'true');
+my $blocker = block_inserts($held, 't1', 'true');
 start_copy($source, $held, q{'{t1}', workers => 1});
-await_gate($held);
+wait_until_blocked($held);
 
 $target = new_target($source, $cluster, 'alone');
 like(copy_to($source, $target), qr/NOTICE: .*the coordinator works alone/, 'no spare slot is a notice');
@@ -44,9 +44,9 @@ is(highest_worker(), 0, '... and the coordinator does every task');
 same_data($source, $target, definitions => 1);
 
 my $last      = new_target($source, $cluster, 'last', 'CREATE TABLE t1 (id int)');
-my $last_gate = close_gate($last, 't1', 'true');
+my $last_blocker = block_inserts($last, 't1', 'true');
 my $job       = start_copy($source, $last, q{'{t1}'});
-await_gate($last);
+wait_until_blocked($last);
 new_target($source, $cluster, 'none');
 $source->fails(q{SELECT tandem.copy('none')}, '53400', qr/All 3 .* slots.*max_worker_processes/s, 'no slot at all is an error');
 my $ddl = $source->background('TRUNCATE t1');
@@ -54,8 +54,8 @@ ok(wait_until('a warning', sub { messages_of($source, $job) =~ /^warning\|the jo
 	'a coordinator that works alone says whom it holds up');
 is($source->query("SELECT state FROM tandem.cancel($job)"), 'cancelled', '... and can be cancelled');
 
-open_gate($_) for $gate, $last_gate;
+unblock($_) for $blocker, $last_blocker;
 $ddl->finish;
-ok(await_no_processes($source), 'every slot comes free again');
+ok(wait_for_no_processes($source), 'every slot comes free again');
 
 done_testing();

@@ -1,5 +1,5 @@
-# What the TAP tests share: clusters, databases and the judge of their data.
-# docs/testing.md describes the interface.
+# The functions that every TAP test uses to make clusters and databases, and to compare their
+# data.  docs/testing.md describes the interface.
 
 package TandemTest;
 
@@ -13,7 +13,7 @@ use PostgreSQL::Test::Utils;
 use Test::More;
 
 use TandemTest::Database;
-use TandemTest::Judge qw(differences same_data);
+use TandemTest::SameData qw(differences same_data);
 use TandemTest::Psql  qw(literal identifier wait_until);
 
 ## no critic (ProhibitAutomaticExportation)
@@ -32,13 +32,12 @@ INIT
 # pg_ctl waits as long as the tests do.
 $ENV{PGCTLTIMEOUT} = $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;    ## no critic (RequireLocalizedPunctuationVars)
 
-# Returns a running PostgreSQL::Test::Cluster.  Unlike that module's own, it
-# keeps the stock limits and wal_level, and does not log statements, whose
-# passwords would hide one that the extension wrote.
+# Returns a running PostgreSQL::Test::Cluster with the given settings.  Unlike the clusters of
+# that module, it keeps the default limits and wal_level.  It also does not log statements,
+# because the test's own passwords would hide one that the extension had logged.
 #
-# Copies of the template share a system identifier, as physical clones do.
-# "initdb => [options]" makes a cluster of its own instead, and with
-# "install_path => DIR" it is one of that installation.
+# A cluster is a copy of one template, so all share a system identifier, as physical clones do.
+# "initdb => [options]" runs initdb instead, and "install_path => DIR" uses another installation.
 sub new_cluster
 {
 	my ($name, %given) = @_;
@@ -96,8 +95,8 @@ SELECT 'ALTER ROLE ALL SET default_toast_compression = lz4'
 SQL
 }
 
-# Is the extension installed?  It needs no cluster, as one cannot start with a
-# missing library in shared_preload_libraries.
+# Returns true if the extension is installed.  This uses no cluster, because a cluster cannot
+# start with a missing library in shared_preload_libraries.
 sub has_extension
 {
 	my ($name)     = @_;
@@ -106,7 +105,8 @@ sub has_extension
 	return -f "$sharedir/extension/$name.control";
 }
 
-# The names of all cases, or of those with a "changes" or a "drift" script.
+# Returns the names of all schemas in t/cases, or of those that have a "changes" or a "drift"
+# script.
 sub case_names
 {
 	my ($script) = @_;

@@ -1,5 +1,5 @@
-# Every SQL example of the manual runs, and the recipes do what they say.  A page needs
-# an entry here only if its examples take something for granted, or to judge their outcome.
+# Test that every SQL example of the manual runs, and that the recipes do what they say.  A page
+# needs an entry in %PAGES only if its examples assume some setup, or to check their outcome.
 
 use strict;
 use warnings;
@@ -7,13 +7,13 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(tables_of close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(leftovers);
+use TandemTest::Jobs      qw(tables_of block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(leftovers);
 use TandemTest::Manual    qw(manual_pages statements);
 use TandemTest::Manual::Reader;
-use TandemTest::Routes qw(holds);
+use TandemTest::Routes qw(has_rows);
 
-# A host that has the source's roles.
+# Returns the database of a host, after creating the source's roles there.
 sub with_roles
 {
 	my ($reader, $host) = @_;
@@ -23,7 +23,7 @@ sub with_roles
 	return $database;
 }
 
-# The same, as a node.
+# Does the same, and registers the database as a node.
 sub node
 {
 	my ($reader, $name, $host) = @_;
@@ -90,7 +90,7 @@ sub stores
 		my $here  = "store_id = $ids{$name}";
 
 		is(join(' ', tables_of($store) =~ /(?:public|sales)\.(\w+)/g), 'customer film inventory payment rental', "$name has the listed tables");
-		holds(
+		has_rows(
 			$office, $store,
 			{
 				film      => 'TABLE film',
@@ -131,7 +131,7 @@ sub nightly_check
 		qq{public.orders|missing|{"order_id": 5}|\npublic.price|changed|{"price_id": 1}|{amount}},
 		'... and is shown');
 	$reader->run_through(qr/repair/);
-	same_data($source, $replica, schema => 'public', name => 'the repair mends it');
+	same_data($source, $replica, schema => 'public', name => 'the repair removes it');
   SKIP:
 	{
 		skip('pg_cron is not installed', 1) if !has_extension('pg_cron');
@@ -151,13 +151,13 @@ sub staging
 		map { $_ => "TABLE $_" } qw(film inventory rental price notice ticket orders sales.target));
 
 	$reader->run_through(qr/tandem.copy/);
-	holds($production, $staging, \%masked, 'staging has the masked rows');
+	has_rows($production, $staging, \%masked, 'staging has the masked rows');
 	unlike(tables_of($staging), qr/audit/, '... and no audit log');
 
 	drift($staging);
 	$production->query(q{INSERT INTO customer (store_id, name, email, phone) VALUES (1, 'New', 'new@private.example', '555')});
 	$reader->run_through(qr/tandem.copy/);
-	holds($production, $staging, \%masked, 'a refresh brings it up to date');
+	has_rows($production, $staging, \%masked, 'a refresh brings it up to date');
 	return;
 }
 
@@ -200,11 +200,11 @@ my %PAGES = (
 
 		is($reader->run_through(qr/tandem.wait/), 'done', 'job 1 ends');
 
-		my $gate = close_gate($target, 'orders', 'true');
+		my $blocker = block_inserts($target, 'orders', 'true');
 		$source->query(q{SELECT tandem.copy('new', '{orders}', if_exists => 'truncate', wait => false)});
-		await_gate($target);
+		wait_until_blocked($target);
 		is($reader->run_through(qr/cancel/), 'cancelled', 'job 2 is cancelled');
-		open_gate($gate);
+		unblock($blocker);
 		is($reader->run_through(qr/resume/), 'done', '... and resumed');
 	},
 	'docs/nodes.md' => sub {

@@ -1,5 +1,5 @@
-# The manual has no SQL that t/manual/examples.pl would miss, its links lead somewhere,
-# and the reference agrees with the catalog.
+# Test that the manual has no SQL that t/manual/examples.pl would miss, that its links are not
+# broken, and that the reference agrees with the installed functions and views.
 
 use strict;
 use warnings;

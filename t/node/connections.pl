@@ -1,4 +1,4 @@
-# Reaching nodes, and failing to.
+# Test the ways to name a node and to connect to it, and the errors when it cannot be reached.
 
 use strict;
 use warnings;
@@ -6,7 +6,7 @@ use warnings;
 use IO::Socket::UNIX;
 use PostgreSQL::Test::Utils ();
 use TandemTest;
-use TandemTest::Jobs qw(copy_to is_untouched await_no_processes);
+use TandemTest::Jobs qw(copy_to is_untouched wait_for_no_processes);
 use Test::More;
 
 my $cluster = new_cluster('main');
@@ -46,7 +46,7 @@ for my $function (qw(copy preflight))
 	my $peer = $listener->accept;
 
 	is($call->signal('INT')->finish->{sqlstate}, '57014', "Ctrl-C ends a $function that is connecting");
-	ok(await_no_processes($source), '... and leaves no process');
+	ok(wait_for_no_processes($source), '... and leaves no process');
 }
 $source->add_node(slow => $target->with(host => $sockets, connect_timeout => 1));
 $source->fails(q{SELECT tandem.copy('slow')}, '08001', qr/did not answer within 1 second/, 'connect_timeout is kept');

@@ -1,4 +1,5 @@
-# The host database's own casts from text do not change what the extension keeps in its tables.
+# Test that user-defined casts from text in the extension's database do not change the values that
+# the extension stores in its catalog.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Streams qw(new_host is_in_sync);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $host    = new_host($cluster, 'host', join '', map { <<"SQL" } qw(int4 int8 bool uuid pg_lsn jsonb));
@@ -19,7 +20,7 @@ my $target = new_target($host, $cluster, 'target');
 
 $host->query(q{SELECT tandem.create_stream('s', source => 'source'); SELECT tandem.add_destination('s', 'target')});
 $source->query('INSERT INTO item VALUES (2)');
-in_step($host, $source, $target, 'a destination is loaded and follows');
+is_in_sync($host, $source, $target, 'a destination is loaded and follows');
 $target->query('DELETE FROM item WHERE id = 1');
 is($host->query(q{SELECT inserted FROM tandem.compare('target', source => 'source', rechecks => 0) c, tandem.repair(c.job_id)}), 1, 'a lost row is repaired');
 

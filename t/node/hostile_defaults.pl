@@ -1,13 +1,15 @@
-# Hostile defaults on the source, the target and the host change nothing that a compare, a repair, a stream,
-# a router or a cutover does, but for what a mask prints.  They are a role's, so that the judges, who are another, are spared.
+# Test that unusual default settings on the source, the target and the extension's database do not
+# affect a compare, a repair, a stream, a router or a cutover.  Only the text that a mask prints
+# may differ.  The settings belong to one role, so that the test's own queries do not run under
+# them.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(compare_call verdict repair);
-use TandemTest::Jobs      qw(hold_tasks await_gate open_gate);
-use TandemTest::Lifecycle qw(catch_up);
+use TandemTest::Jobs      qw(block_tasks wait_until_blocked unblock);
+use TandemTest::Streams qw(catch_up);
 use TandemTest::Routes    qw(routing_cluster);
 use Test::More;
 
@@ -105,13 +107,13 @@ sub outlast
 sub behind_lock
 {
 	my ($caller, $target, $table, $sql) = @_;
-	my $keeper = $target->session;
+	my $lock_holder = $target->session;
 
-	$keeper->query("BEGIN; LOCK $table IN EXCLUSIVE MODE");
+	$lock_holder->query("BEGIN; LOCK $table IN EXCLUSIVE MODE");
 
 	my $call = $caller->background($sql);
 	outlast(q{wait_event = 'relation'});
-	$keeper->finish;
+	$lock_holder->finish;
 	my $result = $call->finish;
 	return $result->{ok} ? $result->{out} : $result->{err};
 }
@@ -146,14 +148,14 @@ SQL
 	is(verdict($caller, 'target', $of), 't|0|0|0|0', '... is equal');
 
 	$source->query($changes);
-	my $gate = hold_tasks($host, q{NEW.state = 'running' AND NEW.phase = 'narrow'});
+	my $blocker = block_tasks($host, q{NEW.state = 'running' AND NEW.phase = 'narrow'});
 	my $job  = $caller->query('SELECT job_id FROM ' . compare_call('target', $of, 'wait => false'));
-	await_gate($host);
+	wait_until_blocked($host);
 	outlast(q{state = 'idle in transaction'});
-	open_gate($gate);
+	unblock($blocker);
 	$caller->query("SELECT tandem.wait($job)");
 	is($caller->query("SELECT missing, extra, changed FROM tandem.comparisons WHERE job_id = $job"), '41|23|22', 'a compare finds what differs');
-	is(behind_lock($caller, $target, 'keyless', "SELECT inserted, deleted, updated FROM tandem.repair($job)"), '41|23|22', 'a repair mends it');
+	is(behind_lock($caller, $target, 'keyless', "SELECT inserted, deleted, updated FROM tandem.repair($job)"), '41|23|22', 'a repair removes the differences');
 	same_data($source, $target);
 
 	$target->query($empty);
@@ -162,16 +164,16 @@ SQL
 	$caller->query("SELECT tandem.add_destination('s', '$_')") for qw(target store);
 
 	catch_up($caller);
-	my $keeper = $target->session;
-	$keeper->query('BEGIN; LOCK keyless IN EXCLUSIVE MODE');
+	my $lock_holder = $target->session;
+	$lock_holder->query('BEGIN; LOCK keyless IN EXCLUSIVE MODE');
 	$source->query($changes);
 	outlast(q{wait_event = 'relation'});
-	$keeper->finish;
+	$lock_holder->finish;
 	catch_up($caller);
 	same_data($source, $target, rows_only => 1, name => 'a stream');
 	for my $table (sort keys %routed)
 	{
-		is(sorted_rows($store, "TABLE $table"), sorted_rows($source, $routed{$table}) || 'no rows to judge by', "a routed stream: $table");
+		is(sorted_rows($store, "TABLE $table"), sorted_rows($source, $routed{$table}) || 'no rows to compare', "a routed stream: $table");
 	}
 	is(verdict($caller, 'store', $of), 't|0|0|0|0', '... is equal');
 

@@ -1,4 +1,5 @@
-# A pooler in session mode can lead to a node.  One in another mode is refused.  Neither keeps any setting of ours.
+# Test nodes behind PgBouncer.  Session mode must work, the other modes must be refused, and no
+# setting may be left on a pooled connection.
 
 use strict;
 use warnings;
@@ -8,7 +9,7 @@ use PostgreSQL::Test::Utils ();
 use TandemTest;
 use TandemTest::Compare   qw(verdict);
 use TandemTest::Jobs      qw(is_untouched);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 use TandemTest::Psql      qw(wait_until);
 use Test::More;
 

@@ -1,4 +1,5 @@
-# A target's publication FOR ALL TABLES never carries the records in tandem_meta to its subscribers.
+# Test that a publication FOR ALL TABLES on a target never sends the tables of tandem_meta to its
+# subscribers.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host await_state catch_up leftovers);
+use TandemTest::Streams qw(new_host wait_for_state catch_up leftovers);
 
 my $cluster    = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
 my $TABLE      = 'CREATE TABLE item (id int PRIMARY KEY);';
@@ -32,7 +33,7 @@ $source->query(q{SELECT tandem.pause_stream('s'); SELECT tandem.resume_stream('s
 catch_up($source);
 $target->query($EVERYTHING . q{SELECT pg_create_logical_replication_slot('theirs', 'pgoutput')});
 $source->query('INSERT INTO item VALUES (2)');
-await_state($source, $target, 'stopped');
+wait_for_state($source, $target, 'stopped');
 like($source->query('SELECT error FROM tandem.destinations'), $REFUSAL, 'a publication that comes later stops the destination');
 is($target->query(<<'SQL'), 0, '... before it has written anything');
 SELECT count(*) FROM pg_logical_slot_peek_binary_changes('theirs', NULL, NULL, 'proto_version', '1', 'publication_names', 'theirs')

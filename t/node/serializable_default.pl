@@ -1,4 +1,5 @@
-# A default of SERIALIZABLE makes no connection wait for a safe snapshot, and none fail on a standby.
+# Test that a default isolation level of SERIALIZABLE makes no connection wait for a safe
+# snapshot, and makes none fail on a standby.
 
 use strict;
 use warnings;

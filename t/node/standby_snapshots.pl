@@ -1,13 +1,14 @@
-# Jobs that read a standby leave its rows alone, and still read it as of one moment.
+# Test that jobs that read a standby see one snapshot of it, and do not affect which rows it shows
+# afterwards.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Backups   qw(new_standby await_standby on_cluster);
+use TandemTest::Backups   qw(new_standby wait_for_replay on_cluster);
 use TandemTest::Compare   qw(verdict repair);
-use TandemTest::Jobs      qw(new_target copy_to start_copy hold_tasks await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Jobs      qw(new_target copy_to start_copy block_tasks wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host);
 use Test::More;
 
 my $cluster = new_cluster('primary', autovacuum => 'off', hot_standby_feedback => 'on');
@@ -39,7 +40,7 @@ DO 'BEGIN FOR i IN 1..200 LOOP BEGIN
   EXCEPTION WHEN division_by_zero THEN END; END LOOP; END'
 SQL
 $primary->query('INSERT INTO keyless VALUES (-51)');
-await_standby($primary, $replica);
+wait_for_replay($primary, $replica);
 
 my $target = new_target($host, $other, 'target');
 copy_to($host, $target, $from);
@@ -60,13 +61,13 @@ same_data($standby, $strict, rows_only => 1, name => 'the job is resumed');
 
 # Rows are committed, and the first attempt at a table is cut off, between the start and the reading.
 my $later = new_target($host, $other, 'later');
-my $gate  = hold_tasks($host, q{NEW.state = 'running' AND NEW.phase = 'rows'});
+my $blocker  = block_tasks($host, q{NEW.state = 'running' AND NEW.phase = 'rows'});
 my $job   = start_copy($host, $later, $from, 'workers => 1');
-await_gate($host);
+wait_until_blocked($host);
 $writer->query('COMMIT');
-await_standby($primary, $replica);
+wait_for_replay($primary, $replica);
 $later->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'later' AND application_name ~ '^pg_tandem'});
-open_gate($gate);
+unblock($blocker);
 $host->query("SELECT tandem.wait($job)");
 
 my $counts = 'SELECT (SELECT count(*) FROM a), (SELECT count(*) FROM b), (SELECT count(*) FROM keyless)';

@@ -1,5 +1,5 @@
-# A target's checks, defaults, generated columns and triggers run under the target's own settings,
-# in a copy, a stream and a repair, while values arrive exactly.
+# Test that a target's checks, defaults, generated columns and triggers run under the target's own
+# settings in a copy, a stream and a repair, and that values still arrive exactly.
 
 use strict;
 use warnings;
@@ -8,7 +8,7 @@ use PostgreSQL::Test::Utils ();
 use TandemTest;
 use TandemTest::Compare   qw(verdict repair run_script);
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Streams qw(new_host is_in_sync);
 use Test::More;
 
 # The yen has no fraction, so the same money is another number than in the C locale.
@@ -60,11 +60,11 @@ my $target = new_target($source, $cluster, 'target');
 
 $source->query(q{SELECT tandem.create_stream('s', full_identity => true)});
 $source->query(q{SELECT tandem.add_destination('s', 'target')});
-in_step($source, $source, $target, 'a copy takes rows that are valid on the node');
+is_in_sync($source, $source, $target, 'a copy takes rows that are valid on the node');
 
 $source->query(rows(4, 9));
 $source->query(rows(10, 10) . 'UPDATE price SET amount = amount * 2, number = number * 2');
-in_step($source, $source, $target, 'so does a stream, in sets and singly');
+is_in_sync($source, $source, $target, 'so does a stream, in sets and singly');
 
 $target->query(<<'SQL');
 ALTER TABLE named ADD noted text DEFAULT (timestamptz '2024-01-02 02:00+00')::text;

@@ -1,11 +1,12 @@
-# Our own sessions on a target set off none of the triggers that were copied there.
+# Test that the extension's sessions on a target fire none of the event triggers that were copied
+# there, and that a repair script can set session_replication_role on a managed service.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(verdict repair run_script);
-use TandemTest::Lifecycle qw(new_host catch_up);
+use TandemTest::Streams qw(new_host catch_up);
 use Test::More;
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);

@@ -1,11 +1,11 @@
-# A target that is blocked while a parent's rows move does not block the source.
+# Test that a target that is blocked while a parent's rows move does not hold locks on the source.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
 use Test::More;
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
@@ -17,7 +17,7 @@ SQL
 my $store = new_store($source, 'north', 'north');
 
 $source->query(q{SELECT tandem.route_by_column('stores', '{customer}', 'store'), tandem.route_by_parent('stores', '{rental}', 'customer')});
-follow($source, 'full_identity => true', $store);
+stream_to($source, 'full_identity => true', $store);
 
 my $blocker = $store->session;
 $blocker->query('BEGIN; LOCK rental IN SHARE MODE');
@@ -27,6 +27,6 @@ ok($source->attempt(q{SET lock_timeout = '60 s'; BEGIN; LOCK rental; COMMIT})->{
 
 $blocker->query('COMMIT');
 catch_up($source);
-holds($source, $store, { rental => 'TABLE rental' }, 'the rows arrive afterwards');
+has_rows($source, $store, { rental => 'TABLE rental' }, 'the rows arrive afterwards');
 
 done_testing();

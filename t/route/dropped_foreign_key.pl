@@ -1,4 +1,5 @@
-# A parent router goes on selecting the right rows when its foreign key has been dropped.
+# Test that a parent router goes on selecting the right rows after its foreign key has been
+# dropped.
 
 use strict;
 use warnings;
@@ -6,7 +7,7 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Streams qw(catch_up new_host);
 use TandemTest::Routes    qw(routing_cluster new_store);
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');

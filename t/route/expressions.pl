@@ -1,4 +1,5 @@
-# Filters and masks mean what they do on the source, masks that cannot work are refused, and signatures stay.
+# Test that filters and masks are evaluated under the source's settings, that masks that would
+# violate a constraint are refused, and that routing signatures are those of version 0.1.
 
 use strict;
 use warnings;
@@ -8,8 +9,8 @@ use Test::More;
 use TandemTest;
 use TandemTest::Compare   qw(verdict);
 use TandemTest::Jobs      qw(copy_to is_untouched);
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
 
 my $cluster = routing_cluster();
 my $source  = new_host($cluster, 'source', <<'SQL');
@@ -58,20 +59,20 @@ my %queries = (
 	map { ("(SELECT $EXACT, label FROM $_) t" => "SELECT $EXACT, '01/02/2024 21' FROM $_ WHERE id % 2 = 1") } qw(sale by_literal));
 
 add_rows(1);
-follow($source, 'full_identity => true', $store);
-holds($source, $store, \%queries, q{a copy's filters, functions and masks run under the source's settings, and values stay exact});
+stream_to($source, 'full_identity => true', $store);
+has_rows($source, $store, \%queries, q{a copy's filters, functions and masks run under the source's settings, and values stay exact});
 add_rows(3);
 catch_up($source);
-holds($source, $store, \%queries, q{so do a stream's});
+has_rows($source, $store, \%queries, q{so do a stream's});
 $store->query(q{DELETE FROM by_function WHERE id = 1; UPDATE sale SET label = '' WHERE id = 3});
 is(verdict($source, $store), 'f|1|0|1|0', q{a compare's});
 $source->query('SELECT tandem.repair(max(job_id)) FROM tandem.jobs');
-holds($source, $store, \%queries, q{and a repair's});
+has_rows($source, $store, \%queries, q{and a repair's});
 
 $source->query(q{SELECT tandem.pause_stream('s'); CREATE CAST (text AS int) WITH FUNCTION twice(text); SELECT tandem.resume_stream('s')});
 add_rows(5);
 catch_up($source);
-holds($source, $store, \%queries, q{a user's cast from text changes no key that the source is asked for});
+has_rows($source, $store, \%queries, q{a user's cast from text changes no key that the source is asked for});
 $source->query(q{SELECT tandem.drop_stream('s')});
 
 $source = new_host($cluster, 'masks', <<'SQL');
@@ -123,7 +124,7 @@ $source->fails(q{SELECT tandem.route_by_parent('stores', '{client}', 'tip', '{id
 my ($client, $visit) = $source->query('SHOW server_version_num') < 160000 ? qw(3997923425 4004352327) : qw(605226947 574637775);
 
 $store = new_store($source, 'signatures', 1);
-follow($source, 'full_identity => true', $store);
+stream_to($source, 'full_identity => true', $store);
 $source->query('ALTER TABLE plain ADD secret text; INSERT INTO plain VALUES (1)');
 catch_up($source);
 is( $store->query(q{SELECT format('SELECT table_name, routing FROM %s WHERE joined ORDER BY 1', oid::regclass) FROM pg_class WHERE relname ~ '^stream_.*_tables$' \gexec}),

@@ -1,4 +1,4 @@
-# A router or a mask holds for every change that is committed after it.
+# Test that a new router or mask applies to every change that is committed after it.
 
 use strict;
 use warnings;
@@ -7,7 +7,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host catch_up);
+use TandemTest::Streams qw(new_host catch_up);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $TABLE   = 'CREATE TABLE client (id int PRIMARY KEY, card text, note text);';

@@ -1,12 +1,12 @@
-# Mappings, groups, and changing either routers or mappings on a live destination.
+# Test mappings and groups, and changes to routers and mappings while a destination is streaming.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(verdict);
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
 use Test::More;
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
@@ -34,12 +34,12 @@ my %queries = (
 	'"Old data".measure' => 'TABLE reading',
 	card                 => 'SELECT md5(number), holder FROM card');
 
-sub judge
+sub check_rows
 {
 	my ($name) = @_;
 
 	catch_up($source);
-	return holds($source, $store, \%queries, $name);
+	return has_rows($source, $store, \%queries, $name);
 }
 
 $source->add_node(ungrouped => $astray);
@@ -51,10 +51,10 @@ CREATE SCHEMA "Old data";
 CREATE TABLE "Old data".measure (sensor int PRIMARY KEY, value int);
 CREATE TABLE account (id int PRIMARY KEY, login text, balance int);
 SQL
-follow($source, 'full_identity => true', $store, $mirror);
+stream_to($source, 'full_identity => true', $store, $mirror);
 $source->fails(q{SELECT tandem.add_destination('s', 'ungrouped')}, '55000', qr/is in no group/, 'and so is a destination');
 is($astray->query(q{SELECT count(*) FROM pg_tables WHERE schemaname = 'public'}), 0, 'they got nothing');
-judge('the copy renames, masks and leaves out');
+check_rows('the copy renames, masks and leaves out');
 
 $source->query(<<'SQL');
 INSERT INTO person VALUES (11, 1, 'new@example.org', 'secret');
@@ -71,39 +71,39 @@ UPDATE card SET holder = 0 WHERE holder = 1;
 UPDATE card SET number = '42' WHERE holder = 2;
 DELETE FROM card WHERE holder = 3;
 SQL
-judge('so does the stream');
+check_rows('so does the stream');
 is(verdict($source, $store), 't|0|0|0|0', 'and so does compare');
 same_data($source, $mirror, rows_only => 1, name => 'the group "everything" gets all, unmasked');
 
 $_->query('ALTER TABLE person ADD phone text') for $store, $mirror, $source;
 $source->query(q{UPDATE person SET phone = '555'; INSERT INTO person VALUES (12, 1, 'a@b', 'secret', '556')});
 $queries{person} = q{SELECT id, store, md5(email) || '@hidden', NULL, NULL FROM person};
-judge('a column that is added to a masked table is not sent');
+check_rows('a column that is added to a masked table is not sent');
 
 $source->query(q{SELECT tandem.map_table('stores', 'person', exclude_columns => '{password}', expressions => $${"email": "id || '@x'"}$$)});
 $queries{person} = q{SELECT id, store, id || '@x', NULL, phone FROM person};
-judge('until the mapping is made again, which masks the old rows anew');
+check_rows('until the mapping is made again, which masks the old rows anew');
 
 my $router = $source->query(q{SELECT tandem.route_by_column('stores', '{person}', 'store')});
 $source->query('UPDATE person SET store = 1 - store WHERE id IN (4, 5)');
 $queries{person} .= ' WHERE store = 1';
-judge('a new router takes rows away');
+check_rows('a new router takes rows away');
 
 $source->query(q{SELECT tandem.alter_node('store', external_id => '0')});
 $queries{person} =~ s/store = 1/store = 0/;
-judge('another external id gets other rows');
+check_rows('another external id gets other rows');
 
 $source->query("SELECT tandem.drop_router($router), tandem.unmap_table('stores', 'card')");
-judge('dropping a router or a mapping leaves the rows as they are');
+check_rows('dropping a router or a mapping leaves the rows as they are');
 
 $source->query(q{SELECT tandem.approve('stores', '{person, card}')});
 $queries{person} =~ s/ WHERE.*//;
 $queries{card} = 'TABLE card';
-judge('until approving the tables brings back what was hidden');
+check_rows('until approving the tables brings back what was hidden');
 
 $source->fails(qq{BEGIN; SELECT tandem.route_by_filter('stores', '{card}', 'false'); SELECT tandem.$_},
 	'25001', qr/router/, "$_ does not run past an uncommitted router")
   for q{copy('store', if_exists => 'truncate')}, q{catch_up('s')};
-judge('a router that was rolled back changes nothing');
+check_rows('a router that was rolled back changes nothing');
 
 done_testing();

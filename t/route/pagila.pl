@@ -1,12 +1,13 @@
-# Pagila feeds two stores through all six routers.  Plain SQL on the source says what each must hold.
+# Test all six kinds of router by feeding two stores from Pagila.  Plain SQL on the source gives
+# the rows that each store must hold.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(verdict repair);
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
 use Test::More;
 
 plan skip_all => 'Pagila is absent' if !-d TandemTest::Database::pagila_directory();
@@ -35,7 +36,7 @@ SELECT string_agg(CASE attname WHEN 'email' THEN 'md5(email)' ELSE quote_ident(a
   FROM pg_attribute WHERE attrelid = 'customer'::regclass AND attnum > 0 AND NOT attisdropped
 SQL
 
-sub judge
+sub check_rows
 {
 	my ($when) = @_;
 
@@ -52,13 +53,13 @@ sub judge
 			actor     => 'SELECT * FROM actor WHERE last_name ' . ($id == 1 ? q{< 'P'} : q{>= 'H'}),
 			city      => 'TABLE city');
 
-		holds($source, $stores{$id}, \%queries, "store $id holds its rows $when");
+		has_rows($source, $stores{$id}, \%queries, "store $id holds its rows $when");
 	}
 	return;
 }
 
-follow($source, q{exclude => '{city_store}', full_identity => true}, @stores{ 1, 2 });
-judge('after the copy');
+stream_to($source, q{exclude => '{city_store}', full_identity => true}, @stores{ 1, 2 });
+check_rows('after the copy');
 
 $source->query(<<'SQL');
 UPDATE customer SET store_id = 3 - store_id WHERE customer_id < 20;
@@ -73,7 +74,7 @@ UPDATE inventory SET store_id = 3 - store_id WHERE film_id < 10;
 UPDATE film SET title = title || '!' WHERE film_id < 10;
 SQL
 catch_up($source);
-judge('after moves');
+check_rows('after moves');
 
 $source->query(<<'SQL');
 UPDATE city_store SET store = '1' WHERE city_id < 50;
@@ -83,7 +84,7 @@ UPDATE city_store SET city_id = city_id - 200 WHERE city_id BETWEEN 301 AND 320;
 UPDATE address SET city_id = city_id % 500 + 1 WHERE address_id % 20 = 0;
 SQL
 catch_up($source);
-judge('after changes to the lookup table');
+check_rows('after changes to the lookup table');
 is($stores{1}->query(q{SELECT to_regclass('city_store')}), '', 'the lookup table, which is outside the stream, is not sent');
 
 $source->query('UPDATE customer SET store_id = 3 - store_id WHERE customer_id % 9 = 0');
@@ -91,7 +92,7 @@ $cluster->stop('immediate');
 $cluster->start;
 $source->query(q{UPDATE customer SET store_id = 3 - store_id WHERE customer_id % 18 = 0; SELECT tandem.resume_stream('s')});
 catch_up($source);
-judge('after a crash');
+check_rows('after a crash');
 is(verdict($source, $_, q{exclude => '{city_store}'}), 't|0|0|0|0', $_->name . ' compares equal') for @stores{ 1, 2 };
 
 my $foreign = $source->query('SELECT i FROM inventory i WHERE store_id = 2 ORDER BY inventory_id LIMIT 1');
@@ -103,8 +104,8 @@ UPDATE customer SET email = NULL WHERE customer_id = (SELECT max(customer_id) FR
 INSERT INTO inventory SELECT (@{[ literal($foreign) ]}::inventory).*;
 SQL
 is(verdict($source, $stores{1}, q{tables => '{rental,customer,inventory}'}), 'f|6|1|1|0', "compare finds the damage, and another store's row");
-is(repair($source), '6|1|1', 'repair mends just that');
+is(repair($source), '6|1|1', 'a repair changes just that');
 catch_up($source);
-judge('after the repair');
+check_rows('after the repair');
 
 done_testing();

@@ -1,4 +1,5 @@
-# What is not meant for a node is in no statement that reaches it, however the source's tables move.
+# Test that no statement that reaches a node contains another node's row or an unmasked value,
+# even when the source's tables are renamed, moved or detached.
 
 use strict;
 use warnings;
@@ -8,8 +9,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(copy_to);
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
 
 my $SALE   = 'CREATE TABLE sale (id int PRIMARY KEY, store text, buyer text) PARTITION BY RANGE (id);';
 my $ROUTES = q{SELECT tandem.route_by_column('stores', '{sale}', 'store', source => '%1$s');}
@@ -39,7 +40,7 @@ $source->query(new_part(4) . "CREATE SCHEMA attic; ALTER TABLE sale SET SCHEMA a
 my $archive = new_store($source, 'archive', 'north');
 
 copy_to($source, $archive);
-holds($source, $archive, masked(qw(sale_1 sale_2 second attic.sale)), 'a table that is detached, renamed or moved keeps its router and its mask');
+has_rows($source, $archive, masked(qw(sale_1 sale_2 second attic.sale)), 'a table that is detached, renamed or moved keeps its router and its mask');
 
 my $remote = new_store($source, 'remote', 'remote', 'sources');
 my @copies = map { new_store($source, $_, 'north') } qw(before after);
@@ -50,7 +51,7 @@ $remote->query(new_part(1));
 copy_to($source, $copies[0], q{source => 'remote'});
 $remote->query('ALTER TABLE sale DETACH PARTITION sale_1');
 copy_to($source, $copies[1], q{source => 'remote'});
-holds($remote, $copies[1], masked('sale_1'), 'on a source without the extension, so does one that a job has seen');
+has_rows($remote, $copies[1], masked('sale_1'), 'on a source without the extension, so does one that a job has seen');
 
 # Every statement and parameter that reaches this node is logged.  A trigger logs the rows, which may come by COPY.
 my $away   = new_cluster('away', log_statement => 'all');
@@ -83,13 +84,13 @@ sub add_rows
 	return on_all("INSERT INTO TABLE_NAME SELECT id, store, store || '-note-' || id, 'unmasked' FROM listing WHERE id BETWEEN $from AND $to");
 }
 
-sub judge
+sub check_rows
 {
 	my ($name) = @_;
 	my %queries = map { $_ => "SELECT id, t.store, note, md5(secret) FROM $_ t JOIN listing l USING (id) WHERE l.store = 'north'" } @TABLES;
 
 	catch_up($shop);
-	return holds($shop, $store, \%queries, $name);
+	return has_rows($shop, $store, \%queries, $name);
 }
 
 $store->query($create . <<'SQL');
@@ -99,13 +100,13 @@ SELECT format('CREATE TRIGGER tell BEFORE INSERT ON %I FOR EACH ROW EXECUTE FUNC
 SQL
 $shop->query(q{SELECT tandem.add_node('store', } . literal($store->conninfo) . q{, 'north', 'stores')});
 add_rows(1, 10);
-follow($shop, q{'{by_*}', full_identity => true}, $store);
+stream_to($shop, q{'{by_*}', full_identity => true}, $store);
 add_rows(11, 20);
 on_all(q{UPDATE TABLE_NAME SET note = note || '-changed' WHERE id % 3 = 0; DELETE FROM TABLE_NAME WHERE id IN (4, 5)});
-judge('five kinds of router feed a node');
+check_rows('five kinds of router feed a node');
 $store->query(join '', map { "DELETE FROM $_ WHERE id = 2; INSERT INTO $_ VALUES (1);" } @TABLES);
 $shop->query(q{SELECT tandem.resync('s', 'store')});
-judge('which is resynced');
+check_rows('which is resynced');
 
 my $heard = slurp_file($away->logfile);
 

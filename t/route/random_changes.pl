@@ -1,14 +1,14 @@
-# Random changes and moves on a chain of parents: region, shop, sale, line.
+# Test random changes and moves on a chain of parent routers: region, shop, sale and line.
 #
-# A row whose "never" is 1 or 2 is at no time that store's: it only ever refers to
-# rows with the same "never".  A trigger on each store records every row that arrives.
+# A row whose column "never" is 1 or 2 must at no time reach that store, because it only refers to
+# rows with the same value.  A trigger on each store records every row that arrives.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
 use Test::More;
 
 my $SEED   = $ENV{TANDEM_SEED} // 1;
@@ -80,7 +80,7 @@ SELECT format('CREATE TRIGGER audit BEFORE INSERT OR UPDATE ON %I FOR EACH ROW E
   FROM unnest('{region,shop,sale,line_0,line_1}'::text[]) name \gexec
 SQL
 
-sub judge
+sub check_rows
 {
 	my ($when) = @_;
 
@@ -95,7 +95,7 @@ sub judge
 			$queries{$table} = "SELECT id, never, up, md5(secret), note FROM $table WHERE up IN ($parents)";
 			$parents = "SELECT id FROM $table WHERE up IN ($parents)";
 		}
-		holds($source, $stores{$id}, \%queries, "store $id $when, with seed $SEED");
+		has_rows($source, $stores{$id}, \%queries, "store $id $when, with seed $SEED");
 	}
 	return;
 }
@@ -107,20 +107,20 @@ sub churn
 	return 'CALL churn(' . (($SEED * 100 + $round) % 9973 / 9973) . ', 500, false)';
 }
 
-follow($source, 'full_identity => true');
+stream_to($source, 'full_identity => true');
 
 # The stores join while the source is being written.
 my $writer = $source->background(churn(0));
 $source->query("SELECT tandem.add_destination('s', 'store$_', if_exists => 'truncate', workers => 1)") for 1, 2;
 ok($writer->finish->{ok}, 'the load runs');
-judge('after joining');
+check_rows('after joining');
 
 $source->query(q{SELECT tandem.set_batching('s', 'store2', mode => 'row', max_changes => 20)});
 for my $round (1 .. $ROUNDS)
 {
 	# With a backlog, the source's present is far ahead of the changes.
 	$source->query($round % 2 ? churn($round) : "SELECT tandem.pause_stream('s'); " . churn($round) . "; SELECT tandem.resume_stream('s')");
-	judge("after round $round");
+	check_rows("after round $round");
 }
 
 for my $id (1, 2)

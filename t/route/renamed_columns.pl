@@ -1,4 +1,5 @@
-# Routers and masks hold on to columns, whatever happens to their names, also in a backlog.
+# Test that routers and masks stay with their columns when those are renamed or dropped, also for
+# changes that were made before that and are applied after it.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster follow holds withheld arrived);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster stream_to has_rows withheld arrived);
 
 my $cluster = routing_cluster();
 my $away    = new_cluster('away', wal_keep_size => '1GB');
@@ -20,7 +21,7 @@ sub start
 	$source = new_host($cluster, $name, $sql);
 	$store  = new_database($away, $name);
 	$source->query(q{SELECT tandem.add_node(} . literal($name) . ', ' . literal($store->conninfo) . q{, '1', 'stores')});
-	return follow($source, 'full_identity => true', $store);
+	return stream_to($source, 'full_identity => true', $store);
 }
 
 sub swap
@@ -30,13 +31,13 @@ sub swap
 	return "ALTER TABLE $table RENAME $one TO x; ALTER TABLE $table RENAME $other TO $one; ALTER TABLE $table RENAME x TO $other;";
 }
 
-sub judge
+sub check_rows
 {
 	my ($withheld, $name) = @_;
 
 	catch_up($source);
 	is(withheld($source), $withheld, "$name: the view");
-	return holds($source, $store, \%queries, $name);
+	return has_rows($source, $store, \%queries, $name);
 }
 
 sub in_backlog
@@ -64,7 +65,7 @@ in_backlog(swap(qw(masked card note))
 	  . q{INSERT INTO masked VALUES (2, 'LEAK3', 'ours'); INSERT INTO plain VALUES (2, 'ours', 'LEAK4');}
 	  . swap(qw(masked card note))
 	  . swap(qw(plain note secret)));
-judge('plain.secret', 'names that were swapped and swapped back mislead no mask');
+check_rows('plain.secret', 'names that were swapped and swapped back mislead no mask');
 
 # The source describes the table afterwards exactly as it did before.
 $source->query(q{INSERT INTO excluded VALUES (2, 'ours', 'LEAK5')});
@@ -79,16 +80,16 @@ COMMIT;
 SELECT tandem.approve('stores', '{excluded}');
 SQL
 $queries{excluded} = q{VALUES (1, 'ours', NULL), (2, 'ours', NULL)};
-judge('excluded plain.secret', 'an excluded column under another name withholds its table, even if that is approved');
+check_rows('excluded plain.secret', 'an excluded column under another name withholds its table, even if that is approved');
 
 $source->query(q{SELECT tandem.map_table('stores', 'excluded', exclude_columns => '{note}')});
 $queries{excluded} = q{SELECT id, CASE WHEN id < 3 THEN 'ours' END, card FROM excluded};
-judge('plain.secret', 'until it is mapped again');
+check_rows('plain.secret', 'until it is mapped again');
 
 in_backlog(q{INSERT INTO masked VALUES (3, 'LEAK7', 'ours'); ALTER TABLE masked DROP note});
 $store->query('UPDATE masked SET note = NULL');
 $queries{masked} = 'SELECT id, left(card, 1), NULL FROM masked';
-judge('plain.secret', 'a column that is dropped in a backlog stops nothing');
+check_rows('plain.secret', 'a column that is dropped in a backlog stops nothing');
 
 start('routers', <<'SQL');
 CREATE TABLE client (id int PRIMARY KEY, old int, store int, note text);
@@ -108,13 +109,13 @@ SQL
 $source->query(q{UPDATE film SET note = note; UPDATE poster SET note = note});
 catch_up($source);
 $source->query(swap(qw(stock store old)) . q{INSERT INTO film VALUES (3, 'ours'), (4, 'LEAK9'); INSERT INTO poster SELECT * FROM film WHERE id > 2});
-judge('film poster', 'columns that trade names in a lookup table, or in one that a query reads, withhold the routed table');
+check_rows('film poster', 'columns that trade names in a lookup table, or in one that a query reads, withhold the routed table');
 $source->query(swap(qw(stock store old)));
 $queries{$_} = "SELECT * FROM $_ WHERE id IN (1, 3)" for qw(film poster);
-judge('', 'until they have their names back');
+check_rows('', 'until they have their names back');
 
 in_backlog(swap(qw(client store old)) . q{INSERT INTO client VALUES (2, 1, 2, 'LEAK10'), (3, 2, 1, 'ours');} . swap(qw(client store old)));
-judge('', 'names that were swapped and swapped back mislead no router');
+check_rows('', 'names that were swapped and swapped back mislead no router');
 
 # The change has the very names that the table ends with: id, store, old, note.
 in_backlog(
@@ -123,7 +124,7 @@ in_backlog(
 	  . swap(qw(client store old))
 	  . 'ALTER TABLE client DROP old, DROP note; ALTER TABLE client ADD old int, ADD note text');
 $queries{client} = 'SELECT id, old, store, note FROM client WHERE store = 1';
-judge('', 'nor if columns were dropped and added after that');
+check_rows('', 'nor if columns were dropped and added after that');
 
 is(arrived($store, 'LEAK\d+|ours'), 'ours', 'nothing hidden was ever written on the node');
 

@@ -1,11 +1,12 @@
-# Rows that cross a filter, whatever their replica identity and however large their values.
+# Test updates that move rows into or out of a router's selection, with each replica identity and
+# with TOASTed values.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
 use Test::More;
 
 my $source = new_host(routing_cluster(), 'source', '')->load_cases('row_filter_moves');
@@ -20,7 +21,7 @@ SELECT tandem.map_table('masked', 'row_filter_moves.' || tablename, expressions 
   FROM pg_tables WHERE schemaname = 'row_filter_moves';
 SQL
 
-sub judge
+sub check_rows
 {
 	my ($when) = @_;
 
@@ -29,20 +30,20 @@ sub judge
 	{
 		my $body = $name eq 'masked' ? 'md5(body)' : 'body';
 
-		holds($source, $stores{$name}, { map { $_ => "SELECT id, region, hits, $body FROM $_ WHERE region = 'north'" } @tables }, "$name $when");
+		has_rows($source, $stores{$name}, { map { $_ => "SELECT id, region, hits, $body FROM $_ WHERE region = 'north'" } @tables }, "$name $when");
 	}
 	return;
 }
 
 $source->fails(q{SELECT tandem.create_stream('s')},
 	'55000', qr/region_outside_key is too narrow.*column "?region.*full_identity/s, 'a routing column must be in the replica identity');
-follow($source, 'full_identity => true', @stores{ sort keys %stores });
+stream_to($source, 'full_identity => true', @stores{ sort keys %stores });
 is($source->query(q{SELECT relreplident FROM pg_class WHERE relname IN ('region_in_key', 'region_outside_key') ORDER BY relname}),
-	"d\nf", 'full_identity widens only what is too narrow');
-judge('after the copy');
+	"d\nf", 'full_identity changes only the identities that lack a column');
+check_rows('after the copy');
 
 $source->run_files('t/cases/row_filter_moves.changes.sql');
-judge('after the moves');
+check_rows('after the moves');
 
 # The key change has rows 5 and 50 read, by when a later insert has made another row 5.
 $source->query(<<'SQL');
@@ -52,7 +53,7 @@ UPDATE row_filter_moves.region_in_key SET id = 50 WHERE id = 5;
 INSERT INTO row_filter_moves.region_in_key VALUES (5, 'north', 0, 'again');
 SELECT tandem.resume_stream('s');
 SQL
-judge('after a row was read ahead of its insert');
+check_rows('after a row was read ahead of its insert');
 is($source->query('SELECT count(*) FROM tandem.exceptions'), 0, 'nothing was skipped');
 
 done_testing();

@@ -1,12 +1,13 @@
-# Routed tables whose partitions come and go, unusual keys and names, and the foreign keys that a subset breaks.
+# Test routed tables whose partitions are attached and detached, unusual keys and names, and the
+# foreign keys that a subset of the rows breaks.
 
 use strict;
 use warnings;
 
 use TandemTest;
 use TandemTest::Compare   qw(verdict);
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
 use Test::More;
 
 plan skip_all => 'citext is not installed' if !has_extension('citext');
@@ -56,12 +57,12 @@ sub sales_in
 
 my %queries = (sale => sales_in('sale'), review => 'TABLE review', map { $_ => "SELECT * FROM $_ WHERE $owner = $id" } @owned);
 
-sub judge
+sub check_rows
 {
 	my ($name) = @_;
 
 	catch_up($source);
-	return holds($source, $store, \%queries, $name);
+	return has_rows($source, $store, \%queries, $name);
 }
 
 sub swap_shops
@@ -77,8 +78,8 @@ like($source->query(q{SELECT level, problem FROM tandem.preflight('store', purpo
 	qr/^error\|the replica identity of table public.shop is too narrow/m, 'and a replica identity that is too narrow');
 is($source->query($source->query(q{SELECT tandem.explain_route('sale_0', 'store')})), $source->query(sales_in('sale')), 'explain_route gives a query for the rows');
 
-follow($source, 'full_identity => true', $store);
-judge('names and ids stay data, and a citext key matches in any case');
+stream_to($source, 'full_identity => true', $store);
+check_rows('names and ids stay data, and a citext key matches in any case');
 is( $store->query(q{SELECT conrelid::regclass, conname, convalidated FROM pg_constraint WHERE contype = 'f' AND conname !~ '^badge' ORDER BY conrelid::regclass::text COLLATE "C"}),
 	"review_0|is_about|f\nsale|sold_in|t\nsale_0|sold_in|t",
 	'only the broken foreign key is NOT VALID, and on the leaf');
@@ -91,29 +92,29 @@ UPDATE badge SET shop = shop WHERE id = 4;
 COMMIT;
 SQL
 $queries{badge} = "SELECT badge.* FROM badge JOIN shop ON code = shop WHERE store = $id";
-judge('rows that are read from the present can swap unique values');
+check_rows('rows that are read from the present can swap unique values');
 
 swap_shops();
 $source->query("UPDATE $_ SET $owner = CASE id WHEN 1 THEN 'other' ELSE $id END WHERE id < 4; DELETE FROM $_ WHERE id = 4") for @owned;
-judge('in the stream too');
+check_rows('in the stream too');
 
 $_->query('CREATE TABLE sale_1 PARTITION OF sale FOR VALUES FROM (100) TO (200)') for $store, $source;
 $source->query(q{INSERT INTO sale VALUES (101, 'alpha', 'ed'), (102, 'beta', 'flo')});
-judge('a new partition is routed and masked');
+check_rows('a new partition is routed and masked');
 swap_shops();
-judge('and follows its parent rows');
+check_rows('and follows its parent rows');
 
 $store->query('DELETE FROM sale_2 WHERE id = 202');
 $_->query('ALTER TABLE sale ATTACH PARTITION sale_2 FOR VALUES FROM (200) TO (300)') for $store, $source;
 $source->query(q{INSERT INTO sale VALUES (203, 'alpha', 'gus'), (204, 'beta', 'hal')});
-judge('so is a table that is attached');
+check_rows('so is a table that is attached');
 
 $_->query('ALTER TABLE sale DETACH PARTITION sale_1; ALTER TABLE sale_1 RENAME TO archive') for $store, $source;
 $source->query(q{INSERT INTO archive VALUES (103, 'alpha', 'ida'), (104, 'beta', 'jo')});
 $queries{archive} = sales_in('archive');
-judge('a partition that is detached and renamed keeps its router and its mask');
+check_rows('a partition that is detached and renamed keeps its router and its mask');
 swap_shops();
-judge('and goes on following its parent rows');
+check_rows('and goes on following its parent rows');
 
 $source->query(<<"SQL");
 SELECT tandem.pause_stream('s');
@@ -124,7 +125,7 @@ ALTER TABLE for_a_moment RENAME TO filtered;
 COMMIT;
 SELECT tandem.resume_stream('s');
 SQL
-judge('changes that are made under another name are routed too');
+check_rows('changes that are made under another name are routed too');
 is(verdict($source, $store), 't|0|0|0|0', 'compare agrees');
 
 done_testing();

@@ -1,4 +1,5 @@
-# A row that moves with a large value, and later takes over another row's unique value.
+# Test a row that moves to a node with a TOASTed value, and later takes over another row's unique
+# value.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up new_host await_state);
-use TandemTest::Routes    qw(routing_cluster new_store holds);
+use TandemTest::Streams qw(catch_up new_host wait_for_state);
+use TandemTest::Routes    qw(routing_cluster new_store has_rows);
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
 CREATE TABLE member (store text, id int, badge int UNIQUE, photo text, PRIMARY KEY (store, id));
@@ -39,15 +40,15 @@ like($source->attempt(q{SELECT tandem.create_stream('s')})->{err}, qr/\A(?!.*pla
 	'a stream warns of the table that can clash, and gives the cure');
 $source->query(q{SELECT tandem.add_destination('s', 'north'), tandem.set_batching('s', max_changes => 1)});
 move_and_take_over(1, 2);
-ok(await_state($source, $store, 'stopped'), 'a clash stops the destination');
+ok(wait_for_state($source, $store, 'stopped'), 'a clash stops the destination');
 $source->query(q{SELECT tandem.resync('s', 'north')});
-holds($source, $store, \%NORTH, '... until it is resynced');
+has_rows($source, $store, \%NORTH, '... until it is resynced');
 
 $source->query(q{SELECT tandem.alter_stream('s', full_identity => true)});
 catch_up($source);
-is($source->query(q{SELECT relreplident FROM pg_class WHERE relname IN ('member', 'plain') ORDER BY relname}), "f\ni", 'full_identity widens that table alone');
+is($source->query(q{SELECT relreplident FROM pg_class WHERE relname IN ('member', 'plain') ORDER BY relname}), "f\ni", 'full_identity changes that table alone');
 move_and_take_over(3, 4);
 catch_up($source);
-holds($source, $store, \%NORTH, '... and then nothing clashes');
+has_rows($source, $store, \%NORTH, '... and then nothing clashes');
 
 done_testing();

@@ -1,4 +1,5 @@
-# What copies, compares and repairs do about withheld tables, and what a dump keeps of the records.
+# Test how copies, compares and repairs treat withheld tables and columns, and that approvals
+# survive a dump and restore.
 
 use strict;
 use warnings;
@@ -8,8 +9,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(copy_to tables_of);
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Routes    qw(routing_cluster new_store holds withheld);
+use TandemTest::Streams qw(new_host);
+use TandemTest::Routes    qw(routing_cluster new_store has_rows withheld);
 
 my $TABLES = <<'SQL';
 CREATE TABLE client (id int PRIMARY KEY, gone int, store int, card text, note text);
@@ -52,14 +53,14 @@ is(withheld($source), $WITHHELD, 'new tables and columns are withheld, and a tab
 like($source->query(q{SELECT level, problem FROM tandem.preflight('later')}), qr/^warning\|table public.backup is withheld/m, 'preflight warns');
 like(copy_to($source, $later), qr/WARNING: .* column "cost" of table public.film is withheld/, 'so does a copy');
 is(tables_of($later), 'public.client public.early public.film', 'which creates no withheld table');
-holds($source, $later, \%QUERIES, 'and leaves a withheld column null, whatever its default');
+has_rows($source, $later, \%QUERIES, 'and leaves a withheld column null, whatever its default');
 is($source->query($source->query(q{SELECT tandem.explain_route('backup', 'later')})), '', 'explain_route selects none of its rows');
 
 $later->query('DELETE FROM film');
 is($source->query(q{SELECT equal IS TRUE, missing FROM tandem.compare('later', '{backup, film}', rechecks => 0)}), 'f|1', 'a compare is not green');
 like($source->query(q{SELECT error FROM tandem.job_tables WHERE table_name = 'public.backup' AND error IS NOT NULL}), qr/is withheld/, 'and names the table');
 $source->query(q{SELECT tandem.repair(max(job_id)) FROM tandem.jobs});
-holds($source, $later, \%QUERIES, 'a repair sends no withheld column');
+has_rows($source, $later, \%QUERIES, 'a repair sends no withheld column');
 
 $source->fails(q{SELECT tandem.copy('later', '{backup, film}')}, '55000', qr/film/, 'a copy that names a table is refused');
 is(withheld($source), $WITHHELD, 'and has approved nothing, nor has the compare');
@@ -79,10 +80,10 @@ my $third    = new_store($restored, 'third', 1);
 
 is(withheld($restored), $WITHHELD, 'a restored host withholds the same');
 copy_to($restored, $third);
-holds($restored, $third, \%QUERIES, 'and sends the same');
+has_rows($restored, $third, \%QUERIES, 'and sends the same');
 
 copy_to($source, $later, q{tables => '{backup}'});
-holds($source, $later, { backup => 'TABLE backup' }, 'naming a table approves it');
+has_rows($source, $later, { backup => 'TABLE backup' }, 'naming a table approves it');
 $source->query(q{DROP TABLE early; CREATE TABLE early (id int); SELECT tandem.approve('stores', '{film, rating, tag}')});
 is(withheld($source), 'early', 'a table that is made again is new');
 $source->fails(q{SELECT tandem.approve('stors', '{early}')},  '42704', qr/has no routers or mappings/, 'approve refuses an unknown group');
@@ -120,7 +121,7 @@ my $moved = dump_and_restore($remote, new_database($cluster, 'moved'));
 $source->query(q{SELECT tandem.alter_node('remote', } . literal($moved->conninfo) . ')');
 is(withheld($source), $WITHHELD, 'a restored source is matched by names');
 copy_to($source, $after, q{source => 'remote'});
-holds($moved, $after, \%QUERIES, 'and sends the same');
+has_rows($moved, $after, \%QUERIES, 'and sends the same');
 
 $moved->query('ALTER TABLE client RENAME card TO x; ALTER TABLE client RENAME note TO card; ALTER TABLE client RENAME x TO note');
 $source->query(q{SELECT tandem.alter_node('remote', } . literal(dump_and_restore($moved, new_database($cluster, 'swapped'))->conninfo) . ')');

@@ -1,4 +1,5 @@
-# What nobody has decided on is withheld from a destination, which goes on with the rest.
+# Test that a stream withholds the tables and columns that nobody has approved, and goes on with
+# the rest.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster follow holds withheld arrived);
+use TandemTest::Streams qw(catch_up new_host);
+use TandemTest::Routes    qw(routing_cluster stream_to has_rows withheld arrived);
 
 my $ROUTE  = q{SELECT tandem.route_by_column('stores', '{client}', 'store');};
 my $MASK   = q{SELECT tandem.map_table('stores', 'client', expressions => '{"card": "left(card, 1)"}');};
@@ -35,17 +36,17 @@ my %queries = (
 	visit  => 'SELECT visit.* FROM visit JOIN client c ON c.id = client WHERE store = 1',
 	film   => 'TABLE film');
 
-sub judge
+sub check_rows
 {
 	my ($withheld, $name) = @_;
 
 	catch_up($source);
 	is(withheld($source), $withheld, "$name: the view");
-	return holds($source, $store, \%queries, $name);
+	return has_rows($source, $store, \%queries, $name);
 }
 
 $source->query(q{SELECT tandem.add_node('store', } . literal($store->conninfo) . q{, '1', 'stores')});
-follow($source, 'full_identity => false', $store);
+stream_to($source, 'full_identity => false', $store);
 
 $source->query(<<'SQL');
 CREATE TABLE backup AS TABLE client;
@@ -63,12 +64,12 @@ INSERT INTO client VALUES (3, 1, 'LEAK7', 'ours');
 SQL
 $queries{film}  = 'TABLE ONLY film';
 $queries{price} = 'TABLE price';
-judge('backup heir keyed routed shift_1', 'new tables are withheld, even one without a key, but not a new partition');
+check_rows('backup heir keyed routed shift_1', 'new tables are withheld, even one without a key, but not a new partition');
 is($store->query(q{SELECT tablename FROM pg_tables WHERE tablename IN ('backup', 'heir', 'keyed', 'routed')}), '', 'they are not created');
 like($source->attempt(q{SELECT tandem.catch_up('s')})->{err}, qr/WARNING: .* table public.backup is withheld from group "stores": it is new/, 'catch_up warns');
 $source->fails(q{SELECT tandem.cutover('s', 'store', verify => false)}, '55000', qr/cannot cut over: table public.backup is withheld/, 'a cutover refuses');
 $source->query(q{SELECT tandem.resync('s', 'store'); SELECT tandem.resync('s', 'store', '{key*}')});
-judge('backup heir keyed routed shift_1', 'a resync approves nothing, nor does a wildcard');
+check_rows('backup heir keyed routed shift_1', 'a resync approves nothing, nor does a wildcard');
 
 $source->query(<<'SQL');
 DROP TABLE backup, heir, shift_1;
@@ -78,7 +79,7 @@ SELECT tandem.alter_stream('s', add_tables => '{keyed}');
 SQL
 $queries{keyed}  = 'TABLE keyed';
 $queries{routed} = 'SELECT * FROM routed WHERE store = 1';
-judge('', 'a router lets a table go, and so does naming it');
+check_rows('', 'a router lets a table go, and so does naming it');
 
 $store->query('ALTER TABLE keyed RENAME TO former');
 $source->query(<<'SQL');
@@ -92,7 +93,7 @@ INSERT INTO keyed VALUES (2, 'LEAK9');
 SQL
 delete $queries{keyed};
 $queries{former} = 'TABLE former';
-judge('keyed', 'an approval stays with its table, and not with its name');
+check_rows('keyed', 'an approval stays with its table, and not with its name');
 $source->query('DROP TABLE keyed');
 
 $_->query('ALTER TABLE film ADD cost text; ALTER TABLE price ADD margin text') for $store, $source;
@@ -108,13 +109,13 @@ SQL
 $queries{film}  = 'SELECT id, title, NULL FROM film';
 $queries{price} = 'SELECT id, note, NULL FROM price';
 $queries{genre} = 'SELECT id, name FROM genre';
-judge('film.cost genre.secret price.margin price_0.margin price_1.margin price_2.margin', 'new columns are withheld, in a new partition too');
+check_rows('film.cost genre.secret price.margin price_0.margin price_1.margin price_2.margin', 'new columns are withheld, in a new partition too');
 $source->fails(q{SELECT tandem.cutover('s', 'store')}, '55000', qr/column "cost" of table public.film is withheld/, 'a cutover refuses for a column');
 
 $source->query('ALTER TABLE genre DROP secret');
 $source->query(q{SELECT tandem.approve('stores', '{film}'); SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}')});
 $queries{film} = 'TABLE film';
-judge('', 'an approved column is loaded, and an excluded one is decided');
+check_rows('', 'an approved column is loaded, and an excluded one is decided');
 
 $source->query(q{ALTER TABLE film ADD shelf varchar(5) COLLATE "C" NOT NULL DEFAULT 'top'; ALTER TABLE price ADD code text DEFAULT 'LEAK19'});
 catch_up($source);
@@ -124,7 +125,7 @@ SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}', expres
 SQL
 $source->fails(q{SELECT tandem.set_group('storse', 'send')}, '42704', qr/group "storse" has no nodes/, 'a misspelt group is refused');
 $queries{price} = 'SELECT id, note, NULL, left(code, 1) FROM price';
-judge('', 'a node that lacks an approved or masked column is given it');
+check_rows('', 'a node that lacks an approved or masked column is given it');
 is($store->query(q{SELECT pg_typeof(shelf), pg_collation_for(shelf) FROM film LIMIT 1}), 'character varying|"C"', 'with its type and collation');
 
 # While they are withheld, these tables keep the rows up to 3.
@@ -132,20 +133,20 @@ $source->query(q{SELECT tandem.drop_router(router_id) FROM tandem.routers WHERE 
 $source->query(q{INSERT INTO client VALUES (4, 1, 'LEAK12', 'ours'), (5, 2, 'LEAK13', 'LEAK14'); INSERT INTO visit VALUES (4, 4, 'ours'), (5, 5, 'LEAK15')});
 {
 	local @queries{qw(client visit)} = ("$queries{client} AND id < 4", "$queries{visit} AND visit.id < 4");
-	judge('client visit', 'a table without its last router keeps its rows, and so does its child');
+	check_rows('client visit', 'a table without its last router keeps its rows, and so does its child');
 }
 $source->query($ROUTE);
-judge('', 'both go again under a new router');
+check_rows('', 'both go again under a new router');
 
 $source->query(q{SELECT tandem.map_table('stores', 'client', key_columns => '{id}')});
 $source->query(q{INSERT INTO client VALUES (6, 1, 'LEAK16', 'ours')});
 {
 	local $queries{client} = "$queries{client} AND id < 6";
-	judge('client', 'a mapping that is replaced by one without masks withholds its table');
+	check_rows('client', 'a mapping that is replaced by one without masks withholds its table');
 }
 $source->query($MASK . q{SELECT tandem.set_group('stores', 'send'); CREATE TABLE news (id int PRIMARY KEY); INSERT INTO news VALUES (1)});
 $queries{news} = 'TABLE news';
-judge('', 'a group can be sent new tables');
+check_rows('', 'a group can be sent new tables');
 
 $source->query(q{SELECT tandem.drop_router(router_id) FROM tandem.routers WHERE tables = '{public.visit}'});
 catch_up($source);
@@ -154,7 +155,7 @@ my $visits = $store->query('TABLE visit ORDER BY 1');
 
 $source->query(q{TRUNCATE client, visit; INSERT INTO client VALUES (7, 1, 'LEAK18', 'ours')});
 delete $queries{visit};
-judge('visit', 'a table is truncated though a withheld one refers to it');
+check_rows('visit', 'a table is truncated though a withheld one refers to it');
 is($store->query('TABLE visit ORDER BY 1'), $visits, 'and that keeps its rows');
 
 is(arrived($store, 'LEAK\d+|first'), 'first', 'nothing undecided was ever written on the node');

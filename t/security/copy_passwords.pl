@@ -1,4 +1,5 @@
-# A node's password is in no view, message, log line, command line or copy.
+# Test that a copy shows a node's password in no view, message, log line, command line or copied
+# database.
 
 use strict;
 use warnings;
@@ -61,11 +62,11 @@ my $log = slurp_file($cluster->logfile);
 like($log, qr/COPY .*items/, 'the log has the statements on the nodes');
 unlike($log, qr/sesame/, 'no log line has one');
 
-my $twin = new_database($cluster, 'twin');
+my $duplicate = new_database($cluster, 'twin');
 $control->query('CREATE TABLE own ()');
-$control->add_node(twin => $twin);
-copy_to($control, $twin);
-IPC::Run::run([ 'pg_dump', '-d', $twin->conninfo ], '>', \my $dump);
+$control->add_node(twin => $duplicate);
+copy_to($control, $duplicate);
+IPC::Run::run([ 'pg_dump', '-d', $duplicate->conninfo ], '>', \my $dump);
 like($dump, qr/CREATE TABLE public\.own/, 'the database that holds the nodes can be copied');
 unlike($dump, qr/sesame/, 'its copy has none');
 

@@ -1,4 +1,4 @@
-# A role cannot be dropped from under its streams, jobs, routers or mappings.
+# Test that a role cannot be dropped while it owns streams, jobs, routers or mappings.
 
 use strict;
 use warnings;
@@ -7,8 +7,8 @@ use PostgreSQL::Test::Utils qw(system_or_bail);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(start_copy close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host in_step leftovers);
+use TandemTest::Jobs      qw(start_copy block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host is_in_sync leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $admin   = new_database($cluster, 'postgres');
@@ -63,7 +63,7 @@ $host->fails('REASSIGN OWNED BY leaver TO stayer; DROP OWNED BY stayer, leaver',
 	'DROP OWNED refuses while it has a stream');
 is(tables_of($host, 'stayer'), $kept, '... and drops nothing');
 $host->query('INSERT INTO item VALUES (2)');
-in_step($leaver, $host, $mirror, 'the stream goes on');
+is_in_sync($leaver, $host, $mirror, 'the stream goes on');
 
 my $restored = new_database($cluster, 'restored');
 my $dump     = $cluster->backup_dir . '/host.sql';
@@ -78,11 +78,11 @@ like($host->query('SELECT error FROM tandem.streams'), qr/owner may not log in/,
 $host->query('ALTER ROLE leaver LOGIN');
 $host->query(q{SET ROLE leaver; SELECT tandem.drop_stream('s')});
 $slow->query($TABLE);
-my $gate = close_gate($slow, 'item', 'true');
+my $blocker = block_inserts($slow, 'item', 'true');
 my $job  = start_copy($leaver, $slow);
-await_gate($slow);
+wait_until_blocked($slow);
 $host->fails('DROP OWNED BY leaver', '55006', qr/job $job is running/, 'DROP OWNED refuses while a job runs');
-open_gate($gate);
+unblock($blocker);
 $host->query("SELECT tandem.wait($job)");
 
 my $writer = $leaver->session;

@@ -1,5 +1,6 @@
-# Nothing is open to a role that was not admitted, and nothing of one admitted role to
-# another.  The catalog is walked, so that no new function or view is missed.
+# Test that a role without the extension's grants can reach none of its objects, and that a role
+# with them can reach nothing of another role's.  The functions and views are read from the system
+# catalog, so that no new one is missed.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(in_step);
+use TandemTest::Streams qw(is_in_sync);
 use TandemTest::Roles     qw(create_roles admit as_role set_hba);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
@@ -57,7 +58,7 @@ SQL
 	return map { $statements[$_] => $lines[$_] } 0 .. $#statements;
 }
 
-# A test: every outcome matches.
+# Tests that every outcome matches.
 sub all_are
 {
 	my ($pattern, $name, %outcomes) = @_;
@@ -181,7 +182,7 @@ $source->query('DROP TABLE secret_later');
 $his_source->query('CREATE TABLE own (id int PRIMARY KEY)');
 $bob->query(q{SELECT tandem.create_stream('s', source => 'his_source'); SELECT tandem.pause_stream('s'); SELECT tandem.drop_stream('s')});
 $source->query('INSERT INTO secret VALUES (11)');
-in_step($alice, $source, $target, 'a stream of the same name is another stream');
+is_in_sync($alice, $source, $target, 'a stream of the same name is another stream');
 
 # On a target, others can neither use tandem_meta nor have a job run their code by it.
 is($target->query(q{SELECT has_schema_privilege('public', 'tandem_meta', 'USAGE, CREATE')}), 'f', 'default privileges do not open tandem_meta');

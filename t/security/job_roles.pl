@@ -1,10 +1,10 @@
-# A role can do nothing through the extension that it could not do itself.
+# Test that a role can do nothing through a job that it could not do itself.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(copy_to start_copy is_untouched close_gate await_gate open_gate);
+use TandemTest::Jobs qw(copy_to start_copy is_untouched block_inserts wait_until_blocked unblock);
 use Test::More;
 
 my $cluster = new_cluster('main');
@@ -96,9 +96,9 @@ $alice->fails(q{SELECT tandem.copy('made')}, '42501', qr/UPDATE and SELECT/, '..
 is($made->query('SELECT count(*) FROM parents'), 0, '... before any row is written');
 $made->query('GRANT SELECT ON parents_id_seq TO alice');
 
-my $gate = close_gate($made, 'children', 'true');
+my $blocker = block_inserts($made, 'children', 'true');
 my $job  = start_copy($alice, $made);
-await_gate($made);
+wait_until_blocked($made);
 is($source->query(q{SELECT DISTINCT usename FROM pg_stat_activity WHERE application_name LIKE 'pg\_tandem%'}),
 	'alice', 'workers and connections run as the job\'s owner');
 
@@ -112,7 +112,7 @@ $bob->add_node(his => as_role(bob => $spare));
 $bob->fails(q{SELECT tandem.copy('his')}, '2F003', qr/node "local"/, '... and does not get the password for "local"');
 as_role(trusted => $source)->fails('TABLE tandem.jobs', '42501', qr/schema tandem/, 'a role that was not admitted sees no view');
 
-open_gate($gate);
+unblock($blocker);
 is($alice->query("SELECT state FROM tandem.wait($job)"), 'done', 'the job ends');
 same_data($source, $made, name => '... and has filled the tables that were there');
 is($source->query("SELECT state FROM tandem.jobs WHERE job_id = $job"), 'done', 'a superuser sees every job');

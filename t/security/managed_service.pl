@@ -1,5 +1,6 @@
-# Everything works with no superuser on the source or the target, over TLS and with
-# passwords, given the manual's grants.  Without any one of them a call says what it lacks.
+# Test every feature as on a managed service: with no superuser on the source or the target, over
+# TLS, with passwords, and with only the grants that docs/nodes.md lists.  If any of those is
+# revoked, a call must say which privilege it lacks.
 
 use strict;
 use warnings;
@@ -8,10 +9,10 @@ use PostgreSQL::Test::Utils ();
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(catch_up leftovers);
+use TandemTest::Streams qw(catch_up leftovers);
 use TandemTest::Roles     qw(manual_grants create_roles admit as_role set_hba make_certificate);
-use TandemTest::Routes    qw(holds);
-use TandemTest::Split     qw(await_split);
+use TandemTest::Routes    qw(has_rows);
+use TandemTest::Split     qw(wait_for_split);
 
 my $keys = PostgreSQL::Test::Utils::tempdir_short();
 make_certificate("$keys/server", '127.0.0.1');
@@ -144,7 +145,7 @@ is($mover->query(q{SELECT count(*) FROM tandem.job_messages WHERE message ~ 'for
 # As the manual advises where foreign keys cannot be suspended.
 $store->query('ALTER TABLE sales.sale DROP CONSTRAINT sale_customer_fkey') if !$has_set_grant;
 
-sub change_and_judge
+sub change_and_check
 {
 	my ($n, $name) = @_;
 
@@ -156,7 +157,7 @@ DELETE FROM sales.sale WHERE id = 10 + $n;
 SQL
 	catch_up($mover);
 	same_data($source, $target, rows_only => 1, name => $name);
-	return holds(
+	return has_rows(
 		$source, $store,
 		{
 			'sales.customer' => q{SELECT id, store, md5(email) FROM sales.customer WHERE store = 'store'},
@@ -165,20 +166,20 @@ SQL
 		'... and through routers and masks');
 }
 
-change_and_judge(1, 'a stream works');
+change_and_check(1, 'a stream works');
 is($_->query(q{SELECT DISTINCT usename, ssl FROM pg_stat_activity JOIN pg_stat_ssl USING (pid) WHERE application_name ~ '^pg_tandem'}),
 	'mover|t', 'its connections are the role\'s, and encrypted')
   for $source, $target;
 
 $mover->query(q{SELECT tandem.split('s', 'store', merge_within => '0')});
-await_split($mover, 'store');
-change_and_judge(2, 'a split works');
+wait_for_split($mover, 'store');
+change_and_check(2, 'a split works');
 $mover->query(q{SELECT tandem.merge('s', 'store')});
 $source->wait_for('SELECT count(*) FROM pg_replication_slots', 1);
 
 $_->query('DELETE FROM sales.sale WHERE id > 50') for $target, $store;
 $mover->query(q{SELECT tandem.resync('s', 'new'); SELECT tandem.resync('s', 'store')});
-change_and_judge(3, 'a merge and a resync work');
+change_and_check(3, 'a merge and a resync work');
 
 $source->query('REFRESH MATERIALIZED VIEW sales.total');
 $mover->query(q{SELECT tandem.cutover('s', 'new')});

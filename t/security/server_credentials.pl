@@ -1,5 +1,6 @@
-# An ordinary role gets nowhere on the credit of the server's account, by any connection that
-# the extension makes.  sql/nodes.sql has the options that it may not set.
+# Test that an ordinary role cannot use the credentials of the server's operating system account
+# in any connection that the extension makes.  sql/nodes.sql tests the options that it may not
+# set.
 
 use strict;
 use warnings;
@@ -9,7 +10,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(is_untouched);
-use TandemTest::Lifecycle qw(in_step);
+use TandemTest::Streams qw(is_in_sync);
 use TandemTest::Roles     qw(create_roles admit as_role set_hba make_certificate);
 
 my $home = PostgreSQL::Test::Utils::tempdir_short();
@@ -109,7 +110,7 @@ for my $node (qw(source target))
 	$alice->wait_for(qq{SELECT error ~ 'password is required to connect to node "$node"' FROM tandem.destinations});
 	cmp_ok($target->query('SELECT count(*) FROM item'), '<', $source->query('SELECT count(*) FROM item'), "a stream whose $node turns trusted halts");
 	$alice->query("SELECT tandem.alter_node('$node', 'user=alice password=sesame-alice'); SELECT tandem.resume_stream('s')");
-	in_step($alice, $source, $target, '... until it has a password again');
+	is_in_sync($alice, $source, $target, '... until it has a password again');
 }
 $alice->query(q{SELECT tandem.drop_stream('s')});
 

@@ -1,5 +1,5 @@
-# No secret of a node shows in what compares, repairs and streams say, store or run.
-# t/security/copy_passwords.pl has the copy.
+# Test that compares, repairs and streams show a node's passwords in nothing that they report,
+# store or run.  t/security/copy_passwords.pl tests the same for a copy.
 
 use strict;
 use warnings;
@@ -9,7 +9,7 @@ use PostgreSQL::Test::Utils qw(append_to_file slurp_file);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 use TandemTest::Roles     qw(create_roles as_role set_hba);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
@@ -34,7 +34,7 @@ for my $program (qw(pg_dump pg_restore))
 }
 $host->query("ALTER DATABASE host SET tandem.bindir = '$bindir'");
 
-# A test: the text has what shows that it is the right one, and no secret.
+# Tests that the text has no secret.  It must match $sign, which shows that it is the right text.
 sub is_clean
 {
 	my ($text, $sign, $name) = @_;

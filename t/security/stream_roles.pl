@@ -1,4 +1,4 @@
-# A stream of a role that is no superuser.
+# Test a stream that belongs to a role that is not a superuser.
 
 use strict;
 use warnings;
@@ -6,7 +6,7 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host state_of in_step leftovers);
+use TandemTest::Streams qw(new_host state_of is_in_sync leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $TABLE   = 'CREATE TABLE item (id int PRIMARY KEY); ALTER TABLE item OWNER TO mover';
@@ -43,7 +43,7 @@ $mover->query($ATTACH);
 
 $source->query('INSERT INTO item VALUES (1)');
 $source->query('SET ROLE mover; CREATE TABLE late AS TABLE item; ALTER TABLE late ADD PRIMARY KEY (id)');
-in_step($mover, $source, $target, 'then its stream works');
+is_in_sync($mover, $source, $target, 'then its stream works');
 is($mover->query(q{SELECT equal FROM tandem.compare('mirror', source => 'shop')}), 't', 'and so does a compare');
 
 my $other = $host->with(user => 'other');

@@ -1,6 +1,5 @@
-# Seeded random load and faults over copies, routed streams, splits and compares.
-#
-# "make soak" sets the time and the seed.  The parts are in t/lib/TandemTest/Soak.
+# Test copies, routed streams, splits and compares under random load and random faults.  "make
+# soak" sets the duration and the seed.  The parts are in t/lib/TandemTest/Soak.
 
 use strict;
 use warnings;
@@ -9,9 +8,9 @@ use List::Util qw(sum0);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs         qw(await_no_processes);
-use TandemTest::Lifecycle    qw(leftovers);
-use TandemTest::Soak::Rig    qw(build_rig database cluster_names server count tally @DESTINATIONS);
+use TandemTest::Jobs         qw(wait_for_no_processes);
+use TandemTest::Streams    qw(leftovers);
+use TandemTest::Soak::Setup    qw(set_up_clusters database cluster_names server count tally @DESTINATIONS);
 use TandemTest::Soak::Rounds qw(start_stream play_round);
 
 my $MINUTES = $ENV{TANDEM_SOAK_MINUTES} // 1;
@@ -50,7 +49,7 @@ sub show_tally
 }
 
 diag($COMMAND);
-build_rig();
+set_up_clusters();
 srand $SEED;
 
 my ($host, $source) = map { database($_) } qw(host source);
@@ -67,11 +66,11 @@ if ($lasted)
 	my $moves = $host->query(q{SELECT action || CASE WHEN automatic THEN ' by itself' ELSE ' by hand' END FROM tandem.split_merge WHERE status = 'done'});
 
 	count(outcomes => $_) for split /\n/, $moves;
-	count(outcomes => 'rows written', $source->query('SELECT sum(changes) FROM seal'));
+	count(outcomes => 'rows written', $source->query('SELECT sum(changes) FROM checksum'));
 	same_data($source, database('whole'), rows_only => 1);
 
 	$host->query(q{SELECT tandem.drop_stream('s')});
-	await_no_processes(map { server($_) } cluster_names());
+	wait_for_no_processes(map { server($_) } cluster_names());
 	is(join('', map { leftovers(database($_)) } 'source', 'copied', @DESTINATIONS), '', 'no process, slot, publication or position is left');
 }
 

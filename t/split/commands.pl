@@ -1,4 +1,4 @@
-# split() and merge(), a source with no slot to spare, and max_retained.
+# Test tandem.split() and tandem.merge(), a source with no slot to spare, and max_retained.
 
 use strict;
 use warnings;
@@ -7,8 +7,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host await_state in_step leftovers);
-use TandemTest::Split     qw(await_split await_one_slot take_down bring_up);
+use TandemTest::Streams qw(new_host wait_for_state is_in_sync leftovers);
+use TandemTest::Split     qw(wait_for_split wait_for_one_slot take_down bring_up);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $tables  = q{CREATE TABLE item (id int PRIMARY KEY, note text); INSERT INTO item SELECT n, 'old' FROM generate_series(1, 200) n};
@@ -42,7 +42,7 @@ like($source->query($script), qr/^-- 1\. Copy slot \w+ to \w+\.$/m, 'its rows ar
 is($source->query($STATE), 't|1|2', 'which splits');
 $source->fails(q{SELECT tandem.split('s', 'far')}, '55000', qr/of its own already/, 'a second split is refused');
 $source->query(q{UPDATE item SET note = 'split' WHERE id = 1});
-in_step($source, $source, $far, 'the clone feeds its destination');
+is_in_sync($source, $source, $far, 'the clone feeds its destination');
 
 $script = $source->query(q{SELECT tandem.merge('s', 'far', dry_run => true)});
 is($source->query($STATE), 't|1|2', 'a dry run of a merge changes nothing');
@@ -52,7 +52,7 @@ is($source->query('SELECT action, automatic, status FROM tandem.split_merge ORDE
 	"split|f|done\nmerge|f|done", 'the history has both');
 
 $source->query(q{SELECT tandem.split('s', 'far', merge_within => '1 s')});
-await_one_slot($source);
+wait_for_one_slot($source);
 is($source->query('SELECT action, automatic, threshold FROM tandem.split_merge ORDER BY happened_at DESC LIMIT 1'),
 	'merge|t|00:00:01', 'a split with a threshold of its own ends by itself');
 
@@ -62,7 +62,7 @@ $source->wait_for(q{SELECT confirmed_flush_lsn > '}
 	  . q{' FROM tandem.destinations JOIN pg_replication_slots ON slot_name = capture WHERE target = 'near'});
 $source->fails(q{SELECT tandem.merge('s', 'far')}, '55000', qr/It is paused/, 'one that is paused behind the first slot is not merged');
 $source->query(q{SELECT tandem.resume_stream('s'); SELECT tandem.merge('s', 'far')});
-in_step($source, $source, $far, 'once resumed it is, and has missed nothing');
+is_in_sync($source, $source, $far, 'once resumed it is, and has missed nothing');
 
 # Of ten slots, the stream has one and two are kept spare.
 $source->query(q{SELECT pg_create_physical_replication_slot('other_' || n) FROM generate_series(1, 7) n});
@@ -86,26 +86,26 @@ is($source->query(q{SELECT automatic, cloned_capture FROM tandem.split_merge WHE
 my $mark = $source->query(q{SELECT pg_logical_emit_message(true, 'test', repeat('x', 20000000))});
 
 $source->query(q{SELECT tandem.catch_up('s', 'near'); SELECT tandem.alter_stream('s', max_retained => '16 MB')});
-await_state($source, $far, 'needs_resync');
+wait_for_state($source, $far, 'needs_resync');
 far_shows(q{error ~ 'max_retained' AND error !~ 'waiting'});
 $source->wait_for("CHECKPOINT; SELECT bool_and(restart_lsn > '$mark') FROM pg_replication_slots WHERE slot_type = 'logical'");
 pass('past max_retained it frees the WAL, though it was waiting for a slot');
 $source->fails(q{SELECT tandem.split('s', 'far')}, '55000', qr/needs a resync/, 'and cannot be split');
 
 bring_up($far);
-await_state($source, $far, 'streaming');
+wait_for_state($source, $far, 'streaming');
 is($far->query($REWRITTEN), '7 70', 'it comes back by itself, and only the rows that differ are written');
 $far->query('DROP SCHEMA private CASCADE');
-in_step($source, $source, $far, 'it equals the source');
+is_in_sync($source, $source, $far, 'it equals the source');
 
 $source->query(q{SELECT tandem.pause_stream('s', 'far')});
 far_shows(q{error ~ 'waiting for a replication slot'});
 $source->query(q{SELECT pg_drop_replication_slot('other_' || n) FROM generate_series(1, 7) n});
-await_split($source, 'far');
+wait_for_split($source, 'far');
 far_shows('error IS NULL');
 pass('one that is waiting is split off when a slot is free');
 $source->query(q{SELECT tandem.alter_stream('s', split_after => '0'); SELECT tandem.resume_stream('s')});
-await_one_slot($source);
+wait_for_one_slot($source);
 pass('and merged back, whatever threshold a failed split had named');
 
 $source->query(q{SELECT tandem.split('s', 'far', '0')});
@@ -113,13 +113,13 @@ take_down($far);
 $source->query(q{SELECT tandem.alter_stream('s', max_retained => '0')});
 $source->query(q{SELECT pg_logical_emit_message(true, 'test', repeat('x', 20000000))});
 $source->query(q{SELECT tandem.catch_up('s', 'near'); SELECT tandem.alter_stream('s', max_retained => '16 MB')});
-await_state($source, $far, 'needs_resync');
-await_one_slot($source);
+wait_for_state($source, $far, 'needs_resync');
+wait_for_one_slot($source);
 pass('one that is split off gives up its clone past max_retained');
 $source->query(q{UPDATE item SET note = 'newer' WHERE id = 9});
 bring_up($far);
-await_state($source, $far, 'streaming');
-in_step($source, $source, $far, 'and comes back equal');
+wait_for_state($source, $far, 'streaming');
+is_in_sync($source, $source, $far, 'and comes back equal');
 
 my $locker = $far->session;
 
@@ -131,14 +131,14 @@ take_down($far);
 $locker->finish;
 $source->query(q{SELECT pg_logical_emit_message(true, 'test', repeat('x', 20000000))});
 $source->query(q{SELECT tandem.catch_up('s', 'near'); SELECT tandem.alter_stream('s', max_retained => '16 MB')});
-await_state($source, $far, 'needs_resync');
+wait_for_state($source, $far, 'needs_resync');
 pass('so does one that goes down while it is being resynced');
 bring_up($far);
-await_state($source, $far, 'streaming');
-in_step($source, $source, $far, 'which comes back equal too');
+wait_for_state($source, $far, 'streaming');
+is_in_sync($source, $source, $far, 'which comes back equal too');
 
 $source->query(q{SELECT tandem.split('s', 'far', '0'); SELECT tandem.drop_destination('s', 'far')});
-await_one_slot($source);
+wait_for_one_slot($source);
 pass('a clone goes with its destination');
 $source->query(q{SELECT tandem.split('s', 'near', '0'); SELECT tandem.drop_stream('s')});
 is(leftovers($source), '', 'and with its stream');

@@ -1,4 +1,5 @@
-# A crash at each step of a split and of a merge, with a transaction open across it.
+# Test a crash of the worker and of the server at each step of a split and of a merge, while a
+# transaction is open on the source.
 
 use strict;
 use warnings;
@@ -6,9 +7,9 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target await_gate);
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Split     qw(await_split await_one_slot);
+use TandemTest::Jobs      qw(new_target wait_until_blocked);
+use TandemTest::Streams qw(new_host);
+use TandemTest::Split     qw(wait_for_split wait_for_one_slot);
 
 my $cluster = new_cluster('main', wal_level => 'logical', shared_preload_libraries => 'pg_tandem', max_prepared_transactions => 1);
 my $table   = 'CREATE TABLE entry (store int, n int)';
@@ -19,7 +20,7 @@ my $routed  = 0;
 
 $source->query(<<'SQL');
 CREATE SCHEMA test;
-CREATE FUNCTION test.gate() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(4711); RETURN NULL; END';
+CREATE FUNCTION test.blocker() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(4711); RETURN NULL; END';
 SELECT tandem.create_stream('s', '{entry}', split_after => '0', merge_within => '0', full_identity => true);
 SELECT tandem.add_destination('s', 'moved', copy => false), tandem.add_destination('s', 'steady', copy => false)
 SQL
@@ -61,7 +62,7 @@ sub stop_server
 	return;
 }
 
-# A test: each target has each of its rows once.
+# Tests that each target has each of its rows once.
 sub nothing_lost_or_repeated
 {
 	my ($name) = @_;
@@ -81,7 +82,7 @@ sub crash_at
 
 	if ($write)
 	{
-		$source->query("CREATE TRIGGER gate AFTER $write FOR EACH ROW EXECUTE FUNCTION test.gate(); ALTER TABLE $relation ENABLE ALWAYS TRIGGER gate");
+		$source->query("CREATE TRIGGER blocker AFTER $write FOR EACH ROW EXECUTE FUNCTION test.blocker(); ALTER TABLE $relation ENABLE ALWAYS TRIGGER blocker");
 		push @sessions, $source->session;
 		$sessions[0]->query('SELECT pg_advisory_lock(4711)');
 	}
@@ -91,7 +92,7 @@ sub crash_at
 	if ($write)
 	{
 		push @sessions, $source->background("SELECT tandem.$action('s', 'moved')");
-		await_gate($source);
+		wait_until_blocked($source);
 	}
 	else
 	{
@@ -101,12 +102,12 @@ sub crash_at
 	$crash->(@sessions);
 
 	# The request outlasts the crash.
-	await_split($source, $action eq 'split' ? 'moved' : ());
+	wait_for_split($source, $action eq 'split' ? 'moved' : ());
 	$source->query(q{COMMIT PREPARED 'open'});
 	$source->wait_for(<<'SQL', $action eq 'split' ? '2|2' : '1|1');
 SELECT (SELECT count(*) FROM pg_replication_slots), (SELECT count(*) FROM tandem.capture)
 SQL
-	$source->query("DROP TRIGGER gate ON $relation") if $write;
+	$source->query("DROP TRIGGER blocker ON $relation") if $write;
 	return nothing_lost_or_repeated("$how in a $action, $when");
 }
 
@@ -128,7 +129,7 @@ sub crash_while_held
 
 	$source->wait_for(q{SELECT count(*) FROM tandem.destination WHERE request = 'merge'}, 1);
 	$crash->($locker, $call);
-	await_one_slot($source);
+	wait_for_one_slot($source);
 	$source->query(q{COMMIT PREPARED 'open'});
 	return nothing_lost_or_repeated("$how in a merge, while the first slot is held");
 }
@@ -142,13 +143,13 @@ is($source->query('SELECT action, status, count(*) FROM tandem.split_merge GROUP
 
 # The source may finish a copy that it was asked for by a worker that is long gone.
 $source->query(q{SELECT pg_copy_logical_replication_slot(slot, slot || '_999') FROM tandem.capture});
-await_one_slot($source);
+wait_for_one_slot($source);
 pass('a clone that is not on record is dropped');
 
 $source->query(q{SELECT tandem.split('s', 'moved'); SELECT tandem.pause_stream('s', 'moved')});
 $source->query('DROP PUBLICATION ' . $source->query('SELECT publication FROM tandem.streams') . ';' . write_rows());
 $source->wait_for(q{SELECT bool_and(state = 'needs_resync') FROM tandem.destinations});
-await_one_slot($source);
+wait_for_one_slot($source);
 pass('without the publication, no destination goes on, whichever slot it follows');
 
 $source->query(<<'SQL');

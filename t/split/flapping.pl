@@ -1,6 +1,6 @@
-# A destination that is split off again and again must stay close for ever longer to be merged.
-#
-# Only lower bounds of times are tested, which no slow machine can break.
+# Test that a destination that is split off repeatedly must stay caught up for longer each time
+# before it is merged.  Only lower bounds on the times are tested, so a slow machine cannot fail
+# the test.
 
 use strict;
 use warnings;
@@ -9,8 +9,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
-use TandemTest::Split     qw(await_split);
+use TandemTest::Streams qw(new_host is_in_sync);
+use TandemTest::Split     qw(wait_for_split);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $table   = 'CREATE TABLE item (id serial PRIMARY KEY)';
@@ -22,8 +22,8 @@ SELECT tandem.create_stream('s', split_after => '0', merge_within => '0');
 SELECT tandem.add_destination('s', 'flapping', copy => false), tandem.add_destination('s', 'steady', copy => false)
 SQL
 
-# Has it split off and merged back.  Returns for how many seconds it was allowed to merge and did not, and
-# whether it was split off within a minute of its last merge.
+# Has the destination split off and merged back.  Returns for how many seconds it could have been
+# merged and was not, and whether it was split off within a minute of its previous merge.
 sub flap
 {
 	my $locker = $flapping->session;
@@ -41,7 +41,7 @@ SELECT clock_timestamp();
 SELECT tandem.alter_stream('s', split_after => '0', merge_within => '1 min') \gset
 SQL
 
-	await_split($source);
+	wait_for_split($source);
 	return split /[|]/, $source->query(<<"SQL");
 SELECT extract(epoch FROM happened_at - '$since'), lag(happened_at) OVER w - lag(happened_at, 2) OVER w < '50 s'
   FROM tandem.split_merge WHERE target = 'flapping' WINDOW w AS (ORDER BY happened_at) ORDER BY happened_at DESC LIMIT 1
@@ -57,6 +57,6 @@ for my $merge (qw(first second third))
 	$least = ($relapsed // '') eq 't' ? 2 * $least : 1;
 	cmp_ok($seconds, '>=', $least, "its $merge merge waits for $least s");
 }
-in_step($source, $source, $flapping, 'it has missed nothing');
+is_in_sync($source, $source, $flapping, 'it has missed nothing');
 
 done_testing();

@@ -1,4 +1,5 @@
-# Fifty destinations on a stock server, of which twenty go down and come back at random.
+# Test fifty destinations on a server with default limits.  Twenty of them go down and come back
+# at random.
 
 use strict;
 use warnings;
@@ -7,8 +8,8 @@ use List::Util qw(shuffle);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host);
-use TandemTest::Split     qw(slots_of await_one_slot take_down bring_up);
+use TandemTest::Streams qw(new_host);
+use TandemTest::Split     qw(slots_of wait_for_one_slot take_down bring_up);
 
 my $seed = $ENV{SEED} // 6;
 
@@ -66,7 +67,7 @@ is($source->query(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = '
 bring_up(@flaky);
 write_rows();
 $source->query(q{SELECT tandem.catch_up('s', timeout => '150 s'); SELECT tandem.alter_stream('s', split_after => '0', merge_within => '5 s')});
-await_one_slot($source);
+wait_for_one_slot($source);
 write_rows();
 $source->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 

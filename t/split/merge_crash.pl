@@ -1,4 +1,4 @@
-# A crash after a merge is committed, and before the clone's slot is dropped.
+# Test a crash after a merge is committed and before the clone's slot is dropped.
 
 use strict;
 use warnings;
@@ -7,8 +7,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
-use TandemTest::Split     qw(await_one_slot);
+use TandemTest::Streams qw(new_host is_in_sync);
+use TandemTest::Split     qw(wait_for_one_slot);
 
 my $cluster = new_cluster('main', wal_level => 'logical', shared_preload_libraries => 'pg_tandem');
 my $source  = new_host($cluster, 'source', 'CREATE TABLE entry (n serial)');
@@ -41,8 +41,8 @@ is($source->query('SELECT count(*) FROM pg_get_replication_slots()'), 2, q{the m
 $cluster->stop('immediate');
 $_->finish for $locker, $call;
 $cluster->start;
-ok(await_one_slot($source), 'the next worker drops it');
+ok(wait_for_one_slot($source), 'the next worker drops it');
 $source->query($ADD_ROW);
-in_step($source, $source, $target, 'and each row arrives once');
+is_in_sync($source, $source, $target, 'and each row arrives once');
 
 done_testing();

@@ -1,4 +1,5 @@
-# Under pgbench, a blocked destination and one that is shut down are split off, and merged back.
+# Test that, under pgbench, a blocked destination and one whose server is down are split off
+# automatically, and merged back later.
 
 use strict;
 use warnings;
@@ -8,8 +9,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
-use TandemTest::Split     qw(slots_of await_one_slot);
+use TandemTest::Streams qw(new_host is_in_sync);
+use TandemTest::Split     qw(slots_of wait_for_one_slot);
 
 my $home   = new_cluster('home', wal_level => 'logical');
 my $away   = new_cluster('away');
@@ -76,7 +77,7 @@ SQL
 $source->query(q{SELECT tandem.alter_stream('s', split_after => '0')});
 $locker->finish;
 $away->start;
-await_one_slot($source);
+wait_for_one_slot($source);
 is( $source->query(<<'SQL'), "blocked|t|t|done\ndown|t|t|done", 'both are merged back under load');
 SELECT target, automatic, lag <= threshold, status FROM tandem.split_merge WHERE action = 'merge' ORDER BY 1
 SQL
@@ -94,7 +95,7 @@ $listener->submit('\q')->finish;
 $load->kill_kill;
 undef $load;
 $source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'}, 0);
-in_step($source, $source, $_, '"' . $_->name . '" equals the source') for $blocked, $current, $down;
+is_in_sync($source, $source, $_, '"' . $_->name . '" equals the source') for $blocked, $current, $down;
 is(slots_of($source), 1, 'one slot remains');
 
 done_testing();

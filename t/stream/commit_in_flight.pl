@@ -1,4 +1,5 @@
-# A stream's worker dies while its COMMIT is in flight, and another takes over.
+# Test that no change is lost or repeated when a stream's worker dies while its COMMIT is in
+# flight on the target.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target await_gate);
-use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Jobs      qw(new_target wait_until_blocked);
+use TandemTest::Streams qw(new_host is_in_sync);
 
 my $home   = new_cluster('home', wal_level => 'logical', restart_after_crash => 'on');
 my $away   = new_cluster('away', synchronous_standby_names => 'absent', synchronous_commit => 'local');
@@ -51,22 +52,22 @@ sub replace_worker
 
 for my $signal (qw(TERM KILL))
 {
-	my $keeper = $target->session;
+	my $lock_holder = $target->session;
 
-	$keeper->query('SELECT pg_advisory_lock(4711)');
+	$lock_holder->query('SELECT pg_advisory_lock(4711)');
 	write_rows('fails');
 
-	my $first = await_gate($target);
+	my $first = wait_until_blocked($target);
 
 	replace_worker($signal);
-	await_gate($target, $first);
-	$keeper->finish;
-	in_step($source, $source, $target, "after SIG$signal, a commit that failed is made again");
+	wait_until_blocked($target, $first);
+	$lock_holder->finish;
+	is_in_sync($source, $source, $target, "after SIG$signal, a commit that failed is made again");
 
 	write_rows('succeeds');
 	$target->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'SyncRep'}, 1);
 	replace_worker($signal);
-	in_step($source, $source, $target, "after SIG$signal, one that succeeded unheard is not");
+	is_in_sync($source, $source, $target, "after SIG$signal, one that succeeded unheard is not");
 }
 is($source->query('SELECT inserts, collisions FROM tandem.destinations'), "$rows|0", 'and each change is counted once');
 

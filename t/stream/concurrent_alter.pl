@@ -1,4 +1,4 @@
-# Calls of alter_stream() at the same time: none undoes another.
+# Test concurrent calls of tandem.alter_stream().  None may undo another.
 
 use strict;
 use warnings;
@@ -7,7 +7,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Streams qw(new_host is_in_sync);
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
 my @TABLES  = qw(a b c d);
@@ -62,6 +62,6 @@ $source->query(call($_)) for @losers;
 is($source->query($PUBLISHED), 'a c d', 'called again, all three hold');
 
 $source->query(join ';', map { "INSERT INTO $_ VALUES (2)" } qw(a c d));
-in_step($source, $source, $target, 'the destination follows the tables that were added');
+is_in_sync($source, $source, $target, 'the destination follows the tables that were added');
 
 done_testing();

@@ -1,4 +1,5 @@
-# A cutover refuses while anybody writes or the rows differ, and otherwise leaves the target level and detached.
+# Test that a cutover is refused while anybody writes or the rows differ, and that otherwise it
+# leaves the target equal to the source and detached from the stream.
 
 use strict;
 use warnings;
@@ -28,7 +29,7 @@ $source->add_node(new => $target);
 $source->query(q{SELECT tandem.create_stream('move', full_identity => true); SELECT tandem.add_destination('move', 'new')});
 
 my $cutover = q{SELECT tandem.cutover('move', 'new')};
-my $fences  = q{FROM pg_locks WHERE mode = 'ShareLock' AND relation = 'pgbench_tellers'::regclass AND granted};
+my $write_locks  = q{FROM pg_locks WHERE mode = 'ShareLock' AND relation = 'pgbench_tellers'::regclass AND granted};
 
 sub goes_on
 {
@@ -58,38 +59,38 @@ $source->fails($cutover, '55006', qr/prepared transaction 'forgotten'/, 'a prepa
 $writer->query(q{COMMIT PREPARED 'forgotten'});
 $source->fails("BEGIN; UPDATE pgbench_branches SET bbalance = 2; $cutover", '40P01', qr/calling transaction/, 'so is the caller');
 
-# A lock on the target holds the cutover still behind its fence.
-sub held_cutover
+# Starts a cutover, and blocks it with a lock on the target after it has locked out the writers.
+sub blocked_cutover
 {
-	my $keeper = $target->session;
+	my $lock_holder = $target->session;
 
-	$source->wait_for("SELECT count(*) $fences", 0);
-	$keeper->query('BEGIN; SELECT count(*) FROM materialized_views.z_per_shop');
+	$source->wait_for("SELECT count(*) $write_locks", 0);
+	$lock_holder->query('BEGIN; SELECT count(*) FROM materialized_views.z_per_shop');
 
 	my $call = $source->background($cutover);
 	$target->wait_for(q{SELECT count(*) FROM pg_locks WHERE NOT granted AND locktype = 'relation'}, 1);
-	return ($call, $keeper);
+	return ($call, $lock_holder);
 }
 
-my ($call, $keeper) = held_cutover();
+my ($call, $lock_holder) = blocked_cutover();
 $writer->query('UPDATE pgbench_tellers SET tbalance = 5 WHERE tid = 1');
 like($call->finish->{err}, qr/55006.*pgbench_tellers is about to be written by process $pid /s, 'a late writer gets through, and is named');
-$keeper->finish;
+$lock_holder->finish;
 
-($call, $keeper) = held_cutover();
-$source->query("SELECT pg_terminate_backend(pid) $fences");
+($call, $lock_holder) = blocked_cutover();
+$source->query("SELECT pg_terminate_backend(pid) $write_locks");
 like($call->finish->{err}, qr/55006.*kept writers out has ended/s, 'it refuses if its locks are lost');
-$keeper->finish;
+$lock_holder->finish;
 
-($call, $keeper) = held_cutover();
+($call, $lock_holder) = blocked_cutover();
 $call->signal('INT');
 is($call->finish->{sqlstate}, '57014', 'it can be cancelled');
-$source->wait_for("SELECT count(*) $fences", 0);
-$keeper->finish;
+$source->wait_for("SELECT count(*) $write_locks", 0);
+$lock_holder->finish;
 
-($call, $keeper) = held_cutover();
+($call, $lock_holder) = blocked_cutover();
 $writer->query('CREATE TABLE latecomer (id int PRIMARY KEY); INSERT INTO latecomer VALUES (1)');
-$keeper->finish;
+$lock_holder->finish;
 like($call->finish->{err}, qr/55006.*latecomer was created/s, 'it refuses if a table appears meanwhile');
 goes_on('the stream has outlived all that');
 
@@ -99,14 +100,14 @@ $source->fails($cutover, '22000', qr/differs.*0 extra and 1 changed/s, 'it refus
 # The compare is held before it begins, by any open transaction, and then as it stores that difference.
 for my $hold ('SELECT pg_current_xact_id()', 'LOCK tandem.difference IN SHARE MODE')
 {
-	$keeper = $source->session;
+	$lock_holder = $source->session;
 
-	my $keeper_pid = $keeper->query("BEGIN; $hold; SELECT pg_backend_pid()") =~ s/.*\n//sr;
+	my $holder_pid = $lock_holder->query("BEGIN; $hold; SELECT pg_backend_pid()") =~ s/.*\n//sr;
 	$call = $source->background($cutover);
-	$source->wait_for("SELECT count(*) > 0 FROM pg_stat_activity WHERE $keeper_pid = ANY (pg_blocking_pids(pid))");
+	$source->wait_for("SELECT count(*) > 0 FROM pg_stat_activity WHERE $holder_pid = ANY (pg_blocking_pids(pid))");
 	$writer->query('UPDATE pgbench_tellers SET tbalance = tbalance + 1 WHERE tid = 1');
 	like($call->finish->{err}, qr/55006.*by process $pid /s, "a writer ends a cutover that waits behind $hold");
-	$keeper->finish;
+	$lock_holder->finish;
 	$source->wait_for(q{SELECT count(*) FROM tandem.jobs WHERE state = 'running'}, 0);
 }
 is($source->query('SELECT state FROM tandem.jobs ORDER BY job_id DESC LIMIT 1'), 'cancelled', '... and its compare');
@@ -123,7 +124,7 @@ SQL
 my $version   = 'SELECT xmin FROM pg_largeobject WHERE loid = 700001';
 my $untouched = $target->query($version);
 $source->query($cutover);
-same_data($source, $target, name => 'without writers, all ends level');
+same_data($source, $target, name => 'without writers, all ends in sync');
 for my $sql (
 	q{SELECT schemaname, sequencename, last_value FROM pg_sequences WHERE schemaname <> 'tandem' ORDER BY 1, 2},
 	q{SELECT oid, md5(lo_get(oid)), obj_description(oid, 'pg_largeobject') FROM pg_largeobject_metadata ORDER BY 1},

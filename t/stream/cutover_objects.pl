@@ -1,4 +1,6 @@
-# A cutover brings what no stream carries, keeps what is the target's own, and changes nothing if it is refused.
+# Test that a cutover brings what a stream does not carry (large objects, unlogged tables,
+# materialized views and extensions' configuration), keeps the target's own objects, and changes
+# nothing if it is refused.
 
 use strict;
 use warnings;
@@ -7,7 +9,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 
 my $cluster = new_cluster('main', wal_level => 'logical', timezone => 'America/New_York');
 

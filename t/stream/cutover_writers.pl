@@ -1,4 +1,5 @@
-# A cutover loses no commit, however late or lazy, and keeps to what a routed node may have.  So does a replay.
+# Test that a cutover loses no commit, even one that is late or not yet flushed, and that a
+# cutover and a replay send a routed node only its own rows.
 
 use strict;
 use warnings;
@@ -7,8 +8,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(catch_up new_host leftovers);
-use TandemTest::Routes    qw(new_store follow holds);
+use TandemTest::Streams qw(catch_up new_host leftovers);
+use TandemTest::Routes    qw(new_store stream_to has_rows);
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_prepared_transactions => 1, wal_writer_delay => '10s', autovacuum => 'off');
 my $TABLES  = 'CREATE TABLE item (id int PRIMARY KEY); CREATE TABLE late (id int PRIMARY KEY);';
@@ -38,17 +39,17 @@ is($target->query($ROWS), '{1,2}|{2}', '... and both arrive once they commit');
 # A catch-up ends by reading the target's list of fed tables, where the first is held.  The worker must be past it.
 $source->query("$ADD; SELECT tandem.catch_up('s')");
 
-my ($keeper, $locker) = map { $target->session } 1, 2;
+my ($lock_holder, $locker) = map { $target->session } 1, 2;
 my $fed = $target->query(q{SELECT 'tandem_meta.' || tablename FROM pg_tables WHERE tablename ~ '_fed$'});
 
-$keeper->query("BEGIN; LOCK $fed");
+$lock_holder->query("BEGIN; LOCK $fed");
 $locker->query('BEGIN; LOCK late IN SHARE MODE');
 
 my $call = $source->background($CUTOVER);
 
 $target->wait_for("SELECT count(*) FROM pg_locks WHERE relation = '$fed'::regclass AND NOT granted", 1);
 $writer->query('SET synchronous_commit = off; INSERT INTO late VALUES (3)');
-$keeper->finish;
+$lock_holder->finish;
 $source->wait_for(q{SELECT count(*) FROM pg_locks WHERE mode = 'ShareLock' AND relation = 'late'::regclass AND granted}
 	  . q{ AND database = (SELECT oid FROM pg_database WHERE datname = 'shop')}, 1);
 $source->wait_for(q{SELECT error ~ 'waiting on node' FROM tandem.destinations});
@@ -79,7 +80,7 @@ my %NORTH = (
 my %CHECKED = (customer => 'debt', rental => 'days', coupon => 'worth');
 
 $north->query('CREATE TABLE coupon (code text PRIMARY KEY, store text, worth int)');
-follow($office, 'full_identity => true', $north);
+stream_to($office, 'full_identity => true', $north);
 $north->query(join '', map { "ALTER TABLE $_ ADD CONSTRAINT modest CHECK ($CHECKED{$_} < 10);" } sort keys %CHECKED);
 $office->query(<<'SQL');
 SELECT tandem.on_error('s', 'skip_change');
@@ -96,13 +97,13 @@ $office->query(q{UPDATE customer SET store = 'south' WHERE id = 2; UPDATE vouche
 catch_up($office);
 $north->query(join '', map { "ALTER TABLE $_ DROP CONSTRAINT modest;" } sort keys %CHECKED);
 is($office->query(q{SELECT tandem.replay_exceptions('s', 'north')}), 6, 'they are replayed');
-holds($office, $north, \%NORTH, '... through the routers and the masks, of a key too');
+has_rows($office, $north, \%NORTH, '... through the routers and the masks, of a key too');
 
 $north->query('UPDATE coupon SET worth = 0');
 $office->fails(q{SELECT tandem.cutover('s', 'north')}, '22000', qr/0 rows missing, 0 extra and 2 changed/, 'a cutover compares a routed node with its own rows');
 $office->query(q{SELECT tandem.resync('s', 'north'); INSERT INTO customer (store, email) VALUES ('north', 'new'), ('south', 'new')});
 $office->query(q{SELECT tandem.cutover('s', 'north')});
-holds($office, $north, \%NORTH, '... and leaves it with those');
+has_rows($office, $north, \%NORTH, '... and leaves it with those');
 is($north->query(q{SELECT count, nextval('customer_id_seq'), (SELECT count(*) FROM pg_largeobject_metadata) FROM tally}),
 	'3|9|0', q{... with a view of its own rows, the source's sequences, and no large object});
 is(leftovers($north), '', '... and nothing of the stream');

@@ -1,4 +1,4 @@
-# Adding, pausing, levelling and dropping destinations.
+# Test adding, pausing, resyncing and dropping destinations.
 
 use strict;
 use warnings;
@@ -6,8 +6,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target last_job close_gate await_gate open_gate await_no_processes);
-use TandemTest::Lifecycle qw(new_host state_of await_state in_step leftovers);
+use TandemTest::Jobs      qw(new_target last_job block_inserts wait_until_blocked unblock wait_for_no_processes);
+use TandemTest::Streams qw(new_host state_of wait_for_state is_in_sync leftovers);
 
 my $TABLES  = 'CREATE TABLE a (id int PRIMARY KEY, n int); CREATE TABLE b (id int PRIMARY KEY, n int);';
 my $ROWS    = 'INSERT INTO a SELECT n, 0 FROM generate_series(1, 100) n; INSERT INTO b TABLE a;';
@@ -28,22 +28,22 @@ is(state_of($source, $two) . leftovers($two), '', 'which leaves nothing');
 
 $source->query(q{SELECT tandem.add_destination('s', 'two', copy => false)});
 change();
-in_step($source, $source, $two, 'copy => false follows from now');
+is_in_sync($source, $source, $two, 'copy => false follows from now');
 $source->fails(q{SELECT tandem.add_destination('s', 'two')}, '42710', qr/already a destination/, 'a node is added once');
 
-my $gate = close_gate($one, 'b', 'NEW.id = 50');
+my $blocker = block_inserts($one, 'b', 'NEW.id = 50');
 $source->query(q{SELECT tandem.add_destination('s', 'one', wait => false)});
-await_gate($one);
+wait_until_blocked($one);
 is(state_of($source, $one), 'copying', 'a destination shows that it is being copied');
 $source->fails(q{SELECT tandem.pause_stream('s', 'one')}, '55006', qr/while job/, 'and cannot be paused then');
 change();
-in_step($source, $source, $two, 'the other goes on meanwhile');
+is_in_sync($source, $source, $two, 'the other goes on meanwhile');
 $source->query('SELECT tandem.cancel(' . last_job($source) . ')');
 is(state_of($source, $one), 'stopped', 'cancelling the copy stops it');
-open_gate($gate);
+unblock($blocker);
 change();
 $source->query(q{SELECT tandem.resume_stream('s', 'one')});
-in_step($source, $source, $one, 'resumed, it has what changed since');
+is_in_sync($source, $source, $one, 'resumed, it has what changed since');
 is($source->query('SELECT count(*) FROM pg_replication_slots WHERE NOT temporary'), 1, 'two destinations share a slot');
 
 my $UPDATES = q{SELECT updates FROM tandem.destinations WHERE target = 'one'};
@@ -53,7 +53,7 @@ $one->wait_for('SELECT max(n) FROM a', $n);
 $source->query(q{SELECT tandem.pause_stream('s', 'one')});
 is($source->query($UPDATES) - $counted, 100, 'what was applied just before a pause is counted');
 change();
-in_step($source, $source, $two, 'a paused destination does not hold up the other');
+is_in_sync($source, $source, $two, 'a paused destination does not hold up the other');
 isnt($one->query('SELECT max(n) FROM a'), $source->query('SELECT max(n) FROM a'), 'and gets nothing itself');
 is( $source->query(
 		q{SELECT confirmed_flush_lsn <= applied_lsn FROM tandem.destinations JOIN pg_replication_slots ON slot_name = capture WHERE target = 'one'}),
@@ -62,38 +62,38 @@ is( $source->query(
 $source->fails(q{SELECT tandem.catch_up('s')},   '55000', qr/"one".*"paused"/, 'catch_up says that it is paused');
 $source->fails(q{SELECT tandem.compare('one')}, '55000', qr/"paused"/,        'and so does compare');
 $source->query(q{SELECT tandem.resume_stream('s')});
-in_step($source, $source, $one, 'it goes on from where it was');
+is_in_sync($source, $source, $one, 'it goes on from where it was');
 
 $one->query('DELETE FROM a WHERE id = 1; DELETE FROM b WHERE id = 1');
 $source->query(q{SELECT tandem.resync('s', 'one', '{b}')});
-is($one->query('SELECT (SELECT min(id) FROM a), min(id) FROM b'), '2|1', 'a resync of one table levels only that');
+is($one->query('SELECT (SELECT min(id) FROM a), min(id) FROM b'), '2|1', 'a resync of one table changes only that');
 change();
-await_state($source, $one, 'stopped');
+wait_for_state($source, $one, 'stopped');
 $source->query(q{SELECT tandem.resync('s', 'one')});
 change();
-in_step($source, $source, $one, 'a resync of all mends a stopped destination');
+is_in_sync($source, $source, $one, 'a resync of all repairs a stopped destination');
 
 $source->query(q{SELECT tandem.drop_destination('s', 'one')});
 is(leftovers($one),                       '',  'a dropped destination keeps nothing of ours');
 is($one->query('SELECT count(*) FROM a'), 100, 'but its rows');
 
-$one->query('TRUNCATE a, b; DROP TRIGGER gate ON b');
-$gate = close_gate($one, 'b', 'NEW.id = 50');
+$one->query('TRUNCATE a, b; DROP TRIGGER blocker ON b');
+$blocker = block_inserts($one, 'b', 'NEW.id = 50');
 $source->query(q{SELECT tandem.add_destination('s', 'one', wait => false)});
-await_gate($one);
+wait_until_blocked($one);
 $source->query(q{SELECT tandem.drop_destination('s', 'one')});
 is(leftovers($one), '', 'nor does one that is dropped during its copy');
-open_gate($gate);
+unblock($blocker);
 
 my $three = new_target($source, $cluster, 'three', 'CREATE TABLE b (id int PRIMARY KEY, n int)');
-$gate = close_gate($three, 'b', 'NEW.id = 50');
+$blocker = block_inserts($three, 'b', 'NEW.id = 50');
 $source->query(q{SELECT tandem.add_destination('s', 'three', wait => false)});
-await_gate($three);
+wait_until_blocked($three);
 $source->query('SELECT tandem.cancel(' . last_job($source) . ')');
-open_gate($gate);
+unblock($blocker);
 $source->fails(q{SELECT tandem.resync('s', 'three')}, '55006', qr/resume_stream/, 'a resync does not displace a copy that has tables to finish');
 $source->query(q{SELECT tandem.resume_stream('s', 'three')});
-in_step($source, $source, $three, 'which can still go on');
+is_in_sync($source, $source, $three, 'which can still go on');
 
 for my $setting ('origin', 'replica')
 {
@@ -104,7 +104,7 @@ ok($source->attempt('DROP EXTENSION IF EXISTS another')->{ok}, 'others can');
 
 $source->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($source) . leftovers($two), '', 'a dropped stream leaves no slot, publication or schema');
-ok(await_no_processes($source),                                'and no process');
+ok(wait_for_no_processes($source),                                'and no process');
 ok($source->attempt('DROP EXTENSION pg_tandem CASCADE')->{ok}, 'then the extension can be dropped');
 
 done_testing();

@@ -1,4 +1,4 @@
-# Standbys of a stream's target and source, which stall and are promoted.
+# Test a stream whose target or source has a standby that stalls and is then promoted.
 
 use strict;
 use warnings;
@@ -6,9 +6,9 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Backups   qw(new_standby await_standby on_cluster);
-use TandemTest::Jobs      qw(new_target close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host state_of await_state in_step);
+use TandemTest::Backups   qw(new_standby wait_for_replay on_cluster);
+use TandemTest::Jobs      qw(new_target block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host state_of wait_for_state is_in_sync);
 
 my $host    = new_host(new_cluster('home'), 'host', '');
 my $source  = new_target($host, new_cluster('shop', wal_level => 'logical'), 'shop', 'CREATE TABLE entry (n int)');
@@ -24,20 +24,20 @@ sub make_synchronous
 
 	# It is the checkpointer that tells commits to wait.
 	$database->query('CHECKPOINT');
-	return await_standby($database, $standby);
+	return wait_for_replay($database, $standby);
 }
 
 # The standby, which is stopped, takes the place of the database's cluster.  Returns the database there.
 sub fail_over
 {
 	my ($database, $standby) = @_;
-	my $heir = on_cluster($database, $standby);
+	my $promoted = on_cluster($database, $standby);
 
 	$database->cluster->stop('immediate');
 	$standby->start;
 	$standby->promote;
-	$host->query('SELECT tandem.alter_node(' . literal($database->name) . ', ' . literal($heir->conninfo) . ')');
-	return $heir;
+	$host->query('SELECT tandem.alter_node(' . literal($database->name) . ', ' . literal($promoted->conninfo) . ')');
+	return $promoted;
 }
 
 sub write_row
@@ -53,12 +53,12 @@ my $standby = new_standby($target->cluster, 'away_sync');
 
 make_synchronous($target, $standby);
 
-my $gate    = close_gate($target, 'entry', 'NEW.n = 1');
+my $blocker    = block_inserts($target, 'entry', 'NEW.n = 1');
 my $written = write_row(1);
 
-await_gate($target);
+wait_until_blocked($target);
 $standby->stop;
-open_gate($gate);
+unblock($blocker);
 $target->wait_for("SELECT count(*) FROM ($WAITING) w", 1);
 $host->fails(q{SELECT tandem.catch_up('s', timeout => '1 s')}, '57014', qr/timed out/, q{a change is not applied until the target's synchronous standby has it});
 
@@ -70,7 +70,7 @@ is($target->query('TABLE entry'), 1, 'though the target shows it once the worker
 is($host->query("SELECT applied_lsn < '$written' FROM tandem.destinations"), 't', 'the next worker waits for the standby too');
 $target = fail_over($target, $standby);
 write_row(2);
-in_step($host, $source, $target, 'so when that is promoted, it gets each row once, with no resync');
+is_in_sync($host, $source, $target, 'so when that is promoted, it gets each row once, with no resync');
 
 $standby = new_standby($target->cluster, 'away_async');
 $standby->stop;
@@ -78,11 +78,11 @@ $written = write_row(3);
 $source->wait_for("SELECT confirmed_flush_lsn >= '$written' FROM pg_replication_slots WHERE slot_type = 'logical'");
 $target = fail_over($target, $standby);
 write_row(4);
-await_state($host, $target, 'needs_resync');
+wait_for_state($host, $target, 'needs_resync');
 like($host->query('SELECT error FROM tandem.destinations'), qr/slot has moved on/, 'a promoted standby of the target that was behind needs a resync');
 $host->query(q{SELECT tandem.resync('s', 'mirror')});
 write_row(5);
-in_step($host, $source, $target, 'which mends it');
+is_in_sync($host, $source, $target, 'which repairs it');
 
 $standby = new_standby($source->cluster, 'shop_sync');
 make_synchronous($source, $standby);
@@ -97,11 +97,11 @@ cmp_ok($target->query('SELECT count(*) FROM entry'), '>', $source->query('SELECT
 
 $source = fail_over($source, $standby);
 $writer->finish;
-await_state($host, $target, 'needs_resync');
+wait_for_state($host, $target, 'needs_resync');
 like($host->query('SELECT error FROM tandem.destinations'), qr/another timeline/, 'a promoted standby of the source is noticed');
 write_row(7);
 $host->query(q{SELECT tandem.resync('s', 'mirror')});
 write_row(8);
-in_step($host, $source, $target, 'a resync takes back what it never had, and the stream goes on from it');
+is_in_sync($host, $source, $target, 'a resync takes back what it never had, and the stream goes on from it');
 
 done_testing();

@@ -1,4 +1,5 @@
-# Copies of the host on other servers, by dump and as a standby, while the original goes on and after it is gone.
+# Test copies of the extension's database on other servers, made by a dump and by a standby.  They
+# must leave the original's stream alone while it runs, and be able to adopt it once it is gone.
 
 use strict;
 use warnings;
@@ -7,9 +8,9 @@ use PostgreSQL::Test::Utils qw(system_or_bail);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Backups   qw(new_standby await_standby on_cluster);
+use TandemTest::Backups   qw(new_standby wait_for_replay on_cluster);
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Streams qw(new_host);
 
 my $nodes  = new_cluster('nodes', wal_level => 'logical');
 my $home   = new_cluster('home',  shared_preload_libraries => 'pg_tandem');
@@ -25,7 +26,7 @@ SELECT tandem.create_stream('s', source => 'shop');
 SELECT tandem.add_destination('s', 'north')
 SQL
 
-# A test: the store gets its rows, and only those, by this host's stream.
+# Tests that the store gets its rows, and only those, by this host's stream.
 sub flows
 {
 	my ($from, $name) = @_;
@@ -65,7 +66,7 @@ my $before   = production();
 system_or_bail(qw(pg_dump -Fc -f),                $dump,        $host->conninfo);
 system_or_bail(qw(pg_restore --exit-on-error -d), $_->conninfo, $dump) for @restored;
 $other->restart;
-await_standby($host, $standby);
+wait_for_replay($host, $standby);
 $standby->promote;
 
 my $DEFINITIONS = q{SELECT * FROM tandem.nodes WHERE name <> 'local' ORDER BY 1; TABLE tandem.routers};
@@ -85,16 +86,16 @@ is($restored[0]->query('TABLE tandem.streams'), '', 'and does');
 flows($host, 'the original goes on');
 is(production(), $before, 'with the sessions, the slot and the tables that it had');
 
-for my $heir ([ $promoted, 'the promoted standby' ], [ $restored[1], 'a restored dump' ])
+for my $successor ([ $promoted, 'the promoted standby' ], [ $restored[1], 'a restored dump' ])
 {
 	my $application = q{SELECT count(*) FROM pg_stat_activity WHERE application_name ~ '^pg_tandem stream'};
 
 	$host->cluster->stop('immediate');
 	$source->query('INSERT INTO sale (store) VALUES (1)');
 	$source->wait_for($application, 0);
-	$host = $heir->[0];
+	$host = $successor->[0];
 	$host->query(q{SELECT tandem.adopt_stream('s')});
-	flows($host, "with its host gone, $heir->[1] adopts the stream, and needs no resync");
+	flows($host, "with its host gone, $successor->[1] adopts the stream, and needs no resync");
 }
 
 done_testing();

@@ -1,4 +1,5 @@
-# A destination's load loses its source or its WAL, and is finished all the same.
+# Test that a destination's initial load is finished even if it loses pg_dump, its snapshot, its
+# WAL or its source.
 
 use strict;
 use warnings;
@@ -9,8 +10,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Backups   qw(new_standby on_cluster);
-use TandemTest::Jobs      qw(new_target close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host await_state in_step);
+use TandemTest::Jobs      qw(new_target block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host wait_for_state is_in_sync);
 use TandemTest::Split     qw(bring_up);
 
 # This pg_dump waits while the file "hold" is there, and leaves its process id in it.
@@ -55,21 +56,21 @@ sub hold_dump
 	return ($started, 0 + slurp_file("$bindir/hold"));
 }
 
-# From now on, a statement of the target that has these words waits for open_gate().
-sub close_ddl_gate
+# From now on, a statement of the target that has these words waits for unblock().
+sub block_ddl
 {
 	my ($database, $words) = @_;
-	my $keeper = $database->session;
+	my $lock_holder = $database->session;
 
-	$keeper->query(<<"SQL");
+	$lock_holder->query(<<"SQL");
 CREATE SCHEMA test;
-CREATE FUNCTION test.gate() RETURNS event_trigger LANGUAGE plpgsql
+CREATE FUNCTION test.blocker() RETURNS event_trigger LANGUAGE plpgsql
   AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(4711) WHERE current_query() ~ ''$words''; END';
-CREATE EVENT TRIGGER gate ON ddl_command_start EXECUTE FUNCTION test.gate();
-ALTER EVENT TRIGGER gate ENABLE ALWAYS;
+CREATE EVENT TRIGGER blocker ON ddl_command_start EXECUTE FUNCTION test.blocker();
+ALTER EVENT TRIGGER blocker ENABLE ALWAYS;
 SELECT pg_advisory_lock(4711)
 SQL
-	return $keeper;
+	return $lock_holder;
 }
 
 $host->query(q{SELECT tandem.create_stream('s', source => 'shop', split_after => '0')});
@@ -82,19 +83,19 @@ is($call->finish->{sqlstate}, '', 'a load outlasts a pg_dump that is killed');
 hold_dump(sub { $source->query('CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1)') });
 $shop->restart;
 unlink "$bindir/hold";
-in_step($host, $source, $target, 'and a source that restarts under pg_dump');
+is_in_sync($host, $source, $target, 'and a source that restarts under pg_dump');
 
 # The job waits for the destination, while the session of its temporary slot holds the snapshot.
-my $gate = close_gate($target, 'item', 'true');
+my $blocker = block_inserts($target, 'item', 'true');
 
 $source->query($ADD_ROW);
-await_gate($target);
+wait_until_blocked($target);
 $call = $host->background(q{SELECT tandem.resync('s', 'mirror', '{part}')});
 $host->wait_for('SELECT gate IS NOT NULL FROM tandem.destination');
 $source->query('SELECT pg_terminate_backend(active_pid, 150000) FROM pg_replication_slots WHERE temporary');
-open_gate($gate);
+unblock($blocker);
 like($call->finish->{err}, qr/08006: .*lost the snapshot on node "shop"/, 'a snapshot that is gone before it is used counts as a lost connection');
-in_step($host, $source, $target, 'so the stream goes on with that load');
+is_in_sync($host, $source, $target, 'so the stream goes on with that load');
 
 # The snapshot waits for a writer, and the stream's worker for the job that it has started again.
 my $writer  = $source->session;
@@ -108,34 +109,34 @@ $host->wait_for("SELECT true $RUNNING");
 $host->query('SELECT pg_terminate_backend(pid, 150000) FROM tandem.streams');
 $writer->query('COMMIT');
 $writer->finish;
-in_step($host, $source, $target, 'a worker that is ended does not cancel the load that it has started');
+is_in_sync($host, $source, $target, 'a worker that is ended does not cancel the load that it has started');
 $host->query(q{SELECT tandem.drop_destination('s', 'mirror')});
 
 for my $way (qw(by_itself by_hand))
 {
 	my $far = new_target($host, $home, $way);
 
-	$gate = close_ddl_gate($far, 'FOREIGN KEY');
+	$blocker = block_ddl($far, 'FOREIGN KEY');
 	$host->query("SELECT tandem.alter_stream('s', max_retained => '0'); SELECT tandem.add_destination('s', '$way', wait => false)");
-	await_gate($far);
+	wait_until_blocked($far);
 	if ($way eq 'by_hand')
 	{
 		$host->query('SELECT tandem.cancel(job_id) FROM tandem.destinations');
-		await_state($host, $far, 'stopped');
+		wait_for_state($host, $far, 'stopped');
 	}
 
-	# The job's sessions go before the gate's, or it would get through.
+	# The job's sessions must end before the blocker's, or the job would go on.
 	$host->query("ALTER DATABASE $way ALLOW_CONNECTIONS false;"
 		  . "SELECT pg_terminate_backend(pid, 150000) FROM pg_stat_activity WHERE datname = '$way' AND application_name ~ '^pg_tandem'");
-	open_gate($gate);
+	unblock($blocker);
 	$source->query("$ADD_ROW; $NOISE");
 	$host->query(q{SELECT tandem.alter_stream('s', max_retained => '16 MB')});
-	await_state($host, $far, 'needs_resync');
+	wait_for_state($host, $far, 'needs_resync');
 	bring_up($far);
 	$host->query("SELECT tandem.resync('s', '$way')") if $way eq 'by_hand';
-	await_state($host, $far, 'streaming');
+	wait_for_state($host, $far, 'streaming');
 	$source->query($ADD_ROW);
-	in_step($host, $source, $far, "a first copy that passed max_retained comes back $way");
+	is_in_sync($host, $source, $far, "a first copy that passed max_retained comes back $way");
 
 	my $KEYS = q{SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = 'public'::regnamespace ORDER BY 1;}
 	  . q{SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' ORDER BY 1};
@@ -147,30 +148,30 @@ for my $way (qw(by_itself by_hand))
 # The unfinished load is that of a new table, and all the others have a gap too.
 my $grown = new_target($host, $home, 'grown');
 
-$gate = close_ddl_gate($grown, 'extra_n');
+$blocker = block_ddl($grown, 'extra_n');
 $host->query(q{SELECT tandem.alter_stream('s', max_retained => '0'); SELECT tandem.add_destination('s', 'grown')});
 $source->query('BEGIN; CREATE TABLE extra (id int PRIMARY KEY, n int); CREATE INDEX extra_n ON extra (n); COMMIT');
-await_gate($grown);
+wait_until_blocked($grown);
 $host->query('SELECT tandem.cancel(job_id) FROM tandem.destinations');
-await_state($host, $grown, 'stopped');
-open_gate($gate);
+wait_for_state($host, $grown, 'stopped');
+unblock($blocker);
 $source->query("$ADD_ROW; $NOISE");
 $host->query(q{SELECT tandem.alter_stream('s', max_retained => '16 MB')});
-await_state($host, $grown, 'needs_resync');
+wait_for_state($host, $grown, 'needs_resync');
 $host->query(q{SELECT tandem.alter_stream('s', max_retained => '0')});
 is($host->query(q{SELECT FROM tandem.resync('s', 'grown'); SELECT bool_and(joined) FROM tandem.destination_table}), 't', 'a resync that finishes a new table waits for the others');
-same_data($source, $grown, rows_only => 1, name => 'which are level');
+same_data($source, $grown, rows_only => 1, name => 'which are in sync');
 $host->query(q{SELECT tandem.drop_destination('s', 'grown')});
 
-# The heir lacks a row that the copy has, and writes another before the snapshot's position.
+# The promoted standby lacks a row that the copy has, and writes another before the snapshot's position.
 my $standby = new_standby($shop, 'heir');
 my $late    = new_target($host, $home, 'late');
 
 $standby->stop;
 $source->query("$ADD_ROW; SELECT pg_switch_wal()");
-$gate = close_ddl_gate($late, 'FOREIGN KEY');
+$blocker = block_ddl($late, 'FOREIGN KEY');
 $host->query(q{SELECT tandem.alter_stream('s', max_retained => '0'); SELECT tandem.add_destination('s', 'late', wait => false)});
-await_gate($late);
+wait_until_blocked($late);
 $shop->stop('immediate');
 $standby->start;
 $standby->promote;
@@ -179,8 +180,8 @@ $host->query(q{SELECT tandem.alter_node('shop', } . literal($source->conninfo) .
 $source->wait_for('SELECT count(confirmed_flush_lsn) FROM pg_replication_slots', 1);
 $source->query("INSERT INTO item VALUES (0); $NOISE; $NOISE");
 
-# The standby has inherited the gate's pipe, so closing that does not end it.
-open_gate($gate->submit('\q'));
-in_step($host, $source, $late, 'a load whose source fails over after its rows are copied is levelled');
+# The standby has inherited the blocker's pipe, so closing that does not end it.
+unblock($blocker->submit('\q'));
+is_in_sync($host, $source, $late, 'a load whose source fails over after its rows are copied is resynced');
 
 done_testing();

@@ -1,4 +1,5 @@
-# A stream's calls name whoever blocks their destination, and do not hang on their own caller's lock there.
+# Test that a stream's functions name the session that blocks their destination, and do not hang
+# on a lock of their own caller.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Streams qw(new_host is_in_sync);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $TABLE   = 'CREATE TABLE item (id serial PRIMARY KEY)';
@@ -31,7 +32,7 @@ sub block
 	return $locker;
 }
 
-# The same, with that destination split off and behind the first capture's slot.
+# Does the same with that destination split off and behind the first capture's slot.
 sub block_merge
 {
 	$host->query(q{SELECT tandem.split('s', 'local')});
@@ -70,7 +71,7 @@ is($host->query('SELECT count(*) FROM item'), 5, 'nothing was lost');
 
 ok(block()->submit(q{SELECT tandem.pause_stream('s'), tandem.resume_stream('s'), tandem.drop_destination('s', 'local')})->finish->{ok},
 	'the caller can pause, resume and drop the destination that it blocks');
-in_step($host, $source, $other, 'the other goes on');
+is_in_sync($host, $source, $other, 'the other goes on');
 
 # The load of one new table waits for a type of its name, and that of another for the first.
 $locker = $other->session;

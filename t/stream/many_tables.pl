@@ -1,10 +1,11 @@
-# A stream of many tables keeps each batch to few enough locks, and is dropped without locking them all.
+# Test that a stream of many tables limits the number of tables, and thus of locks, in a batch,
+# and that it can be dropped without locking all of them at once.
 
 use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Lifecycle qw(new_host leftovers);
+use TandemTest::Streams qw(new_host leftovers);
 use Test::More;
 
 my $TABLES = 350;
@@ -18,8 +19,8 @@ $target->query($tables);
 $source->add_node(target => $target);
 $source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'target', copy => false)});
 
-# One query, as same_data() would start two programs for each table.
-sub in_step
+# Tests that the target has the source's rows, with one query for all tables.
+sub is_in_sync
 {
 	my ($name) = @_;
 	my $rows = join(' UNION ALL ', map { "SELECT $_, * FROM t$_" } 1 .. $TABLES) . ' ORDER BY 1, 2';
@@ -35,7 +36,7 @@ sub widest_batch
 	my $writers = join ' UNION ALL ', map { "SELECT DISTINCT xmin::text FROM t$_" } 1 .. $TABLES;
 
 	$source->query("SELECT tandem.pause_stream('s'); $sql; SELECT tandem.resume_stream('s')");
-	in_step($name);
+	is_in_sync($name);
 	return $target->query("SELECT max(count) FROM (SELECT count(*) FROM ($writers) w GROUP BY xmin) batches");
 }
 
@@ -51,7 +52,7 @@ is(widest_batch('BEGIN;' . join('', map { $changes =~ s/#/t$_/gr } 1 .. $TABLES)
 	$TABLES, 'which stays whole');
 
 $source->query(join '', map { "INSERT INTO t$_ VALUES (10);" } 1 .. 10);
-in_step('statements are prepared again after the target has let go of them');
+is_in_sync('statements are prepared again after the target has let go of them');
 
 $source->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($source), '', 'the stream is gone');

@@ -1,4 +1,5 @@
-# A stream's worker and a repair hold only a small part of what passes through them.  t/copy/memory.pl has the copy.
+# Test that a stream's worker and a repair hold only a small part of the data that passes through
+# them.  t/copy/memory.pl tests the same for a copy.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(catch_up new_host);
+use TandemTest::Jobs      qw(block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(catch_up new_host);
 use TandemTest::Memory qw(memory_is_unmeasurable private_memory);
 use TandemTest::Routes    qw(routing_cluster new_store);
 
@@ -30,24 +31,24 @@ SELECT tandem.create_stream('s', full_identity => true, split_after => '0'), tan
 SELECT tandem.add_destination('s', name, workers => 1) FROM unnest('{whole,north}'::text[]) name
 SQL
 
-# A test: when the last of 100 MB of rows reaches the target, no process has 48 MB of its own.
+# Tests that when the last of 100 MB of rows reaches the target, no process has 48 MB of its own.
 sub stays_small
 {
 	my ($target, $sql, $name) = @_;
-	my $gate = close_gate($target, 'item', "NEW.id = $ROWS");
+	my $blocker = block_inserts($target, 'item', "NEW.id = $ROWS");
 	my $call = $source->background($sql);
 
-	await_gate($target);
+	wait_until_blocked($target);
 
 	my @pids   = split /\n/, $source->query(q{SELECT pid FROM pg_stat_activity WHERE backend_type IN ('pg_tandem capture', 'pg_tandem coordinator', 'pg_tandem worker')});
 	my $memory = private_memory(@pids);
 
-	open_gate($gate);
+	unblock($blocker);
 	$call->finish;
 	catch_up($source);
 	note "$name: $memory kB";
 	cmp_ok($memory, '<', 48 * 1024, $name);
-	is($target->query('DROP TRIGGER gate ON item; SELECT sum(octet_length(body)) FROM item'), 50_000 * $ROWS, '... and all arrives');
+	is($target->query('DROP TRIGGER blocker ON item; SELECT sum(octet_length(body)) FROM item'), 50_000 * $ROWS, '... and all arrives');
 	return;
 }
 

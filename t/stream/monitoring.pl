@@ -1,4 +1,5 @@
-# What those who run a stream can see and change: notifications, pg_monitor, reloads, and the worker's memory.
+# Test what the operators of a stream can see and change: notifications, the views for pg_monitor,
+# configuration reloads, and the worker's memory.
 
 use strict;
 use warnings;
@@ -9,7 +10,7 @@ use Test::More;
 use TandemTest;
 use TandemTest::Backups   qw(save_files restore_files);
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host await_state catch_up in_step);
+use TandemTest::Streams qw(new_host wait_for_state catch_up is_in_sync);
 use TandemTest::Memory qw(memory_is_unmeasurable private_memory);
 
 my $home     = new_cluster('home');
@@ -23,7 +24,7 @@ my $listener = $host->session;
 my $WRITE    = 'INSERT INTO item DEFAULT VALUES';
 my $NOISE    = q{SELECT pg_logical_emit_message(true, 'test', repeat('x', 2000000))};
 
-# The source is put back to before the copy, and no change has come since.
+# The source is restored to before the copy, and no change has come since.
 $host->query(q{SELECT tandem.create_stream('s', source => 'shop')});
 save_files($away);
 $source->query($WRITE);
@@ -36,9 +37,9 @@ kill 'STOP', $worker;
 restore_files($away);
 $source->query($NOISE);
 kill 'CONT', $worker;
-ok(await_state($host, $target, 'needs_resync'), 'a source that is put back to before the copy is noticed');
+ok(wait_for_state($host, $target, 'needs_resync'), 'a source that is restored to before the copy is noticed');
 $host->query(q{SELECT tandem.resync('s', 'mirror')});
-in_step($host, $source, $target, 'and a resync mends it');
+is_in_sync($host, $source, $target, 'and a resync repairs it');
 
 # The states that were announced since the last call, once the last of them is $last.
 sub heard
@@ -96,7 +97,7 @@ ok($host->wait_for(q{SELECT error ~ '/nowhere' FROM tandem.destinations}), 'the 
 $admin->query(q{LOAD 'pg_tandem'; ALTER SYSTEM RESET tandem.bindir; SELECT pg_reload_conf()});
 $host->wait_for(q{LOAD 'pg_tandem'; SELECT current_setting('tandem.bindir') = ''});
 $host->query(q{SELECT tandem.resume_stream('s')});
-in_step($host, $source, $target, 'and the next one');
+is_in_sync($host, $source, $target, 'and the next one');
 
 SKIP:
 {
@@ -111,7 +112,7 @@ SKIP:
 	ok(wait_until('the worker to shrink', sub { $kilobytes->() < $before + 10_000 }), 'the worker gives back what a large value took');
 }
 $source->query($WRITE);
-in_step($host, $source, $target, 'and goes on');
+is_in_sync($host, $source, $target, 'and goes on');
 
 # The servers that were started meanwhile have its input open, so it sees no end of that.
 $listener->submit('\quit')->finish;

@@ -1,4 +1,5 @@
-# A destination's table takes its rows from one stream, which cannot be fed its own changes.
+# Test that a destination's table takes its rows from only one stream, and that streams cannot
+# form a loop.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(start_copy close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Jobs      qw(start_copy block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host);
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
 
@@ -22,12 +23,12 @@ $west->add_node(east => $east)->add_node(south => $south);
 $south->add_node(east => $east)->add_node(west => $west);
 $east->query('INSERT INTO entry VALUES (1)');
 
-my $gate = close_gate($west, 'entry', 'true');
+my $blocker = block_inserts($west, 'entry', 'true');
 my $job  = start_copy($east, $west);
 
-await_gate($west);
+wait_until_blocked($west);
 $east->query("SELECT tandem.cancel($job)");
-open_gate($gate);
+unblock($blocker);
 
 $east->query(<<'SQL');
 SELECT tandem.create_stream('s', '{entry}'), tandem.create_stream('t', '{entry,other}');
@@ -78,11 +79,11 @@ is(join(' ', map { $_->query($ROWS) } $east, $west, $south), join(' ', ('{1,2,3,
 
 $east->query(q{SELECT tandem.cutover('t', 'west')});
 $east->query(<<'SQL');
-CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN ASSERT current_query() !~ 'only_row', 'no ledger'; END$$;
+CREATE FUNCTION refuse() RETURNS event_trigger LANGUAGE plpgsql AS $$BEGIN ASSERT current_query() !~ 'only_row', 'no progress table'; END$$;
 CREATE EVENT TRIGGER refuse ON ddl_command_start WHEN TAG IN ('CREATE TABLE') EXECUTE FUNCTION refuse();
 ALTER EVENT TRIGGER refuse ENABLE ALWAYS
 SQL
-$west->fails(q{SELECT tandem.add_destination('back', 'east', copy => false)}, 'P0004', qr/no ledger/, 'a destination fails halfway through being added');
+$west->fails(q{SELECT tandem.add_destination('back', 'east', copy => false)}, 'P0004', qr/no progress table/, 'a destination fails halfway through being added');
 is($east->query(q{SELECT to_regnamespace('tandem_meta')}), '', '... and keeps no table from the next');
 $east->query('DROP EVENT TRIGGER refuse');
 $west->query(q{SELECT tandem.add_destination('back', 'east', copy => false); INSERT INTO entry VALUES (5); SELECT tandem.catch_up('back')});

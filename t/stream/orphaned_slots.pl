@@ -1,4 +1,5 @@
-# Nothing leaves a slot on the source that no stream owns, and a copy of the host leaves the original's alone.
+# Test that nothing leaves a slot on the source that no stream owns, and that a physical copy of
+# the extension's server leaves the original's slot alone.
 
 use strict;
 use warnings;
@@ -9,7 +10,7 @@ use Test::More;
 use TandemTest;
 use TandemTest::Backups   qw(on_cluster);
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step leftovers);
+use TandemTest::Streams qw(new_host is_in_sync leftovers);
 
 my $nodes  = new_cluster('nodes', wal_level => 'logical');
 my $home   = new_cluster('home');
@@ -45,30 +46,30 @@ $host->fails('ALTER SERVER shop RENAME TO other', '2BP01', qr/rename.*stream "s"
 $host->fails('DROP SCHEMA tandem CASCADE',        '2BP01', qr/extension pg_tandem/, 'nor is the schema dropped');
 $admin->fails($DROP, '55006', qr/being accessed/, 'without preloading, the worker keeps its database from being dropped');
 $admin->fails($DROP, '55006', qr/being accessed/, '... also at once again');
-in_step($host, $source, $target, 'and goes on');
+is_in_sync($host, $source, $target, 'and goes on');
 
 $home->append_conf('postgresql.conf', 'shared_preload_libraries = pg_tandem');
 $home->restart;
-in_step($host, $source, $target, 'a restart is not taken for a copy');
+is_in_sync($host, $source, $target, 'a restart is not taken for a copy');
 $admin->fails($DROP, '2BP01', qr/stream "s".*drop_stream/s, 'with preloading, the refusal says why');
 
-my $twin = PostgreSQL::Test::Cluster->new('twin');
+my $duplicate = PostgreSQL::Test::Cluster->new('twin');
 
 $home->backup('twin');
-$twin->init_from_backup($home, 'twin');
+$duplicate->init_from_backup($home, 'twin');
 
-my $copy   = on_cluster($host, $twin);
+my $copy   = on_cluster($host, $duplicate);
 my $SENDER = 'SELECT active_pid FROM pg_replication_slots';
 my $sender = $source->query($SENDER);
 
-$twin->start;
+$duplicate->start;
 ok($copy->wait_for(q{SELECT error ~ 'adopt_stream' FROM tandem.streams}), 'a copy of the files finds that the stream runs elsewhere');
 like($copy->attempt(q{SELECT tandem.drop_stream('s')})->{err}, qr/only forgotten/, 'and only forgets it');
 is($source->query($SENDER), $sender, 'the original has kept its slot');
-is(new_database($twin, 'postgres')->attempt($DROP)->{err}, '', 'a database without streams can be dropped');
-$twin->stop;
+is(new_database($duplicate, 'postgres')->attempt($DROP)->{err}, '', 'a database without streams can be dropped');
+$duplicate->stop;
 $source->query($WRITE);
-in_step($host, $source, $target, 'and goes on');
+is_in_sync($host, $source, $target, 'and goes on');
 
 $host->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($source), '', 'nothing is left');

@@ -1,4 +1,5 @@
-# A stream and the user's own publications: neither identities nor the extension's tables break them.
+# Test that a stream does not break the user's own publications, either by setting a replica
+# identity or by writing to the extension's tables.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target is_untouched);
-use TandemTest::Lifecycle qw(new_host await_state in_step leftovers);
+use TandemTest::Streams qw(new_host wait_for_state is_in_sync leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
 my $host    = new_host($cluster, 'host', 'CREATE TABLE item (id serial PRIMARY KEY)');
@@ -24,20 +25,20 @@ like($host->attempt('CREATE PUBLICATION everything FOR ALL TABLES')->{err},
 $host->fails(q{SELECT tandem.copy('spare')}, '55000', qr/"everything".*another database/s, 'a job is then refused');
 ok(is_untouched($spare), '... before it writes');
 $host->query('INSERT INTO item DEFAULT VALUES');
-in_step($host, $host, $mirror, 'a stream goes on while nobody reads the publication');
+is_in_sync($host, $host, $mirror, 'a stream goes on while nobody reads the publication');
 
 $host->query(q{SELECT pg_create_logical_replication_slot('follower', 'pgoutput')});
-await_state($host, $mirror, 'stopped');
+wait_for_state($host, $mirror, 'stopped');
 $host->fails(q{SELECT tandem.catch_up('s')}, '55000', qr/"everything"/, 'with a subscriber it stops, and says why');
 $host->query(q{DROP PUBLICATION everything; INSERT INTO item DEFAULT VALUES});
-await_state($host, $mirror, 'streaming');
-in_step($host, $host, $mirror, 'and goes on by itself afterwards');
+wait_for_state($host, $mirror, 'streaming');
+is_in_sync($host, $host, $mirror, 'and goes on by itself afterwards');
 
 $host->fails('BEGIN; CREATE PUBLICATION theirs; ALTER PUBLICATION theirs ADD TABLE tandem.stream',
 	'55000', qr/"theirs" includes/, 'a publication that may have a subscriber is not given those tables');
 
 $host->query('CREATE PUBLICATION everything FOR ' . ($version >= 150000 ? 'TABLES IN SCHEMA tandem' : 'ALL TABLES'));
-await_state($host, $mirror, 'stopped');
+wait_for_state($host, $mirror, 'stopped');
 $host->query(q{SELECT tandem.drop_stream('s')});
 is($host->query('SELECT slot_name FROM pg_replication_slots; TABLE tandem.streams'), 'follower', 'it can always be dropped');
 $host->query(q{DROP PUBLICATION everything; SELECT pg_drop_replication_slot('follower')});

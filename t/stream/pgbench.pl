@@ -1,4 +1,5 @@
-# A stream under pgbench, through crashes, with compare and repair beside it.
+# Test a stream under pgbench while its worker and its servers crash, with a compare, a repair and
+# a resync running beside it.
 
 use strict;
 use warnings;
@@ -10,7 +11,7 @@ use Test::More;
 use TandemTest;
 use TandemTest::Compare   qw(verdict repair);
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host state_of await_state in_step);
+use TandemTest::Streams qw(new_host state_of wait_for_state is_in_sync);
 
 my $home   = new_cluster('home', wal_level => 'logical', shared_preload_libraries => 'pg_tandem', restart_after_crash => 'on');
 my $away   = new_cluster('away');
@@ -66,7 +67,8 @@ END
 	$load->kill_kill if $load;
 }
 
-# A test: the target goes well beyond where the source is now, and adds up at every look.
+# Tests that the target gets well past the source's present state, and that its balances add up
+# every time they are read.
 sub flows
 {
 	my ($name)  = @_;
@@ -95,7 +97,7 @@ unlike($added->{err}, qr/publication/, q{with no word of the stream's own public
 flows('after the copy');
 
 $away->stop('immediate');
-await_state($source, $target, 'retrying');
+wait_for_state($source, $target, 'retrying');
 $away->start;
 flows('after a crash of the target');
 
@@ -126,7 +128,7 @@ $target->query(q{DELETE FROM still WHERE id = 1; UPDATE still SET note = 'drift'
 $target->query(q{UPDATE pgbench_tellers SET filler = 'drift'; INSERT INTO pgbench_history (delta) VALUES (0)});
 $target->query(q{INSERT INTO pgbench_accounts VALUES (0, 1, 0)});
 like(verdict($source, $target), qr/^f\|1\|3\|/, 'it finds planted drift');
-like(repair($source),           qr/^1\|3\|/,    'which a repair under load mends');
+like(repair($source),           qr/^1\|3\|/,    'which a repair under load removes');
 flows('after the repair');
 is(state_of($source, $target), 'streaming', 'without stopping the stream');
 
@@ -134,6 +136,6 @@ $source->query(q{SELECT tandem.resync('s', 'mirror', '{pgbench_history}')});
 flows('after a resync of one table');
 
 stop_load();
-in_step($source, $source, $target, 'every row is there once, in the keyless history too');
+is_in_sync($source, $source, $target, 'every row is there once, in the keyless history too');
 
 done_testing();

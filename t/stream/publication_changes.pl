@@ -1,4 +1,5 @@
-# No edit of a stream's publication loses a change unnoticed, and no stream is made of rows that are elsewhere.
+# Test that no manual change to a stream's publication loses a change unnoticed, and that tables
+# whose rows are stored elsewhere, as those of Citus are, are refused.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host await_state in_step leftovers);
+use TandemTest::Streams qw(new_host wait_for_state is_in_sync leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $host    = new_host($cluster, 'host');
@@ -29,7 +30,7 @@ my $ALTER = "ALTER PUBLICATION $name";
 
 # Each is one transaction, so the worker sees only its outcome.
 my %GAPS = (
-	'an option that is set and put back' =>
+	'an option that is changed and changed back' =>
 	  "$ALTER SET (publish = 'insert'); $WRITE; $ALTER SET (publish = 'insert, update, delete, truncate')",
 	'a publication that is made anew' =>
 	  "DROP PUBLICATION $name; $WRITE; CREATE PUBLICATION $name FOR TABLE item",
@@ -39,35 +40,35 @@ for my $edit (sort keys %GAPS)
 {
 	$source->query("BEGIN; $GAPS{$edit}; COMMIT");
 	$host->fails(q{SELECT tandem.catch_up('s')}, '55000', qr/altered or made anew.*resync/s, "catch_up refuses after $edit");
-	await_state($host, $target, 'needs_resync');
+	wait_for_state($host, $target, 'needs_resync');
 	$host->query(q{SELECT tandem.resync('s', 'mirror')});
 	$source->query($WRITE);
-	in_step($host, $source, $target, '... and a resync mends it');
+	is_in_sync($host, $source, $target, '... and a resync repairs it');
 }
 
-my %MENDED = ('a table that is taken out and put back' => "$ALTER DROP TABLE item; $WRITE; $ALTER ADD TABLE item");
+my %REPAIRED = ('a table that is dropped and added again' => "$ALTER DROP TABLE item; $WRITE; $ALTER ADD TABLE item");
 
 $source->query('CREATE ROLE heir');
-$MENDED{'an edit behind a new owner'} = "$GAPS{'an option that is set and put back'}; $ALTER OWNER TO heir";
+$REPAIRED{'an edit behind a new owner'} = "$GAPS{'an option that is changed and changed back'}; $ALTER OWNER TO heir";
 
 if ($source->query('SHOW server_version_num') >= 150000)
 {
-	$MENDED{'a row filter'}  = "$ALTER SET TABLE item WHERE (id < 0); $WRITE";
-	$MENDED{'a column list'} = "$ALTER SET TABLE item (id); $WRITE";
-	$MENDED{'a schema'}      = "$ALTER SET TABLES IN SCHEMA other; $WRITE";
+	$REPAIRED{'a row filter'}  = "$ALTER SET TABLE item WHERE (id < 0); $WRITE";
+	$REPAIRED{'a column list'} = "$ALTER SET TABLE item (id); $WRITE";
+	$REPAIRED{'a schema'}      = "$ALTER SET TABLES IN SCHEMA other; $WRITE";
 }
-for my $edit (sort keys %MENDED)
+for my $edit (sort keys %REPAIRED)
 {
-	$source->query("BEGIN; $MENDED{$edit}; COMMIT");
+	$source->query("BEGIN; $REPAIRED{$edit}; COMMIT");
 	$host->query(q{SELECT tandem.catch_up('s')});
 	$source->query($WRITE);
-	in_step($host, $source, $target, "the stream mends $edit");
+	is_in_sync($host, $source, $target, "the stream repairs $edit");
 }
 $source->query("$ALTER ADD TABLE other.keyless");
 ok($source->wait_for('UPDATE other.keyless SET n = 1; SELECT true'), 'a table that was added by hand is taken out');
 
 $source->query('VACUUM (FULL, FREEZE) pg_publication');
-in_step($host, $source, $target, 'a vacuum of the catalog is no edit');
+is_in_sync($host, $source, $target, 'a vacuum of the catalog is no edit');
 
 # Citus lists its tables in this catalog.
 $source->query(<<'SQL');
@@ -77,7 +78,7 @@ INSERT INTO pg_dist_partition VALUES ('other.sharded', 'h')
 SQL
 $host->fails(q{SELECT tandem.create_stream('c', '{other.sharded}', source => 'shop')},
 	'0A000', qr/other\.sharded.*Citus/s, 'a table of Citus is refused');
-in_step($host, $source, $target, 'a plain table beside it is streamed');
+is_in_sync($host, $source, $target, 'a plain table beside it is streamed');
 $source->query(q{INSERT INTO pg_dist_partition VALUES ('item', 'n')});
 ok($host->wait_for(q{SELECT error ~ 'public.item.*Citus' FROM tandem.destinations}), 'one that Citus takes over later is named');
 $host->fails(q{SELECT tandem.catch_up('s')}, '0A000', qr/public\.item.*Citus/s, '... and fails catch_up');

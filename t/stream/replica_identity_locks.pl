@@ -1,4 +1,5 @@
-# Setting full identities never keeps one table while it waits for another, so no writer can deadlock with it.
+# Test that setting REPLICA IDENTITY FULL never holds the lock on one table while it waits for
+# another, so that no writer can deadlock with it.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step leftovers);
+use TandemTest::Streams qw(new_host is_in_sync leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $source  = new_host($cluster, 'source', <<'SQL');
@@ -40,6 +41,6 @@ $source->query(q{SELECT tandem.add_destination('s', 'target', workers => 1)});
 $source->query(q{BEGIN; CREATE TABLE c (n int); CREATE TABLE d (n int); INSERT INTO c VALUES (1); COMMIT; SELECT tandem.catch_up('s', timeout => '150 s')});
 is($source->query($HELD), '1|t|0', 'as does one that finds new tables');
 $source->query('UPDATE a SET n = 2; DELETE FROM b; UPDATE c SET n = 2');
-in_step($source, $source, $target, 'which it follows');
+is_in_sync($source, $source, $target, 'which it follows');
 
 done_testing();

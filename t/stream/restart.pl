@@ -1,4 +1,5 @@
-# A stream beside its caller's transaction, after a restart, and in a restored dump.
+# Test a stream's functions inside their caller's transaction, and the stream after a server
+# restart and in a restored dump.
 
 use strict;
 use warnings;
@@ -8,7 +9,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host state_of in_step leftovers);
+use TandemTest::Streams qw(new_host state_of is_in_sync leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $source  = new_host($cluster, 'shop', 'CREATE TABLE item (id serial PRIMARY KEY)');
@@ -30,7 +31,7 @@ $source->wait_for('SELECT count(*) FROM tandem.destinations', 0);
 $source->query($ADD);
 $source->fails("BEGIN; $ADD_ROW; SELECT tandem.compare('mirror')", '40P01', qr/COMMIT/, 'nor does a compare');
 $source->query($ADD_ROW);
-in_step($source, $source, $target, 'the stream is none the worse');
+is_in_sync($source, $source, $target, 'the stream is none the worse');
 
 $cluster->set_standby_mode;
 $cluster->restart;
@@ -46,7 +47,7 @@ like(
 	'without preloading, the view says what to do after a restart');
 $source->fails(q{SELECT tandem.catch_up('s')}, '55000', qr/shared_preload_libraries/, 'and so does catch_up');
 $source->query(q{SELECT tandem.resume_stream('s')});
-in_step($source, $source, $target, 'resume_stream starts it');
+is_in_sync($source, $source, $target, 'resume_stream starts it');
 
 my $dump     = PostgreSQL::Test::Utils::tempdir() . '/dump';
 my $restored = new_database($cluster, 'restored');
@@ -56,7 +57,7 @@ system_or_bail(qw(pg_restore --exit-on-error -d),    $restored->conninfo, $dump)
 $cluster->append_conf('postgresql.conf', q{shared_preload_libraries = 'pg_tandem'});
 $cluster->restart;
 $source->query($ADD_ROW);
-in_step($source, $source, $target, 'preloaded, it comes back by itself');
+is_in_sync($source, $source, $target, 'preloaded, it comes back by itself');
 
 $source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_tandem launcher'}, 0);
 like($restored->query('SELECT pid, error FROM tandem.streams'), qr/^\|.*restored from/, 'in a restored dump it does not');
@@ -65,6 +66,6 @@ $restored->fails("SELECT tandem.$_", '55000', qr/restored from/, "$_ is refused 
 ok($restored->attempt('BEGIN; DROP EXTENSION pg_tandem CASCADE; ROLLBACK')->{ok}, 'it does not keep the extension');
 $restored->query(q{SELECT tandem.drop_stream('s')});
 $source->query($ADD_ROW);
-in_step($source, $source, $target, 'dropping it there leaves the original alone');
+is_in_sync($source, $source, $target, 'dropping it there leaves the original alone');
 
 done_testing();

@@ -1,4 +1,5 @@
-# A source or a target that is put back to a backup of its files, and a slot that loses its WAL.
+# Test a source and a target that are restored from a backup of their files, and a slot that loses
+# its WAL.  A destination must need a resync exactly when it may have missed changes.
 
 use strict;
 use warnings;
@@ -8,9 +9,9 @@ use Test::More;
 use TandemTest;
 use TandemTest::Backups   qw(save_files restore_files);
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Streams qw(new_host is_in_sync);
 
-# The source feeds one target by a stream of another host, and one by its own, which is put back with it.
+# The source feeds one target by a stream of another host, and one by its own, which is restored with it.
 my $home    = new_cluster('home');
 my $shop    = new_cluster('shop', wal_level => 'logical', autovacuum => 'off');
 my $away    = new_cluster('away');
@@ -27,15 +28,15 @@ sub call
 	return;
 }
 
-sub all_in_step
+sub all_in_sync
 {
 	my ($name) = @_;
 
-	in_step($_->[0], $source, $_->[1], "$name ($_->[2])") for @streams;
+	is_in_sync($_->[0], $source, $_->[1], "$name ($_->[2])") for @streams;
 	return;
 }
 
-# Tests: each destination says why it needs a resync, and follows the source after one.
+# Tests that each destination says why it needs a resync, and follows the source after one.
 sub all_need_resync
 {
 	my ($why, $name) = @_;
@@ -49,7 +50,7 @@ sub all_need_resync
 		$its_host->query(q{SELECT tandem.resync('s', } . literal($target->name) . ')');
 	}
 	$source->query($WRITE);
-	return all_in_step('a resync mends it');
+	return all_in_sync('a resync repairs it');
 }
 
 # WAL that no stream carries.
@@ -61,7 +62,7 @@ sub noise
 }
 
 # The source does one thing after its backup, and another after the restore, before any worker looks at it.
-sub put_source_back
+sub restore_source
 {
 	my ($before, $after) = @_;
 	my $worker = $host->query('SELECT pid FROM tandem.streams');
@@ -84,16 +85,16 @@ $source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination
 $source->query($WRITE);
 call('catch_up');
 
-put_source_back('', noise(1_000_000) . ";$WRITE");
-all_in_step('a restored source that differs in no row needs no resync');
+restore_source('', noise(1_000_000) . ";$WRITE");
+all_in_sync('a restored source that differs in no row needs no resync');
 
-put_source_back($WRITE, noise(1_000_000));
+restore_source($WRITE, noise(1_000_000));
 all_need_resync(qr/put back/, 'one that has lost a transaction is noticed, though its WAL has passed the position');
 
-put_source_back('', "$WRITE;" . noise(1_000_000));
+restore_source('', "$WRITE;" . noise(1_000_000));
 all_need_resync(qr/put back/, 'so is one that has a transaction where a destination has passed');
 
-put_source_back($WRITE, '');
+restore_source($WRITE, '');
 all_need_resync(qr/put back/, 'and one whose WAL ends before the position');
 
 $source->query($WRITE);
@@ -102,7 +103,7 @@ $shop->stop('immediate');
 $shop->start;
 $source->query($WRITE);
 call('resume_stream');
-all_in_step('a crash, which puts back only the slots, is not taken for a restore');
+all_in_sync('a crash, which moves only the slots back, is not taken for a restore');
 
 save_files($away);
 $source->query($WRITE);

@@ -1,4 +1,5 @@
-# A smart shutdown of the source, which ends no session, under frozen destinations.
+# Test that a smart shutdown of the source, which terminates no session, completes while the
+# destinations are blocked.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Jobs      qw(new_target block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host is_in_sync);
 
 my $home   = new_cluster('home', max_worker_processes => 16);
 my $shop   = new_cluster('shop', wal_level => 'logical');
@@ -25,17 +26,17 @@ SELECT tandem.add_destination('s', 'whole');
 SELECT tandem.add_destination('s', 'routed')
 SQL
 
-my @gates = map { close_gate($_, 'item', 'true') } @targets;
+my @blockers = map { block_inserts($_, 'item', 'true') } @targets;
 
 $source->query('INSERT INTO item DEFAULT VALUES');
-await_gate($_) for @targets;
+wait_until_blocked($_) for @targets;
 
 # This is more than the worker keeps, so that it stops reading.
 $source->query(q{INSERT INTO item (note) SELECT repeat('x', 10000) FROM generate_series(1, 1000)});
 ok($shop->stop('smart'), 'the source shuts down');
-open_gate($_) for @gates;
+unblock($_) for @blockers;
 $shop->start;
 $source->query('DELETE FROM item WHERE id > 10');
-in_step($host, $source, $_, 'destination ' . $_->name . ' loses nothing') for @targets;
+is_in_sync($host, $source, $_, 'destination ' . $_->name . ' loses nothing') for @targets;
 
 done_testing();

@@ -1,4 +1,4 @@
-# A stream's connections go silent: they stay open, and carry nothing.
+# Test a stream whose connections stay open but stop carrying data.
 
 use strict;
 use warnings;
@@ -6,8 +6,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host await_state);
+use TandemTest::Jobs      qw(block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host wait_for_state);
 use TandemTest::Proxy;
 
 my $cluster = new_cluster('main', wal_level => 'logical');
@@ -45,7 +45,7 @@ my $direct = $host->query(q{SELECT string_agg(pid::text, ', ') FROM pg_stat_acti
 $host->query('SELECT pg_terminate_backend(pid) FROM tandem.streams');
 $host->wait_for("SELECT count(*) FROM pg_stat_activity WHERE pid IN ($direct)", 0);
 
-# A test: the rows arrive, each once, and the silent sessions are gone from their node.
+# Tests that the rows arrive, each once, and the silent sessions are gone from their node.
 sub recovers
 {
 	my ($database, $pids, $name) = @_;
@@ -60,19 +60,19 @@ sub recovers
 recovers($source, silence($source, q{backend_type = 'walsender' AND query ~ '^START_REPLICATION'}), 'a silent WAL sender is replaced');
 recovers($target, silence($target, q{pid IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')}), 'so is a silent session of the target');
 
-my $gate = close_gate($target, 'entry', 'true');
+my $blocker = block_inserts($target, 'entry', 'true');
 
 $source->query($ADD_ROW);
 
-my $writer = await_gate($target);
+my $writer = wait_until_blocked($target);
 
 $proxy->silence($writer);
-open_gate($gate);
+unblock($blocker);
 recovers($target, $writer, 'also in the middle of a transaction');
 
 $proxy->silence_all;
 $source->query($ADD_ROW);
-ok(await_state($host, $target, 'retrying'), 'when nothing answers at all, the view says so');
+ok(wait_for_state($host, $target, 'retrying'), 'when nothing answers at all, the view says so');
 $proxy->restore;
 recovers($source, 0, 'and the stream goes on when the nodes are back');
 

@@ -1,4 +1,5 @@
-# A stream's slot: gaps are never silent, WAL is not held back, and the source can shut down.
+# Test a stream's replication slot.  Lost changes must always be reported, an idle stream must not
+# hold back WAL, and the source must be able to shut down.
 
 use strict;
 use warnings;
@@ -6,8 +7,8 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host state_of await_state in_step leftovers);
+use TandemTest::Jobs      qw(new_target block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host state_of wait_for_state is_in_sync leftovers);
 
 my $home    = new_cluster('home');
 my $away    = new_cluster('away');
@@ -37,30 +38,30 @@ $source->query($ADD_ROW);
 ok($away->stop('fast'), 'the source shuts down under a paused destination');
 $away->start;
 $host->query(q{SELECT tandem.resume_stream('s')});
-in_step($host, $source, $target, 'which loses nothing');
+is_in_sync($host, $source, $target, 'which loses nothing');
 
 # The second is more than the worker keeps, so that it stops reading.
 $host->query(q{SELECT tandem.set_batching('s', max_bytes => '1 MB')});
 for my $rows (1, 3000)
 {
-	my $gate = close_gate($target, 'item', 'true');
+	my $blocker = block_inserts($target, 'item', 'true');
 
 	$source->query($ADD_ROW);
-	await_gate($target);
+	wait_until_blocked($target);
 	$source->query("INSERT INTO item (note) SELECT repeat('x', 10000) FROM generate_series(1, $rows)");
-	ok($away->stop('fast'), "the source shuts down under a frozen destination, $rows rows behind");
-	open_gate($gate);
+	ok($away->stop('fast'), "the source shuts down under a blocked destination, $rows rows behind");
+	unblock($blocker);
 	$away->start;
 	$source->query('DELETE FROM item WHERE id > 10');
-	in_step($host, $source, $target, 'which loses nothing');
-	$target->query('DROP TRIGGER gate ON item');
+	is_in_sync($host, $source, $target, 'which loses nothing');
+	$target->query('DROP TRIGGER blocker ON item');
 }
 
 $source->query(q{ALTER SYSTEM SET synchronous_standby_names = '*'; SELECT pg_reload_conf()});
 $host->wait_for(q{SELECT error ~ 'synchronous standby' FROM tandem.destinations});
 ok($source->wait_for('SELECT count(*) FROM pg_stat_replication', 0), 'it refuses to become a synchronous standby');
 $source->query(q{ALTER SYSTEM RESET synchronous_standby_names; SELECT pg_reload_conf()});
-await_state($host, $target, 'streaming');
+wait_for_state($host, $target, 'streaming');
 
 sub while_paused
 {
@@ -73,29 +74,29 @@ sub while_paused
 }
 
 while_paused("DO 'BEGIN PERFORM pg_drop_replication_slot(''$name''); END'");
-ok(await_state($host, $target, 'needs_resync'), 'a dropped slot is noticed, even while nothing reads it');
+ok(wait_for_state($host, $target, 'needs_resync'), 'a dropped slot is noticed, even while nothing reads it');
 $host->fails(q{SELECT tandem.catch_up('s')}, '55000', qr/was dropped.*resync/s, 'catch_up gives the cause and the cure');
 like($host->attempt(q{SELECT tandem.resume_stream('s')})->{err}, qr/cannot go on/, 'it cannot be resumed');
 $host->query($RESYNC);
 $source->query($ADD_ROW);
-in_step($host, $source, $target, 'resync mends it');
+is_in_sync($host, $source, $target, 'resync repairs it');
 
 while_paused("DO 'BEGIN PERFORM pg_replication_slot_advance(''$name'', pg_current_wal_flush_lsn()); END'");
 $host->query(q{SELECT tandem.resume_stream('s')});
-ok(await_state($host, $target, 'needs_resync'), 'so is a slot that was moved on');
+ok(wait_for_state($host, $target, 'needs_resync'), 'so is a slot that was moved on');
 $host->query($RESYNC);
 
 $source->query("DROP PUBLICATION $name; $ADD_ROW");
-ok(await_state($host, $target, 'needs_resync'), 'and a dropped publication');
+ok(wait_for_state($host, $target, 'needs_resync'), 'and a dropped publication');
 $host->query($RESYNC);
 $source->query($ADD_ROW);
-in_step($host, $source, $target, 'resync mends those too');
+is_in_sync($host, $source, $target, 'resync repairs those too');
 
 $away->stop;
 $host->fails(q{SELECT tandem.drop_stream('s')}, '08001', qr/force => true/, 'a stream is not dropped without its source');
 $away->start;
 $source->query($ADD_ROW);
-in_step($host, $source, $target, 'and goes on');
+is_in_sync($host, $source, $target, 'and goes on');
 $host->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($source) . leftovers($target), '', 'nothing is left on either node');
 

@@ -1,4 +1,5 @@
-# A stream's DDL on the source yields to the application, which is never the victim of a deadlock with it.
+# Test that a stream's DDL on the source gives way to the application, so that the application is
+# never the victim of a deadlock with it.
 
 use strict;
 use warnings;
@@ -8,7 +9,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step leftovers);
+use TandemTest::Streams qw(new_host is_in_sync leftovers);
 
 # The server logs any wait that reaches deadlock_timeout.
 my $cluster = new_cluster('main', wal_level => 'logical', log_lock_waits => 'on', autovacuum_naptime => 1);
@@ -16,7 +17,7 @@ my $source  = new_host($cluster, 'shop', 'CREATE TABLE first (id int PRIMARY KEY
 my $target  = new_target($source, $cluster, 'mirror');
 my $app     = $source->session;
 
-sub await_retreat
+sub wait_for_lock_error
 {
 	my ($table) = @_;
 
@@ -32,16 +33,16 @@ CREATE TABLE b (id int PRIMARY KEY, n int);
 COMMIT AND CHAIN;
 LOCK b IN SHARE UPDATE EXCLUSIVE MODE
 SQL
-await_retreat('b');
+wait_for_lock_error('b');
 is($source->attempt('SET lock_timeout = 1000; CREATE INDEX CONCURRENTLY ON a (id)')->{err}, '', 'it keeps no table while another is locked');
 $app->query('COMMIT');
-in_step($source, $source, $target, 'and publishes both afterwards');
+is_in_sync($source, $source, $target, 'and publishes both afterwards');
 
 $app->query('BEGIN; CREATE TABLE keyless (n int); COMMIT AND CHAIN; INSERT INTO keyless VALUES (1)');
-await_retreat('keyless');
+wait_for_lock_error('keyless');
 $app->query('COMMIT');
 $app->finish;
-in_step($source, $source, $target, 'a full identity is set once the writer has gone');
+is_in_sync($source, $source, $target, 'a full identity is set once the writer has gone');
 unlike(slurp_file($cluster->logfile), qr/pg_tandem[^\n]*still waiting for/, 'none of its waits has lasted for deadlock_timeout');
 $source->query(q{SELECT tandem.drop_stream('s')});
 

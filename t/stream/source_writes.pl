@@ -1,4 +1,5 @@
-# No DDL leaves a streamed table without updates and deletes, and no change is lost over it.
+# Test DDL that takes away a streamed table's replica identity.  Updates and deletes on the source
+# must keep working, and no change may be lost.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step);
+use TandemTest::Streams qw(new_host is_in_sync);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $TABLES  = <<'SQL';
@@ -38,8 +39,8 @@ sub writes_after
 	return like($result->{ok} ? $result->{err} : "failed: $result->{err}", qr/\Apsql.*WARNING.*table public\.$table\w* is no longer streamed/s, "writes go on after $ddl");
 }
 
-my $EPOCHS = 'SELECT string_agg(oid::text, \' \' ORDER BY oid) FROM pg_publication_rel';
-my $epochs = $source->query($EPOCHS);
+my $ENTRIES = 'SELECT string_agg(oid::text, \' \' ORDER BY oid) FROM pg_publication_rel';
+my $entries = $source->query($ENTRIES);
 
 writes_after('DROP DOMAIN code CASCADE',                                                   'typed', 'ROLLBACK');
 writes_after('ALTER TYPE pair DROP ATTRIBUTE id CASCADE', 'paired', 'ROLLBACK');
@@ -49,7 +50,7 @@ $source->query('ALTER TABLE rekeyed DROP CONSTRAINT rekeyed_pkey, ADD PRIMARY KE
 $source->fails('DROP INDEX CONCURRENTLY indexed_id', '2BP01', qr/public\.indexed.*replica identity/s, 'an identity is not dropped concurrently');
 is($source->attempt('CREATE INDEX spare ON indexed (n); DROP INDEX CONCURRENTLY spare; DROP INDEX CONCURRENTLY IF EXISTS spare')->{sqlstate}, '', 'another index is');
 $source->query('ALTER TABLE IF EXISTS absent DROP id');
-is($source->query($EPOCHS), $epochs, 'all that, and a key that is replaced at once, leave the publication alone');
+is($source->query($ENTRIES), $entries, 'all that, and a key that is replaced at once, leave the publication alone');
 
 writes_after('ALTER TABLE keyed DROP CONSTRAINT keyed_pkey',   'keyed',   'COMMIT');
 writes_after('ALTER TABLE parted DROP CONSTRAINT parted_pkey', 'parted',  'COMMIT');
@@ -64,7 +65,7 @@ ALTER TABLE parted ADD PRIMARY KEY (id);
 ALTER TABLE nothing REPLICA IDENTITY DEFAULT;
 SELECT tandem.alter_stream('s', full_identity => true)
 SQL
-in_step($source, $source, $target, 'with an identity again, they get what they have missed');
+is_in_sync($source, $source, $target, 'with an identity again, they get what they have missed');
 
 SKIP:
 {
@@ -75,7 +76,7 @@ SKIP:
 	$source->fails(q{SELECT tandem.catch_up('s')}, '55000', qr/public\.computed.*virtual/s, 'a table with a virtual column is not given a full identity');
 	is($source->attempt('UPDATE computed SET n = 2')->{err}, '', '... and can be updated');
 	$source->query('ALTER TABLE computed ADD PRIMARY KEY (n)');
-	in_step($source, $source, $target, '... and is streamed by a key');
+	is_in_sync($source, $source, $target, '... and is streamed by a key');
 }
 
 # A source without the extension.
@@ -86,7 +87,7 @@ $ddl->query('BEGIN; LOCK item IN SHARE MODE');
 
 my $create = $source->background(q{SELECT tandem.create_stream('r', source => 'remote')});
 
-# The call's patience is short, and on a busy machine may have run out by now.
+# The call waits only briefly for the lock, and on a busy machine may have given up by now.
 my $log = $cluster->logfile;
 wait_until('the call to reach the table',
 	sub { $remote->query(q{SELECT count(*) FROM pg_locks WHERE relation = 'item'::regclass AND NOT granted}) || PostgreSQL::Test::Utils::slurp_file($log) =~ /could not publish the tables of stream "r"/ });

@@ -1,4 +1,5 @@
-# Which tables a stream has, and that the source's writes never suffer from it.
+# Test how tables join and leave a stream, and that the source's tables can always be updated
+# meanwhile.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host in_step leftovers);
+use TandemTest::Streams qw(new_host is_in_sync leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $source  = new_host($cluster, 'shop', <<'SQL');
@@ -45,19 +46,19 @@ $source->fails(q{SELECT tandem.alter_stream('s', add_tables => '{keyless}')}, '5
 can_update('keyless', 'which does no harm either');
 $source->query(q{SELECT tandem.alter_stream('s', add_tables => '{keyless, deferred}', full_identity => true)});
 can_update($_, "with full_identity, table $_ can be updated") for qw(keyless deferred);
-in_step($source, $source, $target, 'added tables are copied, and followed');
+is_in_sync($source, $source, $target, 'added tables are copied, and followed');
 $source->query(q{SELECT tandem.alter_stream('s', full_identity => false)});
 
 $source->query('CREATE TABLE sale_2 PARTITION OF sale FOR VALUES FROM (100) TO (200); INSERT INTO sale VALUES (100, 0)');
 $target->wait_for('SELECT count(*) FROM sale', 2);
 $source->query('UPDATE sale SET id = id + 150 WHERE id = 1');
-in_step($source, $source, $target, 'a new partition arrives by itself');
+is_in_sync($source, $source, $target, 'a new partition arrives by itself');
 
 $source->query('CREATE TABLE late (id int PRIMARY KEY, n int); INSERT INTO late VALUES (1, 0)');
-in_step($source, $source, $target, 'catch_up waits for a new table');
+is_in_sync($source, $source, $target, 'catch_up waits for a new table');
 
 $source->query('DROP TABLE late; CREATE TABLE late (id int PRIMARY KEY, n int); INSERT INTO late VALUES (2, 0)');
-in_step($source, $source, $target, 'a table that is made again is levelled');
+is_in_sync($source, $source, $target, 'a table that is made again is resynced');
 
 $source->query(q{SELECT tandem.alter_stream('s', drop_tables => '{item}')});
 $source->query(q{INSERT INTO item VALUES (2, 0); SELECT tandem.catch_up('s')});
@@ -66,13 +67,13 @@ is($target->query('SELECT count(*) FROM item'), 1, 'a dropped table is no longer
 # The update is of a row that the target has missed, and reaches it before any job can.
 $source->query(q{SELECT tandem.pause_stream('s'); SELECT tandem.alter_stream('s', add_tables => '{item}')});
 $source->query(q{UPDATE item SET n = 7 WHERE id = 2; SELECT tandem.resume_stream('s')});
-in_step($source, $source, $target, 'added again, it is levelled before it is followed');
+is_in_sync($source, $source, $target, 'added again, it is resynced before it is followed');
 
 $source->query('CREATE TABLE loose (n int); INSERT INTO loose VALUES (1)');
 $source->fails(q{SELECT tandem.catch_up('s')}, '55000', qr/public\.loose/, 'a new table without an identity is not passed over in silence');
 ok($source->wait_for(q{SELECT error ~ 'left behind.*public.loose' FROM tandem.streams}), 'the view names it too');
 can_update('loose', 'it can be updated');
 $source->query('ALTER TABLE loose ADD PRIMARY KEY (n)');
-in_step($source, $source, $target, 'and arrives once it has a key');
+is_in_sync($source, $source, $target, 'and arrives once it has a key');
 
 done_testing();

@@ -1,4 +1,5 @@
-# What version 0.1 leaves behind goes on under this one: streams, unfinished jobs and grants.
+# Test that the streams, unfinished jobs and grants that version 0.1 has made keep working after
+# an update.  Version 0.1 is built from the history in git.
 
 use strict;
 use warnings;
@@ -8,11 +9,11 @@ use PostgreSQL::Test::Utils qw(run_command slurp_file);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target start_copy job_state close_gate await_gate open_gate);
-use TandemTest::Lifecycle qw(new_host);
+use TandemTest::Jobs      qw(new_target start_copy job_state block_inserts wait_until_blocked unblock);
+use TandemTest::Streams qw(new_host);
 use TandemTest::Release   qw(same_catalog);
 use TandemTest::Roles     qw(create_roles admit);
-use TandemTest::Split     qw(await_split await_one_slot take_down bring_up);
+use TandemTest::Split     qw(wait_for_split wait_for_one_slot take_down bring_up);
 
 my $RELEASE = $ENV{TANDEM_RELEASE} or plan skip_all => 'version 0.1 cannot be built without the history in git';
 
@@ -110,10 +111,10 @@ take_down($north, $south);
 write_rows($shop, 151, 50);
 
 my $compare = $shop->query(q{SELECT job_id FROM tandem.compare('drifted', rechecks => 0)});
-my $gate    = close_gate($spare, 'visit', 'NEW.n = 150');
+my $blocker    = block_inserts($spare, 'visit', 'NEW.n = 150');
 my $copy    = start_copy($shop, $spare);
 
-await_gate($spare);
+wait_until_blocked($spare);
 $shop->wait_for("SELECT count(*) FROM tandem.job_tables WHERE job_id = $copy AND rows = 200 AND state = 'done'", 2);
 
 # Under 0.1, not preloaded: streams into tables that have others' rows.
@@ -147,21 +148,21 @@ INSERT INTO card VALUES (1, 'secret')
 SQL
 
 my $busy      = new_target($tenants, $targets, 'busy', $ACCOUNT);
-my $busy_gate = close_gate($busy, 'account', 'true');
+my $busy_blocker = block_inserts($busy, 'account', 'true');
 
 $tenants->query(q{SELECT tandem.alter_node('busy', node_group => 'everything')});
 
 my $busy_copy = start_copy($tenants, $busy);
 
-await_gate($busy);
+wait_until_blocked($busy);
 
 install_this_version();
 
 $shop->fails($UPDATE, '55000', qr/restart the server first/, 'the update is refused while the old library is preloaded');
 $preloaded->restart;
 
-# The restarted server has inherited the input of the gates' psql, which would never see its end.
-open_gate($gate->submit('\q'));
+# The restarted server has inherited the input of the blockers' psql, which would never see its end.
+unblock($blocker->submit('\q'));
 bring_up($north, $south);
 $shop->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_tandem capture'}, 1);
 wait_until('the worker to say why it waits', sub { slurp_file($preloaded->logfile) =~ /LOG:  extension pg_tandem is at version 0\.1/ });
@@ -178,9 +179,9 @@ $shop->query($UPDATE);
 $shop->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 has_its_rows($shop, $north, 1, 'after the update the backlog arrives, routed and masked');
 has_its_rows($shop, $south, 2, '... also where it is split off');
-await_split($shop, 'south');
+wait_for_split($shop, 'south');
 $shop->query(q{SELECT tandem.merge('s', 'south')});
-await_one_slot($shop);
+wait_for_one_slot($shop);
 write_rows($shop, 251, 50);
 $shop->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 has_its_rows($shop, $south, 2, 'that destination is merged back');
@@ -194,7 +195,7 @@ same_data($shop, $spare, rows_only => 1, name => '... with each row once');
 is($shop->query("SELECT inserted FROM tandem.repair($compare)"), 600, "the compare's differences are repaired");
 
 $tenants->fails($UPDATE, '55006', qr/while job $busy_copy is running/, 'the update is refused while a job of the old library runs');
-open_gate($busy_gate->submit('\q'));
+unblock($busy_blocker->submit('\q'));
 $tenants->wait_for("SELECT state FROM tandem.jobs WHERE job_id = $busy_copy", 'done');
 
 my $worker = $tenants->query('SELECT pid FROM tandem.streams');

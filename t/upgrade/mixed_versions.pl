@@ -1,4 +1,5 @@
-# Copy, compare and streams between two major versions, with the extension on either.
+# Test copy, compare and streams between two major versions of PostgreSQL, with the extension on
+# either.  It needs PEER_CONFIG.
 
 use strict;
 use warnings;
@@ -59,7 +60,7 @@ for my $side (qw(older newer))
 	$_->query('CREATE EXTENSION IF NOT EXISTS pg_tandem') for $source, $copied;
 	is(verdict($host, 'copied', $from), join('|', 'f', @planted, 0), '... as does one with the extension on both');
 	is(repair($host), join('|', @planted), 'a repair changes those rows');
-	same_data($source, $copied, rows_only => 1, name => '... and levels them');
+	same_data($source, $copied, rows_only => 1, name => '... and makes them equal');
 
 	$host->query("SELECT tandem.create_stream('up', $from, full_identity => true); SELECT tandem.add_destination('up', 'moved')");
 	$source->run_files(@changes);

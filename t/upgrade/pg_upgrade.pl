@@ -1,4 +1,4 @@
-# pg_upgrade of a server that is both the host and the source of a stream.
+# Test pg_upgrade of a server that both runs a stream and is its source.
 
 use strict;
 use warnings;
@@ -10,7 +10,7 @@ use Test::More;
 use TandemTest;
 use TandemTest::Backups   qw(on_cluster);
 use TandemTest::Jobs      qw(new_target);
-use TandemTest::Lifecycle qw(new_host await_state in_step leftovers);
+use TandemTest::Streams qw(new_host wait_for_state is_in_sync leftovers);
 
 my %settings = (wal_level => 'logical', shared_preload_libraries => 'pg_tandem', initdb => ['--data-checksums']);
 my @clusters = (new_cluster('own', %settings), new_cluster('peer', %settings, install_path => $ENV{TANDEM_PEER}));
@@ -61,9 +61,9 @@ $host->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg
 $host->fails('DROP ROLE planner', '2BP01', qr/tandem\.durations/, 'a role that has rows still cannot be dropped');
 
 $host->query(q{SELECT tandem.adopt_stream('s')});
-await_state($host, $target, 'needs_resync');
+wait_for_state($host, $target, 'needs_resync');
 $host->query(q{SELECT tandem.resync('s', 'mirror'); UPDATE item SET n = 4});
-in_step($host, $host, $target, 'the stream goes on after adopt_stream and a resync');
+is_in_sync($host, $host, $target, 'the stream goes on after adopt_stream and a resync');
 
 # This is how pg_upgrade starts a server.
 $target->cluster->stop;
@@ -73,7 +73,7 @@ ok($host->wait_for(q{SELECT error ~ 'being upgraded' FROM tandem.destinations}),
 is($target->query('SELECT n FROM item'), 4, '... so its rows are as they were');
 system_or_bail('pg_ctl', '-D', $target->cluster->data_dir, 'stop');
 $target->cluster->start;
-in_step($host, $host, $target, 'it follows again after a normal start');
+is_in_sync($host, $host, $target, 'it follows again after a normal start');
 
 $host->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($host), '', 'nothing is left');

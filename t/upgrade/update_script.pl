@@ -1,4 +1,5 @@
-# The update script gives what a fresh install has, and the library keeps off a catalog of another version.
+# Test that the update script gives the same catalog as a fresh install, and that the library
+# refuses to work on the catalog or the records of another version.
 
 use strict;
 use warnings;
@@ -7,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs      qw(new_target last_job);
-use TandemTest::Lifecycle qw(new_host await_state in_step);
+use TandemTest::Streams qw(new_host wait_for_state is_in_sync);
 use TandemTest::Release   qw(same_catalog);
 use TandemTest::Roles     qw(create_roles admit);
 
@@ -59,13 +60,13 @@ my $NEWER  = qr/was written by a newer version of pg_tandem.*format 99/s;
 
 $target->query("UPDATE $FORMAT SET format = 99");
 $host->query(q{INSERT INTO item VALUES (1); SELECT tandem.resume_stream('s')});
-await_state($host, $target, 'stopped');
+wait_for_state($host, $target, 'stopped');
 like($host->query('SELECT error FROM tandem.destinations'), $NEWER, 'a destination whose records are of a newer format stops');
 $host->fails(q{SELECT tandem.resync('s', 'target')}, '0A000', $NEWER, '... and is not resynced');
 is($target->query("SELECT format, (SELECT count(*) FROM item) FROM $FORMAT"), '99|0', '... and nothing is written');
 $target->query("UPDATE $FORMAT SET format = 2");
 $host->query(q{SELECT tandem.resume_stream('s')});
-in_step($host, $host, $target, 'it goes on under a format that is known');
+is_in_sync($host, $host, $target, 'it goes on under a format that is known');
 
 my $job = last_job($host);
 

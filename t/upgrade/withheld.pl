@@ -1,4 +1,5 @@
-# What exists when the extension is updated from 0.1 is approved, and what comes later is not.
+# Test that the tables and columns that exist when the extension is updated from 0.1 are approved,
+# and that later ones are withheld.
 
 use strict;
 use warnings;

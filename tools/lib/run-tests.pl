@@ -33,6 +33,7 @@ sub lines_of
 	return @lines;
 }
 
+# Prints some lines of a result file, under the path at which the file will be kept.
 sub show_lines
 {
 	my ($path, $part, @lines) = @_;
@@ -61,6 +62,7 @@ sub start_regress_server
 	  && run([ 'pg_ctl', '-s', '-w', '-D', $data, '-l', $log, '-o', $options, 'start' ]);
 }
 
+# Runs the pg_regress tests on one server, and shows the differences if any fails.
 sub run_regress
 {
 	my (@names) = @_;
@@ -100,6 +102,7 @@ sub run_regress
 	return;
 }
 
+# Returns "stream/restart" for t/stream/restart.pl.
 sub test_name
 {
 	my ($path) = @_;
@@ -120,6 +123,7 @@ sub tap_command
 	return [ 'env', "TESTDIR=$home", "TESTDATADIR=$home/tmp_check", "TESTLOGDIR=$logs", $^X, $path ];
 }
 
+# Adds a file's results to the totals, and shows the end of its logs if it failed.
 sub count_tap_file
 {
 	my ($path, $parser) = @_;
@@ -167,7 +171,8 @@ sub run_tap
 	return;
 }
 
-# A worker that crashes is replaced, so its test may pass all the same.
+# Counts a failure for each log that shows a crash.  A worker that crashes is replaced, so its
+# test may have passed all the same.
 sub check_logs
 {
 	for my $path (glob "$LOG_DIR/*.log $LOG_DIR/*/*/*.log")

@@ -1,4 +1,4 @@
-# Physical copies of a cluster: backups of its files, and standbys.
+# Make physical copies of a cluster: backups of its files, and standbys.
 
 package TandemTest::Backups;
 
@@ -12,9 +12,10 @@ use PostgreSQL::Test::Utils qw(system_or_bail);
 use TandemTest::Database;
 use TandemTest::Psql qw(literal);
 
-our @EXPORT_OK = qw(save_files restore_files new_standby await_standby on_cluster);
+our @EXPORT_OK = qw(save_files restore_files new_standby wait_for_replay on_cluster);
 
-# Stops the cluster for a moment.  The backup has its slots.
+# Takes a backup of the cluster's files, including its replication slots.  The cluster is stopped
+# meanwhile.
 sub save_files
 {
 	my ($cluster) = @_;
@@ -25,7 +26,7 @@ sub save_files
 	return;
 }
 
-# Puts that backup in the cluster's place, and uses it up.  The timeline stays.
+# Replaces the cluster's files with that backup, which is used up.  The timeline does not change.
 sub restore_files
 {
 	my ($cluster) = @_;
@@ -51,7 +52,7 @@ sub new_standby
 }
 
 # Waits until the standby has replayed all that the database's cluster has flushed.
-sub await_standby
+sub wait_for_replay
 {
 	my ($database, $standby) = @_;
 	my $flushed = $database->query('SELECT pg_current_wal_flush_lsn()');
@@ -59,7 +60,7 @@ sub await_standby
 	return on_cluster($database, $standby)->wait_for('SELECT pg_last_wal_replay_lsn() >= ' . literal($flushed));
 }
 
-# The database's namesake on another cluster.
+# Returns the database of the same name on another cluster.
 sub on_cluster
 {
 	my ($database, $cluster) = @_;

@@ -1,4 +1,4 @@
-# What the tests of compare and repair share.
+# Helpers for the tests of compare and repair.
 
 package TandemTest::Compare;
 
@@ -13,7 +13,8 @@ use TandemTest::Psql qw(literal);
 
 our @EXPORT_OK = qw(new_targets compare_call verdict repair run_script digest_of table_counts);
 
-# Makes a target for each digest, named for it: "c" has the extension, and "sql" does not.
+# Makes a target for each digest, and names it after that: "c" has the extension, and "sql" does
+# not.
 sub new_targets
 {
 	my ($host, $cluster, $sql) = @_;
@@ -21,6 +22,8 @@ sub new_targets
 	return (new_target($host, $cluster, 'c', "CREATE EXTENSION pg_tandem; $sql"), new_target($host, $cluster, 'sql', $sql));
 }
 
+# Returns the text of a call of tandem.compare(), with no delay before rechecks unless one is
+# given.
 sub compare_call
 {
 	my ($target, @arguments) = @_;
@@ -29,7 +32,7 @@ sub compare_call
 	return 'tandem.compare(' . join(', ', literal(ref $target ? $target->name : $target), @arguments) . ')';
 }
 
-# Compares, and returns equal|missing|extra|changed|unsettled.
+# Runs a compare, and returns its result as equal|missing|extra|changed|unsettled.
 sub verdict
 {
 	my ($host, @call) = @_;
@@ -37,7 +40,8 @@ sub verdict
 	return $host->query('SELECT equal, missing, extra, changed, unsettled FROM ' . compare_call(@call));
 }
 
-# Repairs from a job, or the last one, and returns inserted|deleted|updated: the order of a verdict.
+# Repairs the differences of a compare job, by default the last job.  Returns
+# inserted|deleted|updated, which corresponds to the order of verdict().
 sub repair
 {
 	my ($host, $job) = @_;
@@ -45,7 +49,8 @@ sub repair
 	return $host->query('SELECT inserted, deleted, updated FROM tandem.repair(' . ($job // last_job($host)) . ')');
 }
 
-# Has psql run the repair script of a job, or the last one.  Returns what attempt() does.
+# Runs the repair script of a compare job, by default the last job, with psql.  Returns what
+# attempt() does.
 sub run_script
 {
 	my ($host, $target, $job) = @_;
@@ -53,7 +58,7 @@ sub run_script
 	return $target->attempt($host->query('SELECT tandem.repair_script(' . ($job // last_job($host)) . ')'));
 }
 
-# The digest that the last job used.
+# Returns the name of the digest that the last job used.
 sub digest_of
 {
 	my ($host) = @_;
@@ -61,7 +66,7 @@ sub digest_of
 	return $host->query(q{SELECT options ->> 'digest' FROM tandem.job ORDER BY job_id DESC LIMIT 1});
 }
 
-# { table_name => 'state|missing|extra|changed' } of the last job.
+# Returns { table_name => 'state|missing|extra|changed' } for the last job.
 sub table_counts
 {
 	my ($host) = @_;

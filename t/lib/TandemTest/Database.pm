@@ -1,4 +1,4 @@
-# One database of a test cluster, as one role reaches it.
+# One database of a test cluster, together with the libpq keywords by which it is reached.
 
 package TandemTest::Database;
 
@@ -42,7 +42,7 @@ sub name
 	return $self->{keywords}{dbname};
 }
 
-# The same database with other libpq keywords, such as user and password.
+# Returns the same database with other libpq keywords, such as user and password.
 sub with
 {
 	my ($self, %keywords) = @_;
@@ -50,8 +50,8 @@ sub with
 	return ref($self)->new($self->{cluster}, %{ $self->{keywords} }, %keywords);
 }
 
-# Values are quoted only if they must be, so a plain conninfo can stand between
-# single quotes in SQL.
+# Returns the connection string.  Values are quoted only if they must be, so that a simple one can
+# stand between single quotes in SQL.
 sub conninfo
 {
 	my ($self) = @_;
@@ -67,7 +67,7 @@ sub conninfo
 	return join ' ', @pairs;
 }
 
-# An open session, as a TandemTest::Psql.
+# Returns an open session, as a TandemTest::Psql.
 sub session
 {
 	my ($self) = @_;
@@ -75,7 +75,7 @@ sub session
 	return TandemTest::Psql->new($self->conninfo);
 }
 
-# A session that is running $sql.
+# Returns a session that has started to run $sql.
 sub background
 {
 	my ($self, $sql) = @_;
@@ -101,7 +101,8 @@ sub _connection_for
 	  : undef;
 }
 
-# Runs SQL in a new session and returns its rows, one a line with | between the columns.
+# Runs SQL in a new session and returns its rows, one to a line, with | between the columns.  Dies
+# on an error.
 sub query
 {
 	my ($self, $sql) = @_;
@@ -113,8 +114,8 @@ sub query
 	return $result->{out};
 }
 
-# A test: the SQL fails with this SQLSTATE, and the error, with its detail and
-# hint, matches the pattern.  Returns the error's text.
+# Tests that the SQL fails with this SQLSTATE, and that the error, with its detail and hint,
+# matches the pattern.  Returns the text of the error.
 sub fails
 {
 	my ($self, $sql, $sqlstate, $pattern, $name) = @_;
@@ -127,7 +128,8 @@ sub fails
 	return $error;
 }
 
-# Waits until the query returns $expected, or true.  Dies if it never does.
+# Waits until the query returns $expected, or true.  An error counts as "not yet", so that a test
+# can wait across a restart.  Dies on timeout.
 sub wait_for
 {
 	my ($self, $sql, $expected) = @_;
@@ -154,6 +156,7 @@ sub add_node
 	return $self;
 }
 
+# Runs each SQL script in a session of its own, and returns the database.
 sub run_files
 {
 	my ($self, @paths) = @_;
@@ -162,7 +165,7 @@ sub run_files
 	return $self;
 }
 
-# Loads the named cases, or all.
+# Loads the named schemas of t/cases, or all of them, and returns the database.
 sub load_cases
 {
 	my ($self, @names) = @_;

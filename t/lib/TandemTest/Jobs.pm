@@ -1,4 +1,7 @@
-# What the tests of jobs share: running a copy, and holding one still.
+# Helpers for the tests of jobs.  They run a copy, and block one at a chosen point.
+#
+# A job is blocked by a trigger that waits for an advisory lock.  The session that holds that lock
+# is called the blocker.
 
 package TandemTest::Jobs;
 
@@ -13,10 +16,10 @@ use TandemTest::Psql qw(literal);
 
 our @EXPORT_OK = qw(
   new_target copy_to start_copy last_job job_state messages_of tables_of is_untouched
-  close_gate await_gate open_gate hold_tasks await_no_processes
+  block_inserts wait_until_blocked unblock block_tasks wait_for_no_processes
 );
 
-my $GATE_LOCK = 4711;
+my $BLOCKER_LOCK = 4711;
 
 # Makes a database, runs $sql in it, and registers it with $host under its own name.
 sub new_target
@@ -36,7 +39,7 @@ sub copy_call
 	return 'tandem.copy(' . join(', ', literal($target->name), @arguments) . ')';
 }
 
-# Copies, and returns the notices.  Dies unless the job ends as "done".
+# Runs a copy, and returns its notices.  Dies unless the job ends as "done".
 sub copy_to
 {
 	my ($host, $target, @arguments) = @_;
@@ -69,6 +72,7 @@ sub job_state
 	return $host->query("SELECT state FROM tandem.jobs WHERE job_id = $job");
 }
 
+# Returns the messages that a job has recorded, as lines of level|message.
 sub messages_of
 {
 	my ($host, $job) = @_;
@@ -76,7 +80,7 @@ sub messages_of
 	return $host->query("SELECT level, message FROM tandem.job_messages WHERE job_id = $job ORDER BY happened_at");
 }
 
-# The names of a database's own tables, in order, with blanks between them.
+# Returns the names of a database's user tables, sorted and separated by blanks.
 sub tables_of
 {
 	my ($database) = @_;
@@ -88,7 +92,7 @@ SELECT string_agg(name, ' ' ORDER BY name COLLATE "C")
 SQL
 }
 
-# Does the database hold nothing but what initdb made?
+# Returns true if the database holds nothing but what initdb made.
 sub is_untouched
 {
 	my ($database) = @_;
@@ -98,49 +102,49 @@ sub is_untouched
 	return $database->query("SELECT count(*) FROM ($objects) made WHERE oid >= 16384") eq '0';
 }
 
-# Returns the session that keeps the gate, which $sql puts in somebody's way.
-sub keep_gate
+# Creates the trigger function, runs $sql to attach it to a table, and returns the blocker.
+sub start_blocker
 {
 	my ($database, $sql) = @_;
-	my $keeper = $database->session;
+	my $lock_holder = $database->session;
 
-	$keeper->query(<<"SQL");
-CREATE OR REPLACE FUNCTION public.gate() RETURNS trigger LANGUAGE plpgsql
-  AS 'BEGIN PERFORM pg_advisory_xact_lock_shared($GATE_LOCK); RETURN NEW; END';
+	$lock_holder->query(<<"SQL");
+CREATE OR REPLACE FUNCTION public.blocker() RETURNS trigger LANGUAGE plpgsql
+  AS 'BEGIN PERFORM pg_advisory_xact_lock_shared($BLOCKER_LOCK); RETURN NEW; END';
 $sql;
-SELECT pg_advisory_lock($GATE_LOCK)
+SELECT pg_advisory_lock($BLOCKER_LOCK)
 SQL
-	return $keeper;
+	return $lock_holder;
 }
 
-# From now on, whoever inserts a row that meets the condition waits for
-# open_gate(), which takes the result.
-sub close_gate
+# Makes every insert of a row that meets the condition wait.  Returns the blocker, which the
+# caller passes to unblock().
+sub block_inserts
 {
 	my ($target, $table, $condition) = @_;
 
-	return keep_gate($target, <<"SQL");
-CREATE TRIGGER gate BEFORE INSERT ON $table FOR EACH ROW WHEN ($condition) EXECUTE FUNCTION public.gate();
-ALTER TABLE $table ENABLE ALWAYS TRIGGER gate
+	return start_blocker($target, <<"SQL");
+CREATE TRIGGER blocker BEFORE INSERT ON $table FOR EACH ROW WHEN ($condition) EXECUTE FUNCTION public.blocker();
+ALTER TABLE $table ENABLE ALWAYS TRIGGER blocker
 SQL
 }
 
-# The same between tasks: the gate is in $host, for whoever changes a row of
-# tandem.job_task so that it meets the condition.
-sub hold_tasks
+# Blocks a job between its tasks.  Every update in $host that makes a row of tandem.job_task meet
+# the condition waits for unblock().
+sub block_tasks
 {
 	my ($host, $condition) = @_;
 
-	return keep_gate($host,
-		"CREATE OR REPLACE TRIGGER gate BEFORE UPDATE ON tandem.job_task FOR EACH ROW WHEN ($condition) EXECUTE FUNCTION public.gate()");
+	return start_blocker($host,
+		"CREATE OR REPLACE TRIGGER blocker BEFORE UPDATE ON tandem.job_task FOR EACH ROW WHEN ($condition) EXECUTE FUNCTION public.blocker()");
 }
 
-# Waits until a backend other than $former stands at the gate, and returns its pid.
-sub await_gate
+# Waits until a backend other than $former is waiting for the blocker, and returns its pid.
+sub wait_until_blocked
 {
 	my ($target, $former) = @_;
 	my $waiting =
-		"FROM pg_locks WHERE locktype = 'advisory' AND objid = $GATE_LOCK AND NOT granted AND pid <> "
+		"FROM pg_locks WHERE locktype = 'advisory' AND objid = $BLOCKER_LOCK AND NOT granted AND pid <> "
 	  . ($former // 0)
 	  . ' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())';
 
@@ -148,15 +152,16 @@ sub await_gate
 	return $target->query("SELECT min(pid) $waiting");
 }
 
-sub open_gate
+# Ends the blocker's session, which lets the waiting backends go on.
+sub unblock
 {
-	my ($keeper) = @_;
+	my ($lock_holder) = @_;
 
-	return $keeper->finish;
+	return $lock_holder->finish;
 }
 
 # Waits until the clusters of these databases have no process or connection of the extension.
-sub await_no_processes
+sub wait_for_no_processes
 {
 	my @databases = @_;
 

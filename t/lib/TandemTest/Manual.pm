@@ -1,4 +1,4 @@
-# The pages of the manual, and the code in them.
+# Read the pages of the manual, and the code in them.
 
 package TandemTest::Manual;
 
@@ -17,7 +17,7 @@ sub manual_pages
 	return ('README.md', sort glob 'docs/*.md');
 }
 
-# The fenced blocks of a page, each as [ language, text ].
+# Returns the fenced blocks of a page, each as [ language, text ].
 sub code_blocks
 {
 	my ($page) = @_;
@@ -28,7 +28,7 @@ sub code_blocks
 	return @blocks;
 }
 
-# The rest of it.
+# Returns the text of a page without its fenced blocks.
 sub prose
 {
 	my ($page) = @_;
@@ -36,8 +36,8 @@ sub prose
 	return slurp_file($page) =~ s/$FENCED//gr;
 }
 
-# A page's SQL, in order: its sql blocks, cut after each line that ends a statement,
-# and what its shell commands give to psql -c.
+# Returns the SQL of a page in order.  That is its sql blocks, cut after each line that ends a
+# statement, and what its shell commands pass to psql -c.
 sub statements
 {
 	my ($page) = @_;

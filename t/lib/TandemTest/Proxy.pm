@@ -1,6 +1,6 @@
-# A relay in front of a cluster, on a Unix socket, whose connections can go
-# silent: they stay open at both ends, and carry nothing any more.  The
-# benchmarks use it for a link with a delay.
+# A relay in front of a cluster, on a Unix socket.  Its connections can be made silent, which
+# means that they stay open at both ends but carry no more data.  The benchmarks also use it as a
+# link with a delay.
 
 package TandemTest::Proxy;
 
@@ -29,7 +29,7 @@ sub new
 	return $self->_order('restore');
 }
 
-# What to give libpq instead of the cluster's host.
+# Returns the directory to give libpq instead of the cluster's host.
 sub host
 {
 	my ($self) = @_;
@@ -53,6 +53,7 @@ sub silence_all
 	return $self->_order('silence_all');
 }
 
+# Lets new connections through again.  Those that were silenced stay silent.
 sub restore
 {
 	my ($self) = @_;
@@ -60,6 +61,7 @@ sub restore
 	return $self->_order('restore');
 }
 
+# Sends the relay's process a command, and waits until it has been carried out.
 sub _order
 {
 	my ($self, $order) = @_;
@@ -69,10 +71,10 @@ sub _order
 	return $self;
 }
 
-# The rest runs in the relay's own process.  Each end of a connection is
-# { socket, peer, coming, held, pending }.  What is on its way to it is coming, as
-# [ time of arrival, bytes ], and then pending, until it is written.  "held"
-# counts the bytes of both.  No bytes at all stand for the peer's closing.
+# The rest of this file runs in the relay's own process.  Each end of a connection is a hash of
+# { socket, peer, coming, held, pending }.  Data on its way to that end is first in "coming", as
+# [ time of arrival, bytes ], and then in "pending" until it is written.  "held" counts the bytes
+# of both.  An entry with no bytes means that the peer has closed its socket.
 
 sub _connect_ends
 {
@@ -86,7 +88,8 @@ sub _connect_ends
 	return @ends;
 }
 
-# The server's greeting has its pid.
+# Reads from an end, and queues the bytes for its peer.  The backend's pid is taken from its
+# BackendKeyData message.
 sub _receive
 {
 	my ($end, $arrival) = @_;
@@ -103,7 +106,8 @@ sub _receive
 	return;
 }
 
-# When more arrives at an end that is ready for it; else nothing.
+# Returns when the next bytes arrive at an end, or nothing if there are none or it is still
+# writing earlier ones.
 sub _next_arrival
 {
 	my ($end) = @_;
@@ -111,7 +115,7 @@ sub _next_arrival
 	return $end->{pending} eq '' && @{ $end->{coming} } ? $end->{coming}[0][0] : ();
 }
 
-# Makes pending what has arrived, and closes the connections that have ended.
+# Moves the bytes that have arrived to "pending", and closes the connections that have ended.
 sub _deliver
 {
 	my ($ends) = @_;
@@ -136,8 +140,8 @@ sub _send
 	return;
 }
 
-# Serves until its standard input, from which it takes orders, is closed.  Each
-# round trip takes $delay_ms longer.
+# Relays connections until its standard input, on which it takes commands, is closed.  Each round
+# trip takes $delay_ms longer.
 sub serve
 {
 	my ($own_path, $server_path, $delay_ms) = @_;

@@ -1,4 +1,4 @@
-# A psql that runs beside the test, and the quoting and waiting that go with it.
+# A psql process that runs beside the test, and the functions for quoting and waiting.
 
 package TandemTest::Psql;
 
@@ -14,7 +14,7 @@ our @EXPORT_OK = qw(literal identifier timeout wait_until);
 
 my $TIMEOUT = $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;
 
-# How many seconds a test waits for anything.
+# Returns how many seconds a test waits for anything.
 sub timeout
 {
 	return $TIMEOUT;
@@ -34,8 +34,8 @@ sub identifier
 	return q{"} . ($name =~ s/"/""/gr) . q{"};
 }
 
-# Calls $condition until it is true.  Dies if it never is; $what, a string or a
-# function that returns one, says what for.
+# Calls $condition until it returns true, and dies on timeout.  $what describes the condition for
+# the error message, and is a string or a function that returns one.
 sub wait_until
 {
 	my ($what, $condition) = @_;
@@ -51,7 +51,7 @@ sub wait_until
 	return 1;
 }
 
-# Starts psql, which ends at its first error.  Errors show their SQLSTATE.
+# Starts psql, which exits at its first error.  Errors show their SQLSTATE.
 sub new
 {
 	my ($class, $conninfo) = @_;
@@ -65,10 +65,12 @@ sub new
 	return $self;
 }
 
-# Calls a method of the harness, and says what we were waiting for if it hangs.
+# Calls a method of the IPC::Run harness.  If that times out, the error says what we were waiting
+# for.
 #
-# psql may end before it has all of its input, as when its connection is refused.  IPC::Run then dies of the broken pipe,
-# ahead of reading the reason, and has no public way to give up on that pipe alone.
+# psql may exit before it has read all of its input, as when its connection is refused.  IPC::Run
+# then dies of the broken pipe before it has read the reason, and it has no public way to close
+# that pipe alone.
 sub _drive
 {
 	my ($self, $method, $what) = @_;
@@ -86,7 +88,7 @@ sub _drive
 	return $run->finish;
 }
 
-# Moves psql's input and output until $condition holds or psql has ended.
+# Passes input to psql and collects its output until $condition is true or psql has exited.
 sub _pump_until
 {
 	my ($self, $what, $condition) = @_;
@@ -130,7 +132,7 @@ sub wait_for_message
 	return 1;
 }
 
-# signal('INT') is Ctrl-C.
+# Sends psql a signal.  signal('INT') acts as Ctrl-C does.
 sub signal
 {
 	my ($self, $name) = @_;
@@ -139,7 +141,7 @@ sub signal
 	return $self;
 }
 
-# Lets psql end.  Returns { ok, out, err, sqlstate }.
+# Closes psql's input and waits for it to exit.  Returns { ok, out, err, sqlstate }.
 sub finish
 {
 	my ($self) = @_;

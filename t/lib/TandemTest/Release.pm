@@ -1,4 +1,4 @@
-# What the tests of updating the extension share.
+# Helpers for the tests of updating the extension.
 
 package TandemTest::Release;
 
@@ -13,7 +13,7 @@ our @EXPORT_OK = qw(same_catalog);
 
 # pg_dump leaves out an extension's members, so they are first made ordinary objects.  That
 # forgets the rest of what the extension records, which is read beforehand.
-my $DISSOLVE = <<'SQL';
+my $DETACH_MEMBERS = <<'SQL';
 SELECT extversion FROM pg_extension WHERE extname = 'pg_tandem';
 SELECT config::regclass::text, condition FROM pg_extension, unnest(extconfig, extcondition) c(config, condition)
  WHERE extname = 'pg_tandem' ORDER BY 1;
@@ -27,10 +27,11 @@ SELECT format('ALTER EXTENSION pg_tandem DROP %s %s', replace(type, '-', ' '), i
    AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = (d.classid, d.objid, 'i')) \gexec
 SQL
 
+# Returns the extension's objects, comments and grants as a list of lines.
 sub catalog_of
 {
 	my ($database) = @_;
-	my $recorded   = $database->query($DISSOLVE);
+	my $recorded   = $database->query($DETACH_MEMBERS);
 	my ($dump, $error) = run_command([ 'pg_dump', '--schema-only', '--exclude-schema=public', '--no-publications', $database->conninfo ]);
 
 	die "pg_dump failed: $error\n" if $dump !~ /CREATE TABLE tandem\.job /;
@@ -41,8 +42,8 @@ sub catalog_of
 	return [ (split /\n/, $recorded), map { /Type: ACL;/ ? sort split /\n/ : split /\n/ } @entries ];
 }
 
-# A test: the extension has the same objects, comments and grants in both databases.  It is of no
-# use in them afterwards.
+# Tests that the extension has the same objects, comments and grants in both databases.  It cannot
+# be used in them afterwards, because its members are no longer part of it.
 sub same_catalog
 {
 	my ($updated, $fresh, $name) = @_;

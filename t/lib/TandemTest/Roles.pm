@@ -1,4 +1,5 @@
-# What the tests of ordinary roles share.  A role's password is "sesame-" and its name.
+# Helpers for the tests of roles that are not superusers.  A role's password is "sesame-" followed
+# by its name.
 
 package TandemTest::Roles;
 
@@ -11,7 +12,7 @@ use PostgreSQL::Test::Utils qw(slurp_file system_or_bail);
 
 our @EXPORT_OK = qw(manual_grants create_roles admit as_role set_hba make_certificate);
 
-# The statements of the SQL block of docs/nodes.md that starts with this comment.
+# Returns the statements of the SQL block in docs/nodes.md that starts with this comment.
 sub manual_grants
 {
 	my ($comment) = @_;
@@ -27,7 +28,7 @@ sub create_roles
 	return $database->query(join '', map { "CREATE ROLE $_ LOGIN PASSWORD 'sesame-$_';" } @roles);
 }
 
-# Lets roles use the extension, as the manual says.
+# Gives roles the grants that the manual lists for using the extension.
 sub admit
 {
 	my ($host, @roles) = @_;
@@ -36,6 +37,7 @@ sub admit
 	return $host->query(join '', map { s/\bmover\b/$roles/r . ';' } manual_grants('In the database with the extension'));
 }
 
+# Returns the database as that role connects to it.
 sub as_role
 {
 	my ($role, $database) = @_;
@@ -43,7 +45,8 @@ sub as_role
 	return $database->with(user => $role, password => "sesame-$role");
 }
 
-# Replaces pg_hba.conf.  The socket trusts whomever these lines do not cover.
+# Replaces pg_hba.conf and restarts the cluster.  Socket connections that match none of these
+# lines are trusted.
 sub set_hba
 {
 	my ($cluster, @lines) = @_;

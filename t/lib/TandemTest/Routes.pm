@@ -1,4 +1,5 @@
-# What the tests of routers share.  Their stream is named "s", and their group "stores".
+# Helpers for the tests of routers.  The stream is named "s", and the group of nodes is named
+# "stores" by default.
 
 package TandemTest::Routes;
 
@@ -12,8 +13,9 @@ use Test::More;
 use TandemTest       qw(new_cluster new_database);
 use TandemTest::Psql qw(literal);
 
-our @EXPORT_OK = qw(routing_cluster new_store follow holds withheld arrived);
+our @EXPORT_OK = qw(routing_cluster new_store stream_to has_rows withheld arrived);
 
+# Returns a cluster with enough worker slots for a stream and the loads of several destinations.
 sub routing_cluster
 {
 	return new_cluster('main', wal_level => 'logical', max_worker_processes => 24);
@@ -29,8 +31,9 @@ sub new_store
 	return $store;
 }
 
-# Makes the stream, and adds the stores.  $options is the rest of create_stream's arguments.
-sub follow
+# Creates the stream, and adds the stores as its destinations.  $options is the rest of
+# create_stream's arguments.
+sub stream_to
 {
 	my ($source, $options, @stores) = @_;
 
@@ -39,8 +42,9 @@ sub follow
 	return;
 }
 
-# A test: for each { what follows FROM on the store => a query of the source }, both give the same rows, and some.
-sub holds
+# Tests that the store has the expected rows.  Each key of %$queries is a FROM item on the store,
+# and its value is a query on the source.  Both must return the same rows, and at least one.
+sub has_rows
 {
 	my ($source, $store, $queries, $name) = @_;
 	my @relations = sort keys %$queries;
@@ -53,10 +57,11 @@ sub holds
 	my $found    = $store->query(join "\n", map { $digest->($_, "SELECT * FROM $_") } @relations);
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;    ## no critic (ProhibitPackageVars)
-	return is($found, $expected =~ s/[|]0[|]$/|no rows to judge by|/gmr, $name);
+	return is($found, $expected =~ s/[|]0[|]$/|no rows to compare|/gmr, $name);
 }
 
-# What the view "withheld" lists, as "table" or "table.column" without the schema, with blanks between.
+# Returns what the view tandem.withheld lists, as "table" or "table.column" without the schema,
+# separated by blanks.
 sub withheld
 {
 	my ($host) = @_;
@@ -66,7 +71,8 @@ sub withheld
 		  concat_ws('.', replace(table_name, 'public.', ''), column_name) name});
 }
 
-# The distinct matches in the WAL of a database's cluster, which has every row that was written there.
+# Returns the distinct matches of a pattern in the WAL of a database's cluster.  The WAL has every
+# row that was ever written there, even if it was deleted again.
 sub arrived
 {
 	my ($database, $pattern) = @_;

@@ -1,4 +1,4 @@
-# What the tests of split and merge share.  Their stream is named "s".
+# Helpers for the tests of split and merge.  The stream is always named "s".
 
 package TandemTest::Split;
 
@@ -10,10 +10,11 @@ use Exporter qw(import);
 use TandemTest       qw(new_database);
 use TandemTest::Psql qw(literal);
 
-our @EXPORT_OK = qw(slots_of await_split await_one_slot take_down bring_up);
+our @EXPORT_OK = qw(slots_of wait_for_split wait_for_one_slot take_down bring_up);
 
 my $SLOTS = 'SELECT count(*) FROM pg_replication_slots WHERE database = current_database() AND NOT temporary';
 
+# Returns the number of permanent replication slots in the source database.
 sub slots_of
 {
 	my ($source) = @_;
@@ -22,22 +23,22 @@ sub slots_of
 }
 
 # Waits until exactly these destinations are split off.
-sub await_split
+sub wait_for_split
 {
 	my ($host, @names) = @_;
 
 	return $host->wait_for(q{SELECT string_agg(target, ' ' ORDER BY target) FROM tandem.destinations WHERE is_split}, join ' ', sort @names);
 }
 
-# Waits until no clone is left, on the source or on record.
-sub await_one_slot
+# Waits until no cloned slot is left, either on the source or in the extension's catalog.
+sub wait_for_one_slot
 {
 	my ($source) = @_;
 
 	return $source->wait_for("SELECT ($SLOTS), (SELECT count(*) FROM tandem.capture)", '1|1');
 }
 
-# Makes databases of one cluster unreachable.
+# Makes databases of one cluster refuse connections, and terminates their sessions.
 sub take_down
 {
 	my @targets = @_;
@@ -47,6 +48,7 @@ sub take_down
 	  ->query(allow('false', @targets) . "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname IN ($names)");
 }
 
+# Makes them accept connections again.
 sub bring_up
 {
 	my @targets = @_;

@@ -1,5 +1,6 @@
-# Somebody who types the SQL of one page into psql, in the database "shop" on the host db1.
-# Each host that the page names becomes a new cluster.  Nothing else is changed.
+# Run the SQL of one page of the manual as a reader would: in psql, in the database "shop" on the
+# host db1.  Each host that the page names becomes a new cluster.  Nothing else in the SQL is
+# changed.
 
 package TandemTest::Manual::Reader;
 
@@ -32,7 +33,8 @@ sub new
 	return $self;
 }
 
-# With no room for a job, pg_cron runs none before run_cron_job(), whatever the hour.
+# Restarts db1 with pg_cron.  cron.max_running_jobs is zero, so that no job runs before
+# run_cron_job(), whatever the time of day.
 sub _preload_cron
 {
 	my ($self) = @_;
@@ -47,7 +49,8 @@ END
 	return $cluster->restart;
 }
 
-# The database "shop" of a host.  It is empty, except on db1.
+# Returns the database "shop" of a host, and starts its cluster if necessary.  The database is
+# empty, except on db1.
 sub host
 {
 	my ($self, $name) = @_;
@@ -62,6 +65,7 @@ sub host
 	};
 }
 
+# Replaces the host names in SQL with the sockets of their clusters.
 sub _with_real_hosts
 {
 	my ($self, $sql) = @_;
@@ -86,7 +90,7 @@ sub _step
 	return $self->{psql}->query($sql);
 }
 
-# Runs the statements before the next one that matches, and returns the text of that.
+# Runs the statements before the next one that matches, and returns the text of that one.
 sub run_up_to
 {
 	my ($self, $pattern) = @_;
@@ -96,7 +100,7 @@ sub run_up_to
 	return $self->{left}[0];
 }
 
-# Runs that one too, and returns its output.
+# Runs the statements up to and including the next one that matches, and returns its output.
 sub run_through
 {
 	my ($self, $pattern) = @_;
@@ -128,7 +132,7 @@ sub run_cron_job
 	return $home->query('SELECT status, return_message FROM cron.job_run_details');
 }
 
-# A test: the rest of the page runs.  Then the clusters stop.
+# Tests that the rest of the page runs, and then stops the clusters.
 sub finish
 {
 	my ($self) = @_;

@@ -1,4 +1,5 @@
-# How the soak test judges: by plain queries, and never by the extension's compare.  A check that fails dies.
+# The checks of the soak test.  They use plain queries, and never the extension's compare.  A
+# check that fails dies.
 
 package TandemTest::Soak::Checks;
 
@@ -9,9 +10,9 @@ use Carp     qw(croak);
 use Exporter qw(import);
 
 use TandemTest            qw(wait_until);
-use TandemTest::Soak::Rig qw(database count @DESTINATIONS);
+use TandemTest::Soak::Setup qw(database count @DESTINATIONS);
 
-our @EXPORT_OK = qw(expect watch_seal await_streaming catch_up judge_rows);
+our @EXPORT_OK = qw(expect watch_checksums wait_for_streaming catch_up check_rows);
 
 sub expect
 {
@@ -21,18 +22,20 @@ sub expect
 	return count(checks => $what);
 }
 
-# Looks at an unrouted database ten times a second.  Each look must find a state that the source has had.
-sub watch_seal
+# Reads a database that gets all rows, ten times a second.  Each time its tables must agree with
+# their checksums, which shows that the source once had that state.
+sub watch_checksums
 {
 	my ($name, $looks) = @_;
-	my $broken = database($name)->query(join 'SELECT FROM pg_sleep(0.1);', ('SELECT broken_seals();') x $looks);
+	my $broken = database($name)->query(join 'SELECT FROM pg_sleep(0.1);', ('SELECT wrong_checksums();') x $looks);
 
 	croak "$name shows a state that the source never had, in: $broken" if $broken =~ /\S/;
 	return count(checks => 'one moment of the source', $looks);
 }
 
-# No fault of ours is a reason for a destination to stop, or to need a resync.
-sub await_streaming
+# Waits until all destinations are streaming.  None of the faults is a reason for one to stop or
+# to need a resync, so that is an error.
+sub wait_for_streaming
 {
 	my $others;
 
@@ -47,16 +50,16 @@ sub await_streaming
 
 sub catch_up
 {
-	await_streaming();
+	wait_for_streaming();
 	return database('host')->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 }
 
-# { table => the query that gives a node's rows of it on the source }
+# Returns { table => the query on the source that gives the rows that this node must have }.
 sub rows_for
 {
 	my ($name)  = @_;
 	my ($store) = $name =~ /^store(\d)$/;
-	my %rows    = map { $_ => "TABLE $_" } qw(account archive bulletin customer document entry product sale seal stock);
+	my %rows    = map { $_ => "TABLE $_" } qw(account archive bulletin checksum customer document entry product sale stock);
 
 	return \%rows if !$store;
 	return {
@@ -68,7 +71,7 @@ sub rows_for
 	};
 }
 
-# Each row as a line: its table, its start and its hash.
+# Returns a line for each row, with its table, the start of its text and its hash.
 sub lines_of
 {
 	my ($name, $rows) = @_;
@@ -76,8 +79,8 @@ sub lines_of
 	return split /\n/, database($name)->query(join ';', map { "SELECT '$_', left(q::text, 50), md5(q::text) FROM ($rows->{$_}) q" } keys %$rows);
 }
 
-# The writers must have stopped.
-sub judge_rows
+# Checks that each destination has exactly its rows.  The writers must have stopped.
+sub check_rows
 {
 	catch_up();
 	for my $name (@DESTINATIONS)

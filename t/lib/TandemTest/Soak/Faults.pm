@@ -1,4 +1,4 @@
-# The soak test's faults.  Each returns with every server up again.
+# The faults of the soak test.  Every server is up again when one of these functions returns.
 
 package TandemTest::Soak::Faults;
 
@@ -11,11 +11,12 @@ use Time::HiRes qw(sleep);
 
 use TandemTest             qw(wait_until);
 use TandemTest::Soak::Load qw(restart_load);
-use TandemTest::Soak::Rig  qw(cluster_names server pick one_of deal count);
+use TandemTest::Soak::Setup  qw(cluster_names server pick one_of next_in_turn count);
 
-our @EXPORT_OK = qw(strike);
+our @EXPORT_OK = qw(inject_fault);
 
-# Some of the extension's processes in one of our clusters: workers on the host, and elsewhere backends and WAL senders.
+# Returns the pids of some of the extension's processes in a cluster: workers on the host, and
+# backends and WAL senders elsewhere.
 sub victims
 {
 	my ($name, $most) = @_;
@@ -36,7 +37,7 @@ sub terminate
 	return scalar @pids;
 }
 
-# The postmaster ends all other processes of the cluster, and recovers.
+# Kills one process.  The postmaster then terminates all the others, and recovers.
 sub sigkill
 {
 	my ($name) = @_;
@@ -70,13 +71,13 @@ for my $way (keys %WAYS)
 	$FAULTS{"$way $_"} = [ $way, $_ ] for cluster_names();
 }
 
-# The next fault.  One that finds no process to end is not counted.
-sub strike
+# Injects the next fault.  One that finds no process to terminate is not counted.
+sub inject_fault
 {
-	my $fault = deal(\%FAULTS);
+	my $fault = next_in_turn(\%FAULTS);
 	my ($way, $name) = @{ $FAULTS{$fault} };
 
-	note("striking: $fault");
+	note("injecting: $fault");
 	count(faults => $fault) if $WAYS{$way}->($name);
 	restart_load()          if $name eq 'source' && $way ne 'terminate';
 	return;

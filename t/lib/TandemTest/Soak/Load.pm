@@ -1,4 +1,5 @@
-# The soak test's two writers.  They may fail only when their server is taken from them.
+# The two sessions that write to the soak test's source.  They may fail only when their server
+# goes down.
 
 package TandemTest::Soak::Load;
 
@@ -8,7 +9,7 @@ use warnings;
 use Carp     qw(croak);
 use Exporter qw(import);
 
-use TandemTest::Soak::Rig qw(database count start_call);
+use TandemTest::Soak::Setup qw(database count start_call);
 
 our @EXPORT_OK = qw(start_load stop_load restart_load);
 
@@ -17,7 +18,7 @@ my $SERVER_GONE = qr/FATAL:  57P0[13]|WARNING:  57P0[12]|connection to server (?
 
 my @writers;
 
-# A writer that is held up for minutes counts as failed.
+# Starts the writers.  One that waits for a lock for two minutes counts as failed.
 sub start_load
 {
 	my $seed = rand;
@@ -27,6 +28,7 @@ sub start_load
 	return;
 }
 
+# Stops the writers, and dies if a write has failed.
 sub stop_load
 {
 	my (%given) = @_;
@@ -41,7 +43,7 @@ sub stop_load
 	return;
 }
 
-# After a fault that may have taken the source's server down.
+# Starts new writers after a fault that may have taken the source's server down.
 sub restart_load
 {
 	stop_load(server_was_down => 1);

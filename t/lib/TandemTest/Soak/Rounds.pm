@@ -1,4 +1,5 @@
-# What the soak test does to a stream under load.  Each round is struck by faults in its course.
+# The rounds of the soak test.  Each does something to a stream under load, and has faults
+# injected while it does so.
 
 package TandemTest::Soak::Rounds;
 
@@ -9,10 +10,10 @@ use Carp        qw(croak);
 use Exporter    qw(import);
 use Time::HiRes qw(sleep);
 
-use TandemTest::Soak::Checks qw(expect watch_seal await_streaming catch_up judge_rows);
-use TandemTest::Soak::Faults qw(strike);
+use TandemTest::Soak::Checks qw(expect watch_checksums wait_for_streaming catch_up check_rows);
+use TandemTest::Soak::Faults qw(inject_fault);
 use TandemTest::Soak::Load   qw(start_load stop_load);
-use TandemTest::Soak::Rig    qw(database renew_database pick one_of deal count start_call insist @DESTINATIONS);
+use TandemTest::Soak::Setup    qw(database renew_database pick one_of next_in_turn count start_call retry_call @DESTINATIONS);
 
 our @EXPORT_OK = qw(start_stream play_round);
 
@@ -37,25 +38,26 @@ sub last_job
 	return host('SELECT coalesce(max(job_id), 0) FROM tandem.jobs');
 }
 
-# Some faults, between which "whole" must show only whole transactions.
-sub storm
+# Injects some faults.  Between them, the destination "whole" must show only whole transactions.
+sub several_faults
 {
 	for (0 .. pick(3))
 	{
-		strike();
-		watch_seal(whole => 1 + pick(6));
+		inject_fault();
+		watch_checksums(whole => 1 + pick(6));
 	}
 	return;
 }
 
-# Makes a call, and has something happen to it at some point of its course.  Returns its messages.
-sub struck_call
+# Starts a call, and injects a fault within "lasts" seconds.  "by" is a function to run instead of
+# the fault, and "or" matches further errors to accept.  Returns the call's messages.
+sub call_with_fault
 {
 	my ($sql, %given) = @_;
 	my $call = start_call(host => $sql);
 
 	sleep rand($given{lasts} // 1);
-	($given{by} // \&strike)->();
+	($given{by} // \&inject_fault)->();
 
 	my $result = $call->finish;
 
@@ -64,14 +66,14 @@ sub struck_call
 	return $result->{err};
 }
 
-# Has a job struck, and sees it to its end.  Returns its id.
-sub struck_job
+# Starts a job, injects a fault, and resumes the job if that has ended it.  Returns its id.
+sub job_with_fault
 {
 	my ($call, %given) = @_;
 	my $job = last_job() + 1;
 	my $sql = "SELECT state FROM tandem.$call";
 
-	struck_call($sql, %given);
+	call_with_fault($sql, %given);
 	host($sql) if last_job() < $job;
 
 	# A crash of the host may skip numbers.
@@ -97,15 +99,15 @@ sub copy
 	my (%given) = @_;
 
 	renew_database('copied');
-	struck_job(q{copy('copied', source => 'source', workers => 2)}, lasts => 1.5, %given);
-	watch_seal(copied => 1);
+	job_with_fault(q{copy('copied', source => 'source', workers => 2)}, lasts => 1.5, %given);
+	watch_checksums(copied => 1);
 
 	my $shape = q{SELECT (SELECT count(*) FROM archive), count(*) FROM pg_index JOIN pg_class ON oid = indrelid WHERE relnamespace = 'public'::regnamespace};
 
 	return expect('a copy is complete', database('copied')->query($shape), database('source')->query($shape));
 }
 
-# Returns how many rows are then missing, extra and changed.
+# Changes some rows of a destination.  Returns how many are then missing, extra and changed.
 sub plant_drift
 {
 	my ($target) = @_;
@@ -126,22 +128,23 @@ sub compare_and_repair
 {
 	my ($target) = @_;
 	my $planted  = plant_drift($target);
-	my $job      = struck_job("compare('$target', source => 'source', workers => 2, recheck_delay => '100 ms')", lasts => 0.5);
+	my $job      = job_with_fault("compare('$target', source => 'source', workers => 2, recheck_delay => '100 ms')", lasts => 0.5);
 
 	expect('compare counts the drift', host("SELECT missing, extra, changed, equal FROM tandem.comparisons WHERE job_id = $job"), "$planted|f");
 	catch_up();
-	return struck_job("repair($job)", lasts => 0.5);
+	return job_with_fault("repair($job)", lasts => 0.5);
 }
 
-# The stream itself goes on with a load that was recorded, unless the end of the calling session has cancelled it.
-sub struck_load
+# Starts a load and injects a fault.  The stream goes on with a recorded load by itself, unless
+# the end of the calling session has cancelled it.
+sub load_with_fault
 {
 	my ($sql) = @_;
 
 	host(q{SELECT tandem.resume_stream('s', target) FROM tandem.destinations WHERE state = 'stopped' AND error ~ 'was cancelled'})
-	  if struck_call($sql, lasts => 1.5) =~ /FATAL:  57P01/;
-	strike() if pick(2);
-	return await_streaming();
+	  if call_with_fault($sql, lasts => 1.5) =~ /FATAL:  57P01/;
+	inject_fault() if pick(2);
+	return wait_for_streaming();
 }
 
 sub resync
@@ -151,7 +154,7 @@ sub resync
 	my $sql      = "SELECT tandem.resync('s', '$target')";
 
 	plant_drift($target);
-	struck_load($sql);
+	load_with_fault($sql);
 	return host("SELECT count(*) FROM tandem.jobs WHERE job_id > $before AND state = 'done'") || host($sql);
 }
 
@@ -168,26 +171,27 @@ sub add_again
 
 	host("SELECT tandem.drop_destination('s', '$target')");
 	renew_database($target);
-	struck_load(add_destination($target));
+	load_with_fault(add_destination($target));
 	return host("SELECT count(*) FROM tandem.destinations WHERE target = '$target'") || host(add_destination($target));
 }
 
-# Any destination can be the last on the first capture, which is never split off.
-sub await_split
+# Waits until the destination is split off, or is the last one on the first slot, which is never
+# split off.
+sub wait_for_split
 {
 	my ($target) = @_;
 
 	return database('host')->wait_for("SELECT bool_or(is_split AND target = '$target') OR bool_and(is_split OR target = '$target') FROM tandem.destinations");
 }
 
-sub freeze
+sub block_destination
 {
 	my ($target) = @_;
 	my $locker = database($target)->session;
 
-	$locker->query('BEGIN; LOCK seal IN SHARE MODE');
-	await_split($target);
-	storm();
+	$locker->query('BEGIN; LOCK checksum IN SHARE MODE');
+	wait_for_split($target);
+	several_faults();
 	return $locker->submit('\quit')->finish;
 }
 
@@ -196,8 +200,8 @@ sub pause
 	my ($target) = @_;
 
 	host("SELECT tandem.pause_stream('s', '$target')");
-	await_split($target) if pick(2);
-	storm();
+	wait_for_split($target) if pick(2);
+	several_faults();
 	expect('a pause lasts', host("SELECT state FROM tandem.destinations WHERE target = '$target'"), 'paused');
 	return host("SELECT tandem.resume_stream('s', '$target')");
 }
@@ -206,14 +210,14 @@ sub split_and_merge
 {
 	my ($target) = @_;
 
-	struck_call("SELECT tandem.split('s', '$target', merge_within => '0')", lasts => 0.1, or => $MOVE_REFUSED);
-	watch_seal(whole => 3);
+	call_with_fault("SELECT tandem.split('s', '$target', merge_within => '0')", lasts => 0.1, or => $MOVE_REFUSED);
+	watch_checksums(whole => 3);
 	catch_up();
-	struck_call("SELECT tandem.merge('s', '$target')", lasts => 0.1, or => $MOVE_REFUSED);
+	call_with_fault("SELECT tandem.merge('s', '$target')", lasts => 0.1, or => $MOVE_REFUSED);
 	return;
 }
 
-# The stream must create the new partition everywhere, and load it.
+# Adds a partition, which the stream must create and load on every destination.
 sub partition
 {
 	my $month = database('source')->query(q{SELECT count(*) + 1 FROM pg_inherits WHERE inhparent = 'bulletin'::regclass});
@@ -224,43 +228,43 @@ CREATE TABLE bulletin_$month PARTITION OF bulletin FOR VALUES IN ($month);
 INSERT INTO bulletin SELECT month, id, prose() FROM generate_series(greatest(1, $month - 2), $month) month, generate_series(1, 20) id
 SQL
 	sleep rand 2;
-	strike();
+	inject_fault();
 	return database('source')->query(q{UPDATE bulletin SET id = -id WHERE id % 3 = 0});
 }
 
 my %ROUNDS = (
 	'new partition'      => \&partition,
-	'storm'              => \&storm,
+	'faults alone'              => \&several_faults,
 	'copy'               => sub { copy() },
 	'cancelled copy'     => sub { copy(by => \&cancel_jobs) },
 	'compare and repair' => \&compare_and_repair,
 	'resync'             => \&resync,
 	'add again'          => \&add_again,
-	'freeze'             => \&freeze,
+	'lock' => \&block_destination,
 	'pause'              => \&pause,
 	'split and merge'    => \&split_and_merge);
 
-# Those that the worker has not merged by the end of a round.
+# Merges the destinations that the worker has not merged by the end of a round.
 sub merge_all
 {
 	my $split = 'SELECT target FROM tandem.destinations WHERE is_split';
 
-	return insist("SELECT tandem.merge('s', target) FROM ($split) split", $MOVE_REFUSED);
+	return retry_call("SELECT tandem.merge('s', target) FROM ($split) split", $MOVE_REFUSED);
 }
 
 sub start_stream
 {
 	start_load();
-	insist(q{SELECT tandem.create_stream('s', source => 'source', split_after => '1 s', merge_within => '500 ms', full_identity => true)},
+	retry_call(q{SELECT tandem.create_stream('s', source => 'source', split_after => '1 s', merge_within => '500 ms', full_identity => true)},
 		qr/ERROR:  55P03/);
 	host(add_destination($_)) for @DESTINATIONS;
 	stop_load();
-	return judge_rows();
+	return check_rows();
 }
 
 sub play_round
 {
-	my $round  = deal(\%ROUNDS);
+	my $round  = next_in_turn(\%ROUNDS);
 	my $target = one_of(@DESTINATIONS);
 
 	count(rounds => $round);
@@ -272,11 +276,11 @@ sub play_round
 		one_of('64 kB', '32 MB'));
 	start_load();
 	$ROUNDS{$round}->($target);
-	await_streaming();
-	storm() if pick(2);
-	watch_seal(whole => 1 + pick(10));
+	wait_for_streaming();
+	several_faults() if pick(2);
+	watch_checksums(whole => 1 + pick(10));
 	stop_load();
-	judge_rows();
+	check_rows();
 	return merge_all();
 }
 

@@ -1,7 +1,7 @@
--- The soak test's source, and what its writers do.
+-- The source database of the soak test, and the procedures that write to it.
 --
--- Triggers keep the sum of each table's row hashes in "seal".  So any state that the
--- source has committed agrees with its seal, and one with a torn transaction or with a
+-- Triggers keep the sum of each table's row hashes in the table "checksum".  Any state that the
+-- source has committed agrees with its checksums, and one with a torn transaction or with a
 -- lost, repeated or stale row does not.
 --
 -- Writer 0 has the even ids and writer 1 the odd ones.  They share only accounts, which
@@ -21,7 +21,7 @@ CREATE TABLE sale_high PARTITION OF sale FOR VALUES FROM (100) TO (MAXVALUE);
 CREATE TABLE product (id int PRIMARY KEY, name text);
 CREATE TABLE stock (product int, store int, quantity int, PRIMARY KEY (product, store));
 
--- It gets partitions as the test goes on.  It has no seal, since a destination loads those some time after they are made.
+-- It gets partitions as the test goes on.  It has no checksum, since a destination loads partitions some time after they are made.
 CREATE TABLE bulletin (month int, id int, body text, PRIMARY KEY (month, id)) PARTITION BY LIST (month);
 CREATE TABLE bulletin_1 PARTITION OF bulletin FOR VALUES IN (1);
 
@@ -31,32 +31,32 @@ CREATE TABLE archive (id int CHECK (dawdle(id) > 0));
 INSERT INTO archive SELECT generate_series(1, 10);
 CREATE INDEX ON archive (dawdle(id));
 
-CREATE TABLE seal (writer int, name text, hashes bigint NOT NULL, changes bigint NOT NULL, PRIMARY KEY (writer, name));
-INSERT INTO seal
+CREATE TABLE checksum (writer int, name text, hashes bigint NOT NULL, changes bigint NOT NULL, PRIMARY KEY (writer, name));
+INSERT INTO checksum
 SELECT writer, name, 0, 0 FROM generate_series(0, 1) writer, unnest('{account,entry,document,customer,sale,product,stock}'::text[]) name;
 
-CREATE FUNCTION keep_seal() RETURNS trigger LANGUAGE plpgsql AS $$
+CREATE FUNCTION keep_checksum() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-  UPDATE seal SET hashes = hashes + coalesce(hashtext(NEW::text), 0) - coalesce(hashtext(OLD::text), 0), changes = changes + 1
+  UPDATE checksum SET hashes = hashes + coalesce(hashtext(NEW::text), 0) - coalesce(hashtext(OLD::text), 0), changes = changes + 1
    WHERE writer = current_setting('soak.writer')::int AND name = TG_ARGV[0];
   RETURN NULL;
 END $$;
-SELECT DISTINCT format('CREATE TRIGGER seal AFTER INSERT OR UPDATE OR DELETE ON %I FOR EACH ROW EXECUTE FUNCTION keep_seal(%1$L)', name) FROM seal \gexec
+SELECT DISTINCT format('CREATE TRIGGER checksum AFTER INSERT OR UPDATE OR DELETE ON %I FOR EACH ROW EXECUTE FUNCTION keep_checksum(%1$L)', name) FROM checksum \gexec
 
--- The tables that disagree with the seal, all under one snapshot.
-CREATE FUNCTION broken_seals() RETURNS text STABLE LANGUAGE plpgsql AS $$
+-- The tables that disagree with their checksums, all under one snapshot.
+CREATE FUNCTION wrong_checksums() RETURNS text STABLE LANGUAGE plpgsql AS $$
 DECLARE
-  sealed record;
+  expected record;
   actual bigint;
   broken text;
 BEGIN
-  FOR sealed IN SELECT name, sum(hashes) AS hashes FROM seal GROUP BY 1 LOOP
-    EXECUTE format('SELECT coalesce(sum(hashtext(t::text)), 0) FROM %I t', sealed.name) INTO actual;
-    IF actual <> sealed.hashes THEN
-      broken := concat_ws(' ', broken, sealed.name);
+  FOR expected IN SELECT name, sum(hashes) AS hashes FROM checksum GROUP BY 1 LOOP
+    EXECUTE format('SELECT coalesce(sum(hashtext(t::text)), 0) FROM %I t', expected.name) INTO actual;
+    IF actual <> expected.hashes THEN
+      broken := concat_ws(' ', broken, expected.name);
     END IF;
   END LOOP;
-  RETURN CASE WHEN (SELECT sum(balance) = 0 FROM account) AND sealed IS NOT NULL THEN broken ELSE concat_ws(' ', broken, '(balances)') END;
+  RETURN CASE WHEN (SELECT sum(balance) = 0 FROM account) AND expected IS NOT NULL THEN broken ELSE concat_ws(' ', broken, '(balances)') END;
 END $$;
 
 CREATE FUNCTION pick(n int) RETURNS int LANGUAGE sql AS 'SELECT floor(random() * n)::int';

@@ -1,9 +1,9 @@
-# The soak test's servers, its dice and its tally, and its way of making calls.
+# The clusters of the soak test, its random choices and its counters.
 #
-# Four clusters: "host" has the extension, "source" the shop, "east" the destinations
-# "whole" and "store1", and "west" the destination "store2" and the copies.
+# There are four clusters.  "host" has the extension, "source" has the shop, "east" has the
+# destinations "whole" and "store1", and "west" has the destination "store2" and the copies.
 
-package TandemTest::Soak::Rig;
+package TandemTest::Soak::Setup;
 
 use strict;
 use warnings;
@@ -17,14 +17,14 @@ use Time::HiRes qw(sleep);
 use TandemTest qw(new_cluster new_database wait_until);
 
 our @EXPORT_OK = qw(
-  build_rig database renew_database cluster_names server @DESTINATIONS
-  pick one_of deal count tally start_call insist
+  set_up_clusters database renew_database cluster_names server @DESTINATIONS
+  pick one_of next_in_turn count tally start_call retry_call
 );
 
 our @DESTINATIONS = qw(whole store1 store2);
 
 my %HOME = (host => 'host', source => 'source', whole => 'east', store1 => 'east', store2 => 'west', copied => 'west');
-my (%clusters, %databases, %decks, %tally);
+my (%clusters, %databases, %turns, %tally);
 
 sub database
 {
@@ -38,7 +38,7 @@ sub cluster_names
 	return qw(host source east west);
 }
 
-# The database "postgres" of a cluster.
+# Returns the database "postgres" of a cluster.
 sub server
 {
 	my ($name) = @_;
@@ -46,7 +46,8 @@ sub server
 	return new_database($clusters{$name}, 'postgres');
 }
 
-# With the extension on the source and on "whole", compares hash in both of their ways.
+# Drops a database and creates it again.  The source and "whole" get the extension, so that
+# compares use both the C digest and the SQL digest.
 sub renew_database
 {
 	my ($name) = @_;
@@ -57,7 +58,7 @@ sub renew_database
 	return $databases{$name};
 }
 
-sub build_rig
+sub set_up_clusters
 {
 	my %settings = (
 		host   => [ shared_preload_libraries => 'pg_tandem', max_worker_processes => 16 ],
@@ -79,7 +80,8 @@ SQL
 	return;
 }
 
-# The dice are never thrown for a reason that depends on timing, so a seed gives the same rounds.
+# Returns a random integer below $choices.  No random number is drawn for a reason that depends on
+# timing, so a seed always gives the same rounds.
 sub pick
 {
 	my ($choices) = @_;
@@ -94,16 +96,17 @@ sub one_of
 	return $choices[ pick(scalar @choices) ];
 }
 
-# One of a hash's keys, so that each has its turn before any has another.
-sub deal
+# Returns a random key of a hash, such that each key is returned once before any is repeated.
+sub next_in_turn
 {
 	my ($choices) = @_;
-	my $deck = $decks{$choices} //= [];
+	my $remaining = $turns{$choices} //= [];
 
-	@$deck = shuffle sort keys %$choices if !@$deck;
-	return pop @$deck;
+	@$remaining = shuffle sort keys %$choices if !@$remaining;
+	return pop @$remaining;
 }
 
+# Adds to a counter of the summary that the test prints at its end.
 sub count
 {
 	my ($heading, $what, $times) = @_;
@@ -118,7 +121,8 @@ sub tally
 	return \%tally;
 }
 
-# Starts SQL, and returns its psql.  That quits by itself, since a server that is started meanwhile inherits its input.
+# Starts SQL, and returns its psql.  That is told to quit, because a server that is started
+# meanwhile inherits its input and keeps it open.
 sub start_call
 {
 	my ($name, $sql) = @_;
@@ -127,8 +131,8 @@ sub start_call
 	return database($name)->background("$sql;\n\\quit");
 }
 
-# Repeats a call on the host for as long as it is refused in the given way.
-sub insist
+# Repeats a call on the host for as long as it fails with an error that matches $refusal.
+sub retry_call
 {
 	my ($sql, $refusal) = @_;
 	my $result;

@@ -1,6 +1,7 @@
-# A stream "s" with a destination for each batch mode, named for it.
+# Helpers for the tests that apply changes in both batch modes.  The stream "s" has two
+# destinations, which are named after their modes: "set" and "row".
 
-package TandemTest::Modes;
+package TandemTest::BatchModes;
 
 use strict;
 use warnings;
@@ -10,10 +11,11 @@ use TandemTest;
 use TandemTest::Jobs qw(new_target);
 use Test::More;
 
-our @EXPORT_OK = qw(new_stream follow on_each each_is backlog await_state);
+our @EXPORT_OK = qw(new_stream add_targets on_each each_is write_backlog wait_for_state);
 
-# Makes the stream of a database, and returns its targets.  $options is the rest of create_stream's arguments.
-sub follow
+# Creates the stream of a database and its two destinations, and returns those.  $options is the
+# rest of create_stream's arguments.  The targets are made on $cluster, or on the source's.
+sub add_targets
 {
 	my ($source, $options, $cluster) = @_;
 	my @targets = map { new_target($source, $cluster // $source->cluster, $_) } qw(set row);
@@ -23,13 +25,14 @@ sub follow
 	return @targets;
 }
 
+# Does the same for a new source in which $sql has run.  Returns the source and the targets.
 sub new_stream
 {
 	my ($sql, $options) = @_;
 	my $source = new_database(new_cluster('main', wal_level => 'logical', max_worker_processes => 16), 'source');
 
 	$source->query("CREATE EXTENSION pg_tandem; $sql");
-	return ($source, follow($source, $options));
+	return ($source, add_targets($source, $options));
 }
 
 sub on_each
@@ -40,7 +43,7 @@ sub on_each
 	return;
 }
 
-# A test: a query gives the same expected rows on all targets.
+# Tests that a query returns the expected rows on every target.
 sub each_is
 {
 	my ($targets, $sql, $expected, $name) = @_;
@@ -49,8 +52,8 @@ sub each_is
 	return is_deeply({ map { $_->name => $_->query($sql) } @$targets }, { map { $_->name => $expected } @$targets }, $name);
 }
 
-# Runs SQL while the stream is paused, so that it arrives in as few batches as can be.
-sub backlog
+# Runs SQL while the stream is paused, so that its changes arrive in as few batches as possible.
+sub write_backlog
 {
 	my ($source, $sql) = @_;
 
@@ -58,7 +61,7 @@ sub backlog
 }
 
 # Waits until all destinations are in a state, and returns their errors.
-sub await_state
+sub wait_for_state
 {
 	my ($source, $state) = @_;
 

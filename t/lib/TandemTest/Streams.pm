@@ -1,6 +1,7 @@
-# What the tests of a stream's life share.  Their stream is named "s".
+# Helpers for the tests of streams.  The stream is always named "s".  The database that has the
+# extension is called the host.
 
-package TandemTest::Lifecycle;
+package TandemTest::Streams;
 
 use strict;
 use warnings;
@@ -11,7 +12,7 @@ use Test::More;
 use TandemTest       qw(new_database same_data);
 use TandemTest::Psql qw(literal);
 
-our @EXPORT_OK = qw(new_host catch_up state_of await_state in_step leftovers);
+our @EXPORT_OK = qw(new_host catch_up state_of wait_for_state is_in_sync leftovers);
 
 # Makes a database with the extension, and runs $sql in it.
 sub new_host
@@ -23,6 +24,7 @@ sub new_host
 	return $host;
 }
 
+# Waits until every destination has applied what the source has committed.
 sub catch_up
 {
 	my ($host) = @_;
@@ -44,15 +46,15 @@ sub state_of
 	return $host->query(state_query($target));
 }
 
-sub await_state
+sub wait_for_state
 {
 	my ($host, $target, $state) = @_;
 
 	return $host->wait_for(state_query($target), $state);
 }
 
-# A test: after catching up, the target has the source's rows.
-sub in_step
+# Tests that the target has the source's rows once it has caught up.
+sub is_in_sync
 {
 	my ($host, $source, $target, $name) = @_;
 
@@ -61,7 +63,8 @@ sub in_step
 	return same_data($source, $target, rows_only => 1, name => $name);
 }
 
-# What streams keep in a database, as words.
+# Returns what streams have left in a database, as some of the words "publication", "slot" and
+# "tandem_meta".
 sub leftovers
 {
 	my ($database) = @_;

@@ -1,5 +1,5 @@
-# The other tests rest on the library's judge, so it must see every kind of
-# difference, and none where there is none.
+# Test same_data() and the other functions of the test library.  All other tests rely on
+# same_data(), so it must find every kind of difference, and report none between equal databases.
 
 use strict;
 use warnings;
@@ -35,15 +35,15 @@ CREATE TABLE "Z z".no_columns ();
 INSERT INTO "Z z".no_columns DEFAULT VALUES;
 SQL
 
-my $twin = restored_copy($source, 'twin');
-$twin->query(<<'SQL');
+my $duplicate = restored_copy($source, 'twin');
+$duplicate->query(<<'SQL');
 ALTER DATABASE twin SET TimeZone = 'Asia/Tokyo';
 ALTER DATABASE twin SET DateStyle = German;
 ALTER DATABASE twin SET extra_float_digits = -5;
 UPDATE items SET id = id WHERE id = 1;
 CREATE EXTENSION pg_tandem;
 SQL
-same_data($source, $twin, definitions => 1, name => 'settings, row order and the extension are no difference');
+same_data($source, $duplicate, definitions => 1, name => 'settings, row order and the extension are no difference');
 
 my $targets = 0;
 

@@ -1,7 +1,7 @@
-# Decides whether two databases hold the same data, by plain queries and
-# pg_dump.  It uses nothing of the extension, whose work it judges.
+# Decide whether two databases hold the same data, using only plain queries and pg_dump.  Nothing
+# of the extension is used, since its work is what we are checking.
 
-package TandemTest::Judge;
+package TandemTest::SameData;
 
 use strict;
 use warnings;
@@ -16,7 +16,7 @@ use TandemTest::Psql qw(literal identifier);
 
 our @EXPORT_OK = qw(differences same_data);
 
-my $SECOND_JUDGE = '../shared/tools/same-data';
+my $SCRIPT = '../shared/tools/same-data';
 
 # These schemas belong to the tools, and are never copied.
 my @IGNORED_SCHEMAS = qw(tandem tandem_meta cron);
@@ -59,7 +59,7 @@ SELECT '\ "large objects"';
 COPY (SELECT oid, md5(lo_get(oid)) FROM pg_largeobject_metadata) TO STDOUT;
 SQL
 
-# Returns { relation => [lines] }.
+# Returns the contents of a database as { relation => [lines] }.
 sub contents
 {
 	my ($database, %options) = @_;
@@ -88,6 +88,7 @@ sub contents
 	return \%contents;
 }
 
+# Returns true for the entries of a dump that a copy is meant to leave out.
 sub is_ignored_definition
 {
 	my ($entry) = @_;
@@ -134,7 +135,8 @@ sub definitions
 	return \@definitions;
 }
 
-# Compares two lists as multisets.  Returns nothing if they are equal.
+# Compares two lists as multisets.  Returns a description of the difference, or nothing if they
+# are equal.
 sub compare_lines
 {
 	my ($name, $source, $target) = @_;
@@ -172,25 +174,27 @@ sub differences
 	return @faults;
 }
 
-sub second_opinion
+# Returns what the script same-data reports, or nothing if it finds no difference or is absent.
+# The script shares no code with this module, so it guards against a mistake here.
+sub script_differences
 {
 	my ($source, $target, %options) = @_;
-	my @command = (qw(python3 -IS t/lib/second_judge.py), $SECOND_JUDGE, $source->conninfo, $target->conninfo);
+	my @command = (qw(python3 -IS t/lib/run_same_data.py), $SCRIPT, $source->conninfo, $target->conninfo);
 	my $said;
 
-	return if !-e $SECOND_JUDGE;
+	return if !-e $SCRIPT;
 	push @command, "--only-schema=$options{schema}" if defined $options{schema};
 	push @command, '--rows-only'                    if $options{rows_only};
 	push @command, '--definitions'                  if $options{definitions};
-	return IPC::Run::run(\@command, '>&', \$said) ? () : "$SECOND_JUDGE: $said";
+	return IPC::Run::run(\@command, '>&', \$said) ? () : "$SCRIPT: $said";
 }
 
-# A test: neither judge finds a difference.
+# Tests that neither differences() nor the script same-data finds a difference.
 sub same_data
 {
 	my ($source, $target, %options) = @_;
 	my $name   = delete $options{name} // $target->name . ' holds the same data as ' . $source->name;
-	my @faults = (differences($source, $target, %options), second_opinion($source, $target, %options));
+	my @faults = (differences($source, $target, %options), script_differences($source, $target, %options));
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
 	return ok(!@faults, $name) || diag(join "\n", @faults);
