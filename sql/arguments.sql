@@ -1,4 +1,4 @@
--- Nonsense arguments are refused before a job is recorded or a node is reached.
+-- Test that invalid arguments are refused before a job is recorded or a node is reached.
 CREATE EXTENSION pg_tandem;
 
 \i sql/lib/refusal.sql
@@ -46,7 +46,8 @@ SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(AR
 	$$purge('-1 day')$$]) call;
 
 -- The hint lists the purposes, which other parts of the extension add to.
-SELECT pg_temp.refusal($$SELECT tandem.preflight('new', purpose => 'fun')$$) ~ '^22023: .*"purpose": "fun".*"copy"';
+SELECT pg_temp.refusal($$SELECT tandem.preflight('new', purpose => 'fun')$$)
+	~ '^22023: .*"purpose": "fun".*"copy"';
 
 SELECT count(*) FROM tandem.jobs;
 SELECT tandem.purge('100000 years');

@@ -1,4 +1,4 @@
--- Boundary keys, and the predicates between them.
+-- Test boundary keys, and the predicates that divide a table between them.
 CREATE EXTENSION pg_tandem;
 CREATE SCHEMA cut;
 SET search_path = cut;
@@ -46,7 +46,8 @@ SELECT * FROM parts('cut.extremes', 3);
 
 -- Composite keys, names that need quotes, collations.
 CREATE TABLE pairs ("Day" date, "order" text COLLATE "C", PRIMARY KEY ("order", "Day"));
-INSERT INTO pairs SELECT date '2020-01-01' + d, o FROM generate_series(0, 2) d, unnest(ARRAY['it''s', E'a\\b']) o;
+INSERT INTO pairs SELECT date '2020-01-01' + d, o
+	FROM generate_series(0, 2) d, unnest(ARRAY['it''s', E'a\\b']) o;
 SELECT * FROM parts('cut.pairs', 4);
 
 -- Columns that are neither unique nor NOT NULL.
@@ -77,7 +78,8 @@ BEGIN
 		INSERT INTO third SELECT * FROM grid ORDER BY md5(seed || '/' || id) LIMIT 48;
 		COMMIT;
 		SELECT string_agg(format('((%s) IS TRUE)::int', predicate), ' + ') INTO hits
-		FROM tandem.predicates('cut.third', (SELECT count(*)::int + 1 FROM tandem.create_boundaries('cut.third', 63, columns)));
+		FROM tandem.predicates('cut.third',
+			(SELECT count(*)::int + 1 FROM tandem.create_boundaries('cut.third', 63, columns)));
 		EXECUTE format('SELECT count(*) FROM grid WHERE %s <> 1', hits) INTO misplaced;
 		ASSERT misplaced = 0, format('%s rows are misplaced with seed %s', misplaced, seed);
 	END LOOP;
@@ -101,16 +103,22 @@ SELECT * FROM parts('cut.changing', 3);
 
 -- Large tables are sampled.  Each key follows the heap's order, which is the
 -- hard case for a sample of pages, and none of the tables has statistics.
-CREATE UNLOGGED TABLE skewed (tenant int NOT NULL, seq bigint NOT NULL) WITH (autovacuum_enabled = false);
-INSERT INTO skewed SELECT CASE WHEN n < 270000 THEN 1 ELSE n END, n::bigint * n * n FROM generate_series(1, 300000) n;
+CREATE UNLOGGED TABLE skewed (tenant int NOT NULL, seq bigint NOT NULL)
+	WITH (autovacuum_enabled = false);
+INSERT INTO skewed SELECT CASE WHEN n < 270000 THEN 1 ELSE n END, n::bigint * n * n
+	FROM generate_series(1, 300000) n;
 CREATE TABLE tree (k int NOT NULL) PARTITION BY RANGE (k);
-CREATE UNLOGGED TABLE tree_small PARTITION OF tree FOR VALUES FROM (0) TO (1000) WITH (autovacuum_enabled = false);
-CREATE UNLOGGED TABLE tree_large PARTITION OF tree DEFAULT WITH (fillfactor = 10, autovacuum_enabled = false);
+CREATE UNLOGGED TABLE tree_small PARTITION OF tree FOR VALUES FROM (0) TO (1000)
+	WITH (autovacuum_enabled = false);
+CREATE UNLOGGED TABLE tree_large PARTITION OF tree DEFAULT
+	WITH (fillfactor = 10, autovacuum_enabled = false);
 INSERT INTO tree SELECT generate_series(1, 150000);
-CREATE FUNCTION eighths(name text, columns text[], OUT parts bigint, OUT total numeric, OUT within_15_percent bool)
+CREATE FUNCTION eighths(name text, columns text[], OUT parts bigint,
+	OUT total numeric, OUT within_15_percent bool)
 LANGUAGE sql AS $$
 	SELECT count(*) FROM tandem.create_boundaries(name, key_columns => columns);
-	SELECT count(*), sum(rows), min(rows) > 0.85 * avg(rows) AND max(rows) < 1.15 * avg(rows) FROM parts(name, 8);
+	SELECT count(*), sum(rows), min(rows) > 0.85 * avg(rows) AND max(rows) < 1.15 * avg(rows)
+		FROM parts(name, 8);
 $$;
 SELECT * FROM eighths('cut.skewed', '{seq}');
 SELECT * FROM eighths('cut.skewed', '{tenant,seq}');

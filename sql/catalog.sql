@@ -1,4 +1,5 @@
--- What the install script makes: all of it is described, and none of it is open to everybody.
+-- Test the objects that the install script creates.  Each must have a comment, none may be open to
+-- PUBLIC, and the names that users rely on must not change.
 CREATE EXTENSION pg_tandem;
 
 CREATE TEMPORARY VIEW members AS
@@ -8,12 +9,16 @@ WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname =
 
 -- The checks below have something to look at.
 SELECT type, count(*) > 0 AS found FROM members
-WHERE type IN ('foreign-data wrapper', 'function', 'schema', 'table', 'view') GROUP BY type ORDER BY type;
+WHERE type IN ('foreign-data wrapper', 'function', 'schema', 'table', 'view')
+	GROUP BY type ORDER BY type;
 
--- Objects without a comment.  Row types, array types and serial columns' sequences come with their owners.
+-- Objects without a comment.  Row types, array types and serial columns' sequences come with their
+-- owners.
 SELECT type, identity FROM members m
-WHERE NOT EXISTS (SELECT FROM pg_description WHERE (classoid, objoid, objsubid) = (classid, objid, 0))
-	AND NOT EXISTS (SELECT FROM pg_depend d WHERE (d.classid, d.objid) = (m.classid, m.objid) AND deptype IN ('i', 'a'));
+WHERE NOT EXISTS (SELECT FROM pg_description
+	WHERE (classoid, objoid, objsubid) = (classid, objid, 0))
+	AND NOT EXISTS (SELECT FROM pg_depend d
+		WHERE (d.classid, d.objid) = (m.classid, m.objid) AND deptype IN ('i', 'a'));
 
 -- Functions, relations and types that are for users.
 CREATE TEMPORARY VIEW interface AS
@@ -28,18 +33,22 @@ SELECT attrelid::regclass, attname FROM interface JOIN pg_attribute ON attrelid 
 WHERE attnum > 0 AND col_description(attrelid, attnum) IS NULL;
 
 -- Objects outside the schema.
-SELECT type, identity FROM members WHERE schema IS DISTINCT FROM 'tandem' ORDER BY type, identity COLLATE "C";
+SELECT type, identity FROM members
+	WHERE schema IS DISTINCT FROM 'tandem' ORDER BY type, identity COLLATE "C";
 
 -- Functions that everybody may call.
-SELECT identity FROM members WHERE classid = 'pg_proc'::regclass AND has_function_privilege('public', objid, 'EXECUTE');
+SELECT identity FROM members
+	WHERE classid = 'pg_proc'::regclass AND has_function_privilege('public', objid, 'EXECUTE');
 
 -- Functions that a member of pg_monitor may call.
-SELECT identity FROM members WHERE classid = 'pg_proc'::regclass AND has_function_privilege('pg_monitor', objid, 'EXECUTE')
+SELECT identity FROM members
+	WHERE classid = 'pg_proc'::regclass AND has_function_privilege('pg_monitor', objid, 'EXECUTE')
 ORDER BY identity COLLATE "C";
 
 -- Functions that run as their owner under the caller's search path.
 SELECT oid::regprocedure FROM pg_proc
-WHERE pronamespace = 'tandem'::regnamespace AND prosecdef AND coalesce(proconfig::text, '') !~ 'search_path=';
+WHERE pronamespace = 'tandem'::regnamespace AND prosecdef
+	AND coalesce(proconfig::text, '') !~ 'search_path=';
 
 SELECT has_schema_privilege('public', 'tandem', 'USAGE, CREATE') AS schema_is_open,
 	has_foreign_data_wrapper_privilege('public', 'tandem', 'USAGE') AS wrapper_is_open;
@@ -49,9 +58,11 @@ SELECT oid::regclass FROM pg_class
 WHERE relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND NOT relrowsecurity
 	AND has_table_privilege('public', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE');
 
--- Tables whose rows pg_dump would lose.  routed_relation holds only OIDs, which mean nothing after a restore.
+-- Tables whose rows pg_dump would lose.  routed_relation holds only OIDs, which mean nothing after
+-- a restore.
 SELECT c.oid::regclass FROM pg_class c, pg_extension
-WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND c.oid <> ALL (extconfig)
+WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace
+	AND relkind = 'r' AND c.oid <> ALL (extconfig)
 	AND relname <> 'routed_relation';
 
 -- Users' scripts rely on these names, and other databases' compares on the two for digests.
@@ -64,14 +75,18 @@ SELECT relname, string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY at
 FROM interface JOIN pg_class c ON c.oid = relid JOIN pg_attribute ON attrelid = relid AND attnum > 0
 GROUP BY 1 ORDER BY 1;
 
--- The words that the views take from tables.  A running job whose processes died reads as "interrupted".
-SELECT conname, ARRAY(SELECT (regexp_matches(pg_get_constraintdef(oid), $$'(\w+)'$$, 'g'))[1]) AS words FROM pg_constraint
+-- The words that the views take from tables.  A running job whose processes died reads as
+-- "interrupted".
+SELECT conname, ARRAY(SELECT (regexp_matches(pg_get_constraintdef(oid), $$'(\w+)'$$, 'g'))[1])
+	AS words FROM pg_constraint
 WHERE connamespace = 'tandem'::regnamespace AND pg_get_constraintdef(oid) LIKE 'CHECK % = ANY %'
 ORDER BY 1;
-INSERT INTO tandem.job (owner, kind, source, target, options) VALUES (quote_ident(current_user)::regrole, 'copy', 'local', 'new', '{}');
+INSERT INTO tandem.job (owner, kind, source, target, options)
+	VALUES (quote_ident(current_user)::regrole, 'copy', 'local', 'new', '{}');
 SELECT state FROM tandem.jobs;
 
-SELECT name, vartype, boot_val, context, short_desc FROM pg_settings WHERE name LIKE 'tandem.%' ORDER BY name COLLATE "C";
+SELECT name, vartype, boot_val, context, short_desc FROM pg_settings
+	WHERE name LIKE 'tandem.%' ORDER BY name COLLATE "C";
 \pset format aligned
 
 DROP VIEW interface, members;

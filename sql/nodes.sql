@@ -1,4 +1,4 @@
--- Registering nodes.  Nothing here connects to one.
+-- Test adding, altering and dropping nodes.  Nothing here connects to one.
 CREATE EXTENSION pg_tandem;
 
 \i sql/lib/refusal.sql
@@ -7,13 +7,16 @@ CREATE EXTENSION pg_tandem;
 
 -- Keywords or a URI; the password goes to the user mapping, and not to the view.
 SELECT tandem.add_node('plain', 'host=/nowhere dbname=shop user=admin password=secret');
-SELECT tandem.add_node('uri', 'postgresql://admin:se%40cret@%2Fnowhere:5433/shop?sslpassword=secret', '42', 'stores');
+SELECT tandem.add_node('uri',
+	'postgresql://admin:se%40cret@%2Fnowhere:5433/shop?sslpassword=secret', '42', 'stores');
 SELECT tandem.add_node('Odd "name"; --', $$host=/nowhere dbname='it\'s a \\ shop'$$);
 SELECT * FROM tandem.nodes ORDER BY name;
-SELECT srvname, srvoptions, umoptions FROM pg_foreign_server JOIN pg_user_mapping ON umserver = pg_foreign_server.oid
+SELECT srvname, srvoptions, umoptions FROM pg_foreign_server
+JOIN pg_user_mapping ON umserver = pg_foreign_server.oid
 ORDER BY srvname;
 
--- alter_node changes only what is given.  A conninfo amends the old one, unless it says where the node is.
+-- alter_node changes only what is given.  A conninfo amends the old one, unless it says where the
+-- node is.
 SELECT tandem.alter_node('uri', node_group => 'depots');
 SELECT * FROM tandem.nodes WHERE name = 'uri';
 SELECT umoptions FROM pg_user_mappings WHERE srvname = 'uri';
@@ -51,7 +54,8 @@ SELECT pg_temp.refusal($$SELECT tandem.add_node('bad', 'password=top secret')$$)
 SELECT pg_temp.refusal($$SELECT tandem.add_node('bad', 'postgresql://admin:secret%zz@/shop')$$);
 SELECT pg_temp.refusal($$SELECT tandem.add_node('bad', 'postgresql://admin:top@secret@/shop')$$);
 SELECT pg_temp.refusal($$SELECT tandem.add_node('bad', 'postgresql://admin:12/secret@/shop')$$);
-SELECT pg_temp.refusal($$SELECT tandem.add_node('at', 'postgresql://a:b@/shop?user=admin@corp'), tandem.drop_node('at')$$);
+SELECT pg_temp.refusal($$SELECT tandem.add_node('at', 'postgresql://a:b@/shop?user=admin@corp'),
+	tandem.drop_node('at')$$);
 SELECT pg_temp.refusal($$SELECT tandem.add_node('bad', 'dbname=shop replication=database')$$);
 SELECT pg_temp.refusal($$SELECT tandem.alter_node('missing', 'dbname=shop')$$);
 SELECT pg_temp.refusal($$SELECT tandem.drop_node('missing')$$);
@@ -85,9 +89,11 @@ SELECT name FROM tandem.nodes;
 SELECT count(umoptions) FROM pg_user_mappings WHERE srvname <> 'mine';
 SELECT pg_temp.refusal($$SELECT tandem.alter_node('plain', 'host=/mine')$$);
 SELECT pg_temp.refusal($$SELECT tandem.drop_node('plain')$$);
-SELECT keyword, left(pg_temp.refusal(format('SELECT tandem.alter_node(%L, %L)', 'mine', keyword || '=/nowhere')), 5)
+SELECT keyword, left(pg_temp.refusal(
+	format('SELECT tandem.alter_node(%L, %L)', 'mine', keyword || '=/nowhere')), 5)
 FROM unnest('{passfile, service, sslcert, sslkey, sslrootcert, sslcrl, sslcrldir}'::text[]) keyword;
-SELECT pg_temp.refusal($$ALTER USER MAPPING FOR CURRENT_USER SERVER mine OPTIONS (ADD password_required 'false')$$);
+SELECT pg_temp.refusal($$ALTER USER MAPPING FOR CURRENT_USER SERVER mine
+	OPTIONS (ADD password_required 'false')$$);
 SELECT tandem.drop_node('mine');
 RESET ROLE;
 

@@ -1,4 +1,4 @@
--- Plans over a catalog.
+-- Test tandem.plan() and tandem.explain_plan() on real tables, with and without measured durations.
 CREATE EXTENSION pg_tandem;
 CREATE SCHEMA planned;
 SET search_path = planned;
@@ -17,7 +17,8 @@ CREATE FUNCTION rows_where(table_name text, predicate text) RETURNS bigint LANGU
 DECLARE
 	found_rows bigint;
 BEGIN
-	EXECUTE format('SELECT count(*) FROM %s WHERE %s', table_name, coalesce(predicate, 'true')) INTO found_rows;
+	EXECUTE format('SELECT count(*) FROM %s WHERE %s', table_name,
+		coalesce(predicate, 'true')) INTO found_rows;
 	RETURN found_rows;
 END $$;
 
@@ -32,7 +33,8 @@ SELECT tandem.explain_plan('{planned.*}', workers => 4);
 INSERT INTO big SELECT n, repeat('x', 700) FROM generate_series(1, 100) n;
 SELECT sum(rows_where(table_name, predicate)) FROM pieces WHERE table_name = 'planned.big';
 
-SELECT DISTINCT table_name FROM tandem.plan('{planned.*}', exclude => '{planned.big,planned.t*}') ORDER BY 1;
+SELECT DISTINCT table_name
+	FROM tandem.plan('{planned.*}', exclude => '{planned.big,planned.t*}') ORDER BY 1;
 
 -- A measured duration replaces a size, even if it is the only one.
 CREATE VIEW first_table AS
@@ -40,9 +42,11 @@ SELECT use_history, piece.*
 FROM unnest('{false,true}'::bool[]) use_history,
 	LATERAL (SELECT table_name, segments > 1 AS split
 		FROM tandem.plan('{planned.*}', 'local', NULL, 4, use_history) LIMIT 1) piece;
-INSERT INTO tandem.durations VALUES ('local', 'planned."Small"', 12.5), ('elsewhere', 'planned.toasted', 1000);
+INSERT INTO tandem.durations
+	VALUES ('local', 'planned."Small"', 12.5), ('elsewhere', 'planned.toasted', 1000);
 TABLE first_table;
-SELECT sum(rows_where(table_name, predicate)), sum(bytes) = pg_relation_size('"Small"') AS bytes_are_real
+SELECT sum(rows_where(table_name, predicate)),
+	sum(bytes) = pg_relation_size('"Small"') AS bytes_are_real
 FROM tandem.plan('{planned.*}', workers => 4) WHERE table_name = 'planned."Small"';
 SELECT line FROM tandem.explain_plan('{planned.*}') line WHERE line LIKE 'Measured%';
 

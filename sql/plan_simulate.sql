@@ -1,4 +1,4 @@
--- The pure planner.
+-- Test the planner by itself, through tandem.simulate(), on given table sizes.
 CREATE EXTENSION pg_tandem;
 \set gb 1073741824::bigint
 
@@ -28,7 +28,8 @@ FROM (SELECT sum(bytes)::bigint AS bytes
 SELECT count(*) FROM tandem.simulate('{}', '{}', 4);
 SELECT sum(bytes), min(bytes) > 0 FROM tandem.simulate('{t}', '{9223372036854775807}', 1024);
 SELECT count(DISTINCT table_name), sum(bytes) = min(total) AS adds_up
-FROM (SELECT array_agg(n::text) AS names, array_agg(100 * :gb / n) AS sizes, sum(100 * :gb / n) AS total
+FROM (SELECT array_agg(n::text) AS names, array_agg(100 * :gb / n) AS sizes,
+	sum(100 * :gb / n) AS total
 	FROM generate_series(1, 100000) n) given, tandem.simulate(names, sizes, 32);
 
 SET tandem.workers = 3;
@@ -48,15 +49,18 @@ SELECT id, 1 + floor(400 * pg_temp.uniform('tables' || id) ^ 2)::int AS tables,
 FROM generate_series(1, 200) id;
 
 CREATE TEMP TABLE sizes AS
-SELECT id, n::text AS table_name, (total * weight / sum(weight) OVER (PARTITION BY id))::bigint AS size,
+SELECT id, n::text AS table_name,
+	(total * weight / sum(weight) OVER (PARTITION BY id))::bigint AS size,
 	2 ^ (2 * pg_temp.uniform(seed || 'error') - 1) AS error
 FROM databases, generate_series(1, tables) n, concat(id, '/', n) seed,
-	exp(skew * sqrt(-2 * ln(pg_temp.uniform(seed))) * cosd(360 * pg_temp.uniform(seed || 'angle'))) weight;
+	exp(skew * sqrt(-2 * ln(pg_temp.uniform(seed))) * cosd(360 * pg_temp.uniform(seed || 'angle')))
+		weight;
 
 CREATE TEMP TABLE pieces AS
 SELECT id, piece.*
 FROM databases
-JOIN (SELECT id, array_agg(table_name ORDER BY table_name) AS names, array_agg(size ORDER BY table_name) AS sizes
+JOIN (SELECT id, array_agg(table_name ORDER BY table_name) AS names,
+	array_agg(size ORDER BY table_name) AS sizes
 	FROM sizes GROUP BY id) given USING (id),
 	tandem.simulate(names, sizes, workers) piece;
 ANALYZE databases, sizes, pieces;
@@ -71,7 +75,8 @@ LEFT JOIN (SELECT id, table_name, segments, sum(bytes) AS bytes, min(bytes) AS s
 	FROM pieces GROUP BY id, table_name, segments) planned USING (id, table_name);
 
 SELECT bool_and(starts_at = previous AND ends_at = starts_at + bytes) AS slots_work_without_gaps
-FROM (SELECT *, lag(ends_at, 1, 0::bigint) OVER (PARTITION BY id, slot ORDER BY starts_at, ends_at) AS previous
+FROM (SELECT *, lag(ends_at, 1, 0::bigint) OVER (PARTITION BY id, slot ORDER BY starts_at, ends_at)
+	AS previous
 	FROM pieces) run;
 
 -- How long the buckets take if an idle worker takes the next, against the ideal.

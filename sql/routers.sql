@@ -1,4 +1,4 @@
--- Routers and mappings are checked when they are made.
+-- Test that routers and mappings are checked when they are created.
 CREATE EXTENSION pg_tandem;
 
 \i sql/lib/refusal.sql
@@ -6,8 +6,10 @@ CREATE EXTENSION pg_tandem;
 \pset tuples_only on
 
 CREATE SCHEMA routed;
-CREATE TABLE routed.shop (id int PRIMARY KEY, store int, email text, boss int, loud text GENERATED ALWAYS AS (upper(email)) STORED);
-CREATE TABLE routed.sale (id int PRIMARY KEY, shop int REFERENCES routed.shop, note text) PARTITION BY RANGE (id);
+CREATE TABLE routed.shop (id int PRIMARY KEY, store int, email text, boss int,
+	loud text GENERATED ALWAYS AS (upper(email)) STORED);
+CREATE TABLE routed.sale (id int PRIMARY KEY, shop int REFERENCES routed.shop, note text)
+	PARTITION BY RANGE (id);
 CREATE TABLE routed.sale_0 PARTITION OF routed.sale DEFAULT;
 CREATE TABLE routed.line (id int PRIMARY KEY, sale int);
 CREATE FUNCTION routed.number(routed.shop) RETURNS int LANGUAGE sql RETURN 1;
@@ -29,7 +31,8 @@ SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(AR
 	$$route_by_filter('g', '{routed.shop}', 'true; DROP TABLE routed.line')$$,
 	$$route_by_filter('g', '{routed.shop}', 'email = ''open')$$,
 	$$route_by_filter('g', '{routed.shop}', '(true')$$,
-	$$route_by_filter('g', '{routed.shop}', 'email = E''''' || chr(10) || '''\'''') OR (true --''')$$,
+	$$route_by_filter('g', '{routed.shop}',
+		'email = E''''' || chr(10) || '''\'''') OR (true --''')$$,
 	$$route_by_filter('g', '{routed.shop}', 'count(*) > 1')$$,
 	$$route_by_filter('g', '{routed.shop}', repeat(' ', 70000))$$,
 	$$route_by_lookup('g', '{routed.line}', 'sale', 'routed.none', 'id', 'note')$$,
@@ -41,7 +44,8 @@ SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(AR
 	$$route_by_parent('g', '{routed.shop}', 'routed.shop', '{boss}')$$,
 	$$route_by_query('g', '{routed.shop}', 'SELECT r.stor')$$,
 	$$route_by_query('g', '{routed.shop}', 'SELECT')$$,
-	$$route_by_query('g', '{routed.shop}', 'WITH d AS (DELETE FROM routed.line RETURNING id) TABLE d')$$,
+	$$route_by_query('g', '{routed.shop}',
+		'WITH d AS (DELETE FROM routed.line RETURNING id) TABLE d')$$,
 	$$route_by_function('g', '{routed.shop}', 'routed.none')$$,
 	$$route_by_function('g', '{routed.shop}', 'routed.number')$$,
 	$$drop_router(0)$$,
@@ -69,17 +73,20 @@ SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(AR
 	$$route_by_filter('g', '{routed.sale_0}', 'id > 0')$$,
 	$$route_by_column('g', '{routed.shop}', 'store', all_value => '0')$$,
 	$$route_by_filter('g', '{routed.shop}', 'email = '':name'' AND boss = :external_id -- :name')$$,
-	$$map_table('g', 'routed.shop', exclude_columns => '{boss}', expressions => '{"email": "regexp_replace(email, ''user.*'', ''x'')"}')$$]) call;
+	$$map_table('g', 'routed.shop', exclude_columns => '{boss}',
+		expressions => '{"email": "regexp_replace(email, ''user.*'', ''x'')"}')$$]) call;
 SELECT node_group, kind, tables, definition FROM tandem.routers ORDER BY router_id;
 TABLE tandem.mappings;
 
 -- explain_route() gives a query for the union of a table's routers.
 SELECT tandem.add_node('one', 'host=/nonexistent dbname=one', '1', 'g');
-INSERT INTO routed.shop VALUES (1, 1, 'user1', 9), (2, 2, 'user2', 9), (3, 0, 'user3', 9), (4, 2, ':name', 1), (5, NULL, 'one', 1);
+INSERT INTO routed.shop VALUES (1, 1, 'user1', 9), (2, 2, 'user2', 9),
+	(3, 0, 'user3', 9), (4, 2, ':name', 1), (5, NULL, 'one', 1);
 INSERT INTO routed.sale SELECT 10 * id, id FROM routed.shop;
 INSERT INTO routed.line SELECT 10 * id, id FROM routed.sale;
 \set ECHO none
-SELECT tandem.explain_route(name, 'one') || ' ORDER BY 1' FROM unnest('{routed.shop,routed.line}'::text[]) name \gexec
+SELECT tandem.explain_route(name, 'one') || ' ORDER BY 1'
+	FROM unnest('{routed.shop,routed.line}'::text[]) name \gexec
 \set ECHO all
 
 -- An error points into the text as it was written, and a placeholder needs no space before it.

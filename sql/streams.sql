@@ -1,4 +1,4 @@
--- The arguments of the calls of streams.  None of these gets as far as a node.
+-- Test the arguments of the functions for streams.  None of these calls connects to a node.
 CREATE EXTENSION pg_tandem;
 
 \i sql/lib/refusal.sql

@@ -9,23 +9,26 @@ use TandemTest;
 use Test::More;
 
 my $cluster = new_cluster('main');
-my $host    = new_database($cluster, 'host');
-my $source  = new_database($cluster, 'source');
+my $host = new_database($cluster, 'host');
+my $source = new_database($cluster, 'source');
 
 $source->load_cases(
-	qw(awkward_text collation_keys degenerate_tables inheritance_tree loose_equality_keys odd_identifiers
-	  partition_tree user_types uuid_and_composite_keys wide_table));
+	qw(awkward_text collation_keys degenerate_tables inheritance_tree loose_equality_keys
+	  odd_identifiers partition_tree user_types uuid_and_composite_keys wide_table));
 $source->query(<<'SQL');
 CREATE SCHEMA more;
 CREATE EXTENSION hstore SCHEMA more;
 CREATE TABLE more.by_hstore (k more.hstore PRIMARY KEY);
 INSERT INTO more.by_hstore SELECT more.hstore('a', n::text) FROM generate_series(1, 20) n;
 CREATE TABLE more.mixed (a int, b citext, c varchar(3), PRIMARY KEY (a, b, c));
-INSERT INTO more.mixed SELECT a, b, c FROM generate_series(1, 2) a, unnest('{a,B,c,D}'::text[]) b, unnest('{x,y}'::text[]) c;
+INSERT INTO more.mixed SELECT a, b, c
+  FROM generate_series(1, 2) a, unnest('{a,B,c,D}'::text[]) b, unnest('{x,y}'::text[]) c;
 CREATE TABLE more.samples AS
-SELECT date '2020-01-01' + 9 * n AS day, timestamptz '2020-01-02 03:04+00' + n * interval '1 hour' AS moment,
+SELECT date '2020-01-01' + 9 * n AS day,
+  timestamptz '2020-01-02 03:04+00' + n * interval '1 hour' AS moment,
   make_interval(0, n % 3 - 1, 0, n % 5 - 2, n - 10) AS span, 1 + n * 3e-16::float8 AS ratio,
-  ARRAY[n % 3, n] AS list, int4range(n, 30) AS range, n::bit(5) AS bits, chr(96 + n)::char(3) AS padded,
+  ARRAY[n % 3, n] AS list, int4range(n, 30) AS range, n::bit(5) AS bits,
+    chr(96 + n)::char(3) AS padded,
   ('10.0.' || n || '.0/24')::cidr AS network, jsonb_build_object('a', n) AS doc
 FROM generate_series(1, 20) n;
 SELECT format('CREATE TABLE more.by_%s AS SELECT %1$s AS k FROM more.samples', attname),
@@ -37,7 +40,7 @@ $host->add_node('source', $source);
 
 my $asker = $host->session;
 my $plain = $source->session;
-my $odd   = $source->session;
+my $odd = $source->session;
 
 $odd->query(<<'SQL');
 SET search_path = '';
@@ -67,19 +70,21 @@ for (@tables)
 	my ($sampled, $stored) =
 	  map { $asker->query("SELECT convert_to(predicate, 'UTF8') FROM $call") } 1, 2;
 	my @predicates = map { pack 'H*', substr $_, 2 } split /\n/, $stored;
-	my $hits       = join ' + ', map { "(($_) IS TRUE)::int" } @predicates;
-	my $counts     = 'SELECT ' . join ', ', map { "(SELECT count(*) FROM $from WHERE $_)" } @predicates;
-	my @counts     = split /\|/, $plain->query($counts);
+	my $hits = join ' + ', map { "(($_) IS TRUE)::int" } @predicates;
+	my $counts = 'SELECT ' . join ', ', map { "(SELECT count(*) FROM $from WHERE $_)" } @predicates;
+	my @counts = split /\|/, $plain->query($counts);
 
 	subtest $table => sub {
 		is($stored, $sampled, 'stored keys give the same predicates');
-		is($plain->query("SELECT count(*) FROM $from WHERE $hits = 1"), $rows, 'each row is in one part');
+		is($plain->query("SELECT count(*) FROM $from WHERE $hits = 1"),
+			$rows, 'each row is in one part');
 		is($odd->query($counts), join('|', @counts), 'settings and plans make no difference');
 		is(sum0(@counts), $rows, 'the parts add up');
 		return if $rows < 4;
 
 		is(scalar(grep { abs($_ - $rows / 4) <= 1 } @counts), 4, 'the parts are even');
-		like($odd->query("EXPLAIN SELECT * FROM $from WHERE $predicates[1]"), qr/Index Cond/, 'the index serves');
+		like($odd->query("EXPLAIN SELECT * FROM $from WHERE $predicates[1]"),
+			qr/Index Cond/, 'the index serves');
 	};
 }
 $_->finish for $asker, $plain, $odd;
@@ -102,7 +107,11 @@ is($host->query(q{SELECT table_name FROM tandem.plan('{more.mixed}', 'source')})
 	'more.mixed', 'a plan does without locked durations');
 is($host->query(q{SELECT count(*) FROM tandem.predicates('more.mixed', 2, 'source')}),
 	2, 'predicates do without locked keys');
-$host->fails(sprintf($sample, 3), '55P03', qr/could not store/, 'create_boundaries says that it stored nothing');
+$host->fails(
+	sprintf($sample, 3),
+	'55P03',
+	qr/could not store/,
+	'create_boundaries says that it stored nothing');
 $holder->finish;
 
 done_testing();

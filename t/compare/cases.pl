@@ -10,9 +10,12 @@ use TandemTest::Compare qw(verdict repair run_script digest_of);
 use TandemTest::Jobs    qw(last_job);
 use Test::More;
 
-my @cases    = case_names('drift');
-my %expected = map { $_ => join '|', slurp_file("t/cases/$_.drift.sql") =~ /\A.*missing=(\d+) extra=(\d+) changed=(\d+)/ } @cases;
-my @totals   = (0, 0, 0);
+my @cases = case_names('drift');
+my %expected = map {
+	$_ => join '|',
+	  slurp_file("t/cases/$_.drift.sql") =~ /\A.*missing=(\d+) extra=(\d+) changed=(\d+)/
+} @cases;
+my @totals = (0, 0, 0);
 
 for my $counts (values %expected)
 {
@@ -50,11 +53,14 @@ sub by_schema
 
 	return {
 		map { split /[|]/, $_, 2 } split /\n/,
-		$host->query("SELECT (parse_ident(table_name))[1], $counts FROM tandem.$view WHERE job_id = $job GROUP BY 1")
+		$host->query(
+			"SELECT (parse_ident(table_name))[1], $counts FROM tandem.$view
+			   WHERE job_id = $job GROUP BY 1"
+		)
 	};
 }
 
-my $sums  = 'sum(missing), sum(extra), sum(changed)';
+my $sums = 'sum(missing), sum(extra), sum(changed)';
 my $kinds = join ', ', map { "count(*) FILTER (WHERE kind = '$_')" } qw(missing extra changed);
 
 for my $digest (qw(c sql))
@@ -65,9 +71,12 @@ for my $digest (qw(c sql))
 
 		is(verdict($source, $target), 't|0|0|0|0', "$digest: a clone is equal") if $way eq 'repair';
 		drift($target, @cases);
-		is(verdict($source, $target, $way eq 'script' ? 'rechecks => 0' : ()), join('|', 'f', @totals, 0), "$digest: the totals");
+		is( verdict($source, $target, $way eq 'script' ? 'rechecks => 0' : ()),
+			join('|', 'f', @totals, 0),
+			"$digest: the totals");
 		is(digest_of($source), $digest, '... by that digest');
-		is_deeply(by_schema($source, $sums,  'job_tables'),  \%expected, '... the counts of each case');
+		is_deeply(by_schema($source, $sums, 'job_tables'),
+			\%expected, '... the counts of each case');
 		is_deeply(by_schema($source, $kinds, 'differences'), \%expected, '... and its differences');
 
 		if ($way eq 'repair')
@@ -84,23 +93,31 @@ for my $digest (qw(c sql))
 
 # A role that may not set session_replication_role is subject to foreign keys, triggers and rules.
 my $target = new_clone('ordinary', 'sql');
-my @plain  = grep { $_ ne 'triggers_and_rules' } @cases;
+my @plain = grep { $_ ne 'triggers_and_rules' } @cases;
 
 drift($target, @cases);
 $source->query('CREATE ROLE writer LOGIN BYPASSRLS IN ROLE pg_read_all_data, pg_write_all_data');
 $source->add_node(as_writer => $target->with(user => 'writer'));
 verdict($source, 'as_writer', q{exclude => '{triggers_and_rules.*}'});
-is_deeply(by_schema($source, $sums, 'job_tables'), { %expected{@plain} }, 'an ordinary role finds the same');
+is_deeply(
+	by_schema($source, $sums, 'job_tables'),
+	{ %expected{@plain} },
+	'an ordinary role finds the same');
 
-my $job    = last_job($source);
+my $job = last_job($source);
 my $script = $source->query("SELECT tandem.repair_script($job)");
 unlike($script, qr/set_config\('session_replication_role'/, 'its script sets no replica role');
-is($target->with(user => 'writer')->attempt($script =~ s/COMMIT;\z/ROLLBACK;/r)->{err}, '', '... and runs');
+is($target->with(user => 'writer')->attempt($script =~ s/COMMIT;\z/ROLLBACK;/r)->{err},
+	'', '... and runs');
 repair($source, $job);
-is_deeply([ grep { !/^triggers_and_rules\./ } differences($source, $target, rows_only => 1) ], [], 'its repair makes them equal');
+is_deeply([ grep { !/^triggers_and_rules\./ } differences($source, $target, rows_only => 1) ],
+	[], 'its repair makes them equal');
 
 verdict($source, 'as_writer', q{tables => '{triggers_and_rules.sealed}'});
 my $result = $source->attempt('SELECT tandem.repair(' . last_job($source) . ')');
-like($result->{err}, qr/WARNING.*trigger sealed .* fires for repaired rows.*must not fire/s, 'it warns of a trigger that it cannot avoid');
+like(
+	$result->{err},
+	qr/WARNING.*trigger sealed .* fires for repaired rows.*must not fire/s,
+	'it warns of a trigger that it cannot avoid');
 
 done_testing();

@@ -5,8 +5,8 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare   qw(compare_call);
-use TandemTest::Jobs      qw(new_target wait_for_no_processes);
+use TandemTest::Compare qw(compare_call);
+use TandemTest::Jobs    qw(new_target wait_for_no_processes);
 use TandemTest::Streams qw(new_host);
 use Test::More;
 
@@ -19,10 +19,13 @@ INSERT INTO keyed SELECT id, 'note' FROM same;
 INSERT INTO keyless TABLE same;
 SQL
 my $cluster = new_cluster('main');
-my $source  = new_host($cluster, 'source', $tables);
-my $target  = new_target($source, $cluster, 'target', $tables);
+my $source = new_host($cluster, 'source', $tables);
+my $target = new_target($source, $cluster, 'target', $tables);
 
-$target->query(q{UPDATE keyed SET note = 'wrong' WHERE id = 1; DELETE FROM keyed WHERE id = 2; INSERT INTO keyless VALUES (3)});
+$target->query(
+	q{UPDATE keyed SET note = 'wrong' WHERE id = 1;
+	  DELETE FROM keyed WHERE id = 2; INSERT INTO keyless VALUES (3)}
+);
 
 # Whoever records that a task of the chosen phase and state has come waits for an advisory lock.
 $source->query(<<'SQL');
@@ -43,7 +46,8 @@ sub blocked_at
 
 	$lock_holder->query("SELECT pg_advisory_lock(hashtext('$phase$state'))");
 
-	my $job = $source->query('SELECT job_id FROM ' . compare_call($target, 'wait => false', 'workers => 2'));
+	my $job = $source->query(
+		'SELECT job_id FROM ' . compare_call($target, 'wait => false', 'workers => 2'));
 	$source->wait_for("SELECT count(*) > 0 $waiting");
 	return ($job, $lock_holder);
 }
@@ -52,7 +56,9 @@ sub outcome
 {
 	my ($job, $columns) = @_;
 
-	return $source->query('SELECT ' . ($columns // 'state, equal, missing, extra, changed, rows') . " FROM tandem.comparisons WHERE job_id = $job");
+	return $source->query('SELECT '
+		  . ($columns // 'state, equal, missing, extra, changed, rows')
+		  . " FROM tandem.comparisons WHERE job_id = $job");
 }
 
 for my $phase (qw(digest narrow examine recheck))
@@ -63,16 +69,19 @@ for my $phase (qw(digest narrow examine recheck))
 
 		$source->query("SELECT tandem.cancel($job)");
 		$lock_holder->finish;
-		is(outcome($job, 'state, equal'), 'cancelled|', "cancelled as a task of $phase is $state, it has no verdict");
+		is(outcome($job, 'state, equal'),
+			'cancelled|', "cancelled as a task of $phase is $state, it has no verdict");
 		$source->query("SELECT tandem.resume($job)");
 		is(outcome($job), 'done|f|1|1|1|150', '... and resumes to the right one');
-		is($source->query("SELECT count(*) FROM tandem.differences WHERE job_id = $job"), 3, '... with each difference once');
+		is($source->query("SELECT count(*) FROM tandem.differences WHERE job_id = $job"),
+			3, '... with each difference once');
 	}
 
 	my ($job, $lock_holder) = blocked_at($phase, 'done');
 	$source->query("SELECT pg_terminate_backend(min(pid), 60000) $waiting");
 	$lock_holder->finish;
-	$source->query("SELECT tandem.resume($job)") if $source->query("SELECT state FROM tandem.wait($job)") ne 'done';
+	$source->query("SELECT tandem.resume($job)")
+	  if $source->query("SELECT state FROM tandem.wait($job)") ne 'done';
 	is(outcome($job), 'done|f|1|1|1|150', "a process that is lost in $phase changes no count");
 }
 
@@ -81,17 +90,34 @@ $source->query("SELECT pg_terminate_backend(pid, 60000) FROM tandem.job WHERE jo
 $lock_holder->finish;
 wait_for_no_processes($source);
 is(outcome($job, 'state, equal'), 'interrupted|', 'without its coordinator it has no verdict');
-$source->fails("SELECT tandem.repair($job)", '55000', qr/It is interrupted/, '... and cannot be repaired from');
-like($source->query("SELECT tandem.report($job)"), qr/There is no verdict/, '... as its report says');
+$source->fails(
+	"SELECT tandem.repair($job)",
+	'55000',
+	qr/It is interrupted/,
+	'... and cannot be repaired from');
+like(
+	$source->query("SELECT tandem.report($job)"),
+	qr/There is no verdict/,
+	'... as its report says');
 $_->query('ALTER TABLE keyless SET SCHEMA information_schema') for $source, $target;
 $source->query("SELECT tandem.resume($job)");
-like($source->query("SELECT error FROM tandem.job_tables WHERE job_id = $job"), qr/keyless no longer exists/, 'a table that went meanwhile fails');
+like(
+	$source->query("SELECT error FROM tandem.job_tables WHERE job_id = $job"),
+	qr/keyless no longer exists/,
+	'a table that went meanwhile fails');
 $_->query('ALTER TABLE information_schema.keyless SET SCHEMA public') for $source, $target;
 
 ($job, $lock_holder) = blocked_at('narrow', 'running');
-$source->query(q{SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname = 'target' AND state = 'idle in transaction'});
+$source->query(
+	q{SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity
+	    WHERE datname = 'target' AND state = 'idle in transaction'}
+);
 $lock_holder->finish;
-$source->fails("SELECT tandem.wait($job)", '08006', qr/lost the snapshot on node "target"/, 'a lost snapshot fails the job');
+$source->fails(
+	"SELECT tandem.wait($job)",
+	'08006',
+	qr/lost the snapshot on node "target"/,
+	'a lost snapshot fails the job');
 $source->query("SELECT tandem.resume($job)");
 is(outcome($job), 'done|f|1|1|1|150', '... which resumes');
 

@@ -7,9 +7,9 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target);
+use TandemTest::Jobs    qw(new_target);
 use TandemTest::Streams qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster stream_to has_rows);
+use TandemTest::Routes  qw(routing_cluster stream_to has_rows);
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
 CREATE TABLE customer (id int PRIMARY KEY, store int);
@@ -40,7 +40,8 @@ DO $$ BEGIN
   END LOOP;
 END $$
 SQL
-my $COMPARE = q{SELECT equal, missing, extra, changed, unsettled FROM tandem.compare('store', workers => 1)};
+my $COMPARE =
+  q{SELECT equal, missing, extra, changed, unsettled FROM tandem.compare('store', workers => 1)};
 
 $store->wait_for('SELECT amount > 0 FROM sale WHERE id = 1');
 is($source->query($COMPARE), 't|0|0|0|0', 'rows that change and move are not taken for drift');
@@ -59,7 +60,8 @@ sub while_compare_waits
 	catch_up($source);
 	$locker->query('BEGIN; LOCK notice');
 	$source->query('INSERT INTO notice SELECT count(*) FROM notice');
-	$store->wait_for(q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'notice'::regclass AND NOT granted});
+	$store->wait_for(
+		q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'notice'::regclass AND NOT granted});
 	$source->query('UPDATE sale SET amount = amount + 1');
 
 	my $call = $source->background($COMPARE);
@@ -72,8 +74,10 @@ sub while_compare_waits
 }
 
 while_compare_waits('ALTER TABLE customer ALTER store TYPE int USING store + 0');
-has_rows($source, $store, \%SALES, 'a table that is rewritten after the snapshot does not read as empty');
-while_compare_waits(q{SELECT pg_terminate_backend(active_pid, 60000) FROM pg_replication_slots WHERE temporary});
+has_rows($source, $store, \%SALES,
+	'a table that is rewritten after the snapshot does not read as empty');
+while_compare_waits(
+	q{SELECT pg_terminate_backend(active_pid, 60000) FROM pg_replication_slots WHERE temporary});
 has_rows($source, $store, \%SALES, 'and the stream does without a snapshot that is lost');
 
 done_testing();

@@ -10,18 +10,20 @@ use TandemTest::Jobs qw(new_target);
 use Test::More;
 
 my $has_cron = has_extension('pg_cron');
-my $old      = new_cluster('old');
-my $new      = new_cluster('new', $has_cron ? (shared_preload_libraries => 'pg_cron') : ());
-my $source   = new_database($old, 'source')->load_cases;
+my $old = new_cluster('old');
+my $new = new_cluster('new', $has_cron ? (shared_preload_libraries => 'pg_cron') : ());
+my $source = new_database($old, 'source')->load_cases;
 
 SKIP:
 {
 	skip_without_pagila();
-	is($source->load_pagila->query('SELECT count(*) FROM rental'), 16044, 'the source holds Pagila too');
+	is($source->load_pagila->query('SELECT count(*) FROM rental'),
+		16044, 'the source holds Pagila too');
 }
 
 my $totals = $source->query(<<'SQL');
-SELECT count(*), sum(substring(query_to_xml('SELECT count(*) FROM ONLY ' || oid::regclass, false, true, '')::text
+SELECT count(*),
+  sum(substring(query_to_xml('SELECT count(*) FROM ONLY ' || oid::regclass, false, true, '')::text
                                FROM '<count>(\d+)')::bigint)
   FROM pg_class WHERE relkind = 'r' AND oid >= 16384
 SQL
@@ -37,10 +39,13 @@ sub arrived
 
 $source->query('CREATE EXTENSION pg_tandem');
 my $pushed = new_target($source, $new, 'pushed');
-is($source->query(q{SELECT state, tables, rows, bytes > 0, elapsed > '0' FROM tandem.copy('pushed')}),
-	"done|$totals|t|t", 'the call counts the tables and rows');
+is( $source->query(
+		q{SELECT state, tables, rows, bytes > 0, elapsed > '0' FROM tandem.copy('pushed')}),
+	"done|$totals|t|t",
+	'the call counts the tables and rows');
 arrived($pushed, 'from psql, with the extension on the source');
-is($pushed->query(q{SELECT to_regnamespace('tandem')}), '', '... and the target does not get the extension');
+is($pushed->query(q{SELECT to_regnamespace('tandem')}),
+	'', '... and the target does not get the extension');
 
 my $pulled = new_database($new, 'pulled');
 $pulled->query('CREATE EXTENSION pg_tandem');
@@ -59,7 +64,7 @@ my $third = new_database($new, 'postgres');
 $third->query('CREATE EXTENSION pg_tandem');
 $third->add_node(old => $source);
 my $nightly = new_target($third, $new, 'nightly');
-my $call    = q{SELECT (tandem.copy('nightly', source => 'old')).*};
+my $call = q{SELECT (tandem.copy('nightly', source => 'old')).*};
 
 SKIP:
 {
@@ -73,10 +78,13 @@ UPDATE cron.job SET nodename = current_setting('unix_socket_directories');
 SQL
 	$new->restart;
 	$third->wait_for('SELECT count(end_time) > 0 FROM cron.job_run_details');
-	is($third->query('SELECT status, return_message FROM cron.job_run_details'), 'succeeded|1 row', 'pg_cron runs a copy');
+	is( $third->query('SELECT status, return_message FROM cron.job_run_details'),
+		'succeeded|1 row',
+		'pg_cron runs a copy');
 }
 $third->query($call) if !$has_cron;
-is($third->query('SELECT count(*) FROM tandem.jobs'), 1, 'a call runs once, however many columns are taken');
+is($third->query('SELECT count(*) FROM tandem.jobs'),
+	1, 'a call runs once, however many columns are taken');
 arrived($nightly, 'with the extension on a third database');
 
 done_testing();

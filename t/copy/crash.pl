@@ -6,13 +6,14 @@ use warnings;
 
 use IPC::Run;
 use TandemTest;
-use TandemTest::Jobs qw(new_target start_copy last_job block_inserts wait_until_blocked unblock wait_for_no_processes);
+use TandemTest::Jobs
+  qw(new_target start_copy last_job block_inserts wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
-my $home   = new_cluster('home', restart_after_crash => 'on');
-my $away   = new_cluster('away', restart_after_crash => 'on');
+my $home = new_cluster('home', restart_after_crash => 'on');
+my $away = new_cluster('away', restart_after_crash => 'on');
 my $source = new_database($home, 'source');
-my $items  = 'CREATE TABLE items (id int, note text)';
+my $items = 'CREATE TABLE items (id int, note text)';
 
 # With one row on each page the table has 26 MB, but little to send.  Every row has a duplicate.
 $source->query(<<"SQL");
@@ -27,15 +28,16 @@ sub blocked_job
 {
 	my ($name) = @_;
 	my $target = new_target($source, $away, $name, $items);
-	my $blocker   = block_inserts($target, 'items', 'NEW.id = 1649');
+	my $blocker = block_inserts($target, 'items', 'NEW.id = 1649');
 
 	$source->query('DELETE FROM tandem.durations');
 
-	my $job    = start_copy($source, $target, 'workers => 3');
+	my $job = start_copy($source, $target, 'workers => 3');
 	my $writer = wait_until_blocked($target);
 
 	$source->wait_for(<<"SQL");
-SELECT count(*) > 1 AND count(*) FILTER (WHERE state <> 'done') = 1 FROM tandem.job_tasks WHERE job_id = $job AND phase = 'rows'
+SELECT count(*) > 1 AND count(*) FILTER (WHERE state <> 'done') = 1
+  FROM tandem.job_tasks WHERE job_id = $job AND phase = 'rows'
 SQL
 	return ($target, $blocker, $job, $writer);
 }
@@ -51,8 +53,11 @@ sub ends_in_sync
 }
 
 my %pid_of = (
-	worker      => q{SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_tandem worker' AND state = 'active' AND query ~ '^rows'},
-	coordinator => q{SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_tandem coordinator'});
+	worker =>
+	  q{SELECT pid FROM pg_stat_activity
+	      WHERE backend_type = 'pg_tandem worker' AND state = 'active' AND query ~ '^rows'},
+	coordinator => q{SELECT pid FROM pg_stat_activity WHERE backend_type = 'pg_tandem coordinator'}
+);
 
 my ($target, $blocker, $job, $writer) = blocked_job('terminated');
 $source->wait_for("SELECT count(*) FROM ($pid_of{worker}) w", 1);
@@ -70,7 +75,8 @@ for my $case ([ coordinator => 'TERM' ], [ coordinator => 'KILL' ], [ worker => 
 	$source->wait_for("SELECT count(*) FROM ($pid_of{$process}) p", 1);
 	kill $signal, $source->query($pid_of{$process});
 	$source->wait_for("SELECT state FROM tandem.jobs WHERE job_id = $job", 'interrupted');
-	ok(wait_for_no_processes($source, $target), "SIG$signal to a $process interrupts the job, and leaves no session");
+	ok(wait_for_no_processes($source, $target),
+		"SIG$signal to a $process interrupts the job, and leaves no session");
 	unblock($blocker);
 	ends_in_sync($target, "resume($job)", '... and it resumes');
 }
@@ -88,7 +94,10 @@ SKIP:
 	$target = new_target($source, $away, 'no_room');
 
 	my ($postmaster) = $target->query(q{SELECT pg_read_file('postmaster.pid')}) =~ /(\d+)/;
-	my $limit_files = sub { IPC::Run::run([ 'prlimit', "--pid=$postmaster", "--fsize=$_[0]:" ]) or BAIL_OUT('prlimit failed') };
+	my $limit_files = sub {
+		IPC::Run::run([ 'prlimit', "--pid=$postmaster", "--fsize=$_[0]:" ])
+		  or BAIL_OUT('prlimit failed');
+	};
 
 	$source->query('DELETE FROM tandem.durations');
 	$limit_files->(20 * 1024 * 1024 + 1000);
@@ -98,7 +107,8 @@ SKIP:
 		'a write that the target\'s disk refuses fails the job, by name');
 	$job = last_job($source);
 	is( $target->query('SELECT count(*) FROM items'),
-		$source->query("SELECT sum(rows) FROM tandem.job_tasks WHERE job_id = $job AND state = 'done'"),
+		$source->query(
+			"SELECT sum(rows) FROM tandem.job_tasks WHERE job_id = $job AND state = 'done'"),
 		'... and only whole segments have arrived');
 	$limit_files->('unlimited');
 	ends_in_sync($target, "resume($job)", 'with room again, it resumes');

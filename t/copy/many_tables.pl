@@ -5,16 +5,18 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target copy_to start_copy block_tasks wait_until_blocked unblock wait_for_no_processes);
+use TandemTest::Jobs
+  qw(new_target copy_to start_copy block_tasks wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
 my $cluster = new_cluster('main', autovacuum => 'off');
-my $host    = new_database($cluster, 'host');
-my $source  = new_database($cluster, 'source');
-my $long    = 'l' x 62;
+my $host = new_database($cluster, 'host');
+my $source = new_database($cluster, 'source');
+my $long = 'l' x 62;
 
 # By their names, pg_dump puts the tables with needs among the others.
-$source->query(<<'SQL' . join '', map { "CREATE TABLE other.t$_ AS SELECT $_ AS n, 'calm'::mood;" } 10 .. 69);
+$source->query(
+	<<'SQL' . join '', map { "CREATE TABLE other.t$_ AS SELECT $_ AS n, 'calm'::mood;" } 10 .. 69);
 CREATE SCHEMA other;
 CREATE TYPE mood AS ENUM ('calm');
 SQL
@@ -46,18 +48,26 @@ same_data($source, $target, definitions => 1);
 cmp_ok($host->query(q{SELECT count(*) FROM tandem.job_tasks WHERE phase = 'schema' AND worker > 0}),
 	'>', 1, 'workers have shared the tables');
 
-my $final = $host->query(q{SELECT max(task_no) FROM tandem.job_task WHERE phase = 'schema' AND worker > 0});
+my $final =
+  $host->query(q{SELECT max(task_no) FROM tandem.job_task WHERE phase = 'schema' AND worker > 0});
 my $blocker = block_tasks($host, "NEW.state = 'running' AND NEW.task_no = $final");
 
 $target = new_target($host, $cluster, 'resumed');
 my $job = start_copy($host, $target, q{source => 'source'}, 'workers => 3');
 wait_until_blocked($host);
-$host->wait_for("SELECT bool_and(state = 'done') FROM tandem.job_task WHERE job_id = $job AND task_no < $final");
+$host->wait_for(
+	"SELECT bool_and(state = 'done') FROM tandem.job_task WHERE job_id = $job AND task_no < $final"
+);
 $host->query("SELECT tandem.cancel($job)");
 unblock($blocker);
 wait_for_no_processes($host);
-$host->fails(q{SELECT tandem.copy('resumed', source => 'source')}, '55000', qr/has not finished it/, 'the unfinished tables are known as such');
-is($host->query("SELECT state FROM tandem.resume($job)"), 'done', 'a copy that was cancelled among its tables resumes');
+$host->fails(
+	q{SELECT tandem.copy('resumed', source => 'source')},
+	'55000',
+	qr/has not finished it/,
+	'the unfinished tables are known as such');
+is($host->query("SELECT state FROM tandem.resume($job)"),
+	'done', 'a copy that was cancelled among its tables resumes');
 same_data($source, $target, definitions => 1);
 
 done_testing();

@@ -9,7 +9,7 @@ use PostgreSQL::Test::Utils qw(append_to_file);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target copy_to);
+use TandemTest::Jobs    qw(new_target copy_to);
 use TandemTest::Streams qw(new_host);
 
 my ($program) = grep { -x } map { "$_/pgbouncer" } split(/:/, $ENV{PATH}), '/usr/sbin';
@@ -17,13 +17,14 @@ my ($program) = grep { -x } map { "$_/pgbouncer" } split(/:/, $ENV{PATH}), '/usr
 plan skip_all => 'PgBouncer is not installed' if !defined $program;
 
 my $cluster = new_cluster('main');
-my $host    = new_host($cluster, 'host');
-my $source  = new_database($cluster, 'source');
-my $folder  = PostgreSQL::Test::Utils::tempdir_short();
-my $place   = 'host=' . $cluster->host . ' port=' . $cluster->port;
+my $host = new_host($cluster, 'host');
+my $source = new_database($cluster, 'source');
+my $folder = PostgreSQL::Test::Utils::tempdir_short();
+my $place = 'host=' . $cluster->host . ' port=' . $cluster->port;
 
 $source->query(<<'SQL');
-CREATE TABLE paths (id serial PRIMARY KEY, path text DEFAULT 'C:\new''s\' CHECK (path <> 'a\b'), raw bytea DEFAULT '\x005c',
+CREATE TABLE paths (id serial PRIMARY KEY, path text DEFAULT 'C:\new''s\' CHECK (path <> 'a\b'),
+  raw bytea DEFAULT '\x005c',
   since timestamptz DEFAULT '2024-01-01 00:00+00');
 COMMENT ON TABLE paths IS 'ends in \';
 CREATE FUNCTION slash() RETURNS text LANGUAGE sql AS $$SELECT E'\\'$$;
@@ -60,6 +61,9 @@ my $target = new_target($host, $cluster, 'target');
 $pooled->wait_for('SELECT true');
 $host->add_node(pooled => $pooled);
 copy_to($host, $target, q{source => 'pooled'});
-same_data($source, $target, definitions => 1, name => 'the definitions arrive, whatever the settings of the pooled sessions');
+same_data(
+	$source, $target,
+	definitions => 1,
+	name => 'the definitions arrive, whatever the settings of the pooled sessions');
 
 done_testing();

@@ -6,21 +6,24 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(start_copy messages_of block_inserts wait_until_blocked unblock wait_for_no_processes);
+use TandemTest::Jobs
+  qw(start_copy messages_of block_inserts wait_until_blocked unblock wait_for_no_processes);
 use TandemTest::Proxy;
 use Test::More;
 
 my $cluster = new_cluster('main');
-my $host    = new_database($cluster, 'host');
-my $source  = new_database($cluster, 'source');
+my $host = new_database($cluster, 'host');
+my $source = new_database($cluster, 'source');
 my %proxies = map { $_ => TandemTest::Proxy->new($cluster) } qw(source target);
-my $items   = 'CREATE TABLE items (id int, note text);';
+my $items = 'CREATE TABLE items (id int, note text);';
 
 # The limit is two seconds.
-my %impatient = (keepalives_idle => 1, keepalives_interval => 1, keepalives_count => 1, connect_timeout => 5);
+my %impatient =
+  (keepalives_idle => 1, keepalives_interval => 1, keepalives_count => 1, connect_timeout => 5);
 
 # More than the sockets hold, so that the source is still sending when the target stops.
-$source->query("$items INSERT INTO items SELECT n, repeat(md5(n::text), 30) FROM generate_series(1, 3000) n");
+$source->query(
+	"$items INSERT INTO items SELECT n, repeat(md5(n::text), 30) FROM generate_series(1, 3000) n");
 $host->query('CREATE EXTENSION pg_tandem');
 $host->add_node(source => $source->with(host => $proxies{source}->host, %impatient));
 
@@ -59,19 +62,32 @@ unlike(messages_of($host, $job), qr/trying again/, 'a wait for a lock may outlas
 $proxies{target}->silence($writer);
 unblock($blocker);
 ends_in_sync($target, "wait($job)", 'a silent connection to the target is replaced');
-like(messages_of($host, $job), qr/trying again after an error: node "writer": connection lost/, '... which the job records');
+like(
+	messages_of($host, $job),
+	qr/trying again after an error: node "writer": connection lost/,
+	'... which the job records');
 
 ($target, $blocker, $job) = blocked_job('reader');
-$proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query ~ '^BEGIN.*; COPY '}));
+$proxies{source}->silence(
+	$source->query(
+		q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query ~ '^BEGIN.*; COPY '})
+);
 unblock($blocker);
 ends_in_sync($target, "wait($job)", 'so is one to the source');
 like(messages_of($host, $job), qr/node "source": connection lost/, '... which the job records');
 
 ($target, $blocker, $job) = blocked_job('holder');
-$proxies{source}->silence($source->query(q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query !~ '^BEGIN.*; COPY '}) =~ /\d+/g);
-$host->fails("SELECT tandem.wait($job)", '08006', qr/node "source": connection lost.*silent for more than 2 seconds/s,
+$proxies{source}->silence(
+	$source->query(
+		q{SELECT pid FROM pg_stat_activity WHERE datname = 'source' AND query !~ '^BEGIN.*; COPY '})
+	  =~ /\d+/g);
+$host->fails(
+	"SELECT tandem.wait($job)",
+	'08006',
+	qr/node "source": connection lost.*silent for more than 2 seconds/s,
 	'silence of the connection that holds the snapshot fails the job');
-ok($source->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'items'::regclass}, 0), '... and frees the source of its locks');
+ok($source->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'items'::regclass}, 0),
+	'... and frees the source of its locks');
 unblock($blocker);
 ends_in_sync($target, "resume($job)", '... and the job resumes');
 
@@ -79,11 +95,13 @@ ends_in_sync($target, "resume($job)", '... and the job resumes');
 ($target, $blocker, $job, $writer) = blocked_job('everything');
 $proxies{target}->silence_all;
 unblock($blocker);
-wait_until('the job to give up the connection', sub { messages_of($host, $job) =~ /connection lost/ });
+wait_until('the job to give up the connection',
+	sub { messages_of($host, $job) =~ /connection lost/ });
 
 # The silence may have caught a probe, whose session holds no lock and is left to TCP.
 $target->query(<<"SQL");
-SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = 'everything' AND application_name ~ '^pg_tandem'
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+  WHERE datname = 'everything' AND application_name ~ '^pg_tandem'
   AND pid <> $writer AND pid NOT IN (SELECT pid FROM pg_locks WHERE locktype = 'advisory')
 SQL
 $proxies{target}->restore;

@@ -5,16 +5,18 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target start_copy block_tasks wait_until_blocked unblock wait_for_no_processes);
+use TandemTest::Jobs
+  qw(new_target start_copy block_tasks wait_until_blocked unblock wait_for_no_processes);
 use Test::More;
 
 my $cluster = new_cluster('main', autovacuum => 'off');
-my $host    = new_database($cluster, 'host');
-my $source  = new_database($cluster, 'source');
+my $host = new_database($cluster, 'host');
+my $source = new_database($cluster, 'source');
 
 # With one row on each page, "many" has 26 MB.  The enum is only reached through other types.
 my $fill = <<'SQL';
-INSERT INTO many SELECT n / 2, n / 100.0, ARRAY[(n, 'calm')::part], repeat('x', 500) FROM generate_series(0, 3299) n;
+INSERT INTO many SELECT n / 2, n / 100.0, ARRAY[(n, 'calm')::part], repeat('x', 500)
+  FROM generate_series(0, 3299) n;
 INSERT INTO few SELECT n, n / 100.0, 'calm' FROM generate_series(1, 20) n;
 SQL
 $source->query(<<"SQL");
@@ -37,12 +39,13 @@ sub blocked_job
 	$host->query('DELETE FROM tandem.durations');
 
 	my $target = new_target($host, $cluster, 'target' . ++$targets);
-	my $blocker   = block_tasks($host, q{NEW.state = 'running' AND NEW.predicate ~ '^ctid >[^<]*$'});
-	my $job    = start_copy($host, $target, q{source => 'source'}, 'workers => 4');
+	my $blocker = block_tasks($host, q{NEW.state = 'running' AND NEW.predicate ~ '^ctid >[^<]*$'});
+	my $job = start_copy($host, $target, q{source => 'source'}, 'workers => 4');
 
 	wait_until_blocked($host);
 	$host->wait_for(<<"SQL");
-SELECT count(*) > 2 AND count(*) FILTER (WHERE state <> 'done') = 1 FROM tandem.job_tasks WHERE job_id = $job AND phase = 'rows'
+SELECT count(*) > 2 AND count(*) FILTER (WHERE state <> 'done') = 1
+  FROM tandem.job_tasks WHERE job_id = $job AND phase = 'rows'
 SQL
 	return ($target, $blocker, $job);
 }
@@ -57,7 +60,8 @@ sub resumes
 	return;
 }
 
-# Each of these queues for the snapshot's locks, and so gets to run between the job's failure and its resumption.
+# Each of these queues for the snapshot's locks, and so gets to run between the job's failure and
+# its resumption.
 sub queued
 {
 	my ($what, $sql) = @_;
@@ -70,7 +74,11 @@ sub queued
 	my $pid = $source->query("SELECT pid $waiting");
 	unblock($blocker);
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
-	$host->fails("SELECT tandem.wait($job)", '55P03', qr/table public\.many: .*awaited by process $pid /s, "$what fails the job, by name");
+	$host->fails(
+		"SELECT tandem.wait($job)",
+		'55P03',
+		qr/table public\.many: .*awaited by process $pid /s,
+		"$what fails the job, by name");
 	ok($ddl->finish->{ok}, '... and then runs');
 	return ($target, $job);
 }
@@ -80,25 +88,36 @@ resumes(queued('VACUUM FULL', 'DELETE FROM many WHERE id % 100 = 0; VACUUM FULL 
 
 my $retype = 'ALTER TABLE many ALTER price TYPE numeric(10, 3) USING price + 0.001';
 my ($target, $job) = queued('ALTER COLUMN TYPE', "$retype; ALTER TABLE few DROP price");
-$host->fails("SELECT tandem.resume($job)", '42804', qr/"price" of table public\.few was created as numeric\(10,2\), and is now gone/,
+$host->fails(
+	"SELECT tandem.resume($job)",
+	'42804',
+	qr/"price" of table public\.few was created as numeric\(10,2\), and is now gone/,
 	'... after which a dropped column is refused');
 $target->query('ALTER TABLE few DROP price');
-$host->fails("SELECT tandem.resume($job)", '42804', qr/table public\.many was created as numeric\(10,2\), and is now numeric\(10,3\)/,
+$host->fails(
+	"SELECT tandem.resume($job)",
+	'42804',
+	qr/table public\.many was created as numeric\(10,2\), and is now numeric\(10,3\)/,
 	'... and so is one that would be rounded');
 $target->query($retype);
 resumes($target, $job);
 
 # These wait for no lock, and the target would take the values that they change.
-my $swap = join '', map { "ALTER TYPE mood RENAME VALUE $_;" } q{'calm' TO 'x'}, q{'cross' TO 'calm'}, q{'x' TO 'cross'};
+my $swap = join '', map { "ALTER TYPE mood RENAME VALUE $_;" } q{'calm' TO 'x'},
+  q{'cross' TO 'calm'}, q{'x' TO 'cross'};
 my $blocker;
-for my $case ([ mood => $swap ], [ part => 'ALTER TYPE part DROP ATTRIBUTE temper, ADD ATTRIBUTE temper temper' ])
+for my $case ([ mood => $swap ],
+	[ part => 'ALTER TYPE part DROP ATTRIBUTE temper, ADD ATTRIBUTE temper temper' ])
 {
 	my ($type, $sql) = @$case;
 
 	($target, $blocker, $job) = blocked_job();
 	$source->query($sql);
 	unblock($blocker);
-	$host->fails("SELECT tandem.wait($job)", '55000', qr/table public\.many: type public\.$type on node "source" was altered/,
+	$host->fails(
+		"SELECT tandem.wait($job)",
+		'55000',
+		qr/table public\.many: type public\.$type on node "source" was altered/,
 		"a change to type $type fails the job, by name");
 	resumes($target, $job);
 }
@@ -114,7 +133,10 @@ $host->query("SELECT tandem.cancel($job)");
 unblock($blocker);
 my $rename = q{ALTER TYPE mood RENAME VALUE 'cross' TO 'vexed'};
 $source->query($rename);
-like($host->attempt("SELECT tandem.resume($job)")->{err}, qr/ERROR: .*public\.few.*"vexed"/s, 'a label that was renamed since a job stopped is named');
+like(
+	$host->attempt("SELECT tandem.resume($job)")->{err},
+	qr/ERROR: .*public\.few.*"vexed"/s,
+	'a label that was renamed since a job stopped is named');
 $target->query($rename);
 resumes($target, $job);
 ok(wait_for_no_processes($host), 'no process is left');

@@ -7,12 +7,12 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Backups   qw(new_standby wait_for_replay on_cluster);
-use TandemTest::Jobs      qw(new_target copy_to);
+use TandemTest::Backups qw(new_standby wait_for_replay on_cluster);
+use TandemTest::Jobs    qw(new_target copy_to);
 use TandemTest::Streams qw(new_host);
 
 my $cluster = new_cluster('main');
-my $source  = new_host($cluster, 'source', <<'SQL');
+my $source = new_host($cluster, 'source', <<'SQL');
 CREATE TYPE mood AS ENUM ('fine', 'grim');
 CREATE DOMAIN moods AS mood[];
 CREATE TYPE pair AS (a int, b int);
@@ -36,16 +36,16 @@ ALTER TABLE keyed RENAME TO former;
 CREATE TABLE tree (id int) PARTITION BY RANGE (id);
 CREATE TABLE middle PARTITION OF tree FOR VALUES FROM (5) TO (20);
 SQL
-my $STATE  = 'SELECT count(*) FROM pg_class; TABLE plain; TABLE optional';
+my $STATE = 'SELECT count(*) FROM pg_class; TABLE plain; TABLE optional';
 my $before = $target->query($STATE);
 
 for my $case (
-	[ plain    => '22P02', qr/type public\.mood .* lacks the label 'grim'/ ],
-	[ listed   => '22P02', qr/lacks the label 'grim'/ ],
-	[ paired   => '42804', qr/type public\.pair .* is not made as/ ],
+	[ plain => '22P02', qr/type public\.mood .* lacks the label 'grim'/ ],
+	[ listed => '22P02', qr/lacks the label 'grim'/ ],
+	[ paired => '42804', qr/type public\.pair .* is not made as/ ],
 	[ optional => '23502', qr/column "v" .* the source has a NULL/ ],
-	[ keyed    => '42P07', qr/keyed_pkey .* has a relation of that name/ ],
-	[ tree     => '42P17', qr/would overlap partition "middle"/ ])
+	[ keyed => '42P07', qr/keyed_pkey .* has a relation of that name/ ],
+	[ tree => '42P17', qr/would overlap partition "middle"/ ])
 {
 	my ($table, $sqlstate, $pattern) = @$case;
 
@@ -75,7 +75,8 @@ my $NUMBERED = 'CREATE TABLE numbered (a serial, b serial, c serial);';
 
 $source->query("$NUMBERED INSERT INTO numbered DEFAULT VALUES");
 $target->query($NUMBERED . <<'SQL');
-CREATE FUNCTION draw() RETURNS int LANGUAGE plpgsql AS $$BEGIN RETURN nextval('numbered_a_seq'); END$$;
+CREATE FUNCTION draw() RETURNS int
+  LANGUAGE plpgsql AS $$BEGIN RETURN nextval('numbered_a_seq'); END$$;
 CREATE TABLE own (a int DEFAULT draw(), b int DEFAULT nextval('numbered_b_seq'::text));
 INSERT INTO own SELECT FROM generate_series(1, 50);
 SELECT setval('numbered_c_seq', 50);
@@ -91,8 +92,11 @@ SQL
 $target = new_database($cluster, 'guarded', 'OWNER mover');
 $target->query('SELECT lo_create(5000)');
 $source->add_node(guarded => $target->with(user => 'mover'));
-$source->fails(q{SELECT tandem.copy('guarded', if_exists => 'truncate', owners => false)},
-	'42501', qr/large object 5000 .* may not be replaced/, 'another role\'s large object is refused');
+$source->fails(
+	q{SELECT tandem.copy('guarded', if_exists => 'truncate', owners => false)},
+	'42501',
+	qr/large object 5000 .* may not be replaced/,
+	'another role\'s large object is refused');
 is($target->query(q{SELECT to_regclass('item')}), '', '... before any table is made');
 
 my $bare = new_host($cluster, 'bare', 'CREATE TABLE item (id int)');
@@ -100,14 +104,16 @@ my $bare = new_host($cluster, 'bare', 'CREATE TABLE item (id int)');
 $target = new_database($cluster, 'lent');
 $target->query('GRANT CREATE ON DATABASE lent TO mover; GRANT CREATE ON SCHEMA public TO mover');
 $bare->add_node(lent => $target->with(user => 'mover'));
-unlike(copy_to($bare, $target, 'owners => false'), qr/WARNING/, 'the usual comment on "public" is not copied');
+unlike(copy_to($bare, $target, 'owners => false'),
+	qr/WARNING/, 'the usual comment on "public" is not copied');
 SKIP:
 {
 	skip 'pg_dump keeps that comment before 15', 1 if $cluster->pg_version->major < 15;
 	$bare->query('COMMENT ON SCHEMA public IS NULL');
 	$target = new_target($bare, $cluster, 'uncommented');
 	copy_to($bare, $target);
-	is($target->query(q{SELECT obj_description(2200, 'pg_namespace')}), '', '... but its absence is');
+	is($target->query(q{SELECT obj_description(2200, 'pg_namespace')}),
+		'', '... but its absence is');
 }
 
 $source->query(<<'SQL');
@@ -124,10 +130,15 @@ like(
 	copy_to($source, $target, q{source => 'standby'}),
 	qr/table public\.scratch is created without its rows/,
 	'a standby has no rows of an unlogged table');
-is($target->query('TABLE item; INSERT INTO scratch VALUES (9) ON CONFLICT (id) DO NOTHING; TABLE seen'),
-	"5000\n9", '... but its definition is copied with the rest');
-$source->fails(q{SELECT tandem.copy('from_standby', source => 'standby', if_exists => 'truncate')},
-	'0A000', qr/unlogged table public\.scratch cannot be read/, 'one that the target has is refused');
+is( $target->query(
+		'TABLE item; INSERT INTO scratch VALUES (9) ON CONFLICT (id) DO NOTHING; TABLE seen'),
+	"5000\n9",
+	'... but its definition is copied with the rest');
+$source->fails(
+	q{SELECT tandem.copy('from_standby', source => 'standby', if_exists => 'truncate')},
+	'0A000',
+	qr/unlogged table public\.scratch cannot be read/,
+	'one that the target has is refused');
 is($target->query('TABLE scratch'), 9, '... and keeps its rows');
 
 done_testing();

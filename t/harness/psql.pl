@@ -17,7 +17,10 @@ is($database->attempt("SELECT 1 / 0;\n$rest")->{sqlstate}, '22012', 'a statement
 
 my $error = eval { $database->session->query("SELECT 1 / 0;\n$rest"); 1 } ? '' : $@;
 
-like(substr($error, 0, 80), qr/\Apsql:.*division by zero/, '... also in a session that was to stay open');
+like(
+	substr($error, 0, 80),
+	qr/\Apsql:.*division by zero/,
+	'... also in a session that was to stay open');
 
 my $refused = $database->with(dbname => 'absent')->attempt($rest);
 

@@ -4,13 +4,14 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Jobs qw(new_target last_job job_state block_inserts wait_until_blocked wait_for_no_processes);
+use TandemTest::Jobs
+  qw(new_target last_job job_state block_inserts wait_until_blocked wait_for_no_processes);
 use Test::More;
 
-my $old    = new_cluster('old');
-my $new    = new_cluster('new');
+my $old = new_cluster('old');
+my $new = new_cluster('new');
 my $source = new_database($old, 'source');
-my $items  = 'CREATE TABLE items (id int, note text);';
+my $items = 'CREATE TABLE items (id int, note text);';
 
 # More than the sockets hold, so that the source's COPY is still running when the target stops.
 $source->query(<<"SQL");
@@ -35,29 +36,35 @@ sub ends_cleanly
 }
 
 my $target = new_target($source, $new, 'loading', $items);
-my $blocker   = block_inserts($target, 'items', 'NEW.id = 10');
-my $call   = $source->background(q{SELECT tandem.copy('loading')});
+my $blocker = block_inserts($target, 'items', 'NEW.id = 10');
+my $call = $source->background(q{SELECT tandem.copy('loading')});
 wait_until_blocked($target);
-ok($call->wait_for_message(qr/NOTICE: .*job \d+: [\d.]+% done/), 'a waiting call prints its progress');
+ok($call->wait_for_message(qr/NOTICE: .*job \d+: [\d.]+% done/),
+	'a waiting call prints its progress');
 is($call->signal('INT')->finish->{sqlstate}, '57014', 'Ctrl-C while rows are loaded');
-is($source->query(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type LIKE 'pg\_tandem%'}),
+is( $source->query(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type LIKE 'pg\_tandem%'}),
 	0, '... returns once the workers have gone');
 ends_cleanly($target, $blocker);
 
 $target = new_target($source, $new, 'terminated', $items);
-$blocker   = block_inserts($target, 'items', 'NEW.id = 10');
-$call   = $source->with(application_name => 'caller')->background(q{SELECT tandem.copy('terminated')});
+$blocker = block_inserts($target, 'items', 'NEW.id = 10');
+$call =
+  $source->with(application_name => 'caller')->background(q{SELECT tandem.copy('terminated')});
 wait_until_blocked($target);
-$source->query(q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'caller'});
+$source->query(
+	q{SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'caller'});
 is($call->finish->{sqlstate}, '57P01', 'the caller is terminated');
 ends_cleanly($target, $blocker);
 
 $target = new_target($source, $new, 'cancelled', $items);
-$blocker   = block_inserts($target, 'items', 'NEW.id = 10');
-$call   = $source->background(q{SELECT tandem.copy('cancelled')});
+$blocker = block_inserts($target, 'items', 'NEW.id = 10');
+$call = $source->background(q{SELECT tandem.copy('cancelled')});
 wait_until_blocked($target);
 $source->query('SELECT tandem.cancel(max(job_id)) FROM tandem.jobs');
-like($call->finish->{err}, qr/ERROR:  57014: copy job \d+ was cancelled/, 'another session cancels the job');
+like(
+	$call->finish->{err},
+	qr/ERROR:  57014: copy job \d+ was cancelled/,
+	'another session cancels the job');
 ends_cleanly($target, $blocker);
 
 # Here an event trigger holds the job in a statement of the schema.
@@ -69,7 +76,8 @@ for my $command ('CREATE TABLE', 'CREATE INDEX')
 	$target = new_target($source, $new, $name, <<"SQL");
 CREATE FUNCTION hold() RETURNS event_trigger LANGUAGE plpgsql AS \$\$
 BEGIN
-  PERFORM pg_advisory_xact_lock_shared(1) FROM pg_event_trigger_ddl_commands() WHERE schema_name = 'public';
+  PERFORM pg_advisory_xact_lock_shared(1) FROM pg_event_trigger_ddl_commands()
+    WHERE schema_name = 'public';
 END \$\$;
 CREATE EVENT TRIGGER hold ON ddl_command_end WHEN TAG IN ('$command') EXECUTE FUNCTION hold();
 ALTER EVENT TRIGGER hold ENABLE ALWAYS;
@@ -80,13 +88,14 @@ SQL
 	$target->wait_for('SELECT count(*) FROM pg_locks WHERE NOT granted', 1);
 	is($call->signal('INT')->finish->{sqlstate}, '57014', "Ctrl-C during $command");
 	ends_cleanly($target, $blocker);
-	is($target->query(q{SELECT count(*) FROM pg_indexes WHERE tablename = 'items'}), 1, '... with its index');
+	is($target->query(q{SELECT count(*) FROM pg_indexes WHERE tablename = 'items'}),
+		1, '... with its index');
 }
 
 # Only pg_dump reads the view.
 $source->query('CREATE VIEW report AS SELECT 1');
 $target = new_target($source, $new, 'dumping');
-$blocker   = $source->session;
+$blocker = $source->session;
 $blocker->query('BEGIN; LOCK report');
 $call = $source->background(q{SELECT tandem.copy('dumping')});
 $source->wait_for('SELECT count(*) FROM pg_locks WHERE NOT granted', 1);

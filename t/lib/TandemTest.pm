@@ -14,7 +14,7 @@ use Test::More;
 
 use TandemTest::Database;
 use TandemTest::SameData qw(differences same_data);
-use TandemTest::Psql  qw(literal identifier wait_until);
+use TandemTest::Psql     qw(literal identifier wait_until);
 
 ## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(
@@ -30,7 +30,8 @@ INIT
 }
 
 # pg_ctl waits as long as the tests do.
-$ENV{PGCTLTIMEOUT} = $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;    ## no critic (RequireLocalizedPunctuationVars)
+$ENV{PGCTLTIMEOUT} =
+  $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;    ## no critic (RequireLocalizedPunctuationVars)
 
 # Returns a running PostgreSQL::Test::Cluster with the given settings.  Unlike the clusters of
 # that module, it keeps the default limits and wal_level.  It also does not log statements,
@@ -41,20 +42,23 @@ $ENV{PGCTLTIMEOUT} = $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;    ## no critic (Requ
 sub new_cluster
 {
 	my ($name, %given) = @_;
-	my $initdb   = delete $given{initdb};
-	my $cluster  = PostgreSQL::Test::Cluster->new($name, install_path => delete $given{install_path});
+	my $initdb = delete $given{initdb};
+	my $cluster =
+	  PostgreSQL::Test::Cluster->new($name, install_path => delete $given{install_path});
 	my %settings = (
-		fsync                   => 'off',
-		restart_after_crash     => 'off',
-		log_line_prefix         => '%m [%p] %b %q%a ',
-		listen_addresses        => '',
+		fsync => 'off',
+		restart_after_crash => 'off',
+		log_line_prefix => '%m [%p] %b %q%a ',
+		listen_addresses => '',
 		unix_socket_directories => $cluster->host,
-		port                    => $cluster->port,
+		port => $cluster->port,
 		%given);
 
 	if ($initdb)
 	{
-		system_or_bail($cluster->installed_command('initdb'), qw(-U postgres -A trust -E UTF8 --locale=C --no-sync -D),
+		system_or_bail(
+			$cluster->installed_command('initdb'),
+			qw(-U postgres -A trust -E UTF8 --locale=C --no-sync -D),
 			$cluster->data_dir, @$initdb);
 	}
 	else
@@ -64,7 +68,8 @@ sub new_cluster
 		system_or_bail('cp', '-a', $template, $cluster->data_dir);
 	}
 	mkdir $_ for $cluster->backup_dir, $cluster->archive_dir;
-	$cluster->append_conf('postgresql.conf', "$_ = " . literal($settings{$_})) for sort keys %settings;
+	$cluster->append_conf('postgresql.conf', "$_ = " . literal($settings{$_}))
+	  for sort keys %settings;
 	$cluster->start;
 	return $cluster;
 }
@@ -99,7 +104,7 @@ SQL
 # start with a missing library in shared_preload_libraries.
 sub has_extension
 {
-	my ($name)     = @_;
+	my ($name) = @_;
 	my ($sharedir) = run_command([ 'pg_config', '--sharedir' ]);
 
 	return -f "$sharedir/extension/$name.control";

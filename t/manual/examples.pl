@@ -7,9 +7,9 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(tables_of block_inserts wait_until_blocked unblock);
+use TandemTest::Jobs    qw(tables_of block_inserts wait_until_blocked unblock);
 use TandemTest::Streams qw(leftovers);
-use TandemTest::Manual    qw(manual_pages statements);
+use TandemTest::Manual  qw(manual_pages statements);
 use TandemTest::Manual::Reader;
 use TandemTest::Routes qw(has_rows);
 
@@ -44,7 +44,8 @@ sub drift
 {
 	my ($database) = @_;
 
-	return $database->query('UPDATE price SET amount = 0 WHERE price_id = 1; DELETE FROM orders WHERE order_id = 5');
+	return $database->query(
+		'UPDATE price SET amount = 0 WHERE price_id = 1; DELETE FROM orders WHERE order_id = 5');
 }
 
 sub migration
@@ -63,14 +64,22 @@ END$$
 SQL
 
 	$source->wait_for('SELECT count(*) > 100 FROM orders');
-	like($reader->run_through(qr/preflight/), qr/\Aerror\|public.audit_log\|[^\n]*no usable replica identity[^\n]*\z/, 'preflight finds what the page expects');
+	like(
+		$reader->run_through(qr/preflight/),
+		qr/\Aerror\|public.audit_log\|[^\n]*no usable replica identity[^\n]*\z/,
+		'preflight finds what the page expects');
 	$reader->run_through(qr/add_destination/);
-	$target->wait_for('SELECT count(*) > ' . $source->query('SELECT count(*) FROM orders') . ' FROM orders');
-	like($reader->run_through(qr/compare/), qr/^t\|/, 'the target follows, and is equal while the application writes');
+	$target->wait_for(
+		'SELECT count(*) > ' . $source->query('SELECT count(*) FROM orders') . ' FROM orders');
+	like($reader->run_through(qr/compare/),
+		qr/^t\|/, 'the target follows, and is equal while the application writes');
 
 	$reader->run_through(qr/drop_stream/);
 	is($writer->finish->{sqlstate}, '57P01', 'the application wrote until it was ended');
-	like($source->with(user => 'app')->attempt('SELECT')->{err}, qr/too many connections/, '... and cannot come back');
+	like(
+		$source->with(user => 'app')->attempt('SELECT')->{err},
+		qr/too many connections/,
+		'... and cannot come back');
 	same_data($source, $target, definitions => 1, name => 'the target has all that it wrote');
 	is(leftovers($source) . leftovers($target), '', 'the stream leaves nothing');
 	return;
@@ -82,22 +91,30 @@ sub stores
 	my %ids = (north => 1, south => 2);
 
 	$reader->run_up_to(qr/UPDATE customer/);
-	is($reader->host('north')->query('SELECT count(*) FROM payment JOIN rental USING (rental_id) WHERE customer_id = 3'), 3, 'the customer begins in the north');
+	is( $reader->host('north')->query(
+			'SELECT count(*) FROM payment JOIN rental USING (rental_id) WHERE customer_id = 3'),
+		3,
+		'the customer begins in the north');
 	is($reader->run_through(qr/compare/), 't', 'the compare knows the routes');
 	for my $name (sort keys %ids)
 	{
 		my $store = $reader->host($name);
-		my $here  = "store_id = $ids{$name}";
+		my $here = "store_id = $ids{$name}";
 
-		is(join(' ', tables_of($store) =~ /(?:public|sales)\.(\w+)/g), 'customer film inventory payment rental', "$name has the listed tables");
+		is( join(' ', tables_of($store) =~ /(?:public|sales)\.(\w+)/g),
+			'customer film inventory payment rental',
+			"$name has the listed tables");
 		has_rows(
 			$office, $store,
 			{
-				film      => 'TABLE film',
-				customer  => "SELECT * FROM customer WHERE $here",
+				film => 'TABLE film',
+				customer => "SELECT * FROM customer WHERE $here",
 				inventory => "SELECT * FROM inventory WHERE $here",
-				rental    => "SELECT rental.* FROM rental JOIN customer USING (customer_id) WHERE $here",
-				payment   => "SELECT payment_id, rental_id, amount, NULL FROM payment JOIN rental USING (rental_id) JOIN customer USING (customer_id) WHERE $here"
+				rental =>
+				  "SELECT rental.* FROM rental JOIN customer USING (customer_id) WHERE $here",
+				payment =>
+				  "SELECT payment_id, rental_id, amount, NULL FROM payment
+				     JOIN rental USING (rental_id) JOIN customer USING (customer_id) WHERE $here"
 			},
 			'... with its own rows, and no card numbers');
 	}
@@ -123,8 +140,9 @@ sub nightly_check
 			$source->attempt($command);
 			skip('pg_cron is not installed', 2);
 		}
-		like($reader->run_cron_job('purge'), qr/^succeeded/,      'pg_cron runs the purge');
-		like($reader->run_cron_job('check'), qr/^failed.*differ/s, 'drift fails its run of the check');
+		like($reader->run_cron_job('purge'), qr/^succeeded/, 'pg_cron runs the purge');
+		like($reader->run_cron_job('check'),
+			qr/^failed.*differ/s, 'drift fails its run of the check');
 	}
 	is($reader->run_through(qr/healthy/), 'f', 'drift raises the alert');
 	is( join("\n", sort split /\n/, $reader->run_through(qr/tandem.differences/)),
@@ -144,10 +162,12 @@ sub staging
 {
 	my ($reader, $production) = @_;
 	my $staging = $reader->host('staging');
-	my %masked  = (
-		customer => q{SELECT customer_id, store_id, 'Customer ' || customer_id, customer_id || '@example.invalid', NULL, address_id FROM customer},
-		address  => q{SELECT address_id, 'Street ' || address_id FROM address},
-		payment  => 'SELECT payment_id, rental_id, amount, NULL FROM payment',
+	my %masked = (
+		customer =>
+		  q{SELECT customer_id, store_id, 'Customer ' || customer_id,
+		      customer_id || '@example.invalid', NULL, address_id FROM customer},
+		address => q{SELECT address_id, 'Street ' || address_id FROM address},
+		payment => 'SELECT payment_id, rental_id, amount, NULL FROM payment',
 		map { $_ => "TABLE $_" } qw(film inventory rental price notice ticket orders sales.target));
 
 	$reader->run_through(qr/tandem.copy/);
@@ -155,17 +175,20 @@ sub staging
 	unlike(tables_of($staging), qr/audit/, '... and no audit log');
 
 	drift($staging);
-	$production->query(q{INSERT INTO customer (store_id, name, email, phone) VALUES (1, 'New', 'new@private.example', '555')});
+	$production->query(
+		q{INSERT INTO customer (store_id, name, email, phone)
+		    VALUES (1, 'New', 'new@private.example', '555')}
+	);
 	$reader->run_through(qr/tandem.copy/);
 	has_rows($production, $staging, \%masked, 'a refresh brings it up to date');
 	return;
 }
 
 my %PAGES = (
-	'docs/migration.md'     => \&migration,
-	'docs/stores.md'        => \&stores,
+	'docs/migration.md' => \&migration,
+	'docs/stores.md' => \&stores,
 	'docs/nightly-check.md' => \&nightly_check,
-	'docs/staging.md'       => \&staging,
+	'docs/staging.md' => \&staging,
 
 	'README.md' => sub {
 		my ($reader, $source) = @_;
@@ -201,7 +224,8 @@ my %PAGES = (
 		is($reader->run_through(qr/tandem.wait/), 'done', 'job 1 ends');
 
 		my $blocker = block_inserts($target, 'orders', 'true');
-		$source->query(q{SELECT tandem.copy('new', '{orders}', if_exists => 'truncate', wait => false)});
+		$source->query(
+			q{SELECT tandem.copy('new', '{orders}', if_exists => 'truncate', wait => false)});
 		wait_until_blocked($target);
 		is($reader->run_through(qr/cancel/), 'cancelled', 'job 2 is cancelled');
 		unblock($blocker);
@@ -221,7 +245,10 @@ my %PAGES = (
 		my ($reader, $source) = @_;
 
 		node($reader, new => 'db2');
-		$source->query(q{SELECT tandem.create_stream('shop', '{audit_log}', full_identity => true); SELECT tandem.add_destination('shop', 'new')});
+		$source->query(
+			q{SELECT tandem.create_stream('shop', '{audit_log}', full_identity => true);
+			  SELECT tandem.add_destination('shop', 'new')}
+		);
 	},
 	'docs/split.md' => sub {
 		my ($reader, $source) = @_;

@@ -16,13 +16,13 @@ use TandemTest::Proxy;
 plan skip_all => 'this needs /proc' if !-e '/proc/self/stat';
 
 my $cluster = new_cluster('main');
-my $host    = new_host($cluster, 'host', '');
-my $source  = new_database($cluster, 'source');
-my $proxy   = TandemTest::Proxy->new($cluster);
+my $host = new_host($cluster, 'host', '');
+my $source = new_database($cluster, 'source');
+my $proxy = TandemTest::Proxy->new($cluster);
 my $BLOCKED = q{FROM pg_stat_activity WHERE datname = 'source' AND wait_event_type = 'Lock'};
 
 $source->query('CREATE TABLE items (id int)');
-$host->add_node(direct  => $source);
+$host->add_node(direct => $source);
 $host->add_node(proxied => $source->with(host => $proxy->host));
 
 # A plan reads this system catalog, and logging in does not.
@@ -57,7 +57,8 @@ sub cancels
 
 	$host->query("SELECT $function($pid)");
 	$host->wait_for("SELECT count(*) $BLOCKED", 0);
-	like(slurp_file($cluster->logfile, $offset), qr/\[$waiter\].*canceling statement due to user request/, $name);
+	like(slurp_file($cluster->logfile, $offset),
+		qr/\[$waiter\].*canceling statement due to user request/, $name);
 	return ($session, $pid);
 }
 
@@ -68,11 +69,13 @@ sub sockets_of
 	return scalar grep { (readlink($_) // '') =~ /^socket:/ } glob "/proc/$pid/fd/*";
 }
 
-my ($session, $pid) = cancels('direct', 'pg_cancel_backend', 'a cancelled call cancels its statement on the node');
+my ($session, $pid) =
+  cancels('direct', 'pg_cancel_backend', 'a cancelled call cancels its statement on the node');
 $session->wait_for_message(qr/stopped/);
 
 # The eleventh field counts the page faults of the children that a process has waited for.
-is((split ' ', slurp_file("/proc/$pid/stat") =~ s/\(.*\)/name/r)[10], 0, '... without a child process');
+is((split ' ', slurp_file("/proc/$pid/stat") =~ s/\(.*\)/name/r)[10],
+	0, '... without a child process');
 my $idle_sockets = sockets_of($pid);
 $session->finish;
 
@@ -86,7 +89,8 @@ $host->query("SELECT pg_cancel_backend($pid)");
 $session->wait_for_message(qr/stopped/);
 cmp_ok(time - $start, '<', 5, 'a silent node does not hold up the cancel');
 is(sockets_of($pid), $idle_sockets, '... no socket is left open');
-like($session->query(q{SET statement_timeout = '1 min'; SELECT count(*) FROM tandem.nodes}), qr/2/, '... and the session goes on');
+like($session->query(q{SET statement_timeout = '1 min'; SELECT count(*) FROM tandem.nodes}),
+	qr/2/, '... and the session goes on');
 $session->finish;
 $host->query("SELECT pg_terminate_backend(pid) $BLOCKED");
 
@@ -96,9 +100,9 @@ SKIP:
 	skip 'PgBouncer is not installed', 1 if !$program;
 
 	my $folder = PostgreSQL::Test::Utils::tempdir();
-	my $port   = PostgreSQL::Test::Cluster::get_free_port();
+	my $port = PostgreSQL::Test::Cluster::get_free_port();
 
-	append_to_file("$folder/users",      qq{"postgres" ""\n});
+	append_to_file("$folder/users", qq{"postgres" ""\n});
 	append_to_file("$folder/pooler.ini", <<"INI");
 [databases]
 source = host=@{[ $cluster->host ]} port=@{[ $cluster->port ]}

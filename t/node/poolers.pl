@@ -7,21 +7,22 @@ use warnings;
 use IPC::Run                ();
 use PostgreSQL::Test::Utils ();
 use TandemTest;
-use TandemTest::Compare   qw(verdict);
-use TandemTest::Jobs      qw(is_untouched);
+use TandemTest::Compare qw(verdict);
+use TandemTest::Jobs    qw(is_untouched);
 use TandemTest::Streams qw(new_host);
-use TandemTest::Psql      qw(wait_until);
+use TandemTest::Psql    qw(wait_until);
 use Test::More;
 
 my ($program) = grep { -x } map { "$_/pgbouncer" } split(/:/, $ENV{PATH}), '/usr/sbin';
 plan skip_all => 'PgBouncer is not installed' if !$program;
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
-my $source  = new_host($cluster, 'source', 'CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)');
-my $target  = new_database($cluster, 'target');
-my $folder  = PostgreSQL::Test::Utils::tempdir();
-my $port    = PostgreSQL::Test::Cluster::get_free_port();
-my $server  = 'host=' . $cluster->host . ' port=' . $cluster->port . ' dbname=target';
+my $source =
+  new_host($cluster, 'source', 'CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)');
+my $target = new_database($cluster, 'target');
+my $folder = PostgreSQL::Test::Utils::tempdir();
+my $port = PostgreSQL::Test::Cluster::get_free_port();
+my $server = 'host=' . $cluster->host . ' port=' . $cluster->port . ' dbname=target';
 
 # Returns what start() of IPC::Run does.  No pool has a reset query.
 sub start_pooler
@@ -30,7 +31,7 @@ sub start_pooler
 	my $file = "$folder/$round_robin.ini";
 
 	PostgreSQL::Test::Utils::append_to_file("$folder/users", qq{"postgres" ""\n});
-	PostgreSQL::Test::Utils::append_to_file($file,           <<"INI");
+	PostgreSQL::Test::Utils::append_to_file($file, <<"INI");
 [databases]
 transaction = $server pool_mode=transaction
 statement = $server pool_mode=statement
@@ -65,10 +66,11 @@ sub settings_left
 {
 	my ($mode, $count) = @_;
 	my @clients = map { pool($mode)->session } 1 .. $count;
-	my $found   = join '', map { $_->query(($mode eq 'statement' ? '' : 'BEGIN;') . $settings) } @clients;
+	my $found = join '',
+	  map { $_->query(($mode eq 'statement' ? '' : 'BEGIN;') . $settings) } @clients;
 
 	$_->query($mode eq 'statement' ? 'SELECT' : 'COMMIT') for @clients;
-	$_->finish                                            for @clients;
+	$_->finish for @clients;
 	return $found;
 }
 
@@ -84,14 +86,19 @@ for my $round_robin (1, 0)
 
 	for my $mode (qw(transaction statement))
 	{
-		$source->fails("SELECT tandem.$_", '0A000', qr/"$mode" leads to a pooler .*session mode/s, "round robin $round_robin: $_ is refused")
-		  for "copy('$mode')", "compare('local', source => '$mode')";
+		$source->fails(
+			"SELECT tandem.$_",
+			'0A000',
+			qr/"$mode" leads to a pooler .*session mode/s,
+			"round robin $round_robin: $_ is refused"
+		) for "copy('$mode')", "compare('local', source => '$mode')";
 		is(settings_left($mode, 3), $before, "... and leaves nothing in $mode mode");
 	}
 }
 ok(is_untouched($target), 'nothing was written');
 
-is($source->query(q{SELECT count(*) FROM tandem.preflight('single')}), 0, 'a full pool in session mode is not refused');
+is($source->query(q{SELECT count(*) FROM tandem.preflight('single')}),
+	0, 'a full pool in session mode is not refused');
 
 my $before = settings_left('session', 1);
 $source->query(q{SELECT tandem.create_stream('s')});
@@ -101,6 +108,7 @@ $source->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 same_data($source, $target, rows_only => 1, name => 'a copy and a stream work in session mode');
 is(verdict($source, 'session'), 't|0|0|0|0', '... and a compare');
 $source->query(q{SELECT tandem.drop_stream('s')});
-is(settings_left('session', 8), $before, '... and leave nothing, though the pool has no reset query');
+is(settings_left('session', 8),
+	$before, '... and leave nothing, though the pool has no reset query');
 
 done_testing();

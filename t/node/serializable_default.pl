@@ -10,9 +10,9 @@ use TandemTest::Jobs    qw(new_target copy_to);
 use Test::More;
 
 my $primary = new_cluster('primary');
-my $other   = new_cluster('other', initdb => []);
-my $host    = new_database($other,   'host');
-my $source  = new_database($primary, 'source');
+my $other = new_cluster('other', initdb => []);
+my $host = new_database($other, 'host');
+my $source = new_database($primary, 'source');
 
 $source->query(<<'SQL');
 CREATE TABLE items AS SELECT generate_series(1, 10) AS id;
@@ -30,11 +30,15 @@ my $target = new_target($host, $other, 'deferred');
 copy_to($host, $target, q{source => 'primary'});
 same_data($source, $target, name => 'a copy does not wait for a serializable writer');
 
-my $pid = $writer->query('CREATE MATERIALIZED VIEW summary AS SELECT 1; COMMIT;'
-	  . 'BEGIN ISOLATION LEVEL SERIALIZABLE; REFRESH MATERIALIZED VIEW summary; SELECT pg_backend_pid()');
+my $pid =
+  $writer->query('CREATE MATERIALIZED VIEW summary AS SELECT 1; COMMIT;'
+	  . 'BEGIN ISOLATION LEVEL SERIALIZABLE;
+	     REFRESH MATERIALIZED VIEW summary; SELECT pg_backend_pid()'
+  );
 $target = new_target($host, $other, 'blocked');
 my $call = $host->background(q{SELECT tandem.copy('blocked', source => 'primary')});
-ok($call->wait_for_message(qr/waiting on node "primary" for process $pid /), '... nor does the connection that names a blocker');
+ok($call->wait_for_message(qr/waiting on node "primary" for process $pid /),
+	'... nor does the connection that names a blocker');
 $writer->finish;
 $call->finish;
 
@@ -42,7 +46,8 @@ $primary->backup('base');
 my $standby = PostgreSQL::Test::Cluster->new('standby');
 $standby->init_from_backup($primary, 'base', has_streaming => 1);
 $standby->start;
-$host->add_node(standby => $source->with(user => 'careful', host => $standby->host, port => $standby->port));
+$host->add_node(
+	standby => $source->with(user => 'careful', host => $standby->host, port => $standby->port));
 $target = new_target($host, $other, 'offloaded');
 copy_to($host, $target, q{source => 'standby'});
 same_data($source, $target, definitions => 1, name => 'a standby is copied');

@@ -8,7 +8,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Streams qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store);
+use TandemTest::Routes  qw(routing_cluster new_store);
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
 CREATE TABLE client (id int PRIMARY KEY, store int NOT NULL);
@@ -25,10 +25,12 @@ INSERT INTO client VALUES (1, 1);
 INSERT INTO sale VALUES (1, 1)
 SQL
 catch_up($source);
-$source->query('ALTER TABLE sale DROP CONSTRAINT of_client; INSERT INTO sale VALUES (2, 2), (3, 3)');
+$source->query(
+	'ALTER TABLE sale DROP CONSTRAINT of_client; INSERT INTO sale VALUES (2, 2), (3, 3)');
 catch_up($source);
 $source->query('INSERT INTO client VALUES (2, 1), (3, 2)');
 catch_up($source);
-is($store->query('SELECT array_agg(id ORDER BY id) FROM sale'), '{1,2}', 'a row that came before its parent follows that');
+is($store->query('SELECT array_agg(id ORDER BY id) FROM sale'),
+	'{1,2}', 'a row that came before its parent follows that');
 
 done_testing();

@@ -4,9 +4,9 @@ use strict;
 use warnings;
 
 use TandemTest;
-use TandemTest::Compare   qw(verdict);
+use TandemTest::Compare qw(verdict);
 use TandemTest::Streams qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster new_store stream_to has_rows);
+use TandemTest::Routes  qw(routing_cluster new_store stream_to has_rows);
 use Test::More;
 
 my $source = new_host(routing_cluster(), 'source', <<'SQL');
@@ -20,19 +20,21 @@ INSERT INTO person SELECT n, n % 2, n || '@example.org', 'secret' FROM generate_
 INSERT INTO account SELECT n, 'user' || n, n FROM generate_series(1, 10) n;
 INSERT INTO reading SELECT n, n FROM generate_series(1, 10) n;
 INSERT INTO card SELECT n * 1111, n FROM generate_series(1, 10) n;
-SELECT tandem.map_table('stores', 'person', exclude_columns => '{password}', expressions => $${"email": "md5(email) || '@hidden'"}$$);
+SELECT tandem.map_table('stores', 'person', exclude_columns => '{password}',
+  expressions => $${"email": "md5(email) || '@hidden'"}$$);
 SELECT tandem.map_table('stores', 'account', exclude_columns => '{login}');
-SELECT tandem.map_table('stores', 'reading', target_table => '"Old data".measure', key_columns => '{sensor}');
+SELECT tandem.map_table('stores', 'reading', target_table => '"Old data".measure',
+  key_columns => '{sensor}');
 SELECT tandem.map_table('stores', 'card', expressions => '{"number": "md5(number)"}');
 SQL
-my $store   = new_store($source, 'store',   1,     'stores');
-my $mirror  = new_store($source, 'mirror',  undef, 'everything');
-my $astray  = new_store($source, 'astray',  1,     'stors');
+my $store = new_store($source, 'store', 1, 'stores');
+my $mirror = new_store($source, 'mirror', undef, 'everything');
+my $astray = new_store($source, 'astray', 1, 'stors');
 my %queries = (
-	person               => q{SELECT id, store, md5(email) || '@hidden', NULL FROM person},
-	account              => 'SELECT id, NULL, balance FROM account',
+	person => q{SELECT id, store, md5(email) || '@hidden', NULL FROM person},
+	account => 'SELECT id, NULL, balance FROM account',
 	'"Old data".measure' => 'TABLE reading',
-	card                 => 'SELECT md5(number), holder FROM card');
+	card => 'SELECT md5(number), holder FROM card');
 
 sub check_rows
 {
@@ -43,8 +45,13 @@ sub check_rows
 }
 
 $source->add_node(ungrouped => $astray);
-$source->fails("SELECT tandem.$_", '55000', qr/is in no group that has routers or mappings/, "$_ is refused")
-  for q{copy('astray')}, q{copy('ungrouped')}, q{compare('ungrouped')}, q{explain_route('person', 'astray')};
+$source->fails(
+	"SELECT tandem.$_",
+	'55000',
+	qr/is in no group that has routers or mappings/,
+	"$_ is refused")
+  for q{copy('astray')}, q{copy('ungrouped')}, q{compare('ungrouped')},
+  q{explain_route('person', 'astray')};
 
 $store->query(<<'SQL');
 CREATE SCHEMA "Old data";
@@ -52,8 +59,13 @@ CREATE TABLE "Old data".measure (sensor int PRIMARY KEY, value int);
 CREATE TABLE account (id int PRIMARY KEY, login text, balance int);
 SQL
 stream_to($source, 'full_identity => true', $store, $mirror);
-$source->fails(q{SELECT tandem.add_destination('s', 'ungrouped')}, '55000', qr/is in no group/, 'and so is a destination');
-is($astray->query(q{SELECT count(*) FROM pg_tables WHERE schemaname = 'public'}), 0, 'they got nothing');
+$source->fails(
+	q{SELECT tandem.add_destination('s', 'ungrouped')},
+	'55000',
+	qr/is in no group/,
+	'and so is a destination');
+is($astray->query(q{SELECT count(*) FROM pg_tables WHERE schemaname = 'public'}),
+	0, 'they got nothing');
 check_rows('the copy renames, masks and leaves out');
 
 $source->query(<<'SQL');
@@ -76,11 +88,15 @@ is(verdict($source, $store), 't|0|0|0|0', 'and so does compare');
 same_data($source, $mirror, rows_only => 1, name => 'the group "everything" gets all, unmasked');
 
 $_->query('ALTER TABLE person ADD phone text') for $store, $mirror, $source;
-$source->query(q{UPDATE person SET phone = '555'; INSERT INTO person VALUES (12, 1, 'a@b', 'secret', '556')});
+$source->query(
+	q{UPDATE person SET phone = '555'; INSERT INTO person VALUES (12, 1, 'a@b', 'secret', '556')});
 $queries{person} = q{SELECT id, store, md5(email) || '@hidden', NULL, NULL FROM person};
 check_rows('a column that is added to a masked table is not sent');
 
-$source->query(q{SELECT tandem.map_table('stores', 'person', exclude_columns => '{password}', expressions => $${"email": "id || '@x'"}$$)});
+$source->query(
+	q{SELECT tandem.map_table('stores', 'person', exclude_columns => '{password}',
+	    expressions => $${"email": "id || '@x'"}$$)}
+);
 $queries{person} = q{SELECT id, store, id || '@x', NULL, phone FROM person};
 check_rows('until the mapping is made again, which masks the old rows anew');
 
@@ -101,7 +117,8 @@ $queries{person} =~ s/ WHERE.*//;
 $queries{card} = 'TABLE card';
 check_rows('until approving the tables brings back what was hidden');
 
-$source->fails(qq{BEGIN; SELECT tandem.route_by_filter('stores', '{card}', 'false'); SELECT tandem.$_},
+$source->fails(
+	qq{BEGIN; SELECT tandem.route_by_filter('stores', '{card}', 'false'); SELECT tandem.$_},
 	'25001', qr/router/, "$_ does not run past an uncommitted router")
   for q{copy('store', if_exists => 'truncate')}, q{catch_up('s')};
 check_rows('a router that was rolled back changes nothing');

@@ -8,10 +8,10 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Streams qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster stream_to has_rows withheld arrived);
+use TandemTest::Routes  qw(routing_cluster stream_to has_rows withheld arrived);
 
 my $cluster = routing_cluster();
-my $away    = new_cluster('away', wal_keep_size => '1GB');
+my $away = new_cluster('away', wal_keep_size => '1GB');
 my ($source, $store, %queries);
 
 sub start
@@ -19,8 +19,11 @@ sub start
 	my ($name, $sql) = @_;
 
 	$source = new_host($cluster, $name, $sql);
-	$store  = new_database($away, $name);
-	$source->query(q{SELECT tandem.add_node(} . literal($name) . ', ' . literal($store->conninfo) . q{, '1', 'stores')});
+	$store = new_database($away, $name);
+	$source->query(q{SELECT tandem.add_node(}
+		  . literal($name) . ', '
+		  . literal($store->conninfo)
+		  . q{, '1', 'stores')});
 	return stream_to($source, 'full_identity => true', $store);
 }
 
@@ -28,7 +31,9 @@ sub swap
 {
 	my ($table, $one, $other) = @_;
 
-	return "ALTER TABLE $table RENAME $one TO x; ALTER TABLE $table RENAME $other TO $one; ALTER TABLE $table RENAME x TO $other;";
+	return
+	  "ALTER TABLE $table RENAME $one TO x;
+	   ALTER TABLE $table RENAME $other TO $one; ALTER TABLE $table RENAME x TO $other;";
 }
 
 sub check_rows
@@ -44,7 +49,8 @@ sub in_backlog
 {
 	my ($sql) = @_;
 
-	return $source->query("SELECT tandem.pause_stream('s'); $sql; SELECT tandem.resume_stream('s')");
+	return $source->query(
+		"SELECT tandem.pause_stream('s'); $sql; SELECT tandem.resume_stream('s')");
 }
 
 start('masks', <<'SQL');
@@ -57,12 +63,16 @@ INSERT INTO plain VALUES (1, 'ours');
 SELECT tandem.map_table('stores', 'masked', expressions => '{"card": "left(card, 1)"}');
 SELECT tandem.map_table('stores', 'excluded', exclude_columns => '{card}');
 SQL
-%queries = (masked => 'SELECT id, left(card, 1), note FROM masked', excluded => 'SELECT id, note, NULL FROM excluded', plain => 'SELECT id, note FROM plain');
+%queries = (
+	masked => 'SELECT id, left(card, 1), note FROM masked',
+	excluded => 'SELECT id, note, NULL FROM excluded',
+	plain => 'SELECT id, note FROM plain');
 
 $source->query('ALTER TABLE plain ADD secret text');
 in_backlog(swap(qw(masked card note))
 	  . swap(qw(plain note secret))
-	  . q{INSERT INTO masked VALUES (2, 'LEAK3', 'ours'); INSERT INTO plain VALUES (2, 'ours', 'LEAK4');}
+	  . q{INSERT INTO masked VALUES (2, 'LEAK3', 'ours');
+	      INSERT INTO plain VALUES (2, 'ours', 'LEAK4');}
 	  . swap(qw(masked card note))
 	  . swap(qw(plain note secret)));
 check_rows('plain.secret', 'names that were swapped and swapped back mislead no mask');
@@ -80,7 +90,8 @@ COMMIT;
 SELECT tandem.approve('stores', '{excluded}');
 SQL
 $queries{excluded} = q{VALUES (1, 'ours', NULL), (2, 'ours', NULL)};
-check_rows('excluded plain.secret', 'an excluded column under another name withholds its table, even if that is approved');
+check_rows('excluded plain.secret',
+	'an excluded column under another name withholds its table, even if that is approved');
 
 $source->query(q{SELECT tandem.map_table('stores', 'excluded', exclude_columns => '{note}')});
 $queries{excluded} = q{SELECT id, CASE WHEN id < 3 THEN 'ours' END, card FROM excluded};
@@ -104,22 +115,31 @@ SELECT tandem.route_by_column('stores', '{client}', 'store');
 SELECT tandem.route_by_lookup('stores', '{film}', 'id', 'stock', 'film', 'store');
 SELECT tandem.route_by_query('stores', '{poster}', 'SELECT store FROM stock WHERE film = r.id');
 SQL
-%queries = (client => 'SELECT * FROM client WHERE store = 1', map { $_ => "SELECT * FROM $_ WHERE id = 1" } qw(film poster));
+%queries = (
+	client => 'SELECT * FROM client WHERE store = 1',
+	map { $_ => "SELECT * FROM $_ WHERE id = 1" } qw(film poster));
 
 $source->query(q{UPDATE film SET note = note; UPDATE poster SET note = note});
 catch_up($source);
-$source->query(swap(qw(stock store old)) . q{INSERT INTO film VALUES (3, 'ours'), (4, 'LEAK9'); INSERT INTO poster SELECT * FROM film WHERE id > 2});
-check_rows('film poster', 'columns that trade names in a lookup table, or in one that a query reads, withhold the routed table');
+$source->query(swap(qw(stock store old))
+	  . q{INSERT INTO film VALUES (3, 'ours'), (4, 'LEAK9');
+	      INSERT INTO poster SELECT * FROM film WHERE id > 2}
+);
+check_rows(
+	'film poster',
+	'columns that trade names in a lookup table, or in one that a query reads, '
+	  . 'withhold the routed table');
 $source->query(swap(qw(stock store old)));
 $queries{$_} = "SELECT * FROM $_ WHERE id IN (1, 3)" for qw(film poster);
 check_rows('', 'until they have their names back');
 
-in_backlog(swap(qw(client store old)) . q{INSERT INTO client VALUES (2, 1, 2, 'LEAK10'), (3, 2, 1, 'ours');} . swap(qw(client store old)));
+in_backlog(swap(qw(client store old))
+	  . q{INSERT INTO client VALUES (2, 1, 2, 'LEAK10'), (3, 2, 1, 'ours');}
+	  . swap(qw(client store old)));
 check_rows('', 'names that were swapped and swapped back mislead no router');
 
 # The change has the very names that the table ends with: id, store, old, note.
-in_backlog(
-	swap(qw(client store old))
+in_backlog(swap(qw(client store old))
 	  . q{INSERT INTO client VALUES (4, 1, 2, 'LEAK11');}
 	  . swap(qw(client store old))
 	  . 'ALTER TABLE client DROP old, DROP note; ALTER TABLE client ADD old int, ADD note text');

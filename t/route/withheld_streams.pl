@@ -8,10 +8,11 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Streams qw(catch_up new_host);
-use TandemTest::Routes    qw(routing_cluster stream_to has_rows withheld arrived);
+use TandemTest::Routes  qw(routing_cluster stream_to has_rows withheld arrived);
 
-my $ROUTE  = q{SELECT tandem.route_by_column('stores', '{client}', 'store');};
-my $MASK   = q{SELECT tandem.map_table('stores', 'client', expressions => '{"card": "left(card, 1)"}');};
+my $ROUTE = q{SELECT tandem.route_by_column('stores', '{client}', 'store');};
+my $MASK =
+  q{SELECT tandem.map_table('stores', 'client', expressions => '{"card": "left(card, 1)"}');};
 my $source = new_host(routing_cluster(), 'source', <<'SQL' . $ROUTE . $MASK);
 CREATE TABLE client (id int PRIMARY KEY, store int, card text, note text);
 CREATE TABLE visit (id int PRIMARY KEY, client int REFERENCES client, note text);
@@ -30,11 +31,11 @@ INSERT INTO visit VALUES (1, 1, 'ours'), (2, 2, 'LEAK4');
 INSERT INTO film VALUES (1, 'first');
 SELECT tandem.route_by_parent('stores', '{visit}', 'client');
 SQL
-my $store   = new_database(new_cluster('away', wal_keep_size => '1GB'), 'store');
+my $store = new_database(new_cluster('away', wal_keep_size => '1GB'), 'store');
 my %queries = (
 	client => 'SELECT id, store, left(card, 1), note FROM client WHERE store = 1',
-	visit  => 'SELECT visit.* FROM visit JOIN client c ON c.id = client WHERE store = 1',
-	film   => 'TABLE film');
+	visit => 'SELECT visit.* FROM visit JOIN client c ON c.id = client WHERE store = 1',
+	film => 'TABLE film');
 
 sub check_rows
 {
@@ -45,7 +46,8 @@ sub check_rows
 	return has_rows($source, $store, \%queries, $name);
 }
 
-$source->query(q{SELECT tandem.add_node('store', } . literal($store->conninfo) . q{, '1', 'stores')});
+$source->query(
+	q{SELECT tandem.add_node('store', } . literal($store->conninfo) . q{, '1', 'stores')});
 stream_to($source, 'full_identity => false', $store);
 
 $source->query(<<'SQL');
@@ -62,12 +64,24 @@ INSERT INTO heir VALUES (2, 'LEAK6');
 INSERT INTO price VALUES (11, 'ours');
 INSERT INTO client VALUES (3, 1, 'LEAK7', 'ours');
 SQL
-$queries{film}  = 'TABLE ONLY film';
+$queries{film} = 'TABLE ONLY film';
 $queries{price} = 'TABLE price';
-check_rows('backup heir keyed routed shift_1', 'new tables are withheld, even one without a key, but not a new partition');
-is($store->query(q{SELECT tablename FROM pg_tables WHERE tablename IN ('backup', 'heir', 'keyed', 'routed')}), '', 'they are not created');
-like($source->attempt(q{SELECT tandem.catch_up('s')})->{err}, qr/WARNING: .* table public.backup is withheld from group "stores": it is new/, 'catch_up warns');
-$source->fails(q{SELECT tandem.cutover('s', 'store', verify => false)}, '55000', qr/cannot cut over: table public.backup is withheld/, 'a cutover refuses');
+check_rows('backup heir keyed routed shift_1',
+	'new tables are withheld, even one without a key, but not a new partition');
+is( $store->query(
+		q{SELECT tablename FROM pg_tables WHERE tablename IN ('backup', 'heir', 'keyed', 'routed')}
+	),
+	'',
+	'they are not created');
+like(
+	$source->attempt(q{SELECT tandem.catch_up('s')})->{err},
+	qr/WARNING: .* table public.backup is withheld from group "stores": it is new/,
+	'catch_up warns');
+$source->fails(
+	q{SELECT tandem.cutover('s', 'store', verify => false)},
+	'55000',
+	qr/cannot cut over: table public.backup is withheld/,
+	'a cutover refuses');
 $source->query(q{SELECT tandem.resync('s', 'store'); SELECT tandem.resync('s', 'store', '{key*}')});
 check_rows('backup heir keyed routed shift_1', 'a resync approves nothing, nor does a wildcard');
 
@@ -77,7 +91,7 @@ ALTER TABLE routed REPLICA IDENTITY FULL;
 SELECT tandem.route_by_column('stores', '{routed}', 'store');
 SELECT tandem.alter_stream('s', add_tables => '{keyed}');
 SQL
-$queries{keyed}  = 'TABLE keyed';
+$queries{keyed} = 'TABLE keyed';
 $queries{routed} = 'SELECT * FROM routed WHERE store = 1';
 check_rows('', 'a router lets a table go, and so does naming it');
 
@@ -106,34 +120,58 @@ INSERT INTO film VALUES (3, 'third', 'low');
 CREATE TABLE price_2 PARTITION OF price FOR VALUES FROM (20) TO (30);
 INSERT INTO price VALUES (12, 'ours', 'LEAK10'), (21, 'ours', 'LEAK11');
 SQL
-$queries{film}  = 'SELECT id, title, NULL FROM film';
+$queries{film} = 'SELECT id, title, NULL FROM film';
 $queries{price} = 'SELECT id, note, NULL FROM price';
 $queries{genre} = 'SELECT id, name FROM genre';
-check_rows('film.cost genre.secret price.margin price_0.margin price_1.margin price_2.margin', 'new columns are withheld, in a new partition too');
-$source->fails(q{SELECT tandem.cutover('s', 'store')}, '55000', qr/column "cost" of table public.film is withheld/, 'a cutover refuses for a column');
+check_rows('film.cost genre.secret price.margin price_0.margin price_1.margin price_2.margin',
+	'new columns are withheld, in a new partition too');
+$source->fails(
+	q{SELECT tandem.cutover('s', 'store')},
+	'55000',
+	qr/column "cost" of table public.film is withheld/,
+	'a cutover refuses for a column');
 
 $source->query('ALTER TABLE genre DROP secret');
-$source->query(q{SELECT tandem.approve('stores', '{film}'); SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}')});
+$source->query(
+	q{SELECT tandem.approve('stores', '{film}');
+	  SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}')}
+);
 $queries{film} = 'TABLE film';
 check_rows('', 'an approved column is loaded, and an excluded one is decided');
 
-$source->query(q{ALTER TABLE film ADD shelf varchar(5) COLLATE "C" NOT NULL DEFAULT 'top'; ALTER TABLE price ADD code text DEFAULT 'LEAK19'});
+$source->query(
+	q{ALTER TABLE film ADD shelf varchar(5) COLLATE "C" NOT NULL DEFAULT 'top';
+	  ALTER TABLE price ADD code text DEFAULT 'LEAK19'}
+);
 catch_up($source);
 $source->query(<<'SQL');
 SELECT tandem.approve('stores', '{film}');
-SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}', expressions => '{"code": "left(code, 1)"}');
+SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}',
+  expressions => '{"code": "left(code, 1)"}');
 SQL
-$source->fails(q{SELECT tandem.set_group('storse', 'send')}, '42704', qr/group "storse" has no nodes/, 'a misspelt group is refused');
+$source->fails(
+	q{SELECT tandem.set_group('storse', 'send')},
+	'42704',
+	qr/group "storse" has no nodes/,
+	'a misspelt group is refused');
 $queries{price} = 'SELECT id, note, NULL, left(code, 1) FROM price';
 check_rows('', 'a node that lacks an approved or masked column is given it');
-is($store->query(q{SELECT pg_typeof(shelf), pg_collation_for(shelf) FROM film LIMIT 1}), 'character varying|"C"', 'with its type and collation');
+is( $store->query(q{SELECT pg_typeof(shelf), pg_collation_for(shelf) FROM film LIMIT 1}),
+	'character varying|"C"',
+	'with its type and collation');
 
 # While they are withheld, these tables keep the rows up to 3.
-$source->query(q{SELECT tandem.drop_router(router_id) FROM tandem.routers WHERE tables = '{public.client}'});
-$source->query(q{INSERT INTO client VALUES (4, 1, 'LEAK12', 'ours'), (5, 2, 'LEAK13', 'LEAK14'); INSERT INTO visit VALUES (4, 4, 'ours'), (5, 5, 'LEAK15')});
+$source->query(
+	q{SELECT tandem.drop_router(router_id) FROM tandem.routers WHERE tables = '{public.client}'});
+$source->query(
+	q{INSERT INTO client VALUES (4, 1, 'LEAK12', 'ours'), (5, 2, 'LEAK13', 'LEAK14');
+	  INSERT INTO visit VALUES (4, 4, 'ours'), (5, 5, 'LEAK15')}
+);
 {
-	local @queries{qw(client visit)} = ("$queries{client} AND id < 4", "$queries{visit} AND visit.id < 4");
-	check_rows('client visit', 'a table without its last router keeps its rows, and so does its child');
+	local @queries{qw(client visit)} =
+	  ("$queries{client} AND id < 4", "$queries{visit} AND visit.id < 4");
+	check_rows('client visit',
+		'a table without its last router keeps its rows, and so does its child');
 }
 $source->query($ROUTE);
 check_rows('', 'both go again under a new router');
@@ -144,11 +182,15 @@ $source->query(q{INSERT INTO client VALUES (6, 1, 'LEAK16', 'ours')});
 	local $queries{client} = "$queries{client} AND id < 6";
 	check_rows('client', 'a mapping that is replaced by one without masks withholds its table');
 }
-$source->query($MASK . q{SELECT tandem.set_group('stores', 'send'); CREATE TABLE news (id int PRIMARY KEY); INSERT INTO news VALUES (1)});
+$source->query($MASK
+	  . q{SELECT tandem.set_group('stores', 'send');
+	      CREATE TABLE news (id int PRIMARY KEY); INSERT INTO news VALUES (1)}
+);
 $queries{news} = 'TABLE news';
 check_rows('', 'a group can be sent new tables');
 
-$source->query(q{SELECT tandem.drop_router(router_id) FROM tandem.routers WHERE tables = '{public.visit}'});
+$source->query(
+	q{SELECT tandem.drop_router(router_id) FROM tandem.routers WHERE tables = '{public.visit}'});
 catch_up($source);
 
 my $visits = $store->query('TABLE visit ORDER BY 1');

@@ -9,45 +9,54 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Streams qw(is_in_sync);
-use TandemTest::Roles     qw(create_roles admit as_role set_hba);
+use TandemTest::Roles   qw(create_roles admit as_role set_hba);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
-my $admin   = new_database($cluster, 'postgres');
+my $admin = new_database($cluster, 'postgres');
 
 create_roles($admin, qw(alice bob outsider));
 $admin->query('ALTER ROLE alice REPLICATION; ALTER ROLE bob REPLICATION');
 set_hba($cluster, 'local all alice,bob scram-sha-256');
 
 # Default privileges that would open everything.
-my $GENEROUS = join '', map { "ALTER DEFAULT PRIVILEGES GRANT ALL ON $_ TO PUBLIC, outsider;" } qw(SCHEMAS TABLES SEQUENCES FUNCTIONS);
-my $host     = new_database($cluster, 'host');
+my $GENEROUS = join '',
+  map { "ALTER DEFAULT PRIVILEGES GRANT ALL ON $_ TO PUBLIC, outsider;" }
+  qw(SCHEMAS TABLES SEQUENCES FUNCTIONS);
+my $host = new_database($cluster, 'host');
 $host->query("$GENEROUS CREATE EXTENSION pg_tandem");
 
 my $MEMBERS = <<'SQL';
 SELECT string_agg(name, ' ' ORDER BY name) FROM (
   SELECT 'schema' WHERE has_schema_privilege(:'role', 'tandem', 'USAGE, CREATE')
   UNION ALL SELECT 'wrapper' WHERE has_foreign_data_wrapper_privilege(:'role', 'tandem', 'USAGE')
-  UNION ALL SELECT proname::text FROM pg_proc WHERE pronamespace = 'tandem'::regnamespace AND has_function_privilege(:'role', oid, 'EXECUTE')
+  UNION ALL SELECT proname::text FROM pg_proc
+    WHERE pronamespace = 'tandem'::regnamespace AND has_function_privilege(:'role', oid, 'EXECUTE')
   UNION ALL SELECT relname FROM pg_class WHERE relnamespace = 'tandem'::regnamespace AND CASE
     WHEN relkind = 'S' THEN has_sequence_privilege(:'role', oid, 'USAGE, SELECT, UPDATE')
     WHEN relrowsecurity THEN has_table_privilege(:'role', oid, 'TRUNCATE, REFERENCES, TRIGGER')
-    WHEN 'security_barrier=true' = ANY (reloptions) THEN has_table_privilege(:'role', oid, 'INSERT, UPDATE, DELETE, TRIGGER')
-    ELSE has_table_privilege(:'role', oid, 'DELETE, TRUNCATE, TRIGGER') OR has_any_column_privilege(:'role', oid, 'SELECT, INSERT, UPDATE, REFERENCES')
+    WHEN 'security_barrier=true' = ANY (reloptions)
+      THEN has_table_privilege(:'role', oid, 'INSERT, UPDATE, DELETE, TRIGGER')
+    ELSE has_table_privilege(:'role', oid, 'DELETE, TRUNCATE, TRIGGER')
+      OR has_any_column_privilege(:'role', oid, 'SELECT, INSERT, UPDATE, REFERENCES')
   END) open(name)
 SQL
-is($host->query("\\set role $_\n$MEMBERS"), '', "default privileges open nothing to $_") for qw(public outsider);
+is($host->query("\\set role $_\n$MEMBERS"), '', "default privileges open nothing to $_")
+  for qw(public outsider);
 
 # Runs statements, and returns for each its rows as text, or its SQLSTATE and error.
 sub outcomes
 {
 	my ($database, @statements) = @_;
-	my @lines = split /\n/, $database->query(<<'SQL' . join '', map { 'SELECT translate(pg_temp.outcome(' . literal($_) . q{), E'\n', ' ');} } @statements);
+	my $calls = join '',
+	  map { 'SELECT translate(pg_temp.outcome(' . literal($_) . q{), E'\n', ' ');} } @statements;
+	my @lines = split /\n/, $database->query(<<'SQL' . $calls);
 CREATE FUNCTION pg_temp.outcome(statement text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
 	result text;
 	detail text;
 BEGIN
-	EXECUTE format('WITH r AS (%s) SELECT string_agg(r::text, '' '') FROM r', statement) INTO result;
+	EXECUTE format('WITH r AS (%s) SELECT string_agg(r::text, '' '') FROM r',
+	  statement) INTO result;
 	RETURN 'rows: ' || coalesce(result, 'none');
 EXCEPTION WHEN OTHERS THEN
 	GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL;
@@ -64,30 +73,47 @@ sub all_are
 	my ($pattern, $name, %outcomes) = @_;
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;    ## no critic (ProhibitPackageVars)
-	return is(join("\n", map { "$_ => $outcomes{$_}" } grep { $outcomes{$_} !~ $pattern } sort keys %outcomes), '', "$name (" . keys(%outcomes) . ')');
+	return is(
+		join("\n",
+			map { "$_ => $outcomes{$_}" } grep { $outcomes{$_} !~ $pattern } sort keys %outcomes),
+		'',
+		"$name (" . keys(%outcomes) . ')');
 }
 
 sub relations
 {
 	my ($condition) = @_;
 
-	return split /\n/, $host->query("SELECT oid::regclass FROM pg_class WHERE relnamespace = 'tandem'::regnamespace AND $condition ORDER BY relname");
+	return split /\n/, $host->query(
+		"SELECT oid::regclass FROM pg_class
+		   WHERE relnamespace = 'tandem'::regnamespace AND $condition ORDER BY relname"
+	);
 }
 
-my @all   = relations(q{relkind IN ('r', 'v', 'S')});
-my @open  = relations(q{relkind IN ('r', 'v') AND has_table_privilege('public', oid, 'SELECT')});
-my @types = split /\n/, $host->query(q{SELECT oid::regtype FROM pg_type WHERE typnamespace = 'tandem'::regnamespace});
+my @all = relations(q{relkind IN ('r', 'v', 'S')});
+my @open = relations(q{relkind IN ('r', 'v') AND has_table_privilege('public', oid, 'SELECT')});
+my @types = split /\n/,
+  $host->query(q{SELECT oid::regtype FROM pg_type WHERE typnamespace = 'tandem'::regnamespace});
 all_are(
-	qr/^42501: permission denied for schema tandem/, 'a role that was not admitted reaches no table, view or type',
-	outcomes(as_role(outsider => $host), (map { "TABLE $_" } @all), map { "SELECT NULL::$_" } @types));
+	qr/^42501: permission denied for schema tandem/,
+	'a role that was not admitted reaches no table, view or type',
+	outcomes(
+		as_role(outsider => $host),
+		(map { "TABLE $_" } @all),
+		map { "SELECT NULL::$_" } @types));
 
 # Alice gets a row into every view.  All her names have "secret" in them.
 admit($host, qw(alice bob));
 $host->query('GRANT CREATE ON DATABASE host TO bob');
 my ($alice, $bob) = map { as_role($_, $host) } qw(alice bob);
-my ($source, $target) = map { as_role(alice => new_database($cluster, $_, 'OWNER alice')) } qw(secret_source secret_target);
-$source->query(q{CREATE TABLE secret (id int PRIMARY KEY, note text); INSERT INTO secret SELECT n, 'secret' FROM generate_series(1, 9) n});
-$target->query(($GENEROUS =~ s/, outsider//gr) . 'CREATE TABLE secret (id int CONSTRAINT small CHECK (id < 10), note text)');
+my ($source, $target) = map { as_role(alice => new_database($cluster, $_, 'OWNER alice')) }
+  qw(secret_source secret_target);
+$source->query(
+	q{CREATE TABLE secret (id int PRIMARY KEY, note text);
+	  INSERT INTO secret SELECT n, 'secret' FROM generate_series(1, 9) n}
+);
+$target->query(($GENEROUS =~ s/, outsider//gr)
+	. 'CREATE TABLE secret (id int CONSTRAINT small CHECK (id < 10), note text)');
 $alice->add_node($_->name => $_) for $source, $target;
 $alice->query(<<'SQL');
 SELECT tandem.alter_node('local', 'password=sesame-alice');
@@ -103,7 +129,10 @@ SQL
 $source->query(q{INSERT INTO secret VALUES (10, 'secret')});
 $alice->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 $target->query('ALTER TABLE secret DROP CONSTRAINT small');
-my $job = $alice->query(q{SELECT job_id FROM tandem.compare('secret_target', source => 'secret_source', rechecks => 0, workers => 1)});
+my $job = $alice->query(
+	q{SELECT job_id FROM tandem.compare('secret_target', source => 'secret_source',
+	    rechecks => 0, workers => 1)}
+);
 $alice->query("SELECT tandem.repair($job)");
 $source->query('CREATE TABLE secret_later (id int PRIMARY KEY)');
 $alice->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
@@ -112,42 +141,71 @@ all_are(qr/^rows: \(/, 'a role has rows in every view', outcomes($alice, map { "
 
 all_are(qr/^rows: none$/, 'another sees none of them', outcomes($bob, map { "TABLE $_" } @open));
 my %is_open = map { $_ => 1 } @open;
-all_are(qr/^42501/, '... nor what is behind them', outcomes($bob, map { "TABLE $_" } grep { !$is_open{$_} } @all));
+all_are(
+	qr/^42501/,
+	'... nor what is behind them',
+	outcomes($bob, map { "TABLE $_" } grep { !$is_open{$_} } @all));
 
 # The planner calls a cheap function first, unless it is kept from it.
 my $columns = $host->query(<<'SQL');
-SELECT format('SELECT FROM %s WHERE pg_temp.peek(%I::text);', attrelid::regclass, attname) FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
-WHERE relnamespace = 'tandem'::regnamespace AND attnum > 0 AND has_table_privilege('public', c.oid, 'SELECT')
+SELECT format('SELECT FROM %s WHERE pg_temp.peek(%I::text);', attrelid::regclass, attname)
+  FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+WHERE relnamespace = 'tandem'::regnamespace AND attnum > 0
+  AND has_table_privilege('public', c.oid, 'SELECT')
 SQL
-my $PEEK = q{CREATE FUNCTION pg_temp.peek(text) RETURNS boolean LANGUAGE plpgsql IMMUTABLE COST 0.0001 AS $$ BEGIN RAISE NOTICE 'saw %', $1; RETURN true; END $$;};
-like($alice->attempt("$PEEK $columns")->{err}, qr/saw secret/, 'a function in WHERE sees its caller\'s rows');
+my $PEEK =
+  q{CREATE FUNCTION pg_temp.peek(text) RETURNS boolean LANGUAGE plpgsql IMMUTABLE COST 0.0001
+      AS $$ BEGIN RAISE NOTICE 'saw %', $1; RETURN true; END $$;};
+like($alice->attempt("$PEEK $columns")->{err},
+	qr/saw secret/, 'a function in WHERE sees its caller\'s rows');
 is($bob->attempt("$PEEK $columns")->{err}, '', '... and no value of another\'s');
 
 # Bob calls every function with the names of what is hers, and with nodes of his own.
-my ($his_source, $his_target) = map { as_role(bob => new_database($cluster, $_, 'OWNER bob')) } qw(his_source his_target);
+my ($his_source, $his_target) =
+  map { as_role(bob => new_database($cluster, $_, 'OWNER bob')) } qw(his_source his_target);
 $bob->add_node($_->name => $_) for $his_source, $his_target;
 
-my %hers = (stream => q{'s'}, job_id => $job, router_id => $router, name => q{'secret_target'}, source => q{'secret_source'}, target => q{'secret_target'});
-my %his  = (source => q{'his_source'}, target => q{'his_target'});
+my %hers = (
+	stream => q{'s'},
+	job_id => $job,
+	router_id => $router,
+	name => q{'secret_target'},
+	source => q{'secret_source'},
+	target => q{'secret_target'});
+my %his = (source => q{'his_source'}, target => q{'his_target'});
 my %rest = (
-	conninfo     => q{'dbname=his_target'}, node_group => q{'secret_group'}, table_name    => q{'secret'},
-	tables       => q{'{secret}'},          partitions => 2,                 action        => q{'stop'},
-	column_name  => q{'id'},                condition  => q{'true'},         query         => q{'SELECT 1'},
-	lookup_table => q{'secret'},            lookup_key => q{'id'},           lookup_node   => q{'note'},
-	parent       => q{'secret'},            older_than => q{'0'},            function_name => q{'f'});
+	conninfo => q{'dbname=his_target'},
+	node_group => q{'secret_group'},
+	table_name => q{'secret'},
+	tables => q{'{secret}'},
+	partitions => 2,
+	action => q{'stop'},
+	column_name => q{'id'},
+	condition => q{'true'},
+	query => q{'SELECT 1'},
+	lookup_table => q{'secret'},
+	lookup_key => q{'id'},
+	lookup_node => q{'note'},
+	parent => q{'secret'},
+	older_than => q{'0'},
+	function_name => q{'f'});
 
 # These take nothing of a role's, or tell only what pg_locks does.
-my %harmless = map { $_ => 1 } qw(digest_rows digest_sums is_preloaded job_state library_version list_nodes list_withheld purge simulate stream_is_running validate_options);
+my %harmless = map { $_ => 1 }
+  qw(digest_rows digest_sums is_preloaded job_state library_version list_nodes
+  list_withheld purge simulate stream_is_running validate_options);
 
 my @calls;
 for my $line (split /\n/, $host->query(<<'SQL'))
-SELECT proname, pronargs - pronargdefaults, array_to_string(proargnames[:pronargs], '|') FROM pg_proc
-WHERE pronamespace = 'tandem'::regnamespace AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype) ORDER BY 1
+SELECT proname, pronargs - pronargdefaults, array_to_string(proargnames[:pronargs], '|')
+  FROM pg_proc
+WHERE pronamespace = 'tandem'::regnamespace
+  AND prorettype NOT IN ('trigger'::regtype, 'event_trigger'::regtype) ORDER BY 1
 SQL
 {
 	my ($function, $required, @arguments) = split /[|]/, $line;
 	my %is_required = map { $_ => 1 } @arguments[ 0 .. $required - 1 ];
-	my @aimed       = grep { $hers{$_} } @arguments;
+	my @aimed = grep { $hers{$_} } @arguments;
 
 	next if $harmless{$function};
 	fail("$function takes something of a role's, or is listed as harmless") if !@aimed;
@@ -158,52 +216,85 @@ SQL
 	for my $aim (@aimed)
 	{
 		my %values = (%rest, %hers, %his, $aim => $hers{$aim});
-		my @given  = grep { $is_required{$_} || $hers{$_} } @arguments;
+		my @given = grep { $is_required{$_} || $hers{$_} } @arguments;
 
-		push @calls, "SELECT tandem.$function(" . join(', ', map { "$_ => " . ($values{$_} // 'NULL') } @given) . ')::text';
+		push @calls,
+			"SELECT tandem.$function("
+		  . join(', ', map { "$_ => " . ($values{$_} // 'NULL') } @given)
+		  . ')::text';
 	}
 }
 
-my $STORED = join ';', map { "SELECT '$_', count(*) FROM $_" } relations(q{relkind = 'r' AND relname <> 'split_event'});
-$STORED .= '; SELECT srvname, srvoptions, umoptions FROM pg_foreign_server s JOIN pg_user_mapping ON umserver = s.oid ORDER BY 1';
+my $STORED = join ';',
+  map { "SELECT '$_', count(*) FROM $_" } relations(q{relkind = 'r' AND relname <> 'split_event'});
+$STORED .=
+	'; SELECT srvname, srvoptions, umoptions FROM pg_foreign_server s JOIN pg_user_mapping ON '
+  . 'umserver = s.oid ORDER BY 1';
 my $before = $host->query($STORED);
-all_are(
-	qr/^(42704: .* does not exist|42704: .* has no mapping|42501: (permission denied for|must be owner of) node|42710: node \S+ already exists)/,
-	'no function works on what is another\'s', outcomes($bob, @calls));
-$bob->query(q{SELECT tandem.purge('0'); UPDATE tandem.durations SET owner = 'bob'; DELETE FROM tandem.durations});
-$bob->fails(q{INSERT INTO tandem.durations VALUES ('secret_source', 'secret', 1, now(), 'alice')}, '42501', qr/row-level security/,
+my $refusal = join '|', '42704: .* does not exist', '42704: .* has no mapping',
+  '42501: (permission denied for|must be owner of) node', '42710: node \S+ already exists';
+all_are(qr/^($refusal)/, 'no function works on what is another\'s', outcomes($bob, @calls));
+$bob->query(
+	q{SELECT tandem.purge('0');
+	  UPDATE tandem.durations SET owner = 'bob'; DELETE FROM tandem.durations}
+);
+$bob->fails(
+	q{INSERT INTO tandem.durations VALUES ('secret_source', 'secret', 1, now(), 'alice')},
+	'42501',
+	qr/row-level security/,
 	'a duration cannot be made in its name');
-$bob->fails(q{SELECT tandem.digest_sums('TABLE tandem.job', 0)}, '42501', qr/permission denied for table job/, 'a digest reads as its caller');
-$bob->fails($_, '42501', qr/\A(?!.*stream)/s, "$_ tells nothing of streams") for 'DROP EXTENSION pg_tandem', 'DROP OWNED BY alice';
+$bob->fails(
+	q{SELECT tandem.digest_sums('TABLE tandem.job', 0)},
+	'42501',
+	qr/permission denied for table job/,
+	'a digest reads as its caller');
+$bob->fails($_, '42501', qr/\A(?!.*stream)/s, "$_ tells nothing of streams")
+  for 'DROP EXTENSION pg_tandem', 'DROP OWNED BY alice';
 is($host->query($STORED), $before, 'nothing has changed');
-is($bob->query(q{SELECT count(*) FROM pg_user_mappings WHERE usename = 'alice' AND umoptions IS NOT NULL}), 0, 'the user mappings are closed');
+is( $bob->query(
+		q{SELECT count(*) FROM pg_user_mappings WHERE usename = 'alice' AND umoptions IS NOT NULL}),
+	0,
+	'the user mappings are closed');
 
 $source->query('DROP TABLE secret_later');
 $his_source->query('CREATE TABLE own (id int PRIMARY KEY)');
-$bob->query(q{SELECT tandem.create_stream('s', source => 'his_source'); SELECT tandem.pause_stream('s'); SELECT tandem.drop_stream('s')});
+$bob->query(
+	q{SELECT tandem.create_stream('s', source => 'his_source');
+	  SELECT tandem.pause_stream('s'); SELECT tandem.drop_stream('s')}
+);
 $source->query('INSERT INTO secret VALUES (11)');
 is_in_sync($alice, $source, $target, 'a stream of the same name is another stream');
 
 # On a target, others can neither use tandem_meta nor have a job run their code by it.
-is($target->query(q{SELECT has_schema_privilege('public', 'tandem_meta', 'USAGE, CREATE')}), 'f', 'default privileges do not open tandem_meta');
-is($source->query(q{SELECT count(*) FROM pg_namespace WHERE nspname ~ 'tandem'}), 0, 'a source has no schema of ours');
+is($target->query(q{SELECT has_schema_privilege('public', 'tandem_meta', 'USAGE, CREATE')}),
+	'f', 'default privileges do not open tandem_meta');
+is($source->query(q{SELECT count(*) FROM pg_namespace WHERE nspname ~ 'tandem'}),
+	0, 'a source has no schema of ours');
 
 my $shared = new_database($cluster, 'shared');
 $shared->query('GRANT CREATE ON DATABASE shared TO bob');
 as_role(bob => $shared)->query(<<'SQL');
 CREATE SCHEMA tandem_meta;
-CREATE FUNCTION tandem_meta.bait() RETURNS oid[] LANGUAGE plpgsql AS $$ BEGIN RAISE 'ran as %', current_user; END $$;
+CREATE FUNCTION tandem_meta.bait() RETURNS oid[]
+  LANGUAGE plpgsql AS $$ BEGIN RAISE 'ran as %', current_user; END $$;
 CREATE VIEW tandem_meta.copy_0 AS SELECT tandem_meta.bait() AS created;
-CREATE VIEW tandem_meta.stream_0_fed AS SELECT tandem_meta.bait()::text AS target_table, '{}'::text[] AS publications;
+CREATE VIEW tandem_meta.stream_0_fed AS
+  SELECT tandem_meta.bait()::text AS target_table, '{}'::text[] AS publications;
 SQL
 $host->add_node(shared => $shared)->add_node(plain => new_database($cluster, 'plain'));
 $host->query(q{SELECT tandem.create_stream('theirs', source => 'plain')});
-for my $call (q{copy('shared', source => 'plain')}, q{add_destination('theirs', 'shared', copy => false)})
+for my $call (q{copy('shared', source => 'plain')},
+	q{add_destination('theirs', 'shared', copy => false)})
 {
-	$host->fails("SELECT tandem.$call", '42501', qr/tandem_meta on node "shared" belongs to role bob/, "a stranger's tandem_meta is refused: $call");
+	$host->fails(
+		"SELECT tandem.$call",
+		'42501',
+		qr/tandem_meta on node "shared" belongs to role bob/,
+		"a stranger's tandem_meta is refused: $call");
 }
 $shared->query('ALTER SCHEMA tandem_meta OWNER TO postgres');
-is($host->query(q{SELECT state FROM tandem.copy('shared', source => 'plain')}), 'done', 'views in it are not read');
+is($host->query(q{SELECT state FROM tandem.copy('shared', source => 'plain')}),
+	'done', 'views in it are not read');
 
 # Statements that run with the extension's rights find nothing of the caller's.
 my $traps = $bob->attempt(<<'SQL');
@@ -213,6 +304,7 @@ CREATE DOMAIN pg_temp.oid AS pg_catalog.oid CHECK (false);
 SET search_path = pg_temp, trap, pg_catalog;
 SELECT tandem.purge('0');
 SQL
-is($traps->{out} . $traps->{err}, '0', 'a search path does not reach the extension\'s own statements');
+is($traps->{out} . $traps->{err},
+	'0', 'a search path does not reach the extension\'s own statements');
 
 done_testing();

@@ -9,8 +9,8 @@ use TandemTest;
 use TandemTest::Streams qw(new_host state_of is_in_sync leftovers);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
-my $TABLE   = 'CREATE TABLE item (id int PRIMARY KEY); ALTER TABLE item OWNER TO mover';
-my $host    = new_host($cluster, 'host', <<'SQL');
+my $TABLE = 'CREATE TABLE item (id int PRIMARY KEY); ALTER TABLE item OWNER TO mover';
+my $host = new_host($cluster, 'host', <<'SQL');
 CREATE ROLE mover LOGIN PASSWORD 'secret';
 CREATE ROLE other LOGIN;
 GRANT USAGE ON SCHEMA tandem TO mover, other;
@@ -42,9 +42,11 @@ $target->query('GRANT CREATE ON SCHEMA public TO mover');
 $mover->query($ATTACH);
 
 $source->query('INSERT INTO item VALUES (1)');
-$source->query('SET ROLE mover; CREATE TABLE late AS TABLE item; ALTER TABLE late ADD PRIMARY KEY (id)');
+$source->query(
+	'SET ROLE mover; CREATE TABLE late AS TABLE item; ALTER TABLE late ADD PRIMARY KEY (id)');
 is_in_sync($mover, $source, $target, 'then its stream works');
-is($mover->query(q{SELECT equal FROM tandem.compare('mirror', source => 'shop')}), 't', 'and so does a compare');
+is($mover->query(q{SELECT equal FROM tandem.compare('mirror', source => 'shop')}),
+	't', 'and so does a compare');
 
 my $other = $host->with(user => 'other');
 is($other->query('SELECT count(*) FROM tandem.destinations'), 0, 'another role does not see it');
@@ -52,8 +54,13 @@ $other->fails(q{SELECT tandem.drop_stream('s')}, '42704', qr/does not exist/, 'a
 
 my $elsewhere = new_database($cluster, 'elsewhere');
 $elsewhere->query('CREATE ROLE installer SUPERUSER LOGIN; CREATE TABLE item (id int PRIMARY KEY)');
-$elsewhere->with(user => 'installer')->query(q{CREATE EXTENSION pg_tandem; SELECT tandem.create_stream('s')});
-$elsewhere->fails('DROP OWNED BY installer CASCADE', '2BP01', qr/has streams/, 'DROP OWNED does not take the extension from under a stream');
+$elsewhere->with(user => 'installer')
+  ->query(q{CREATE EXTENSION pg_tandem; SELECT tandem.create_stream('s')});
+$elsewhere->fails(
+	'DROP OWNED BY installer CASCADE',
+	'2BP01',
+	qr/has streams/,
+	'DROP OWNED does not take the extension from under a stream');
 ok($elsewhere->attempt('DROP OWNED BY other')->{ok}, 'it works for other roles');
 
 $mover->query(q{SELECT tandem.drop_stream('s')});

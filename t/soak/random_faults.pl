@@ -8,16 +8,17 @@ use List::Util qw(sum0);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs         qw(wait_for_no_processes);
-use TandemTest::Streams    qw(leftovers);
-use TandemTest::Soak::Setup    qw(set_up_clusters database cluster_names server count tally @DESTINATIONS);
+use TandemTest::Jobs    qw(wait_for_no_processes);
+use TandemTest::Streams qw(leftovers);
+use TandemTest::Soak::Setup
+  qw(set_up_clusters database cluster_names server count tally @DESTINATIONS);
 use TandemTest::Soak::Rounds qw(start_stream play_round);
 
 my $MINUTES = $ENV{TANDEM_SOAK_MINUTES} // 1;
-my $SEED    = $ENV{TANDEM_SOAK_SEED}    // 1;
+my $SEED = $ENV{TANDEM_SOAK_SEED} // 1;
 my $COMMAND = "make soak MINUTES=$MINUTES SEED=$SEED";
-my $start   = time;
-my $rounds  = 0;
+my $start = time;
+my $rounds = 0;
 
 sub soak
 {
@@ -41,7 +42,7 @@ sub show_tally
 	for my $heading (qw(rounds faults checks outcomes))
 	{
 		my $counts = tally()->{$heading} // {};
-		my $total  = $heading eq 'outcomes' ? '' : sum0(values %$counts) . ' ';
+		my $total = $heading eq 'outcomes' ? '' : sum0(values %$counts) . ' ';
 
 		diag("$total$heading: " . join ', ', map { "$_ $counts->{$_}" } sort keys %$counts);
 	}
@@ -58,12 +59,18 @@ my $lasted = eval { soak() };
 if (!ok($lasted, 'every round passes its checks'))
 {
 	diag("round $rounds: $@");
-	diag($host->attempt('TABLE tandem.destinations; SELECT * FROM tandem.jobs ORDER BY job_id DESC LIMIT 3')->{out});
+	diag(
+		$host->attempt(
+			'TABLE tandem.destinations; SELECT * FROM tandem.jobs ORDER BY job_id DESC LIMIT 3')
+		  ->{out});
 }
 
 if ($lasted)
 {
-	my $moves = $host->query(q{SELECT action || CASE WHEN automatic THEN ' by itself' ELSE ' by hand' END FROM tandem.split_merge WHERE status = 'done'});
+	my $moves = $host->query(
+		q{SELECT action || CASE WHEN automatic THEN ' by itself' ELSE ' by hand' END
+		    FROM tandem.split_merge WHERE status = 'done'}
+	);
 
 	count(outcomes => $_) for split /\n/, $moves;
 	count(outcomes => 'rows written', $source->query('SELECT sum(changes) FROM checksum'));
@@ -71,7 +78,8 @@ if ($lasted)
 
 	$host->query(q{SELECT tandem.drop_stream('s')});
 	wait_for_no_processes(map { server($_) } cluster_names());
-	is(join('', map { leftovers(database($_)) } 'source', 'copied', @DESTINATIONS), '', 'no process, slot, publication or position is left');
+	is(join('', map { leftovers(database($_)) } 'source', 'copied', @DESTINATIONS),
+		'', 'no process, slot, publication or position is left');
 }
 
 show_tally();

@@ -8,18 +8,19 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target);
+use TandemTest::Jobs    qw(new_target);
 use TandemTest::Streams qw(new_host is_in_sync);
-use TandemTest::Split     qw(wait_for_split);
+use TandemTest::Split   qw(wait_for_split);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
-my $table   = 'CREATE TABLE item (id serial PRIMARY KEY)';
-my $source  = new_host($cluster, 'source', $table);
+my $table = 'CREATE TABLE item (id serial PRIMARY KEY)';
+my $source = new_host($cluster, 'source', $table);
 my ($flapping, $steady) = map { new_target($source, $cluster, $_, $table) } qw(flapping steady);
 
 $source->query(<<'SQL');
 SELECT tandem.create_stream('s', split_after => '0', merge_within => '0');
-SELECT tandem.add_destination('s', 'flapping', copy => false), tandem.add_destination('s', 'steady', copy => false)
+SELECT tandem.add_destination('s', 'flapping', copy => false),
+  tandem.add_destination('s', 'steady', copy => false)
 SQL
 
 # Has the destination split off and merged back.  Returns for how many seconds it could have been
@@ -29,9 +30,12 @@ sub flap
 	my $locker = $flapping->session;
 
 	$locker->query('BEGIN; LOCK item');
-	$source->query(q{INSERT INTO item DEFAULT VALUES; SELECT tandem.catch_up('s', 'steady', '150 s')});
-	$flapping->wait_for(q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'item'::regclass AND NOT granted});
-	$source->query(q{SELECT tandem.alter_stream('s', split_after => '100 ms', merge_within => '0')});
+	$source->query(
+		q{INSERT INTO item DEFAULT VALUES; SELECT tandem.catch_up('s', 'steady', '150 s')});
+	$flapping->wait_for(
+		q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'item'::regclass AND NOT granted});
+	$source->query(
+		q{SELECT tandem.alter_stream('s', split_after => '100 ms', merge_within => '0')});
 	$source->wait_for(q{SELECT is_split FROM tandem.destinations WHERE target = 'flapping'});
 	$locker->finish;
 
@@ -43,8 +47,10 @@ SQL
 
 	wait_for_split($source);
 	return split /[|]/, $source->query(<<"SQL");
-SELECT extract(epoch FROM happened_at - '$since'), lag(happened_at) OVER w - lag(happened_at, 2) OVER w < '50 s'
-  FROM tandem.split_merge WHERE target = 'flapping' WINDOW w AS (ORDER BY happened_at) ORDER BY happened_at DESC LIMIT 1
+SELECT extract(epoch FROM happened_at - '$since'),
+  lag(happened_at) OVER w - lag(happened_at, 2) OVER w < '50 s'
+  FROM tandem.split_merge
+    WHERE target = 'flapping' WINDOW w AS (ORDER BY happened_at) ORDER BY happened_at DESC LIMIT 1
 SQL
 }
 

@@ -6,13 +6,13 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target);
+use TandemTest::Jobs    qw(new_target);
 use TandemTest::Streams qw(new_host is_in_sync);
-use TandemTest::Split     qw(wait_for_one_slot);
+use TandemTest::Split   qw(wait_for_one_slot);
 
 my $cluster = new_cluster('main', wal_level => 'logical', shared_preload_libraries => 'pg_tandem');
-my $source  = new_host($cluster, 'source', 'CREATE TABLE entry (n serial)');
-my $target  = new_target($source, $cluster, 'moved');
+my $source = new_host($cluster, 'source', 'CREATE TABLE entry (n serial)');
+my $target = new_target($source, $cluster, 'moved');
 my $ADD_ROW = 'INSERT INTO entry DEFAULT VALUES';
 
 $source->query(<<'SQL');
@@ -36,7 +36,8 @@ my $call = $source->background(q{SELECT tandem.merge('s', 'moved')});
 
 $source->wait_for('SELECT NOT is_split FROM tandem.destinations');
 $source->query($ADD_ROW);
-is($source->query('SELECT count(*) FROM pg_get_replication_slots()'), 2, q{the merge is committed, and the clone's slot is still there});
+is($source->query('SELECT count(*) FROM pg_get_replication_slots()'),
+	2, q{the merge is committed, and the clone's slot is still there});
 
 $cluster->stop('immediate');
 $_->finish for $locker, $call;

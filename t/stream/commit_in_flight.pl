@@ -7,18 +7,24 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target wait_until_blocked);
+use TandemTest::Jobs    qw(new_target wait_until_blocked);
 use TandemTest::Streams qw(new_host is_in_sync);
 
-my $home   = new_cluster('home', wal_level => 'logical', restart_after_crash => 'on');
-my $away   = new_cluster('away', synchronous_standby_names => 'absent', synchronous_commit => 'local');
-my $source = new_host($home, 'shop', 'CREATE TABLE item (id serial PRIMARY KEY); CREATE TABLE entry (fate text)');
+my $home = new_cluster('home', wal_level => 'logical', restart_after_crash => 'on');
+my $away =
+  new_cluster('away', synchronous_standby_names => 'absent', synchronous_commit => 'local');
+my $source = new_host($home, 'shop',
+	'CREATE TABLE item (id serial PRIMARY KEY); CREATE TABLE entry (fate text)');
 my $target = new_target($source, $away, 'mirror');
-my $rows   = 0;
+my $rows = 0;
 
-$source->query(q{SELECT tandem.create_stream('s', full_identity => true); SELECT tandem.add_destination('s', 'mirror')});
+$source->query(
+	q{SELECT tandem.create_stream('s', full_identity => true);
+	  SELECT tandem.add_destination('s', 'mirror')}
+);
 
-# A commit waits in a deferred trigger, where it can still fail, or for a standby, when it no longer can.
+# A commit waits in a deferred trigger, where it can still fail, or for a standby, when it no longer
+# can.
 $target->query(<<'SQL');
 CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
@@ -29,7 +35,8 @@ BEGIN
 	END IF;
 	RETURN NULL;
 END $$;
-CREATE CONSTRAINT TRIGGER hold AFTER INSERT ON entry INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION hold();
+CREATE CONSTRAINT TRIGGER hold AFTER INSERT ON entry INITIALLY DEFERRED
+  FOR EACH ROW EXECUTE FUNCTION hold();
 ALTER TABLE entry ENABLE ALWAYS TRIGGER hold
 SQL
 
@@ -38,7 +45,8 @@ sub write_rows
 	my ($fate) = @_;
 
 	$rows += 3;
-	return $source->query("BEGIN; INSERT INTO item DEFAULT VALUES; INSERT INTO entry VALUES ('$fate'), ('$fate'); COMMIT");
+	return $source->query("BEGIN; INSERT INTO item DEFAULT VALUES; "
+		  . "INSERT INTO entry VALUES ('$fate'), ('$fate'); COMMIT");
 }
 
 sub replace_worker
@@ -69,6 +77,7 @@ for my $signal (qw(TERM KILL))
 	replace_worker($signal);
 	is_in_sync($source, $source, $target, "after SIG$signal, one that succeeded unheard is not");
 }
-is($source->query('SELECT inserts, collisions FROM tandem.destinations'), "$rows|0", 'and each change is counted once');
+is($source->query('SELECT inserts, collisions FROM tandem.destinations'),
+	"$rows|0", 'and each change is counted once');
 
 done_testing();

@@ -6,20 +6,25 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Backups   qw(new_standby wait_for_replay on_cluster);
-use TandemTest::Jobs      qw(new_target block_inserts wait_until_blocked unblock);
+use TandemTest::Backups qw(new_standby wait_for_replay on_cluster);
+use TandemTest::Jobs    qw(new_target block_inserts wait_until_blocked unblock);
 use TandemTest::Streams qw(new_host state_of wait_for_state is_in_sync);
 
-my $host    = new_host(new_cluster('home'), 'host', '');
-my $source  = new_target($host, new_cluster('shop', wal_level => 'logical'), 'shop', 'CREATE TABLE entry (n int)');
-my $target  = new_target($host, new_cluster('away'), 'mirror');
-my $WAITING = q{SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND backend_type = 'client backend'};
+my $host = new_host(new_cluster('home'), 'host', '');
+my $source = new_target($host, new_cluster('shop', wal_level => 'logical'),
+	'shop', 'CREATE TABLE entry (n int)');
+my $target = new_target($host, new_cluster('away'), 'mirror');
+my $WAITING =
+  q{SELECT pid FROM pg_stat_activity
+      WHERE wait_event = 'SyncRep' AND backend_type = 'client backend'};
 
 sub make_synchronous
 {
 	my ($database, $standby) = @_;
 
-	$database->query('ALTER SYSTEM SET synchronous_standby_names = ' . $standby->name . '; SELECT pg_reload_conf()');
+	$database->query('ALTER SYSTEM SET synchronous_standby_names = '
+		  . $standby->name
+		  . '; SELECT pg_reload_conf()');
 	$database->wait_for(q{SELECT count(*) FROM pg_stat_replication WHERE sync_state = 'sync'}, 1);
 
 	# It is the checkpointer that tells commits to wait.
@@ -27,7 +32,8 @@ sub make_synchronous
 	return wait_for_replay($database, $standby);
 }
 
-# The standby, which is stopped, takes the place of the database's cluster.  Returns the database there.
+# The standby, which is stopped, takes the place of the database's cluster.  Returns the database
+# there.
 sub fail_over
 {
 	my ($database, $standby) = @_;
@@ -36,7 +42,10 @@ sub fail_over
 	$database->cluster->stop('immediate');
 	$standby->start;
 	$standby->promote;
-	$host->query('SELECT tandem.alter_node(' . literal($database->name) . ', ' . literal($promoted->conninfo) . ')');
+	$host->query('SELECT tandem.alter_node('
+		  . literal($database->name) . ', '
+		  . literal($promoted->conninfo)
+		  . ')');
 	return $promoted;
 }
 
@@ -47,39 +56,51 @@ sub write_row
 	return $source->query("INSERT INTO entry VALUES ($n); SELECT pg_current_wal_lsn()");
 }
 
-$host->query(q{SELECT tandem.create_stream('s', source => 'shop', full_identity => true); SELECT tandem.add_destination('s', 'mirror')});
+$host->query(
+	q{SELECT tandem.create_stream('s', source => 'shop', full_identity => true);
+	  SELECT tandem.add_destination('s', 'mirror')}
+);
 
 my $standby = new_standby($target->cluster, 'away_sync');
 
 make_synchronous($target, $standby);
 
-my $blocker    = block_inserts($target, 'entry', 'NEW.n = 1');
+my $blocker = block_inserts($target, 'entry', 'NEW.n = 1');
 my $written = write_row(1);
 
 wait_until_blocked($target);
 $standby->stop;
 unblock($blocker);
 $target->wait_for("SELECT count(*) FROM ($WAITING) w", 1);
-$host->fails(q{SELECT tandem.catch_up('s', timeout => '1 s')}, '57014', qr/timed out/, q{a change is not applied until the target's synchronous standby has it});
+$host->fails(q{SELECT tandem.catch_up('s', timeout => '1 s')},
+	'57014', qr/timed out/,
+	q{a change is not applied until the target's synchronous standby has it});
 
 my $first = $target->query($WAITING);
 
 $host->query('SELECT pg_terminate_backend(pid) FROM tandem.streams');
 $target->wait_for("SELECT count(*) FROM ($WAITING) w WHERE pid <> $first", 1);
 is($target->query('TABLE entry'), 1, 'though the target shows it once the worker is ended');
-is($host->query("SELECT applied_lsn < '$written' FROM tandem.destinations"), 't', 'the next worker waits for the standby too');
+is($host->query("SELECT applied_lsn < '$written' FROM tandem.destinations"),
+	't', 'the next worker waits for the standby too');
 $target = fail_over($target, $standby);
 write_row(2);
-is_in_sync($host, $source, $target, 'so when that is promoted, it gets each row once, with no resync');
+is_in_sync($host, $source, $target,
+	'so when that is promoted, it gets each row once, with no resync');
 
 $standby = new_standby($target->cluster, 'away_async');
 $standby->stop;
 $written = write_row(3);
-$source->wait_for("SELECT confirmed_flush_lsn >= '$written' FROM pg_replication_slots WHERE slot_type = 'logical'");
+$source->wait_for(
+	"SELECT confirmed_flush_lsn >= '$written' FROM pg_replication_slots WHERE slot_type = 'logical'"
+);
 $target = fail_over($target, $standby);
 write_row(4);
 wait_for_state($host, $target, 'needs_resync');
-like($host->query('SELECT error FROM tandem.destinations'), qr/slot has moved on/, 'a promoted standby of the target that was behind needs a resync');
+like(
+	$host->query('SELECT error FROM tandem.destinations'),
+	qr/slot has moved on/,
+	'a promoted standby of the target that was behind needs a resync');
 $host->query(q{SELECT tandem.resync('s', 'mirror')});
 write_row(5);
 is_in_sync($host, $source, $target, 'which repairs it');
@@ -92,16 +113,25 @@ my $writer = $source->background('INSERT INTO entry VALUES (6)');
 
 $source->wait_for("SELECT count(*) FROM ($WAITING AND query ~ '^INSERT') w", 1);
 $host->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
-is(state_of($host, $target), 'streaming', q{a stream does not wait for the source's synchronous standby});
-cmp_ok($target->query('SELECT count(*) FROM entry'), '>', $source->query('SELECT count(*) FROM entry'), 'so it can be ahead of what the source shows');
+is(state_of($host, $target),
+	'streaming', q{a stream does not wait for the source's synchronous standby});
+cmp_ok(
+	$target->query('SELECT count(*) FROM entry'),
+	'>',
+	$source->query('SELECT count(*) FROM entry'),
+	'so it can be ahead of what the source shows');
 
 $source = fail_over($source, $standby);
 $writer->finish;
 wait_for_state($host, $target, 'needs_resync');
-like($host->query('SELECT error FROM tandem.destinations'), qr/another timeline/, 'a promoted standby of the source is noticed');
+like(
+	$host->query('SELECT error FROM tandem.destinations'),
+	qr/another timeline/,
+	'a promoted standby of the source is noticed');
 write_row(7);
 $host->query(q{SELECT tandem.resync('s', 'mirror')});
 write_row(8);
-is_in_sync($host, $source, $target, 'a resync takes back what it never had, and the stream goes on from it');
+is_in_sync($host, $source, $target,
+	'a resync takes back what it never had, and the stream goes on from it');
 
 done_testing();

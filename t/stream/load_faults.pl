@@ -9,10 +9,10 @@ use PostgreSQL::Test::Utils qw(append_to_file run_command slurp_file);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Backups   qw(new_standby on_cluster);
-use TandemTest::Jobs      qw(new_target block_inserts wait_until_blocked unblock);
+use TandemTest::Backups qw(new_standby on_cluster);
+use TandemTest::Jobs    qw(new_target block_inserts wait_until_blocked unblock);
 use TandemTest::Streams qw(new_host wait_for_state is_in_sync);
-use TandemTest::Split     qw(bring_up);
+use TandemTest::Split   qw(bring_up);
 
 # This pg_dump waits while the file "hold" is there, and leaves its process id in it.
 my $bindir = abs_path(PostgreSQL::Test::Utils::tempdir());
@@ -29,9 +29,9 @@ exec '$real/pg_dump' "\$@"
 SH
 chmod 0755, "$bindir/pg_dump";
 
-my $home   = new_cluster('home', 'tandem.bindir' => $bindir, max_worker_processes => 16);
-my $shop   = new_cluster('shop', wal_level       => 'logical');
-my $host   = new_host($home, 'host', '');
+my $home = new_cluster('home', 'tandem.bindir' => $bindir, max_worker_processes => 16);
+my $shop = new_cluster('shop', wal_level => 'logical');
+my $host = new_host($home, 'host', '');
 my $target = new_target($host, $home, 'mirror');
 my $source = new_target($host, $shop, 'shop', <<'SQL');
 CREATE TABLE item (id serial PRIMARY KEY, note text UNIQUE);
@@ -41,7 +41,7 @@ INSERT INTO item (note) SELECT generate_series(1, 100);
 INSERT INTO part (item_id) SELECT id FROM item
 SQL
 my $ADD_ROW = 'INSERT INTO item DEFAULT VALUES';
-my $NOISE   = q{SELECT pg_logical_emit_message(true, 'test', repeat('x', 20000000))};
+my $NOISE = q{SELECT pg_logical_emit_message(true, 'test', repeat('x', 20000000))};
 
 # Starts something that runs pg_dump, and returns its result and the process id of that.
 sub hold_dump
@@ -75,12 +75,14 @@ SQL
 
 $host->query(q{SELECT tandem.create_stream('s', source => 'shop', split_after => '0')});
 
-my ($call, $dump) = hold_dump(sub { $host->background(q{SELECT tandem.add_destination('s', 'mirror')}) });
+my ($call, $dump) =
+  hold_dump(sub { $host->background(q{SELECT tandem.add_destination('s', 'mirror')}) });
 
 unlink "$bindir/hold" if kill 'KILL', $dump;
 is($call->finish->{sqlstate}, '', 'a load outlasts a pg_dump that is killed');
 
-hold_dump(sub { $source->query('CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1)') });
+hold_dump(
+	sub { $source->query('CREATE TABLE late (id int PRIMARY KEY); INSERT INTO late VALUES (1)') });
 $shop->restart;
 unlink "$bindir/hold";
 is_in_sync($host, $source, $target, 'and a source that restarts under pg_dump');
@@ -92,14 +94,20 @@ $source->query($ADD_ROW);
 wait_until_blocked($target);
 $call = $host->background(q{SELECT tandem.resync('s', 'mirror', '{part}')});
 $host->wait_for('SELECT gate IS NOT NULL FROM tandem.destination');
-$source->query('SELECT pg_terminate_backend(active_pid, 150000) FROM pg_replication_slots WHERE temporary');
+$source->query(
+	'SELECT pg_terminate_backend(active_pid, 150000) FROM pg_replication_slots WHERE temporary');
 unblock($blocker);
-like($call->finish->{err}, qr/08006: .*lost the snapshot on node "shop"/, 'a snapshot that is gone before it is used counts as a lost connection');
+like(
+	$call->finish->{err},
+	qr/08006: .*lost the snapshot on node "shop"/,
+	'a snapshot that is gone before it is used counts as a lost connection');
 is_in_sync($host, $source, $target, 'so the stream goes on with that load');
 
 # The snapshot waits for a writer, and the stream's worker for the job that it has started again.
-my $writer  = $source->session;
-my $RUNNING = q{FROM tandem.job JOIN tandem.destination d USING (job_id) WHERE d.state = 'resyncing' AND pid IN (SELECT pid FROM pg_stat_activity)};
+my $writer = $source->session;
+my $RUNNING =
+  q{FROM tandem.job JOIN tandem.destination d USING (job_id)
+      WHERE d.state = 'resyncing' AND pid IN (SELECT pid FROM pg_stat_activity)};
 
 $writer->query("BEGIN; $ADD_ROW");
 $call = $host->background(q{SELECT tandem.resync('s', 'mirror')});
@@ -109,7 +117,8 @@ $host->wait_for("SELECT true $RUNNING");
 $host->query('SELECT pg_terminate_backend(pid, 150000) FROM tandem.streams');
 $writer->query('COMMIT');
 $writer->finish;
-is_in_sync($host, $source, $target, 'a worker that is ended does not cancel the load that it has started');
+is_in_sync($host, $source, $target,
+	'a worker that is ended does not cancel the load that it has started');
 $host->query(q{SELECT tandem.drop_destination('s', 'mirror')});
 
 for my $way (qw(by_itself by_hand))
@@ -117,7 +126,10 @@ for my $way (qw(by_itself by_hand))
 	my $far = new_target($host, $home, $way);
 
 	$blocker = block_ddl($far, 'FOREIGN KEY');
-	$host->query("SELECT tandem.alter_stream('s', max_retained => '0'); SELECT tandem.add_destination('s', '$way', wait => false)");
+	$host->query(
+		"SELECT tandem.alter_stream('s', max_retained => '0');
+		 SELECT tandem.add_destination('s', '$way', wait => false)"
+	);
 	wait_until_blocked($far);
 	if ($way eq 'by_hand')
 	{
@@ -127,7 +139,9 @@ for my $way (qw(by_itself by_hand))
 
 	# The job's sessions must end before the blocker's, or the job would go on.
 	$host->query("ALTER DATABASE $way ALLOW_CONNECTIONS false;"
-		  . "SELECT pg_terminate_backend(pid, 150000) FROM pg_stat_activity WHERE datname = '$way' AND application_name ~ '^pg_tandem'");
+		  . "SELECT pg_terminate_backend(pid, 150000) FROM pg_stat_activity
+		       WHERE datname = '$way' AND application_name ~ '^pg_tandem'"
+	);
 	unblock($blocker);
 	$source->query("$ADD_ROW; $NOISE");
 	$host->query(q{SELECT tandem.alter_stream('s', max_retained => '16 MB')});
@@ -138,7 +152,9 @@ for my $way (qw(by_itself by_hand))
 	$source->query($ADD_ROW);
 	is_in_sync($host, $source, $far, "a first copy that passed max_retained comes back $way");
 
-	my $KEYS = q{SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE connamespace = 'public'::regnamespace ORDER BY 1;}
+	my $KEYS =
+	  q{SELECT pg_get_constraintdef(oid) FROM pg_constraint
+	      WHERE connamespace = 'public'::regnamespace ORDER BY 1;}
 	  . q{SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' ORDER BY 1};
 
 	is($far->query($KEYS), $source->query($KEYS), 'with all its keys and indexes');
@@ -149,8 +165,12 @@ for my $way (qw(by_itself by_hand))
 my $grown = new_target($host, $home, 'grown');
 
 $blocker = block_ddl($grown, 'extra_n');
-$host->query(q{SELECT tandem.alter_stream('s', max_retained => '0'); SELECT tandem.add_destination('s', 'grown')});
-$source->query('BEGIN; CREATE TABLE extra (id int PRIMARY KEY, n int); CREATE INDEX extra_n ON extra (n); COMMIT');
+$host->query(
+	q{SELECT tandem.alter_stream('s', max_retained => '0');
+	  SELECT tandem.add_destination('s', 'grown')}
+);
+$source->query('BEGIN; CREATE TABLE extra (id int PRIMARY KEY, n int); '
+	  . 'CREATE INDEX extra_n ON extra (n); COMMIT');
 wait_until_blocked($grown);
 $host->query('SELECT tandem.cancel(job_id) FROM tandem.destinations');
 wait_for_state($host, $grown, 'stopped');
@@ -159,18 +179,27 @@ $source->query("$ADD_ROW; $NOISE");
 $host->query(q{SELECT tandem.alter_stream('s', max_retained => '16 MB')});
 wait_for_state($host, $grown, 'needs_resync');
 $host->query(q{SELECT tandem.alter_stream('s', max_retained => '0')});
-is($host->query(q{SELECT FROM tandem.resync('s', 'grown'); SELECT bool_and(joined) FROM tandem.destination_table}), 't', 'a resync that finishes a new table waits for the others');
+is( $host->query(
+		q{SELECT FROM tandem.resync('s', 'grown');
+		  SELECT bool_and(joined) FROM tandem.destination_table}
+	),
+	't',
+	'a resync that finishes a new table waits for the others');
 same_data($source, $grown, rows_only => 1, name => 'which are in sync');
 $host->query(q{SELECT tandem.drop_destination('s', 'grown')});
 
-# The promoted standby lacks a row that the copy has, and writes another before the snapshot's position.
+# The promoted standby lacks a row that the copy has, and writes another before the snapshot's
+# position.
 my $standby = new_standby($shop, 'heir');
-my $late    = new_target($host, $home, 'late');
+my $late = new_target($host, $home, 'late');
 
 $standby->stop;
 $source->query("$ADD_ROW; SELECT pg_switch_wal()");
 $blocker = block_ddl($late, 'FOREIGN KEY');
-$host->query(q{SELECT tandem.alter_stream('s', max_retained => '0'); SELECT tandem.add_destination('s', 'late', wait => false)});
+$host->query(
+	q{SELECT tandem.alter_stream('s', max_retained => '0');
+	  SELECT tandem.add_destination('s', 'late', wait => false)}
+);
 wait_until_blocked($late);
 $shop->stop('immediate');
 $standby->start;
@@ -182,6 +211,7 @@ $source->query("INSERT INTO item VALUES (0); $NOISE; $NOISE");
 
 # The standby has inherited the blocker's pipe, so closing that does not end it.
 unblock($blocker->submit('\q'));
-is_in_sync($host, $source, $late, 'a load whose source fails over after its rows are copied is resynced');
+is_in_sync($host, $source, $late,
+	'a load whose source fails over after its rows are copied is resynced');
 
 done_testing();

@@ -9,12 +9,16 @@ use PostgreSQL::Test::Utils qw(system_or_bail);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Compare   qw(verdict repair);
-use TandemTest::Jobs      qw(new_target);
+use TandemTest::Compare qw(verdict repair);
+use TandemTest::Jobs    qw(new_target);
 use TandemTest::Streams qw(new_host state_of wait_for_state is_in_sync);
 
-my $home   = new_cluster('home', wal_level => 'logical', shared_preload_libraries => 'pg_tandem', restart_after_crash => 'on');
-my $away   = new_cluster('away');
+my $home = new_cluster(
+	'home',
+	wal_level => 'logical',
+	shared_preload_libraries => 'pg_tandem',
+	restart_after_crash => 'on');
+my $away = new_cluster('away');
 my $source = new_host($home, 'bank', '');
 my $target = new_target($source, $away, 'mirror');
 
@@ -41,7 +45,8 @@ END;
 SQL
 
 my $BALANCED = <<'SQL';
-SELECT (SELECT sum(abalance) FROM pgbench_accounts) = total AND (SELECT sum(tbalance) FROM pgbench_tellers) = total
+SELECT (SELECT sum(abalance) FROM pgbench_accounts) = total
+  AND (SELECT sum(tbalance) FROM pgbench_tellers) = total
    AND (SELECT sum(bbalance) FROM pgbench_branches) = total
   FROM (SELECT coalesce(sum(delta), 0) FROM pgbench_history) h(total)
 SQL
@@ -49,7 +54,8 @@ my $load;
 
 sub start_load
 {
-	$load = IPC::Run::start([ qw(pgbench -n -c 2 -R 150 -T 900 -f), $SCRIPT, $source->conninfo ], '>&', \my $said);
+	$load = IPC::Run::start([ qw(pgbench -n -c 2 -R 150 -T 900 -f), $SCRIPT, $source->conninfo ],
+		'>&', \my $said);
 	return;
 }
 
@@ -57,7 +63,8 @@ sub stop_load
 {
 	$load->kill_kill if $load;
 	undef $load;
-	$source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'}, 0);
+	$source->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE application_name = 'pgbench'},
+		0);
 	return;
 }
 
@@ -71,13 +78,16 @@ END
 # every time they are read.
 sub flows
 {
-	my ($name)  = @_;
-	my $goal    = $source->query('SELECT count(*) + 100 FROM pgbench_history');
+	my ($name) = @_;
+	my $goal = $source->query('SELECT count(*) + 100 FROM pgbench_history');
 	my $watcher = $target->session;
-	my $faults  = 0;
+	my $faults = 0;
 
 	wait_until(
-		sub { "changes to flow $name: " . $source->query('SELECT state, error FROM tandem.destinations') },
+		sub {
+			"changes to flow $name: "
+			  . $source->query('SELECT state, error FROM tandem.destinations');
+		},
 		sub {
 			$faults++ if $watcher->query($BALANCED) ne 't';
 			$watcher->query('SELECT count(*) FROM pgbench_history') >= $goal;
@@ -124,11 +134,15 @@ for my $mode (qw(fast immediate))
 
 is(verdict($source, $target), 't|0|0|0|0', 'a compare under load says equal');
 
-$target->query(q{DELETE FROM still WHERE id = 1; UPDATE still SET note = 'drift' WHERE id = 2; INSERT INTO still VALUES (0)});
-$target->query(q{UPDATE pgbench_tellers SET filler = 'drift'; INSERT INTO pgbench_history (delta) VALUES (0)});
+$target->query(
+	q{DELETE FROM still WHERE id = 1;
+	  UPDATE still SET note = 'drift' WHERE id = 2; INSERT INTO still VALUES (0)}
+);
+$target->query(
+	q{UPDATE pgbench_tellers SET filler = 'drift'; INSERT INTO pgbench_history (delta) VALUES (0)});
 $target->query(q{INSERT INTO pgbench_accounts VALUES (0, 1, 0)});
 like(verdict($source, $target), qr/^f\|1\|3\|/, 'it finds planted drift');
-like(repair($source),           qr/^1\|3\|/,    'which a repair under load removes');
+like(repair($source), qr/^1\|3\|/, 'which a repair under load removes');
 flows('after the repair');
 is(state_of($source, $target), 'streaming', 'without stopping the stream');
 

@@ -7,18 +7,22 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Backups   qw(save_files restore_files);
-use TandemTest::Jobs      qw(new_target);
+use TandemTest::Backups qw(save_files restore_files);
+use TandemTest::Jobs    qw(new_target);
 use TandemTest::Streams qw(new_host is_in_sync);
 
-# The source feeds one target by a stream of another host, and one by its own, which is restored with it.
-my $home    = new_cluster('home');
-my $shop    = new_cluster('shop', wal_level => 'logical', autovacuum => 'off');
-my $away    = new_cluster('away');
-my $source  = new_host($shop, 'shop', 'CREATE TABLE item (id serial PRIMARY KEY); CREATE TABLE entry (at timestamptz)');
-my $host    = new_host($home, 'host', '')->add_node(shop => $source);
-my @streams = ([ $host, new_target($host, $away, 'mirror'), 'another host' ], [ $source, new_target($source, $away, 'own'), 'its own host' ]);
-my $WRITE   = 'INSERT INTO item DEFAULT VALUES; INSERT INTO entry VALUES (now())';
+# The source feeds one target by a stream of another host, and one by its own, which is restored
+# with it.
+my $home = new_cluster('home');
+my $shop = new_cluster('shop', wal_level => 'logical', autovacuum => 'off');
+my $away = new_cluster('away');
+my $source = new_host($shop, 'shop',
+	'CREATE TABLE item (id serial PRIMARY KEY); CREATE TABLE entry (at timestamptz)');
+my $host = new_host($home, 'host', '')->add_node(shop => $source);
+my @streams = (
+	[ $host, new_target($host, $away, 'mirror'), 'another host' ],
+	[ $source, new_target($source, $away, 'own'), 'its own host' ]);
+my $WRITE = 'INSERT INTO item DEFAULT VALUES; INSERT INTO entry VALUES (now())';
 
 sub call
 {
@@ -61,7 +65,8 @@ sub noise
 	return "SELECT pg_logical_emit_message(true, 'test', repeat('x', $bytes))";
 }
 
-# The source does one thing after its backup, and another after the restore, before any worker looks at it.
+# The source does one thing after its backup, and another after the restore, before any worker looks
+# at it.
 sub restore_source
 {
 	my ($before, $after) = @_;
@@ -80,7 +85,10 @@ sub restore_source
 	return;
 }
 
-$host->query(q{SELECT tandem.create_stream('s', source => 'shop', full_identity => true); SELECT tandem.add_destination('s', 'mirror')});
+$host->query(
+	q{SELECT tandem.create_stream('s', source => 'shop', full_identity => true);
+	  SELECT tandem.add_destination('s', 'mirror')}
+);
 $source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'own')});
 $source->query($WRITE);
 call('catch_up');
@@ -89,7 +97,8 @@ restore_source('', noise(1_000_000) . ";$WRITE");
 all_in_sync('a restored source that differs in no row needs no resync');
 
 restore_source($WRITE, noise(1_000_000));
-all_need_resync(qr/put back/, 'one that has lost a transaction is noticed, though its WAL has passed the position');
+all_need_resync(qr/put back/,
+	'one that has lost a transaction is noticed, though its WAL has passed the position');
 
 restore_source('', "$WRITE;" . noise(1_000_000));
 all_need_resync(qr/put back/, 'so is one that has a transaction where a destination has passed');
@@ -116,7 +125,10 @@ all_need_resync(qr/slot has moved on/, 'a restored target is noticed');
 
 call('pause_stream');
 $source->query("$WRITE; ALTER SYSTEM SET max_slot_wal_keep_size = 0; SELECT pg_reload_conf()");
-$source->wait_for(q{SELECT FROM pg_switch_wal(); CHECKPOINT; SELECT count(*) FROM pg_replication_slots WHERE restart_lsn <= '}
+$source->wait_for(
+	q{SELECT FROM pg_switch_wal();
+	  CHECKPOINT;
+	  SELECT count(*) FROM pg_replication_slots WHERE restart_lsn <= '}
 	  . $source->query('SELECT pg_current_wal_lsn()') . q{'},
 	0);
 $source->query('ALTER SYSTEM RESET max_slot_wal_keep_size; SELECT pg_reload_conf()');

@@ -9,13 +9,14 @@ use PostgreSQL::Test::Utils qw(run_command slurp_file);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs      qw(new_target start_copy job_state block_inserts wait_until_blocked unblock);
+use TandemTest::Jobs qw(new_target start_copy job_state block_inserts wait_until_blocked unblock);
 use TandemTest::Streams qw(new_host);
-use TandemTest::Release   qw(same_catalog);
-use TandemTest::Roles     qw(create_roles admit);
-use TandemTest::Split     qw(wait_for_split wait_for_one_slot take_down bring_up);
+use TandemTest::Release qw(same_catalog);
+use TandemTest::Roles   qw(create_roles admit);
+use TandemTest::Split   qw(wait_for_split wait_for_one_slot take_down bring_up);
 
-my $RELEASE = $ENV{TANDEM_RELEASE} or plan skip_all => 'version 0.1 cannot be built without the history in git';
+my $RELEASE = $ENV{TANDEM_RELEASE}
+  or plan skip_all => 'version 0.1 cannot be built without the history in git';
 
 sub directory
 {
@@ -29,7 +30,8 @@ sub install_this_version
 {
 	for my $place ([ '--pkglibdir', '' ], [ '--sharedir', '/extension' ])
 	{
-		my ($from, $to) = map { directory($_, $place->[0]) . $place->[1] } 'pg_config', "$RELEASE/bin/pg_config";
+		my ($from, $to) = map { directory($_, $place->[0]) . $place->[1] } 'pg_config',
+		  "$RELEASE/bin/pg_config";
 
 		for my $name (map { s{.*/}{}r } glob "$from/pg_tandem*")
 		{
@@ -40,15 +42,22 @@ sub install_this_version
 	return;
 }
 
-my ($frozen, $built) = map { slurp_file(directory($_, '--sharedir') . '/extension/pg_tandem--0.1.sql') } 'pg_config', "$RELEASE/bin/pg_config";
+my ($frozen, $built) =
+  map { slurp_file(directory($_, '--sharedir') . '/extension/pg_tandem--0.1.sql') } 'pg_config',
+  "$RELEASE/bin/pg_config";
 
 ok($frozen eq $built, 'the script of 0.1 is as its commit builds it');
 
-my %SETTINGS  = (install_path => $RELEASE, wal_level => 'logical', max_worker_processes => 24, max_replication_slots => 16, max_wal_senders => 16);
+my %SETTINGS = (
+	install_path => $RELEASE,
+	wal_level => 'logical',
+	max_worker_processes => 24,
+	max_replication_slots => 16,
+	max_wal_senders => 16);
 my $preloaded = new_cluster('preloaded', %SETTINGS, shared_preload_libraries => 'pg_tandem');
-my $plain     = new_cluster('plain',     %SETTINGS);
-my $targets   = new_cluster('targets');
-my $UPDATE    = 'ALTER EXTENSION pg_tandem UPDATE';
+my $plain = new_cluster('plain', %SETTINGS);
+my $targets = new_cluster('targets');
+my $UPDATE = 'ALTER EXTENSION pg_tandem UPDATE';
 
 # "visit" has no key, so nothing but its rows would show a change that is applied twice.
 my $TABLES = <<'SQL';
@@ -76,27 +85,33 @@ sub has_its_rows
 	my $rows = sub {
 		my ($card, $which) = @_;
 
-		return "SELECT id, store, $card FROM client WHERE $which ORDER BY 1; TABLE visit ORDER BY 1;"
-		  . "SELECT * FROM sale WHERE client IN (SELECT id FROM client WHERE $which) ORDER BY 1; SELECT count(*) FROM sale"
+		return
+			"SELECT id, store, $card FROM client WHERE $which ORDER BY 1; TABLE visit ORDER BY 1;"
+		  . "SELECT * FROM sale WHERE client IN (SELECT id FROM client WHERE $which) ORDER BY 1;
+		     SELECT count(*) FROM sale"
 		  . ($which eq 'true' ? '' : " WHERE client IN (SELECT id FROM client WHERE $which)");
 	};
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
-	return is($target->query($rows->('card', 'true')), $source->query($rows->('left(card, 1)', "store = $store")), $name);
+	return is($target->query($rows->('card', 'true')),
+		$source->query($rows->('left(card, 1)', "store = $store")), $name);
 }
 
-# Under 0.1, preloaded: a routed and masked stream with a backlog, a destination that is split off, an
-# interrupted copy, and a compare that has found differences.
+# Under 0.1, preloaded: a routed and masked stream with a backlog, a destination that is split off,
+# an interrupted copy, and a compare that has found differences.
 my $shop = new_host($preloaded, 'shop', $TABLES);
 my ($north, $south) = map { new_target($shop, $targets, $_) } qw(north south);
-my ($spare, $drifted) = map { new_target($shop, $targets, $_, $TABLES =~ s/ REFERENCES client//r) } qw(spare drifted);
+my ($spare, $drifted) =
+  map { new_target($shop, $targets, $_, $TABLES =~ s/ REFERENCES client//r) } qw(spare drifted);
 
 create_roles($shop, 'mover');
 admit($shop, 'mover');
 write_rows($shop, 1, 100);
 $shop->query(<<'SQL');
-SELECT tandem.alter_node('north', external_id => '1', node_group => 'stores'), tandem.alter_node('south', external_id => '2', node_group => 'stores'),
-       tandem.alter_node('spare', node_group => 'everything'), tandem.alter_node('drifted', node_group => 'everything');
+SELECT tandem.alter_node('north', external_id => '1', node_group => 'stores'),
+  tandem.alter_node('south', external_id => '2', node_group => 'stores'),
+       tandem.alter_node('spare', node_group => 'everything'),
+         tandem.alter_node('drifted', node_group => 'everything');
 SELECT tandem.route_by_column('stores', '{client}', 'store');
 SELECT tandem.route_by_parent('stores', '{sale}', 'client');
 SELECT tandem.map_table('stores', 'client', expressions => '{"card": "left(card, 1)"}');
@@ -111,23 +126,27 @@ take_down($north, $south);
 write_rows($shop, 151, 50);
 
 my $compare = $shop->query(q{SELECT job_id FROM tandem.compare('drifted', rechecks => 0)});
-my $blocker    = block_inserts($spare, 'visit', 'NEW.n = 150');
-my $copy    = start_copy($shop, $spare);
+my $blocker = block_inserts($spare, 'visit', 'NEW.n = 150');
+my $copy = start_copy($shop, $spare);
 
 wait_until_blocked($spare);
-$shop->wait_for("SELECT count(*) FROM tandem.job_tables WHERE job_id = $copy AND rows = 200 AND state = 'done'", 2);
+$shop->wait_for(
+	"SELECT count(*) FROM tandem.job_tables WHERE job_id = $copy AND rows = 200 AND state = 'done'",
+	2);
 
 # Under 0.1, not preloaded: streams into tables that have others' rows.
 my $ACCOUNT = 'CREATE TABLE account (id int PRIMARY KEY, tenant int NOT NULL);';
-my $OTHERS  = 'INSERT INTO account VALUES (101, 9), (102, 9)';
+my $OTHERS = 'INSERT INTO account VALUES (101, 9), (102, 9)';
 my $tenants = new_host($plain, 'tenants', "$ACCOUNT INSERT INTO account VALUES (1, 1), (2, 1)");
-my %target  = (
-	(map { $_ => new_target($tenants, $targets, $_, "$ACCOUNT $OTHERS") } qw(purged appended attached)),
+my %target = (
+	(   map { $_ => new_target($tenants, $targets, $_, "$ACCOUNT $OTHERS") }
+		  qw(purged appended attached)),
 	own => new_target($tenants, $targets, 'own', $ACCOUNT));
 
 $target{attached}->query('INSERT INTO account VALUES (1, 1), (2, 1)');
 $tenants->query(<<'SQL');
-SELECT tandem.alter_node(name, node_group => 'everything') FROM unnest('{purged, appended, own}'::text[]) name;
+SELECT tandem.alter_node(name, node_group => 'everything')
+  FROM unnest('{purged, appended, own}'::text[]) name;
 SELECT tandem.alter_node('attached', external_id => '1', node_group => 'moved');
 SELECT tandem.route_by_column('moved', '{account}', 'tenant');
 SELECT tandem.create_stream('s', full_identity => true);
@@ -138,16 +157,18 @@ SELECT tandem.add_destination('s', 'appended', if_exists => 'append');
 SELECT tandem.add_destination('s', 'attached', copy => false)
 SQL
 
-my $cards  = new_host($plain, 'cards', 'CREATE TABLE card (id int PRIMARY KEY, number text) PARTITION BY RANGE (id)');
+my $cards = new_host($plain, 'cards',
+	'CREATE TABLE card (id int PRIMARY KEY, number text) PARTITION BY RANGE (id)');
 my $masked = new_target($cards, $targets, 'masked');
 
 $cards->query(<<'SQL');
-SELECT tandem.alter_node('masked', node_group => 'tests'), tandem.map_table('tests', 'card', expressions => '{"number": "left(number, 1)"}');
+SELECT tandem.alter_node('masked', node_group => 'tests'),
+  tandem.map_table('tests', 'card', expressions => '{"number": "left(number, 1)"}');
 CREATE TABLE old_card PARTITION OF card DEFAULT;
 INSERT INTO card VALUES (1, 'secret')
 SQL
 
-my $busy      = new_target($tenants, $targets, 'busy', $ACCOUNT);
+my $busy = new_target($tenants, $targets, 'busy', $ACCOUNT);
 my $busy_blocker = block_inserts($busy, 'account', 'true');
 
 $tenants->query(q{SELECT tandem.alter_node('busy', node_group => 'everything')});
@@ -158,22 +179,33 @@ wait_until_blocked($busy);
 
 install_this_version();
 
-$shop->fails($UPDATE, '55000', qr/restart the server first/, 'the update is refused while the old library is preloaded');
+$shop->fails(
+	$UPDATE, '55000',
+	qr/restart the server first/,
+	'the update is refused while the old library is preloaded');
 $preloaded->restart;
 
 # The restarted server has inherited the input of the blockers' psql, which would never see its end.
 unblock($blocker->submit('\q'));
 bring_up($north, $south);
-$shop->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_tandem capture'}, 1);
-wait_until('the worker to say why it waits', sub { slurp_file($preloaded->logfile) =~ /LOG:  extension pg_tandem is at version 0\.1/ });
-$shop->fails(q{SELECT tandem.catch_up('s')}, '55000', qr/\Q$UPDATE\E/, 'under the new library, a call asks for the update');
-$shop->fails('DROP EXTENSION pg_tandem CASCADE', '2BP01', qr/while it has streams/, '... and the slots are still guarded');
+$shop->wait_for(q{SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_tandem capture'},
+	1);
+wait_until('the worker to say why it waits',
+	sub { slurp_file($preloaded->logfile) =~ /LOG:  extension pg_tandem is at version 0\.1/ });
+$shop->fails(
+	q{SELECT tandem.catch_up('s')}, '55000',
+	qr/\Q$UPDATE\E/, 'under the new library, a call asks for the update');
+$shop->fails(
+	'DROP EXTENSION pg_tandem CASCADE',
+	'2BP01',
+	qr/while it has streams/,
+	'... and the slots are still guarded');
 write_rows($shop, 201, 50);
 is($north->query('SELECT count(*) FROM visit'), 150, '... and the stream waits');
 
 my $UNCHANGED = 'SELECT xmin FROM client WHERE id < 100 ORDER BY id';
-my @before    = map { $_->query($UNCHANGED) } $north, $south;
-my $jobs      = $shop->query('SELECT count(*) FROM tandem.job');
+my @before = map { $_->query($UNCHANGED) } $north, $south;
+my $jobs = $shop->query('SELECT count(*) FROM tandem.job');
 
 $shop->query($UPDATE);
 $shop->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
@@ -186,15 +218,25 @@ write_rows($shop, 251, 50);
 $shop->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 has_its_rows($shop, $south, 2, 'that destination is merged back');
 is($shop->query('SELECT count(*) FROM tandem.jobs'), $jobs, 'no job has resynced anything');
-is_deeply([ map { $_->query($UNCHANGED) } $north, $south ], \@before, '... and no earlier row was written again');
-is($north->query(q{SELECT format('TABLE %s', oid::regclass) FROM pg_class WHERE relname ~ '^stream_.*_format$' \gexec}), 2, "the target's records have the new format");
+is_deeply([ map { $_->query($UNCHANGED) } $north, $south ],
+	\@before, '... and no earlier row was written again');
+is( $north->query(
+		q{SELECT format('TABLE %s', oid::regclass) FROM pg_class
+		    WHERE relname ~ '^stream_.*_format$' \gexec}
+	),
+	2,
+	"the target's records have the new format");
 
 is(job_state($shop, $copy), 'interrupted', 'the copy was interrupted');
 is($shop->query("SELECT state FROM tandem.resume($copy)"), 'done', '... and is resumed');
 same_data($shop, $spare, rows_only => 1, name => '... with each row once');
-is($shop->query("SELECT inserted FROM tandem.repair($compare)"), 600, "the compare's differences are repaired");
+is($shop->query("SELECT inserted FROM tandem.repair($compare)"),
+	600, "the compare's differences are repaired");
 
-$tenants->fails($UPDATE, '55006', qr/while job $busy_copy is running/, 'the update is refused while a job of the old library runs');
+$tenants->fails(
+	$UPDATE, '55006',
+	qr/while job $busy_copy is running/,
+	'the update is refused while a job of the old library runs');
 unblock($busy_blocker->submit('\q'));
 $tenants->wait_for("SELECT state FROM tandem.jobs WHERE job_id = $busy_copy", 'done');
 
@@ -204,21 +246,32 @@ $tenants->query($UPDATE);
 $tenants->query(q{INSERT INTO account VALUES (3, 1)});
 $tenants->wait_for(q{SELECT pid IS NOT NULL FROM tandem.streams});
 $tenants->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
-isnt($tenants->query('SELECT pid FROM tandem.streams'), $worker, 'without a restart, the update replaces the worker');
+isnt($tenants->query('SELECT pid FROM tandem.streams'),
+	$worker, 'without a restart, the update replaces the worker');
 for my $name (qw(purged appended attached))
 {
-	$tenants->fails("SELECT tandem.resync('s', '$name')", '2BP01', qr/also holds rows/, "the shared table of 0.1's destination \"$name\" is not resynced");
-	is($target{$name}->query('SELECT array_agg(id ORDER BY id) FROM account'), '{1,2,3,101,102}', '... and keeps all its rows');
+	$tenants->fails(
+		"SELECT tandem.resync('s', '$name')",
+		'2BP01',
+		qr/also holds rows/,
+		"the shared table of 0.1's destination \"$name\" is not resynced");
+	is($target{$name}->query('SELECT array_agg(id ORDER BY id) FROM account'),
+		'{1,2,3,101,102}', '... and keeps all its rows');
 }
 $target{own}->query($OTHERS);
 $tenants->query(q{SELECT tandem.resync('s', 'own')});
-same_data($tenants, $target{own}, rows_only => 1, name => 'one that was empty is resynced as before');
+same_data(
+	$tenants, $target{own},
+	rows_only => 1,
+	name => 'one that was empty is resynced as before');
 
 $cards->query('ALTER TABLE card DETACH PARTITION old_card');
 $cards->query($UPDATE);
 $cards->query(q{SELECT tandem.copy('masked')});
-is($masked->query('SELECT number FROM old_card'), 's', 'a partition that is detached before the update keeps its mask');
-is($cards->query(q{SELECT count(*) FROM tandem.job_messages WHERE message ~ 'acl'}), 0, "... and a copy passes over the extension's grants");
+is($masked->query('SELECT number FROM old_card'),
+	's', 'a partition that is detached before the update keeps its mask');
+is($cards->query(q{SELECT count(*) FROM tandem.job_messages WHERE message ~ 'acl'}),
+	0, "... and a copy passes over the extension's grants");
 
 my $fresh = new_host($preloaded, 'fresh');
 

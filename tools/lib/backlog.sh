@@ -2,7 +2,8 @@
 #
 # What the benchmarks of streams share.
 
-# pgbench_backlog CHANGES ROUND: prints the statements of pgbench's own script at scale 2, without a client to wait for.
+# pgbench_backlog CHANGES ROUND: prints the statements of pgbench's own script at scale 2, without a
+# client to wait for.
 pgbench_backlog()
 {
 	cat <<-SQL

@@ -120,7 +120,8 @@ generate_shop()
 	sql "$(conninfo "$1" shop)" -v "megabytes=$2" -f "$checkout/tools/lib/shop.sql"
 }
 
-# generate_tables CLUSTER COUNT tables|partitions: makes "shop" of that many, each with a primary key and 20 rows.
+# generate_tables CLUSTER COUNT tables|partitions: makes "shop" of that many, each with a primary
+# key and 20 rows.
 generate_tables()
 {
 	local columns='(id bigint PRIMARY KEY, placed_at timestamptz, total numeric, note text)'

@@ -8,15 +8,15 @@
 use strict;
 use warnings;
 
-use Cwd            qw(getcwd);
-use File::Path     qw(make_path);
-use IPC::Run       qw(run);
-use List::Util     qw(first max min);
+use Cwd        qw(getcwd);
+use File::Path qw(make_path);
+use IPC::Run   qw(run);
+use List::Util qw(first max min);
 use TAP::Harness;
 
-my $LOG_LINES  = 25;
+my $LOG_LINES = 25;
 my $DIFF_LINES = 200;
-my $LOG_DIR    = 'log';
+my $LOG_DIR = 'log';
 
 # What UBSan, AddressSanitizer, a failed assertion and a crashed process leave in a server's log.
 my $CRASH = qr/: runtime error: |ERROR: AddressSanitizer|^TRAP: |by signal (?:4|6|7|8|11):/;
@@ -71,14 +71,14 @@ sub run_regress
 
 	if (start_regress_server($data, $log))
 	{
-		run(
-			[
-				$ENV{PG_REGRESS},      '--bindir=',
+		run([
+				$ENV{PG_REGRESS}, '--bindir=',
 				"--host=$ENV{TMPDIR}", '--port=5432',
-				'--user=postgres',     '--dbname=contrib_regression',
+				'--user=postgres', '--dbname=contrib_regression',
 				@names
 			],
-			'>&', \$said);
+			'>&',
+			\$said);
 		run([ 'pg_ctl', '-s', '-w', '-D', $data, '-m', 'immediate', 'stop' ]);
 	}
 
@@ -120,7 +120,8 @@ sub tap_command
 
 	make_path("$home/tmp_check", $logs);
 	symlink $logs, "$home/tmp_check/log";
-	return [ 'env', "TESTDIR=$home", "TESTDATADIR=$home/tmp_check", "TESTLOGDIR=$logs", $^X, $path ];
+	return [ 'env', "TESTDIR=$home", "TESTDATADIR=$home/tmp_check", "TESTLOGDIR=$logs", $^X,
+		$path ];
 }
 
 # Adds a file's results to the totals, and shows the end of its logs if it failed.
@@ -130,7 +131,7 @@ sub count_tap_file
 	my $broke = $parser->parse_errors || ($parser->wait && !$parser->failed);
 
 	$total{passed}  += $parser->passed - $parser->skipped;
-	$total{failed}  += $parser->failed + ($broke ? 1 : 0);
+	$total{failed}  += $parser->failed +  ($broke            ? 1 : 0);
 	$total{skipped} += $parser->skipped + ($parser->skip_all ? 1 : 0);
 	if ($broke || $parser->failed)
 	{
@@ -145,7 +146,8 @@ sub run_tap
 {
 	my (@paths) = @_;
 	my (%parsers, %skips);
-	my $harness = TAP::Harness->new({ jobs => $ENV{JOBS}, timer => 1, failures => 1, exec => \&tap_command });
+	my $harness =
+	  TAP::Harness->new({ jobs => $ENV{JOBS}, timer => 1, failures => 1, exec => \&tap_command });
 
 	$harness->callback(
 		made_parser => sub {
@@ -191,10 +193,11 @@ STDOUT->autoflush(1);
 make_path($LOG_DIR);
 
 my @regress = grep { !/\.pl$/ } @ARGV;
-my @tap     = grep { /\.pl$/ } @ARGV;
+my @tap = grep { /\.pl$/ } @ARGV;
 run_regress(@regress) if @regress;
-run_tap(@tap)         if @tap;
+run_tap(@tap) if @tap;
 check_logs();
 
-print "\n$total{passed} passed, $total{failed} failed", $total{skipped} ? ", $total{skipped} skipped" : '', "\n";
+print "\n$total{passed} passed, $total{failed} failed",
+  $total{skipped} ? ", $total{skipped} skipped" : '', "\n";
 exit($total{failed} ? 1 : 0);

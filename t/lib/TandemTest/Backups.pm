@@ -32,7 +32,7 @@ sub restore_files
 	my ($cluster) = @_;
 
 	$cluster->stop('immediate');
-	system_or_bail('rm', '-r',                            $cluster->data_dir);
+	system_or_bail('rm', '-r', $cluster->data_dir);
 	system_or_bail('mv', $cluster->backup_dir . '/files', $cluster->data_dir);
 	chmod 0700, $cluster->data_dir;
 	$cluster->start;
@@ -57,7 +57,8 @@ sub wait_for_replay
 	my ($database, $standby) = @_;
 	my $flushed = $database->query('SELECT pg_current_wal_flush_lsn()');
 
-	return on_cluster($database, $standby)->wait_for('SELECT pg_last_wal_replay_lsn() >= ' . literal($flushed));
+	return on_cluster($database, $standby)
+	  ->wait_for('SELECT pg_last_wal_replay_lsn() >= ' . literal($flushed));
 }
 
 # Returns the database of the same name on another cluster.

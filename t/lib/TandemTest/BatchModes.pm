@@ -20,8 +20,12 @@ sub add_targets
 	my ($source, $options, $cluster) = @_;
 	my @targets = map { new_target($source, $cluster // $source->cluster, $_) } qw(set row);
 
-	$source->query("SELECT tandem.create_stream('s', full_identity => true" . ($options // '') . ')');
-	$source->query("SELECT tandem.add_destination('s', '$_', workers => 1), tandem.set_batching('s', '$_', mode => '$_')") for qw(set row);
+	$source->query(
+		"SELECT tandem.create_stream('s', full_identity => true" . ($options // '') . ')');
+	$source->query(
+		"SELECT tandem.add_destination('s', '$_', workers => 1),
+		   tandem.set_batching('s', '$_', mode => '$_')"
+	) for qw(set row);
 	return @targets;
 }
 
@@ -29,7 +33,9 @@ sub add_targets
 sub new_stream
 {
 	my ($sql, $options) = @_;
-	my $source = new_database(new_cluster('main', wal_level => 'logical', max_worker_processes => 16), 'source');
+	my $source =
+	  new_database(new_cluster('main', wal_level => 'logical', max_worker_processes => 16),
+		'source');
 
 	$source->query("CREATE EXTENSION pg_tandem; $sql");
 	return ($source, add_targets($source, $options));
@@ -49,7 +55,8 @@ sub each_is
 	my ($targets, $sql, $expected, $name) = @_;
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;    ## no critic (ProhibitPackageVars)
-	return is_deeply({ map { $_->name => $_->query($sql) } @$targets }, { map { $_->name => $expected } @$targets }, $name);
+	return is_deeply({ map { $_->name => $_->query($sql) } @$targets },
+		{ map { $_->name => $expected } @$targets }, $name);
 }
 
 # Runs SQL while the stream is paused, so that its changes arrive in as few batches as possible.
@@ -57,7 +64,8 @@ sub write_backlog
 {
 	my ($source, $sql) = @_;
 
-	return $source->query("SELECT tandem.pause_stream('s');\n$sql;\nSELECT tandem.resume_stream('s')");
+	return $source->query(
+		"SELECT tandem.pause_stream('s');\n$sql;\nSELECT tandem.resume_stream('s')");
 }
 
 # Waits until all destinations are in a state, and returns their errors.

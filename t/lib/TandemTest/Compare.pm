@@ -19,7 +19,8 @@ sub new_targets
 {
 	my ($host, $cluster, $sql) = @_;
 
-	return (new_target($host, $cluster, 'c', "CREATE EXTENSION pg_tandem; $sql"), new_target($host, $cluster, 'sql', $sql));
+	return (new_target($host, $cluster, 'c', "CREATE EXTENSION pg_tandem; $sql"),
+		new_target($host, $cluster, 'sql', $sql));
 }
 
 # Returns the text of a call of tandem.compare(), with no delay before rechecks unless one is
@@ -29,7 +30,9 @@ sub compare_call
 	my ($target, @arguments) = @_;
 
 	push @arguments, q{recheck_delay => '0'} if !grep { /^recheck_delay/ } @arguments;
-	return 'tandem.compare(' . join(', ', literal(ref $target ? $target->name : $target), @arguments) . ')';
+	return
+	  'tandem.compare('
+	  . join(', ', literal(ref $target ? $target->name : $target), @arguments) . ')';
 }
 
 # Runs a compare, and returns its result as equal|missing|extra|changed|unsettled.
@@ -37,7 +40,8 @@ sub verdict
 {
 	my ($host, @call) = @_;
 
-	return $host->query('SELECT equal, missing, extra, changed, unsettled FROM ' . compare_call(@call));
+	return $host->query(
+		'SELECT equal, missing, extra, changed, unsettled FROM ' . compare_call(@call));
 }
 
 # Repairs the differences of a compare job, by default the last job.  Returns
@@ -46,7 +50,8 @@ sub repair
 {
 	my ($host, $job) = @_;
 
-	return $host->query('SELECT inserted, deleted, updated FROM tandem.repair(' . ($job // last_job($host)) . ')');
+	return $host->query(
+		'SELECT inserted, deleted, updated FROM tandem.repair(' . ($job // last_job($host)) . ')');
 }
 
 # Runs the repair script of a compare job, by default the last job, with psql.  Returns what
@@ -55,7 +60,8 @@ sub run_script
 {
 	my ($host, $target, $job) = @_;
 
-	return $target->attempt($host->query('SELECT tandem.repair_script(' . ($job // last_job($host)) . ')'));
+	return $target->attempt(
+		$host->query('SELECT tandem.repair_script(' . ($job // last_job($host)) . ')'));
 }
 
 # Returns the name of the digest that the last job used.
@@ -63,14 +69,16 @@ sub digest_of
 {
 	my ($host) = @_;
 
-	return $host->query(q{SELECT options ->> 'digest' FROM tandem.job ORDER BY job_id DESC LIMIT 1});
+	return $host->query(
+		q{SELECT options ->> 'digest' FROM tandem.job ORDER BY job_id DESC LIMIT 1});
 }
 
 # Returns { table_name => 'state|missing|extra|changed' } for the last job.
 sub table_counts
 {
 	my ($host) = @_;
-	my $rows = $host->query('SELECT table_name, state, missing, extra, changed FROM tandem.job_tables'
+	my $rows =
+	  $host->query('SELECT table_name, state, missing, extra, changed FROM tandem.job_tables'
 		  . ' WHERE job_id = (SELECT max(job_id) FROM tandem.jobs)');
 
 	croak 'the last job has no tables' if $rows eq '';

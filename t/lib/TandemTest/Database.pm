@@ -23,8 +23,9 @@ sub new
 	my ($class, $cluster, %keywords) = @_;
 
 	return bless {
-		cluster  => $cluster,
-		keywords => { host => $cluster->host, port => $cluster->port, user => 'postgres', %keywords },
+		cluster => $cluster,
+		keywords =>
+		  { host => $cluster->host, port => $cluster->port, user => 'postgres', %keywords },
 	}, $class;
 }
 
@@ -124,7 +125,9 @@ sub fails
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
 	ok($result->{sqlstate} eq $sqlstate && ($error // '') =~ $pattern, $name)
-	  or diag("expected SQLSTATE $sqlstate and $pattern, but got:\n", $result->{ok} ? 'no error' : $result->{err});
+	  or diag(
+		"expected SQLSTATE $sqlstate and $pattern, but got:\n",
+		$result->{ok} ? 'no error' : $result->{err});
 	return $error;
 }
 
@@ -152,7 +155,8 @@ sub add_node
 {
 	my ($self, $name, $database) = @_;
 
-	$self->query('SELECT tandem.add_node(' . literal($name) . ', ' . literal($database->conninfo) . ')');
+	$self->query(
+		'SELECT tandem.add_node(' . literal($name) . ', ' . literal($database->conninfo) . ')');
 	return $self;
 }
 

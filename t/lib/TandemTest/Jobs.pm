@@ -43,7 +43,7 @@ sub copy_call
 sub copy_to
 {
 	my ($host, $target, @arguments) = @_;
-	my $call   = copy_call($target, @arguments);
+	my $call = copy_call($target, @arguments);
 	my $result = $host->attempt("SELECT state FROM $call");
 
 	croak "$call did not end as done: $result->{out}$result->{err}" if $result->{out} ne 'done';
@@ -77,7 +77,8 @@ sub messages_of
 {
 	my ($host, $job) = @_;
 
-	return $host->query("SELECT level, message FROM tandem.job_messages WHERE job_id = $job ORDER BY happened_at");
+	return $host->query(
+		"SELECT level, message FROM tandem.job_messages WHERE job_id = $job ORDER BY happened_at");
 }
 
 # Returns the names of a database's user tables, sorted and separated by blanks.
@@ -97,7 +98,8 @@ sub is_untouched
 {
 	my ($database) = @_;
 	my $objects = join ' UNION ALL ',
-	  map { "SELECT oid FROM $_" } qw(pg_namespace pg_class pg_type pg_proc pg_extension pg_largeobject_metadata);
+	  map { "SELECT oid FROM $_" }
+	  qw(pg_namespace pg_class pg_type pg_proc pg_extension pg_largeobject_metadata);
 
 	return $database->query("SELECT count(*) FROM ($objects) made WHERE oid >= 16384") eq '0';
 }
@@ -124,7 +126,8 @@ sub block_inserts
 	my ($target, $table, $condition) = @_;
 
 	return start_blocker($target, <<"SQL");
-CREATE TRIGGER blocker BEFORE INSERT ON $table FOR EACH ROW WHEN ($condition) EXECUTE FUNCTION public.blocker();
+CREATE TRIGGER blocker BEFORE INSERT ON $table FOR EACH ROW WHEN ($condition)
+  EXECUTE FUNCTION public.blocker();
 ALTER TABLE $table ENABLE ALWAYS TRIGGER blocker
 SQL
 }
@@ -136,7 +139,9 @@ sub block_tasks
 	my ($host, $condition) = @_;
 
 	return start_blocker($host,
-		"CREATE OR REPLACE TRIGGER blocker BEFORE UPDATE ON tandem.job_task FOR EACH ROW WHEN ($condition) EXECUTE FUNCTION public.blocker()");
+		"CREATE OR REPLACE TRIGGER blocker BEFORE UPDATE ON tandem.job_task FOR EACH ROW
+		   WHEN ($condition) EXECUTE FUNCTION public.blocker()"
+	);
 }
 
 # Waits until a backend other than $former is waiting for the blocker, and returns its pid.
@@ -144,7 +149,8 @@ sub wait_until_blocked
 {
 	my ($target, $former) = @_;
 	my $waiting =
-		"FROM pg_locks WHERE locktype = 'advisory' AND objid = $BLOCKER_LOCK AND NOT granted AND pid <> "
+	  "FROM pg_locks
+	     WHERE locktype = 'advisory' AND objid = $BLOCKER_LOCK AND NOT granted AND pid <> "
 	  . ($former // 0)
 	  . ' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())';
 

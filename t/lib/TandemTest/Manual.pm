@@ -47,8 +47,9 @@ sub statements
 	{
 		my ($language, $text) = @$block;
 
-		push @statements, $text =~ /(.+?(?:(?:;|\\gset) *(?:--[^\n]*)?\n|\z))/gs if $language eq 'sql';
-		push @statements, $text =~ /^psql .*-c '([^']*)'/mg                      if $language eq 'sh';
+		push @statements, $text =~ /(.+?(?:(?:;|\\gset) *(?:--[^\n]*)?\n|\z))/gs
+		  if $language eq 'sql';
+		push @statements, $text =~ /^psql .*-c '([^']*)'/mg if $language eq 'sh';
 	}
 	return @statements;
 }

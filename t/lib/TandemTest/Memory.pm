@@ -5,8 +5,8 @@ package TandemTest::Memory;
 use strict;
 use warnings;
 
-use Exporter qw(import);
-use List::Util qw(max);
+use Exporter                qw(import);
+use List::Util              qw(max);
 use PostgreSQL::Test::Utils qw(slurp_file);
 
 our @EXPORT_OK = qw(memory_is_unmeasurable private_memory);
@@ -24,7 +24,9 @@ sub memory_is_unmeasurable
 sub private_memory
 {
 	my @pids = @_;
-	my @statuses = map { eval { slurp_file("/proc/$_/status") } // '' } @pids;
+	my @statuses = map {
+		eval { slurp_file("/proc/$_/status") } // ''
+	} @pids;
 
 	return max map { /^RssAnon:\s*(\d+)/m } @statuses;
 }

@@ -22,10 +22,12 @@ my $WINDOW = 4 * 1024 * 1024;
 sub new
 {
 	my ($class, $cluster) = @_;
-	my $self = bless { host => PostgreSQL::Test::Utils::tempdir_short(), in => '', out => '' }, $class;
+	my $self = bless { host => PostgreSQL::Test::Utils::tempdir_short(), in => '', out => '' },
+	  $class;
 	my @sockets = map { "$_/.s.PGSQL." . $cluster->port } $self->{host}, $cluster->host;
 
-	$self->{run} = IPC::Run::start([ $^X, "-M$class", '-e', "${class}::serve(\@ARGV)", @sockets ], '<', \$self->{in}, '>', \$self->{out});
+	$self->{run} = IPC::Run::start([ $^X, "-M$class", '-e', "${class}::serve(\@ARGV)", @sockets ],
+		'<', \$self->{in}, '>', \$self->{out});
 	return $self->_order('restore');
 }
 
@@ -80,7 +82,7 @@ sub _connect_ends
 {
 	my ($client, $path) = @_;
 	my $server = IO::Socket::UNIX->new(Peer => $path) or return;
-	my @ends   = map { { socket => $_, coming => [], held => 0, pending => '' } } $client, $server;
+	my @ends = map { { socket => $_, coming => [], held => 0, pending => '' } } $client, $server;
 
 	$_->{socket}->blocking(0) for @ends;
 	($ends[0]{peer}, $ends[1]{peer}) = reverse @ends;
@@ -145,8 +147,9 @@ sub _send
 sub serve
 {
 	my ($own_path, $server_path, $delay_ms) = @_;
-	my $room     = $delay_ms ? $WINDOW : 1;
-	my $listener = IO::Socket::UNIX->new(Local => $own_path, Listen => 64) or croak "cannot listen: $!";
+	my $room = $delay_ms ? $WINDOW : 1;
+	my $listener = IO::Socket::UNIX->new(Local => $own_path, Listen => 64)
+	  or croak "cannot listen: $!";
 	my (%ends, @silenced, $deaf);
 
 	local $SIG{PIPE} = 'IGNORE';
@@ -157,9 +160,14 @@ sub serve
 
 		my $arrival = min map { _next_arrival($_) } values %ends;
 		my ($readable, $writable) = IO::Select->select(
-			IO::Select->new(\*STDIN, $listener, map { $_->{socket} } grep { !$_->{closed} && $_->{peer}{held} < $room } values %ends),
+			IO::Select->new(
+				\*STDIN,
+				$listener,
+				map    { $_->{socket} }
+				  grep { !$_->{closed} && $_->{peer}{held} < $room } values %ends),
 			IO::Select->new(map { $_->{socket} } grep { $_->{pending} ne '' } values %ends),
-			undef, $arrival && max($arrival - time, 0));
+			undef,
+			$arrival && max($arrival - time, 0));
 		my %ready = map { $_ => 1 } @$readable;
 		my @heard = grep { $ready{ $_->{socket} } } values %ends;
 
@@ -180,7 +188,8 @@ sub serve
 			my %chosen = map { $_ => 1 } @pids;
 
 			$deaf = $order eq 'silence_all' if $order ne 'silence';
-			push @silenced, delete @ends{ grep { $deaf || $chosen{ $ends{$_}{pid} // 0 } } keys %ends };
+			push @silenced,
+			  delete @ends{ grep { $deaf || $chosen{ $ends{$_}{pid} // 0 } } keys %ends };
 			print "done\n";
 		}
 	}

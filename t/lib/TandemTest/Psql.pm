@@ -40,7 +40,7 @@ sub wait_until
 {
 	my ($what, $condition) = @_;
 	my $deadline = time + $TIMEOUT;
-	my $pause    = 0.02;
+	my $pause = 0.02;
 
 	while (!$condition->())
 	{
@@ -59,8 +59,8 @@ sub new
 
 	local $ENV{PGCLIENTENCODING} = 'UTF8';
 	$self->{timer} = IPC::Run::timeout($TIMEOUT);
-	$self->{run}   = IPC::Run::start(
-		[ qw(psql -XAtq -v ON_ERROR_STOP=1 -v VERBOSITY=verbose -f - -d), $conninfo ],
+	$self->{run} =
+	  IPC::Run::start([ qw(psql -XAtq -v ON_ERROR_STOP=1 -v VERBOSITY=verbose -f - -d), $conninfo ],
 		'<', \$self->{in}, '>', \$self->{out}, '2>', \$self->{err}, $self->{timer});
 	return $self;
 }
@@ -82,7 +82,8 @@ sub _drive
 	my $error = $@;
 	my ($input) = grep { $_->{TYPE} eq '<' } @{ $run->{PIPES} };
 
-	croak "gave up waiting for $what: ${error}psql said: $self->{err}" if !$input || $error !~ /\Aack .*?: write\(/;
+	croak "gave up waiting for $what: ${error}psql said: $self->{err}"
+	  if !$input || $error !~ /\Aack .*?: write\(/;
 	$run->_clobber($input);
 	$self->{in} = '';
 	return $run->finish;
@@ -115,7 +116,8 @@ sub query
 	my $marker = 'end of query ' . ++$self->{queries};
 
 	$self->{in} .= "$sql\n;\n\\echo $marker\n";
-	$self->_pump_until($sql, sub { $self->{out} =~ /$marker\n\z/ }) or croak "$self->{err}while running: $sql";
+	$self->_pump_until($sql, sub { $self->{out} =~ /$marker\n\z/ })
+	  or croak "$self->{err}while running: $sql";
 
 	my $out = $self->{out} =~ s/\n?$marker\n\z//r;
 	$self->{out} = '';

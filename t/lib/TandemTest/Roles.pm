@@ -16,7 +16,8 @@ our @EXPORT_OK = qw(manual_grants create_roles admit as_role set_hba make_certif
 sub manual_grants
 {
 	my ($comment) = @_;
-	my ($block)   = slurp_file('docs/nodes.md') =~ /^```sql\n-- \Q$comment\E\n(.*?)^```/ms or croak "the manual has no \"$comment\"";
+	my ($block) = slurp_file('docs/nodes.md') =~ /^```sql\n-- \Q$comment\E\n(.*?)^```/ms
+	  or croak "the manual has no \"$comment\"";
 
 	return $block =~ /^([^;\n]+);/mg;
 }
@@ -34,7 +35,8 @@ sub admit
 	my ($host, @roles) = @_;
 	my $roles = join ', ', @roles;
 
-	return $host->query(join '', map { s/\bmover\b/$roles/r . ';' } manual_grants('In the database with the extension'));
+	return $host->query(join '',
+		map { s/\bmover\b/$roles/r . ';' } manual_grants('In the database with the extension'));
 }
 
 # Returns the database as that role connects to it.

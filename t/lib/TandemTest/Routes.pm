@@ -6,7 +6,7 @@ package TandemTest::Routes;
 use strict;
 use warnings;
 
-use Exporter qw(import);
+use Exporter                qw(import);
 use PostgreSQL::Test::Utils qw(slurp_file);
 use Test::More;
 
@@ -27,7 +27,10 @@ sub new_store
 	my ($source, $name, $external_id, $group) = @_;
 	my $store = new_database($source->cluster, $name);
 
-	$source->query('SELECT tandem.add_node(' . join(', ', map { literal($_) } $name, $store->conninfo, $external_id, $group // 'stores') . ')');
+	$source->query('SELECT tandem.add_node('
+		  . join(', ', map { literal($_) } $name, $store->conninfo, $external_id,
+			$group // 'stores')
+		  . ')');
 	return $store;
 }
 
@@ -38,7 +41,8 @@ sub stream_to
 	my ($source, $options, @stores) = @_;
 
 	$source->query("SELECT tandem.create_stream('s', $options)");
-	$source->query(q{SELECT tandem.add_destination('s', } . literal($_->name) . ', workers => 1)') for @stores;
+	$source->query(q{SELECT tandem.add_destination('s', } . literal($_->name) . ', workers => 1)')
+	  for @stores;
 	return;
 }
 
@@ -48,13 +52,17 @@ sub has_rows
 {
 	my ($source, $store, $queries, $name) = @_;
 	my @relations = sort keys %$queries;
-	my $digest    = sub {
+	my $digest = sub {
 		my ($relation, $query) = @_;
 
-		return 'SELECT ' . literal($relation) . qq{, count(*), md5(string_agg(q::text, ',' ORDER BY q::text COLLATE "C")) FROM ($query) q;};
+		return
+			'SELECT '
+		  . literal($relation)
+		  . qq{, count(*), md5(string_agg(q::text, ',' ORDER BY q::text COLLATE "C")) }
+		  . qq{FROM ($query) q;};
 	};
 	my $expected = $source->query(join "\n", map { $digest->($_, $queries->{$_}) } @relations);
-	my $found    = $store->query(join "\n", map { $digest->($_, "SELECT * FROM $_") } @relations);
+	my $found = $store->query(join "\n", map { $digest->($_, "SELECT * FROM $_") } @relations);
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;    ## no critic (ProhibitPackageVars)
 	return is($found, $expected =~ s/[|]0[|]$/|no rows to compare|/gmr, $name);
@@ -80,7 +88,8 @@ sub arrived
 
 	$database->query('SELECT pg_switch_wal()');
 
-	my %found = map { $_ => 1 } map { slurp_file($_) =~ /($pattern)/g } glob $cluster->data_dir . '/pg_wal/0*';
+	my %found = map { $_ => 1 }
+	  map { slurp_file($_) =~ /($pattern)/g } glob $cluster->data_dir . '/pg_wal/0*';
 
 	return join ' ', sort keys %found;
 }

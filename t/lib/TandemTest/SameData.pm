@@ -42,7 +42,8 @@ my $DUMP_RELATIONS = <<'SQL';
 SELECT format('SELECT %L', '\ ' || to_json(name)),
        format('COPY (SELECT %L) TO STDOUT', 'columns: ' || coalesce(columns, '')),
        CASE WHEN NOT relispopulated THEN $$SELECT 'not populated'$$
-            WHEN relkind = 'S' THEN format('COPY (SELECT last_value, is_called FROM %s) TO STDOUT', name)
+            WHEN relkind = 'S'
+              THEN format('COPY (SELECT last_value, is_called FROM %s) TO STDOUT', name)
             ELSE format('COPY (SELECT %s FROM ONLY %s) TO STDOUT', columns, name)
        END
   FROM pg_class c
@@ -109,13 +110,15 @@ sub definitions
 
 	push @command, map { "--exclude-schema=$_" } @IGNORED_SCHEMAS;
 	push @command, '--schema=' . identifier($options{schema}) if defined $options{schema};
-	IPC::Run::run([ @command, '-d', $database->conninfo ], '>', \$dump, '2>', \$error) or croak "pg_dump failed: $error";
+	IPC::Run::run([ @command, '-d', $database->conninfo ], '>', \$dump, '2>', \$error)
+	  or croak "pg_dump failed: $error";
 	$dump =~ s/^--\n-- PostgreSQL database dump complete\n.*//ms;
 
 	my (undef, @entries) = split /^--\n-- (?=Name: )/m, $dump;
 	for my $entry (@entries)
 	{
-		my $storage = $entry =~ /\A.*; Type: (?:TABLE|MATERIALIZED VIEW);/ ? "USING $access_method" : '';
+		my $storage =
+		  $entry =~ /\A.*; Type: (?:TABLE|MATERIALIZED VIEW);/ ? "USING $access_method" : '';
 
 		# These commands end the entry before the one that they are for.  An
 		# object's tablespace is in its heading too.
@@ -152,7 +155,8 @@ sub compare_lines
 		my @lines = sort grep { $surplus{$_} * $side->[1] > 0 } keys %surplus;
 		my $count = abs sum0 @surplus{@lines};
 
-		push @faults, "$count only on the $side->[0], such as (" . substr($lines[0], 0, 300) . ')' if @lines;
+		push @faults, "$count only on the $side->[0], such as (" . substr($lines[0], 0, 300) . ')'
+		  if @lines;
 	}
 	return @faults ? "$name: " . join '; ', @faults : ();
 }
@@ -166,9 +170,11 @@ sub differences
 	croak "unknown options: @unknown" if @unknown;
 
 	my ($expected, $found) = map { contents($_, %options) } $source, $target;
-	my @faults = map { compare_lines($_, $expected->{$_}, $found->{$_}) } uniq sort keys %$expected, keys %$found;
+	my @faults = map { compare_lines($_, $expected->{$_}, $found->{$_}) } uniq sort keys %$expected,
+	  keys %$found;
 
-	push @faults, 'the source has nothing to compare' if !grep { $_ ne 'large objects' } keys %$expected;
+	push @faults, 'the source has nothing to compare'
+	  if !grep { $_ ne 'large objects' } keys %$expected;
 	push @faults, compare_lines('definitions', map { definitions($_, %options) } $source, $target)
 	  if $options{definitions};
 	return @faults;
@@ -179,13 +185,14 @@ sub differences
 sub script_differences
 {
 	my ($source, $target, %options) = @_;
-	my @command = (qw(python3 -IS t/lib/run_same_data.py), $SCRIPT, $source->conninfo, $target->conninfo);
+	my @command =
+	  (qw(python3 -IS t/lib/run_same_data.py), $SCRIPT, $source->conninfo, $target->conninfo);
 	my $said;
 
 	return if !-e $SCRIPT;
 	push @command, "--only-schema=$options{schema}" if defined $options{schema};
-	push @command, '--rows-only'                    if $options{rows_only};
-	push @command, '--definitions'                  if $options{definitions};
+	push @command, '--rows-only' if $options{rows_only};
+	push @command, '--definitions' if $options{definitions};
 	return IPC::Run::run(\@command, '>&', \$said) ? () : "$SCRIPT: $said";
 }
 
@@ -193,8 +200,9 @@ sub script_differences
 sub same_data
 {
 	my ($source, $target, %options) = @_;
-	my $name   = delete $options{name} // $target->name . ' holds the same data as ' . $source->name;
-	my @faults = (differences($source, $target, %options), script_differences($source, $target, %options));
+	my $name = delete $options{name} // $target->name . ' holds the same data as ' . $source->name;
+	my @faults =
+	  (differences($source, $target, %options), script_differences($source, $target, %options));
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
 	return ok(!@faults, $name) || diag(join "\n", @faults);

@@ -12,7 +12,8 @@ use TandemTest::Psql qw(literal);
 
 our @EXPORT_OK = qw(slots_of wait_for_split wait_for_one_slot take_down bring_up);
 
-my $SLOTS = 'SELECT count(*) FROM pg_replication_slots WHERE database = current_database() AND NOT temporary';
+my $SLOTS =
+  'SELECT count(*) FROM pg_replication_slots WHERE database = current_database() AND NOT temporary';
 
 # Returns the number of permanent replication slots in the source database.
 sub slots_of
@@ -27,7 +28,9 @@ sub wait_for_split
 {
 	my ($host, @names) = @_;
 
-	return $host->wait_for(q{SELECT string_agg(target, ' ' ORDER BY target) FROM tandem.destinations WHERE is_split}, join ' ', sort @names);
+	return $host->wait_for(
+		q{SELECT string_agg(target, ' ' ORDER BY target) FROM tandem.destinations WHERE is_split},
+		join ' ', sort @names);
 }
 
 # Waits until no cloned slot is left, either on the source or in the extension's catalog.
@@ -42,10 +45,13 @@ sub wait_for_one_slot
 sub take_down
 {
 	my @targets = @_;
-	my $names   = join ', ', map { literal($_->name) } @targets;
+	my $names = join ', ', map { literal($_->name) } @targets;
 
 	return new_database($targets[0]->cluster, 'postgres')
-	  ->query(allow('false', @targets) . "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE datname IN ($names)");
+	  ->query(allow('false', @targets)
+		  . "SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity
+		       WHERE datname IN ($names)"
+	  );
 }
 
 # Makes them accept connections again.

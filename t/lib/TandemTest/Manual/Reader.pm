@@ -20,7 +20,7 @@ sub new
 {
 	my ($class, $page) = @_;
 	my $self = bless { page => $page, left => [ statements($page) ], hosts => {} }, $class;
-	my $sql  = join '', @{ $self->{left} };
+	my $sql = join '', @{ $self->{left} };
 	my $home = $self->host('db1');
 
 	$home->query('CREATE ROLE app LOGIN');
@@ -57,7 +57,8 @@ sub host
 
 	return $self->{hosts}{$name} //= do
 	{
-		my $cluster  = new_cluster(basename($self->{page}, '.md') . "-$name", wal_level => 'logical');
+		my $cluster =
+		  new_cluster(basename($self->{page}, '.md') . "-$name", wal_level => 'logical');
 		my $database = new_database($cluster, 'shop');
 
 		$database->query('CREATE ROLE admin LOGIN SUPERUSER');
@@ -70,7 +71,7 @@ sub _with_real_hosts
 {
 	my ($self, $sql) = @_;
 	my $as_keywords = sub { return 'host=' . $_[0]->host . ' port=' . $_[0]->port };
-	my $as_uri      = sub { return ($_[0]->host =~ s{/}{%2F}gr) . ':' . $_[0]->port };
+	my $as_uri = sub { return ($_[0]->host =~ s{/}{%2F}gr) . ':' . $_[0]->port };
 
 	croak "an example must name its host: $sql" if $sql =~ /\b(?:hostaddr|service)=/;
 	$sql =~ s{\bhost=([\w.-]+)}{$as_keywords->($self->host("$1")->cluster)}ge;
@@ -84,7 +85,7 @@ sub _step
 	my ($self) = @_;
 	my $sql = shift @{ $self->{left} };
 
-	return '' if !$HAS_CRON                                  && $sql =~ /\bpg_cron\b|\bcron\./;
+	return '' if !$HAS_CRON && $sql =~ /\bpg_cron\b|\bcron\./;
 	return '' if $self->host('db1')->cluster->pg_version < 15 && $sql =~ /^GRANT SET ON PARAMETER/;
 	$self->{psql} //= $self->host('db1')->session;
 	return $self->{psql}->query($sql);
@@ -95,7 +96,8 @@ sub run_up_to
 {
 	my ($self, $pattern) = @_;
 
-	croak "$self->{page} has no further statement like $pattern" if !grep { $_ =~ $pattern } @{ $self->{left} };
+	croak "$self->{page} has no further statement like $pattern"
+	  if !grep { $_ =~ $pattern } @{ $self->{left} };
 	$self->_step while $self->{left}[0] !~ $pattern;
 	return $self->{left}[0];
 }
@@ -124,11 +126,16 @@ sub run_cron_job
 	my $home = $self->host('db1');
 
 	$self->_quit;
-	$home->query('SELECT DISTINCT nodename FROM cron.job') eq $home->cluster->host or croak 'pg_cron would connect elsewhere';
-	$home->query("TRUNCATE cron.job_run_details; UPDATE cron.job SET schedule = '\@reboot', active = (jobname = @{[ literal($name) ]})");
+	$home->query('SELECT DISTINCT nodename FROM cron.job') eq $home->cluster->host
+	  or croak 'pg_cron would connect elsewhere';
+	$home->query(
+		"TRUNCATE cron.job_run_details;
+		 UPDATE cron.job SET schedule = '\@reboot', active = (jobname = @{[ literal($name) ]})"
+	);
 	$home->cluster->append_conf('postgresql.conf', 'cron.max_running_jobs = 1');
 	$home->cluster->restart;
-	$home->wait_for(q{SELECT count(*) FROM cron.job_run_details WHERE status IN ('succeeded', 'failed')}, 1);
+	$home->wait_for(
+		q{SELECT count(*) FROM cron.job_run_details WHERE status IN ('succeeded', 'failed')}, 1);
 	return $home->query('SELECT status, return_message FROM cron.job_run_details');
 }
 

@@ -9,7 +9,7 @@ use warnings;
 use Carp     qw(croak);
 use Exporter qw(import);
 
-use TandemTest            qw(wait_until);
+use TandemTest              qw(wait_until);
 use TandemTest::Soak::Setup qw(database count @DESTINATIONS);
 
 our @EXPORT_OK = qw(expect watch_checksums wait_for_streaming catch_up check_rows);
@@ -27,7 +27,8 @@ sub expect
 sub watch_checksums
 {
 	my ($name, $looks) = @_;
-	my $broken = database($name)->query(join 'SELECT FROM pg_sleep(0.1);', ('SELECT wrong_checksums();') x $looks);
+	my $broken = database($name)
+	  ->query(join 'SELECT FROM pg_sleep(0.1);', ('SELECT wrong_checksums();') x $looks);
 
 	croak "$name shows a state that the source never had, in: $broken" if $broken =~ /\S/;
 	return count(checks => 'one moment of the source', $looks);
@@ -42,8 +43,12 @@ sub wait_for_streaming
 	return wait_until(
 		sub { "all destinations to stream, but: $others" },
 		sub {
-			$others = database('host')->query(q{SELECT target, state, error FROM tandem.destinations WHERE state <> 'streaming'});
-			croak "a destination has halted: $others" if $others =~ /^\w+[|](?:stopped|needs_resync|paused)[|]/m;
+			$others =
+			  database('host')
+			  ->query(
+				q{SELECT target, state, error FROM tandem.destinations WHERE state <> 'streaming'});
+			croak "a destination has halted: $others"
+			  if $others =~ /^\w+[|](?:stopped|needs_resync|paused)[|]/m;
 			return $others eq '';
 		});
 }
@@ -57,17 +62,22 @@ sub catch_up
 # Returns { table => the query on the source that gives the rows that this node must have }.
 sub rows_for
 {
-	my ($name)  = @_;
+	my ($name) = @_;
 	my ($store) = $name =~ /^store(\d)$/;
-	my %rows    = map { $_ => "TABLE $_" } qw(account archive bulletin checksum customer document entry product sale stock);
+	my %rows = map { $_ => "TABLE $_" }
+	  qw(account archive bulletin checksum customer document entry product sale stock);
 
 	return \%rows if !$store;
 	return {
 		%rows,
 		customer => "SELECT id, store, md5(email) FROM customer WHERE store IN (0, $store)",
-		entry    => "SELECT * FROM entry WHERE store IN (0, $store)",
-		product  => "SELECT * FROM product WHERE id IN (SELECT product FROM stock WHERE store IN (0, $store))",
-		sale     => "SELECT * FROM sale WHERE customer IN (SELECT id FROM customer WHERE store IN (0, $store))"
+		entry => "SELECT * FROM entry WHERE store IN (0, $store)",
+		product =>
+		  "SELECT * FROM product
+		     WHERE id IN (SELECT product FROM stock WHERE store IN (0, $store))",
+		sale =>
+		  "SELECT * FROM sale
+		     WHERE customer IN (SELECT id FROM customer WHERE store IN (0, $store))"
 	};
 }
 
@@ -76,7 +86,10 @@ sub lines_of
 {
 	my ($name, $rows) = @_;
 
-	return split /\n/, database($name)->query(join ';', map { "SELECT '$_', left(q::text, 50), md5(q::text) FROM ($rows->{$_}) q" } keys %$rows);
+	return split /\n/,
+	  database($name)
+	  ->query(join ';',
+		map { "SELECT '$_', left(q::text, 50), md5(q::text) FROM ($rows->{$_}) q" } keys %$rows);
 }
 
 # Checks that each destination has exactly its rows.  The writers must have stopped.
@@ -90,7 +103,11 @@ sub check_rows
 
 		$surplus{$_}-- for lines_of(source => $rows);
 		$surplus{$_}++ for lines_of($name => { map { $_ => "TABLE $_" } keys %$rows });
-		expect('a destination has exactly its rows', join("\n", map { "$name has $surplus{$_} of $_" } sort grep { $surplus{$_} } keys %surplus), '');
+		expect(
+			'a destination has exactly its rows',
+			join("\n",
+				map { "$name has $surplus{$_} of $_" } sort grep { $surplus{$_} } keys %surplus),
+			'');
 	}
 	return;
 }

@@ -9,9 +9,9 @@ use Exporter qw(import);
 use Test::More;
 use Time::HiRes qw(sleep);
 
-use TandemTest             qw(wait_until);
-use TandemTest::Soak::Load qw(restart_load);
-use TandemTest::Soak::Setup  qw(cluster_names server pick one_of next_in_turn count);
+use TandemTest              qw(wait_until);
+use TandemTest::Soak::Load  qw(restart_load);
+use TandemTest::Soak::Setup qw(cluster_names server pick one_of next_in_turn count);
 
 our @EXPORT_OK = qw(inject_fault);
 
@@ -23,7 +23,8 @@ sub victims
 	my $salt = pick(1000);
 
 	return split /\n/, server($name)->query(<<"SQL");
-SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'pg\\_tandem%' OR application_name LIKE 'pg\\_tandem%'
+SELECT pid FROM pg_stat_activity
+  WHERE backend_type LIKE 'pg\\_tandem%' OR application_name LIKE 'pg\\_tandem%'
  ORDER BY md5(pid || ' $salt') LIMIT $most
 SQL
 }
@@ -33,7 +34,10 @@ sub terminate
 	my ($name) = @_;
 	my @pids = victims($name, one_of(1, 2, 100));
 
-	server($name)->query('SELECT pg_terminate_backend(pid, 120000) FROM unnest(ARRAY[' . join(', ', @pids) . ']::int[]) pid');
+	server($name)
+	  ->query('SELECT pg_terminate_backend(pid, 120000) FROM unnest(ARRAY['
+		  . join(', ', @pids)
+		  . ']::int[]) pid');
 	return scalar @pids;
 }
 
@@ -41,7 +45,7 @@ sub terminate
 sub sigkill
 {
 	my ($name) = @_;
-	my ($pid)  = victims($name, 1);
+	my ($pid) = victims($name, 1);
 
 	return 0 if !$pid || !kill 'KILL', $pid;
 	wait_until("process $pid to be gone", sub { !kill 0, $pid });
@@ -62,9 +66,9 @@ sub stop_and_start
 
 my %WAYS = (
 	terminate => \&terminate,
-	SIGKILL   => \&sigkill,
-	crash     => sub { stop_and_start(@_, 'immediate') },
-	restart   => sub { stop_and_start(@_, 'fast') });
+	SIGKILL => \&sigkill,
+	crash => sub { stop_and_start(@_, 'immediate') },
+	restart => sub { stop_and_start(@_, 'fast') });
 my %FAULTS;
 for my $way (keys %WAYS)
 {
@@ -79,7 +83,7 @@ sub inject_fault
 
 	note("injecting: $fault");
 	count(faults => $fault) if $WAYS{$way}->($name);
-	restart_load()          if $name eq 'source' && $way ne 'terminate';
+	restart_load() if $name eq 'source' && $way ne 'terminate';
 	return;
 }
 

@@ -14,7 +14,8 @@ use TandemTest::Soak::Setup qw(database count start_call);
 our @EXPORT_OK = qw(start_load stop_load restart_load);
 
 # What psql says when the server shuts down or crashes.
-my $SERVER_GONE = qr/FATAL:  57P0[13]|WARNING:  57P0[12]|connection to server (?:was lost|on socket)/;
+my $SERVER_GONE =
+  qr/FATAL:  57P0[13]|WARNING:  57P0[12]|connection to server (?:was lost|on socket)/;
 
 my @writers;
 
@@ -24,7 +25,9 @@ sub start_load
 	my $seed = rand;
 
 	database('source')->query(q{SELECT setval('running', 1)});
-	@writers = map { start_call(source => "SET lock_timeout = '2 min'; CALL write($_, " . $seed / ($_ + 1) . ')') } 0, 1;
+	@writers = map {
+		start_call(source => "SET lock_timeout = '2 min'; CALL write($_, " . $seed / ($_ + 1) . ')')
+	} 0, 1;
 	return;
 }
 
@@ -36,7 +39,11 @@ sub stop_load
 	database('source')->query(q{SELECT setval('running', 0)});
 	for my $result (map { $_->finish } splice @writers)
 	{
-		next if $result->{ok} || ($given{server_was_down} && $result->{err} =~ $SERVER_GONE && $result->{err} !~ /ERROR: /);
+		next
+		  if $result->{ok}
+		  || ( $given{server_was_down}
+			&& $result->{err} =~ $SERVER_GONE
+			&& $result->{err} !~ /ERROR: /);
 		croak "a write on the source failed: $result->{err}";
 	}
 	count(checks => 'no write failed');

@@ -13,18 +13,26 @@ use Time::HiRes qw(sleep);
 use TandemTest::Soak::Checks qw(expect watch_checksums wait_for_streaming catch_up check_rows);
 use TandemTest::Soak::Faults qw(inject_fault);
 use TandemTest::Soak::Load   qw(start_load stop_load);
-use TandemTest::Soak::Setup    qw(database renew_database pick one_of next_in_turn count start_call retry_call @DESTINATIONS);
+use TandemTest::Soak::Setup
+  qw(database renew_database pick one_of next_in_turn count start_call retry_call @DESTINATIONS);
 
 our @EXPORT_OK = qw(start_stream play_round);
 
-# What a call may say when a fault has cut it short: a node or a process was lost, or its job was ended.
-my $CUT_SHORT = qr/(?:ERROR|FATAL):  (?:08|57|40001|53000: the job's coordinator ended)|connection to server (?:was lost|on socket)/;
+# What a call may say when a fault has cut it short: a node or a process was lost, or its job was
+# ended.
+my $FAULT_ERROR = qr/(?:ERROR|FATAL):  (?:08|57|40001|53000: the job's coordinator ended)/;
+my $CUT_SHORT = qr/$FAULT_ERROR|connection to server (?:was lost|on socket)/;
 
 # The worker may have made the move itself, and a destination may be retrying for a moment.
 my $MOVE_REFUSED = qr/ERROR:  55000: cannot (?:split|merge)/;
 
 # Tables with rows that the writers leave alone, and a change to one of those.
-my %DRIFT = (account => 'balance = 1', document => q{body = body || '!'}, customer => q{email = 'x'}, sale => q{receipt = NULL}, product => q{name = ''});
+my %DRIFT = (
+	account => 'balance = 1',
+	document => q{body = body || '!'},
+	customer => q{email = 'x'},
+	sale => q{receipt = NULL},
+	product => q{name = ''});
 
 sub host
 {
@@ -62,7 +70,10 @@ sub call_with_fault
 	my $result = $call->finish;
 
 	count(outcomes => $result->{ok} ? 'call outlived a fault' : 'call failed');
-	croak "$result->{err}\nwhile running: $sql" if !$result->{ok} && $result->{err} !~ $CUT_SHORT && !($given{or} && $result->{err} =~ $given{or});
+	croak "$result->{err}\nwhile running: $sql"
+	  if !$result->{ok}
+	  && $result->{err} !~ $CUT_SHORT
+	  && !($given{or} && $result->{err} =~ $given{or});
 	return $result->{err};
 }
 
@@ -89,7 +100,10 @@ sub job_with_fault
 
 sub cancel_jobs
 {
-	my $states = host(q{SELECT c.state FROM (SELECT job_id FROM tandem.jobs WHERE state = 'running' OFFSET 0) j, tandem.cancel(j.job_id) c});
+	my $states = host(
+		q{SELECT c.state FROM (SELECT job_id FROM tandem.jobs WHERE state = 'running' OFFSET 0) j,
+		    tandem.cancel(j.job_id) c}
+	);
 
 	return $states =~ /cancelled/ && count(faults => 'cancel');
 }
@@ -102,9 +116,14 @@ sub copy
 	job_with_fault(q{copy('copied', source => 'source', workers => 2)}, lasts => 1.5, %given);
 	watch_checksums(copied => 1);
 
-	my $shape = q{SELECT (SELECT count(*) FROM archive), count(*) FROM pg_index JOIN pg_class ON oid = indrelid WHERE relnamespace = 'public'::regnamespace};
+	my $shape =
+	  q{SELECT (SELECT count(*) FROM archive), count(*) FROM pg_index
+	      JOIN pg_class ON oid = indrelid WHERE relnamespace = 'public'::regnamespace};
 
-	return expect('a copy is complete', database('copied')->query($shape), database('source')->query($shape));
+	return expect(
+		'a copy is complete',
+		database('copied')->query($shape),
+		database('source')->query($shape));
 }
 
 # Changes some rows of a destination.  Returns how many are then missing, extra and changed.
@@ -127,10 +146,14 @@ SQL
 sub compare_and_repair
 {
 	my ($target) = @_;
-	my $planted  = plant_drift($target);
-	my $job      = job_with_fault("compare('$target', source => 'source', workers => 2, recheck_delay => '100 ms')", lasts => 0.5);
+	my $planted = plant_drift($target);
+	my $job = job_with_fault(
+		"compare('$target', source => 'source', workers => 2, recheck_delay => '100 ms')",
+		lasts => 0.5);
 
-	expect('compare counts the drift', host("SELECT missing, extra, changed, equal FROM tandem.comparisons WHERE job_id = $job"), "$planted|f");
+	expect('compare counts the drift',
+		host("SELECT missing, extra, changed, equal FROM tandem.comparisons WHERE job_id = $job"),
+		"$planted|f");
 	catch_up();
 	return job_with_fault("repair($job)", lasts => 0.5);
 }
@@ -141,8 +164,10 @@ sub load_with_fault
 {
 	my ($sql) = @_;
 
-	host(q{SELECT tandem.resume_stream('s', target) FROM tandem.destinations WHERE state = 'stopped' AND error ~ 'was cancelled'})
-	  if call_with_fault($sql, lasts => 1.5) =~ /FATAL:  57P01/;
+	host(
+		q{SELECT tandem.resume_stream('s', target) FROM tandem.destinations
+		    WHERE state = 'stopped' AND error ~ 'was cancelled'}
+	) if call_with_fault($sql, lasts => 1.5) =~ /FATAL:  57P01/;
 	inject_fault() if pick(2);
 	return wait_for_streaming();
 }
@@ -150,12 +175,13 @@ sub load_with_fault
 sub resync
 {
 	my ($target) = @_;
-	my $before   = last_job();
-	my $sql      = "SELECT tandem.resync('s', '$target')";
+	my $before = last_job();
+	my $sql = "SELECT tandem.resync('s', '$target')";
 
 	plant_drift($target);
 	load_with_fault($sql);
-	return host("SELECT count(*) FROM tandem.jobs WHERE job_id > $before AND state = 'done'") || host($sql);
+	return host("SELECT count(*) FROM tandem.jobs WHERE job_id > $before AND state = 'done'")
+	  || host($sql);
 }
 
 sub add_destination
@@ -172,7 +198,8 @@ sub add_again
 	host("SELECT tandem.drop_destination('s', '$target')");
 	renew_database($target);
 	load_with_fault(add_destination($target));
-	return host("SELECT count(*) FROM tandem.destinations WHERE target = '$target'") || host(add_destination($target));
+	return host("SELECT count(*) FROM tandem.destinations WHERE target = '$target'")
+	  || host(add_destination($target));
 }
 
 # Waits until the destination is split off, or is the last one on the first slot, which is never
@@ -181,7 +208,11 @@ sub wait_for_split
 {
 	my ($target) = @_;
 
-	return database('host')->wait_for("SELECT bool_or(is_split AND target = '$target') OR bool_and(is_split OR target = '$target') FROM tandem.destinations");
+	return database('host')
+	  ->wait_for(
+		"SELECT bool_or(is_split AND target = '$target') OR bool_and(is_split OR target = '$target')
+		   FROM tandem.destinations"
+	  );
 }
 
 sub block_destination
@@ -202,7 +233,8 @@ sub pause
 	host("SELECT tandem.pause_stream('s', '$target')");
 	wait_for_split($target) if pick(2);
 	several_faults();
-	expect('a pause lasts', host("SELECT state FROM tandem.destinations WHERE target = '$target'"), 'paused');
+	expect('a pause lasts',
+		host("SELECT state FROM tandem.destinations WHERE target = '$target'"), 'paused');
 	return host("SELECT tandem.resume_stream('s', '$target')");
 }
 
@@ -210,7 +242,10 @@ sub split_and_merge
 {
 	my ($target) = @_;
 
-	call_with_fault("SELECT tandem.split('s', '$target', merge_within => '0')", lasts => 0.1, or => $MOVE_REFUSED);
+	call_with_fault(
+		"SELECT tandem.split('s', '$target', merge_within => '0')",
+		lasts => 0.1,
+		or => $MOVE_REFUSED);
 	watch_checksums(whole => 3);
 	catch_up();
 	call_with_fault("SELECT tandem.merge('s', '$target')", lasts => 0.1, or => $MOVE_REFUSED);
@@ -220,12 +255,14 @@ sub split_and_merge
 # Adds a partition, which the stream must create and load on every destination.
 sub partition
 {
-	my $month = database('source')->query(q{SELECT count(*) + 1 FROM pg_inherits WHERE inhparent = 'bulletin'::regclass});
+	my $month = database('source')
+	  ->query(q{SELECT count(*) + 1 FROM pg_inherits WHERE inhparent = 'bulletin'::regclass});
 
 	database('source')->query(<<"SQL");
 TRUNCATE bulletin;
 CREATE TABLE bulletin_$month PARTITION OF bulletin FOR VALUES IN ($month);
-INSERT INTO bulletin SELECT month, id, prose() FROM generate_series(greatest(1, $month - 2), $month) month, generate_series(1, 20) id
+INSERT INTO bulletin SELECT month, id, prose()
+  FROM generate_series(greatest(1, $month - 2), $month) month, generate_series(1, 20) id
 SQL
 	sleep rand 2;
 	inject_fault();
@@ -233,16 +270,16 @@ SQL
 }
 
 my %ROUNDS = (
-	'new partition'      => \&partition,
-	'faults alone'              => \&several_faults,
-	'copy'               => sub { copy() },
-	'cancelled copy'     => sub { copy(by => \&cancel_jobs) },
+	'new partition' => \&partition,
+	'faults alone' => \&several_faults,
+	'copy' => sub { copy() },
+	'cancelled copy' => sub { copy(by => \&cancel_jobs) },
 	'compare and repair' => \&compare_and_repair,
-	'resync'             => \&resync,
-	'add again'          => \&add_again,
+	'resync' => \&resync,
+	'add again' => \&add_again,
 	'lock' => \&block_destination,
-	'pause'              => \&pause,
-	'split and merge'    => \&split_and_merge);
+	'pause' => \&pause,
+	'split and merge' => \&split_and_merge);
 
 # Merges the destinations that the worker has not merged by the end of a round.
 sub merge_all
@@ -255,7 +292,9 @@ sub merge_all
 sub start_stream
 {
 	start_load();
-	retry_call(q{SELECT tandem.create_stream('s', source => 'source', split_after => '1 s', merge_within => '500 ms', full_identity => true)},
+	retry_call(
+		q{SELECT tandem.create_stream('s', source => 'source', split_after => '1 s',
+		    merge_within => '500 ms', full_identity => true)},
 		qr/ERROR:  55P03/);
 	host(add_destination($_)) for @DESTINATIONS;
 	stop_load();
@@ -264,12 +303,14 @@ sub start_stream
 
 sub play_round
 {
-	my $round  = next_in_turn(\%ROUNDS);
+	my $round = next_in_turn(\%ROUNDS);
 	my $target = one_of(@DESTINATIONS);
 
 	count(rounds => $round);
 	host(
-		sprintf q{SELECT tandem.set_batching('s', '%s', mode => '%s', max_changes => %d, max_bytes => '%s')},
+		sprintf
+		  q{SELECT tandem.set_batching('s', '%s', mode => '%s',
+		      max_changes => %d, max_bytes => '%s')},
 		$target,
 		one_of(qw(set set row)),
 		one_of(30, 300, 5000),

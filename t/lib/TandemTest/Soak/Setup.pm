@@ -23,7 +23,13 @@ our @EXPORT_OK = qw(
 
 our @DESTINATIONS = qw(whole store1 store2);
 
-my %HOME = (host => 'host', source => 'source', whole => 'east', store1 => 'east', store2 => 'west', copied => 'west');
+my %HOME = (
+	host => 'host',
+	source => 'source',
+	whole => 'east',
+	store1 => 'east',
+	store2 => 'west',
+	copied => 'west');
 my (%clusters, %databases, %turns, %tally);
 
 sub database
@@ -61,21 +67,30 @@ sub renew_database
 sub set_up_clusters
 {
 	my %settings = (
-		host   => [ shared_preload_libraries => 'pg_tandem', max_worker_processes => 16 ],
-		source => [ wal_level                => 'logical' ]);
+		host => [ shared_preload_libraries => 'pg_tandem', max_worker_processes => 16 ],
+		source => [ wal_level => 'logical' ]);
 
-	$clusters{$_} = new_cluster($_, restart_after_crash => 'on', shared_buffers => '16MB', max_wal_size => '128MB', @{ $settings{$_} // [] })
-	  for cluster_names();
+	$clusters{$_} = new_cluster(
+		$_,
+		restart_after_crash => 'on',
+		shared_buffers => '16MB',
+		max_wal_size => '128MB',
+		@{ $settings{$_} // [] }) for cluster_names();
 	renew_database($_) for sort keys %HOME;
 	database('source')->run_files('t/lib/TandemTest/Soak/shop.sql');
 	database('host')->add_node($_ => database($_)) for 'source', 'copied', @DESTINATIONS;
 	database('host')->query(<<'SQL');
-SELECT tandem.alter_node(name, node_group => 'everything') FROM unnest('{whole,copied}'::text[]) name;
-SELECT tandem.alter_node('store' || n, external_id => n::text, node_group => 'stores') FROM generate_series(1, 2) n;
-SELECT tandem.route_by_column('stores', '{customer,entry}', 'store', all_value => '0', source => 'source');
+SELECT tandem.alter_node(name, node_group => 'everything')
+  FROM unnest('{whole,copied}'::text[]) name;
+SELECT tandem.alter_node('store' || n, external_id => n::text, node_group => 'stores')
+  FROM generate_series(1, 2) n;
+SELECT tandem.route_by_column('stores', '{customer,entry}', 'store',
+  all_value => '0', source => 'source');
 SELECT tandem.route_by_parent('stores', '{sale}', 'customer', source => 'source');
-SELECT tandem.route_by_lookup('stores', '{product}', 'id', 'stock', 'product', 'store', all_value => '0', source => 'source');
-SELECT tandem.map_table('stores', 'customer', expressions => '{"email": "md5(email)"}', source => 'source')
+SELECT tandem.route_by_lookup('stores', '{product}', 'id', 'stock', 'product',
+  'store', all_value => '0', source => 'source');
+SELECT tandem.map_table('stores', 'customer', expressions => '{"email": "md5(email)"}',
+  source => 'source')
 SQL
 	return;
 }
@@ -141,7 +156,7 @@ sub retry_call
 		sub { "$sql, which said: $result->{err}" },
 		sub {
 			$result = start_call(host => $sql)->finish;
-			return 1                                   if $result->{ok};
+			return 1 if $result->{ok};
 			croak "$result->{err}\nwhile running: $sql" if $result->{err} !~ $refusal;
 			sleep 0.2;
 			return 0;

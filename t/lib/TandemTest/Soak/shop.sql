@@ -13,7 +13,8 @@ CREATE TABLE entry (id int, store int, note text);
 CREATE TABLE document (id int PRIMARY KEY, code int UNIQUE, title text, body text);
 ALTER TABLE document ALTER body SET STORAGE EXTERNAL;
 CREATE TABLE customer (id int PRIMARY KEY, store int, email text);
-CREATE TABLE sale (id int PRIMARY KEY, customer int REFERENCES customer ON UPDATE CASCADE ON DELETE CASCADE, receipt text)
+CREATE TABLE sale (id int PRIMARY KEY, customer int REFERENCES customer
+  ON UPDATE CASCADE ON DELETE CASCADE, receipt text)
   PARTITION BY RANGE (id);
 ALTER TABLE sale ALTER receipt SET STORAGE EXTERNAL;
 CREATE TABLE sale_low PARTITION OF sale FOR VALUES FROM (MINVALUE) TO (100);
@@ -21,27 +22,35 @@ CREATE TABLE sale_high PARTITION OF sale FOR VALUES FROM (100) TO (MAXVALUE);
 CREATE TABLE product (id int PRIMARY KEY, name text);
 CREATE TABLE stock (product int, store int, quantity int, PRIMARY KEY (product, store));
 
--- It gets partitions as the test goes on.  It has no checksum, since a destination loads partitions some time after they are made.
-CREATE TABLE bulletin (month int, id int, body text, PRIMARY KEY (month, id)) PARTITION BY LIST (month);
+-- It gets partitions as the test goes on.  It has no checksum, since a destination loads partitions
+-- some time after they are made.
+CREATE TABLE bulletin (month int, id int, body text, PRIMARY KEY (month, id))
+  PARTITION BY LIST (month);
 CREATE TABLE bulletin_1 PARTITION OF bulletin FOR VALUES IN (1);
 
 -- Its rows and its index are slow to make, so that faults find copies at work.
-CREATE FUNCTION dawdle(id int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT id FROM pg_sleep(0.02)';
+CREATE FUNCTION dawdle(id int) RETURNS int IMMUTABLE
+  LANGUAGE sql AS 'SELECT id FROM pg_sleep(0.02)';
 CREATE TABLE archive (id int CHECK (dawdle(id) > 0));
 INSERT INTO archive SELECT generate_series(1, 10);
 CREATE INDEX ON archive (dawdle(id));
 
-CREATE TABLE checksum (writer int, name text, hashes bigint NOT NULL, changes bigint NOT NULL, PRIMARY KEY (writer, name));
+CREATE TABLE checksum (writer int, name text, hashes bigint NOT NULL,
+  changes bigint NOT NULL, PRIMARY KEY (writer, name));
 INSERT INTO checksum
-SELECT writer, name, 0, 0 FROM generate_series(0, 1) writer, unnest('{account,entry,document,customer,sale,product,stock}'::text[]) name;
+SELECT writer, name, 0, 0 FROM generate_series(0, 1) writer,
+  unnest('{account,entry,document,customer,sale,product,stock}'::text[]) name;
 
 CREATE FUNCTION keep_checksum() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-  UPDATE checksum SET hashes = hashes + coalesce(hashtext(NEW::text), 0) - coalesce(hashtext(OLD::text), 0), changes = changes + 1
+  UPDATE checksum SET hashes = hashes + coalesce(hashtext(NEW::text),
+    0) - coalesce(hashtext(OLD::text), 0), changes = changes + 1
    WHERE writer = current_setting('soak.writer')::int AND name = TG_ARGV[0];
   RETURN NULL;
 END $$;
-SELECT DISTINCT format('CREATE TRIGGER checksum AFTER INSERT OR UPDATE OR DELETE ON %I FOR EACH ROW EXECUTE FUNCTION keep_checksum(%1$L)', name) FROM checksum \gexec
+SELECT DISTINCT format('CREATE TRIGGER checksum AFTER INSERT OR UPDATE OR DELETE ON %I
+  FOR EACH ROW EXECUTE FUNCTION keep_checksum(%1$L)', name)
+  FROM checksum \gexec
 
 -- The tables that disagree with their checksums, all under one snapshot.
 CREATE FUNCTION wrong_checksums() RETURNS text STABLE LANGUAGE plpgsql AS $$
@@ -51,18 +60,22 @@ DECLARE
   broken text;
 BEGIN
   FOR expected IN SELECT name, sum(hashes) AS hashes FROM checksum GROUP BY 1 LOOP
-    EXECUTE format('SELECT coalesce(sum(hashtext(t::text)), 0) FROM %I t', expected.name) INTO actual;
+    EXECUTE format('SELECT coalesce(sum(hashtext(t::text)), 0) FROM %I t',
+      expected.name) INTO actual;
     IF actual <> expected.hashes THEN
       broken := concat_ws(' ', broken, expected.name);
     END IF;
   END LOOP;
-  RETURN CASE WHEN (SELECT sum(balance) = 0 FROM account) AND expected IS NOT NULL THEN broken ELSE concat_ws(' ', broken, '(balances)') END;
+  RETURN CASE WHEN (SELECT sum(balance) = 0 FROM account) AND expected IS NOT NULL THEN broken
+    ELSE concat_ws(' ', broken, '(balances)') END;
 END $$;
 
 CREATE FUNCTION pick(n int) RETURNS int LANGUAGE sql AS 'SELECT floor(random() * n)::int';
-CREATE FUNCTION prose() RETURNS text LANGUAGE sql AS 'SELECT repeat(md5(random()::text), 1 + 90 * (pick(4) / 3))';
+CREATE FUNCTION prose() RETURNS text
+  LANGUAGE sql AS 'SELECT repeat(md5(random()::text), 1 + 90 * (pick(4) / 3))';
 
--- Store 0 stands for all stores, and store 3 has no node.  A statement that breaks a constraint is undone alone.
+-- Store 0 stands for all stores, and store 3 has no node.  A statement that breaks a constraint is
+-- undone alone.
 CREATE PROCEDURE change(writer int, inserts_only boolean) LANGUAGE plpgsql AS $$
 DECLARE
   one int := 2 * pick(100) + writer;
@@ -70,13 +83,15 @@ DECLARE
   shop int := pick(4);
 BEGIN
   CASE pick(CASE WHEN inserts_only THEN 10 ELSE 31 END)
-    WHEN 0 THEN INSERT INTO entry VALUES (one, shop, NULL), (one, shop, NULL), (other, shop, prose());
+    WHEN 0 THEN INSERT INTO entry
+      VALUES (one, shop, NULL), (one, shop, NULL), (other, shop, prose());
     WHEN 1 THEN INSERT INTO document VALUES (one, other, 'new', prose());
     WHEN 2, 3 THEN INSERT INTO customer VALUES (one, shop, 'mail ' || other);
     WHEN 4, 5, 6 THEN INSERT INTO sale VALUES (one, other, prose());
     WHEN 7 THEN INSERT INTO product VALUES (one, 'new');
     WHEN 8, 9 THEN INSERT INTO stock VALUES (one, shop, other);
-    WHEN 10 THEN UPDATE entry SET store = shop WHERE ctid = (SELECT min(ctid) FROM entry WHERE id = one);
+    WHEN 10 THEN UPDATE entry SET store = shop
+      WHERE ctid = (SELECT min(ctid) FROM entry WHERE id = one);
     WHEN 11 THEN DELETE FROM entry WHERE id = one;
     WHEN 12 THEN UPDATE document SET title = 'title ' || other WHERE id = one;
     WHEN 13 THEN UPDATE document SET code = other, body = prose() WHERE id = one;
