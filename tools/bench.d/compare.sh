@@ -20,8 +20,10 @@ load()
 	sql "$(conninfo "$1" "$2")" <<-END
 		CREATE EXTENSION pg_tandem;
 		CREATE TABLE orders AS
-		SELECT $3 AS id, n::int AS number, timestamptz '2020-01-01 00:00+00' + n * interval '37.25 s' AS placed_at,
-		       round(n * 7919 % 100000 / 100.0, 2) AS total, n % 11 = 0 AS gift, 'Leave it at ' || md5(n::text) AS note
+		SELECT $3 AS id, n::int AS number,
+		       timestamptz '2020-01-01 00:00+00' + n * interval '37.25 s' AS placed_at,
+		       round(n * 7919 % 100000 / 100.0, 2) AS total, n % 11 = 0 AS gift,
+		       'Leave it at ' || md5(n::text) AS note
 		  FROM generate_series(1, $ROWS::bigint) n;
 		ALTER TABLE orders ADD PRIMARY KEY (id);
 		VACUUM (FREEZE, ANALYZE) orders;
@@ -40,7 +42,8 @@ compare()
 	local found
 
 	found=$(sql "$shop" -c "SELECT equal, missing, extra, changed
-	                          FROM tandem.compare('$1', source => '${source:-local}', workers => $WORKERS, recheck_delay => '0')")
+	                          FROM tandem.compare('$1', source => '${source:-local}',
+	                              workers => $WORKERS, recheck_delay => '0')")
 	echo "found $found, expected $2"
 	[[ $found == "$2" ]]
 }
@@ -60,7 +63,8 @@ run_checksum()
 
 	sql "$(link_conninfo target same)" -c "$query" >"${sandbox:?}/checksum" &
 	theirs=$!
-	ours=$(sql "$(link_conninfo source shop)" -c "$query") && wait "$theirs" && [[ $ours == "$(<"$sandbox/checksum")" ]]
+	ours=$(sql "$(link_conninfo source shop)" -c "$query") &&
+		wait "$theirs" && [[ $ours == "$(<"$sandbox/checksum")" ]]
 }
 
 # contest TITLE OURS PEER
@@ -81,11 +85,13 @@ measure()
 	load target same "$2"
 	load target drifted "$2"
 	sql "$shop" >/dev/null <<-END
-		SELECT tandem.add_node('same', '$(link_conninfo target same)'), tandem.add_node('drifted', '$(link_conninfo target drifted)'),
+		SELECT tandem.add_node('same', '$(link_conninfo target same)'),
+		    tandem.add_node('drifted', '$(link_conninfo target drifted)'),
 		       tandem.add_node('far', '$(link_conninfo source shop)');
 	END
 	sql "$(conninfo target drifted)" <<-END
-		CREATE TEMPORARY VIEW chosen AS SELECT * FROM orders WHERE number % $step = 0 AND number <= $step * 1000;
+		CREATE TEMPORARY VIEW chosen AS SELECT * FROM orders
+		    WHERE number % $step = 0 AND number <= $step * 1000;
 		UPDATE chosen SET total = total + 1 WHERE number / $step % 4 < 2;
 		DELETE FROM chosen WHERE number / $step % 4 = 2;
 		INSERT INTO orders SELECT $2, -1 FROM generate_series($ROWS::bigint + 1, $ROWS + 250) n;
@@ -93,7 +99,8 @@ measure()
 	END
 
 	contest "$1 key, the extension on both sides" both_sides checksum
-	contest "$1 key, equal against 1,000 scattered differences, with recheck_delay => '0'" equal scattered
+	contest "$1 key, equal against 1,000 scattered differences, with recheck_delay => '0'" \
+		equal scattered
 	sql "$(conninfo target same)" -c 'DROP EXTENSION pg_tandem'
 	contest "$1 key, the extension on one side" one_side checksum
 }

@@ -9,7 +9,8 @@
 
 read -ra copies <<<"${COPIES:-shop tables}"
 for copy in "${copies[@]}"; do
-	[[ $copy =~ ^(shop|tables)$ ]] || die "there is no copy \"$copy\"" "The copies are: shop tables."
+	[[ $copy =~ ^(shop|tables)$ ]] ||
+		die "there is no copy \"$copy\"" "The copies are: shop tables."
 done
 require_count SMALL_TABLES "${SMALL_TABLES:=2000}" 4000
 
@@ -39,7 +40,8 @@ prepare()
 
 run_pg_tandem()
 {
-	sql "$(conninfo target control)" -c "SELECT * FROM tandem.copy('new', source => 'shop', workers => $WORKERS)"
+	sql "$(conninfo target control)" \
+		-c "SELECT * FROM tandem.copy('new', source => 'shop', workers => $WORKERS)"
 }
 
 run_pg_dump()

@@ -1,12 +1,14 @@
 # shellcheck shell=bash
 #
-# A stream with four destinations beside four native subscriptions, draining the
-# same backlog of CHANGES changes.  Then the lag of three while one is frozen.
+# Time a stream with four destinations beside four native subscriptions, which
+# drain the same backlog of CHANGES changes.  Then measure the lag of three
+# destinations while the fourth is blocked.
 
 require_count CHANGES "${CHANGES:=200000}" 100000000
 
 start_cluster source "wal_level = logical"
-start_cluster target "wal_retrieve_retry_interval = 10ms" "max_worker_processes = 16" "max_logical_replication_workers = 8"
+start_cluster target "wal_retrieve_retry_interval = 10ms" \
+	"max_worker_processes = 16" "max_logical_replication_workers = 8"
 
 shop=$(conninfo source shop)
 control=$(conninfo target control)
@@ -17,7 +19,8 @@ runs=0
 create_tables()
 {
 	quietly pgbench -i -I dtGvp -s 2 "$1"
-	sql "$1" -c 'CREATE TABLE marks (id int PRIMARY KEY, sent_at timestamptz DEFAULT clock_timestamp())'
+	sql "$1" \
+		-c 'CREATE TABLE marks (id int PRIMARY KEY, sent_at timestamptz DEFAULT clock_timestamp())'
 }
 
 fresh_database source shop
@@ -29,7 +32,8 @@ done
 make_control target "$shop" "$(conninfo target pg_tandem_1)"
 sql "$shop" -c 'CREATE PUBLICATION native FOR ALL TABLES'
 for n in "${copies[@]}"; do
-	quietly sql "$control" -c "SELECT tandem.add_node('new_$n', '$(conninfo target "pg_tandem_$n")')"
+	quietly sql "$control" \
+		-c "SELECT tandem.add_node('new_$n', '$(conninfo target "pg_tandem_$n")')"
 done
 
 # Both contenders get new slots, so that neither decodes an earlier round again.
@@ -37,11 +41,13 @@ subscribe()
 {
 	local n
 
-	quietly sql "$control" -c "SELECT tandem.create_stream('bench', source => 'shop', full_identity => true)"
+	quietly sql "$control" \
+		-c "SELECT tandem.create_stream('bench', source => 'shop', full_identity => true)"
 	for n in "${copies[@]}"; do
 		quietly sql "$control" -c "SELECT tandem.add_destination('bench', 'new_$n', copy => false)"
 		quietly sql "$(conninfo target "native_$n")" \
-			-c "CREATE SUBSCRIPTION native_$n CONNECTION '$shop' PUBLICATION native WITH (copy_data = false, enabled = false)"
+			-c "CREATE SUBSCRIPTION native_$n CONNECTION '$shop' PUBLICATION native
+			    WITH (copy_data = false, enabled = false)"
 	done
 	quietly sql "$control" -c "SELECT tandem.pause_stream('bench')"
 }
@@ -65,7 +71,8 @@ prepare()
 		fi
 		subscribe
 		pgbench_backlog "$CHANGES" "$mark" |
-			sql "$shop" -c 'SET synchronous_commit = off' -f - -c 'RESET ALL' -c "INSERT INTO marks VALUES ($mark)"
+			sql "$shop" -c 'SET synchronous_commit = off' -f - -c 'RESET ALL' \
+				-c "INSERT INTO marks VALUES ($mark)"
 		fingerprint "$shop" >"${sandbox:?}/fingerprint"
 	fi
 	sql "$shop" -c CHECKPOINT
@@ -101,12 +108,17 @@ verify()
 {
 	local contender=${name:-pg_tandem} pid n
 
-	sql "$shop" -c "SELECT active_pid FROM pg_replication_slots WHERE slot_name ^@ '$contender' AND active" |
+	sql "$shop" -c "SELECT active_pid FROM pg_replication_slots
+	                 WHERE slot_name ^@ '$contender' AND active" |
 		while read -r pid; do cat "/proc/$pid/stat"; done |
 		LC_ALL=C awk -v name="$contender" -v ticks="$(getconf CLK_TCK)" \
-			'{ used += $14 + $15 } END { printf "%-10s CPU of the source: %.2f s, walsenders: %d\n", name, used / ticks, NR }' >>"$sandbox/processor"
+			'{ used += $14 + $15 }
+			END { printf "%-10s CPU of the source: %.2f s, walsenders: %d\n",
+				name, used / ticks, NR }' \
+				>>"$sandbox/processor"
 	for n in "${copies[@]}"; do
-		fingerprint "$(conninfo target "${contender}_$n")" | diff "$sandbox/fingerprint" - >&2 || return
+		fingerprint "$(conninfo target "${contender}_$n")" |
+			diff "$sandbox/fingerprint" - >&2 || return
 	done
 }
 
@@ -116,12 +128,16 @@ sort -s -k 1,1 "$sandbox/processor"
 drop_subscriptions
 
 # A lock freezes the fourth.  The log that the four share is small, so that it fills.
-printf '\n-- One destination frozen, with split_after 3 s\n\n'
-quietly sql "$control" -c "SELECT tandem.alter_stream('bench', split_after => '3 s')" -c "SELECT tandem.set_batching('bench', max_bytes => '1MB')"
-sql "$(conninfo target pg_tandem_4)" -c 'BEGIN' -c 'LOCK pgbench_accounts' -c 'SELECT pg_sleep(11)' -c 'COMMIT' >/dev/null &
-frozen=$!
+printf '\n-- One destination blocked, with split_after 3 s\n\n'
+quietly sql "$control" -c "SELECT tandem.alter_stream('bench', split_after => '3 s')" \
+	-c "SELECT tandem.set_batching('bench', max_bytes => '1MB')"
+sql "$(conninfo target pg_tandem_4)" -c 'BEGIN' -c 'LOCK pgbench_accounts' \
+	-c 'SELECT pg_sleep(11)' -c 'COMMIT' >/dev/null &
+blocker=$!
 sql "$shop" >/dev/null <<-SQL &
-	SELECT 'SELECT pg_sleep(0.05)', 'UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= 500', 'INSERT INTO marks VALUES (' || $mark + n || ')'
+	SELECT 'SELECT pg_sleep(0.05)',
+	    'UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= 500',
+	    'INSERT INTO marks VALUES (' || $mark + n || ')'
 	  FROM generate_series(1, 200) n \\gexec
 SQL
 sql "$(conninfo target pg_tandem_1)" <<-SQL
@@ -134,11 +150,13 @@ sql "$(conninfo target pg_tandem_1)" <<-SQL
 	        PERFORM pg_sleep(0.005);
 	    END LOOP;
 	END LOOP; END \$\$;
-	SELECT format('The greatest lag of another was %s s.', round(extract(epoch FROM max(lag)), 2)) FROM seen;
+	SELECT format('The greatest lag of another was %s s.',
+	    round(extract(epoch FROM max(lag)), 2)) FROM seen;
 SQL
-wait "$frozen" $!
+wait "$blocker" $!
 quietly sql "$control" -c "SELECT tandem.catch_up('bench')"
 fingerprint "$shop" >"$sandbox/fingerprint"
 verify || die "pg_tandem gave a wrong result"
-echo "Splits: $(sql "$control" -c "SELECT count(*) FROM tandem.split_merge WHERE action = 'split' AND status = 'done'"), verified"
+echo "Splits: $(sql "$control" -c "SELECT count(*) FROM tandem.split_merge
+    WHERE action = 'split' AND status = 'done'"), verified"
 quietly sql "$control" -c "SELECT tandem.drop_stream('bench')"

@@ -5,12 +5,13 @@
 #
 #   column   CHANGES changes, with and without a router that lets them all pass
 #   query    one transaction of ROUTED_ROWS rows, beside a query for each row
-#   lookup   the memory that as many rows, and moves, take with a lookup table of LOOKUP_ROWS
+#   lookup   the memory that as many rows, and moves, take with LOOKUP_ROWS lookup rows
 
 read -ra routers <<<"${ROUTERS:-column query lookup}"
 for router in "${routers[@]}"; do
 	[[ $router =~ ^(column|query|lookup)$ ]] ||
-		die "there is no benchmark of the router \"$router\"" "The routers are: column query lookup."
+		die "there is no benchmark of the router \"$router\"" \
+			"The routers are: column query lookup."
 done
 require_count CHANGES "${CHANGES:=200000}" 100000000
 require_count ROUTED_ROWS "${ROUTED_ROWS:=100000}" 100000000
@@ -34,23 +35,27 @@ load_tables()
 	for each in "$shop" "$new"; do
 		sql "$each" <<-'SQL'
 			CREATE TABLE marks (id int PRIMARY KEY);
-			CREATE TABLE orders (id bigint, store int, customer int, placed_at timestamptz, total numeric, note text,
+			CREATE TABLE orders (id bigint, store int, customer int, placed_at timestamptz,
+			    total numeric, note text,
 			                     PRIMARY KEY (id, store));
 		SQL
 	done
 	sql "$shop" <<-SQL
-		CREATE TABLE customers AS SELECT id, 1 + id % 2 AS store FROM generate_series(0, $customers - 1) id;
+		CREATE TABLE customers AS SELECT id, 1 + id % 2 AS store
+		    FROM generate_series(0, $customers - 1) id;
 		ALTER TABLE customers ADD PRIMARY KEY (id);
 		VACUUM ANALYZE customers;
 		CREATE PROCEDURE add_orders(first bigint, last bigint) LANGUAGE sql AS \$\$
-		    INSERT INTO orders SELECT n, 1, n * 7919 % $customers, timestamptz '2020-01-01 00:00+00' + n * interval '37.25 s',
+		    INSERT INTO orders SELECT n, 1, n * 7919 % $customers,
+		        timestamptz '2020-01-01 00:00+00' + n * interval '37.25 s',
 		           round(n * 7919 % 100000 / 100.0, 2), md5(n::text)
 		      FROM generate_series(first, last) n
 		\$\$;
 	SQL
 	[[ $router != lookup ]] || sql "$shop" -c 'CREATE INDEX ON orders (customer)'
 	make_control target "$shop" "$new"
-	quietly sql "$control" -c "SELECT tandem.alter_node('new', external_id => '1', node_group => 'stores')"
+	quietly sql "$control" \
+		-c "SELECT tandem.alter_node('new', external_id => '1', node_group => 'stores')"
 }
 
 route_column()
@@ -60,19 +65,22 @@ route_column()
 
 route_query()
 {
-	echo "SELECT tandem.route_by_query('stores', '{orders}', 'SELECT store FROM customers WHERE id = r.customer', source => 'shop');"
+	echo "SELECT tandem.route_by_query('stores', '{orders}',
+	    'SELECT store FROM customers WHERE id = r.customer', source => 'shop');"
 }
 
 route_lookup()
 {
-	echo "SELECT tandem.route_by_lookup('stores', '{orders}', 'customer', 'customers', 'id', 'store', source => 'shop');"
+	echo "SELECT tandem.route_by_lookup('stores', '{orders}', 'customer',
+	    'customers', 'id', 'store', source => 'shop');"
 }
 
 # Half are inserts and half are updates, in transactions of 10,000.
 write_column()
 {
 	cat <<-SQL
-		SELECT format('CALL add_orders(%s, %s)', n, least(n + 9999, $CHANGES / 2)) FROM generate_series(1, $CHANGES / 2, 10000) n \\gexec
+		SELECT format('CALL add_orders(%s, %s)', n, least(n + 9999, $CHANGES / 2))
+		    FROM generate_series(1, $CHANGES / 2, 10000) n \\gexec
 		SELECT format('UPDATE orders SET total = total + 1 WHERE id BETWEEN %s AND %s', n, n + 9999)
 		  FROM generate_series(1, $CHANGES / 2, 10000) n \\gexec
 	SQL
@@ -87,7 +95,8 @@ write_query()
 write_lookup()
 {
 	write_query
-	echo "UPDATE customers SET store = 3 - store WHERE id IN (SELECT customer FROM orders WHERE id <= $ROUTED_ROWS / 10);"
+	echo "UPDATE customers SET store = 3 - store
+	    WHERE id IN (SELECT customer FROM orders WHERE id <= $ROUTED_ROWS / 10);"
 }
 
 # race() has the contender in "name".  Each run has a new stream and a backlog of its own.
@@ -97,7 +106,8 @@ prepare()
 
 	if [[ ${name-} == per_row ]]; then
 		sql "$shop" -c "SELECT 'PREPARE route AS SELECT store FROM customers WHERE id = \$1;'" \
-			-c "SELECT format('EXECUTE route(%s);', customer) FROM orders ORDER BY id" >"${sandbox:?}/per_row.sql"
+			-c "SELECT format('EXECUTE route(%s);', customer) FROM orders ORDER BY id" \
+				>"${sandbox:?}/per_row.sql"
 		return
 	fi
 
@@ -106,9 +116,12 @@ prepare()
 		sql "$each" -c 'TRUNCATE orders, marks'
 	done
 	[[ ${name-} == unrouted ]] || "route_$router" | quietly sql "$control"
-	quietly sql "$control" -c "SELECT tandem.create_stream('bench', '{orders,marks}', source => 'shop')" \
-		-c "SELECT tandem.add_destination('bench', 'new', copy => false)" -c "SELECT tandem.pause_stream('bench')"
-	"write_$router" | sql "$shop" -c 'SET synchronous_commit = off' -f - -c 'RESET ALL' -c 'ANALYZE orders' -c 'INSERT INTO marks VALUES (1)'
+	quietly sql "$control" \
+		-c "SELECT tandem.create_stream('bench', '{orders,marks}', source => 'shop')" \
+		-c "SELECT tandem.add_destination('bench', 'new', copy => false)" \
+		-c "SELECT tandem.pause_stream('bench')"
+	"write_$router" | sql "$shop" -c 'SET synchronous_commit = off' -f - -c 'RESET ALL' \
+		-c 'ANALYZE orders' -c 'INSERT INTO marks VALUES (1)'
 	sql "$control" -c CHECKPOINT
 	quietly sql "$(conninfo source)" -c CHECKPOINT -c 'SELECT pg_stat_statements_reset()'
 }
@@ -141,15 +154,20 @@ verify()
 	local selected='WHERE customer IN (SELECT id FROM customers WHERE store = 1)'
 
 	if [[ ${name-} == per_row ]]; then
-		sql "$shop" -c 'SELECT c.store FROM orders o JOIN customers c ON c.id = customer ORDER BY o.id' | cmp - "$sandbox/per_row.out" >&2
+		sql "$shop" \
+			-c 'SELECT c.store FROM orders o JOIN customers c ON c.id = customer ORDER BY o.id' |
+			cmp - "$sandbox/per_row.out" >&2
 		return
 	fi
 
 	sql "$(conninfo source)" >>"$sandbox/statements" <<-'SQL'
-		SELECT format('The source ran %s statements for the stream: %s queries of rows, %s fetches from them, and %s others.',
-		              sum(calls), sum(calls) FILTER (WHERE kind = 'DECLARE'), sum(calls) FILTER (WHERE kind = 'FETCH'),
+		SELECT format('The source ran %s statements for the stream: '
+		              '%s queries of rows, %s fetches from them, and %s others.',
+		              sum(calls), sum(calls) FILTER (WHERE kind = 'DECLARE'),
+		                  sum(calls) FILTER (WHERE kind = 'FETCH'),
 		              sum(calls) FILTER (WHERE kind IS NULL))
-		  FROM pg_stat_statements JOIN pg_database d ON d.oid = dbid, substring(query FROM '^(DECLARE|FETCH)') kind
+		  FROM pg_stat_statements JOIN pg_database d ON d.oid = dbid,
+		      substring(query FROM '^(DECLARE|FETCH)') kind
 		 WHERE datname = 'shop'
 	SQL
 	[[ $router != column ]] || selected=

@@ -8,7 +8,8 @@
 
 read -ra scales <<<"${SCALES:-tables rows}"
 for scale in "${scales[@]}"; do
-	[[ $scale =~ ^(tables|partitions|rows)$ ]] || die "there is no scale \"$scale\"" "The scales are: tables partitions rows."
+	[[ $scale =~ ^(tables|partitions|rows)$ ]] ||
+		die "there is no scale \"$scale\"" "The scales are: tables partitions rows."
 done
 require_count TABLES "${TABLES:=1000}" 100000
 require_count FACTOR "${FACTOR:=10}" 100
@@ -21,7 +22,8 @@ start_cluster target "max_worker_processes = $((WORKERS + 8))" "$locks"
 shop=$(conninfo source shop)
 new=$(conninfo target new)
 control=$(conninfo target control)
-postmasters=("$(head -n 1 "${sandbox:?}/source/data/postmaster.pid")" "$(head -n 1 "$sandbox/target/data/postmaster.pid")")
+postmasters=("$(head -n 1 "${sandbox:?}/source/data/postmaster.pid")"
+	"$(head -n 1 "$sandbox/target/data/postmaster.pid")")
 
 # server_files NAME: prints that file of /proc for every process of both servers.
 server_files()
@@ -38,7 +40,8 @@ server_files()
 # A process that has ended counts with its parent, as pg_dump does with the coordinator.
 processor_ticks()
 {
-	{ server_files stat | xargs cat 2>/dev/null || true; } | awk '{ sum += $14 + $15 + $16 + $17 } END { print sum }'
+	{ server_files stat | xargs cat 2>/dev/null || true; } |
+		awk '{ sum += $14 + $15 + $16 + $17 } END { print sum }'
 }
 
 # Prints the kind and the private kilobytes of each of the extension's processes, over and over.
@@ -50,7 +53,8 @@ sample_memory()
 		for file in $(server_files cmdline); do
 			{ IFS= read -rd '' title <"$file"; } 2>/dev/null || continue
 			if [[ $title =~ pg_tandem\ (coordinator|worker|capture) ]]; then
-				awk -v kind="${BASH_REMATCH[1]}" '$1 == "RssAnon:" { print kind, $2 }' "${file%/*}/status" 2>/dev/null || true
+				awk -v kind="${BASH_REMATCH[1]}" '$1 == "RssAnon:" { print kind, $2 }' \
+					"${file%/*}/status" 2>/dev/null || true
 			fi
 		done
 		sleep 0.2
@@ -74,12 +78,15 @@ step()
 
 	[[ ! -e $sandbox/$1.ticks ]] || smaller=$(<"$sandbox/$1.ticks")
 	echo "$ticks" >"$sandbox/$1.ticks"
-	LC_ALL=C awk -v name="$1" -v wall="$microseconds" -v ticks="$ticks" -v smaller="$smaller" -v hertz="$(getconf CLK_TCK)" '
-		function megabytes(kind) { return kind in peak ? sprintf("%.1f MB", peak[kind] / 1024) : "-" }
+	LC_ALL=C awk -v name="$1" -v wall="$microseconds" -v ticks="$ticks" -v smaller="$smaller" \
+		-v hertz="$(getconf CLK_TCK)" '
+		function megabytes(kind) {
+		    return kind in peak ? sprintf("%.1f MB", peak[kind] / 1024) : "-" }
 		$2 > peak[$1] { peak[$1] = $2 }
 		END {
 			printf "%-16s %7.1f s %7.1f s %6s %11s %11s %11s\n", name, wall / 1e6, ticks / hertz,
-				smaller ? sprintf("%.1fx", ticks / smaller) : "", megabytes("coordinator"), megabytes("worker"), megabytes("capture")
+				smaller ? sprintf("%.1fx", ticks / smaller) : "", megabytes("coordinator"),
+				    megabytes("worker"), megabytes("capture")
 		}' "$sandbox/memory"
 }
 
@@ -96,14 +103,17 @@ call()
 verify()
 {
 	fingerprint "$shop" >"$sandbox/fingerprint"
-	fingerprint "$new" | diff "$sandbox/fingerprint" - | head -n 20 >&2 || die "$1 gave a wrong result"
+	fingerprint "$new" | diff "$sandbox/fingerprint" - | head -n 20 >&2 ||
+		die "$1 gave a wrong result"
 }
 
 # Each table gets an update and a delete, in a transaction of its own.
 change_tables()
 {
-	sql "$shop" -c 'SET synchronous_commit = off' -f - -c 'RESET ALL' -c 'SELECT pg_current_xact_id()' <<-SQL
-		SELECT format('UPDATE %1\$I SET total = total + 1 WHERE id %% 20 = 1; DELETE FROM %1\$I WHERE id %% 20 = 2', relname)
+	sql "$shop" -c 'SET synchronous_commit = off' -f - -c 'RESET ALL' \
+		-c 'SELECT pg_current_xact_id()' <<-SQL
+		SELECT format('UPDATE %1\$I SET total = total + 1 WHERE id %% 20 = 1;
+		    DELETE FROM %1\$I WHERE id %% 20 = 2', relname)
 		  FROM pg_class WHERE relkind = 'r' AND relname ^@ 'orders_' \\gexec
 	SQL
 	call "tandem.catch_up('bench', timeout => '1 h')"

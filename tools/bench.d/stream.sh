@@ -10,7 +10,8 @@
 read -ra workloads <<<"${WORKLOADS:-pgbench inserts updates latency}"
 for workload in "${workloads[@]}"; do
 	[[ $workload =~ ^(pgbench|inserts|updates|latency|memory)$ ]] ||
-		die "there is no workload \"$workload\"" "The workloads are: pgbench inserts updates latency memory."
+		die "there is no workload \"$workload\"" \
+			"The workloads are: pgbench inserts updates latency memory."
 done
 require_count CHANGES "${CHANGES:=200000}" 100000000
 require_count TRANSACTION_MB "${TRANSACTION_MB:=1024}" 100000
@@ -36,11 +37,14 @@ load_tables()
 		[[ $workload != pgbench ]] || quietly pgbench -i -I dtGvp -s 2 "$each"
 		sql "$each" <<-SQL
 			CREATE TABLE marks (id int PRIMARY KEY, sent_at timestamptz DEFAULT clock_timestamp());
-			CREATE TABLE orders (id bigint PRIMARY KEY, customer int, placed_at timestamptz, total numeric, note text);
+			CREATE TABLE orders (id bigint PRIMARY KEY, customer int, placed_at timestamptz,
+			    total numeric, note text);
 			CREATE PROCEDURE add_orders(count bigint, width int) LANGUAGE sql AS \$\$
-			    INSERT INTO orders SELECT n, n % 1000, timestamptz '2020-01-01 00:00+00' + n * interval '37.25 s',
+			    INSERT INTO orders SELECT n, n % 1000,
+			        timestamptz '2020-01-01 00:00+00' + n * interval '37.25 s',
 			           round(n * 7919 % 100000 / 100.0, 2), repeat(md5(n::text), width)
-			      FROM (SELECT coalesce(max(id), 0) FROM orders) o(last), generate_series(last + 1, last + count) n
+			      FROM (SELECT coalesce(max(id), 0) FROM orders) o(last),
+			          generate_series(last + 1, last + count) n
 			\$\$;
 			CALL add_orders(CASE '$workload' WHEN 'updates' THEN $CHANGES ELSE 0 END, 1);
 			VACUUM ANALYZE orders;
@@ -54,10 +58,13 @@ load_tables()
 # Both contenders get new slots, so that neither decodes an earlier round again.
 subscribe()
 {
-	quietly sql "$control" -c "SELECT tandem.create_stream('bench', source => 'shop', full_identity => true)" \
-		-c "SELECT tandem.add_destination('bench', 'new', copy => false)" -c "SELECT tandem.pause_stream('bench')"
+	quietly sql "$control" \
+		-c "SELECT tandem.create_stream('bench', source => 'shop', full_identity => true)" \
+		-c "SELECT tandem.add_destination('bench', 'new', copy => false)" \
+		-c "SELECT tandem.pause_stream('bench')"
 	quietly sql "${database[native]}" \
-		-c "CREATE SUBSCRIPTION native CONNECTION '$(link_conninfo source shop)' PUBLICATION native WITH (copy_data = false, enabled = false)"
+		-c "CREATE SUBSCRIPTION native CONNECTION '$(link_conninfo source shop)'
+		    PUBLICATION native WITH (copy_data = false, enabled = false)"
 }
 
 unsubscribe()
@@ -73,12 +80,14 @@ write_pgbench()
 
 write_inserts()
 {
-	echo "SELECT 'CALL add_orders(' || least(10000, $CHANGES - n) || ', 1)' FROM generate_series(0, $CHANGES - 1, 10000) n \\gexec"
+	echo "SELECT 'CALL add_orders(' || least(10000, $CHANGES - n) || ', 1)'
+	    FROM generate_series(0, $CHANGES - 1, 10000) n \\gexec"
 }
 
 write_updates()
 {
-	echo "SELECT format('UPDATE orders SET total = total + 1 WHERE id BETWEEN %s AND %s', n, n + 9999)
+	echo "SELECT format('UPDATE orders SET total = total + 1 WHERE id BETWEEN %s AND %s',
+	    n, n + 9999)
 	        FROM generate_series(1, $CHANGES, 10000) n \\gexec"
 }
 
@@ -94,7 +103,8 @@ prepare()
 	if ((runs++ % 2 == 0)); then
 		((mark++ == 0)) || unsubscribe
 		subscribe
-		"write_$workload" | sql "$shop" -c 'SET synchronous_commit = off' -f - -c 'RESET ALL' -c "INSERT INTO marks VALUES ($mark)"
+		"write_$workload" | sql "$shop" -c 'SET synchronous_commit = off' -f - -c 'RESET ALL' \
+			-c "INSERT INTO marks VALUES ($mark)"
 		fingerprint "$shop" >"${sandbox:?}/fingerprint"
 	fi
 	sql "$shop" -c CHECKPOINT
@@ -132,12 +142,16 @@ processor_times()
 	local pid kind
 
 	{
-		sql "$shop" -c "SELECT active_pid, 'walsender' FROM pg_replication_slots WHERE slot_name ^@ '$1' AND active"
+		sql "$shop" -c "SELECT active_pid, 'walsender' FROM pg_replication_slots
+		    WHERE slot_name ^@ '$1' AND active"
 		[[ $1 == native ]] || sql "$control" -c "SELECT pid, 'worker' FROM tandem.streams"
-		sql "${database[$1]}" -c "SELECT pid, 'target' FROM pg_stat_activity WHERE datname = current_database()
-		                             AND (application_name ^@ 'pg_tandem' OR backend_type ^@ 'logical')"
+		sql "${database[$1]}" -c "SELECT pid, 'target' FROM pg_stat_activity
+		    WHERE datname = current_database()
+		                             AND (application_name ^@ 'pg_tandem'
+		                                 OR backend_type ^@ 'logical')"
 	} | while IFS='|' read -r pid kind; do
-		LC_ALL=C awk -v kind="$kind" -v ticks="$(getconf CLK_TCK)" '{ printf "  %s %.2f s", kind, ($14 + $15) / ticks }' \
+		LC_ALL=C awk -v kind="$kind" -v ticks="$(getconf CLK_TCK)" \
+			'{ printf "  %s %.2f s", kind, ($14 + $15) / ticks }' \
 			"/proc/$pid/stat" 2>/dev/null || true
 	done
 }
@@ -164,16 +178,20 @@ measure_latency()
 		CREATE TEMPORARY TABLE seen (ms numeric);
 		DO \$\$ BEGIN FOR n IN $mark + 1 .. $mark + 250 LOOP
 		    LOOP
-		        INSERT INTO seen SELECT 1000 * extract(epoch FROM clock_timestamp() - sent_at) FROM marks WHERE id = n;
+		        INSERT INTO seen SELECT 1000 * extract(epoch FROM clock_timestamp() - sent_at)
+		            FROM marks WHERE id = n;
 		        EXIT WHEN FOUND;
 		        PERFORM pg_sleep(0.001);
 		    END LOOP;
 		END LOOP; END \$\$;
-		SELECT format('%-10s median %s ms, 95th percentile %s ms', '$name', round(percentile_disc(0.5) WITHIN GROUP (ORDER BY ms), 1),
+		SELECT format('%-10s median %s ms, 95th percentile %s ms', '$name',
+		    round(percentile_disc(0.5) WITHIN GROUP (ORDER BY ms), 1),
 		              round(percentile_disc(0.95) WITHIN GROUP (ORDER BY ms), 1)) FROM seen;
 	SQL
 	watcher=$!
-	sql "$shop" >/dev/null <<<"SELECT 'SELECT pg_sleep(0.02)', 'INSERT INTO marks VALUES (' || $mark + n || ')' FROM generate_series(1, 250) n \\gexec"
+	sql "$shop" >/dev/null <<<"SELECT 'SELECT pg_sleep(0.02)',
+	    'INSERT INTO marks VALUES (' || $mark + n || ')'
+	    FROM generate_series(1, 250) n \\gexec"
 	wait "$watcher"
 	mark=$((mark + 250))
 	fingerprint "$shop" >"$sandbox/fingerprint"

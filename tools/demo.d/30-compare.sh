@@ -19,7 +19,8 @@ save_report "$job" compare
 
 if source_is_generated; then
 	echo
-	show "SELECT table_name, kind, key, columns, source_row -> 'total' AS source, target_row -> 'total' AS target
+	show "SELECT table_name, kind, key, columns,
+	    source_row -> 'total' AS source, target_row -> 'total' AS target
    FROM tandem.differences WHERE job_id = $job ORDER BY table_name, key"
 
 	heading "The repair"

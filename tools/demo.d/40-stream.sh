@@ -9,13 +9,15 @@ sql "$(conninfo source shop)" -c 'CREATE SEQUENCE order_numbers START 1000000000
 cat >"${sandbox:?}/application.sql" <<-'END'
 	\set id random(1, 1000)
 	BEGIN;
-	INSERT INTO orders (id, customer_id, placed_at, total) VALUES (nextval('order_numbers'), :id, now(), 9.99);
+	INSERT INTO orders (id, customer_id, placed_at, total)
+	    VALUES (nextval('order_numbers'), :id, now(), 9.99);
 	UPDATE orders SET total = total + 1 WHERE id = :id;
 	COMMIT;
 END
 pgbench -n -c 2 -R 200 -T 3600 -f "$sandbox/application.sql" "$(conninfo source shop)" &>/dev/null &
 application=$!
-printf '%s\n\n' 'An application now takes 200 orders a second. Another empty database is the node "live".'
+printf '%s %s\n\n' 'An application now takes 200 orders a second.' \
+	'Another empty database is the node "live".'
 
 show "SELECT tandem.create_stream('move', source => 'shop')" -t
 show "SELECT tandem.add_destination('move', 'live')" -t
@@ -38,7 +40,9 @@ printf '\n%s\n' "The application is stopped."
 show "SELECT tandem.cutover('move', 'live')" -t
 show "SELECT tandem.drop_stream('move')" -t
 
-last_order="SELECT format('%s orders, and the sequence at %s', count(*), (SELECT last_value FROM order_numbers)) FROM orders"
+last_order="SELECT format('%s orders, and the sequence at %s', count(*),
+    (SELECT last_value FROM order_numbers)) FROM orders"
 on_source=$(sql "$(conninfo source shop)" -c "$last_order")
-[[ $(sql "$(conninfo target live)" -c "$last_order") == "$on_source" ]] || die "the cutover left the databases different"
+[[ $(sql "$(conninfo target live)" -c "$last_order") == "$on_source" ]] ||
+	die "the cutover left the databases different"
 echo "Both databases have $on_source. The application can start on the new one."

@@ -38,12 +38,14 @@ open_sandbox()
 
 	# The path goes into conninfos and settings, and a socket's has 107 bytes.
 	[[ $sandbox =~ ^[A-Za-z0-9_./+-]{1,70}$ ]] ||
-		die "cannot keep clusters in \"$sandbox\"" "Use a path of at most 70 letters, digits and _./+- characters."
+		die "cannot keep clusters in \"$sandbox\"" \
+			"Use a path of at most 70 letters, digits and _./+- characters."
 	chmod 755 "$sandbox"
 	stage "$sandbox"
 	run_as_server "$sandbox/bin/postgres" -V >/dev/null ||
 		die "cannot run $sandbox/bin/postgres" \
-			"The servers' user (nobody, under root) must be able to read $sandbox and the PostgreSQL installation."
+			"The servers' user (nobody, under root) must be able to read $sandbox" \
+			"and the PostgreSQL installation."
 	PATH=$sandbox/bin:$PATH
 }
 
@@ -75,7 +77,8 @@ start_cluster()
 	mkdir -m 700 "$home"
 	give_to_server "$home"
 	init_cluster "$home/data"
-	printf '%s\n' "listen_addresses = ''" "unix_socket_directories = '$home'" "port = 5432" "${@:2}" \
+	printf '%s\n' "listen_addresses = ''" "unix_socket_directories = '$home'" \
+		"port = 5432" "${@:2}" \
 		>>"$home/data/postgresql.conf"
 	quietly run_as_server pg_ctl -D "$home/data" -l "$home/log" -w start ||
 		die "cluster $1 did not start" "$(tail -n 20 "$home/log")"
@@ -94,7 +97,8 @@ remove_sandbox()
 
 	trap '' INT TERM HUP
 	while IFS= read -rd '' pid_file; do
-		run_as_server "$sandbox/bin/pg_ctl" -D "${pid_file%/*}" -m immediate -w stop &>/dev/null || true
+		run_as_server "$sandbox/bin/pg_ctl" -D "${pid_file%/*}" -m immediate -w stop \
+			&>/dev/null || true
 	done < <(find "$sandbox" -name postmaster.pid -print0 2>/dev/null)
 	rm -rf "$sandbox"
 }
@@ -128,10 +132,14 @@ generate_tables()
 
 	fresh_database "$1" shop
 	sql "$(conninfo "$1" shop)" -c 'SET synchronous_commit = off' -f - <<-SQL
-		SELECT 'CREATE TABLE orders $columns PARTITION BY RANGE (id)' WHERE '$3' = 'partitions' \\gexec
+		SELECT 'CREATE TABLE orders $columns PARTITION BY RANGE (id)'
+		    WHERE '$3' = 'partitions' \\gexec
 		SELECT format(CASE '$3' WHEN 'tables' THEN 'CREATE TABLE orders_%s $columns'
-		              ELSE 'CREATE TABLE orders_%s PARTITION OF orders FOR VALUES FROM (%s) TO (%s)' END, t, t * 20, t * 20 + 20)
-		    || format('; INSERT INTO orders_%s SELECT n, now(), n / 4.0, md5(n::text) FROM generate_series(%s, %s) n', t, t * 20, t * 20 + 19)
+		              ELSE 'CREATE TABLE orders_%s PARTITION OF orders '
+		                   'FOR VALUES FROM (%s) TO (%s)' END,
+		                  t, t * 20, t * 20 + 20)
+		    || format('; INSERT INTO orders_%s SELECT n, now(), n / 4.0, md5(n::text) '
+		              'FROM generate_series(%s, %s) n', t, t * 20, t * 20 + 19)
 		  FROM generate_series(1, $2) t \\gexec
 	SQL
 }

@@ -11,7 +11,8 @@ find_postgres()
 	local version
 
 	pg_config=$(command -v "${PG_CONFIG:-pg_config}") ||
-		die "cannot find ${PG_CONFIG:-pg_config}" "Set PG_CONFIG to the pg_config of PostgreSQL 14 or later."
+		die "cannot find ${PG_CONFIG:-pg_config}" \
+			"Set PG_CONFIG to the pg_config of PostgreSQL 14 or later."
 	pg_config=$(realpath -s "$pg_config")
 
 	# A sandbox on the PATH has no headers.  It stands for what it was made from.
@@ -30,9 +31,10 @@ find_postgres()
 # changing between them needs no "make clean".
 prepare_build()
 {
-	local compiler flags flag usable=()
+	local checksum compiler flags flag usable=()
 
-	build_dir=$checkout/build/$pg_major-$({ "$pg_config"; echo "${CC-} ${COPT-}"; } | cksum | cut -d' ' -f1)
+	checksum=$({ "$pg_config"; echo "${CC-} ${COPT-}"; } | cksum | cut -d' ' -f1)
+	build_dir=$checkout/build/$pg_major-$checksum
 	make_options=(-s -C "$build_dir" "PG_CONFIG=$pg_config")
 	mkdir -p "$build_dir"
 
@@ -109,7 +111,9 @@ rewrite_paths()
 
 	for option in --pkglibdir --sharedir; do
 		ROOT=$1 DIRECTORY=$("$pg_config" "$option") perl -0777 -pi -e \
-			'my $room = length $ENV{ROOT}; s/\0(\Q$ENV{DIRECTORY}\E)\0{$room}(?=\0)/\0$ENV{ROOT}$1/g' "${@:2}"
+			'my $room = length $ENV{ROOT};
+			 s/\0(\Q$ENV{DIRECTORY}\E)\0{$room}(?=\0)/\0$ENV{ROOT}$1/g' \
+				"${@:2}"
 	done
 }
 

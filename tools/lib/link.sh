@@ -34,7 +34,8 @@ start_links()
 		socket=$(link_host "$name")/.s.PGSQL.5432
 		mkdir "${socket%/*}"
 		# shellcheck disable=SC2034
-		exec {orders}> >(exec perl -I"$checkout/t/lib" -MTandemTest::Proxy -e 'TandemTest::Proxy::serve(@ARGV)' \
+		exec {orders}> >(exec perl -I"$checkout/t/lib" -MTandemTest::Proxy \
+			-e 'TandemTest::Proxy::serve(@ARGV)' \
 			"$socket" "$sandbox/$name/.s.PGSQL.5432" "$DELAY_MS")
 		until [[ -S $socket ]]; do
 			kill -0 $! || die "the relay to cluster $name did not start"

@@ -31,13 +31,15 @@ apt_get()
 	local as_root=()
 
 	command -v apt-get >/dev/null ||
-		die "cannot install packages without apt-get" "Install them, or what your system has in their place, and try again."
+		die "cannot install packages without apt-get" \
+			"Install them, or what your system has in their place, and try again."
 	if ((EUID != 0)); then
 		command -v sudo >/dev/null ||
 			die "cannot install packages without root or sudo" "Have them installed, and try again."
 		as_root=(sudo)
 	fi
-	quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -q -y -o DPkg::Lock::Timeout=120 "$@" ||
+	quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -q -y \
+		-o DPkg::Lock::Timeout=120 "$@" ||
 		die "apt-get $1 failed"
 }
 
@@ -70,9 +72,11 @@ choose_debian_major()
 	elif [[ -z ${PG_CONFIG-} ]]; then
 		echo "PostgreSQL 14 or later is needed, with its server headers; looking for its packages."
 		refresh_package_lists
-		debian_major=$(LC_ALL=C apt-cache depends postgresql | sed -n 's/^ *Depends: postgresql-\([0-9]*\)$/\1/p')
+		debian_major=$(LC_ALL=C apt-cache depends postgresql |
+			sed -n 's/^ *Depends: postgresql-\([0-9]*\)$/\1/p')
 		((${debian_major:-0} >= 14)) ||
-			die "this system does not package PostgreSQL 14 or later" "Install one, and set PG_CONFIG to its pg_config."
+			die "this system does not package PostgreSQL 14 or later" \
+				"Install one, and set PG_CONFIG to its pg_config."
 	fi
 }
 
@@ -84,7 +88,8 @@ want_build()
 	want libc6-dev has_header stdio.h
 	want libxxhash-dev has_header xxhash.h
 	if [[ -n $debian_major ]]; then
-		want "postgresql-server-dev-$debian_major" test -f "/usr/include/postgresql/$debian_major/server/postgres.h"
+		want "postgresql-server-dev-$debian_major" \
+			test -f "/usr/include/postgresql/$debian_major/server/postgres.h"
 	fi
 }
 

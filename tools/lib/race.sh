@@ -42,9 +42,11 @@ race()
 			median = ($(int(NF / 2) + 1) + $(int((NF + 1) / 2) + 1)) / 2
 			if (NR == 1) { us = $1; ours = median }
 			else if (NR == 2 || median < best) { peer = $1; best = median }
-			printf "%-10s %7.2f s %7.2f s %7.2f s %7.2f\n", $1, median / 1e6, $2 / 1e6, $NF / 1e6, median / ours
+			printf "%-10s %7.2f s %7.2f s %7.2f s %7.2f\n",
+			    $1, median / 1e6, $2 / 1e6, $NF / 1e6, median / ours
 		}
-		END { printf "\n%s is %.2f times as fast as the fastest peer, %s.\n", us, best / ours, peer }'
+		END { printf "\n%s is %.2f times as fast as the fastest peer, %s.\n",
+		    us, best / ours, peer }'
 }
 
 # watch_memory NAME CLUSTER
@@ -61,9 +63,11 @@ watch_memory()
 	run=$!
 	while kill -0 "$run" 2>/dev/null; do
 		while IFS='|' read -r pid kind; do
-			kilobytes=$(awk '$1 == "RssAnon:" { print $2 }' "/proc/$pid/status" 2>/dev/null) || continue
+			kilobytes=$(awk '$1 == "RssAnon:" { print $2 }' "/proc/$pid/status" 2>/dev/null) ||
+				continue
 			((${kilobytes:-0} <= ${peak[$kind]:-0})) || peak[$kind]=$kilobytes
-		done < <(sql "$(conninfo "$2")" -c "SELECT pid, backend_type FROM pg_stat_activity WHERE backend_type ^@ 'pg_tandem'")
+		done < <(sql "$(conninfo "$2")" -c "SELECT pid, backend_type FROM pg_stat_activity
+		    WHERE backend_type ^@ 'pg_tandem'")
 		sleep 0.02
 	done
 	wait "$run"
@@ -71,6 +75,7 @@ watch_memory()
 
 	((${#peak[@]} > 0)) || die "no process of pg_tandem was seen" "Use a larger SIZE_MB."
 	for kind in "${!peak[@]}"; do
-		echo "Peak private memory (RssAnon) of a $kind: $((peak[$kind] / 1024)).$((peak[$kind] * 10 / 1024 % 10)) MB"
+		echo "Peak private memory (RssAnon) of a $kind:" \
+			"$((peak[$kind] / 1024)).$((peak[$kind] * 10 / 1024 % 10)) MB"
 	done | sort
 }
