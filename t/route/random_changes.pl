@@ -11,7 +11,7 @@ use TandemTest::Streams qw(catch_up new_host);
 use TandemTest::Routes  qw(routing_cluster new_store stream_to has_rows);
 use Test::More;
 
-my $SEED = $ENV{TANDEM_SEED} // 1;
+my $SEED = $ENV{SEED} // 1;
 my $ROUNDS = 4;
 my @TABLES = qw(region shop sale line);
 
