@@ -31,7 +31,6 @@
 #define TANDEM_COPY_H
 
 #include "job/job.h"
-#include "node/default_settings.h"
 
 /* What preflight works out for a new copy.  It is opaque outside this folder. */
 typedef struct CopyPlan CopyPlan;

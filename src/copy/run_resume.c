@@ -57,7 +57,7 @@ static void
 match_tables(Job *job)
 {
 	Preflight *preflight = job->preflight;
-	List *pairs = job_match_pairs(job->id_text, preflight->pairs);
+	List *pairs = job_order_pairs(job->id, preflight->pairs);
 	List *known;
 	ListCell *cell;
 
