@@ -1,11 +1,23 @@
 /*-------------------------------------------------------------------------
  * apply.h
- *	  Write changes to a target.
+ *	  Write a stream's changes to a target, and record there how far it has got.
  *
- * There are two ways.  The fast one expects all to go well, and merely finds out
- * whether it did.  The careful one takes a change at a time, and applies the rules
- * for collisions and errors.  A caller tries the first, and after a failure rolls
- * back and feeds the same changes to the second.
+ * Changes are applied in batches.  A Batch (batch.c) is one transaction on the
+ * target, and knows nothing of how the target is written.  An Applier writes
+ * batches to a PostgreSQL target, by one of two methods:
+ *
+ * Batch apply (batch_apply.c) expects that nothing goes wrong.  It sends many
+ * changes in one round trip, and only finds out whether all of them succeeded.
+ *
+ * Row apply (row_apply.c) writes one change under a savepoint.  It is the only
+ * place where the rules for collisions (collision.c) and the rule to skip a
+ * change take effect.  The caller tries batch apply first.  If that fails, it
+ * rolls back and passes the same changes to row apply.
+ *
+ * Both methods go on through statement.c and pipeline.c to the target, and
+ * commit.c ends the batch.  The batch's position and counters are committed with
+ * its rows, in the schema tandem_meta (progress.c, meta.c).  That schema also
+ * says which stream feeds each table (fed_tables.c).
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_APPLY_H
@@ -14,10 +26,49 @@
 #include "datatype/timestamp.h"
 
 #include "node/change.h"
+#include "node/preflight.h"
 #include "node/shared_remote.h"
 #include "node/table.h"
 
-/* In the order of the columns on the target and in the store.  The first three are as ChangeKind. */
+/*
+ * meta.c: the schema in which jobs and streams keep their records on a target.
+ */
+#define META_SCHEMA "tandem_meta"
+
+/* Two of a destination's tables there.  Each is a format that takes the destination's token. */
+#define FED_TABLE META_SCHEMA ".stream_%s_fed"		   /* see fed_tables.c */
+#define OBJECTS_TABLE META_SCHEMA ".stream_%s_objects" /* the large objects that it was sent */
+
+/*
+ * A condition on pg_class "c", for a table of that schema that another role may have made.  It
+ * holds if reading the table runs no code of that role's.
+ */
+#define META_IS_PLAIN_TABLE                                    \
+	"c.relkind = 'r' AND NOT c.relhassubclass"                 \
+	" AND NOT EXISTS (SELECT FROM pg_attribute JOIN pg_type t" \
+	" ON t.oid = atttypid WHERE attrelid = c.oid"              \
+	" AND typnamespace <> 'pg_catalog'::regnamespace)"
+
+extern void meta_check_owner(Remote *target);
+extern void meta_check_publications(Preflight *preflight);
+extern void meta_begin(Remote *target);
+extern void meta_drop_schema(Remote *target);
+
+/*
+ * progress.c: a destination's position and tables, as its target records them.
+ *
+ * Each destination has a format number of its own, since hosts of different versions may write to
+ * one target.  stream/common/upgrade.c brings the records of an earlier format up to this one.
+ *
+ * 1: version 0.1, which wrote no number.
+ * 2: it is known which of the destination's tables are shared.
+ */
+#define APPLY_PROGRESS_FORMAT 2
+
+/*
+ * The counters of a table, in the order in which they are stored.  The first three are in the order
+ * of ChangeKind, and the next three in that of Collision.
+ */
 typedef enum ApplyCounter
 {
 	COUNT_INSERTS,
@@ -30,45 +81,86 @@ typedef enum ApplyCounter
 	NUM_APPLY_COUNTERS
 } ApplyCounter;
 
-/* A table that the target follows, or once did. */
+/* A source table that a destination follows, or once did. */
 typedef struct TableState
 {
-	char *name;
+	char *name; /* qualified and quoted, as the source had it when the table was loaded */
 	Oid source_oid;
-	Oid publication_entry; /* changes when the table is published anew, which leaves a gap */
-	Oid routing;		   /* the signature of the routers and mappings that it was loaded by */
-	bool followed;
-	bool shared;						   /* does the target's table hold rows that are not ours? */
-	int64 counts[NUM_APPLY_COUNTERS];	   /* committed */
-	int64 uncommitted[NUM_APPLY_COUNTERS]; /* in the open transaction */
-	bool touched;						   /* by the open transaction */
-	const void *version;				   /* the description of it that was last written by */
-	bool unreported;					   /* have "counts" changed since the store had them? */
+
+	/*
+	 * The OID of its row in pg_publication_rel.  A table that is published anew gets another, and
+	 * has then missed the changes in between.  The stored column is called "epoch".
+	 */
+	Oid publication_entry;
+
+	Oid routing;   /* the signature of the routers and mappings that it was loaded under */
+	bool followed; /* are its changes applied?  The stored column is called "joined". */
+	bool shared;   /* does the target's table also hold rows that are not the stream's? */
+
+	int64 counts[NUM_APPLY_COUNTERS]; /* of committed batches */
+	bool unreported;				  /* does the extension's catalog lack any of this? */
 } TableState;
 
-/* Every commit that ends at or before "lsn" is applied. */
+/* How far a target has applied the source's WAL. */
 typedef struct ApplyPosition
 {
-	XLogRecPtr lsn;
+	XLogRecPtr lsn; /* every transaction whose commit ends at or before this is applied */
 
-	/* With split_transactions: so are this many changes of the one that commits here. */
+	/* With split_transactions, the first changes of the transaction that commits here are too. */
 	XLogRecPtr partial_commit;
 	int64 partial_changes;
 
-	/* The last transaction that was read for it.  Without a time: none was, from there on. */
+	/*
+	 * The last transaction that was read before this position, by which a restored source is
+	 * recognized (stream/worker/restore_check.c).  If the time is zero, no transaction was read
+	 * between last_commit and the position.  The stored columns are "witness" and "witness_at".
+	 */
 	XLogRecPtr last_commit;
 	TimestampTz last_commit_time;
 } ApplyPosition;
 
-/* A destination's record on its target. */
+/* All that a target records of one destination's progress. */
 typedef struct ApplyProgress
 {
-	char *token;
-	int format; /* see APPLY_PROGRESS_FORMAT in apply/meta.h */
+	char *token; /* names the destination's tables in META_SCHEMA */
+	int format;
 	ApplyPosition position;
-	List *tables; /* in name order */
+	List *tables; /* TableState, sorted by name */
 } ApplyProgress;
 
+extern void apply_progress_create(Remote *target, const char *token);
+extern void apply_progress_drop(Remote *target, const char *token);
+extern void apply_progress_lock(Remote *target, const char *token);
+extern void apply_progress_await_standby(Remote *target, const char *token);
+extern ApplyProgress *apply_progress_read(Remote *target, const char *token);
+extern TableState *apply_progress_find_table(const ApplyProgress *progress, const char *name);
+extern void apply_progress_set_format(Remote *target, const char *token);
+extern void apply_progress_set_tables(Remote *target, const char *token, List *tables,
+									  bool followed);
+extern void apply_progress_set_position(Remote *target, const char *token, XLogRecPtr lsn);
+
+/*
+ * fed_tables.c: the tables of a target that a destination feeds.
+ */
+typedef struct FedTable
+{
+	char *source_name;
+	char *target_name;
+} FedTable;
+
+extern List *streamable_pairs(List *pairs);
+extern void fed_tables_check_unclaimed(Preflight *preflight, List *own_tokens);
+extern void fed_tables_check_loop(Preflight *preflight);
+extern void fed_tables_add(const Preflight *preflight, const char *token, const char *stream,
+						   const char *publication);
+extern void fed_tables_remove(Remote *target, const char *token, List *names);
+extern List *fed_tables_read(Remote *target, const char *token);
+extern const char *fed_tables_target_name(const List *fed, const char *source_name);
+extern List *fed_tables_except(Remote *target, const char *token, List *names);
+
+/*
+ * rules.c: what tandem.on_collision() and tandem.on_error() have set.
+ */
 typedef enum Collision
 {
 	COLLISION_DUPLICATE_INSERT,
@@ -79,11 +171,14 @@ typedef enum Collision
 
 typedef enum RuleAction
 {
+	/* For errors.  Row apply skips a change, and stream/worker/retry.c does the others. */
 	ACTION_STOP,
 	ACTION_RETRY,
 	ACTION_SKIP_CHANGE,
 	ACTION_SKIP_TRANSACTION,
-	ACTION_ERROR, /* this and the rest are for collisions */
+
+	/* For collisions; see collision.c.  ACTION_ERROR leaves it to the rules for errors. */
+	ACTION_ERROR,
 	ACTION_OVERWRITE,
 	ACTION_INSERT,
 	ACTION_SKIP
@@ -91,84 +186,138 @@ typedef enum RuleAction
 
 typedef struct ApplyRule
 {
-	char *table_name; /* NULL for all */
-	char *event;	  /* a collision, an SQLSTATE or its class; empty for any error */
+	char *table_name; /* NULL for all tables */
+	char *event;	  /* a collision's name, an SQLSTATE or its class; empty for any error */
 	RuleAction action;
-	int max_retries;
+	int max_retries; /* these two are for ACTION_RETRY */
 	int64 delay_ms;
 } ApplyRule;
 
-/* Why changes were refused.  A lost connection is not a failure but an error. */
+/*
+ * Why a target refused some changes.  It is returned and not raised, as the session can go on
+ * after a rollback.  Whatever ends the session, such as a lost connection, is raised as an error.
+ */
 typedef struct ApplyFailure
 {
 	int sqlstate;
 	char *message;
-	char *hint;
-	const ChangeTable *table; /* the careful way's only; may be NULL */
+	char *hint;				  /* may be NULL */
+	char *statement;		  /* the one that failed, without its parameters; may be NULL */
+	const ChangeTable *table; /* NULL unless one change is known to be at fault */
 } ApplyFailure;
 
-typedef struct ApplyOptions
-{
-	bool use_sets;
-	List *rules; /* Rule, the most specific first */
-	SharedRemote *source;
-
-	/* Must keep a skipped change, of one table, for good.  It is called before the commit. */
-	void (*skipped)(void *arg, const Change *change, const char *table_name, const TableInfo *target, const ApplyFailure *why);
-	void *arg;
-} ApplyOptions;
-
-typedef struct Applier Applier;
-
-/* applier.c */
-extern Applier *applier_open(Remote *target, ApplyProgress *ledger, const ApplyOptions *options);
-extern Oid applier_routing(Applier *applier, const ChangeTable *table);
-extern bool applier_follows(Applier *applier, const ChangeTable *table);
-extern bool applier_leave_former_name(Applier *applier, const ChangeTable *table, const char *token);
-extern void applier_forget_tables(Applier *applier);
-extern int applier_tables_described(const Applier *applier);
-extern ApplyFailure *applier_commit(Applier *applier, ApplyPosition position);
-extern void applier_rollback(Applier *applier);
-
-/* batch_apply.c and row_apply.c.  The changes must be of tables that the target follows. */
-extern ApplyFailure *apply_fast(Applier *applier, List *changes, bool commit_follows);
-extern ApplyFailure *apply_carefully(Applier *applier, const Change *change, bool can_shrink);
-extern void apply_skip(Applier *applier, const Change *change, const ApplyFailure *why);
-
-/* rules.c */
+/* The names of the enums' values in SQL.  Each array ends with NULL. */
 extern const char *const change_kind_names[];
 extern const char *const collision_names[];
 extern const char *const rule_action_names[];
-extern RuleAction rule_for_collision(List *rules, const ChangeTable *table, Collision collision);
+
 extern const ApplyRule *rule_for_error(List *rules, const ApplyFailure *failure);
 extern bool sqlstate_is_size_limit(int sqlstate);
 extern bool sqlstate_is_retryable(int sqlstate);
 
-/* meta.c */
-#define META_SCHEMA "tandem_meta"
+/*
+ * batch.c: source transactions that a target commits together.
+ *
+ * Whoever calls batch_create() owns the batch, and frees it.  A batch lives like this:
+ *
+ *	batch_create()
+ *	  -> any number of chunks: batch_add_change()..., an apply function, batch_clear_chunk()
+ *	  -> applier_commit() or applier_rollback()
+ *	  -> batch_free()
+ *
+ * All that is known only until the commit is in the batch, and not in the Applier or in the
+ * ApplyProgress: the counters, the tables written, and the position that the commit expects to
+ * find.  So a batch can be built on the end of another whose commit is not yet confirmed.
+ */
+typedef enum BatchState
+{
+	BATCH_OPEN,
+	BATCH_COMMITTED,
+	BATCH_ABORTED
+} BatchState;
 
-/* A condition on pg_class "c", for a record that is another's: reading it runs nobody's code. */
-#define META_IS_PLAIN_TABLE                                                                            \
-	"c.relkind = 'r' AND NOT c.relhassubclass AND NOT EXISTS (SELECT FROM pg_attribute JOIN pg_type t" \
-	" ON t.oid = atttypid WHERE attrelid = c.oid AND typnamespace <> 'pg_catalog'::regnamespace)"
+/* A batch keeps its tables locked on the target, so with this many it takes no more. */
+#define BATCH_MAX_TABLES 200
 
-extern void meta_check_owner(Remote *target);
-extern void meta_begin(Remote *target);
-extern void meta_drop_schema(Remote *target);
+/* A change that a rule has skipped.  The batch's owner must record it before the commit. */
+typedef struct SkippedChange
+{
+	Change change;			 /* of one table, even if it is a truncate */
+	const char *table_name;	 /* as in its TableState */
+	const TableInfo *target; /* valid until the batch ends */
+	ApplyFailure reason;
+} SkippedChange;
 
-/* progress.c */
-extern void apply_progress_create(Remote *target, const char *token);
-extern void apply_progress_lock(Remote *target, const char *token);
-extern void apply_progress_await_standby(Remote *target, const char *token);
-extern ApplyProgress *apply_progress_read(Remote *target, const char *token);
-extern TableState *apply_progress_find_table(const ApplyProgress *ledger, const char *name);
-extern void apply_progress_set_tables(Remote *target, const char *token, List *tables, bool followed);
-extern void apply_progress_set_position(Remote *target, const char *token, XLogRecPtr lsn);
-extern void apply_progress_drop(Remote *target, const char *token);
-extern char *apply_progress_commit_sql(const char *token);
+typedef struct Batch
+{
+	MemoryContext context; /* holds the batch and all that it points to, but for the changes */
+	BatchState state;
 
-#include "apply/fed_tables.h"
-#include "apply/hash_trees.h"
-#include "apply/meta.h"
+	ApplyPosition base; /* the commit fails unless the target's position is this ... */
+	ApplyPosition end;	/* ... and moves it to this */
+
+	/* What it has taken from the source so far. */
+	int ntransactions;
+	XLogRecPtr last_commit; /* of the last of them */
+	int64 nchanges;
+	int nsource_tables;
+	Oid source_tables[BATCH_MAX_TABLES]; /* the first ones that those changes are of */
+
+	/* A large batch is written a chunk at a time, so that its size costs no memory. */
+	MemoryContext chunk_context; /* for all that is needed to write one */
+	List *chunk;				 /* Change; those that are not written yet */
+	List *skipped;				 /* SkippedChange; those of the chunk */
+	bool has_skipped;			 /* has any chunk had some? */
+
+	/* What it has done to the destination's tables; see batch.c. */
+	List *tables;
+	struct batch_tables_hash *table_index;
+
+	/* The applier's own state for it.  NULL until something is sent to the target. */
+	struct TargetTransaction *transaction;
+} Batch;
+
+extern Batch *batch_create(MemoryContext parent, ApplyPosition base);
+extern void batch_add_change(Batch *batch, const Change *change);
+extern void batch_clear_chunk(Batch *batch);
+extern void batch_free(Batch *batch);
+
+/*
+ * The Applier: one session on a PostgreSQL target.
+ */
+typedef struct Applier Applier;
+
+typedef struct ApplyOptions
+{
+	bool use_sets;		  /* may one statement write many rows? */
+	List *rules;		  /* ApplyRule, the most specific first */
+	SharedRemote *source; /* for the few things that the changes do not tell */
+} ApplyOptions;
+
+/* applier.c */
+extern Applier *applier_create(Remote *target, ApplyProgress *progress,
+							   const ApplyOptions *options);
+extern TableState *applier_followed_table(Applier *applier, const ChangeTable *table);
+extern TableState *applier_renamed_table(Applier *applier, const ChangeTable *table);
+extern int applier_cached_tables(const Applier *applier);
+extern void applier_reset_tables(Applier *applier);
+
+/* truncate.c */
+extern List *applier_partly_truncated(Applier *applier, List *changes);
+
+/*
+ * batch_apply.c and row_apply.c.  The changes must be of tables that the target follows, and the
+ * batch's chunk_context must be current.  After a failure, the caller rolls the batch back.
+ */
+extern ApplyFailure *apply_changes_in_batch(Applier *applier, Batch *batch, List *changes,
+											bool commit_follows);
+extern ApplyFailure *apply_change_by_row(Applier *applier, Batch *batch, const Change *change,
+										 bool can_shrink);
+extern void apply_skip_change(Applier *applier, Batch *batch, const Change *change,
+							  const ApplyFailure *reason);
+
+/* commit.c */
+extern ApplyFailure *applier_commit(Applier *applier, Batch *batch);
+extern void applier_rollback(Applier *applier, Batch *batch);
 
 #endif /* TANDEM_APPLY_H */

@@ -1,30 +1,38 @@
 /*-------------------------------------------------------------------------
  * batch_apply.c
- *	  Write changes in one round trip, as sets wherever that cannot show.
+ *	  Write many changes in one round trip, and many rows in one statement.
  *
- * The changes to one key collapse to their net effect.  The first of them says
- * whether the row must be on the target, and that is checked by the statements'
- * counts, so collapsing hides no collision.
+ * The changes to one key collapse to their net effect.  Each table then gets one
+ * statement for each kind of change, whose parameters are arrays; we call its rows
+ * a set.  That changes the order of the writes, so it is done only for tables on
+ * which nothing could notice (see describe.c).  The other changes get a statement
+ * each, in the source's order.
+ *
+ * Collapsing hides no collision.  The first change to a key says whether the row
+ * must be on the target, and the statements' row counts check that.  No rule is
+ * carried out here: any collision or error fails the batch.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "common/hashfn.h"
 
-#include "apply/applier.h"
+#include "apply/apply_internal.h"
 #include "base/text.h"
 
 /* A single row is cheaper to send as it is. */
 #define SMALLEST_SET 2
 
+/* What must become of the row that the target has under a key, before anything is written. */
 typedef enum NetRemoval
 {
 	REMOVE_NOTHING,
-	REMOVE_EXISTING, /* the row must be there, and goes first */
-	REMOVE_ANY,		 /* it may be there */
-	REQUIRE_ABSENT	 /* it came and went, so it must not be there */
+	REMOVE_EXISTING, /* it must be there, and is deleted */
+	REMOVE_ANY,		 /* it is deleted if it is there */
+	REQUIRE_ABSENT	 /* the key was inserted and deleted again, so there must be none */
 } NetRemoval;
 
+/* What is then written under that key. */
 typedef enum NetWrite
 {
 	WRITE_NOTHING,
@@ -33,9 +41,10 @@ typedef enum NetWrite
 	WRITE_UPDATE
 } NetWrite;
 
+/* The net effect of all changes to one key. */
 typedef struct NetChange
 {
-	RowValue *row; /* the latest; it has the key at least */
+	RowValue *row; /* the latest version, which has at least the key */
 	NetRemoval removal;
 	NetWrite write;
 } NetChange;
@@ -49,21 +58,27 @@ typedef struct IndexEntry
 } IndexEntry;
 
 static inline uint32
-hash_key(const Match *key, const RowValue *row)
+hash_key(const RowMatch *key, const RowValue *row)
 {
 	uint32 hash = 0;
 
 	for (int n = 0; n < key->ncolumns; n++)
-		hash = hash_combine(hash, hash_bytes((const unsigned char *) row[key->columns[n]].text, Max(row[key->columns[n]].length, 0)));
+	{
+		const RowValue *value = &row[key->columns[n]];
+
+		hash = hash_combine(hash,
+							hash_bytes((const unsigned char *) value->text, Max(value->length, 0)));
+	}
 	return hash;
 }
 
+/* Finds a NetChange by the text of its key.  private_data is the table's RowMatch. */
 #define SH_PREFIX net_index
 #define SH_ELEMENT_TYPE IndexEntry
 #define SH_KEY_TYPE const RowValue *
 #define SH_KEY row
 #define SH_HASH_KEY(index, row) hash_key((index)->private_data, row)
-#define SH_EQUAL(index, a, b) (!match_differs((index)->private_data, a, b))
+#define SH_EQUAL(index, a, b) (!row_match_differs((index)->private_data, a, b))
 #define SH_STORE_HASH
 #define SH_GET_HASH(index, entry) ((entry)->hash)
 #define SH_SCOPE static inline
@@ -71,23 +86,28 @@ hash_key(const Match *key, const RowValue *row)
 #define SH_DEFINE
 #include "lib/simplehash.h"
 
+/* The changes of one table that are not sent yet. */
 typedef struct NetChanges
 {
-	List *changes;		   /* NetChange, in the order of their first changes */
-	net_index_hash *index; /* NULL while there are only inserts */
+	List *changes;		   /* NetChange, in the order of the first change to each key */
+	net_index_hash *index; /* NULL while there are only inserts, which need no lookup */
 } NetChanges;
 
+/* Send some rows as a set if possible, and otherwise one by one.  "expected" holds for each. */
 static void
-send_rows(Applier *applier, ApplyTable *table, StatementKind kind, List *rows, int64 expected)
+send_rows(TargetTransaction *xact, ApplyTable *table, StatementKind kind, List *rows,
+		  int64 expected)
 {
-	const Match *match = kind == STATEMENT_INSERT || kind == STATEMENT_UPSERT ? NULL : &table->identity;
+	const RowMatch *match =
+		kind == STATEMENT_INSERT || kind == STATEMENT_UPSERT ? NULL : &table->identity;
 	ListCell *cell;
 
 	if (list_length(rows) >= SMALLEST_SET && table->takes_sets &&
-		send_set(applier, table, kind, match, rows, expected))
+		statement_send_set(xact, table, kind, match, rows, expected))
 		return;
 	foreach(cell, rows)
-		send_row(applier, table, kind, match, lfirst(cell), statement_writes(kind) ? lfirst(cell) : NULL, expected);
+		statement_send_row(xact, table, kind, match, lfirst(cell),
+						   statement_writes(kind) ? lfirst(cell) : NULL, expected);
 }
 
 static bool
@@ -99,9 +119,9 @@ same_columns_known(const RowValue *a, const RowValue *b, int ncolumns)
 	return true;
 }
 
-/* Updates that leave out different large values need different statements. */
+/* Send updates in groups, since those that lack different TOASTed values need different SQL. */
 static void
-send_updates(Applier *applier, ApplyTable *table, List *rows)
+send_updates(TargetTransaction *xact, ApplyTable *table, List *rows)
 {
 	while (rows != NIL)
 	{
@@ -111,18 +131,20 @@ send_updates(Applier *applier, ApplyTable *table, List *rows)
 
 		foreach(cell, rows)
 		{
-			List **list = same_columns_known(lfirst(cell), linitial(rows), table->source->ncolumns) ? &alike : &others;
-
-			*list = lappend(*list, lfirst(cell));
+			if (same_columns_known(lfirst(cell), linitial(rows), table->source->ncolumns))
+				alike = lappend(alike, lfirst(cell));
+			else
+				others = lappend(others, lfirst(cell));
 		}
-		send_rows(applier, table, STATEMENT_UPDATE, alike, 1);
+		send_rows(xact, table, STATEMENT_UPDATE, alike, 1);
 		list_free(rows);
 		rows = others;
 	}
 }
 
+/* Send a table's pending changes, if it has any. */
 static void
-flush_table(Applier *applier, ApplyTable *table)
+flush_table(TargetTransaction *xact, ApplyTable *table)
 {
 	List *removals[REQUIRE_ABSENT + 1] = {NIL};
 	List *writes[WRITE_UPDATE + 1] = {NIL};
@@ -141,17 +163,28 @@ flush_table(Applier *applier, ApplyTable *table)
 	}
 	table->pending = NULL;
 
-	/* Keys can be equal and spelled differently, so rows go before any come. */
-	send_rows(applier, table, STATEMENT_DELETE, removals[REMOVE_EXISTING], 1);
-	send_rows(applier, table, STATEMENT_DELETE, removals[REMOVE_ANY], ANY_COUNT);
-	send_rows(applier, table, STATEMENT_FIND, removals[REQUIRE_ABSENT], 0);
-	send_updates(applier, table, writes[WRITE_UPDATE]);
-	send_rows(applier, table, STATEMENT_UPSERT, writes[WRITE_UPSERT], ANY_COUNT);
-	send_rows(applier, table, STATEMENT_INSERT, writes[WRITE_INSERT], 1);
+	/* Two keys can be equal and have different texts, so all deletes precede all inserts. */
+	send_rows(xact, table, STATEMENT_DELETE, removals[REMOVE_EXISTING], 1);
+	send_rows(xact, table, STATEMENT_DELETE, removals[REMOVE_ANY], ANY_COUNT);
+	send_rows(xact, table, STATEMENT_FIND, removals[REQUIRE_ABSENT], 0);
+	send_updates(xact, table, writes[WRITE_UPDATE]);
+	send_rows(xact, table, STATEMENT_UPSERT, writes[WRITE_UPSERT], ANY_COUNT);
+	send_rows(xact, table, STATEMENT_INSERT, writes[WRITE_INSERT], 1);
+}
+
+/* Send the pending changes of a list of tables, and empty the list. */
+static void
+flush_tables(TargetTransaction *xact, List **pending_tables)
+{
+	ListCell *cell;
+
+	foreach(cell, *pending_tables)
+		flush_table(xact, lfirst(cell));
+	*pending_tables = NIL;
 }
 
 static NetChange *
-new_net_change(NetChanges *pending, RowValue *row)
+add_net_change(NetChanges *pending, RowValue *row)
 {
 	NetChange *net = palloc(sizeof(NetChange));
 
@@ -160,7 +193,7 @@ new_net_change(NetChanges *pending, RowValue *row)
 	return net;
 }
 
-/* The net change of a row's key; a new one has neither a removal nor a write. */
+/* Return the net change of a row's key.  A new one has neither a removal nor a write. */
 static NetChange *
 find_net_change(ApplyTable *table, RowValue *row)
 {
@@ -173,18 +206,26 @@ find_net_change(ApplyTable *table, RowValue *row)
 	{
 		pending->index = net_index_create(CurrentMemoryContext, 64, &table->identity);
 		foreach(cell, pending->changes)
-			net_index_insert(pending->index, ((NetChange *) lfirst(cell))->row, &found)->net = lfirst(cell);
+		{
+			NetChange *insert = lfirst(cell);
+
+			net_index_insert(pending->index, insert->row, &found)->net = insert;
+		}
 	}
 	entry = net_index_insert(pending->index, row, &found);
 	if (!found)
-		entry->net = new_net_change(pending, row);
+		entry->net = add_net_change(pending, row);
 	return entry->net;
 }
 
-/* A later row, with what it leaves out taken from an earlier one.  Other destinations read both. */
+/*
+ * Return a later version of a row, with the values that it lacks taken from an earlier one.  Other
+ * destinations read both, so neither is modified.
+ */
 static RowValue *
-overlay(RowValue *earlier, RowValue *later, int ncolumns)
+merge_rows(RowValue *earlier, RowValue *later, int ncolumns)
 {
+	Size size = ncolumns * sizeof(RowValue);
 	RowValue *merged = later;
 
 	for (int i = 0; i < ncolumns; i++)
@@ -192,145 +233,150 @@ overlay(RowValue *earlier, RowValue *later, int ncolumns)
 		if (value_is_known(later[i]) || !value_is_known(earlier[i]))
 			continue;
 		if (merged == later)
-			merged = memcpy(palloc(ncolumns * sizeof(RowValue)), later, ncolumns * sizeof(RowValue));
+			merged = memcpy(palloc(size), later, size);
 		merged[i] = earlier[i];
 	}
 	return merged;
 }
 
-/* Returns false if the change does not follow from the earlier ones, and must see them written first. */
+/*
+ * Fold a change into the net change of its key.  Returns false if it contradicts the earlier
+ * changes, as a second insert does.  Those must then be written first, so that the target decides.
+ */
 static bool
-collapse(ApplyTable *table, const Change *change)
+collapse_change(ApplyTable *table, const Change *change)
 {
-	NetChange *net = find_net_change(table, change->kind == CHANGE_DELETE ? change->old_row : change->new_row);
-	bool is_new = net->removal == REMOVE_NOTHING && net->write == WRITE_NOTHING;
-	bool exists = net->write != WRITE_NOTHING;
+	NetChange *net =
+		find_net_change(table, change->kind == CHANGE_DELETE ? change->old_row : change->new_row);
+	bool is_first = net->removal == REMOVE_NOTHING && net->write == WRITE_NOTHING;
+	bool row_exists = net->write != WRITE_NOTHING; /* after the earlier changes */
 
 	if (change->kind == CHANGE_INSERT)
 	{
-		if (exists && !change->lenient)
+		if (row_exists && !change->lenient)
 			return false;
 		net->row = change->new_row;
-		if (!exists)
-			net->write = is_new && change->lenient ? WRITE_UPSERT : WRITE_INSERT;
+		if (!row_exists)
+			net->write = is_first && change->lenient ? WRITE_UPSERT : WRITE_INSERT;
 	}
-	else if (!exists && !is_new)
+	else if (!row_exists && !is_first)
+	{
+		/* The row was deleted already, which only a lenient change does not mind. */
 		return change->lenient;
+	}
 	else if (change->kind == CHANGE_UPDATE)
 	{
-		net->row = overlay(net->row, change->new_row, table->source->ncolumns);
-		if (is_new)
+		net->row = merge_rows(net->row, change->new_row, table->source->ncolumns);
+		if (is_first)
 			net->write = WRITE_UPDATE;
 	}
 	else
 	{
+		/* What a delete expects of the target depends on the first change to the key. */
+		bool may_be_absent = net->write == WRITE_UPSERT || (is_first && change->lenient);
+
 		if (net->removal == REMOVE_NOTHING && net->write == WRITE_INSERT)
 			net->removal = REQUIRE_ABSENT;
 		else if (net->removal == REMOVE_NOTHING)
-			net->removal = net->write == WRITE_UPSERT || (is_new && change->lenient) ? REMOVE_ANY : REMOVE_EXISTING;
+			net->removal = may_be_absent ? REMOVE_ANY : REMOVE_EXISTING;
 		net->write = WRITE_NOTHING;
 	}
 	return true;
 }
 
-/* Returns false if the change needs a statement of its own. */
+/*
+ * Add a change to its table's pending changes, and the table to *pending_tables.  Returns false if
+ * the change needs a statement of its own.  Plain inserts keep their order within a set, so they
+ * can go into one even on a table whose changes must not be collapsed.
+ */
 static bool
-add_to_set(Applier *applier, ApplyTable *table, const Change *change, List **waiting)
+add_to_set(Applier *applier, ApplyTable *table, const Change *change, List **pending_tables)
 {
 	bool plain_insert = change->kind == CHANGE_INSERT && !change->lenient;
+	bool changes_key = change->kind == CHANGE_UPDATE &&
+					   row_match_differs(&table->identity, change->old_row, change->new_row);
 
-	if (!applier->options.use_sets || table->watched || (!table->collapsible && !plain_insert) ||
-		(change->kind == CHANGE_UPDATE && match_differs(&table->identity, change->old_row, change->new_row)))
+	if (!applier->options.use_sets || table->fires_triggers ||
+		(!table->collapsible && !plain_insert) || changes_key)
 		return false;
 	if (table->pending == NULL)
 	{
 		table->pending = palloc0(sizeof(NetChanges));
-		*waiting = lappend(*waiting, table);
+		*pending_tables = lappend(*pending_tables, table);
 	}
 	if (!plain_insert || table->pending->index != NULL)
-		return collapse(table, change);
-	new_net_change(table->pending, change->new_row)->write = WRITE_INSERT;
+		return collapse_change(table, change);
+	add_net_change(table->pending, change->new_row)->write = WRITE_INSERT;
 	return true;
 }
 
+/* Count an insert, update or delete, and send it now or leave it pending. */
 static void
-flush_tables(Applier *applier, List **waiting)
+add_row_change(TargetTransaction *xact, const Change *change, List **pending_tables)
 {
-	ListCell *cell;
+	ApplyTable *table = applier_table(xact->applier, change->tables[0]);
+	BatchTable *in_batch = batch_table(xact->batch, table->state);
 
-	foreach(cell, *waiting)
-		flush_table(applier, lfirst(cell));
-	*waiting = NIL;
-}
+	in_batch->counts[change->kind]++;
 
-/* Send a change as one statement, expecting it to find its row unless it is lenient. */
-void
-send_change(Applier *applier, ApplyTable *table, const Change *change)
-{
-	int64 expected = change->lenient ? ANY_COUNT : 1;
+	/* The change must not overtake those that were made before the source's table was altered. */
+	if (in_batch->version != NULL && in_batch->version != table->source)
+		flush_tables(xact, pending_tables);
+	in_batch->version = table->source;
 
-	if (change->kind == CHANGE_INSERT && change->lenient && !table->identity.unique)
-	{
-		/* There is no index for ON CONFLICT to go by. */
-		send_row(applier, table, STATEMENT_DELETE, &table->identity, change->new_row, NULL, ANY_COUNT);
-		send_row(applier, table, STATEMENT_INSERT, NULL, NULL, change->new_row, ANY_COUNT);
-	}
-	else if (change->kind == CHANGE_INSERT)
-		send_row(applier, table, change->lenient ? STATEMENT_UPSERT : STATEMENT_INSERT, NULL, NULL, change->new_row, expected);
-	else if (change->kind == CHANGE_UPDATE)
-		send_row(applier, table, STATEMENT_UPDATE, &table->identity, change->old_row, change->new_row, expected);
-	else
-		send_row(applier, table, STATEMENT_DELETE, &table->identity, change->old_row, NULL, expected);
+	if (add_to_set(xact->applier, table, change, pending_tables))
+		return;
+
+	/* A trigger may read any table, so it must find all earlier changes written. */
+	if (table->fires_triggers)
+		flush_tables(xact, pending_tables);
+	flush_table(xact, table);
+	statement_send_change(xact, table, change);
 }
 
 /*
- * It uses the current memory context freely.  With "commit_follows", the outcome may be left
- * to applier_commit(), which must then be the next call, with that context not reset.
+ * Write some changes of a batch, and return the first failure or NULL.
+ *
+ * With "commit_follows" the statements may be left in the pipeline, so that they share a round trip
+ * with the commit, which then returns their failure.  applier_commit() must be the next call, and
+ * the chunk must not be cleared before it.
  */
 ApplyFailure *
-apply_fast(Applier *applier, List *changes, bool commit_follows)
+apply_changes_in_batch(Applier *applier, Batch *batch, List *changes, bool commit_follows)
 {
-	List *waiting = NIL;
-	ApplyFailure *refusal;
+	List *pending_tables = NIL;
+	TargetTransaction *xact;
 	ListCell *cell;
 
-	/* Describing a table takes queries of its own, which must come before the pipeline. */
+	Assert(changes != NIL);
+
+	/* Describing a table takes queries of its own, which cannot run in the pipeline. */
 	foreach(cell, changes)
 		for (int i = 0; i < ((Change *) lfirst(cell))->ntables; i++)
 			(void) applier_table(applier, ((Change *) lfirst(cell))->tables[i]);
-	if (changes != NIL)
-		applier_begin(applier);
+	xact = transaction_for_batch(applier, batch);
 
 	foreach(cell, changes)
 	{
 		const Change *change = lfirst(cell);
-		ApplyTable *table = applier_table(applier, change->tables[0]);
+		ApplyFailure *failure;
 
-		if (change->kind == CHANGE_TRUNCATE)
+		if (change->kind != CHANGE_TRUNCATE)
 		{
-			flush_tables(applier, &waiting);
-			if ((refusal = truncate_refusal(applier, change)) != NULL)
-			{
-				(void) pipeline_sync(applier);
-				return refusal;
-			}
-			truncate_send(applier, change);
+			add_row_change(xact, change, &pending_tables);
 			continue;
 		}
-
-		/* Changes to another version of the same table must not be overtaken. */
-		if (table->member->version != table)
-			flush_tables(applier, &waiting);
-		table->member->version = table;
-
-		applier_count(applier, table, (ApplyCounter) change->kind);
-		if (add_to_set(applier, table, change, &waiting))
-			continue;
-		if (table->watched)
-			flush_tables(applier, &waiting);
-		flush_table(applier, table);
-		send_change(applier, table, change);
+		flush_tables(xact, &pending_tables);
+		if ((failure = truncate_check_not_shared(applier, change)) != NULL)
+		{
+			(void) pipeline_sync(&applier->pipeline);
+			return failure;
+		}
+		truncate_send(xact, change);
 	}
-	flush_tables(applier, &waiting);
-	return commit_follows && !applier->must_count ? NULL : pipeline_sync(applier);
+	flush_tables(xact, &pending_tables);
+
+	if (commit_follows && !applier->pipeline.must_count)
+		return NULL;
+	return pipeline_sync(&applier->pipeline);
 }

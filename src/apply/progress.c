@@ -1,36 +1,61 @@
 /*-------------------------------------------------------------------------
  * progress.c
- *	  A destination's record on its target: its position, its tables and their counters.
+ *	  A destination's records on its target: its position, its tables and their counters.
  *
- * They are committed with the rows, so they are right whatever crashes.  The
- * position moves by compare-and-set, which fences off a writer that should no
- * longer be one.
+ * They are committed with the rows, so they are right after any crash.  The
+ * extension's catalog only has a copy of them, which may lag behind.
+ *
+ * Each destination has its own tables in tandem_meta, named by its token.  The
+ * position is moved by compare-and-set, so a former worker that still has a
+ * session cannot commit a batch a second time.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include "apply/fed_tables.h"
-#include "apply/meta.h"
+#include "apply/apply_internal.h"
 #include "base/sorted.h"
 #include "base/text.h"
 #include "base/version.h"
 
+/* Each is a format that takes the token. */
 #define POSITION_TABLE META_SCHEMA ".stream_%s"
-#define MEMBERS_TABLE META_SCHEMA ".stream_%s_tables"
+#define STATES_TABLE META_SCHEMA ".stream_%s_tables"
 #define FORMAT_TABLE META_SCHEMA ".stream_%s_format"
-#define COUNTER_COLUMNS "inserts, updates, deletes, duplicate_inserts, missing_updates, missing_deletes, skipped"
 
-#define CLAIM_KEY "hashtext('pg_tandem stream') & 2147483647, hashtext($1) & 2147483647"
+/* In the order of ApplyCounter. */
+#define COUNTER_COLUMNS \
+	"inserts, updates, deletes, duplicate_inserts, missing_updates, missing_deletes, skipped"
+
+/* The advisory lock of the session that applies a destination's changes.  $1 is the token. */
+#define LOCK_KEY "hashtext('pg_tandem stream') & 2147483647, hashtext($1) & 2147483647"
+
+/* The parameters of apply_progress_move_statement(). */
+enum
+{
+	PARAM_BASE_LSN,
+	PARAM_BASE_PARTIAL_CHANGES,
+	PARAM_LSN,
+	PARAM_PARTIAL_COMMIT,
+	PARAM_PARTIAL_CHANGES,
+	PARAM_LAST_COMMIT,
+	PARAM_LAST_COMMIT_TIME,
+	PARAM_TABLE_NAMES,
+	PARAM_FIRST_COUNTER, /* an array of increments for each counter */
+	NUM_PARAMS = PARAM_FIRST_COUNTER + NUM_APPLY_COUNTERS
+};
 
 static void
 write_format(Remote *target, const char *token)
 {
-	(void) remote_exec(target, psprintf("CREATE TABLE IF NOT EXISTS " FORMAT_TABLE " (format integer PRIMARY KEY);"
-										"DELETE FROM " FORMAT_TABLE "; INSERT INTO " FORMAT_TABLE " VALUES (%d)",
-										token, token, token, APPLY_PROGRESS_FORMAT));
+	(void) remote_exec(target,
+					   psprintf("CREATE TABLE IF NOT EXISTS " FORMAT_TABLE
+								" (format integer PRIMARY KEY);"
+								"DELETE FROM " FORMAT_TABLE ";"
+								" INSERT INTO " FORMAT_TABLE " VALUES (%d)",
+								token, token, token, APPLY_PROGRESS_FORMAT));
 }
 
-/* Record that the destination's records have been brought up to the present format. */
+/* Record, and commit, that a destination's records have been brought up to the present format. */
 void
 apply_progress_set_format(Remote *target, const char *token)
 {
@@ -39,177 +64,278 @@ apply_progress_set_format(Remote *target, const char *token)
 	(void) remote_exec(target, "COMMIT");
 }
 
-/* A ledger that exists keeps its contents and its format. */
+/* Create a destination's tables, and commit.  If they exist, they keep their rows and format. */
 void
 apply_progress_create(Remote *target, const char *token)
 {
+	PGresult *is_new;
+
 	meta_begin(target);
-	if (remote_bool(remote_query(target, "SELECT to_regclass($1) IS NULL", 1, psprintf(POSITION_TABLE, token)), 0, 0))
+	is_new = remote_query(target, "SELECT to_regclass($1) IS NULL", 1,
+						  psprintf(POSITION_TABLE, token));
+	if (remote_bool(is_new, 0, 0))
 		write_format(target, token);
-	(void) remote_exec(target,
-					   psprintf("CREATE TABLE IF NOT EXISTS " POSITION_TABLE " (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),"
-								" position pg_lsn NOT NULL, partial_commit pg_lsn NOT NULL DEFAULT '0/0', partial_changes bigint NOT NULL DEFAULT 0,"
-								" witness pg_lsn NOT NULL, witness_at bigint NOT NULL DEFAULT 0);"
-								"CREATE TABLE IF NOT EXISTS " MEMBERS_TABLE " (table_name text COLLATE \"C\" PRIMARY KEY,"
-								" source_oid oid NOT NULL, epoch oid NOT NULL, routing oid NOT NULL, joined boolean NOT NULL,"
-								" inserts bigint NOT NULL DEFAULT 0, updates bigint NOT NULL DEFAULT 0, deletes bigint NOT NULL DEFAULT 0,"
-								" duplicate_inserts bigint NOT NULL DEFAULT 0, missing_updates bigint NOT NULL DEFAULT 0,"
-								" missing_deletes bigint NOT NULL DEFAULT 0, skipped bigint NOT NULL DEFAULT 0) WITH (fillfactor = 50);"
-								"COMMIT",
-								token, token));
+	(void) remote_exec(
+		target,
+		psprintf("CREATE TABLE IF NOT EXISTS " POSITION_TABLE
+				 " (only_row boolean PRIMARY KEY DEFAULT true CHECK (only_row),"
+				 " position pg_lsn NOT NULL, partial_commit pg_lsn NOT NULL DEFAULT '0/0',"
+				 " partial_changes bigint NOT NULL DEFAULT 0,"
+				 " witness pg_lsn NOT NULL, witness_at bigint NOT NULL DEFAULT 0);"
+				 "CREATE TABLE IF NOT EXISTS " STATES_TABLE
+				 " (table_name text COLLATE \"C\" PRIMARY KEY, source_oid oid NOT NULL,"
+				 " epoch oid NOT NULL, routing oid NOT NULL, joined boolean NOT NULL,"
+				 " inserts bigint NOT NULL DEFAULT 0, updates bigint NOT NULL DEFAULT 0,"
+				 " deletes bigint NOT NULL DEFAULT 0, duplicate_inserts bigint NOT NULL DEFAULT 0,"
+				 " missing_updates bigint NOT NULL DEFAULT 0,"
+				 " missing_deletes bigint NOT NULL DEFAULT 0, skipped bigint NOT NULL DEFAULT 0)"
+				 " WITH (fillfactor = 50);"
+				 "COMMIT",
+				 token, token));
 }
 
 /*
- * Become the one session that applies changes.  An earlier one that lingers is
- * ended, and waited for: its last commit may still succeed.
+ * Make this the one session that applies a destination's changes, until it is closed.  An earlier
+ * session that lingers is terminated, and waited for, because its last commit may still succeed.
  */
 void
 apply_progress_lock(Remote *target, const char *token)
 {
 	(void) remote_query(target,
-						"SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)"
-						" WHERE locktype = 'advisory' AND granted AND (classid::bigint, objid::bigint) = (" CLAIM_KEY ")"
-						"  AND usename = current_user AND datname = current_database() AND pid <> pg_backend_pid()",
+						"SELECT pg_terminate_backend(pid)"
+						" FROM pg_locks JOIN pg_stat_activity USING (pid)"
+						" WHERE locktype = 'advisory' AND granted"
+						"  AND (classid::bigint, objid::bigint) = (" LOCK_KEY ")"
+						"  AND usename = current_user AND datname = current_database()"
+						"  AND pid <> pg_backend_pid()",
 						1, token);
-	(void) remote_query(target, "SELECT pg_advisory_lock(" CLAIM_KEY ")", 1, token);
+	(void) remote_query(target, "SELECT pg_advisory_lock(" LOCK_KEY ")", 1, token);
 }
 
 /*
- * A commit shows once its session has ended, though that was still waiting for a synchronous
- * standby.  Another commit waits until the standby has both.
+ * Wait until the target's synchronous standby has the position that we have read.  A commit becomes
+ * visible when its session ends, even if that was still waiting for the standby.  So make another
+ * commit, which waits until the standby has both.
  */
 void
 apply_progress_await_standby(Remote *target, const char *token)
 {
-	(void) remote_exec(target, psprintf("UPDATE " POSITION_TABLE " SET position = position", token));
+	(void) remote_exec(target,
+					   psprintf("UPDATE " POSITION_TABLE " SET position = position", token));
 }
 
 static int
-compare_members(const ListCell *a, const ListCell *b)
+compare_table_names(const ListCell *a, const ListCell *b)
 {
 	return strcmp(((TableState *) lfirst(a))->name, ((TableState *) lfirst(b))->name);
 }
 
-/* The position is invalid if the target has none.  Raises an error if we may not write the ledger. */
+/* The position is all zeros if the table has no row. */
+static ApplyPosition
+read_position(Remote *target, const char *token)
+{
+	PGresult *result = remote_exec(target,
+								   psprintf("SELECT position, partial_commit, partial_changes,"
+											" witness, witness_at FROM " POSITION_TABLE,
+											token));
+
+	if (PQntuples(result) == 0)
+		return (ApplyPosition) {0};
+	return (ApplyPosition) {.lsn = text_to_lsn(PQgetvalue(result, 0, 0)),
+							.partial_commit = text_to_lsn(PQgetvalue(result, 0, 1)),
+							.partial_changes = remote_int(result, 0, 2),
+							.last_commit = text_to_lsn(PQgetvalue(result, 0, 3)),
+							.last_commit_time = remote_int(result, 0, 4)};
+}
+
+static List *
+read_table_states(Remote *target, const char *token)
+{
+	PGresult *result = remote_exec(target,
+								   psprintf("SELECT table_name, source_oid, epoch, routing, joined,"
+											" " COUNTER_COLUMNS " FROM " STATES_TABLE,
+											token));
+	List *states = NIL;
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		TableState *state = palloc0(sizeof(TableState));
+
+		state->name = remote_text(result, row, 0);
+		state->source_oid = remote_int(result, row, 1);
+		state->publication_entry = remote_int(result, row, 2);
+		state->routing = remote_int(result, row, 3);
+		state->followed = remote_bool(result, row, 4);
+		for (int i = 0; i < NUM_APPLY_COUNTERS; i++)
+			state->counts[i] = remote_int(result, row, 5 + i);
+		state->unreported = true;
+		states = lappend(states, state);
+	}
+	list_sort(states, compare_table_names);
+	return states;
+}
+
+/*
+ * Read a destination's records.  If the target has none, the position is invalid and there are no
+ * tables.  Raises an error if we could not write them: their format is of a later version, or a
+ * publication would send them to the target's subscribers.
+ */
 ApplyProgress *
 apply_progress_read(Remote *target, const char *token)
 {
-	ApplyProgress *ledger = palloc0(sizeof(ApplyProgress));
-	PGresult *result = remote_query(target,
-									"SELECT to_regclass($1) IS NOT NULL AND to_regclass($2) IS NOT NULL,"
-									" to_regclass($3) IS NOT NULL, EXISTS (" META_PUBLICATIONS_SQL ")",
-									3, psprintf(POSITION_TABLE, token), psprintf(MEMBERS_TABLE, token),
-									psprintf(FORMAT_TABLE, token));
+	ApplyProgress *progress = palloc0(sizeof(ApplyProgress));
+	PGresult *found = remote_query(
+		target,
+		"SELECT to_regclass($1) IS NOT NULL AND to_regclass($2) IS NOT NULL,"
+		" to_regclass($3) IS NOT NULL, EXISTS (" META_PUBLICATIONS_SQL ")",
+		3, psprintf(POSITION_TABLE, token), psprintf(STATES_TABLE, token),
+		psprintf(FORMAT_TABLE, token));
+	bool exists = remote_bool(found, 0, 0);
+	bool has_format = remote_bool(found, 0, 1);
+	bool is_published = remote_bool(found, 0, 2);
 
-	ledger->token = pstrdup(token);
-	ledger->format = remote_bool(result, 0, 0) ? FORMAT_OF_0_1 : APPLY_PROGRESS_FORMAT;
-	if (remote_bool(result, 0, 1))
-		ledger->format = remote_int(remote_exec(target, psprintf("SELECT max(format) FROM " FORMAT_TABLE, token)), 0, 0);
-	version_require_format(ledger->format, APPLY_PROGRESS_FORMAT,
-						   psprintf("the destination's record in schema %s on node \"%s\"", META_SCHEMA, target->node->name));
-	if (remote_bool(result, 0, 2))
+	progress->token = pstrdup(token);
+	progress->format = exists ? FORMAT_OF_0_1 : APPLY_PROGRESS_FORMAT;
+	if (has_format)
+		progress->format = remote_int(
+			remote_exec(target, psprintf("SELECT max(format) FROM " FORMAT_TABLE, token)), 0, 0);
+	version_require_format(progress->format, APPLY_PROGRESS_FORMAT,
+						   psprintf("the destination's record in schema %s on node \"%s\"",
+									META_SCHEMA, target->node->name));
+	if (is_published)
 		meta_require_unpublished(target);
-	if (!remote_bool(result, 0, 0))
-		return ledger;
-
-	result = remote_exec(target, psprintf("SELECT position, partial_commit, partial_changes, witness, witness_at FROM " POSITION_TABLE, token));
-	if (PQntuples(result) > 0)
-		ledger->position = (ApplyPosition) {text_to_lsn(PQgetvalue(result, 0, 0)), text_to_lsn(PQgetvalue(result, 0, 1)), remote_int(result, 0, 2),
-											text_to_lsn(PQgetvalue(result, 0, 3)), remote_int(result, 0, 4)};
-
-	result = remote_exec(target, psprintf("SELECT table_name, source_oid, epoch, routing, joined, " COUNTER_COLUMNS " FROM " MEMBERS_TABLE, token));
-	for (int row = 0; row < PQntuples(result); row++)
+	if (exists)
 	{
-		TableState *member = palloc0(sizeof(TableState));
-
-		member->name = remote_text(result, row, 0);
-		member->source_oid = remote_int(result, row, 1);
-		member->publication_entry = remote_int(result, row, 2);
-		member->routing = remote_int(result, row, 3);
-		member->followed = remote_bool(result, row, 4);
-		for (int i = 0; i < NUM_APPLY_COUNTERS; i++)
-			member->counts[i] = remote_int(result, row, 5 + i);
-		member->unreported = true;
-		ledger->tables = lappend(ledger->tables, member);
+		progress->position = read_position(target, token);
+		progress->tables = read_table_states(target, token);
 	}
-	list_sort(ledger->tables, compare_members);
-	return ledger;
+	return progress;
 }
 
+/* Return the state of the table with the given name, followed or not; or NULL. */
 TableState *
-apply_progress_find_table(const ApplyProgress *ledger, const char *name)
+apply_progress_find_table(const ApplyProgress *progress, const char *name)
 {
 	ListCell key = {.ptr_value = &(TableState) {.name = unconstify(char *, name)}};
-	int position = sorted_position(ledger->tables, &key, compare_members);
-	TableState *member = position < list_length(ledger->tables) ? list_nth(ledger->tables, position) : NULL;
+	int n = sorted_position(progress->tables, &key, compare_table_names);
+	TableState *state = n < list_length(progress->tables) ? list_nth(progress->tables, n) : NULL;
 
-	return member != NULL && strcmp(member->name, name) == 0 ? member : NULL;
+	return state != NULL && strcmp(state->name, name) == 0 ? state : NULL;
 }
 
-/* Their counters stay as the target has them. */
+/* Record some TableStates as followed or not.  Their counters stay as the target has them. */
 void
-apply_progress_set_tables(Remote *target, const char *token, List *members, bool joined)
+apply_progress_set_tables(Remote *target, const char *token, List *tables, bool followed)
 {
 	List *names = NIL;
 	List *oids = NIL;
-	List *epochs = NIL;
+	List *entries = NIL;
 	List *routings = NIL;
 	ListCell *cell;
 
-	foreach(cell, members)
+	foreach(cell, tables)
 	{
-		TableState *member = lfirst(cell);
+		TableState *state = lfirst(cell);
 
-		names = lappend(names, member->name);
-		oids = lappend_oid(oids, member->source_oid);
-		epochs = lappend_oid(epochs, member->publication_entry);
-		routings = lappend_oid(routings, member->routing);
+		names = lappend(names, state->name);
+		oids = lappend_oid(oids, state->source_oid);
+		entries = lappend_oid(entries, state->publication_entry);
+		routings = lappend_oid(routings, state->routing);
 	}
 	(void) remote_query(target,
-						psprintf("INSERT INTO " MEMBERS_TABLE " SELECT *, $5::bool FROM unnest($1::text[], $2::oid[], $3::oid[], $4::oid[])"
+						psprintf("INSERT INTO " STATES_TABLE " SELECT *, $5::bool"
+								 " FROM unnest($1::text[], $2::oid[], $3::oid[], $4::oid[])"
 								 " ON CONFLICT (table_name) DO UPDATE"
-								 " SET source_oid = excluded.source_oid, epoch = excluded.epoch, routing = excluded.routing, joined = excluded.joined",
+								 " SET source_oid = excluded.source_oid, epoch = excluded.epoch,"
+								 " routing = excluded.routing, joined = excluded.joined",
 								 token),
-						5, array_of_texts(names), array_of_oids(oids), array_of_oids(epochs), array_of_oids(routings), bool_text(joined));
+						5, array_of_texts(names), array_of_oids(oids), array_of_oids(entries),
+						array_of_oids(routings), bool_text(followed));
 }
 
-/* An invalid position removes it, after which nothing can be applied, and no table is joined. */
+/*
+ * Set a destination's position after a load.  An invalid LSN removes the position before one.  Then
+ * no batch can commit, and no table is followed.
+ */
 void
 apply_progress_set_position(Remote *target, const char *token, XLogRecPtr lsn)
 {
-	(void) remote_exec(target, psprintf("DELETE FROM " POSITION_TABLE "; %s", token,
-										XLogRecPtrIsInvalid(lsn)
-											? psprintf("UPDATE " MEMBERS_TABLE " SET joined = false", token)
-											: psprintf("INSERT INTO " POSITION_TABLE " (position, witness) VALUES ('%s', '%s')", token, lsn_text(lsn), lsn_text(lsn))));
+	char *then;
+
+	if (XLogRecPtrIsInvalid(lsn))
+		then = psprintf("UPDATE " STATES_TABLE " SET joined = false", token);
+	else
+		then = psprintf("INSERT INTO " POSITION_TABLE " (position, witness) VALUES ('%s', '%s')",
+						token, lsn_text(lsn), lsn_text(lsn));
+	(void) remote_exec(target, psprintf("DELETE FROM " POSITION_TABLE "; %s", token, then));
 }
 
+/* Drop all of a destination's records, and the schema too if nothing else is in it. */
 void
 apply_progress_drop(Remote *target, const char *token)
 {
 	apply_progress_lock(target, token);
-	(void) remote_exec(target, psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " MEMBERS_TABLE ", " FORMAT_TABLE ", " FED_TABLE ", " OBJECTS_TABLE,
-										token, token, token, token, token));
+	(void) remote_exec(target,
+					   psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " STATES_TABLE
+								", " FORMAT_TABLE ", " FED_TABLE ", " OBJECTS_TABLE,
+								token, token, token, token, token));
 	meta_drop_schema(target);
 }
 
 /*
- * Parameters: the old position and its partial changes, the five parts of the
- * new one, the tables' names, and an array of increments for each counter.  If
- * the position is not the old one, or would be published, it fails with a division by
- * zero, and apply_progress_read() finds out why.
+ * Return the statement that moves the position and adds to the counters, at the end of a batch.  It
+ * fails with a division by zero if the position is not the one that the batch began at, or would be
+ * published.  apply_progress_read() then finds out which.
  */
-char *
-apply_progress_commit_sql(const char *token)
+Statement
+apply_progress_move_statement(const char *token)
 {
-	return psprintf("WITH moved AS (UPDATE " POSITION_TABLE " SET position = $3, partial_commit = $4, partial_changes = $5,"
-					"  witness = $6, witness_at = $7"
-					"  WHERE position = $1 AND partial_changes = $2 AND NOT EXISTS (" META_PUBLICATIONS_SQL ")"
-					"  RETURNING 1),"
-					" counted AS (UPDATE " MEMBERS_TABLE " t SET (" COUNTER_COLUMNS ") = (t.inserts + c.inserts, t.updates + c.updates,"
-					"  t.deletes + c.deletes, t.duplicate_inserts + c.duplicate_inserts, t.missing_updates + c.missing_updates,"
-					"  t.missing_deletes + c.missing_deletes, t.skipped + c.skipped)"
-					"  FROM unnest($8::text[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[], $13::bigint[], $14::bigint[],"
-					"   $15::bigint[]) c(table_name, " COUNTER_COLUMNS ") WHERE t.table_name = c.table_name)"
-					" SELECT 1 / count(*) FROM moved",
-					token, token);
+	char *sql = psprintf(
+		"WITH moved AS (UPDATE " POSITION_TABLE
+		" SET position = $3, partial_commit = $4, partial_changes = $5,"
+		"  witness = $6, witness_at = $7"
+		"  WHERE position = $1 AND partial_changes = $2 AND NOT EXISTS (" META_PUBLICATIONS_SQL ")"
+		"  RETURNING 1),"
+		" counted AS (UPDATE " STATES_TABLE " t SET (" COUNTER_COLUMNS ") ="
+		" (t.inserts + c.inserts, t.updates + c.updates, t.deletes + c.deletes,"
+		"  t.duplicate_inserts + c.duplicate_inserts, t.missing_updates + c.missing_updates,"
+		"  t.missing_deletes + c.missing_deletes, t.skipped + c.skipped)"
+		"  FROM unnest($8::text[], $9::bigint[], $10::bigint[], $11::bigint[], $12::bigint[],"
+		"   $13::bigint[], $14::bigint[], $15::bigint[]) c(table_name, " COUNTER_COLUMNS ")"
+		"  WHERE t.table_name = c.table_name)"
+		" SELECT 1 / count(*) FROM moved",
+		token, token);
+
+	return (Statement) {.name = "commit", .sql = sql, .nparams = NUM_PARAMS};
+}
+
+/* Return that statement's parameters for a batch. */
+const char **
+apply_progress_move_params(const Batch *batch)
+{
+	const char **params = palloc(NUM_PARAMS * sizeof(char *));
+	List *names = NIL;
+	ListCell *cell;
+
+	params[PARAM_BASE_LSN] = lsn_text(batch->base.lsn);
+	params[PARAM_BASE_PARTIAL_CHANGES] = int_text(batch->base.partial_changes);
+	params[PARAM_LSN] = lsn_text(batch->end.lsn);
+	params[PARAM_PARTIAL_COMMIT] = lsn_text(batch->end.partial_commit);
+	params[PARAM_PARTIAL_CHANGES] = int_text(batch->end.partial_changes);
+	params[PARAM_LAST_COMMIT] = lsn_text(batch->end.last_commit);
+	params[PARAM_LAST_COMMIT_TIME] = int_text(batch->end.last_commit_time);
+
+	foreach(cell, batch->tables)
+		names = lappend(names, ((BatchTable *) lfirst(cell))->state->name);
+	params[PARAM_TABLE_NAMES] = array_of_texts(names);
+	for (int counter = 0; counter < NUM_APPLY_COUNTERS; counter++)
+	{
+		List *increments = NIL;
+
+		foreach(cell, batch->tables)
+			increments = lappend(increments,
+								 int_text(((BatchTable *) lfirst(cell))->counts[counter]));
+		params[PARAM_FIRST_COUNTER + counter] = array_of_texts(increments);
+	}
+	return params;
 }

@@ -35,7 +35,8 @@ static const Target *target;
 static MemoryContext input_context;
 static List *allocations;
 
-extern int LLVMFuzzerRunDriver(int *argc, char ***argv, int (*callback)(const uint8 *data, size_t size));
+extern int LLVMFuzzerRunDriver(int *argc, char ***argv,
+							   int (*callback)(const uint8 *data, size_t size));
 extern void *__wrap_palloc(Size size);
 extern void *__wrap_palloc0(Size size);
 extern char *__wrap_pnstrdup(const char *text, Size length);
@@ -141,6 +142,7 @@ fuzz(PG_FUNCTION_ARGS)
 	if (target == NULL)
 		elog(ERROR, "there is no target \"%s\"", argv[0]);
 
-	input_context = AllocSetContextCreate(TopMemoryContext, "fuzzer's input", ALLOCSET_DEFAULT_SIZES);
+	input_context = AllocSetContextCreate(TopMemoryContext, "fuzzer's input",
+										  ALLOCSET_DEFAULT_SIZES);
 	PG_RETURN_INT32(LLVMFuzzerRunDriver(&argc, &argv, try_input));
 }

@@ -29,7 +29,8 @@ fuzz_pattern(const char *input, int size)
 
 		pattern = pattern_parse(psprintf("%s.%s?", sql_name(input), sql_name(input)), true);
 		require(pattern->qualified && strcmp(pattern->schema.literal, input) == 0);
-		require(pattern_part_matches(&pattern->name, longer) && !pattern_part_matches(&pattern->name, input));
+		require(pattern_part_matches(&pattern->name, longer) &&
+				!pattern_part_matches(&pattern->name, input));
 		require(!pattern_part_matches(&pattern->name, psprintf("x%s", longer)));
 	}
 	pattern = pattern_parse(input, false);
@@ -41,7 +42,7 @@ fuzz_pattern(const char *input, int size)
 		(void) pattern_part_matches(&pattern->schema, "public");
 }
 
-/* What is accepted stays inside the parentheses that we put around it, and has our parameters only. */
+/* What is accepted stays inside the parentheses that we put around it, with no new parameter. */
 void
 fuzz_placeholders(const char *input, int size)
 {
@@ -95,7 +96,8 @@ void
 fuzz_script(const char *input, int size)
 {
 	char *statement = psprintf("CREATE TABLE %s ()", sql_name(input));
-	List *entries = script_parse(psprintf("-- TOC entry 1 (class 1259 OID 2)\n%s;\n", statement), false);
+	List *entries = script_parse(psprintf("-- TOC entry 1 (class 1259 OID 2)\n%s;\n", statement),
+								 false);
 	ListCell *cell;
 
 	require(list_length(entries) == 1);

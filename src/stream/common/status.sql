@@ -8,7 +8,8 @@ AS 'MODULE_PATHNAME', 'tandem_is_preloaded' LANGUAGE C STABLE;
 COMMENT ON FUNCTION tandem.is_preloaded IS
 	'internal: whether streams start by themselves with the server';
 
--- "halt" says why a stream does nothing, and will not unless somebody acts.
+-- The health of each stream as a whole.  "halt" is null unless the stream is doing nothing, and
+-- will not until somebody acts.  It then has the cause and the cure.
 CREATE VIEW tandem.stream_status AS
 SELECT s.stream_id, r.running,
 	CASE WHEN s.home <> h.home
@@ -36,12 +37,13 @@ SELECT s.stream_id, r.running,
 FROM tandem.stream s, tandem.home h, LATERAL tandem.stream_is_running(s.stream_id) r(running);
 COMMENT ON VIEW tandem.stream_status IS 'internal: whether each stream can work';
 
--- What keeps a stream or its capture from working shows in the destinations that would.
+-- The state that users see.  state.c decides a destination's own state.  Here the health of its
+-- stream is added, which cannot be stored with it because a dead worker reports nothing.  That
+-- matters only to a destination that would be applying changes, and then the worse health shows.
 CREATE VIEW tandem.destination_status AS
 SELECT d.destination_id,
-	CASE WHEN d.state NOT IN ('streaming', 'retrying') THEN d.state
-		WHEN t.halt IS NOT NULL THEN 'stopped'
-		WHEN NOT t.running OR c.error IS NOT NULL THEN 'retrying' ELSE d.state END AS state,
+	CASE WHEN d.state IN ('streaming', 'retrying') AND h.health <> 'ok' THEN h.health
+		ELSE d.state END AS state,
 	coalesce(t.halt, nullif(concat_ws(' ', d.error, d.waiting), ''),
 		CASE WHEN NOT t.running THEN 'The stream''s worker is not running;'
 			' if it does not come back, call tandem.resume_stream().' END,
@@ -50,6 +52,8 @@ SELECT d.destination_id,
 		WHEN d.waiting IS NOT NULL THEN '53400' WHEN NOT t.running THEN NULL
 		WHEN c.error IS NOT NULL THEN c.error_code ELSE s.problem_code END, '55000') AS error_code
 FROM tandem.destination d JOIN tandem.stream s USING (stream_id)
-	JOIN tandem.stream_status t USING (stream_id) JOIN tandem.capture c USING (capture_id);
+	JOIN tandem.stream_status t USING (stream_id) JOIN tandem.capture c USING (capture_id),
+	LATERAL (SELECT CASE WHEN t.halt IS NOT NULL THEN 'stopped'
+		WHEN NOT t.running OR c.error IS NOT NULL THEN 'retrying' ELSE 'ok' END AS health) h;
 COMMENT ON VIEW tandem.destination_status IS
 	'internal: the state of each destination, all things considered';

@@ -1,10 +1,13 @@
 /*-------------------------------------------------------------------------
  * apply_loop.c
- *	  Feed a destination from its capture's log, a batch to a target transaction.
+ *	  Apply a destination's changes, one batch after another.
  *
- * A batch takes whatever whole transactions have arrived, so it grows only under
- * load.  It is written in chunks, so its size costs no memory.  When it fails it is
- * rolled back and read again, at the pace that retry.c sets.
+ * Each turn of the loop creates a Batch and ends it.  The reader says which
+ * changes the batch takes.  They are written a chunk at a time, through the
+ * destination's routers if it has any.  Then the batch is committed, or it is
+ * rolled back and retry.c says how to go on.
+ *
+ * The loop ends only by an error, which ends the session (session.c).
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -12,558 +15,457 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "apply/apply.h"
 #include "base/catalog.h"
 #include "base/text.h"
-#include "stream/worker/apply_loop.h"
+#include "stream/worker/batch_reader.h"
+#include "stream/worker/fibers.h"
+#include "stream/worker/retry.h"
+#include "stream/worker/worker_catalog.h"
 
-#define CHUNK_BYTES (2 * 1024 * 1024)
-#define WAIT_MS 250
-
-/* A position that only passes other people's WAL is written this often, and more rarely if that is little. */
+/*
+ * A position that has only passed the WAL of other tables is written this often, and more rarely if
+ * it has passed little.  It must be written at all, or the slot could not be advanced.
+ */
 #define IDLE_WRITE_MS 1000
 #define QUIET_WRITE_MS 5000
 #define QUIET_BYTES 4096
 
-/* What the target's tables are like is found out again this often, and sooner after a failure. */
+/*
+ * The target's tables are described again this often, and sooner after a failure.  The interval
+ * grows with their number, or a stream of thousands of tables would do nothing else.
+ */
 #define DESCRIBE_INTERVAL_MS 30000
 #define TABLES_PER_DESCRIBE_INTERVAL 500
 #define DESCRIBE_AFTER_FAILURE_MS 1000
 
+typedef struct ApplyLoop
+{
+	Destination *destination;
+	Remote *target;
+	List *rules;
+	BatchReader reader;
+	ChangeRouter *router; /* NULL if the target gets every row as it is */
+	Applier *applier;
+	TimestampTz described_at; /* when the cached tables were last thrown away */
+	TimestampTz committed_at; /* when the last batch was committed */
+} ApplyLoop;
+
+/* Have each table described again when it is next needed.  No batch may have written anything. */
 static void
-keep_skipped(void *arg, const Change *change, const char *table_name, const TableInfo *target, const ApplyFailure *why)
+reset_tables(ApplyLoop *loop)
 {
-	Feed *feed = arg;
-
-	exception_save(feed->destination->id, feed->place.transaction.commit_lsn, feed->place.ordinal, change, table_name, target, why);
-	feed->skipped = true;
+	applier_reset_tables(loop->applier);
+	if (loop->router != NULL)
+		change_router_reset_tables(loop->router);
+	loop->described_at = GetCurrentTimestamp();
 }
 
+/* Attach the reader to a queue.  The cached tables point into the former one, so they go first. */
 static void
-describe_again(Feed *feed)
+attach_reader(ApplyLoop *loop)
 {
-	applier_forget_tables(feed->applier);
-	if (feed->router != NULL)
-		change_router_reset_tables(feed->router);
-	feed->described_at = GetCurrentTimestamp();
+	reset_tables(loop);
+	batch_reader_attach(&loop->reader);
 }
 
-/* Put the cursor into a log that has the batch's start, having the slot read again if need be.  Returns from where it is needed. */
-static XLogRecPtr
-await_log(Feed *feed)
-{
-	Destination *destination = feed->destination;
-	Capture *capture = destination->capture;
-	const ApplyPosition *start = &feed->start.position;
-	XLogRecPtr from;
-
-	if (feed->cursor->log != NULL && feed->cursor->log != capture->log)
-		cursor_detach(feed->cursor);
-	feed->cursor->parked = true;
-
-	destination->wanted = start->lsn;
-	for (;;)
-	{
-		from = witness_needs_from(destination, start);
-		if (capture->log != NULL && capture->log->floor <= from)
-			break;
-		if (capture->log != NULL && capture->confirmed > start->lsn)
-			destination_raise_lost(destination, psprintf("The target is at %s, but its slot has moved on to %s",
-														 lsn_text(start->lsn), lsn_text(capture->confirmed)));
-		capture->restart |= capture->log != NULL;
-		fiber_wake(capture->fiber);
-		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
-	}
-	destination->wanted = InvalidXLogRecPtr;
-	cursor_attach(feed->cursor, capture->log);
-	feed->cursor->parked = feed->cursor->displaced = false;
-	return from;
-}
-
-/* Go to the batch's start. */
+/*
+ * Record on the target that some tables are no longer followed, and end the session.  The next one
+ * ignores their changes, and the loader has them resynced.  "tables" is a list of TableState.
+ */
 static void
-attach(Feed *feed)
+stop_following(ApplyLoop *loop, List *tables, const char *reason)
 {
-	/* The descriptions point into the old log. */
-	describe_again(feed);
-	while (!witness_hear(feed->destination, &feed->start.position, await_log(feed)))
-		continue;
-	feed->start.inside = false;
-	feed->place = feed->start;
+	Destination *destination = loop->destination;
+
+	applier_rollback(loop->applier, destination->batch);
+	apply_progress_set_tables(loop->target, destination->token, tables, false);
+	destination_end_session(destination, reason);
 }
 
-/* Write some of the target's changes, at the pace that their transaction has. */
-static ApplyFailure *
-write_changes(Feed *feed, List *changes, bool commit_follows)
+/* Return the state of a table if the target follows it, or NULL. */
+static TableState *
+followed_table(ApplyLoop *loop, const ChangeTable *table)
 {
-	Pacing *pacing = feed->pacing;
-	XLogRecPtr commit = feed->place.transaction.commit_lsn;
-	ApplyFailure *failure = NULL;
+	TableState *renamed = applier_renamed_table(loop->applier, table);
+
+	if (renamed != NULL)
+		stop_following(loop, list_make1(renamed),
+					   psprintf("table %s has been renamed", table->name));
+	return applier_followed_table(loop->applier, table);
+}
+
+/* A table that was loaded under another routing holds the wrong rows.  A new session sees to it. */
+static bool
+router_follows_callback(void *arg, const ChangeTable *table, Oid signature)
+{
+	ApplyLoop *loop = arg;
+	TableState *state = followed_table(loop, table);
+
+	if (state != NULL && state->routing != signature)
+		destination_end_session(loop->destination,
+								psprintf("the routing of table %s has changed", table->name));
+	return state != NULL;
+}
+
+/* A new session loads the routing again. */
+static void
+router_restart_callback(void *arg)
+{
+	destination_end_session(((ApplyLoop *) arg)->destination, "a source table has been altered");
+}
+
+/* The router can no longer tell which rows of some source tables the target is to have. */
+static void
+router_resync_callback(void *arg, List *oids)
+{
+	ApplyLoop *loop = arg;
+	List *tables = NIL;
 	ListCell *cell;
 
-	if (applier_leave_truncated(feed->applier, changes, feed->destination->token))
+	foreach(cell, loop->destination->progress->tables)
 	{
-		destination_restart(feed->destination);
-		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("a hash partition was truncated")));
+		TableState *state = lfirst(cell);
+
+		if (state->followed && list_member_oid(oids, state->source_oid))
+			tables = lappend(tables, state);
 	}
-	if (commit != pacing->skipped_commit && commit != pacing->careful_commit)
-		return apply_fast(feed->applier, changes, commit_follows);
-	foreach(cell, changes)
-	{
-		if (commit == pacing->skipped_commit)
-			apply_skip(feed->applier, lfirst(cell), &(ApplyFailure) {.sqlstate = pacing->skipped_sqlstate, .message = pacing->skipped_message});
-		else if ((failure = apply_carefully(feed->applier, lfirst(cell), feed->destination->split_transactions && feed->changes > 1)) != NULL)
-			break;
-	}
-	return failure;
+	if (tables != NIL)
+		stop_following(loop, tables, "a routed table needs a resync");
 }
 
-/* One change of a parent can move any number of rows, so a router gives them a part at a time. */
-static ApplyFailure *
-write_routed(Feed *feed, List *changes, bool commit_follows)
+/* Return the method for the transaction that the reader is in, or has just left. */
+static ApplyMethod
+current_method(const ApplyLoop *loop)
 {
-	const Destination *destination = feed->destination;
-	bool before_gate = destination->gated && feed->place.transaction.commit_lsn < destination->gate;
-	bool make_room = feed->as_replica && feed->place.transaction.commit_lsn == feed->pacing->careful_commit;
+	return retry_method_for(loop->destination, loop->reader.place.transaction.commit_lsn);
+}
+
+/*
+ * Apply or skip changes one by one.  They all stem from the source's change that was read last, so
+ * those that are skipped are recorded under its number.
+ */
+static ApplyFailure *
+write_one_by_one(ApplyLoop *loop, Batch *batch, List *changes)
+{
+	Destination *destination = loop->destination;
+	const ReadPlace *place = &loop->reader.place;
+	ApplyFailure skip_reason = {.sqlstate = destination->retry.skip_sqlstate,
+								.message = destination->retry.skip_message};
+	bool can_shrink = destination->split_transactions && batch->nchanges > 1;
+	ApplyFailure *failure;
+	ListCell *cell;
+
+	foreach(cell, changes)
+	{
+		if (current_method(loop) == METHOD_SKIP)
+			apply_skip_change(loop->applier, batch, lfirst(cell), &skip_reason);
+		else if ((failure = apply_change_by_row(loop->applier, batch, lfirst(cell), can_shrink)))
+			return failure;
+	}
+	foreach(cell, batch->skipped)
+		record_exception(destination, place->transaction.commit_lsn, place->ordinal, lfirst(cell));
+	batch->skipped = NIL;
+	return NULL;
+}
+
+/* Write changes as the target is to get them, by the method that their transaction has. */
+static ApplyFailure *
+write_changes(ApplyLoop *loop, Batch *batch, List *changes, bool commit_follows)
+{
+	List *truncated = applier_partly_truncated(loop->applier, changes);
+
+	if (truncated != NIL)
+		stop_following(loop, truncated, "a hash partition was truncated");
+	if (current_method(loop) == METHOD_BATCH_APPLY)
+		return apply_changes_in_batch(loop->applier, batch, changes, commit_follows);
+	return write_one_by_one(loop, batch, changes);
+}
+
+/*
+ * Route the chunk, and write what comes of it.  One change of a parent table can move any number of
+ * rows, so the router returns them a part at a time.
+ */
+static ApplyFailure *
+write_routed_chunk(ApplyLoop *loop, Batch *batch, bool commit_follows)
+{
+	const Destination *destination = loop->destination;
+	XLogRecPtr commit_lsn = loop->reader.place.transaction.commit_lsn;
+	bool before_stop_lsn = destination->has_stop_lsn && commit_lsn < destination->stop_lsn;
+
+	/* Deleting an outdated row to free its unique value is safe only if no foreign key acts. */
+	bool make_room = loop->target->replica_role && current_method(loop) == METHOD_ROW_APPLY;
+	List *changes = change_router_begin(loop->router, batch->chunk, make_room,
+										before_stop_lsn ? destination->stop_snapshot : NULL);
 	ApplyFailure *failure = NULL;
 
-	for (changes = change_router_begin(feed->router, changes, make_room, before_gate ? destination->gate_snapshot : NULL); changes != NIL; changes = change_router_next(feed->router))
+	while (changes != NIL)
 	{
-		bool is_last = !change_router_has_more(feed->router);
+		bool is_last = !change_router_has_more(loop->router);
 
-		if ((failure = write_changes(feed, changes, commit_follows && is_last)) != NULL || is_last)
+		failure = write_changes(loop, batch, changes, commit_follows && is_last);
+		if (failure != NULL || is_last)
 			break;
-		MemoryContextReset(feed->chunk_context);
+		batch_clear_chunk(batch);
+		changes = change_router_next(loop->router);
 	}
-	change_router_end(feed->router);
+	change_router_end(loop->router);
 	return failure;
 }
 
 /*
- * The control fiber notices a new router or mask only at its next turn, and changes that were
- * committed after it may have arrived by then.  So a node in a group looks before each write.
+ * End the session if the destination's routing is out of date.  The control fiber notices a new
+ * router or mask only at its next turn, and changes that were committed after it may have arrived
+ * by then.  So a node that is in a group looks before each write.
  */
 static void
-require_current_routing(Feed *feed)
+require_current_routing(ApplyLoop *loop)
 {
-	Destination *destination = feed->destination;
-
-	if (feed->target->node->node_group == NULL ||
-		catalog_query("SELECT FROM tandem.destination_routing"
-					  " WHERE destination_id = $1::bigint AND version <> $2",
-					  2, destination->id, destination->routing_version)
-				->count == 0)
+	if (loop->target->node->node_group == NULL ||
+		!destination_routing_has_changed(loop->destination))
 		return;
-	follow_destinations();
-	destination_restart(destination);
-	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the routing has changed")));
+	runtime_refresh();
+	destination_end_session(loop->destination, "the routing has changed");
 }
 
+/*
+ * Write the batch's chunk, if it has any change.  With "commit_follows", its statements may be left
+ * in the pipeline, so its memory is kept.  So it is after a failure, which points into it.
+ */
 static ApplyFailure *
-flush_chunk(Feed *feed, bool commit_follows)
+write_chunk(ApplyLoop *loop, Batch *batch, bool commit_follows)
 {
-	MemoryContext caller = MemoryContextSwitchTo(feed->chunk_context);
+	MemoryContext caller = MemoryContextSwitchTo(batch->chunk_context);
 	ApplyFailure *failure = NULL;
 
-	if (feed->chunk != NIL)
+	if (batch->chunk != NIL)
 	{
-		require_current_routing(feed);
-		failure = (feed->router != NULL ? write_routed : write_changes)(feed, feed->chunk, commit_follows);
+		require_current_routing(loop);
+		if (loop->router != NULL)
+			failure = write_routed_chunk(loop, batch, commit_follows);
+		else
+			failure = write_changes(loop, batch, batch->chunk, commit_follows);
 	}
 	MemoryContextSwitchTo(caller);
-	feed->chunk = NIL;
-	feed->chunk_offset = feed->cursor->last->offset;
+
+	batch_reader_begin_chunk(&loop->reader);
 	if (failure == NULL && !commit_follows)
-		MemoryContextReset(feed->chunk_context);
+		batch_clear_chunk(batch);
 	return failure;
 }
 
+/* Can a change of the source have any effect on the target? */
 static bool
-follows(Feed *feed, const ChangeTable *table)
+change_concerns_target(ApplyLoop *loop, const Change *change)
 {
-	if (applier_leave_former_name(feed->applier, table, feed->destination->token))
-	{
-		destination_restart(feed->destination);
-		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("table %s has been renamed", table->name)));
-	}
-	return applier_follows(feed->applier, table);
-}
-
-/* A table whose signature has changed holds the wrong rows, which a new session will see to. */
-static bool
-target_follows(void *arg, const ChangeTable *table, Oid signature)
-{
-	Feed *feed = arg;
-
-	if (!follows(feed, table))
-		return false;
-	if (applier_routing(feed->applier, table) != signature)
-	{
-		destination_restart(feed->destination);
-		ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("the routing of table %s has changed", table->name)));
-	}
-	return true;
-}
-
-/* A new session loads the routing afresh. */
-static void
-start_over(void *arg)
-{
-	destination_restart(((Feed *) arg)->destination);
-	ereport(ERROR, (errcode(ERRCODE_QUERY_CANCELED), errmsg("a source table has been altered")));
-}
-
-/* Stop following some of the source's tables, so that the loader has them resynced. */
-static void
-give_up_tables(void *arg, List *oids)
-{
-	Feed *feed = arg;
-	List *members = NIL;
-	ListCell *cell;
-
-	foreach(cell, feed->destination->ledger->tables)
-	{
-		TableState *member = lfirst(cell);
-
-		if (member->followed && list_member_oid(oids, member->source_oid))
-			members = lappend(members, member);
-	}
-	if (members == NIL)
-		return;
-	applier_rollback(feed->applier);
-	apply_progress_set_tables(feed->target, feed->destination->token, members, false);
-	start_over(feed);
-}
-
-static bool
-concerns_target(Feed *feed, const Change *change)
-{
-	if (feed->router != NULL)
-		return change_router_needs_change(feed->router, change);
+	if (loop->router != NULL)
+		return change_router_needs_change(loop->router, change);
 	for (int i = 0; i < change->ntables; i++)
-		if (follows(feed, change->tables[i]))
+		if (followed_table(loop, change->tables[i]) != NULL)
 			return true;
 	return false;
 }
 
-static void
-note_table(Feed *feed, Oid table)
-{
-	for (int i = 0; i < feed->ntables; i++)
-		if (feed->tables[i] == table)
-			return;
-	feed->tables[feed->ntables++] = table;
-}
-
+/* Add a change to the batch if it concerns the target, and write the chunk if that is due. */
 static ApplyFailure *
-take_change(Feed *feed, const Change *change)
+add_change(ApplyLoop *loop, Batch *batch, const Change *change)
 {
-	Place *place = &feed->place;
-	XLogRecPtr commit = place->transaction.commit_lsn;
-	MemoryContext caller;
-
-	if (++place->ordinal <= place->position.partial_changes && commit == place->position.partial_commit)
+	if (!change_concerns_target(loop, change))
 		return NULL;
-	if (!concerns_target(feed, change))
-		return NULL;
+	batch_add_change(batch, change);
+	if (loop->router != NULL)
+		change_router_note_transaction(loop->router, loop->reader.place.transaction.xid);
 
-	feed->changes++;
-	for (int i = 0; i < change->ntables && feed->ntables < BATCH_TABLES; i++)
-		note_table(feed, change->tables[i]->oid);
-	feed->wrote = true;
-	if (feed->router != NULL)
-		change_router_note_transaction(feed->router, place->transaction.xid);
-	caller = MemoryContextSwitchTo(feed->chunk_context);
-	feed->chunk = lappend(feed->chunk, unconstify(Change *, change));
-	MemoryContextSwitchTo(caller);
-
-	/* A skipped change is recorded under its own number.  A batch that is just full stays one chunk, to go with its commit. */
-	if (commit == feed->pacing->skipped_commit || commit == feed->pacing->careful_commit ||
-		list_length(feed->chunk) > feed->destination->max_changes || feed->cursor->last->offset - feed->chunk_offset >= CHUNK_BYTES)
-		return flush_chunk(feed, false);
+	if (current_method(loop) != METHOD_BATCH_APPLY ||
+		batch_reader_chunk_is_full(&loop->reader, batch))
+		return write_chunk(loop, batch, false);
 	return NULL;
 }
 
-/* May this transaction be the next of the batch? */
-static bool
-joins_batch(const Feed *feed, const Transaction *next)
-{
-	const Pacing *pacing = feed->pacing;
-
-	if (!feed->wrote)
-		return true;
-	return next->changes > 0 && feed->ntables < BATCH_TABLES && next->commit_lsn != pacing->careful_commit && next->commit_lsn != pacing->skipped_commit &&
-		   pacing->last_commit > pacing->single_through && pacing->last_commit != pacing->careful_commit &&
-		   pacing->last_commit != pacing->skipped_commit && feed->changes + next->changes <= pace_batch_limit(feed) &&
-		   next->end_offset - feed->first_offset <= (uint64) feed->destination->max_bytes;
-}
-
-/* Until something is written, the batch has not begun. */
-static void
-move_start(Feed *feed)
-{
-	feed->start = feed->place;
-	feed->changes = feed->ntables = 0;
-	feed->pacing->transactions = feed->place.inside;
-	feed->first_offset = feed->chunk_offset = feed->cursor->last->offset;
-	feed->wrote = feed->skipped = false;
-	feed->rewindable = true;
-	cursor_move_anchor(feed->cursor);
-}
-
-/* Go on to the next transaction of the batch.  Returns false if it has no more. */
-static bool
-enter_transaction(Feed *feed)
-{
-	const Destination *destination = feed->destination;
-	XLogRecPtr bound = destination->gated ? destination->gate : PG_UINT64_MAX;
-	Cursor *cursor = feed->cursor;
-	Place *place = &feed->place;
-	Entry *next;
-
-	while ((next = cursor->last->next) != NULL && (next->kind != ENTRY_BEGIN || next->begin.commit_lsn < place->position.lsn))
-		cursor->last = next;
-	if (next == NULL || next->begin.commit_lsn >= bound)
-		place->position.lsn = Max(place->position.lsn, next != NULL ? bound : Min(bound, cursor->log->received));
-	if (!feed->wrote)
-		move_start(feed);
-	if (next == NULL || next->begin.commit_lsn >= bound || !joins_batch(feed, &next->begin))
-		return false;
-
-	cursor->last = next;
-	place->inside = true;
-	place->transaction = next->begin;
-	place->ordinal = 0;
-	feed->pacing->transactions++;
-	feed->pacing->last_commit = next->begin.commit_lsn;
-	return true;
-}
-
-static bool
-must_split(const Feed *feed)
-{
-	return feed->destination->split_transactions && feed->wrote && feed->cursor->last->next->kind == ENTRY_CHANGE &&
-		   (feed->changes >= pace_batch_limit(feed) || feed->ntables == BATCH_TABLES ||
-			feed->cursor->last->offset - feed->first_offset >= (uint64) feed->destination->max_bytes);
-}
-
-/* Wait for more of a transaction.  If it does not fit in the log, its start must go. */
+/*
+ * Read and write a batch, up to its commit.  Returns the first failure, or NULL.  *cut_off is set
+ * if the source's connection has ended in the middle of the batch.
+ */
 static ApplyFailure *
-await_more(Feed *feed)
+write_batch(ApplyLoop *loop, Batch *batch, bool *cut_off)
 {
-	ApplyFailure *failure;
-
-	if (!log_is_full(feed->cursor->log) || feed->cursor->anchor == feed->cursor->last)
-	{
-		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
-		return NULL;
-	}
-	if (feed->cursor->anchor->offset > feed->cursor->log->head->offset)
-	{
-		/* It is somebody else who keeps the log full. */
-		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS / 10);
-		return NULL;
-	}
-	if ((failure = flush_chunk(feed, false)) != NULL)
-		return failure;
-	feed->rewindable = false;
-	cursor_move_anchor(feed->cursor);
-	return NULL;
-}
-
-/* Read and write one batch, up to its commit.  *cut_off is set if the log ends inside it. */
-static ApplyFailure *
-write_batch(Feed *feed, bool *cut_off)
-{
-	Cursor *cursor = feed->cursor;
-	Place *place = &feed->place;
 	ApplyFailure *failure = NULL;
+	const Change *change;
 
-	while (failure == NULL && (place->inside || enter_transaction(feed)))
+	*cut_off = false;
+	batch_reader_begin_batch(&loop->reader, batch);
+	while (failure == NULL)
 	{
-		Entry *next = cursor->last->next;
-
-		if (next == NULL && (*cut_off = cursor->log->closed))
-			return NULL;
-		if (next == NULL)
-			failure = await_more(feed);
-		else if (must_split(feed))
+		switch (batch_reader_next(&loop->reader, batch, &change))
 		{
-			place->position.partial_commit = place->position.last_commit = place->transaction.commit_lsn;
-			place->position.last_commit_time = place->transaction.committed_at;
-			place->position.partial_changes = place->ordinal;
-			break;
-		}
-		else if ((cursor->last = next)->kind == ENTRY_CHANGE)
-			failure = take_change(feed, &next->change);
-		else
-		{
-			place->position = (ApplyPosition) {.lsn = next->end_lsn, .last_commit = place->transaction.commit_lsn, .last_commit_time = place->transaction.committed_at};
-			place->inside = false;
+			case READ_CHANGE:
+				failure = add_change(loop, batch, change);
+				break;
+			case READ_QUEUE_FULL:
+				if ((failure = write_chunk(loop, batch, false)) == NULL)
+					batch_reader_release_chunk(&loop->reader);
+				break;
+			case READ_QUEUE_CLOSED:
+				*cut_off = true;
+				return NULL;
+			case READ_END_OF_BATCH:
+				return write_chunk(loop, batch, batch->nchanges > 0);
 		}
 	}
-	return failure != NULL ? failure : flush_chunk(feed, feed->wrote);
+	return failure;
 }
 
+/* Commit a batch on the target, and move the destination's position. */
 static ApplyFailure *
-commit(Feed *feed)
+commit_batch(ApplyLoop *loop, Batch *batch)
 {
-	Destination *destination = feed->destination;
-	MemoryContext caller = MemoryContextSwitchTo(feed->chunk_context);
+	Destination *destination = loop->destination;
+	MemoryContext caller = MemoryContextSwitchTo(batch->chunk_context);
 	ApplyFailure *failure;
 
-	/* What was skipped must be on record before it is lost. */
-	if (feed->skipped)
+	/* Once the target has committed, tandem.exception has the only copy of a skipped change. */
+	if (batch->has_skipped)
 		catalog_flush();
-	failure = applier_commit(feed->applier, feed->place.position);
+	failure = applier_commit(loop->applier, batch);
 	MemoryContextSwitchTo(caller);
 	if (failure != NULL)
 		return failure;
 
-	MemoryContextReset(feed->chunk_context);
-	destination->position = feed->place.position.lsn;
-	destination->has_news = true; /* a piece of a transaction leaves the position where it is */
-	feed->written_at = GetCurrentTimestamp();
-	if (feed->written_at < runtime.hurry_until)
+	ereport(DEBUG2,
+			(errmsg_internal("pg_tandem %s committed " INT64_FORMAT " changes, up to %s",
+							 destination_log_name(destination), batch->nchanges,
+							 lsn_text(batch->end.lsn))));
+	destination->position = batch->end.lsn;
+
+	/* A part of a transaction changes the counters, but not that LSN. */
+	destination->must_report = true;
+	loop->committed_at = GetCurrentTimestamp();
+	if (loop->committed_at < runtime.hurry_until)
 		fiber_wake(runtime.control);
 	return NULL;
 }
 
-/* Roll back, and go back to the batch's start. */
+/* Roll a batch back, and get ready to read it again.  "failure" is NULL if it was cut off. */
 static void
-undo_batch(Feed *feed, const ApplyFailure *failure)
+abort_batch(ApplyLoop *loop, Batch *batch, const ApplyFailure *failure)
 {
-	applier_rollback(feed->applier);
-	if (feed->skipped)
-		exceptions_forget_uncommitted(feed->destination->id, feed->start.position);
-	feed->chunk = NIL;
+	applier_rollback(loop->applier, batch);
+	if (batch->has_skipped)
+		delete_uncommitted_exceptions(loop->destination, loop->reader.start.position);
 	if (failure != NULL)
 	{
-		pace_after_failure(feed, failure);
-		if (ERRCODE_TO_CATEGORY(failure->sqlstate) == ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION ||
-			TimestampDifferenceExceeds(feed->described_at, GetCurrentTimestamp(), DESCRIBE_AFTER_FAILURE_MS))
-			describe_again(feed);
+		retry_after_failure(loop->destination, batch, loop->rules, failure);
+
+		/* The cause may be that a table of the target is no longer as we described it. */
+		if (ERRCODE_TO_CATEGORY(failure->sqlstate) ==
+				ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION ||
+			TimestampDifferenceExceeds(loop->described_at, GetCurrentTimestamp(),
+									   DESCRIBE_AFTER_FAILURE_MS))
+			reset_tables(loop);
 	}
-	MemoryContextReset(feed->chunk_context);
-
-	feed->place = feed->start;
-	feed->cursor->last = feed->cursor->anchor;
-	if (!feed->rewindable || failure == NULL || feed->cursor->displaced)
-		attach(feed);
+	if (!batch_reader_rewind(&loop->reader) || failure == NULL)
+		attach_reader(loop);
 }
 
-/* Is it time to write a position that no change has moved? */
+/* Is it time to commit an empty batch, only to move the position? */
 static bool
-position_is_due(const Feed *feed)
+position_is_due(const ApplyLoop *loop, const Batch *batch)
 {
-	const Destination *destination = feed->destination;
-	XLogRecPtr lsn = feed->place.position.lsn;
-	TimestampTz now = GetCurrentTimestamp();
+	const Destination *destination = loop->destination;
+	XLogRecPtr lsn = batch->end.lsn;
 
-	return lsn > destination->position &&
-		   ((destination->gated && lsn == destination->gate) || destination->position_wanted ||
-			TimestampDifferenceExceeds(feed->written_at, now, lsn - destination->position < QUIET_BYTES ? QUIET_WRITE_MS : IDLE_WRITE_MS));
+	if (lsn <= destination->position)
+		return false;
+	if (destination->flush_position || (destination->has_stop_lsn && lsn == destination->stop_lsn))
+		return true;
+	return TimestampDifferenceExceeds(loop->committed_at, GetCurrentTimestamp(),
+									  lsn - destination->position < QUIET_BYTES ? QUIET_WRITE_MS
+																				: IDLE_WRITE_MS);
 }
 
-/* Nothing to apply: the log has no more, or the gate is shut. */
+/* The batch has no change, so write its position if that is due, or else wait for more. */
 static void
-idle(Feed *feed)
+finish_empty_batch(ApplyLoop *loop, Batch *batch)
 {
-	Cursor *cursor = feed->cursor;
+	Destination *destination = loop->destination;
 	ApplyFailure *failure;
 
-	if (position_is_due(feed))
+	destination->read_position = batch->end;
+	destination->read_position_base = destination->position;
+	if (position_is_due(loop, batch))
 	{
-		feed->destination->position_wanted = false;
-		if ((failure = commit(feed)) != NULL)
-			pace_raise_failure(feed, failure, NULL);
-		return;
+		destination->flush_position = false;
+		if ((failure = commit_batch(loop, batch)) != NULL)
+			retry_raise_failure(destination, batch, failure, NULL);
 	}
-	if (cursor->log->closed)
+	else if (destination->cursor.queue->closed)
+		attach_reader(loop);
+	else
 	{
-		attach(feed);
-		return;
+		if (loop->router != NULL)
+			change_router_idle(loop->router);
+		if (!batch_reader_wait(&loop->reader))
+			attach_reader(loop);
 	}
-	if (cursor->last->next == NULL)
-		feed->destination->behind_since = 0;
-
-	if (feed->router != NULL)
-		change_router_idle(feed->router);
-
-	/* Behind a gate it must not hold up the others. */
-	cursor->parked = cursor->last->next != NULL;
-	(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
-	while (cursor->displaced && feed->destination->gated && feed->place.position.lsn >= feed->destination->gate)
-		(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
-	if (cursor->displaced)
-		attach(feed);
-	cursor->parked = false;
 }
 
-/* Note when the oldest transaction that is not applied was committed. */
+/* Take a new batch to its end. */
 static void
-note_lag(Feed *feed)
+run_batch(ApplyLoop *loop, Batch *batch)
 {
-	Entry *next = feed->cursor->last->next;
+	int intervals = 1 + applier_cached_tables(loop->applier) / TABLES_PER_DESCRIBE_INTERVAL;
+	ApplyFailure *failure;
+	bool cut_off;
 
-	if (next != NULL && next->kind == ENTRY_BEGIN && next->begin.commit_lsn >= feed->place.position.lsn)
-		feed->destination->behind_since = next->begin.committed_at;
+	if (TimestampDifferenceExceeds(loop->described_at, GetCurrentTimestamp(),
+								   intervals * DESCRIBE_INTERVAL_MS))
+		reset_tables(loop);
+
+	failure = write_batch(loop, batch, &cut_off);
+	if (failure != NULL || cut_off)
+		abort_batch(loop, batch, failure);
+	else if (batch->nchanges == 0)
+		finish_empty_batch(loop, batch);
+	else if ((failure = commit_batch(loop, batch)) != NULL)
+		abort_batch(loop, batch, failure);
+	else
+		retry_after_success(loop->destination);
 }
 
-/* It grows with the tables in use, or a stream of thousands would do nothing else. */
-static int
-describe_interval(const Feed *feed)
-{
-	return DESCRIBE_INTERVAL_MS * (1 + applier_tables_described(feed->applier) / TABLES_PER_DESCRIBE_INTERVAL);
-}
-
-/* Apply changes until an error or an interrupt ends the session. */
+/*
+ * Apply changes until an error or an interrupt ends the session.  destination->progress must have
+ * been read over "target".  "routing" is NULL if the target gets every row as it is.
+ *
+ * The destination owns each batch.  If an error ends the session, the batch is left there, for
+ * retry_after_error() to look at and for session.c to free.
+ */
 void
-feed_destination(Destination *destination, Remote *target, Routing *routing)
+apply_loop_run(Destination *destination, Remote *target, Routing *routing)
 {
-	Feed feed = {.destination = destination, .cursor = &destination->cursor, .pacing = &destination->pacing};
-	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn", ALLOCSET_SMALL_SIZES);
+	ApplyLoop loop = {.destination = destination, .target = target};
+	MemoryContext session_context = CurrentMemoryContext;
 
-	feed.target = target;
-	feed.as_replica = target->replica_role;
-	feed.rules = pace_load_rules(destination);
-	feed.chunk_context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem chunk", ALLOCSET_DEFAULT_SIZES);
-	feed.applier = applier_open(target, destination->ledger,
-								&(ApplyOptions) {destination->use_sets, feed.rules, runtime.source, keep_skipped, &feed});
+	loop.rules = fetch_rules(destination);
+	loop.applier = applier_create(target, destination->progress,
+								  &(ApplyOptions) {destination->use_sets, loop.rules,
+												   runtime.source});
 	if (routing != NULL)
-		feed.router = change_router_create(routing, node_lookup_in_xact(runtime.source->node_name),
-										   &(ChangeRouterCallbacks) {target_follows, start_over, give_up_tables,
-																	 &feed});
-	feed.start.position = destination->ledger->position;
-	if (destination->reached_from == destination->position && destination->reached.lsn > destination->position)
-		feed.start.position = destination->reached;
+		loop.router = change_router_create(
+			routing, node_lookup_in_xact(runtime.source->node_name),
+			&(ChangeRouterCallbacks) {router_follows_callback, router_restart_callback,
+									  router_resync_callback, &loop});
+	batch_reader_init(&loop.reader, destination);
 	if (state_is_retrying(destination->cached.state) && !destination->failed_to_apply)
-		destination_note_event(destination, DEST_EVENT_RECOVERED, NULL);
-	attach(&feed);
+		destination_report_event(destination, DEST_EVENT_RECOVERED, NULL);
+	attach_reader(&loop);
 
-	for (MemoryContextSwitchTo(turn);; MemoryContextReset(turn))
+	for (;;)
 	{
-		bool cut_off = false;
-		ApplyFailure *failure;
-
-		if (TimestampDifferenceExceeds(feed.described_at, GetCurrentTimestamp(), describe_interval(&feed)))
-			describe_again(&feed);
-		move_start(&feed);
-		note_lag(&feed);
-
-		failure = write_batch(&feed, &cut_off);
-		if (failure == NULL && !cut_off && feed.wrote)
-			failure = commit(&feed);
-
-		if (failure != NULL || cut_off)
-			undo_batch(&feed, failure);
-		else if (feed.wrote)
-			pace_after_success(&feed);
-		else
-		{
-			destination->reached = feed.place.position;
-			destination->reached_from = destination->position;
-			idle(&feed);
-		}
+		destination->batch = batch_create(destination->fiber_context,
+										  destination->progress->position);
+		MemoryContextSwitchTo(destination->batch->context);
+		run_batch(&loop, destination->batch);
+		MemoryContextSwitchTo(session_context);
+		batch_free(destination->batch);
+		destination->batch = NULL;
 	}
 }

@@ -1,9 +1,14 @@
 /*-------------------------------------------------------------------------
  * balancer.c
- *	  The fiber that decides when a destination is split off, merged back, or given up.
+ *	  The fiber that decides when a destination is split off, merged back, or gives up its WAL.
  *
- * A destination's lag here is not behind the source but behind the others: the time
- * since the foremost of the first capture's destinations passed its position.
+ * The destinations of one capture share its queue, so the slowest sets the speed
+ * of all.  One that lags by split_after, or applies nothing, is therefore moved to
+ * a clone of the slot.  It is moved back once it has stayed within merge_within
+ * for a while.  One that retains more than max_retained without making progress
+ * gives up its position, so that the source's disk does not fill.
+ *
+ * This file only decides.  lag.c measures, and clone.c makes the moves.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -14,307 +19,322 @@
 #include "base/catalog.h"
 #include "base/text.h"
 #include "stream/worker/clone.h"
+#include "stream/worker/fibers.h"
 
 #define TURN_MS 200
 
-/* A split that has failed, or has found no slot, is tried again after this. */
-#define RETRY_MS 1000
+/* An automatic split that has failed, or has found no slot, is tried again after this. */
+#define SPLIT_RETRY_MS 1000
 
-/* One that is paused, stopped or being loaded is split off after this, so that a moment of it costs no slot. */
+/* A destination that may not apply is split off after this, so that a short pause costs no slot. */
 #define HALTED_MS 1500
 
-/* It must stay within merge_within this long, and twice as long after each merge that did not last. */
-#define CALM_MS 1000
+/*
+ * To be merged, it must stay within merge_within for this long.  The time is doubled for each merge
+ * in a row that was followed by a split within LASTING_MERGE_MS.
+ */
+#define NEAR_MS 1000
 #define MAX_DOUBLINGS 8
 #define LASTING_MERGE_MS 60000
 
-/* Past max_retained, it may make no progress for this long; a connected one may be in one slow statement. */
+/*
+ * Past max_retained, it may make no progress for this long.  One that has a session and no error
+ * gets longer, as it may be in one slow statement.
+ */
 #define STALLED_MS 2000
-#define STALLED_LIVE_MS 60000
+#define STALLED_IN_SESSION_MS 60000
 
-#define MAX_SAMPLES 512
-
-typedef struct Sample
+typedef struct SplitAttempt
 {
-	XLogRecPtr front;
-	TimestampTz at;
-	bool of_source; /* which stands in while no destination is at the front */
-} Sample;
+	Destination *destination;
+	const MoveReason *reason;
+} SplitAttempt;
 
-static Sample samples[MAX_SAMPLES];
-static int nsamples = 0;
-
-/* How far it has got, counting what it has passed over and not yet written down. */
-static XLogRecPtr
-progress_of(const Destination *destination)
+/* Return for how many milliseconds a condition has held, or -1.  *since keeps when it began to. */
+static int64
+time_condition(TimestampTz *since, bool holds, TimestampTz now)
 {
-	return destination->reached_from == destination->position ? Max(destination->position, destination->reached.lsn) : destination->position;
+	if (!holds)
+	{
+		*since = 0;
+		return -1;
+	}
+	if (*since == 0)
+		*since = now;
+	return TimestampDifferenceMilliseconds(*since, now);
 }
 
+/*
+ * Does a destination keep the queue nearly full, while another has read most of it?  The lag does
+ * not show such a one, because the others can never get more than a queue ahead of it.
+ */
 static bool
-keeps_up_first_capture(const Destination *destination)
+blocks_other_destinations(const Destination *destination)
 {
-	return !destination->capture->is_clone && state_is_streaming(destination->cached.state) && destination_is_live(destination);
-}
-
-static void
-sample_front(TimestampTz now)
-{
-	XLogRecPtr front = InvalidXLogRecPtr;
-	bool of_source;
+	const ChangeQueue *queue = destination->capture->queue;
+	const QueueCursor *cursor = &destination->cursor;
 	ListCell *cell;
 
-	foreach(cell, runtime.destinations)
-		if (keeps_up_first_capture(lfirst(cell)))
-			front = Max(front, progress_of(lfirst(cell)));
-	if ((of_source = XLogRecPtrIsInvalid(front)))
-		front = runtime.source_lsn;
-	else
-	{
-		/* A backlog that all have in common puts none behind the others. */
-		while (nsamples > 0 && samples[nsamples - 1].of_source)
-			nsamples--;
-	}
-	if (nsamples > 0 && front <= samples[nsamples - 1].front)
-		return;
-
-	/* The older half is thinned out, which can only understate a long lag a little. */
-	if (nsamples == MAX_SAMPLES)
-	{
-		nsamples = 0;
-		for (int i = 0; i < MAX_SAMPLES; i += i < MAX_SAMPLES / 2 ? 2 : 1)
-			samples[nsamples++] = samples[i];
-	}
-	samples[nsamples++] = (Sample) {front, now, of_source};
-}
-
-static int64
-lag_of(const Destination *destination, TimestampTz now)
-{
-	for (int i = 0; i < nsamples; i++)
-		if (samples[i].front > progress_of(destination))
-			return TimestampDifferenceMilliseconds(samples[i].at, now);
-	return 0;
-}
-
-/* For how long a condition has held, given when it began to. */
-static int64
-held_for(TimestampTz *since, bool holds, TimestampTz now)
-{
-	if (!holds || *since == 0)
-		*since = holds ? now : 0;
-	return holds ? TimestampDifferenceMilliseconds(*since, now) : -1;
-}
-
-/* Is the log full on its account, while another has applied nearly all of it?  It is then never far behind, only slow. */
-static bool
-holds_others_back(const Destination *destination)
-{
-	const Log *log = destination->capture->log;
-	ListCell *cell;
-
-	if (log == NULL || destination->cursor.log != log || destination->cursor.parked ||
-		log->appended - destination->cursor.anchor->offset < log->limit / 4 * 3)
+	if (queue == NULL || cursor->queue != queue || cursor->evictable ||
+		queue->appended - cursor->last_released->offset < queue->max_bytes / 4 * 3)
 		return false;
 	foreach(cell, runtime.destinations)
 	{
-		const Destination *other = lfirst(cell);
+		const QueueCursor *other = &((Destination *) lfirst(cell))->cursor;
 
-		if (other != destination && other->cursor.log == log && !other->cursor.parked &&
-			other->cursor.last->offset > destination->cursor.last->offset + log->limit / 2)
+		if (other != cursor && other->queue == queue && !other->evictable &&
+			other->last_read->offset > cursor->last_read->offset + queue->max_bytes / 2)
 			return true;
 	}
 	return false;
 }
 
+/* Should a destination of the first capture be split off?  This fills in *reason either way. */
 static bool
-should_split(Destination *destination, Reason *reason, TimestampTz now)
+should_split(Destination *destination, MoveReason *reason, TimestampTz now)
 {
-	Balance *balance = &destination->balance;
+	BalancerState *state = &destination->balancer;
 	bool halted = !destination_may_apply(destination);
-	int64 halted_ms = held_for(&balance->halted_since, halted, now);
-	int64 holding_ms = held_for(&balance->holding_since, holds_others_back(destination), now);
-	bool others = false;
+	int64 halted_ms = time_condition(&state->halted_since, halted, now);
+	int64 blocking_ms =
+		time_condition(&state->blocking_since, blocks_other_destinations(destination), now);
+	int64 lag_ms = halted ? 0 : lag_behind_others_ms(destination, now);
+	bool others_gain = false;
 	ListCell *cell;
 
 	foreach(cell, runtime.destinations)
-		others |= lfirst(cell) != destination && keeps_up_first_capture(lfirst(cell));
-	*reason = (Reason) {true, halted ? 0 : lag_of(destination, now), runtime.stream->split_after_ms};
-	reason->lag_ms = Max(reason->lag_ms, holding_ms);
-	return others && reason->threshold_ms > 0 && (halted_ms >= HALTED_MS || reason->lag_ms >= reason->threshold_ms);
+		others_gain |= lfirst(cell) != destination && lag_is_reference(lfirst(cell));
+	*reason = (MoveReason) {true, Max(lag_ms, blocking_ms), runtime.stream->split_after_ms};
+	return others_gain && reason->threshold_ms > 0 &&
+		   (halted_ms >= HALTED_MS || reason->lag_ms >= reason->threshold_ms);
 }
 
-/* A merge threshold near the split threshold would have it go back and forth. */
+/* Should a destination of a clone be merged back?  This fills in *reason either way. */
 static bool
-should_merge(Destination *destination, Reason *reason, TimestampTz now)
+should_merge(Destination *destination, MoveReason *reason, TimestampTz now)
 {
-	Balance *balance = &destination->balance;
+	BalancerState *state = &destination->balancer;
 	int64 split_after = runtime.stream->split_after_ms;
-	int64 threshold = destination->merge_within_ms >= 0 ? destination->merge_within_ms : runtime.stream->merge_within_ms;
-	bool near;
+	int64 threshold = destination->merge_within_ms >= 0 ? destination->merge_within_ms
+														: runtime.stream->merge_within_ms;
 
-	*reason = (Reason) {true, lag_of(destination, now), threshold};
-	near = state_is_streaming(destination->cached.state) && destination_is_live(destination) && !destination->was_blocked && threshold > 0 &&
-		   reason->lag_ms <= (split_after > 0 ? Min(threshold, split_after / 2) : threshold);
-	return held_for(&balance->near_since, near, now) >= Max((int64) CALM_MS << balance->relapses, balance->by_hand ? threshold : 0);
+	/* With a threshold close to that of a split, it would go back and forth. */
+	int64 max_lag = split_after > 0 ? Min(threshold, split_after / 2) : threshold;
+	int64 required_ms = Max((int64) NEAR_MS << state->failed_merges,
+							state->split_by_user ? threshold : 0);
+	bool is_near;
+
+	*reason = (MoveReason) {true, lag_behind_others_ms(destination, now), threshold};
+	is_near = state_is_streaming(destination->cached.state) &&
+			  destination_has_session(destination) && !destination->shows_error && threshold > 0 &&
+			  reason->lag_ms <= max_lag;
+	return time_condition(&state->near_since, is_near, now) >= required_ms;
 }
 
-/* A job that cannot reach its target is started again and again, so to be alive is not enough. */
+/*
+ * Is a job at work on the destination's tables?  A job that cannot reach its target is resumed
+ * again and again, so it is not enough that one is running.
+ */
 static bool
-is_being_loaded(const Destination *destination)
+load_is_progressing(const Destination *destination)
 {
-	return destination->job_id != 0 && job_is_alive(destination->job_id) &&
-		   (destination_may_apply(destination) ? destination_is_live(destination) : !destination->is_away);
-}
-
-/* Returns true if it has given up the destination's WAL. */
-static bool
-limit_retention(Destination *destination, TimestampTz now)
-{
-	Balance *balance = &destination->balance;
-	uint64 sign = progress_of(destination) + (destination->cursor.log != NULL ? destination->cursor.last->offset : 0);
-	bool working = sign != balance->sign || is_being_loaded(destination);
-	int64 stalled_ms = held_for(&balance->stalled_since, !working, now);
-	XLogRecPtr claim = destination_claim(destination);
-	int64 limit = runtime.stream->max_retained;
-	bool by_itself = !state_is_halted(destination->cached.state);
-
-	balance->sign = sign;
-	balance->over_limit = limit > 0 && !XLogRecPtrIsInvalid(claim) && runtime.source_lsn > claim && runtime.source_lsn - claim > (uint64) limit;
-	if (!balance->over_limit || stalled_ms < (destination_is_live(destination) && !destination->was_blocked ? STALLED_LIVE_MS : STALLED_MS))
+	if (destination->job_id == 0 || !job_is_alive(destination->job_id))
 		return false;
+	return destination_may_apply(destination) ? destination_has_session(destination)
+											  : !destination->target_is_away;
+}
+
+/*
+ * Have a destination give up its position, and with it the WAL that it retains.  Unless it is
+ * paused or stopped, which are for the user to end, it is resynced when its target answers.
+ */
+static void
+give_up_wal(Destination *destination)
+{
+	bool resyncs_itself = !state_is_halted(destination->cached.state);
+	StateCause cause = {
+		.text = error_sentence(
+			psprintf(
+				"It held more than max_retained, %s, of the source's WAL, and has given that up",
+				size_text(runtime.stream->max_retained)),
+			NULL,
+			resyncs_itself ? "It is resynced when it can be reached." : "Call tandem.resync().")};
 
 	catalog_begin();
-	(void) catalog_query("UPDATE tandem.destination SET resyncs_itself = $3::bool WHERE destination_id = $1::bigint AND generation = $2::bigint",
-						 3, destination->id, int_text(destination->cached.generation), bool_text(by_itself));
-	destination_note_event(destination, DEST_EVENT_POSITION_LOST,
-						   &(StateCause) {0, error_sentence(psprintf("It held more than max_retained, %s, of the source's WAL, and has given that up", size_text(limit)), NULL,
-															by_itself ? "It is resynced when it can be reached." : "Call tandem.resync().")});
+	record_destination_resyncs_itself(destination, resyncs_itself);
+	destination_report_event(destination, DEST_EVENT_POSITION_LOST, &cause);
 	catalog_commit();
+
+	/* That must be durable before the slot is advanced. */
 	catalog_flush();
 	destination_restart(destination);
+}
+
+/* Enforce max_retained on a destination.  Returns true if it has given up its WAL. */
+static bool
+enforce_max_retained(Destination *destination, TimestampTz now)
+{
+	BalancerState *state = &destination->balancer;
+	const QueueCursor *cursor = &destination->cursor;
+	XLogRecPtr oldest_needed = destination_oldest_needed_lsn(destination);
+	int64 limit = runtime.stream->max_retained;
+
+	/* Inside a large transaction, only the cursor moves. */
+	uint64 mark = lag_read_lsn(destination) +
+				  (cursor->queue != NULL ? cursor->last_read->offset : 0);
+	bool progressing = mark != state->progress_mark || load_is_progressing(destination);
+	int64 stalled_ms = time_condition(&state->stalled_since, !progressing, now);
+	bool may_be_busy = destination_has_session(destination) && !destination->shows_error;
+
+	state->progress_mark = mark;
+	state->over_max_retained = limit > 0 && !XLogRecPtrIsInvalid(oldest_needed) &&
+							   runtime.source_lsn > oldest_needed &&
+							   runtime.source_lsn - oldest_needed > (uint64) limit;
+	if (!state->over_max_retained ||
+		stalled_ms < (may_be_busy ? STALLED_IN_SESSION_MS : STALLED_MS))
+		return false;
+	give_up_wal(destination);
 	return true;
 }
 
-/* One that is not moved keeps its record, or it would never count as halted or stalled for long. */
-static void
-split_destination(Destination *destination, const Reason *reason, TimestampTz now)
-{
-	Balance *balance = &destination->balance;
-	char *id = pstrdup(destination->id);
-	bool relapse = reason->automatic && destination_is_live(destination) && balance->merged_at != 0 &&
-				   !TimestampDifferenceExceeds(balance->merged_at, now, LASTING_MERGE_MS);
-
-	balance->retry_at = TimestampTzPlusMilliseconds(now, RETRY_MS);
-	if (clone_split(id, reason) && (destination = destination_by_id(id)) != NULL)
-		destination->balance = (Balance) {.relapses = relapse ? Min(destination->balance.relapses + 1, MAX_DOUBLINGS) : 0, .by_hand = !reason->automatic};
-}
-
-/* Returns whether the first capture's slot must wait for the destination to pass it. */
-static bool
-merge_destination(Destination *destination, const Reason *reason, TimestampTz now)
-{
-	char *id = pstrdup(destination->id);
-
-	if (!reason->automatic && !destination_may_apply(destination) && first_capture()->confirmed > destination_claim(destination))
-	{
-		clone_record(destination, "merge", destination->capture->slot, reason, "failed",
-					 psprintf("It is %s, behind the first capture's slot.", destination_state_name(destination->cached.state)));
-		return false;
-	}
-	destination->position_wanted = true;
-	if (!clone_merge(destination, reason))
-		return true;
-	if ((destination = destination_by_id(id)) != NULL)
-		destination->balance = (Balance) {.relapses = destination->balance.relapses, .merged_at = now};
-	return false;
-}
-
-/* Clear its note of a split that it was waiting for, and any request to merge. */
-static void
-stop_waiting(const Destination *destination)
-{
-	(void) catalog_query("UPDATE tandem.destination SET waiting = NULL, request = nullif(request, 'merge') WHERE destination_id = $1::bigint",
-						 1, destination->id);
-}
-
-typedef struct Attempt
-{
-	Destination *destination;
-	const Reason *reason;
-} Attempt;
-
+/*
+ * Attempt a split, under run_guarded().  Reset the timers only if it succeeds.  Otherwise each
+ * failed attempt would restart them, and the destination would never count as stalled for long.
+ */
 static void
 attempt_split(void *arg)
 {
-	Attempt *attempt = arg;
+	Destination *destination = ((SplitAttempt *) arg)->destination;
+	const MoveReason *reason = ((SplitAttempt *) arg)->reason;
+	BalancerState *state = &destination->balancer;
+	TimestampTz now = GetCurrentTimestamp();
+	int64 id = destination->id;
+	bool merge_failed = reason->automatic && destination_has_session(destination) &&
+						state->merged_at != 0 &&
+						!TimestampDifferenceExceeds(state->merged_at, now, LASTING_MERGE_MS);
 
-	split_destination(attempt->destination, attempt->reason, GetCurrentTimestamp());
-}
-
-/* A failure must not keep the turn from the other destinations, nor from the clones that are to be dropped. */
-static void
-split_or_record(Destination *destination, const Reason *reason)
-{
-	char *id = pstrdup(destination->id);
-	bool interrupted;
-	ErrorData *error = run_guarded(attempt_split, &(Attempt) {destination, reason}, &interrupted);
-
-	if (error != NULL && (destination = destination_by_id(id)) != NULL)
-		clone_record(destination, "split", NULL, reason, "failed", error_sentence(error->message, error->detail, error->hint));
-}
-
-static void
-balance(void *arg)
-{
-	bool hold = false;
-
-	if (first_capture() == NULL)
+	state->retry_at = TimestampTzPlusMilliseconds(now, SPLIT_RETRY_MS);
+	if (!clone_split(id, reason) || (destination = runtime_find_destination(id)) == NULL)
 		return;
-	sample_front(GetCurrentTimestamp());
+	state = &destination->balancer;
+	*state = (BalancerState) {
+		.failed_merges = merge_failed ? Min(state->failed_merges + 1, MAX_DOUBLINGS) : 0,
+		.split_by_user = !reason->automatic};
+}
 
-	/* A split waits, and the list may change meanwhile. */
-	for (int i = 0; i < list_length(runtime.destinations); i++)
+/* Split a destination off.  An error is only recorded, so that the rest of the turn goes on. */
+static void
+split_destination(Destination *destination, const MoveReason *reason)
+{
+	int64 id = destination->id;
+	bool interrupted;
+	ErrorData *error = run_guarded(attempt_split, &(SplitAttempt) {destination, reason},
+								   &interrupted);
+
+	if (error == NULL || (destination = runtime_find_destination(id)) == NULL)
+		return;
+	log_caught_error(error, "%s could not be split off", destination_log_name(destination));
+	record_move(destination, MOVE_SPLIT, NULL, reason, MOVE_FAILED, cause_from_error(error).text);
+}
+
+/* Try to merge a destination.  Returns true if the first slot must wait for it to pass. */
+static bool
+merge_destination(Destination *destination, const MoveReason *reason, TimestampTz now)
+{
+	int64 id = destination->id;
+
+	/* It would never pass that slot, and the command would wait for ever. */
+	if (!reason->automatic && !destination_may_apply(destination) &&
+		runtime_first_capture()->confirmed_flush > destination_oldest_needed_lsn(destination))
 	{
-		Destination *destination = list_nth(runtime.destinations, i);
-		TimestampTz now = GetCurrentTimestamp();
-		Move request = destination->request;
-		Reason reason = {false, lag_of(destination, now), 0};
-
-		if (state_needs_resync(destination->cached.state) || limit_retention(destination, now))
-		{
-			if (request != MOVE_NONE)
-				clone_record(destination, request == MOVE_SPLIT ? "split" : "merge", NULL, &reason, "failed", "It needs a resync.");
-			else if (destination->waits_to_split)
-				stop_waiting(destination);
-		}
-		else if (destination->capture->is_clone && request != MOVE_SPLIT)
-			hold |= (request == MOVE_MERGE || should_merge(destination, &reason, now)) && merge_destination(destination, &reason, now);
-		else if (request == MOVE_SPLIT || (request == MOVE_NONE && should_split(destination, &reason, now)))
-		{
-			if (request == MOVE_SPLIT || now >= destination->balance.retry_at)
-				split_or_record(destination, &reason);
-		}
-		else if (request == MOVE_MERGE || destination->waits_to_split)
-			stop_waiting(destination);
+		record_move(destination, MOVE_MERGE, destination->capture->slot, reason, MOVE_FAILED,
+					psprintf("It is %s, behind the first capture's slot.",
+							 destination_state_name(destination->cached.state)));
+		return false;
 	}
-	first_capture()->held = hold;
-	clones_tend();
+	destination->flush_position = true;
+	if (!clone_merge(destination, reason))
+		return true;
+	if ((destination = runtime_find_destination(id)) != NULL)
+		destination->balancer = (BalancerState) {
+			.failed_merges = destination->balancer.failed_merges, .merged_at = now};
+	return false;
+}
+
+/*
+ * Do for one destination what a command has asked for, or else what is due.  Returns true if the
+ * first capture's slot must be held for a merge.  This may wait.
+ */
+static bool
+balance_destination(Destination *destination)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	MoveRequest request = destination->request;
+	MoveReason reason = {.automatic = false, .lag_ms = lag_behind_others_ms(destination, now)};
+
+	if (state_needs_resync(destination->cached.state) || enforce_max_retained(destination, now))
+	{
+		if (request != MOVE_NONE)
+			record_move(destination, request, NULL, &reason, MOVE_FAILED, "It needs a resync.");
+		else if (destination->waits_to_split)
+			clear_move_wait(destination);
+	}
+	else if (request == MOVE_SPLIT)
+		split_destination(destination, &reason);
+	else if (destination->capture->is_clone)
+	{
+		if (request == MOVE_MERGE || should_merge(destination, &reason, now))
+			return merge_destination(destination, &reason, now);
+	}
+	else if (request == MOVE_NONE && should_split(destination, &reason, now))
+	{
+		if (now >= destination->balancer.retry_at)
+			split_destination(destination, &reason);
+	}
+	else if (request == MOVE_MERGE || destination->waits_to_split)
+		clear_move_wait(destination);
+	return false;
+}
+
+/* Take one turn, under run_guarded(). */
+static void
+balance_all(void *arg)
+{
+	bool hold_slot = false;
+
+	if (runtime_first_capture() == NULL)
+		return;
+	lag_take_sample(GetCurrentTimestamp());
+
+	/* The list can change while a split waits, so go through it by index. */
+	for (int i = 0; i < list_length(runtime.destinations); i++)
+		hold_slot |= balance_destination(list_nth(runtime.destinations, i));
+	runtime_first_capture()->hold_slot = hold_slot;
+	clones_drop_unused();
 }
 
 void
 balancer_main(void *arg)
 {
-	for (long delay = 0;; MemoryContextReset(CurrentMemoryContext))
+	long delay = 0;
+
+	for (;;)
 	{
 		bool interrupted;
+		ErrorData *error = run_guarded(balance_all, NULL, &interrupted);
 
-		if (run_guarded(balance, NULL, &interrupted) == NULL)
+		if (error == NULL)
 		{
 			delay = 0;
 			(void) wait_for_event(PGINVALID_SOCKET, 0, TURN_MS);
-			continue;
 		}
-		rest(delay = next_delay(delay));
+		else
+		{
+			log_caught_error(error, "stream \"%s\" could not check its slots, and will retry",
+							 runtime.stream->name);
+			delay = next_retry_delay(delay);
+			sleep_guarded(delay);
+		}
+		MemoryContextReset(CurrentMemoryContext);
 	}
 }

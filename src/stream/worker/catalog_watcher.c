@@ -1,8 +1,10 @@
 /*-------------------------------------------------------------------------
  * catalog_watcher.c
- *	  The fiber that keeps the publication up with the source's catalog.
+ *	  The fiber that keeps the publication up with the source's system catalogs.
  *
- * It also notes how far the source's WAL and the stream's slots have got.
+ * It polls a fingerprint of the source's tables, and synchronizes the publication
+ * whenever that, the routing or the stream's settings have changed.  It also notes
+ * how far the source's WAL and the stream's slots have got.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -10,168 +12,197 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "base/catalog.h"
 #include "base/text.h"
-#include "stream/worker/runtime.h"
+#include "stream/worker/fibers.h"
+#include "stream/worker/worker_catalog.h"
 
-#define LOOK_INTERVAL_MS 1000
+#define POLL_INTERVAL_MS 1000
 
-/* Reading the catalog is work for the source, so it waits one more interval for each so many tables. */
+/* The fingerprint is work for the source, so it is read one interval later for so many tables. */
 #define TABLES_PER_INTERVAL 1000
 
-/* While we wait for a table's lock the application may wait behind us, so we rarely try again. */
+/* While we wait for a table's lock, the application may queue behind us.  So we rarely retry. */
 #define LOCK_RETRY_MS 10000
 
-typedef struct Lookout
+/* The texts are in TopMemoryContext, and NULL at first. */
+typedef struct CatalogWatcher
 {
-	MemoryContext memory; /* of runtime.published */
-	char *fingerprint;	  /* at the last attempt to publish, in TopMemoryContext */
-	TimestampTz retry_at; /* zero unless that attempt failed */
-	int64 version;
-	char *catalog; /* its part of the fingerprint, in TopMemoryContext */
-	TimestampTz catalog_due;
-} Lookout;
+	char *fingerprint; /* of the source's tables, as it was last read */
+	TimestampTz fingerprint_due;
 
+	/* What the last attempt to synchronize the publication saw. */
+	char *synced_fingerprint; /* with the routing's version appended */
+	int64 synced_version;	  /* of the stream */
+	TimestampTz retry_at;	  /* zero unless there was an error since the last success */
+
+	MemoryContext published_context; /* holds runtime.published */
+} CatalogWatcher;
+
+/* Replace one of the watcher's texts. */
 static void
-set_problem(int sqlstate, const char *problem)
+set_text(char **field, const char *text)
 {
-	(void) catalog_query("UPDATE tandem.stream SET problem = $2, problem_code = $3"
-						 " WHERE stream_id = $1::bigint AND problem IS DISTINCT FROM $2",
-						 3, runtime.stream_id, problem, sqlstate_text(sqlstate));
+	if (*field != NULL)
+		pfree(*field);
+	*field = MemoryContextStrdup(TopMemoryContext, text);
 }
 
+/* Note the end of the source's WAL, and how much of it each of the stream's slots retains. */
 static void
-measure_source(Remote *source)
+read_wal_positions(Remote *source)
 {
-	PGresult *result = remote_query(source,
-									"SELECT pg_current_wal_lsn(), array_agg(slot_name), array_agg(restart_lsn) FROM pg_replication_slots"
-									" WHERE starts_with(slot_name, $1)",
-									1, runtime.stream->publication);
+	PGresult *result = remote_query(
+		source,
+		"SELECT pg_current_wal_lsn(), array_agg(slot_name), array_agg(restart_lsn)"
+		" FROM pg_replication_slots WHERE starts_with(slot_name, $1)",
+		1, runtime.stream->publication);
 
 	runtime.source_lsn = text_to_lsn(PQgetvalue(result, 0, 0));
-	(void) catalog_query("WITH slots AS (UPDATE tandem.capture c SET restart_lsn = s.lsn FROM unnest($3::text[], $4::pg_lsn[]) s(slot, lsn)"
-						 "  WHERE stream_id = $1::bigint AND c.slot = s.slot AND restart_lsn IS DISTINCT FROM s.lsn)"
-						 " UPDATE tandem.stream SET source_lsn = $2::pg_lsn WHERE stream_id = $1::bigint"
-						 "  AND (source_lsn IS NULL OR abs($2::pg_lsn - source_lsn) > 4096)",
-						 4, runtime.stream_id, PQgetvalue(result, 0, 0), remote_text(result, 0, 1), remote_text(result, 0, 2));
+	record_wal_positions(runtime.source_lsn, array_parse(remote_text(result, 0, 1)),
+						 array_parse(remote_text(result, 0, 2)));
 }
 
-static void
-sync_tables(Lookout *lookout, Remote *source)
+/* Return the first of the findings that keeps a table out of the publication, if there is one. */
+static StateCause
+first_problem(const Preflight *outcome)
 {
-	Stream *stream = stream_find_by_id(text_to_int(runtime.stream_id));
-	const char *problem = NULL;
-	int sqlstate = 0;
-	MemoryContext memory;
+	ListCell *cell;
+
+	foreach(cell, outcome->findings)
+	{
+		const Finding *finding = lfirst(cell);
+
+		if (finding->is_error)
+			return (StateCause) {
+				finding->sqlstate,
+				error_sentence(psprintf("A table is left behind: %s", finding->problem), NULL,
+							   finding->hint)};
+	}
+	return (StateCause) {0};
+}
+
+/* Publish the tables that should be, and tell the loader which are. */
+static void
+sync_publication(CatalogWatcher *watcher, Remote *source)
+{
+	/* runtime.stream would not last across our waits. */
+	Stream *stream = stream_find_by_id(runtime.stream_id);
+	StateCause problem;
+	MemoryContext context;
 	MemoryContext caller;
 	List *published;
-	ListCell *cell;
 
 	if (stream == NULL)
 		return;
 	routing_record_covered_tables(source);
-	foreach(cell, publication_sync(source, stream)->findings)
-	{
-		Finding *finding = lfirst(cell);
+	problem = first_problem(publication_sync(source, stream));
+	record_stream_problem(&problem);
 
-		if (finding->is_error && problem == NULL)
-		{
-			problem = error_sentence(psprintf("A table is left behind: %s", finding->problem), NULL, finding->hint);
-			sqlstate = finding->sqlstate;
-		}
-	}
-	set_problem(sqlstate, problem);
-
-	memory = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem published", ALLOCSET_DEFAULT_SIZES);
-	caller = MemoryContextSwitchTo(memory);
+	/* The new list replaces the old one only once it is complete. */
+	context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem published",
+									ALLOCSET_DEFAULT_SIZES);
+	caller = MemoryContextSwitchTo(context);
 	published = publication_list_tables(source, stream);
 	MemoryContextSwitchTo(caller);
-
-	MemoryContextSetParent(memory, TopMemoryContext);
-	if (lookout->memory != NULL)
-		MemoryContextDelete(lookout->memory);
-	lookout->memory = memory;
+	MemoryContextSetParent(context, TopMemoryContext);
+	if (watcher->published_context != NULL)
+		MemoryContextDelete(watcher->published_context);
+	watcher->published_context = context;
 	runtime.published = published;
 	fiber_wake(runtime.loader);
+
+	ereport(DEBUG1,
+			(errmsg_internal("pg_tandem stream \"%s\" has %d published tables", stream->name,
+							 list_length(published))));
 }
 
+/* Take one turn, under run_guarded(). */
 static void
-read_catalog(Lookout *lookout, Remote *source)
+poll_source(void *arg)
 {
-	int tables;
-	char *catalog = publication_fingerprint(source, &tables);
-
-	if (lookout->catalog != NULL)
-		pfree(lookout->catalog);
-	lookout->catalog = MemoryContextStrdup(TopMemoryContext, catalog);
-	lookout->catalog_due = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), (int64) (tables / TABLES_PER_INTERVAL) * LOOK_INTERVAL_MS);
-}
-
-static void
-look(void *arg)
-{
-	Lookout *lookout = arg;
+	CatalogWatcher *watcher = arg;
 	Remote *source = shared_remote_acquire(runtime.source);
 	int64 version = runtime.stream->version;
 	char *fingerprint;
 
-	measure_source(source);
+	read_wal_positions(source);
 	source_reject_synchronous_standby(source);
-	if (GetCurrentTimestamp() >= lookout->catalog_due)
-		read_catalog(lookout, source);
-	fingerprint = catalog_query("SELECT concat($3, (SELECT version FROM tandem.routing_version WHERE owner = $1::oid AND source = $2))",
-								3, catalog_owner(), source->node->name, lookout->catalog)
-					  ->values[0][0];
-	if (lookout->fingerprint == NULL || strcmp(fingerprint, lookout->fingerprint) != 0 ||
-		version != lookout->version ||
-		(lookout->retry_at != 0 && GetCurrentTimestamp() >= lookout->retry_at))
+	if (GetCurrentTimestamp() >= watcher->fingerprint_due)
 	{
-		if (lookout->fingerprint != NULL)
-			pfree(lookout->fingerprint);
-		lookout->fingerprint = MemoryContextStrdup(TopMemoryContext, fingerprint);
-		lookout->version = version;
-		sync_tables(lookout, source);
-		lookout->retry_at = 0;
+		int ntables;
+
+		set_text(&watcher->fingerprint, publication_fingerprint(source, &ntables));
+		watcher->fingerprint_due = TimestampTzPlusMilliseconds(
+			GetCurrentTimestamp(), (int64) (ntables / TABLES_PER_INTERVAL) * POLL_INTERVAL_MS);
+	}
+
+	fingerprint = psprintf("%s%s", watcher->fingerprint, fetch_routing_version());
+	if (watcher->synced_fingerprint == NULL ||
+		strcmp(fingerprint, watcher->synced_fingerprint) != 0 ||
+		version != watcher->synced_version ||
+		(watcher->retry_at != 0 && GetCurrentTimestamp() >= watcher->retry_at))
+	{
+		set_text(&watcher->synced_fingerprint, fingerprint);
+		watcher->synced_version = version;
+		sync_publication(watcher, source);
+		watcher->retry_at = 0;
 	}
 	shared_remote_release(runtime.source);
 }
 
-void
-lookout_main(void *arg)
+/* Show an error of the watcher's, and pass it on to the fibers that would not notice its cause. */
+static void
+handle_error(CatalogWatcher *watcher, const ErrorData *error)
 {
-	Lookout lookout = {0};
+	StateCause cause = cause_from_error(error);
+	int sqlstate = error->sqlerrcode;
 	ListCell *cell;
 
-	for (long delay = 0;; MemoryContextReset(CurrentMemoryContext))
+	log_caught_error(error, "stream \"%s\" could not check its publication, and will retry",
+					 runtime.stream->name);
+	record_stream_problem(&cause);
+	watcher->retry_at = TimestampTzPlusMilliseconds(
+		GetCurrentTimestamp(), sqlstate == ERRCODE_LOCK_NOT_AVAILABLE ? LOCK_RETRY_MS : 0);
+
+	/*
+	 * A capture that is reading is not told that its publication is gone or altered, or that it
+	 * has become a synchronous standby.  It checks those things when it connects.
+	 */
+	if (sqlstate == ERRCODE_UNDEFINED_OBJECT ||
+		sqlstate == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE)
+		foreach(cell, runtime.captures)
+			((Capture *) lfirst(cell))->must_reconnect = true;
+
+	/* A smart shutdown refuses new sessions and waits for the old ones, such as the routers'. */
+	if (sqlstate == ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION &&
+		routing_exists_for_source(runtime.source->node_name))
+		foreach(cell, runtime.destinations)
+			if (((Destination *) lfirst(cell))->progress != NULL)
+				destination_restart(lfirst(cell));
+}
+
+void
+catalog_watcher_main(void *arg)
+{
+	CatalogWatcher watcher = {0};
+	long delay = 0;
+
+	for (;;)
 	{
 		bool interrupted;
-		ErrorData *error = run_guarded(look, &lookout, &interrupted);
+		ErrorData *error = run_guarded(poll_source, &watcher, &interrupted);
 
 		if (error == NULL)
 		{
 			delay = 0;
-			(void) wait_for_event(PGINVALID_SOCKET, 0, LOOK_INTERVAL_MS);
-			continue;
+			(void) wait_for_event(PGINVALID_SOCKET, 0, POLL_INTERVAL_MS);
 		}
-		set_problem(error->sqlerrcode, error_sentence(error->message, error->detail, error->hint));
-		lookout.retry_at = TimestampTzPlusMilliseconds(
-			GetCurrentTimestamp(),
-			error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? LOCK_RETRY_MS : 0);
-
-		/*
-		 * A capture that is reading is not told that its publication is gone or altered, or that
-		 * it has become a synchronous standby.
-		 */
-		if (error->sqlerrcode == ERRCODE_UNDEFINED_OBJECT || error->sqlerrcode == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE)
-			foreach(cell, runtime.captures)
-				((Capture *) lfirst(cell))->restart = true;
-
-		/* A smart shutdown refuses new sessions and waits for the old ones, such as the routers'. */
-		if (error->sqlerrcode == ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION && routing_exists_for_source(runtime.source->node_name))
-			foreach(cell, runtime.destinations)
-				if (((Destination *) lfirst(cell))->ledger != NULL)
-					destination_restart(lfirst(cell));
-
-		rest(delay = next_delay(delay));
+		else
+		{
+			handle_error(&watcher, error);
+			delay = next_retry_delay(delay);
+			sleep_guarded(delay);
+		}
+		MemoryContextReset(CurrentMemoryContext);
 	}
 }

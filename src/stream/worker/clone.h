@@ -1,29 +1,22 @@
 /*-------------------------------------------------------------------------
  * clone.h
- *	  Move destinations between a stream's first capture and its clones.
+ *	  What the balancer uses: the lag between destinations, and moves between captures.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_STREAM_WORKER_CLONE_H
 #define TANDEM_STREAM_WORKER_CLONE_H
 
-#include "stream/worker/runtime.h"
+#include "stream/worker/worker_catalog.h"
 
-/* Why a destination is moved, for the history. */
-typedef struct Reason
-{
-	bool automatic;
-	int64 lag_ms;
-	int64 threshold_ms; /* zero for none */
-} Reason;
+/* lag.c */
+extern XLogRecPtr lag_read_lsn(const Destination *destination);
+extern bool lag_is_reference(const Destination *destination);
+extern void lag_take_sample(TimestampTz now);
+extern int64 lag_behind_others_ms(const Destination *destination, TimestampTz now);
 
-extern Capture *first_capture(void);
-extern Destination *destination_by_id(const char *id);
-extern bool destination_is_live(const Destination *destination);
-
-extern bool clone_split(const char *destination_id, const Reason *reason);
-extern bool clone_merge(Destination *destination, const Reason *reason);
-extern void clone_record(Destination *destination, const char *action, const char *clone, const Reason *reason,
-						 const char *status, const char *error);
-extern void clones_tend(void);
+/* clone.c */
+extern bool clone_split(int64 destination_id, const MoveReason *reason);
+extern bool clone_merge(Destination *destination, const MoveReason *reason);
+extern void clones_drop_unused(void);
 
 #endif /* TANDEM_STREAM_WORKER_CLONE_H */

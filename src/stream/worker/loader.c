@@ -1,212 +1,137 @@
 /*-------------------------------------------------------------------------
  * loader.c
- *	  The fiber that starts a load (load.c) for each destination that needs one.
+ *	  The fiber that starts a load for each destination that needs one.
  *
- * It is for tables that are published and not followed yet, for a load that was cut
- * short, and for a destination that has given up its WAL and is back.
+ * A load is a copy job that gives a destination tables (stream/job/load.c).  The
+ * loader starts one for published tables that a destination does not follow, and
+ * for a destination that has given up its WAL and whose target is back.  It also
+ * resumes a load that was cut short.  The job itself records how it ends.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "utils/memutils.h"
-#include "utils/timestamp.h"
 
-#include "base/sorted.h"
-#include "base/catalog.h"
+#include "base/options.h"
 #include "base/text.h"
 #include "stream/job/job.h"
-#include "stream/worker/runtime.h"
-#include "stream/common/common.h"
+#include "stream/worker/fibers.h"
+#include "stream/worker/withheld_cache.h"
+#include "stream/worker/worker_catalog.h"
 
-#define LOAD_INTERVAL_MS 1000
+#define POLL_INTERVAL_MS 1000
+#define AFTER_ERROR_MS 2000
+#define AFTER_START_MS 50
 
-/* Unless somebody is waiting, we look this rarely whether a table is still withheld. */
-#define WITHHELD_INTERVAL_MS 5000
-
-/*
- * The tables that were found withheld from a destination.  It only spares the source a look at
- * its catalog on every turn: whether a table is sent is decided by the job that would load it.
- */
-typedef struct Withholding
-{
-	MemoryContext memory;
-	char *destination_id;
-	char *routing_version;
-	List *tables; /* sorted */
-	TimestampTz found_at;
-} Withholding;
-
-static List *withholdings = NIL;
-
-/* A job to start, or to go on with. */
+/* A job to start or to resume.  It has copies of all it needs, as starting it waits. */
 typedef struct Load
 {
-	char *destination_id;
+	int64 destination_id;
 	char *target;
 	char *routing_version;
-	int64 job_id;
 	LoadPurpose purpose;
-	List *tables;
+	int64 job_id; /* the job to resume, or zero for a new one */
+	List *tables; /* the names of the tables to load; NIL for all */
 } Load;
 
-/* The published tables that a destination does not follow. */
+/* Return the names of the published tables that a destination with a session does not follow. */
 static List *
-unjoined_tables(const Destination *destination)
+unfollowed_tables(const Destination *destination)
 {
 	List *names = NIL;
 	ListCell *cell;
 
 	foreach(cell, runtime.published)
 	{
-		TableState *published = lfirst(cell);
-		TableState *member = apply_progress_find_table(destination->ledger, published->name);
+		const TableState *published = lfirst(cell);
+		TableState *state = apply_progress_find_table(destination->progress, published->name);
 
-		if (member == NULL || !member->followed || member->publication_entry != published->publication_entry)
+		if (state == NULL || !state->followed ||
+			state->publication_entry != published->publication_entry)
 			names = lappend(names, pstrdup(published->name));
 	}
 	return names;
 }
 
-/* Return what was found for a destination, or NULL, and forget those that were dropped. */
-static Withholding *
-find_withholding(const char *destination_id)
-{
-	Withholding *found = NULL;
-	ListCell *cell;
-	ListCell *other;
-
-	foreach(cell, withholdings)
-	{
-		Withholding *withholding = lfirst(cell);
-		bool exists = false;
-
-		foreach(other, runtime.destinations)
-			exists |= strcmp(((Destination *) lfirst(other))->id, withholding->destination_id) == 0;
-		if (!exists)
-		{
-			withholdings = foreach_delete_current(withholdings, cell);
-			MemoryContextDelete(withholding->memory);
-		}
-		else if (strcmp(withholding->destination_id, destination_id) == 0)
-			found = withholding;
-	}
-	return found;
-}
-
-/* Were all of a load's tables withheld a moment ago?  A large catalog is looked at more rarely. */
 static bool
-was_withheld(const Load *load)
+job_is_running_for(const Destination *destination)
 {
-	Withholding *withholding = find_withholding(load->destination_id);
-	TimestampTz now = GetCurrentTimestamp();
-	int interval = (now < runtime.hurry_until ? LOAD_INTERVAL_MS : WITHHELD_INTERVAL_MS) +
-				   list_length(runtime.published) * list_length(withholdings);
-	ListCell *cell;
-
-	if (withholding == NULL || strcmp(withholding->routing_version, load->routing_version) != 0 ||
-		TimestampDifferenceExceeds(withholding->found_at, now, interval))
-		return false;
-	foreach(cell, load->tables)
-		if (!sorted_has_text(withholding->tables, lfirst(cell)))
-			return false;
-	return true;
+	return destination->job_id != 0 && job_is_alive(destination->job_id);
 }
 
-static void
-note_withheld(const Load *load, List *tables)
+/* Does a destination need a load now?  If so, *load describes it. */
+static bool
+find_load(const Destination *destination, Load *load)
 {
-	Withholding *withholding = find_withholding(load->destination_id);
-	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-	MemoryContext memory;
-	ListCell *cell;
+	DestinationState state = destination->cached.state;
 
-	if (withholding != NULL)
+	*load = (Load) {.destination_id = destination->id,
+					.target = pstrdup(destination->target),
+					.routing_version = pstrdup(destination->routing_version),
+					.purpose = LOAD_JOIN};
+	if (state_is_loading(state))
 	{
-		withholdings = list_delete_ptr(withholdings, withholding);
-		MemoryContextDelete(withholding->memory);
+		load->job_id = destination->job_id;
+		return load->job_id != 0 && !job_is_alive(load->job_id);
 	}
-	memory = AllocSetContextCreate(TopMemoryContext, "pg_tandem withheld", ALLOCSET_SMALL_SIZES);
-	withholding = MemoryContextAlloc(memory, sizeof(Withholding));
-	withholdings = lappend(withholdings, withholding);
-	MemoryContextSwitchTo(memory);
-	*withholding = (Withholding) {memory, pstrdup(load->destination_id),
-								  pstrdup(load->routing_version), NIL, GetCurrentTimestamp()};
-	foreach(cell, tables)
-		withholding->tables = lappend(withholding->tables, pstrdup(lfirst(cell)));
-	MemoryContextSwitchTo(caller);
+	if (state_needs_resync(state))
+	{
+		if (!destination->resyncs_itself || !destination->target_is_back ||
+			destination->restart_pending || job_is_running_for(destination))
+			return false;
+		load->purpose = LOAD_RESYNC;
+		load->job_id = destination_find_unfinished_load(destination->id);
+		return true;
+	}
+	if (state_is_streaming(state) && destination_has_session(destination))
+		load->tables = unfollowed_tables(destination);
+	return load->tables != NIL &&
+		   !withheld_cache_has_all(load->destination_id, load->routing_version, load->tables);
 }
 
-/* Take the withheld tables out of a load, and log each when it is first found so. */
-static void
-leave_out_withheld(Load *load, const Routing *routing)
+/* Is a load still called for?  A command may have changed the destination since we last read it. */
+static bool
+load_is_still_needed(const Load *load, const DestinationRow *row)
 {
-	Withholding *earlier = find_withholding(load->destination_id);
-	List *withheld = sorted_texts(withholding_filter_tables(routing, load->tables));
-	ListCell *cell;
-
-	foreach(cell, withheld)
-		if (earlier == NULL || !sorted_has_text(earlier->tables, lfirst(cell)))
-			withheld_warn(routing, withheld_list(routing, list_make1(lfirst(cell))));
-	note_withheld(load, withheld);
-	foreach(cell, load->tables)
-		if (sorted_has_text(withheld, lfirst(cell)))
-			load->tables = foreach_delete_current(load->tables, cell);
+	if (load->purpose == LOAD_RESYNC)
+		return state_needs_resync(row->state) && (load->job_id == 0 || load->job_id == row->job_id);
+	return (state_is_streaming(row->state) || state_is_loading(row->state)) &&
+		   load->job_id == row->job_id;
 }
 
-/* Cut a load down to what its destination may get, and add the columns that were approved. */
+/* Take the withheld tables out of a load, and add the columns that were approved to the others. */
 static void
 prepare_routed_load(Load *load)
 {
 	NodeInfo *target = node_lookup_in_xact(load->target);
 	Remote *source = shared_remote_acquire(runtime.source);
 	Routing *routing = routing_load_unchecked(source, target);
-	List *widened;
+	List *with_new_columns;
 
-	leave_out_withheld(load, routing);
-	widened = approved_columns_find_tables(routing, source, load->tables);
+	load->tables = withheld_cache_filter(load->destination_id, load->routing_version, routing,
+										 load->tables);
+	with_new_columns = approved_columns_find_tables(routing, source, load->tables);
 	shared_remote_release(runtime.source);
-	approved_columns_add(routing, widened);
+	approved_columns_add(routing, with_new_columns);
 }
 
-static bool
-find_load(const Destination *destination, Load *load)
-{
-	*load = (Load) {.destination_id = pstrdup(destination->id), .target = pstrdup(destination->target), .purpose = LOAD_JOIN};
-	load->routing_version = pstrdup(destination->routing_version);
-	if (state_is_loading(destination->cached.state))
-	{
-		load->job_id = destination->job_id;
-		return load->job_id != 0 && !job_is_alive(load->job_id);
-	}
-	if (state_needs_resync(destination->cached.state))
-	{
-		load->purpose = LOAD_RESYNC;
-		if (!destination->resyncs_itself || !destination->is_back || destination->restarts ||
-			(destination->job_id != 0 && job_is_alive(destination->job_id)))
-			return false;
-		load->job_id = destination_find_unfinished_load(text_to_int(destination->id));
-		return true;
-	}
-	if (state_is_streaming(destination->cached.state) && destination->ledger != NULL && !destination->restarts)
-		load->tables = unjoined_tables(destination);
-	return load->tables != NIL && !was_withheld(load);
-}
-
+/* Start or resume a load's job, under run_guarded().  This does not wait for the job to end. */
 static void
 start_load(void *arg)
 {
 	Load *load = arg;
-	Stream *stream = stream_find_by_id(text_to_int(runtime.stream_id));
-	CatalogResult *rows = catalog_query("SELECT owners, workers FROM tandem.destination WHERE destination_id = $1::bigint"
-										" AND (coalesce(job_id, 0) = $3::bigint OR (state = 'needs_resync' AND $3 = '0'))"
-										" AND CASE $2 WHEN 'resync' THEN state = 'needs_resync' ELSE state IN ('streaming', 'copying', 'resyncing') END",
-										3, load->destination_id, load_purpose_names[load->purpose], int_text(load->job_id));
+	Stream *stream = stream_find_by_id(runtime.stream_id);
+	DestinationRow *row = destination_read(load->destination_id);
 	List *options;
+	int64 job_id;
 
-	if (stream == NULL || rows->count == 0)
+	if (stream == NULL || row == NULL || !load_is_still_needed(load, row))
 		return;
 	if (load->job_id != 0)
 	{
+		ereport(LOG,
+				(errmsg("pg_tandem stream \"%s\": destination \"%s\" resumes job " INT64_FORMAT,
+						stream->name, load->target, load->job_id)));
 		job_resume(load->job_id, false);
 		return;
 	}
@@ -217,46 +142,64 @@ start_load(void *arg)
 			return;
 	}
 	options = load_job_options(stream, load->purpose, load->tables);
-	options = options_add(options, "owners", bool_text(*rows->values[0][0] == 't'));
-	options = options_add(options, "workers", rows->values[0][1]);
-	(void) job_start("copy", stream->source, load->target, options, false);
+	options = options_add(options, "owners", bool_text(row->owners));
+	options = options_add(options, "workers", int_text(row->workers));
+	job_id = job_start("copy", stream->source, load->target, options, false);
+	ereport(DEBUG1,
+			(errmsg_internal("pg_tandem stream \"%s\": destination \"%s\" starts job " INT64_FORMAT,
+							 stream->name, load->target, job_id)));
 }
 
-/* One job at a time, as worker slots are few.  How it ends is for the job to record. */
+/*
+ * Find the next load to start, and begin the search at another destination each turn.  Worker slots
+ * are few, so none is started while a job loads some tables of any destination.  A load of all
+ * tables does not count, since it can take hours.
+ */
+static bool
+choose_load(unsigned turn, Load *load)
+{
+	int count = list_length(runtime.destinations);
+	bool found = false;
+
+	for (int i = 0; i < count; i++)
+	{
+		Destination *destination = list_nth(runtime.destinations, (turn + i) % count);
+
+		if (!XLogRecPtrIsInvalid(destination->position) && job_is_running_for(destination))
+			return false;
+		found = found || find_load(destination, load);
+	}
+	return found;
+}
+
 void
 loader_main(void *arg)
 {
-	for (int turn = 0;; turn++, MemoryContextReset(CurrentMemoryContext))
+	for (unsigned turn = 0;; turn++)
 	{
-		int count = list_length(runtime.destinations);
-		bool busy = false;
-		bool found = false;
 		bool interrupted;
 		ErrorData *error;
 		Load load;
 
-		for (int i = 0; i < count; i++)
-		{
-			Destination *destination = list_nth(runtime.destinations, (turn + i) % count);
-
-			busy |= destination->job_id != 0 && !XLogRecPtrIsInvalid(destination->position) && job_is_alive(destination->job_id);
-			found = found || find_load(destination, &load);
-		}
-		if (busy || !found)
-			(void) wait_for_event(PGINVALID_SOCKET, 0, LOAD_INTERVAL_MS);
+		if (!choose_load(turn, &load))
+			(void) wait_for_event(PGINVALID_SOCKET, 0, POLL_INTERVAL_MS);
 		else if ((error = run_guarded(start_load, &load, &interrupted)) != NULL)
 		{
-			(void) catalog_query("UPDATE tandem.destination SET error = $2, error_code = $3"
-								 " WHERE destination_id = $1::bigint AND error IS NULL",
-								 3, load.destination_id, error_sentence(error->message, error->detail, error->hint),
-								 sqlstate_text(error->sqlerrcode));
-			rest(2L * LOAD_INTERVAL_MS);
+			StateCause cause = cause_from_error(error);
+
+			log_caught_error(error,
+							 "stream \"%s\": destination \"%s\" could not start a job to load its"
+							 " tables, and will retry",
+							 runtime.stream->name, load.target);
+			record_load_not_started(load.destination_id, &cause);
+			sleep_guarded(AFTER_ERROR_MS);
 		}
 		else
 		{
-			/* What we know of the destination is out of date until the store is read again. */
+			/* What we know of the destination is out of date until the catalog is read again. */
 			fiber_wake(runtime.control);
-			rest(LOAD_INTERVAL_MS / 20);
+			sleep_guarded(AFTER_START_MS);
 		}
+		MemoryContextReset(CurrentMemoryContext);
 	}
 }

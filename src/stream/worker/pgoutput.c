@@ -1,9 +1,12 @@
 /*-------------------------------------------------------------------------
  * pgoutput.c
- *	  Turn the messages of the pgoutput plugin into entries of a log.
+ *	  Turn the messages of the pgoutput plugin into entries of a queue.
  *
- * This is version 1 of the protocol, with values as text: transactions come whole,
- * and in the order of their commits.
+ * This is version 1 of the protocol, with values as text.  Transactions come
+ * whole, and in the order of their commits.  PostgreSQL's manual has the formats,
+ * under "Logical Replication Message Formats".
+ *
+ * The messages come from another server, so nothing in them is trusted.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -17,29 +20,29 @@
 #include "base/text.h"
 #include "stream/worker/pgoutput.h"
 
-typedef struct TableSlot
+typedef struct RelationEntry
 {
-	Oid oid;
-	ChangeTable *table;
-} TableSlot;
+	Oid oid;			/* the hash key */
+	ChangeTable *table; /* its latest version; entries in the queue may point to earlier ones */
+} RelationEntry;
 
 struct Decoder
 {
-	Log *log;
-	HTAB *tables;
-	DescribeTable describe;
-	void *arg;
-	char *kept_prefix; /* see decoder_keep_messages() */
+	ChangeQueue *queue;
+	HTAB *relations; /* RelationEntry */
+	DescribeTableCallback describe;
+	char *message_prefix;
 
+	/* The transaction that is being read. */
 	bool in_transaction;
-	Transaction transaction;
-	Entry *begin; /* NULL until it has a change, or a message that is kept */
-	uint64 begin_offset;
-	int64 changes;
+	SourceTransaction transaction;
+	QueueEntry *begin;	 /* NULL until it is in the queue; see queue_transaction() */
+	uint64 begin_offset; /* tells whether "begin" has been freed */
+	int64 nchanges;
 };
 
 static void
-refuse(const char *detail)
+report_invalid_message(const char *detail)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_PROTOCOL_VIOLATION),
@@ -47,25 +50,24 @@ refuse(const char *detail)
 			 errdetail_internal("%s", detail)));
 }
 
-/* It lives as long as the log. */
+/*
+ * Make a decoder, which lives as long as its queue.  A transaction without changes is left out of
+ * the queue, unless it has a logical decoding message with the given prefix.
+ */
 Decoder *
-decoder_create(Log *log, DescribeTable describe, void *arg)
+decoder_create(ChangeQueue *queue, DescribeTableCallback describe, const char *message_prefix)
 {
-	Decoder *decoder = MemoryContextAllocZero(log->context, sizeof(Decoder));
-	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(TableSlot), .hcxt = log->context};
+	Decoder *decoder = MemoryContextAllocZero(queue->context, sizeof(Decoder));
+	HASHCTL control = {.keysize = sizeof(Oid),
+					   .entrysize = sizeof(RelationEntry),
+					   .hcxt = queue->context};
 
-	decoder->log = log;
+	decoder->queue = queue;
 	decoder->describe = describe;
-	decoder->arg = arg;
-	decoder->tables = hash_create("pg_tandem source tables", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	decoder->message_prefix = MemoryContextStrdup(queue->context, message_prefix);
+	decoder->relations = hash_create("pg_tandem source tables", 64, &control,
+									 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	return decoder;
-}
-
-/* A transaction with a message of this prefix goes into the log, even if it has no change. */
-void
-decoder_keep_messages(Decoder *decoder, const char *prefix)
-{
-	decoder->kept_prefix = MemoryContextStrdup(decoder->log->context, prefix);
 }
 
 bool
@@ -86,47 +88,58 @@ copy_strings(List *strings)
 }
 
 static bool
-same_table(const ChangeTable *a, const ChangeTable *b)
+tables_are_equal(const ChangeTable *a, const ChangeTable *b)
 {
-	if (strcmp(a->name, b->name) != 0 || a->full_identity != b->full_identity || a->ncolumns != b->ncolumns)
+	if (strcmp(a->name, b->name) != 0 || a->full_identity != b->full_identity ||
+		a->ncolumns != b->ncolumns)
 		return false;
 	for (int i = 0; i < a->ncolumns; i++)
 		if (strcmp(a->columns[i], b->columns[i]) != 0 || a->in_identity[i] != b->in_identity[i])
 			return false;
-	return text_lists_equal(a->self_and_ancestors, b->self_and_ancestors) && text_lists_equal(a->checks, b->checks);
+	return text_lists_equal(a->self_and_ancestors, b->self_and_ancestors) &&
+		   text_lists_equal(a->checks, b->checks);
 }
 
+/* Copy a table, which points into a message, to the queue's memory. */
 static ChangeTable *
-keep_table(Decoder *decoder, const ChangeTable *read)
+copy_table(Decoder *decoder, const ChangeTable *table)
 {
-	MemoryContext caller = MemoryContextSwitchTo(decoder->log->context);
-	ChangeTable *table = palloc(sizeof(ChangeTable));
+	MemoryContext caller = MemoryContextSwitchTo(decoder->queue->context);
+	ChangeTable *copy = palloc(sizeof(ChangeTable));
 
-	*table = (ChangeTable) {read->oid, pstrdup(read->schema), pstrdup(read->relname), pstrdup(read->name), read->full_identity,
-							read->ncolumns, palloc(read->ncolumns * sizeof(char *)), palloc(read->ncolumns * sizeof(bool)),
-							copy_strings(read->self_and_ancestors), copy_strings(read->checks), InvalidTransactionId};
-	for (int i = 0; i < read->ncolumns; i++)
+	*copy = *table;
+	copy->schema = pstrdup(table->schema);
+	copy->relname = pstrdup(table->relname);
+	copy->name = pstrdup(table->name);
+	copy->columns = palloc(table->ncolumns * sizeof(char *));
+	copy->in_identity = palloc(table->ncolumns * sizeof(bool));
+	for (int i = 0; i < table->ncolumns; i++)
 	{
-		table->columns[i] = pstrdup(read->columns[i]);
-		table->in_identity[i] = read->in_identity[i];
+		copy->columns[i] = pstrdup(table->columns[i]);
+		copy->in_identity[i] = table->in_identity[i];
 	}
+	copy->self_and_ancestors = copy_strings(table->self_and_ancestors);
+	copy->checks = copy_strings(table->checks);
 	MemoryContextSwitchTo(caller);
-	return table;
+	return copy;
 }
 
-/* The source repeats a table after any change to its catalog rows, most of which change nothing. */
+/*
+ * Read a Relation message.  The source sends one after any invalidation of the table, and most of
+ * those change nothing.  The ChangeTable is then kept, as the appliers cache by its address.
+ */
 static void
-read_table(Decoder *decoder, StringInfo in)
+read_relation(Decoder *decoder, StringInfo in)
 {
 	ChangeTable table = {.oid = pq_getmsgint(in, 4)};
-	TableSlot *slot;
+	RelationEntry *entry;
 
 	table.schema = unconstify(char *, pq_getmsgrawstring(in));
 	table.relname = unconstify(char *, pq_getmsgrawstring(in));
 	table.name = canonical_name(table.schema, table.relname);
 	table.full_identity = pq_getmsgbyte(in) == REPLICA_IDENTITY_FULL;
 	if ((table.ncolumns = pq_getmsgint(in, 2)) > MaxHeapAttributeNumber)
-		refuse("A table has too many columns.");
+		report_invalid_message("A table has too many columns.");
 	table.columns = palloc(table.ncolumns * sizeof(char *));
 	table.in_identity = palloc(table.ncolumns * sizeof(bool));
 	for (int i = 0; i < table.ncolumns; i++)
@@ -135,64 +148,77 @@ read_table(Decoder *decoder, StringInfo in)
 		table.columns[i] = unconstify(char *, pq_getmsgrawstring(in));
 		(void) pq_getmsgbytes(in, 2 * sizeof(int32)); /* the type and its modifier */
 	}
-	decoder->describe(decoder->arg, &table);
+	decoder->describe(&table);
 
-	slot = hash_search(decoder->tables, &table.oid, HASH_FIND, NULL);
-	if (slot == NULL || !same_table(slot->table, &table))
+	entry = hash_search(decoder->relations, &table.oid, HASH_FIND, NULL);
+	if (entry == NULL || !tables_are_equal(entry->table, &table))
 	{
-		ChangeTable *kept = keep_table(decoder, &table);
+		ChangeTable *copy = copy_table(decoder, &table);
 
-		slot = hash_search(decoder->tables, &table.oid, HASH_ENTER, NULL);
-		slot->table = kept;
+		entry = hash_search(decoder->relations, &table.oid, HASH_ENTER, NULL);
+		entry->table = copy;
 	}
-	slot->table->described_in = decoder->transaction.xid;
+	entry->table->described_in = decoder->transaction.xid;
 }
 
+/* Read a table's OID, and return the table as its last Relation message described it. */
 static const ChangeTable *
-find_table(Decoder *decoder, StringInfo in)
+read_table_reference(Decoder *decoder, StringInfo in)
 {
 	Oid oid = pq_getmsgint(in, 4);
-	TableSlot *slot = hash_search(decoder->tables, &oid, HASH_FIND, NULL);
+	RelationEntry *entry = hash_search(decoder->relations, &oid, HASH_FIND, NULL);
 
-	if (slot == NULL)
-		refuse("A change is for a table that was not described.");
-	return slot->table;
+	if (entry == NULL)
+		report_invalid_message("A change is for a table that was not described.");
+	return entry->table;
 }
 
+/* Append the begin entry of the transaction, unless that was done.  It waits for a reason to. */
 static void
-log_transaction(Decoder *decoder)
+queue_transaction(Decoder *decoder)
 {
 	if (decoder->begin != NULL)
 		return;
-	decoder->begin = log_reserve(decoder->log, ENTRY_BEGIN, 0);
+	decoder->begin = change_queue_reserve(decoder->queue, ENTRY_BEGIN, 0);
 	decoder->begin->begin = decoder->transaction;
 	decoder->begin_offset = decoder->begin->offset;
-	log_append(decoder->log, decoder->begin);
+	change_queue_append(decoder->queue, decoder->begin);
 }
 
-/* An entry for a change, with room for its tables and "extra" more bytes, which *space points to. */
-static Entry *
-begin_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, int ntables, Size extra, char **space)
+/*
+ * Reserve an entry for a change, with room for the pointers to its tables and for "extra" more
+ * bytes, which *space is set to.  The caller fills it in and appends it.
+ */
+static QueueEntry *
+reserve_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, int ntables, Size extra,
+			   char **space)
 {
-	Entry *entry;
+	QueueEntry *entry;
 
 	if (!decoder->in_transaction)
-		refuse("A change is outside any transaction.");
-	log_transaction(decoder);
-	decoder->changes++;
+		report_invalid_message("A change is outside any transaction.");
+	queue_transaction(decoder);
+	decoder->nchanges++;
 
-	entry = log_reserve(decoder->log, ENTRY_CHANGE, ntables * sizeof(ChangeTable *) + extra);
-	entry->change = (Change) {.kind = kind, .ntables = ntables, .tables = (const ChangeTable **) (entry + 1), .lsn = lsn};
+	entry = change_queue_reserve(decoder->queue, ENTRY_CHANGE,
+								 ntables * sizeof(ChangeTable *) + extra);
+	entry->change = (Change) {.kind = kind,
+							  .ntables = ntables,
+							  .tables = (const ChangeTable **) (entry + 1),
+							  .lsn = lsn};
 	*space = (char *) (entry->change.tables + ntables);
 	return entry;
 }
 
-/* Each value is copied to *texts with a terminator, which is shorter than its header in the message. */
+/*
+ * Read a TupleData.  Each value is copied to *texts, which is advanced.  A value's terminator is
+ * shorter than its header in the message, so the message's length is room enough for all of them.
+ */
 static void
-read_row(StringInfo in, const ChangeTable *table, RowValue *row, char **texts)
+read_tuple(StringInfo in, const ChangeTable *table, RowValue *row, char **texts)
 {
 	if ((int) pq_getmsgint(in, 2) != table->ncolumns)
-		refuse("A row does not have the columns of its table.");
+		report_invalid_message("A row does not have the columns of its table.");
 	for (int i = 0; i < table->ncolumns; i++)
 	{
 		int kind = pq_getmsgbyte(in);
@@ -206,33 +232,42 @@ read_row(StringInfo in, const ChangeTable *table, RowValue *row, char **texts)
 			*texts += length;
 			*(*texts)++ = '\0';
 		}
-		else if (kind == LOGICALREP_COLUMN_NULL || kind == LOGICALREP_COLUMN_UNCHANGED)
-			row[i] = (RowValue) {NULL, kind == LOGICALREP_COLUMN_NULL ? VALUE_NULL : VALUE_ABSENT};
+		else if (kind == LOGICALREP_COLUMN_NULL)
+			row[i] = (RowValue) {NULL, VALUE_NULL};
+		else if (kind == LOGICALREP_COLUMN_UNCHANGED)
+			row[i] = (RowValue) {NULL, VALUE_ABSENT};
 		else
-			refuse("A value is of an unknown kind.");
+			report_invalid_message("A value is of an unknown kind.");
 	}
 }
 
+/*
+ * Read an Insert, Update or Delete message.  Its tuples are marked 'K' for the old key, 'O' for the
+ * whole old row, and 'N' for the new row.  An update that leaves the key alone has only the last.
+ */
 static void
-read_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, StringInfo in)
+read_row_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, StringInfo in)
 {
-	const ChangeTable *table = find_table(decoder, in);
+	const ChangeTable *table = read_table_reference(decoder, in);
 	int ncolumns = table->ncolumns;
 	int marker = pq_getmsgbyte(in);
 	bool has_old = marker == 'K' || marker == 'O';
-	int rows = has_old + (kind != CHANGE_DELETE);
+	Size rows_size = (has_old + (kind != CHANGE_DELETE)) * ncolumns * sizeof(RowValue);
 	char *texts;
-	Entry *entry = begin_change(decoder, kind, lsn, 1, rows * ncolumns * sizeof(RowValue) + in->len, &texts);
+	QueueEntry *entry = reserve_change(decoder, kind, lsn, 1, rows_size + in->len, &texts);
 	Change *change = &entry->change;
 	RowValue *values = (RowValue *) texts;
 
 	if (kind != CHANGE_UPDATE && has_old != (kind == CHANGE_DELETE))
-		refuse("A change has the wrong rows.");
+		report_invalid_message("A change has the wrong rows.");
 	change->tables[0] = table;
-	texts += rows * ncolumns * sizeof(RowValue);
+	texts += rows_size;
 	if (has_old)
 	{
-		read_row(in, table, change->old_row = values, &texts);
+		change->old_row = values;
+		read_tuple(in, table, change->old_row, &texts);
+
+		/* In a key, the other columns are sent as nulls, though their values are not known. */
 		for (int i = 0; i < ncolumns && marker == 'K'; i++)
 			if (!table->in_identity[i])
 				change->old_row[i] = (RowValue) {NULL, VALUE_ABSENT};
@@ -240,88 +275,94 @@ read_change(Decoder *decoder, ChangeKind kind, XLogRecPtr lsn, StringInfo in)
 	if (kind != CHANGE_DELETE)
 	{
 		if ((has_old ? pq_getmsgbyte(in) : marker) != 'N')
-			refuse("A change lacks its new row.");
-		read_row(in, table, change->new_row = values + has_old * ncolumns, &texts);
+			report_invalid_message("A change lacks its new row.");
+		change->new_row = values + has_old * ncolumns;
+		read_tuple(in, table, change->new_row, &texts);
 	}
 
-	/* What the new row leaves out is unchanged, and the old row may have it. */
+	/* The new row lacks unchanged TOASTed values, but the old row may have them. */
 	for (int i = 0; i < ncolumns && kind == CHANGE_UPDATE && has_old; i++)
 		if (!value_is_known(change->new_row[i]))
 			change->new_row[i] = change->old_row[i];
 	if (kind == CHANGE_UPDATE && !has_old)
 		change->old_row = change->new_row;
-	log_append(decoder->log, entry);
+	change_queue_append(decoder->queue, entry);
 }
 
 static void
 read_truncate(Decoder *decoder, XLogRecPtr lsn, StringInfo in)
 {
-	int count = pq_getmsgint(in, 4);
-	Entry *entry;
+	int ntables = pq_getmsgint(in, 4);
+	QueueEntry *entry;
 	char *unused;
 
-	if (count <= 0 || count > in->len / (int) sizeof(Oid))
-		refuse("A truncate has a wrong number of tables.");
-	(void) pq_getmsgbyte(in); /* the tables are listed, so CASCADE is no matter */
-	entry = begin_change(decoder, CHANGE_TRUNCATE, lsn, count, 0, &unused);
-	for (int i = 0; i < count; i++)
-		entry->change.tables[i] = find_table(decoder, in);
-	log_append(decoder->log, entry);
+	if (ntables <= 0 || ntables > in->len / (int) sizeof(Oid))
+		report_invalid_message("A truncate has a wrong number of tables.");
+
+	/* Skip the options.  All tables that CASCADE has reached are listed anyway. */
+	(void) pq_getmsgbyte(in);
+	entry = reserve_change(decoder, CHANGE_TRUNCATE, lsn, ntables, 0, &unused);
+	for (int i = 0; i < ntables; i++)
+		entry->change.tables[i] = read_table_reference(decoder, in);
+	change_queue_append(decoder->queue, entry);
 }
 
+/* Read what pg_logical_emit_message() has written.  restore_check.c says what ours are for. */
 static void
-read_message(Decoder *decoder, StringInfo in)
+read_logical_message(Decoder *decoder, StringInfo in)
 {
 	const char *prefix;
 
-	(void) pq_getmsgbytes(in, 1 + sizeof(int64)); /* its flags and its position */
+	(void) pq_getmsgbytes(in, 1 + sizeof(int64)); /* its flags and its LSN */
 	prefix = pq_getmsgrawstring(in);
-	if (decoder->in_transaction && decoder->kept_prefix != NULL &&
-		strcmp(prefix, decoder->kept_prefix) == 0)
-		log_transaction(decoder);
+	if (decoder->in_transaction && strcmp(prefix, decoder->message_prefix) == 0)
+		queue_transaction(decoder);
 }
 
 static void
 read_begin(Decoder *decoder, StringInfo in)
 {
 	if (decoder->in_transaction)
-		refuse("A transaction begins inside another.");
+		report_invalid_message("A transaction begins inside another.");
 	decoder->transaction.commit_lsn = pq_getmsgint64(in);
-	decoder->transaction.committed_at = pq_getmsgint64(in);
+	decoder->transaction.commit_time = pq_getmsgint64(in);
 	decoder->transaction.xid = pq_getmsgint(in, 4);
 	decoder->in_transaction = true;
 	decoder->begin = NULL;
-	decoder->changes = 0;
+	decoder->nchanges = 0;
 }
 
+/* Read a Commit message, and note the transaction's size in its begin entry. */
 static void
 read_commit(Decoder *decoder, StringInfo in)
 {
-	Log *log = decoder->log;
+	ChangeQueue *queue = decoder->queue;
 	XLogRecPtr end_lsn;
 
 	(void) pq_getmsgbyte(in); /* flags */
-	if (!decoder->in_transaction || (XLogRecPtr) pq_getmsgint64(in) != decoder->transaction.commit_lsn)
-		refuse("A commit is not that of the open transaction.");
+	if (!decoder->in_transaction ||
+		(XLogRecPtr) pq_getmsgint64(in) != decoder->transaction.commit_lsn)
+		report_invalid_message("A commit is not that of the open transaction.");
 	end_lsn = pq_getmsgint64(in);
 	decoder->in_transaction = false;
-	log->received = Max(log->received, end_lsn);
+	queue->received_lsn = Max(queue->received_lsn, end_lsn);
 	if (decoder->begin == NULL)
 		return;
 
-	log_append(log, log_reserve(log, ENTRY_COMMIT, 0));
-	log->tail->end_lsn = end_lsn;
+	change_queue_append(queue, change_queue_reserve(queue, ENTRY_COMMIT, 0));
+	queue->tail->end_lsn = end_lsn;
 
-	/* The start of a large transaction is gone by now. */
-	if (decoder->begin_offset > log->head->offset)
+	/* If the transaction did not fit into the queue, its begin entry is freed by now. */
+	if (decoder->begin_offset > queue->head->offset)
 	{
-		decoder->begin->begin.changes = decoder->changes;
-		decoder->begin->begin.end_offset = log->appended;
+		decoder->begin->begin.nchanges = decoder->nchanges;
+		decoder->begin->begin.end_offset = queue->appended;
 	}
 }
 
+/* Decode one message, which the source has sent for the WAL at "lsn".  All of it is copied. */
 void
-decoder_take(Decoder *decoder, XLogRecPtr lsn, char *message, int length)
+decoder_read_message(Decoder *decoder, XLogRecPtr lsn, char *message, int length)
 {
 	StringInfoData in = {.data = message, .len = length};
 
@@ -334,27 +375,27 @@ decoder_take(Decoder *decoder, XLogRecPtr lsn, char *message, int length)
 			read_commit(decoder, &in);
 			break;
 		case LOGICAL_REP_MSG_RELATION:
-			read_table(decoder, &in);
+			read_relation(decoder, &in);
 			break;
 		case LOGICAL_REP_MSG_INSERT:
-			read_change(decoder, CHANGE_INSERT, lsn, &in);
+			read_row_change(decoder, CHANGE_INSERT, lsn, &in);
 			break;
 		case LOGICAL_REP_MSG_UPDATE:
-			read_change(decoder, CHANGE_UPDATE, lsn, &in);
+			read_row_change(decoder, CHANGE_UPDATE, lsn, &in);
 			break;
 		case LOGICAL_REP_MSG_DELETE:
-			read_change(decoder, CHANGE_DELETE, lsn, &in);
+			read_row_change(decoder, CHANGE_DELETE, lsn, &in);
 			break;
 		case LOGICAL_REP_MSG_TRUNCATE:
 			read_truncate(decoder, lsn, &in);
 			break;
 		case LOGICAL_REP_MSG_MESSAGE:
-			read_message(decoder, &in);
+			read_logical_message(decoder, &in);
 			break;
 		case LOGICAL_REP_MSG_TYPE:
 		case LOGICAL_REP_MSG_ORIGIN:
 			break;
 		default:
-			refuse("It is of an unknown kind.");
+			report_invalid_message("It is of an unknown kind.");
 	}
 }

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * pgoutput.h
- *	  Turn the messages of the pgoutput plugin into entries of a log.
+ *	  Turn the messages of the pgoutput plugin into entries of a queue.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_STREAM_WORKER_PGOUTPUT_H
@@ -10,12 +10,12 @@
 
 typedef struct Decoder Decoder;
 
-/* Called for a table that is new or has changed, to fill in its "family" and "checks". */
-typedef void (*DescribeTable)(void *arg, ChangeTable *table);
+/* Called for each Relation message, to fill in the table's self_and_ancestors and checks. */
+typedef void (*DescribeTableCallback)(ChangeTable *table);
 
-extern Decoder *decoder_create(Log *log, DescribeTable describe, void *arg);
-extern void decoder_keep_messages(Decoder *decoder, const char *prefix);
-extern void decoder_take(Decoder *decoder, XLogRecPtr lsn, char *message, int length);
+extern Decoder *decoder_create(ChangeQueue *queue, DescribeTableCallback describe,
+							   const char *message_prefix);
+extern void decoder_read_message(Decoder *decoder, XLogRecPtr lsn, char *message, int length);
 extern bool decoder_in_transaction(const Decoder *decoder);
 
 #endif /* TANDEM_STREAM_WORKER_PGOUTPUT_H */

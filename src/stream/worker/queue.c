@@ -1,6 +1,9 @@
 /*-------------------------------------------------------------------------
  * queue.c
  *	  The changes that a capture has read and some destination has yet to apply.
+ *
+ * Entries are carved from large blocks, and a block is freed as a whole.  All
+ * users are fibers of one process, so nothing here needs a lock.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -11,170 +14,192 @@
 
 #define BLOCK_BYTES (256 * 1024)
 
-typedef struct Block
+typedef struct QueueBlock
 {
-	uint64 end_offset; /* of its last entry */
+	uint64 end_offset; /* where its last entry ends */
 	char data[FLEXIBLE_ARRAY_MEMBER];
-} Block;
+} QueueBlock;
 
-/* The current fiber becomes its reader. */
-Log *
-log_create(XLogRecPtr floor)
+/*
+ * Make a queue for the transactions that commit from start_lsn on, with the current fiber as its
+ * producer.  The queue frees itself once it is closed and has no cursor.
+ */
+ChangeQueue *
+change_queue_create(XLogRecPtr start_lsn)
 {
-	MemoryContext context = AllocSetContextCreate(TopMemoryContext, "pg_tandem log", ALLOCSET_DEFAULT_SIZES);
-	Log *log = MemoryContextAllocZero(context, sizeof(Log));
+	MemoryContext context = AllocSetContextCreate(TopMemoryContext, "pg_tandem queue",
+												  ALLOCSET_DEFAULT_SIZES);
+	ChangeQueue *queue = MemoryContextAllocZero(context, sizeof(ChangeQueue));
 
-	log->context = context;
-	log->floor = log->received = floor;
-	log->reader = fiber_current();
-	log->head = log->tail = log_reserve(log, ENTRY_COMMIT, 0);
-	return log;
+	queue->context = context;
+	queue->start_lsn = queue->received_lsn = start_lsn;
+	queue->producer = fiber_current();
+
+	/* A dummy entry gives the cursors something to point to. */
+	queue->head = queue->tail = change_queue_reserve(queue, ENTRY_COMMIT, 0);
+	return queue;
 }
 
-/* Room for the next entry, and "extra" bytes after it. */
-Entry *
-log_reserve(Log *log, EntryKind kind, Size extra)
+/* Allocate the next entry, with "extra" bytes after it.  Cursors see it once it is appended. */
+QueueEntry *
+change_queue_reserve(ChangeQueue *queue, QueueEntryKind kind, Size extra)
 {
-	Size size = MAXALIGN(sizeof(Entry) + extra);
-	Entry *entry;
+	Size size = MAXALIGN(sizeof(QueueEntry) + extra);
+	QueueEntry *entry;
 
-	if (size > log->free_bytes)
+	if (size > queue->free_bytes)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(log->context);
-		Block *block;
+		MemoryContext caller = MemoryContextSwitchTo(queue->context);
+		QueueBlock *block;
 
-		log->free_bytes = Max(size, BLOCK_BYTES);
-		block = MemoryContextAllocHuge(log->context, offsetof(Block, data) + log->free_bytes);
-		log->free_space = block->data;
-		log->blocks = lappend(log->blocks, block);
+		queue->free_bytes = Max(size, BLOCK_BYTES);
+		block = MemoryContextAllocHuge(queue->context,
+									   offsetof(QueueBlock, data) + queue->free_bytes);
+		queue->free_space = block->data;
+		queue->blocks = lappend(queue->blocks, block);
 		MemoryContextSwitchTo(caller);
 	}
-	entry = (Entry *) log->free_space;
-	*entry = (Entry) {.offset = log->appended, .kind = kind};
-	log->free_space += size;
-	log->free_bytes -= size;
-	log->appended += size;
-	((Block *) llast(log->blocks))->end_offset = log->appended;
+	entry = (QueueEntry *) queue->free_space;
+	*entry = (QueueEntry) {.offset = queue->appended, .kind = kind};
+	queue->free_space += size;
+	queue->free_bytes -= size;
+	queue->appended += size;
+	((QueueBlock *) llast(queue->blocks))->end_offset = queue->appended;
 	return entry;
 }
 
 void
-log_append(Log *log, Entry *entry)
+change_queue_append(ChangeQueue *queue, QueueEntry *entry)
 {
-	log->tail->next = entry;
-	log->tail = entry;
+	queue->tail->next = entry;
+	queue->tail = entry;
 }
 
-/* Wake those who may be waiting for more. */
+/* Wake the destinations that may be waiting for more entries. */
 void
-log_announce(Log *log)
+change_queue_wake_readers(ChangeQueue *queue)
 {
 	ListCell *cell;
 
-	foreach(cell, log->cursors)
-		if (!((Cursor *) lfirst(cell))->parked)
-			fiber_wake(((Cursor *) lfirst(cell))->fiber);
+	foreach(cell, queue->cursors)
+	{
+		QueueCursor *cursor = lfirst(cell);
+
+		if (!cursor->evictable)
+			fiber_wake(cursor->fiber);
+	}
 }
 
-/* Let go of what no cursor needs; a closed log goes altogether with its last cursor. */
+/* Free the entries that no cursor needs, or the whole queue if it is closed and has no cursor. */
 static void
-trim(Log *log)
+trim_queue(ChangeQueue *queue)
 {
-	uint64 needed = log->tail->offset;
+	uint64 released = queue->tail->offset;
 	ListCell *cell;
 
-	if (log->closed && log->cursors == NIL)
+	if (queue->closed && queue->cursors == NIL)
 	{
-		MemoryContextDelete(log->context);
+		MemoryContextDelete(queue->context);
 		return;
 	}
-	foreach(cell, log->cursors)
-		needed = Min(needed, ((Cursor *) lfirst(cell))->anchor->offset);
-	while (log->head->offset < needed)
+	foreach(cell, queue->cursors)
+		released = Min(released, ((QueueCursor *) lfirst(cell))->last_released->offset);
+	while (queue->head->offset < released)
 	{
-		log->head = log->head->next;
-		if (log->head->kind == ENTRY_BEGIN)
-			log->floor = Max(log->floor, log->head->begin.commit_lsn + 1);
+		queue->head = queue->head->next;
+
+		/* Without its begin entry, a transaction can no longer be read from this queue. */
+		if (queue->head->kind == ENTRY_BEGIN)
+			queue->start_lsn = Max(queue->start_lsn, queue->head->begin.commit_lsn + 1);
 	}
-	while (((Block *) linitial(log->blocks))->end_offset <= log->head->offset)
+	while (((QueueBlock *) linitial(queue->blocks))->end_offset <= queue->head->offset)
 	{
-		pfree(linitial(log->blocks));
-		log->blocks = list_delete_first(log->blocks);
+		pfree(linitial(queue->blocks));
+		queue->blocks = list_delete_first(queue->blocks);
 	}
 }
 
 static bool
-over_limit(const Log *log)
+is_over_limit(const ChangeQueue *queue)
 {
-	return log->head->next != NULL && log->appended - log->head->next->offset > log->limit;
+	return queue->head->next != NULL &&
+		   queue->appended - queue->head->next->offset > queue->max_bytes;
 }
 
-/* Parked cursors give way before the log counts as full. */
+/* Must the capture stop reading?  To avoid that, this first detaches evictable cursors. */
 bool
-log_is_full(Log *log)
+change_queue_is_full(ChangeQueue *queue)
 {
-	trim(log);
-	for (int i = list_length(log->cursors) - 1; i >= 0 && over_limit(log); i--)
+	trim_queue(queue);
+	for (int i = list_length(queue->cursors) - 1; i >= 0 && is_over_limit(queue); i--)
 	{
-		Cursor *cursor = list_nth(log->cursors, i);
+		QueueCursor *cursor = list_nth(queue->cursors, i);
 
-		if (cursor->parked)
+		if (cursor->evictable)
 			cursor_detach(cursor);
 	}
-	return over_limit(log);
+	return is_over_limit(queue);
 }
 
-/* The reader must not use it afterwards. */
+/*
+ * Say that nothing more will be appended.  The destinations that are reading may finish what is
+ * there.  The queue may be freed at once, so the capture must not use it again.
+ */
 void
-log_close(Log *log)
+change_queue_close(ChangeQueue *queue)
 {
-	for (int i = list_length(log->cursors) - 1; i >= 0; i--)
-		if (((Cursor *) list_nth(log->cursors, i))->parked)
-			cursor_detach(list_nth(log->cursors, i));
-	log_announce(log);
-	log->closed = true;
-	log->reader = NULL;
-	trim(log);
-}
-
-/* Put a cursor before all that a log has. */
-void
-cursor_attach(Cursor *cursor, Log *log)
-{
-	if (cursor->log != log)
+	for (int i = list_length(queue->cursors) - 1; i >= 0; i--)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(log->context);
+		QueueCursor *cursor = list_nth(queue->cursors, i);
+
+		if (cursor->evictable)
+			cursor_detach(cursor);
+	}
+	change_queue_wake_readers(queue);
+	queue->closed = true;
+	queue->producer = NULL;
+	trim_queue(queue);
+}
+
+/* Put a cursor before the oldest entry of a queue, and take it from any other queue. */
+void
+cursor_attach(QueueCursor *cursor, ChangeQueue *queue)
+{
+	if (cursor->queue != queue)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(queue->context);
 
 		cursor_detach(cursor);
-		log->cursors = lappend(log->cursors, cursor);
+		queue->cursors = lappend(queue->cursors, cursor);
 		MemoryContextSwitchTo(caller);
 	}
-	cursor->log = log;
-	cursor->last = cursor->anchor = log->head;
+	cursor->queue = queue;
+	cursor->last_read = cursor->last_released = queue->head;
 }
 
-/* Say that nothing that the cursor has read is needed again. */
+/* Say that the cursor will not need again what it has read.  Those entries may be freed at once. */
 void
-cursor_move_anchor(Cursor *cursor)
+cursor_release(QueueCursor *cursor)
 {
-	bool was_full = over_limit(cursor->log);
+	bool was_full = is_over_limit(cursor->queue);
 
-	cursor->anchor = cursor->last;
-	trim(cursor->log);
+	cursor->last_released = cursor->last_read;
+	trim_queue(cursor->queue);
 	if (was_full)
-		fiber_wake(cursor->log->reader);
+		fiber_wake(cursor->queue->producer);
 }
 
+/* Take a cursor from its queue, if it has one.  Its pointers to entries are then invalid. */
 void
-cursor_detach(Cursor *cursor)
+cursor_detach(QueueCursor *cursor)
 {
-	Log *log = cursor->log;
+	ChangeQueue *queue = cursor->queue;
 
-	if (log == NULL)
+	if (queue == NULL)
 		return;
-	cursor->log = NULL;
-	cursor->displaced = true;
-	log->cursors = list_delete_ptr(log->cursors, cursor);
-	fiber_wake(log->reader);
-	trim(log);
+	cursor->queue = NULL;
+	cursor->evicted = true;
+	queue->cursors = list_delete_ptr(queue->cursors, cursor);
+	fiber_wake(queue->producer);
+	trim_queue(queue);
 }

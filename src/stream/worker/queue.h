@@ -2,8 +2,9 @@
  * queue.h
  *	  The changes that a capture has read and some destination has yet to apply.
  *
- * One reader appends, and each destination has a cursor.  The log's size is
- * bounded: when it is full the reader waits for the slowest cursor.
+ * A capture appends entries, and each destination reads them through a cursor.
+ * An entry is freed once no cursor needs it.  The queue's size is bounded: when it
+ * is full, the capture stops reading until the slowest cursor has moved on.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_STREAM_WORKER_QUEUE_H
@@ -14,77 +15,86 @@
 #include "base/fiber.h"
 #include "node/change.h"
 
-typedef enum EntryKind
+/* Transactions come whole and in commit order: a begin, its changes and a commit. */
+typedef enum QueueEntryKind
 {
 	ENTRY_BEGIN,
 	ENTRY_CHANGE,
 	ENTRY_COMMIT
-} EntryKind;
+} QueueEntryKind;
 
-typedef struct Transaction
+typedef struct SourceTransaction
 {
 	XLogRecPtr commit_lsn; /* where its commit record starts */
 	TransactionId xid;
-	TimestampTz committed_at; /* by the source's clock */
+	TimestampTz commit_time; /* by the source's clock */
 
-	/* Zero until it is all in the log. */
-	int64 changes;
+	/* These are zero until all of it is in the queue. */
+	int64 nchanges;
 	uint64 end_offset;
-} Transaction;
+} SourceTransaction;
 
-typedef struct Entry
+typedef struct QueueEntry
 {
-	struct Entry *next;
-	uint64 offset; /* bytes appended before it, ever */
-	EntryKind kind;
+	struct QueueEntry *next; /* NULL until another is appended */
+	uint64 offset;			 /* all bytes that were ever appended before it */
+	QueueEntryKind kind;
 	union
 	{
-		Transaction begin;
+		SourceTransaction begin;
 		Change change;
-		XLogRecPtr end_lsn; /* of a commit */
+		XLogRecPtr end_lsn; /* of a commit: where its record ends */
 	};
-} Entry;
+} QueueEntry;
 
-typedef struct Log
+typedef struct ChangeQueue
 {
-	MemoryContext context;
-	List *blocks;
-	char *free_space; /* in the last block */
+	MemoryContext context; /* also holds the decoder, and so the ChangeTables */
+	List *blocks;		   /* the memory of the entries, oldest first */
+	char *free_space;	   /* in the last block */
 	Size free_bytes;
-	uint64 appended; /* bytes, ever */
-	Size limit;
+	uint64 appended; /* all bytes that were ever appended */
+	Size max_bytes;	 /* the capture sets this */
 
-	Entry *head; /* nobody needs this one or any before it */
-	Entry *tail;
-	XLogRecPtr floor;	 /* it has every transaction that commits from here ... */
-	XLogRecPtr received; /* ... up to here */
-	bool closed;		 /* nothing more will come */
+	QueueEntry *head; /* no cursor needs this entry or any before it */
+	QueueEntry *tail;
+	XLogRecPtr start_lsn;	 /* it has every transaction that commits from here ... */
+	XLogRecPtr received_lsn; /* ... up to here */
+	bool closed;			 /* nothing more will be appended */
 
-	TimestampTz source_started; /* tells one run of the source's server from another */
+	TimestampTz source_start_time; /* of the source's postmaster that sent these changes */
 
 	List *cursors;
-	Fiber *reader;
-} Log;
+	Fiber *producer; /* the capture's; NULL once it is closed */
+} ChangeQueue;
 
-typedef struct Cursor
+typedef struct QueueCursor
 {
-	Log *log; /* NULL if it has none */
-	Fiber *fiber;
-	Entry *last;	/* that it has read */
-	Entry *anchor;	/* it may yet need all after this one */
-	bool parked;	/* then it only keeps its place while the log has room */
-	bool displaced; /* it has lost its place since its fiber cleared this, even if it has a log again */
-} Cursor;
+	ChangeQueue *queue;		   /* NULL while it is detached */
+	Fiber *fiber;			   /* the destination's, which is woken when there is more */
+	QueueEntry *last_read;	   /* the next entry to read follows this one */
+	QueueEntry *last_released; /* it may have to read again all that follows this one */
 
-extern Log *log_create(XLogRecPtr floor);
-extern Entry *log_reserve(Log *log, EntryKind kind, Size extra);
-extern void log_append(Log *log, Entry *entry);
-extern void log_announce(Log *log);
-extern bool log_is_full(Log *log);
-extern void log_close(Log *log);
+	/*
+	 * A destination that is not reading sets "evictable", so that it does not hold up the others.
+	 * Its cursor is then detached when the queue gets full or is closed.  "evicted" tells it so,
+	 * even if the capture has attached the cursor to a new queue since.  The destination clears it.
+	 */
+	bool evictable;
+	bool evicted;
+} QueueCursor;
 
-extern void cursor_attach(Cursor *cursor, Log *log);
-extern void cursor_move_anchor(Cursor *cursor);
-extern void cursor_detach(Cursor *cursor);
+/* For the capture. */
+extern ChangeQueue *change_queue_create(XLogRecPtr start_lsn);
+extern QueueEntry *change_queue_reserve(ChangeQueue *queue, QueueEntryKind kind, Size extra);
+extern void change_queue_append(ChangeQueue *queue, QueueEntry *entry);
+extern void change_queue_wake_readers(ChangeQueue *queue);
+extern bool change_queue_is_full(ChangeQueue *queue);
+extern void change_queue_close(ChangeQueue *queue);
+
+/* For a destination. */
+extern void cursor_attach(QueueCursor *cursor, ChangeQueue *queue);
+extern void cursor_release(QueueCursor *cursor);
+extern void cursor_detach(QueueCursor *cursor);
 
 #endif /* TANDEM_STREAM_WORKER_QUEUE_H */

@@ -1,47 +1,32 @@
 /*-------------------------------------------------------------------------
  * restore_check.c
- *	  Tell a source that has restarted from one that was put back to a backup.
+ *	  Tell a source that has restarted from one that was restored from a backup.
  *
- * A backup of the files has the slot and the timeline, and after a crash a slot is
- * behind too.  But the restored source writes other transactions at the positions
- * that a destination has passed, and those would be skipped.
+ * A backup of the data directory has the same slot and the same timeline.  That
+ * its slot is behind tells nothing either, as a slot is after any crash.  But the
+ * restored source writes other transactions at LSNs that a destination has already
+ * passed, and the destination would skip those.
  *
- * So a position names the last transaction before it, its witness.  After the source
- * has started anew, a destination goes on only if the slot gives that transaction
- * again, and no other between it and the position.  What lies before the slot needs
- * no proof, as the slot is not moved on for a destination until then.
- *
- * After a load, a position has no witness until the source commits a change.  So the
- * worker has it commit a message, which serves as well.
+ * So a position also names the last transaction before it, by commit LSN and time.
+ * After the source has restarted, a destination goes on only if the slot sends that
+ * transaction again, and no other between it and the position.  The position is
+ * then "verified".  What lies before the slot needs no check, because the slot is
+ * not advanced for a destination until its position is verified.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include "stream/worker/runtime.h"
+#include "stream/worker/restore_check.h"
 
 #define WAIT_MS 250
 
-/* Is its position known to be one in the WAL that the source has now? */
-bool
-witness_is_heard(const Destination *destination)
-{
-	return destination->source_started != 0 && destination->source_started == runtime.source_started;
-}
-
-/* From where a destination needs the log, to go on from a position. */
-XLogRecPtr
-witness_needs_from(const Destination *destination, const ApplyPosition *position)
-{
-	const Capture *capture = destination->capture;
-
-	if (capture->log != NULL && capture->log->source_started == destination->source_started)
-		return position->lsn;
-	return Min(position->lsn, Max(position->last_commit, capture->confirmed));
-}
-
-/* A session that begins at a position without a witness calls this. */
+/*
+ * Make sure that a position will soon have a last commit.  After a load it has none, and the source
+ * might not commit a change for long.  So have it commit a logical message, which serves as well.
+ * Each session calls this with the position that it begins at.
+ */
 void
-witness_provide(const ApplyPosition *position)
+restore_check_provide_commit(const ApplyPosition *position)
 {
 	Remote *source;
 
@@ -52,40 +37,61 @@ witness_provide(const ApplyPosition *position)
 	shared_remote_release(runtime.source);
 }
 
-/* The first witness is written to the target as soon as it is read. */
+/* Have a destination write its position without delay, for as long as that has no last commit. */
 void
-witness_tend(Destination *destination)
+restore_check_flush_first_commit(Destination *destination)
 {
-	if (destination->ledger != NULL && destination->ledger->position.last_commit_time == 0)
-		destination->position_wanted = true;
+	if (destination->progress != NULL && destination->progress->position.last_commit_time == 0)
+		destination->flush_position = true;
 }
 
 /*
- * Read the destination's log from "from" up to the position, and raise an error if that is not as it was.
- * Returns false if the log ends before.  The cursor stays ahead of the first transaction to apply.
+ * Return the LSN from which a destination needs the queue, in order to go on from a position.
+ * Unless it is verified for the capture's connection, it must read its last commit again too.
+ */
+XLogRecPtr
+restore_check_start_lsn(const Destination *destination, const ApplyPosition *position)
+{
+	const Capture *capture = destination->capture;
+
+	if (capture->queue != NULL &&
+		capture->queue->source_start_time == destination->verified_start_time)
+		return position->lsn;
+	return Min(position->lsn, Max(position->last_commit, capture->confirmed_flush));
+}
+
+/*
+ * Verify a position, if need be, by reading the destination's queue from "from" up to it.  If the
+ * transactions there are not the expected ones, the destination needs a resync, and this raises an
+ * error.  Returns false if the queue was closed too early; the caller then attaches to the next.
+ * The cursor is left before the first transaction to apply.
  */
 bool
-witness_hear(Destination *destination, const ApplyPosition *position, XLogRecPtr from)
+restore_check_verify(Destination *destination, const ApplyPosition *position, XLogRecPtr from)
 {
-	Cursor *cursor = &destination->cursor;
-	Log *log = cursor->log;
-	XLogRecPtr until = position->last_commit_time != 0 ? Max(position->lsn, position->last_commit + 1) : position->lsn;
-	bool missing = position->last_commit_time != 0 && position->last_commit >= from;
-	bool foreign = false;
+	QueueCursor *cursor = &destination->cursor;
+	ChangeQueue *queue = cursor->queue;
+	bool has_last_commit = position->last_commit_time != 0;
 
-	if (log->source_started == destination->source_started)
+	/* If the last transaction is only partly applied, it commits beyond position->lsn. */
+	XLogRecPtr until =
+		has_last_commit ? Max(position->lsn, position->last_commit + 1) : position->lsn;
+	bool is_missing = has_last_commit && position->last_commit >= from;
+	bool saw_other = false;
+
+	if (queue->source_start_time == destination->verified_start_time)
 		return true;
 	while (from < until)
 	{
-		Entry *next = cursor->last->next;
+		QueueEntry *next = cursor->last_read->next;
 
 		if (next == NULL)
 		{
-			if (log->received >= until)
+			if (queue->received_lsn >= until)
 				break;
-			if (log->closed)
+			if (queue->closed)
 				return false;
-			cursor_move_anchor(cursor);
+			cursor_release(cursor);
 			(void) wait_for_event(PGINVALID_SOCKET, 0, WAIT_MS);
 			continue;
 		}
@@ -93,19 +99,20 @@ witness_hear(Destination *destination, const ApplyPosition *position, XLogRecPtr
 		{
 			if (next->begin.commit_lsn >= until)
 				break;
-			foreign = next->begin.commit_lsn != position->last_commit || next->begin.committed_at != position->last_commit_time;
-			missing = false;
+			saw_other = next->begin.commit_lsn != position->last_commit ||
+						next->begin.commit_time != position->last_commit_time;
+			is_missing = false;
 
-			/* The witness may be a transaction of which only a part is applied. */
-			if (foreign || next->begin.commit_lsn >= position->lsn)
+			/* Do not read past a transaction of which a part is still to be applied. */
+			if (saw_other || next->begin.commit_lsn >= position->lsn)
 				break;
 		}
-		cursor->last = next;
+		cursor->last_read = next;
 	}
-	if (foreign || missing)
-		destination_raise_lost(destination, SOURCE_PUT_BACK);
+	if (saw_other || is_missing)
+		destination_raise_position_lost(destination, SOURCE_WAS_RESTORED);
 
-	cursor_move_anchor(cursor);
-	destination->source_started = log->source_started;
+	cursor_release(cursor);
+	destination->verified_start_time = queue->source_start_time;
 	return true;
 }

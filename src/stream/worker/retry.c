@@ -2,136 +2,243 @@
  * retry.c
  *	  Decide how a batch that has failed is tried again, and when to give up.
  *
- * It goes by halves if it was too large, else a transaction at a time, and the one
- * that fails then a change at a time.  Only for that do the rules for errors decide.
+ * A batch that fails does not tell which change is at fault.  So each attempt
+ * narrows that down:
+ *
+ *	1. If the batch was too large for the target, it is halved.
+ *	2. Otherwise its transactions get a batch each.
+ *	3. A transaction that fails alone is repeated by row apply, which carries out
+ *	   the rules for collisions and skip_change.
+ *	4. If a change still fails, the other rules for errors decide: skip the
+ *	   transaction, try again after a delay, or stop the destination.
+ *
+ * An error that is no fault of the changes, such as a lost connection, takes none
+ * of these steps.  It ends the session, and the next one tries the same again.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "mb/pg_wchar.h"
 
-#include "base/call.h"
-#include "base/catalog.h"
+#include "base/redact.h"
 #include "base/text.h"
-#include "stream/worker/apply_loop.h"
+#include "stream/worker/retry.h"
 
-/* After so many batches, a lowered limit is doubled. */
+/* A lowered limit is doubled after this many batches have committed. */
 #define SUCCESSES_TO_GROW 64
 
-List *
-pace_load_rules(const Destination *destination)
+/* Return the method for the transaction that commits at the given LSN. */
+ApplyMethod
+retry_method_for(const Destination *destination, XLogRecPtr commit_lsn)
 {
-	CatalogResult *rows = catalog_query("SELECT table_name, event, action, max_retries, (1000 * extract(epoch FROM delay))::bigint"
-										" FROM tandem.stream_rule WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true)"
-										" ORDER BY table_depth DESC, destination_id NULLS LAST, length(event) DESC",
-										2, runtime.stream_id, destination->id);
-	List *rules = NIL;
-
-	for (int i = 0; i < rows->count; i++)
-	{
-		char **row = rows->values[i];
-		ApplyRule *rule = palloc(sizeof(ApplyRule));
-
-		*rule = (ApplyRule) {row[0], row[1], word_index(row[2], rule_action_names), text_to_int(row[3]), text_to_int(row[4])};
-		rules = lappend(rules, rule);
-	}
-	return rules;
+	if (commit_lsn == destination->retry.skip_commit)
+		return METHOD_SKIP;
+	return commit_lsn == destination->retry.by_row_commit ? METHOD_ROW_APPLY : METHOD_BATCH_APPLY;
 }
 
+/* May a transaction go into the same batch as the one before it? */
+bool
+retry_may_share_batch(const Destination *destination, XLogRecPtr last_commit,
+					  XLogRecPtr next_commit)
+{
+	return last_commit > destination->retry.single_through &&
+		   retry_method_for(destination, last_commit) == METHOD_BATCH_APPLY &&
+		   retry_method_for(destination, next_commit) == METHOD_BATCH_APPLY;
+}
+
+/* Return how many changes a batch may have at present. */
 int64
-pace_batch_limit(const Feed *feed)
+retry_max_changes(const Destination *destination)
 {
-	return feed->pacing->limit > 0 ? feed->pacing->limit : feed->destination->max_changes;
+	return destination->retry.max_changes > 0 ? destination->retry.max_changes
+											  : destination->max_changes;
 }
 
+/* A batch has committed, so go back towards the normal settings, and clear any error. */
 void
-pace_after_success(Feed *feed)
+retry_after_success(Destination *destination)
 {
-	Pacing *pacing = feed->pacing;
+	RetryPolicy *retry = &destination->retry;
 
-	pacing->careful_commit = InvalidXLogRecPtr;
-	feed->destination->failed_to_apply = false;
-	if (pacing->limit > 0 && ++pacing->successes >= SUCCESSES_TO_GROW)
+	retry->by_row_commit = InvalidXLogRecPtr;
+	destination->failed_to_apply = false;
+	if (retry->max_changes > 0 && ++retry->successes >= SUCCESSES_TO_GROW)
 	{
-		pacing->limit = pacing->limit * 2 < feed->destination->max_changes ? pacing->limit * 2 : 0;
-		pacing->successes = 0;
+		int64 doubled = 2 * retry->max_changes;
+
+		retry->max_changes = doubled < destination->max_changes ? doubled : 0;
+		retry->successes = 0;
 	}
-	if (state_is_retrying(feed->destination->cached.state) || feed->destination->was_blocked)
-		destination_note_event(feed->destination, DEST_EVENT_RECOVERED, NULL);
+	if (state_is_retrying(destination->cached.state) || destination->shows_error)
+		destination_report_event(destination, DEST_EVENT_RECOVERED, NULL);
 }
 
-void
-pace_raise_failure(const Feed *feed, const ApplyFailure *failure, const char *detail)
+/* Within ereport(), add the statement that failed, as remote_raise() does for any other error. */
+static int
+errcontext_statement(const ApplyFailure *failure)
 {
-	const char *hint = failure->hint;
+	if (failure->statement != NULL)
+		errcontext(REMOTE_STATEMENT_CONTEXT "%s", sql_redact(failure->statement));
+	return 0;
+}
 
-	if (sqlstate_is_size_limit(failure->sqlstate) && !feed->destination->split_transactions)
-		hint = "If the transaction is too large for the target, allow tandem.set_batching(split_transactions => true) and call tandem.resume_stream().";
-	else if (failure->table == NULL && feed->wrote && !sqlstate_is_retryable(failure->sqlstate))
-		hint = "The target refused the commit. Remove the cause or set tandem.on_error(action => 'skip_transaction') without tables,"
+/* Log a failure after which the session goes on.  "outcome" says how, as in "skips it". */
+static void
+log_failure(int elevel, const Destination *destination, const Batch *batch,
+			const ApplyFailure *failure, const char *outcome)
+{
+	ereport(elevel,
+			(errcode(failure->sqlstate),
+			 errmsg_internal("pg_tandem %s %s: %s", destination_log_name(destination), outcome,
+							 failure->message),
+			 errdetail_internal("The batch ended with the transaction that commits at %s.",
+								lsn_text(batch->last_commit)),
+			 errcontext_statement(failure)));
+}
+
+/* Return what the user can do about a failure, or NULL if there is nothing to do but wait. */
+static const char *
+hint_for_failure(const Destination *destination, const Batch *batch, const ApplyFailure *failure)
+{
+	if (sqlstate_is_size_limit(failure->sqlstate) && !destination->split_transactions)
+		return "If the transaction is too large for the target, allow"
+			   " tandem.set_batching(split_transactions => true) and call tandem.resume_stream().";
+	if (sqlstate_is_retryable(failure->sqlstate))
+		return failure->hint;
+	if (failure->table == NULL && batch->nchanges > 0)
+		return "The target refused the commit. Remove the cause or set"
+			   " tandem.on_error(action => 'skip_transaction') without tables,"
 			   " and call tandem.resume_stream().";
-	else if (hint == NULL && !sqlstate_is_retryable(failure->sqlstate))
-		hint = "Remove the cause or set a rule with tandem.on_error(), and call tandem.resume_stream().";
+	if (failure->hint != NULL)
+		return failure->hint;
+	return "Remove the cause or set a rule with tandem.on_error(),"
+		   " and call tandem.resume_stream().";
+}
+
+/* End the session with a failure as its error.  retry_after_error() then sees it. */
+void
+retry_raise_failure(const Destination *destination, const Batch *batch,
+					const ApplyFailure *failure, const char *detail)
+{
+	const char *hint = hint_for_failure(destination, batch, failure);
+
 	ereport(ERROR,
 			(errcode(failure->sqlstate),
-			 errmsg_internal("%s (SQLSTATE %s)", failure->message, unpack_sql_state(failure->sqlstate)),
-			 detail ? errdetail_internal("%s", detail) : 0,
-			 hint ? errhint("%s", hint) : 0));
+			 errmsg_internal("%s (SQLSTATE %s)", failure->message,
+							 unpack_sql_state(failure->sqlstate)),
+			 detail != NULL ? errdetail_internal("%s", detail) : 0,
+			 hint != NULL ? errhint("%s", hint) : 0,
+			 errcontext_statement(failure)));
+	pg_unreachable();
 }
 
-/* A change has failed by itself, so the rules for errors decide. */
+/* A transaction has failed under row apply too, so carry out the rule for its error. */
 static void
-follow_rule(Feed *feed, const ApplyFailure *failure)
+apply_error_rule(Destination *destination, const Batch *batch, const ApplyRule *rule,
+				 const ApplyFailure *failure)
 {
-	Destination *destination = feed->destination;
-	Pacing *pacing = feed->pacing;
-	const ApplyRule *rule = rule_for_error(feed->rules, failure);
+	RetryPolicy *retry = &destination->retry;
+	StateCause cause = {failure->sqlstate, error_sentence(failure->message, NULL, NULL)};
 
-	pacing->careful_commit = InvalidXLogRecPtr;
+	retry->by_row_commit = InvalidXLogRecPtr;
 	if (rule->action == ACTION_SKIP_TRANSACTION)
 	{
-		pacing->skipped_commit = pacing->last_commit;
-		pacing->skipped_sqlstate = failure->sqlstate;
-		strlcpy(pacing->skipped_message, failure->message,
-				pg_mbcliplen(failure->message, strlen(failure->message), sizeof(pacing->skipped_message) - 1) + 1);
+		int length = pg_mbcliplen(failure->message, strlen(failure->message),
+								  sizeof(retry->skip_message) - 1);
+
+		log_failure(LOG, destination, batch, failure, "skips a transaction");
+		retry->skip_commit = batch->last_commit;
+		retry->skip_sqlstate = failure->sqlstate;
+		strlcpy(retry->skip_message, failure->message, length + 1);
 		return;
 	}
 
-	pacing->retries = pacing->retried_commit == pacing->last_commit ? pacing->retries + 1 : 1;
-	pacing->retried_commit = pacing->last_commit;
-	if (rule->action != ACTION_RETRY || pacing->retries > rule->max_retries)
-		pace_raise_failure(feed, failure, rule->action == ACTION_RETRY ? psprintf("It was tried again %d times.", rule->max_retries) : NULL);
-	pacing->careful_commit = pacing->last_commit;
+	retry->retries = retry->retried_commit == batch->last_commit ? retry->retries + 1 : 1;
+	retry->retried_commit = batch->last_commit;
+	if (rule->action != ACTION_RETRY)
+		retry_raise_failure(destination, batch, failure, NULL);
+	if (retry->retries > rule->max_retries)
+		retry_raise_failure(destination, batch, failure,
+							psprintf("It was tried again %d times.", rule->max_retries));
 
-	/* One that a job is loading keeps the state that says so.  While it waits, it must not hold up the others. */
-	destination_note_event(destination, DEST_EVENT_RETRYABLE_ERROR,
-						   &(StateCause) {failure->sqlstate, error_sentence(failure->message, NULL, NULL)});
-	destination->was_blocked = true;
-	feed->cursor->parked = true;
+	log_failure(LOG, destination, batch, failure, "will retry a transaction");
+	retry->by_row_commit = batch->last_commit;
+	destination_report_event(destination, DEST_EVENT_RETRYABLE_ERROR, &cause);
+
+	/* While it sleeps, it must not hold up the other destinations. */
+	destination->cursor.evictable = true;
 	sleep_interruptibly(rule->delay_ms);
-	feed->cursor->parked = false;
+	destination->cursor.evictable = false;
 }
 
-/* Decide how the batch that has failed is to be tried next. */
+/*
+ * A batch has failed and was rolled back.  Set the policy for the next attempt, as the top of this
+ * file describes, or raise an error that ends the session.  This may sleep, and the destination's
+ * cursor may be evicted meanwhile.
+ */
 void
-pace_after_failure(Feed *feed, const ApplyFailure *failure)
+retry_after_failure(Destination *destination, const Batch *batch, List *rules,
+					const ApplyFailure *failure)
 {
-	Pacing *pacing = feed->pacing;
-	bool several = pacing->transactions > 1;
+	RetryPolicy *retry = &destination->retry;
+	bool has_several = batch->ntransactions > 1;
 
-	pacing->transactions = 0;
-	feed->destination->failed_to_apply = sqlstate_is_retryable(failure->sqlstate);
-	if (feed->destination->failed_to_apply)
-		pace_raise_failure(feed, failure, NULL);
-	if (sqlstate_is_size_limit(failure->sqlstate) && feed->changes > 1 && (several || feed->destination->split_transactions))
+	destination->failed_to_apply = sqlstate_is_retryable(failure->sqlstate);
+	if (destination->failed_to_apply)
+		retry_raise_failure(destination, batch, failure, NULL);
+
+	/* Steps 2 and 3 are how any collision is found, so they are logged only for tracing. */
+	if (sqlstate_is_size_limit(failure->sqlstate) && batch->nchanges > 1 &&
+		(has_several || destination->split_transactions))
 	{
-		pacing->limit = feed->changes / 2;
-		pacing->successes = 0;
+		log_failure(LOG, destination, batch, failure, "will retry with smaller batches");
+		retry->max_changes = batch->nchanges / 2;
+		retry->successes = 0;
 	}
-	else if (several)
-		pacing->single_through = pacing->last_commit;
-	else if (pacing->careful_commit != pacing->last_commit)
-		pacing->careful_commit = pacing->last_commit;
+	else if (has_several)
+	{
+		log_failure(DEBUG1, destination, batch, failure, "will retry each transaction alone");
+		retry->single_through = batch->last_commit;
+	}
+	else if (retry->by_row_commit != batch->last_commit)
+	{
+		log_failure(DEBUG1, destination, batch, failure, "will retry each change alone");
+		retry->by_row_commit = batch->last_commit;
+	}
 	else
-		follow_rule(feed, failure);
+		apply_error_rule(destination, batch, rule_for_error(rules, failure), failure);
+}
+
+/*
+ * An error has ended the destination's session.  Log it, and report it to the state machine.
+ * Returns true if the next session should start only after a delay.
+ */
+bool
+retry_after_error(Destination *destination, const ErrorData *error)
+{
+	const Batch *batch = destination->batch;
+	StateCause cause = cause_from_error(error);
+
+	/* After a failover, the target may be read-only for a moment. */
+	if (sqlstate_is_retryable(error->sqlerrcode) ||
+		error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION)
+	{
+		log_caught_error(error, "%s will retry", destination_log_name(destination));
+		destination_report_event(destination, DEST_EVENT_RETRYABLE_ERROR, &cause);
+		return true;
+	}
+
+	/* Before it stops, it is to apply all transactions that precede the one at fault. */
+	if (batch != NULL && batch->state == BATCH_OPEN && batch->ntransactions > 1)
+	{
+		log_caught_error(error, "%s will retry each transaction alone",
+						 destination_log_name(destination));
+		destination->retry.single_through = batch->last_commit;
+	}
+	else
+	{
+		log_caught_error(error, "%s stops", destination_log_name(destination));
+		destination_report_event(destination, DEST_EVENT_PERMANENT_ERROR, &cause);
+	}
+	return false;
 }

@@ -1,199 +1,196 @@
 /*-------------------------------------------------------------------------
  * runtime.h
- *	  What the fibers of a stream's worker share.
+ *	  The data that the fibers of a stream's worker share.
  *
- * One process runs a whole stream.  It has a fiber for each capture, which reads a
- * slot into a log; one for each destination, which applies from that log; one that
- * looks after the source; one that has new tables loaded; one that splits and
- * merges; and the first, which follows the store and reports to it.
+ * A fiber is never preempted, so none of this needs a lock.  But during any wait,
+ * the other fibers can drop a destination or a capture.  Only its own fiber may
+ * keep a pointer to one across a wait; the others keep its id.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_STREAM_WORKER_RUNTIME_H
 #define TANDEM_STREAM_WORKER_RUNTIME_H
 
-#include "route/route.h"
-#include "stream/worker/queue.h"
 #include "stream/common/common.h"
-#include "stream/job/job.h"
+#include "stream/worker/queue.h"
 
+/* One replication slot of the stream, and its reader. */
 typedef struct Capture
 {
-	char *id;
+	int64 id;
 	char *slot;
-	bool is_clone;
-	Fiber *fiber;
-	bool retired; /* its fiber is to end, and free it */
+	bool is_clone; /* else it is the stream's first capture */
+	Fiber *fiber;  /* NULL until the control fiber has started it */
+	bool dropped;  /* its fiber is to end, and to free this struct */
 
-	Log *log;			  /* NULL while it is not reading */
-	XLogRecPtr confirmed; /* the slot's, as far as we know; invalid until it was seen */
-	XLogRecPtr confirm;	  /* what it may be moved on to */
-	bool restart;		  /* somebody needs what the log no longer has */
-	bool held;			  /* its slot is to stay, so that a destination can pass it and merge */
-	bool in_doubt;		  /* it failed while reading, so to be connected does not clear its error */
-	bool has_large_buffers;
+	ChangeQueue *queue;			/* NULL while it is not reading */
+	XLogRecPtr confirmed_flush; /* the slot's, as far as we know; invalid until we have seen it */
+	XLogRecPtr may_confirm;		/* how far the slot may be advanced */
+	bool hold_slot;				/* do not advance it, so that a destination can pass it and merge */
+	bool must_reconnect;		/* for instance to read again what the queue no longer has */
+	bool failed_while_reading;	/* then a new connection is not enough to clear its error */
+	bool has_large_buffers;		/* see buffers.c */
 } Capture;
 
-/* How the next changes are to be applied, after a failure.  It outlasts a session. */
-typedef struct Pacing
+/*
+ * How a destination is to apply the next transactions, after failures; see retry.c.  Transactions
+ * are known by their commit LSNs.  It outlasts a session, unless that is restarted on purpose.
+ */
+typedef struct RetryPolicy
 {
-	int64 limit;			   /* changes to a batch; zero for the setting */
-	int successes;			   /* since it was lowered */
-	XLogRecPtr single_through; /* transactions up to this commit go one by one */
-	XLogRecPtr careful_commit; /* this one goes a change at a time */
-	XLogRecPtr skipped_commit; /* this one is skipped ... */
-	int skipped_sqlstate;	   /* ... for this reason */
-	char skipped_message[1024];
-	XLogRecPtr retried_commit;
-	int retries;
+	int64 max_changes;		   /* a lowered limit on a batch, or zero */
+	int successes;			   /* batches since that was last changed */
+	XLogRecPtr single_through; /* the transactions up to this one get a batch each */
+	XLogRecPtr by_row_commit;  /* this one goes by row apply */
+	XLogRecPtr skip_commit;	   /* this one is skipped ... */
+	int skip_sqlstate;		   /* ... for this reason */
+	char skip_message[1024];
+	XLogRecPtr retried_commit; /* a rule has had this one tried again ... */
+	int retries;			   /* ... so many times */
+} RetryPolicy;
 
-	/* The batch in hand, for when an error ends it. */
-	int transactions;
-	XLogRecPtr last_commit;
-} Pacing;
-
-/* What a call has asked for. */
-typedef enum Move
+/* What tandem.split() or tandem.merge() has asked for. */
+typedef enum MoveRequest
 {
 	MOVE_NONE,
 	MOVE_SPLIT,
 	MOVE_MERGE
-} Move;
+} MoveRequest;
 
-/* What the balancer remembers of a destination.  A time is zero while its condition does not hold. */
-typedef struct Balance
+/* What the balancer remembers of a destination. */
+typedef struct BalancerState
 {
+	/* Since when a condition has held, or zero if it does not. */
 	TimestampTz halted_since;
-	TimestampTz holding_since; /* the others back */
-	TimestampTz near_since;	   /* them */
-	TimestampTz stalled_since;
-	bool over_limit; /* does it hold more than max_retained? */
-	uint64 sign;	 /* changes with any progress */
+	TimestampTz blocking_since; /* it keeps the queue full */
+	TimestampTz near_since;		/* it is within merge_within of the others */
+	TimestampTz stalled_since;	/* it makes no progress */
+
+	uint64 progress_mark;	/* any progress changes this */
+	bool over_max_retained; /* does it retain more WAL than that? */
 	TimestampTz merged_at;
-	TimestampTz retry_at; /* no automatic split before this */
-	int relapses;		  /* merges in a row that did not last */
-	bool by_hand;		  /* was it split off by a call? */
-} Balance;
+	TimestampTz retry_at; /* no automatic split is attempted before this */
+	int failed_merges;	  /* how many merges in a row were soon followed by a split */
+	bool split_by_user;
+} BalancerState;
 
 typedef struct Destination
 {
-	char *id;
+	int64 id;
 	char *target;
 	char *token;
-	Fiber *fiber;
-	bool retired;  /* its fiber is to end, and free it */
-	bool restarts; /* it was interrupted, and has yet to notice */
+	Fiber *fiber;		  /* NULL until the control fiber has started it */
+	bool dropped;		  /* its fiber is to end, and to free this struct */
+	bool restart_pending; /* its session is to end, and its fiber has yet to notice */
 
-	/* From the store. */
+	/* Its row in the catalog, as refresh.c last read it. */
+	CachedState cached; /* only destination_transition() changes the state besides */
 	Capture *capture;
-	CachedState cached;
 	bool use_sets;
 	int64 max_changes;
 	int64 max_bytes;
 	bool split_transactions;
-	bool gated;
-	XLogRecPtr gate; /* invalid: nothing may pass */
-	char gate_snapshot[NAMEDATALEN];
-	int64 job_id;
-	Move request;
-	bool waits_to_split;
-	int64 merge_within_ms; /* negative for the stream's */
-	bool resyncs_itself;
+	int64 job_id; /* the job that is loading its tables, or zero */
 	char routing_version[NAMEDATALEN];
+	MoveRequest request;
+	bool waits_to_split;   /* does its row say why it could not be split off? */
+	int64 merge_within_ms; /* negative for the stream's setting */
+	bool resyncs_itself;   /* is it resynced without a call, once its target answers? */
 
-	XLogRecPtr position;		/* flushed on the target; invalid if it has none */
-	XLogRecPtr wanted;			/* it is waiting for a log that has all from here */
-	ApplyPosition reached;		/* nothing between its position and this concerns it ... */
-	XLogRecPtr reached_from;	/* ... provided that position is this */
-	TimestampTz source_started; /* the run of the source that its position is known to hold for */
-	Cursor cursor;
-	Pacing pacing;
-	Balance balance;
-	bool is_away;		   /* it is being loaded past max_retained, and its target has not answered */
-	bool is_back;		   /* it resyncs itself, and its target has answered */
-	ApplyProgress *ledger; /* NULL without a session */
-	MemoryContext ledger_context;
-	TimestampTz behind_since; /* zero if it has applied all that it was given */
-	bool position_wanted;	  /* somebody is waiting for it to be written */
-	bool failed_to_apply;	  /* then it is retrying until a batch gets through, and not just a connection */
-	bool was_blocked;		  /* does its error say that it waits for a lock? */
+	/*
+	 * A job can hold the destination at its snapshot of the source; see stream/job/align.c.  Then
+	 * nothing that commits from stop_lsn on is applied, and nothing at all while that is invalid.
+	 */
+	bool has_stop_lsn;
+	XLogRecPtr stop_lsn;
+	char stop_snapshot[NAMEDATALEN]; /* that snapshot, for the routers to read under */
 
-	/* What the store has. */
-	bool has_news; /* in its ledger, though its position has not moved */
+	/* How far it has got. */
+	XLogRecPtr position;			 /* as flushed on the target; invalid if it has none */
+	ApplyPosition read_position;	 /* no change between its position and this concerns it ... */
+	XLogRecPtr read_position_base;	 /* ... as long as its position is still this */
+	TimestampTz verified_start_time; /* the run of the source that its position holds for */
+	TimestampTz behind_since;		 /* zero if it has applied all that has arrived */
+	QueueCursor cursor;
+	XLogRecPtr awaited_lsn; /* it is waiting for a queue that has everything from here */
+	bool flush_position;	/* somebody is waiting for its position to be written */
+
+	/* Its session.  These outlast the session's memory, so that they survive its error. */
+	MemoryContext fiber_context;
+	ApplyProgress *progress; /* NULL without a session */
+	Batch *batch;			 /* the one that it is working on, or NULL */
+
+	RetryPolicy retry;
+	bool
+		failed_to_apply; /* then it is retrying until a batch commits, not just until it connects */
+	bool shows_error;	 /* has its row an error that the next batch to commit will clear? */
+
+	/* While it has no session; see wait_while_halted(). */
+	bool target_is_away; /* it is being loaded past max_retained, and its target does not answer */
+	bool target_is_back; /* it resyncs itself, and its target has answered */
+
+	BalancerState balancer;
+
+	/* What the catalog was last told. */
 	XLogRecPtr reported_position;
 	TimestampTz reported_behind_since;
+	bool must_report; /* is there more to tell, although those two have not changed? */
 } Destination;
 
 typedef struct Runtime
 {
-	Stream *stream; /* replaced on each look at the store, so not to be kept over a wait */
-	char *stream_id;
-	SharedRemote *source;
+	int64 stream_id;
+	Stream *stream;		  /* replaced at each turn of control, so not to be kept across a wait */
+	SharedRemote *source; /* for short queries, by any fiber */
+
 	List *captures;
 	List *destinations;
+	List *new_captures; /* these two lists have those that have no fiber yet */
+	List *new_destinations;
+	int ndropping; /* destinations that were dropped, and may still have a session */
+
 	Fiber *control;
-	Fiber *lookout;
+	Fiber *catalog_watcher;
 	Fiber *loader;
 	Fiber *balancer;
-	TimestampTz hurry_until; /* somebody is waiting for positions to be reported */
-	List *published;		 /* Member; likewise not to be kept */
+	TimestampTz hurry_until; /* until then, somebody is waiting to hear of positions */
+
+	/* What was last seen of the source. */
+	List *published; /* a TableState for each published table; not to be kept across a wait */
 	XLogRecPtr source_lsn;
-	TimestampTz source_started; /* as a capture last saw it */
-	int retiring;				/* destinations that were dropped, and have yet to leave their targets */
+	TimestampTz source_start_time;
 } Runtime;
 
 extern Runtime runtime;
 
-/* main.c */
+/* runtime.c */
+extern Capture *runtime_first_capture(void);
+extern Capture *runtime_find_capture(int64 id);
+extern Destination *runtime_find_destination(int64 id);
+extern List *runtime_destinations_of(const Capture *capture);
 extern ErrorData *run_guarded(void (*function)(void *arg), void *arg, bool *interrupted);
-extern void follow_destinations(void);
-extern void rest(long milliseconds);
-extern long next_delay(long delay);
-
-/* startup.c */
-extern bool startup_claim_stream(const char *id);
-
-/* capture.c */
-extern void capture_main(void *arg);
+extern void sleep_guarded(long milliseconds);
+extern long next_retry_delay(long delay);
+extern StateCause cause_from_error(const ErrorData *error);
 
 /* destination.c */
-extern void destination_main(void *arg);
+#define SOURCE_WAS_RESTORED "The source was put back to an earlier state"
+
 extern bool destination_may_apply(const Destination *destination);
-extern XLogRecPtr destination_claim(const Destination *destination);
-extern void destination_note_event(Destination *destination, DestinationEvent event, const StateCause *cause);
-extern void destination_lose_place(Destination *destination, const char *why);
-extern void destination_raise_lost(Destination *destination, const char *why) __attribute__((noreturn));
+extern bool destination_has_session(const Destination *destination);
+extern bool destination_is_verified(const Destination *destination);
+extern XLogRecPtr destination_oldest_needed_lsn(const Destination *destination);
+extern char *destination_log_name(const Destination *destination);
+extern void destination_report_progress(Destination *destination);
+extern void destination_report_event(Destination *destination, DestinationEvent event,
+									 const StateCause *cause);
 extern void destination_restart(Destination *destination);
-extern void destinations_note_epoch(const ChangeTable *table, Oid epoch);
-extern void destination_report(Destination *destination);
-extern void destination_note_blockers(const Remote *remote, const char *who, List *local_pids);
+extern void destination_end_session(Destination *destination, const char *reason)
+	__attribute__((noreturn));
+extern void destination_lose_position(Destination *destination, const char *reason);
+extern void destination_raise_position_lost(Destination *destination, const char *reason)
+	__attribute__((noreturn));
 
-/* apply_loop.c */
-extern void feed_destination(Destination *destination, Remote *target, Routing *routing);
-
-/* restore_check.c */
-#define SOURCE_PUT_BACK "The source was put back to an earlier state"
-
-extern bool witness_is_heard(const Destination *destination);
-extern XLogRecPtr witness_needs_from(const Destination *destination, const ApplyPosition *position);
-extern void witness_provide(const ApplyPosition *position);
-extern void witness_tend(Destination *destination);
-extern bool witness_hear(Destination *destination, const ApplyPosition *position, XLogRecPtr from);
-
-/* exception_catalog.c */
-extern void exception_save(const char *destination_id, XLogRecPtr commit_lsn, int64 ordinal, const Change *change,
-						   const char *table_name, const TableInfo *target, const ApplyFailure *why);
-extern void exceptions_forget_uncommitted(const char *destination_id, ApplyPosition position);
-
-/* balancer.c */
-extern void balancer_main(void *arg);
-
-/* buffers.c */
-extern void buffers_tend(void);
-
-/* catalog_watcher.c */
-extern void lookout_main(void *arg);
-
-/* loader.c */
-extern void loader_main(void *arg);
+/* refresh.c */
+extern void runtime_refresh(void);
 
 #endif /* TANDEM_STREAM_WORKER_RUNTIME_H */

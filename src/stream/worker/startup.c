@@ -1,39 +1,41 @@
 /*-------------------------------------------------------------------------
  * startup.c
  *	  Decide whether, and when, a new worker may run its stream.
+ *
+ * Several workers can be started for one stream: by commands, by the launcher and
+ * by the postmaster.  The one that gets the stream's lock runs it, and the others
+ * exit.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "utils/memutils.h"
 
-#include "base/published_catalog.h"
 #include "base/catalog.h"
-#include "base/text.h"
 #include "base/version.h"
-#include "job/job.h"
-#include "stream/worker/runtime.h"
+#include "stream/worker/fibers.h"
 
-#define CALL_POLL_MS 20
-#define HALTED_POLL_MS 500
-#define DISCARD_RETRY_MS 5000
+/* How long to wait before the next look, for each reason to wait. */
+#define COMMAND_POLL_MS 20
+#define PUBLISHED_POLL_MS 500
+#define DROP_RETRY_MS 5000
 
 /*
- * A stream that is not ready, and that no call is working on, was cut short while it was being
- * created or dropped.  Nobody would move its slot on, so it is dropped.  Returns how long to wait
- * before the next look.
+ * Deal with a stream that is not ready.  If no command is working on it, one was cut short while it
+ * was creating or dropping the stream.  Nobody would advance its slot, so we drop it.  Returns how
+ * long to wait before the next look.
  */
 static long
-drop_if_abandoned(const char *id)
+drop_if_abandoned(int64 stream_id)
 {
 	MemoryContext context = CurrentMemoryContext;
-	volatile long pause = 0;
+	volatile long delay = 0;
 
-	if (!stream_try_block_commands(text_to_int(id)))
-		return CALL_POLL_MS;
+	if (!stream_try_block_commands(stream_id))
+		return COMMAND_POLL_MS;
 	PG_TRY();
 	{
-		Stream *stream = stream_find_by_id(text_to_int(id));
+		Stream *stream = stream_find_by_id(stream_id);
 
 		if (stream != NULL && !stream->ready)
 		{
@@ -46,32 +48,34 @@ drop_if_abandoned(const char *id)
 	}
 	PG_CATCH();
 	{
-		ErrorData *error = bgworker_catch_error(context);
-
-		ereport(LOG, (errmsg("could not drop an unfinished pg_tandem stream: %s", error->message)));
-		pause = DISCARD_RETRY_MS;
+		log_caught_error(bgworker_catch_error(context),
+						 "could not drop the unfinished stream " INT64_FORMAT ", and will retry",
+						 stream_id);
+		delay = DROP_RETRY_MS;
 	}
 	PG_END_TRY();
-	stream_unblock_commands(text_to_int(id));
-	return pause;
+	stream_unblock_commands(stream_id);
+	return delay;
 }
 
+/* Try to get the stream's lock.  Its destinations then no longer show that the worker is down. */
 static bool
-claim_stream(const char *id)
+try_lock_stream(int64 stream_id)
 {
-	StateWatch *before = state_watch_begin(text_to_int(id), 0);
-	bool claimed = stream_try_lock_as_worker(text_to_int(id));
+	StateWatch *watch = state_watch_begin(stream_id, 0);
+	bool locked = stream_try_lock_as_worker(stream_id);
 
-	if (claimed)
-		state_watch_commit(before);
+	/* Otherwise it is for the worker that has the lock to notify. */
+	if (locked)
+		state_watch_commit(watch);
 	else
 		catalog_commit();
-	return claimed;
+	return locked;
 }
 
-/* Wait until the stream can run, and claim it.  Returns false if this process is not needed. */
+/* Wait until the stream can run, and lock it.  Returns false if this process is not needed. */
 bool
-startup_claim_stream(const char *id)
+startup_claim_stream(int64 stream_id)
 {
 	MemoryContext turn = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem turn",
 											   ALLOCSET_SMALL_SIZES);
@@ -79,23 +83,24 @@ startup_claim_stream(const char *id)
 	bool claimed = false;
 
 	version_wait_for_update();
-	for (bool first = true; database_has_extension(); first = false, MemoryContextReset(turn))
+	for (bool first = true; database_has_extension(); first = false)
 	{
-		Stream *stream = stream_find_by_id(text_to_int(id));
+		Stream *stream = stream_find_by_id(stream_id);
 
-		if (stream == NULL || !stream->belongs_here || stream_is_running(text_to_int(id)))
+		if (stream == NULL || !stream->belongs_here || stream_is_running(stream_id))
 			break;
 		if (first)
-			state_notify_worker_lost(text_to_int(id));
+			state_notify_worker_lost(stream_id);
 		if (!stream->ready)
-			sleep_interruptibly(drop_if_abandoned(id));
+			sleep_interruptibly(drop_if_abandoned(stream_id));
 		else if (stream_endangers_subscribers())
-			sleep_interruptibly(HALTED_POLL_MS);
+			sleep_interruptibly(PUBLISHED_POLL_MS);
 		else
 		{
-			claimed = !stream_disable_if_running_elsewhere(stream) && claim_stream(id);
+			claimed = !stream_disable_if_running_elsewhere(stream) && try_lock_stream(stream_id);
 			break;
 		}
+		MemoryContextReset(turn);
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(turn);

@@ -1,0 +1,114 @@
+/*-------------------------------------------------------------------------
+ * capture_slot.c
+ *	  Check that a capture's slot can still serve its destinations, and replace it if not.
+ *
+ * A new slot starts at the source's present, so the changes in between are lost.
+ * Every destination of the old slot then needs a resync.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/catalog.h"
+#include "stream/worker/fibers.h"
+#include "stream/worker/worker_catalog.h"
+
+/* Return why a capture's slot cannot serve, as a sentence without its period; or NULL if it can. */
+const char *
+capture_slot_find_problem(const Capture *capture, Remote *source)
+{
+	XLogRecPtr furthest = InvalidXLogRecPtr;
+	const char *problem;
+	ListCell *cell;
+
+	if (!capture_has_history(capture, source_wal_history(source)))
+		return psprintf("The source is another cluster now, or on another timeline; "
+						"if the former one still runs, drop slot %s there",
+						capture->slot);
+	if (!slot_get_state(source, capture->slot).usable)
+		return psprintf("Slot %s was dropped or has lost its WAL", capture->slot);
+	if ((problem = publication_find_problem(source, runtime.stream)) != NULL)
+		return problem;
+
+	foreach(cell, runtime_destinations_of(capture))
+	{
+		const Destination *destination = lfirst(cell);
+
+		if (!state_needs_resync(destination->cached.state))
+			furthest = Max(furthest, destination->position);
+	}
+	return furthest > source_wal_end(source) ? SOURCE_WAS_RESTORED : NULL;
+}
+
+/*
+ * Record, durably, that a capture's slot is lost, or with "whole_stream" that all of them are.  The
+ * captures lose their history, so that no job takes the old slot for the new one.
+ */
+static void
+record_gap(const Capture *capture, bool whole_stream, const char *problem)
+{
+	ListCell *cell;
+
+	catalog_begin();
+	clear_capture_history(capture, whole_stream);
+	foreach(cell, whole_stream ? runtime.destinations : runtime_destinations_of(capture))
+	{
+		Destination *destination = lfirst(cell);
+
+		/* Without a position it is being loaded, and its job notices the new slot. */
+		if (!XLogRecPtrIsInvalid(destination->position) &&
+			!state_needs_resync(destination->cached.state))
+			destination_lose_position(destination, problem);
+	}
+	catalog_commit();
+	catalog_flush();
+}
+
+/* Drop a slot that cannot serve, and create a new one.  So too the publication, if that is why. */
+static void
+replace_slot(Capture *capture, Remote *source, const char *problem)
+{
+	bool publication_is_lost = publication_find_problem(source, runtime.stream) != NULL;
+
+	/* That leaves a gap in every slot, and the first capture deals with it for all of them. */
+	if (publication_is_lost && capture->is_clone)
+		ereport(ERROR,
+				(errcode(ERRCODE_UNDEFINED_OBJECT),
+				 errmsg("the stream's publication was dropped or altered")));
+
+	ereport(LOG,
+			(errmsg("pg_tandem stream \"%s\" replaces slot %s", runtime.stream->name,
+					capture->slot),
+			 errdetail_internal("%s.", problem)));
+	record_gap(capture, publication_is_lost, problem);
+	capture->confirmed_flush = capture->may_confirm = InvalidXLogRecPtr;
+	slot_drop(source, capture->slot);
+
+	/* The catalog watcher adds the tables to the new publication. */
+	if (publication_is_lost)
+	{
+		publication_drop(source, runtime.stream);
+		publication_create(source, runtime.stream);
+	}
+	slot_create(source, capture->slot);
+	record_capture_history(capture, source_wal_history(source));
+}
+
+/*
+ * Make sure that a capture has a usable slot that nobody is reading, and note where that is.
+ * Creating a slot can take long, so "source" must not be the connection that the fibers share.
+ */
+void
+capture_slot_prepare(Capture *capture, Remote *source)
+{
+	const char *problem;
+
+	/* Until our last walsender is gone, it may still advance the slot. */
+	slot_terminate_holder(source, capture->slot);
+
+	if ((problem = capture_slot_find_problem(capture, source)) != NULL)
+		replace_slot(capture, source, problem);
+	else
+		publication_record_version(source, runtime.stream);
+	capture->confirmed_flush = slot_get_state(source, capture->slot).confirmed;
+	capture->may_confirm = capture->confirmed_flush;
+}
