@@ -20,6 +20,7 @@ EXTRA_CLEAN = build
 
 PG_CPPFLAGS = -Isrc -I$(libpq_srcdir)
 SHLIB_LINK_INTERNAL = $(libpq)
+SHLIB_LINK = -Wl,--version-script=src/exports.map
 
 # Nothing here gains from JIT inlining, and bitcode would need clang to build.
 override with_llvm = no
@@ -35,9 +36,10 @@ include $(PGXS)
 endif
 
 $(OBJS): $(HEADER_FILES)
+$(shlib): src/exports.map
 
 pg_tandem--0.2.sql: $(call in_folders,*.sql) src/privileges.sql src/monitor.sql
-pg_tandem--0.1--0.2.sql: $(wildcard $(FOLDERS:%=updates/0.1--0.2/%.sql)) \
+pg_tandem--0.1--0.2.sql: $(patsubst %,updates/0.1--0.2/%.sql,base route job compare stream guard) \
 	updates/0.1--0.2/shared_tables.sql src/privileges.sql updates/0.1--0.2/grants.sql
 
 $(DATA_built):
