@@ -3,7 +3,7 @@
  *	  Check that the servers' lock tables have room for the steps that take many locks at once.
  *
  * A full lock table would fail the application's statements too.  Unlike most checks, these raise
- * their error at once; see locks_require_room().
+ * their error at once; see lock_capacity_require().
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"

@@ -276,7 +276,10 @@ check_money(CopyPlan *plan)
 	}
 }
 
-/* Return the quoted names of the tablespaces in which the role may create objects. */
+/*
+ * Return the quoted names of the tablespaces in which the role may create objects.  An empty
+ * literal stands for the default one, as in DumpEntry.tablespace.
+ */
 static List *
 usable_tablespaces(Remote *target)
 {

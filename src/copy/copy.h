@@ -23,14 +23,22 @@
  *
  * An "entry" is one item of pg_dump's table of contents, such as a table, an index or a grant
  * (dump.h).  A "marker" is the row that a task commits on the target together with its work.  To
- * "resync" a table is to compare and repair it in place of loading it.  In code that looks at both
- * nodes, a variable "ours" is about the source and "theirs" about the target.
+ * "resync" a table is to compare and repair it in place of loading it.  A session has the "replica
+ * role" if its session_replication_role is "replica", under which ordinary triggers do not fire and
+ * foreign keys are not checked.  In code that looks at both nodes, a variable "ours" is about the
+ * source and "theirs" about the target.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_COPY_H
 #define TANDEM_COPY_H
 
 #include "job/job.h"
+
+/*
+ * The job option that names, in an array literal, the tables to resync.  Unfinished jobs of earlier
+ * versions have it stored, so its text must not change.
+ */
+#define OPTION_RESYNC "level"
 
 /* What preflight works out for a new copy.  It is opaque outside this folder. */
 typedef struct CopyPlan CopyPlan;

@@ -324,8 +324,8 @@ marker_is_new(Worker *worker, Task *task, const PGresult *result)
 	task->rows = remote_int(marker, 0, 0);
 	task->bytes = remote_int(marker, 0, 1);
 	ereport(DEBUG2,
-			(errmsg_internal("task %d of copy job %s was done before",
-							 task->number, worker->job->id_text)));
+			(errmsg_internal("pg_tandem job %s, task %d was done before",
+							 worker->job->id_text, task->number)));
 	return false;
 }
 

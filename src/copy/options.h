@@ -7,16 +7,14 @@
  *	stream      the id of the stream
  *	purpose     why the stream loads the tables
  *	some        true if they are only some of the stream's tables
- *	level       an array of the names of the tables to resync
+ *	lenient     true, so that a named table which no longer exists is skipped
+ *	level       the tables to resync; see OPTION_RESYNC
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_COPY_OPTIONS_H
 #define TANDEM_COPY_OPTIONS_H
 
-#include "job/job.h"
-
-/* Jobs of earlier versions have stored the tables to resync under this name. */
-#define OPTION_RESYNC "level"
+#include "copy/copy.h"
 
 /* These are set by one run for the next. */
 #define OPTION_MIXED "mixed"	   /* the target holds rows of more than one snapshot */

@@ -28,7 +28,7 @@ struct CopyPlan
 	List *entries;		 /* DumpEntry, in the dump's order; NIL if the schema is not copied */
 	struct HTAB *by_oid; /* see copy_plan_entry() */
 	List *relaxing;		 /* statements that let new tables do without their excluded columns */
-	bool left_out_ours;	 /* must the user be told that pg_tandem itself is not copied? */
+	bool left_out_self;	 /* must the user be told that pg_tandem itself is not copied? */
 
 	/* The data. */
 	char *empty_sql;	 /* empties the target's existing tables, or NULL */

@@ -135,7 +135,7 @@ leave_out_always(CopyPlan *plan)
 		if (strcmp(extension, "pg_tandem") == 0)
 		{
 			leave_out_extension(plan, entry, "tandem");
-			plan->left_out_ours = whole;
+			plan->left_out_self = whole;
 		}
 		else if (strcmp(extension, "pg_cron") == 0)
 		{

@@ -234,7 +234,7 @@ tasks_add_schema(TaskBuilder *builder, int workers)
 
 	/* This comes last, so that rows are thrown away only once the schema has proved to fit. */
 	if (plan->empty_sql != NULL)
-		add_statement_task(builder, "truncate", plan->empty_sql, 1, NULL);
+		add_statement_task(builder, PHASE_TRUNCATE, plan->empty_sql, 1, NULL);
 }
 
 /* Is it an index that can be built now, or does it attach an index that is in a task already? */

@@ -44,6 +44,6 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 	catalog_commit();
 
 	ereport(DEBUG1,
-			(errmsg_internal("copy job %s has planned %d tasks for %d tables",
+			(errmsg_internal("pg_tandem job %s has planned %d tasks for %d tables",
 							 job->id_text, job->ntasks, builder.ntables)));
 }

@@ -136,7 +136,7 @@ plan_job(Job *job)
 	preflight_raise_if_errors(job->preflight);
 	copy_record_shared_tables(job);
 	copy_store_tasks(job, plan);
-	if (plan->left_out_ours)
+	if (plan->left_out_self)
 		job_add_message(job, NOTICE, "extension pg_tandem and its nodes are left out", NULL);
 	if (job->preflight->selection->whole)
 		copy_report_database_settings(job, plan->owners);
@@ -213,7 +213,7 @@ finish_with_source(Job *job)
 				   markers_created_sequences(job));
 	report_new_warnings(job);
 	job_release_snapshot(job);
-	ereport(DEBUG1, (errmsg_internal("copy job %s has released its snapshot", job->id_text)));
+	ereport(DEBUG1, (errmsg_internal("pg_tandem job %s has released its snapshot", job->id_text)));
 }
 
 /* Run all tasks that are not done yet.  "resumed" says that an earlier run planned the job. */
@@ -229,7 +229,7 @@ run_stages(Job *job, bool resumed)
 	copy_record_unshared_tables(job);
 	keys_at_risk = foreign_keys_at_risk(preflight, resumed || copy_may_delete(job->options));
 
-	ereport(DEBUG1, (errmsg_internal("copy job %s is loading rows", job->id_text)));
+	ereport(DEBUG1, (errmsg_internal("pg_tandem job %s is loading rows", job->id_text)));
 	job_set_phase(job, PHASE_ROWS);
 
 	/*
@@ -242,16 +242,13 @@ run_stages(Job *job, bool resumed)
 	markers_require_complete(job);
 	if (option_bool(job->options, OPTION_MIXED))
 	{
-		ereport(DEBUG1,
-				(errmsg_internal("copy job %s is resyncing %d tables",
-								 job->id_text, list_length(stale))));
 		compare_resync_tables(job, stale);
 		job_set_option(job, OPTION_MIXED, "false");
 	}
 	if (job->snapshot != NULL)
 		finish_with_source(job);
 
-	ereport(DEBUG1, (errmsg_internal("copy job %s is finishing the schema", job->id_text)));
+	ereport(DEBUG1, (errmsg_internal("pg_tandem job %s is finishing the schema", job->id_text)));
 	job_set_phase(job, "constraints");
 	copy_verify_foreign_keys(job, keys_at_risk);
 
@@ -275,8 +272,8 @@ void
 copy_run_job(Job *job)
 {
 	/*
-	 * If a complete job loaded a destination, that is streaming by now.  Clear the purpose, so that
-	 * job_begin_preflight() does not treat the job as its load again.
+	 * The destination that a complete job has loaded is streaming by now.  Clear the purpose, so
+	 * that job_begin_preflight() does not treat the job as that destination's load again.
 	 */
 	if (option_bool(job->options, OPTION_COMPLETE))
 		job->options = options_add(job->options, "purpose", "");

@@ -117,7 +117,8 @@ static void
 undo_tasks(Job *job, List *tasks, const char *undo_sql)
 {
 	ereport(DEBUG2,
-			(errmsg_internal("copy job %s is undoing %d tasks", job->id_text, list_length(tasks))));
+			(errmsg_internal("pg_tandem job %s is undoing %d tasks",
+							 job->id_text, list_length(tasks))));
 	markers_remove(job, tasks, undo_sql);
 	job_reset_tasks(job->id, tasks);
 }
@@ -219,7 +220,7 @@ restart_unfinished_tables(Job *job)
 static void
 check_tables_before_rows(Job *job)
 {
-	bool will_truncate = job_count_tasks(job->id, "truncate").not_done > 0;
+	bool will_truncate = job_count_tasks(job->id, PHASE_TRUNCATE).not_done > 0;
 	List *existing = NIL;
 	ListCell *cell;
 
@@ -324,7 +325,7 @@ copy_prepare_resume(Job *job)
 	compare_resync_tables(job, NIL);
 	adopt_markers(job, append);
 	progress = read_progress(job);
-	ereport(DEBUG1, (errmsg_internal("copy job %s is resuming", job->id_text)));
+	ereport(DEBUG1, (errmsg_internal("pg_tandem job %s is resuming", job->id_text)));
 
 	/* A table that the job created may have been given rows since, which FREEZE would truncate. */
 	if (append)

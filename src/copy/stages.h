@@ -39,6 +39,7 @@ typedef enum CopyStage
  */
 #define PHASE_ROWS "rows"
 #define PHASE_LARGE_OBJECTS "large objects"
+#define PHASE_TRUNCATE "truncate"
 #define PHASE_VIEWS "materialized views"
 
 /* pg_dump's statements must be parsed as they were printed, so these settings stay pinned. */
