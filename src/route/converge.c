@@ -16,7 +16,7 @@
 #include "access/transam.h"
 
 #include "base/text.h"
-#include "plan/boundaries.h"
+#include "plan/plan.h"
 #include "route/change_router.h"
 
 /* A table's first fetch takes few rows.  Later ones grow, up to both of these limits. */

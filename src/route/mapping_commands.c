@@ -14,7 +14,7 @@
 #include "base/call.h"
 #include "base/text.h"
 #include "node/pattern.h"
-#include "plan/boundaries.h"
+#include "plan/plan.h"
 #include "route/expression.h"
 #include "route/placeholders.h"
 #include "route/route_catalog.h"
