@@ -118,10 +118,18 @@ route_is_enforced(Remote *source, const Routing *routing, const Route *route)
 {
 	const SourceTable *table = source_table_by_name(routing->schema, route->table_name);
 	const SourceTable *parent = source_table_by_name(routing->schema, route->input_table);
+	PGresult *keys;
 
 	if (!route->enforced || table == NULL || parent == NULL)
 		return false;
-	return key_is_enforced(keys_to_parent(source, table->oid, parent->oid, route->own_columns));
+	keys = keys_to_parent(source, table->oid, parent->oid, route->own_columns);
+
+	/* A key that pairs other columns than the router's join does is no guarantee for that join. */
+	return key_is_enforced(keys) &&
+		   text_lists_equal(array_parse(PQgetvalue(keys, 0, FOREIGN_KEY_OWN_COLUMNS)),
+							route->own_columns) &&
+		   text_lists_equal(array_parse(PQgetvalue(keys, 0, FOREIGN_KEY_PARENT_COLUMNS)),
+							route->input_columns);
 }
 
 /* Return whether a list has every string of another. */
