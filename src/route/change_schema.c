@@ -41,7 +41,7 @@ change_schema_relevant_tables(const ChangeRouter *router, Oid table)
 void
 change_schema_recheck(ChangeRouter *router, const ChangeTable *source)
 {
-	MemoryContext scratch = AllocSetContextCreate(router->context, "pg_tandem shapes",
+	MemoryContext scratch = AllocSetContextCreate(router->context, "pg_tandem recheck",
 												  ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	List *oids = change_schema_relevant_tables(router, source->oid);

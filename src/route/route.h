@@ -137,7 +137,7 @@ typedef struct WithheldItem
 /*
  * This returns the names of the tables that a group's nodes have been sent.  It is called for a
  * group that has no records of that, as one of version 0.1 may not.  Streams and jobs know the
- * answer, and their folders come after this one.
+ * answer, but this folder must not call theirs.
  */
 extern List *(*routing_sent_tables_hook)(const char *source, const char *group);
 
