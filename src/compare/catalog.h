@@ -27,11 +27,11 @@ typedef struct TablePart
 	int part;
 } TablePart;
 
-/* A range whose digests differ between the nodes, with what its digest task had. */
+/* A range whose digests differ between the nodes, as its digest task describes it. */
 typedef struct DifferingRange
 {
 	char *chunk_id;	  /* for scratch_load_sums() */
-	char *predicate;  /* the task's, for the user to see */
+	char *predicate;  /* only tells the user which rows the range covers */
 	List *conditions; /* that of the range on the source, and that on the target */
 	int group_bits;
 	int64 work;
@@ -68,14 +68,14 @@ typedef struct CompareResult
 	char **columns; /* the whole row as text, for tandem.compare() to return */
 } CompareResult;
 
-/* What decides whether a job can be repaired from. */
-typedef struct RepairSource
+/* The facts about the job named to tandem.repair() that decide whether it can be repaired from. */
+typedef struct RepairInput
 {
 	char *kind;
 	char *state;
 	char *mode; /* the option; NULL if the job has none */
 	int64 nfailed_tables;
-} RepairSource;
+} RepairInput;
 
 /* The tables that a repair job could not repair. */
 typedef struct RepairFailure
@@ -126,14 +126,15 @@ extern void differences_delete_of_batch(const CandidateBatch *batch);
 extern int64 differences_count(int64 job_id, int table_no);
 extern void differences_trim(int64 job_id, int64 max_differences);
 
-/* result_catalog.c: the outcome of a compare */
+/* result_catalog.c: the outcome of a compare or a repair */
 extern CompareResult compare_get_result(int64 job_id);
 extern char *compare_get_summary(int64 job_id);
 extern ReportTable compare_report_tables(int64 job_id);
 extern ReportTable compare_report_differences(int64 job_id);
+extern char **repair_get_result(int64 job_id);
 
-/* repair_catalog.c: the progress and the outcome of a repair */
-extern RepairSource repair_get_source(int64 job_id);
+/* repair_catalog.c: the progress and the failures of a repair */
+extern RepairInput repair_get_input(int64 job_id);
 extern void repair_delete_unfinished_tasks(int64 job_id);
 extern List *repair_tables_not_repaired(int64 job_id);
 extern List *repair_tables_to_try(int64 job_id, List *table_numbers);
@@ -142,6 +143,5 @@ extern List *table_numbers_parse(const char *array);
 extern void repair_save_counts(int64 job_id, int table_no, const DifferenceCounts *counts);
 extern void repair_save_failure(Job *job, int table_no, const ErrorData *error);
 extern RepairFailure *repair_get_failure(int64 job_id);
-extern char **repair_get_result(int64 job_id);
 
 #endif /* TANDEM_COMPARE_CATALOG_H */

@@ -161,7 +161,7 @@ record_tables(Job *job)
 		foreach(cell, preflight->hash_trees)
 			remove_partitions(job, lfirst(cell));
 	}
-	job->pairs = job_match_pairs(job->id_text, NIL);
+	job->pairs = job_order_pairs(job->id, NIL);
 
 	/* A table that an earlier run left open keeps this error, unless it is found again below. */
 	compare_tables_mark_open_as_dropped(job->id);

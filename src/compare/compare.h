@@ -22,6 +22,7 @@
  *
  * Terms:
  *
+ *	  range       some of a table's pages, which one task reads
  *	  digest      the count of some rows, and the sums of their hashes by hash group
  *	  hash group  the rows whose hashes end in the same bits; it is the unit that is listed
  *	  part        the listed hashes that begin with the same bits; one task examines them
@@ -30,6 +31,7 @@
  *	  unsettled   a candidate that cannot be judged, as it keeps changing or a node lags
  *	  open table  a table of the job that has no verdict yet
  *	  follower    a node that is a standby of the other one, or subscribes to it
+ *	  hash tree   a partitioned table that is compared as a whole; see node/hash_tree.h
  *
  * The files of a compare:
  *
@@ -82,7 +84,10 @@
 /* The most candidates that are stored in one row of the catalog, and looked up by one query. */
 #define CANDIDATE_BATCH_SIZE 2000
 
-/* The outcome of a compare.  If it ended without a verdict, both flags are false. */
+/*
+ * The outcome of a compare.  Both flags are false if it ended without a verdict, and also if it
+ * found no difference but covered too few tables.
+ */
 typedef struct CompareVerdict
 {
 	bool equal;		   /* it covered the expected tables, and found them equal */

@@ -40,7 +40,8 @@
 
 /*
  * A GROUP BY is slow once its groups outgrow the processor's cache.  So the methods that use one
- * get more groups than the first number only in large tables, one for each so many rows.
+ * aim at no more than CACHED_SQL_GROUPS groups or, in a table large enough for that to be more, one
+ * group for every TABLE_ROWS_PER_SQL_GROUP rows.
  */
 #define CACHED_SQL_GROUPS 4000.0
 #define TABLE_ROWS_PER_SQL_GROUP 1024
@@ -107,8 +108,8 @@ static const char heap_order_sql[] =
 
 /*
  * Return a text that says how a node sorts the table's key, to be compared with the other node's.
- * Return NULL if its heap is not in that order, or if the order may not be the same everywhere,
- * which is known only of built-in types under the default or the "C" collation.
+ * Return NULL if its heap is not in that order, or if the order cannot be described.  We can
+ * describe only that of built-in types under the default or the "C" collation.
  *
  * Unless "require_statistics" is set, a table that was never analyzed is taken to be in order.
  * That suits a target that has just been copied.

@@ -100,7 +100,7 @@ run_repair(Job *job)
 	if (numbers == NIL)
 		return;
 
-	/* Select just those tables.  That one of them is gone by now is an error of that one only. */
+	/* Select just those tables.  If one of them is gone by now, only that one is to fail. */
 	job->options = options_add_list(job->options, "tables", names);
 	job->options = options_add(job->options, "lenient", "true");
 	(void) job_begin_preflight(job);

@@ -41,7 +41,8 @@ typedef struct RepairTable
 
 /*
  * The repair of some tables in one transaction, or the writing of a script that would do it.
- * The caller sets the fields down to "script_arg", and zeroes the rest.
+ * The caller sets the fields down to "script_arg", and zeroes the rest; "tables" is filled by
+ * repair_group_add_table().
  */
 typedef struct RepairGroup
 {

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * repair_catalog.c
- *	  The progress and the outcome of a repair, in the extension's catalog.
+ *	  The progress and the failures of a repair, in the extension's catalog.
  *
  * A repair job has a row in tandem.job_table for each table that its compare found to differ,
  * under the same number.  The counts there are null until the table is repaired, which is how a
@@ -27,8 +27,8 @@ enum
 };
 
 /* Describe the job that a user wants to repair from.  It is an error if it has been removed. */
-RepairSource
-repair_get_source(int64 job_id)
+RepairInput
+repair_get_input(int64 job_id)
 {
 	CatalogResult *result = catalog_query(
 		"SELECT kind, tandem.job_state(job_id, state) AS state, options ->> 'mode' AS mode,"
@@ -37,10 +37,10 @@ repair_get_source(int64 job_id)
 		1, int_text(job_id));
 	const CatalogRow *row = catalog_require_row(result, "job");
 
-	return (RepairSource) {.kind = row_text(row, "kind"),
-						   .state = row_text(row, "state"),
-						   .mode = row_text(row, "mode"),
-						   .nfailed_tables = row_int64(row, "failed")};
+	return (RepairInput) {.kind = row_text(row, "kind"),
+						  .state = row_text(row, "state"),
+						  .mode = row_text(row, "mode"),
+						  .nfailed_tables = row_int64(row, "failed")};
 }
 
 /* Delete the tasks that an earlier run of the job did not finish. */
@@ -156,24 +156,4 @@ repair_get_failure(int64 job_id)
 	foreach(cell, result->rows)
 		failure->names = lappend(failure->names, row_text(lfirst(cell), "table_name"));
 	return failure;
-}
-
-/*
- * Return a repair's row of the view tandem.repairs as texts, for tandem.repair() to return.  It
- * is an error if the job has been removed.
- */
-char **
-repair_get_result(int64 job_id)
-{
-	static const char *const view_columns[] = {
-		"job_id", "state", "inserted", "updated", "deleted", "elapsed"};
-	const CatalogRow *row = catalog_require_row(
-		catalog_query("SELECT * FROM tandem.repairs WHERE job_id = $1::bigint",
-					  1, int_text(job_id)),
-		"job");
-	char **texts = palloc(lengthof(view_columns) * sizeof(char *));
-
-	for (int i = 0; i < (int) lengthof(view_columns); i++)
-		texts[i] = row_text(row, view_columns[i]);
-	return texts;
 }

@@ -24,8 +24,8 @@
 Job *
 repair_arg_compare(FunctionCallInfo fcinfo, int n)
 {
-	int64 job_id = text_to_int(arg_job(fcinfo, n));
-	RepairSource found = repair_get_source(job_id);
+	int64 job_id = arg_job_id(fcinfo, n);
+	RepairInput found = repair_get_input(job_id);
 	const char *obstacle = NULL;
 
 	if (strcmp(found.kind, JOB_KIND_COMPARE) != 0)
@@ -189,7 +189,7 @@ match_pairs(Preflight *preflight, const Job *compare, List *table_numbers, List 
 	ListCell *name;
 
 	compare_merge_hash_trees(preflight);
-	pairs = job_match_pairs(compare->id_text, preflight->pairs);
+	pairs = job_order_pairs(compare->id, preflight->pairs);
 	preflight->pairs = NIL;
 	forboth(number, table_numbers, name, names)
 	{

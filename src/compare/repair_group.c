@@ -164,7 +164,10 @@ tables_on_node(const RepairGroup *group, bool on_target)
 	return pairs_tables(pairs, on_target);
 }
 
-/* Begin a transaction on a connection to the source, under a snapshot or a new one, and lock. */
+/*
+ * Begin a transaction on a connection to the source, and lock the group's tables.  It uses the
+ * exported snapshot, or a new one if that is NULL.
+ */
 static void
 begin_reading_source(const RepairGroup *group, Remote *remote, const char *snapshot)
 {
@@ -173,9 +176,9 @@ begin_reading_source(const RepairGroup *group, Remote *remote, const char *snaps
 }
 
 /*
- * Raise a serialization failure, after which the task is tried again, if more candidates of these
- * tables have changed on the source than staging has skipped.  The subscription is about to change
- * such a row too, and we may have got ahead of it.
+ * Count again how many candidates of each table have changed on the source.  Unless that is as many
+ * as staging has skipped, raise a serialization failure, after which the task is tried again.  The
+ * subscription is about to change such a row too, and we may have got ahead of it.
  */
 static void
 check_source_unchanged(RepairGroup *group, List *tables)

@@ -10,7 +10,7 @@
 
 /*
  * Run some statements on the target, or add them to the script.  They must end with a semicolon.
- * Every statement that writes goes through here, while queries that only read are always run.
+ * Use this for anything that writes.  Queries that only read are run even when writing a script.
  */
 void
 repair_emit(RepairGroup *group, const char *sql)

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * result_catalog.c
- *	  Read the outcome of a compare: its verdict, its summary and the rows of its report.
+ *	  Read the outcome of a job: a compare's verdict, summary and report, or a repair's counts.
  *
  * The verdict itself is worked out in one place, the view tandem.comparisons in compare.sql.
  *-------------------------------------------------------------------------
@@ -175,4 +175,21 @@ compare_report_differences(int64 job_id)
 		1, int_text(job_id));
 
 	return read_report_table(result, names, lengthof(names));
+}
+
+/*
+ * Return a repair's row of the view tandem.repairs as texts, for tandem.repair() to return.  It
+ * is an error if the job has been removed.
+ */
+char **
+repair_get_result(int64 job_id)
+{
+	static const char *const view_columns[] = {
+		"job_id", "state", "inserted", "updated", "deleted", "elapsed"};
+	const CatalogRow *row = catalog_require_row(
+		catalog_query("SELECT * FROM tandem.repairs WHERE job_id = $1::bigint",
+					  1, int_text(job_id)),
+		"job");
+
+	return read_texts(row, view_columns, lengthof(view_columns));
 }

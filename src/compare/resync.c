@@ -122,7 +122,7 @@ compare_resync_tables(Job *job, List *table_numbers)
 			(errmsg_internal("pg_tandem job %s resyncs %d tables", job->id_text,
 							 list_length(table_numbers))));
 
-	/* Describe the target again under a snapshot, as it may have got its keys since it last was. */
+	/* Describe the target's tables again under a snapshot, as the job may have added their keys. */
 	job->target_snapshot = snapshot_begin_exported(job_target_connection(job), NULL);
 	preflight_pair_tables(preflight);
 	table_numbers = merge_hash_trees(job, table_numbers);

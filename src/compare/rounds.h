@@ -13,7 +13,8 @@
  *	  recheck     the part, or NULL for all    round, from 1  a follower has not caught up
  *	  repair      {table numbers}              -              -
  *
- * A range is an SQL condition on the table's rows.  The GroupSet is its bitmap, in hex.  A
+ * A range is an SQL condition on the table's rows.  A GroupSet is given as its bitmap, in hex.
+ * "Group bits" and "part bits" are how many bits of a hash give its hash group and its part.  A
  * task's "predicate" only tells the user which rows it covers.
  *-------------------------------------------------------------------------
  */

@@ -19,7 +19,7 @@
 #include "node/snapshot.h"
 #include "plan/plan.h"
 
-/* A narrow task holds up to this many hashes in memory, and stores them in chunks of that size. */
+/* The most hashes that a narrow task holds in memory, and the most that it stores in one chunk. */
 #define BUFFER_ENTRIES (256 * 1024)
 #define CHUNK_ENTRIES (BUFFER_ENTRIES / 8)
 

@@ -89,7 +89,7 @@ compare_tables_open(int64 job_id)
 					  1, int_text(job_id)));
 }
 
-/* Return, in order, the numbers of those such tables whose digest tasks are all done. */
+/* Return, in order, those of compare_tables_open() whose digest tasks are all done. */
 List *
 compare_tables_digested(int64 job_id)
 {
