@@ -1,6 +1,9 @@
 /*-------------------------------------------------------------------------
  * explain.c
- *	  Describe a schedule to a person.
+ *	  Describe a schedule as text, for tandem.explain_plan().
+ *
+ * The text has a summary, a timeline with a bar of characters for each worker, and a legend.  Each
+ * character of a bar is a cell, and stands for the same length of time.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -8,15 +11,16 @@
 #include <math.h>
 
 #include "base/text.h"
-#include "plan/explain.h"
+#include "plan/internal.h"
 
 #define BAR_WIDTH 60
 
-/* The tables with the longest loads get a letter each, if they fill a cell. */
+/* The tables with the largest loads get a letter each, provided that they fill a cell. */
 static const char letters[] = "ABCDEFGHIJKL";
 
 #define MAX_LETTERS ((int) sizeof(letters) - 1)
 
+/* The other symbols in a bar. */
 #define OTHER_TABLES '='
 #define INDEXES '+'
 #define IDLE '.'
@@ -24,13 +28,14 @@ static const char letters[] = "ABCDEFGHIJKL";
 typedef struct Timeline
 {
 	const Schedule *schedule;
-	double cell_work;
-	int lettered[MAX_LETTERS]; /* positions of tables, longest first */
+	double cell_work;		   /* the time that one cell stands for */
+	int lettered[MAX_LETTERS]; /* indexes of tables, by descending load */
 	int nlettered;
-	char *cells;  /* BAR_WIDTH for each worker */
-	double *busy; /* for each worker */
+	char *cells;  /* BAR_WIDTH symbols for each worker */
+	double *busy; /* the working time of each worker */
 } Timeline;
 
+/* Find the tables that get a letter, by an insertion sort that keeps only the largest. */
 static void
 choose_letters(Timeline *timeline)
 {
@@ -51,7 +56,10 @@ choose_letters(Timeline *timeline)
 	}
 }
 
-/* Neighbouring segments of a table are told apart by case. */
+/*
+ * Return the symbol for a piece, given that of the cell before it.  Adjacent segments of one table
+ * alternate between upper and lower case.
+ */
 static char
 piece_symbol(const Timeline *timeline, const Piece *piece, char previous)
 {
@@ -61,13 +69,16 @@ piece_symbol(const Timeline *timeline, const Piece *piece, char previous)
 	return OTHER_TABLES;
 }
 
-/* A cell shows what goes on at its middle; this is the first after a moment. */
+/*
+ * Return the first cell whose middle is after a moment.  A cell shows what goes on at its middle.
+ */
 static int
 cell_after(const Timeline *timeline, double moment)
 {
 	return Min((int) floor(moment / timeline->cell_work + 0.5), BAR_WIDTH);
 }
 
+/* Fill the cells of a placement with a symbol, and add its time to the worker's total. */
 static void
 paint(Timeline *timeline, const Placement *run, char symbol)
 {
@@ -78,6 +89,7 @@ paint(Timeline *timeline, const Placement *run, char symbol)
 	timeline->busy[run->slot] += run->ends_at - run->starts_at;
 }
 
+/* Draw the bars for a schedule that has been simulated. */
 static Timeline *
 timeline_make(const Schedule *schedule)
 {
@@ -94,7 +106,8 @@ timeline_make(const Schedule *schedule)
 	{
 		const Piece *piece = &schedule->pieces[i];
 		int first = cell_after(timeline, piece->run.starts_at);
-		char previous = first == 0 ? IDLE : timeline->cells[piece->run.slot * BAR_WIDTH + first - 1];
+		char previous = first == 0 ? IDLE
+								   : timeline->cells[piece->run.slot * BAR_WIDTH + first - 1];
 
 		paint(timeline, &piece->run, piece_symbol(timeline, piece, previous));
 	}
@@ -103,12 +116,14 @@ timeline_make(const Schedule *schedule)
 	return timeline;
 }
 
+/* Write a number and its noun, in the plural if need be. */
 static char *
 counted(int count, const char *noun)
 {
 	return psprintf("%d %s%s", count, noun, count == 1 ? "" : "s");
 }
 
+/* Return the lines above the timeline. */
 static List *
 summary_lines(const Timeline *timeline, List *tables, int with_history)
 {
@@ -135,7 +150,8 @@ summary_lines(const Timeline *timeline, List *tables, int with_history)
 	lines = lappend(lines, psprintf("Total size: %s in %s, and %s of indexes", size_text(row_bytes),
 									counted(schedule->ntables, "table"), size_text(index_bytes)));
 	if (with_history > 0)
-		lines = lappend(lines, psprintf("Measured durations: used for %s", counted(with_history, "table")));
+		lines = lappend(
+			lines, psprintf("Measured durations: used for %s", counted(with_history, "table")));
 	lines = lappend(lines, psprintf("Bucket size: %s", size_text((int64) schedule->bucket_size)));
 	lines = lappend(lines, psprintf("Tables split: %d, by %s", split,
 									counted(schedule->npieces - schedule->ntables, "cut")));
@@ -147,6 +163,7 @@ summary_lines(const Timeline *timeline, List *tables, int with_history)
 	return lines;
 }
 
+/* Return a line for each worker, with its bar and the share of the time that it is busy. */
 static List *
 bar_lines(const Timeline *timeline)
 {
@@ -161,6 +178,7 @@ bar_lines(const Timeline *timeline)
 	return lines;
 }
 
+/* Return the lines that explain the symbols. */
 static List *
 legend_lines(const Timeline *timeline, List *tables)
 {
@@ -174,13 +192,20 @@ legend_lines(const Timeline *timeline, List *tables)
 
 		while (piece->table != timeline->lettered[i])
 			piece++;
-		lines = lappend(lines, psprintf("%c  %s: %s%s", letters[i], table->name,
-										size_text(table->heap_bytes + table->toast_bytes),
-										piece->segments > 1 ? psprintf(" in %d segments", piece->segments) : ""));
+		lines = lappend(
+			lines,
+			psprintf("%c  %s: %s%s", letters[i], table->name,
+					 size_text(table->heap_bytes + table->toast_bytes),
+					 piece->segments > 1 ? psprintf(" in %d segments", piece->segments) : ""));
 	}
-	return lappend(lines, psprintf("%c  other tables   %c  indexes   %c  idle", OTHER_TABLES, INDEXES, IDLE));
+	return lappend(
+		lines, psprintf("%c  other tables   %c  indexes   %c  idle", OTHER_TABLES, INDEXES, IDLE));
 }
 
+/*
+ * Return a list of lines that describe a schedule.  The arguments are the result of
+ * plan_schedule(), the tables that it was given, and the count that it set.
+ */
 List *
 explain_schedule(const Schedule *schedule, List *tables, int with_history)
 {

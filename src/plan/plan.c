@@ -9,25 +9,28 @@
 
 #include "access/htup_details.h"
 
-#include "plan/plan.h"
+#include "plan/internal.h"
 
 /*
- * Seconds become bytes at the rate of the tables that have both.  An imaginary
- * table of ordinary speed is counted with them, or else a duration that stands
- * alone would only ever turn back into its table's size.
+ * A measured duration is converted to bytes at the average speed of all tables that have one.  An
+ * imaginary table of this size and duration is counted with them.  Otherwise the duration of a
+ * single table would only ever convert back to that table's size.
  */
 #define ORDINARY_BYTES (256.0 * 1024 * 1024)
 #define ORDINARY_SECONDS 5.0
 
-/* A table of fewer pages than this is cut between rows, not between pages. */
+/* A table with fewer pages than this may be cut within a page, as its bulk may be in TOAST. */
 #define FEW_PAGES 1024
 
-/* Rows on a page, failing an estimate.  They are short where TOAST has the bulk. */
+/*
+ * How many rows a page is taken to have if there is no estimate.  Rows are short where TOAST holds
+ * the bulk.
+ */
 #define GUESSED_ROWS_PER_PAGE 100
 
-/* At how many places a page may be cut, its start included. */
+/* Return at how many points a table's page may be cut, including its start. */
 static int64
-places_per_page(const TableInfo *table)
+cut_points_per_page(const TableInfo *table)
 {
 	if (table->pages == 0 || table->pages >= FEW_PAGES)
 		return 1;
@@ -36,19 +39,22 @@ places_per_page(const TableInfo *table)
 	return (int64) Min(ceil(table->tuples / table->pages), MaxHeapTuplesPerPage);
 }
 
-/* The ctid that has a given fraction of the table before it. */
+/* Write the ctid that has a given fraction of the table before it, as a SQL literal. */
 static char *
 ctid_at(const TableInfo *table, double fraction)
 {
-	int64 per_page = places_per_page(table);
-	int64 place = (int64) rint(fraction * (double) (table->pages * per_page));
-	int64 within = place % per_page;
+	int64 per_page = cut_points_per_page(table);
+	int64 cut_point = (int64) rint(fraction * (double) (table->pages * per_page));
+	int64 within = cut_point % per_page;
 
 	return psprintf("'(" INT64_FORMAT "," INT64_FORMAT ")'::tid",
-					place / per_page, within == 0 ? 0 : within + 1);
+					cut_point / per_page, within == 0 ? 0 : within + 1);
 }
 
-/* The first and last range are open, so no estimate can lose a row. */
+/*
+ * Write the condition that selects a piece's rows, or return NULL if it is the whole table.  The
+ * first and the last range are open-ended, so a wrong estimate of the size cannot lose a row.
+ */
 char *
 piece_predicate(const Piece *piece, const TableInfo *table)
 {
@@ -58,10 +64,15 @@ piece_predicate(const Piece *piece, const TableInfo *table)
 		return psprintf("ctid < %s", ctid_at(table, piece->to));
 	if (piece->segment == piece->segments)
 		return psprintf("ctid >= %s", ctid_at(table, piece->from));
-	return psprintf("ctid >= %s AND ctid < %s", ctid_at(table, piece->from), ctid_at(table, piece->to));
+	return psprintf("ctid >= %s AND ctid < %s", ctid_at(table, piece->from),
+					ctid_at(table, piece->to));
 }
 
-/* Replace sizes by measured durations.  Returns for how many tables. */
+/*
+ * Replace the workloads of the tables that have a measured duration by that duration in bytes,
+ * keeping the proportion between load and indexes.  "seconds" is negative for the other tables.
+ * Returns how many were replaced.
+ */
 static int
 apply_history(Workload *workloads, int count, const double *seconds)
 {
@@ -92,6 +103,10 @@ apply_history(Workload *workloads, int count, const double *seconds)
 	return known;
 }
 
+/*
+ * Make a schedule for a list of TableInfo, which must have been through tables_measure().  Sets
+ * *with_history to the number of tables for which a measured duration was used.
+ */
 Schedule *
 plan_schedule(List *tables, const PlanOptions *options, int *with_history)
 {
@@ -108,22 +123,34 @@ plan_schedule(List *tables, const PlanOptions *options, int *with_history)
 
 	*with_history = 0;
 	if (options->history_node != NULL)
-		*with_history = apply_history(workloads, count, durations_load(options->history_node, tables));
+	{
+		double *seconds = durations_load(options->history_node, tables);
+
+		*with_history = apply_history(workloads, count, seconds);
+	}
 
 	for (int i = 0; i < count; i++)
 	{
 		const TableInfo *table = list_nth(tables, i);
-		double places = (double) Max(table->pages * places_per_page(table), 1);
+		double cut_points = (double) Max(table->pages * cut_points_per_page(table), 1);
 		double bytes = (double) Max(table->heap_bytes + table->toast_bytes, 1);
 
-		/* A duration can make a small table much work, but not worth cutting finer. */
-		workloads[i].grain = ceil(workloads[i].load * Max(1 / places, MIN_SEGMENT / bytes));
+		/*
+		 * A duration can make a small table a lot of work, but its segments must still have
+		 * MIN_SEGMENT real bytes.
+		 */
+		workloads[i].grain = ceil(workloads[i].load * Max(1 / cut_points, MIN_SEGMENT / bytes));
 		if (!options->build_indexes)
 			workloads[i].indexes = 0;
 	}
 	return schedule_make(workloads, count, options->workers);
 }
 
+/*
+ * Plan the work on a list of TableInfo, which must have been through tables_measure().  Returns a
+ * list of TablePiece in bucket order.  The predicates of a table's pieces are disjoint, and
+ * together cover every possible ctid.
+ */
 List *
 plan_tables(List *tables, const PlanOptions *options)
 {

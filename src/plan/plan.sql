@@ -1,4 +1,9 @@
 
+--
+-- The planner: the durations that it learns from, and the functions that show its plans.
+--
+
+-- Users may read and write this table directly, and row-level security keeps each to its own rows.
 -- There is no unique index, so that no writer ever waits for another.
 CREATE TABLE tandem.durations (
 	source text COLLATE "C" NOT NULL,
@@ -15,7 +20,8 @@ SELECT pg_extension_config_dump('tandem.durations', '');
 COMMENT ON TABLE tandem.durations IS
 	'how long each table took to copy; a plan uses the calling role''s newest row for a table';
 COMMENT ON COLUMN tandem.durations.source IS 'the node that was copied from';
-COMMENT ON COLUMN tandem.durations.table_name IS 'the table, qualified and quoted, as the source names it';
+COMMENT ON COLUMN tandem.durations.table_name IS
+	'the table, qualified and quoted, as the source names it';
 COMMENT ON COLUMN tandem.durations.seconds IS 'the time of all workers on its rows and indexes';
 COMMENT ON COLUMN tandem.durations.recorded_at IS 'when the row was written';
 COMMENT ON COLUMN tandem.durations.owner IS 'the role whose plans use it';
@@ -25,7 +31,8 @@ CREATE FUNCTION tandem.simulate(names text[], sizes bigint[], workers integer DE
 RETURNS TABLE (bucket integer, slot integer, table_name text, segment integer, segments integer,
 	bytes bigint, starts_at bigint, ends_at bigint)
 LANGUAGE c STABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'tandem_simulate';
-COMMENT ON FUNCTION tandem.simulate IS 'plans the work on tables of the given sizes, without reading any';
+COMMENT ON FUNCTION tandem.simulate IS
+	'plans the work on tables of the given sizes, without reading any';
 
 CREATE FUNCTION tandem.plan(tables text[] DEFAULT NULL, source text DEFAULT 'local',
 	exclude text[] DEFAULT NULL, workers integer DEFAULT NULL, use_history boolean DEFAULT true)
@@ -38,4 +45,5 @@ CREATE FUNCTION tandem.explain_plan(tables text[] DEFAULT NULL, source text DEFA
 	exclude text[] DEFAULT NULL, workers integer DEFAULT NULL, use_history boolean DEFAULT true)
 RETURNS SETOF text
 LANGUAGE c AS 'MODULE_PATHNAME', 'tandem_explain_plan';
-COMMENT ON FUNCTION tandem.explain_plan IS 'summarizes the plan for a node''s tables, with a timeline';
+COMMENT ON FUNCTION tandem.explain_plan IS
+	'summarizes the plan for a node''s tables, with a timeline';

@@ -1,13 +1,16 @@
 /*-------------------------------------------------------------------------
  * schedule.c
- *	  Cut work into pieces and order them, so that the workers end together.
+ *	  Cut work into pieces and order them, so that the workers finish together.
  *
- * The tables are put in one order, and idle workers take the next bucket of it.
- * A run then exceeds the ideal by no more than what the last worker took, less
- * its share of the work that was left at that moment.  So no bucket may be much
- * above half a worker's share of what is left: pieces start large and taper to
- * LAST_PIECES.  That splits whatever would reach into the tail, with about
- * seven cuts per worker at most, and leaves room for estimates that err.
+ * The tables are put in one order, and each idle worker takes the next bucket.  The run then
+ * exceeds its ideal duration by no more than the last bucket to finish, less one worker's share of
+ * the work that was left when that bucket started.  So no bucket may be much larger than half a
+ * worker's share of the work that is left.  Pieces therefore start large, and taper down to
+ * LAST_PIECES.  This splits any table that would reach into the tail of the run, with about seven
+ * cuts per worker at most, and leaves room for wrong estimates.
+ *
+ * A table's indexes cannot be built until all of its rows are loaded.  A table whose indexes would
+ * prolong the run if it came last is called urgent, and is loaded first.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -20,13 +23,14 @@
 
 #define MAX_BUCKET (10.0 * 1024 * 1024 * 1024)
 
-/* Fractions of the ideal duration. */
+/* The size that pieces taper down to, and that of a bucket, as fractions of the ideal duration. */
 #define LAST_PIECES (1.0 / 30)
 #define BUCKET (1.0 / 50)
 
-/* A remainder up to this part of a segment is not worth another cut. */
+/* A remainder of up to this fraction of a segment is not worth another cut. */
 #define CUT_SLACK 0.25
 
+/* Return all the work on a table, if it is not cut. */
 static double
 table_work(const Workload *table)
 {
@@ -40,7 +44,10 @@ is_urgent(const Schedule *schedule, int table)
 	return schedule->tables[table].indexes > schedule->ideal * LAST_PIECES;
 }
 
-/* Urgent tables by their indexes, then the others by their work; descending. */
+/*
+ * A qsort_arg() comparator for indexes into Schedule.tables.  Urgent tables come first, by the size
+ * of their indexes, and then the others by their work.  Both orders are descending.
+ */
 static int
 compare_tables(const void *a, const void *b, void *arg)
 {
@@ -59,7 +66,10 @@ compare_tables(const void *a, const void *b, void *arg)
 	return left - right;
 }
 
-/* After the urgent tables, big and small ones alternate. */
+/*
+ * Return the indexes of the tables in the order in which they are to be loaded.  After the urgent
+ * tables, big and small ones alternate.
+ */
 static int *
 order_tables(Schedule *schedule)
 {
@@ -81,7 +91,7 @@ order_tables(Schedule *schedule)
 	return order;
 }
 
-/* The size for a piece or bucket that starts when this much work is left. */
+/* Return the largest size for a piece or bucket that starts when "left" work remains. */
 static double
 tapered_size(const Schedule *schedule, double left)
 {
@@ -89,8 +99,8 @@ tapered_size(const Schedule *schedule, double left)
 }
 
 /*
- * An urgent table's load must end while there is still time for its indexes.
- * The most that cuts can do for that is to give every worker a segment.
+ * Return the largest size for a segment of an urgent table, whose load must end while there is
+ * still time for its indexes.  Cuts cannot speed up the load beyond giving every worker a segment.
  */
 static double
 urgent_size(const Schedule *schedule, const Workload *table, double left)
@@ -100,7 +110,10 @@ urgent_size(const Schedule *schedule, const Workload *table, double left)
 	return Max(spare / 2, table->load / schedule->workers);
 }
 
-/* Into how many equal segments of about "limit" the rest of a load is cut. */
+/*
+ * Return into how many equal segments of about "limit" the rest of a load should be cut.  No
+ * segment may be smaller than MIN_SEGMENT or the table's grain.
+ */
 static double
 segment_count(const Workload *table, double rest, double limit)
 {
@@ -111,6 +124,7 @@ segment_count(const Workload *table, double rest, double limit)
 	return Min(most, ceil(rest / limit - CUT_SLACK));
 }
 
+/* Append a piece to the schedule, enlarging the array if need be. */
 static void
 add_piece(Schedule *schedule, Piece piece)
 {
@@ -122,7 +136,10 @@ add_piece(Schedule *schedule, Piece piece)
 	schedule->pieces[schedule->npieces++] = piece;
 }
 
-/* "left" is the work of this table and of all that follow it. */
+/*
+ * Append the pieces of one table.  "left" is the work of this table and of all that follow it.  The
+ * size is worked out again for each segment, so that they taper.
+ */
 static void
 cut_table(Schedule *schedule, int number, double left)
 {
@@ -136,7 +153,7 @@ cut_table(Schedule *schedule, int number, double left)
 		double size = Min(largest, tapered_size(schedule, left - (table->load - rest)));
 		double count = schedule->workers == 1 ? 1 : segment_count(table, rest, size);
 
-		/* Whole bytes, so that rounding leaves no segment under the minimum. */
+		/* Take whole bytes, so that rounding leaves no segment under the minimum. */
 		rest -= floor(rest / count);
 		piece.segment++;
 		piece.from = piece.to;
@@ -148,8 +165,9 @@ cut_table(Schedule *schedule, int number, double left)
 }
 
 /*
- * A bucket takes pieces while it is below the bucket size, but only one segment
- * of a table, and nothing that would undo the taper.
+ * Group consecutive pieces into buckets.  "left" is the total work.  A bucket takes pieces until it
+ * has reached the bucket size.  It never takes two segments of one table, or a piece that would
+ * make it larger than tapered_size().
  */
 static void
 fill_buckets(Schedule *schedule, double left)
@@ -176,6 +194,9 @@ fill_buckets(Schedule *schedule, double left)
 	}
 }
 
+/*
+ * Make and simulate a schedule.  It points to the array of workloads, which the caller must keep.
+ */
 Schedule *
 schedule_make(const Workload *tables, int ntables, int workers)
 {
@@ -208,13 +229,16 @@ schedule_make(const Workload *tables, int ntables, int workers)
 	return schedule;
 }
 
+/*
+ * Convert a fraction of a table to bytes.  The end is exact, even where a double could not hold it.
+ */
 static int64
 bytes_before(double fraction, int64 table_bytes)
 {
 	return fraction >= 1 ? table_bytes : (int64) rint(fraction * (double) table_bytes);
 }
 
-/* A piece's share of its table's bytes.  The shares add up exactly. */
+/* Return a piece's share of its table's bytes.  The shares of a table add up exactly. */
 int64
 piece_bytes(const Piece *piece, int64 table_bytes)
 {

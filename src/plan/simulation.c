@@ -1,10 +1,10 @@
 /*-------------------------------------------------------------------------
  * simulation.c
- *	  Play a schedule through, as the workers would.
+ *	  Predict which worker would run each piece of a schedule, and when.
  *
- * An idle slot builds the indexes of a table whose load has ended, or else
- * takes the next bucket.  A table's indexes count as one task: only their
- * total size is known, so this is the case to be ready for.
+ * An idle worker builds the indexes of a table whose load has ended, or else takes the next bucket.
+ * All indexes of a table count as one task.  Only their total size is known, so we assume the worst
+ * case.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -14,14 +14,17 @@
 
 #include "plan/schedule.h"
 
-/* Numbered things, such as slots, in the order in which they become ready. */
-typedef struct Queue
+/* A priority queue of numbers, of workers or of tables, ordered by when they become ready. */
+typedef struct ReadyQueue
 {
 	binaryheap *heap;
-	double *ready_at;
-} Queue;
+	double *ready_at; /* by number; also kept for numbers that are not in the heap */
+} ReadyQueue;
 
-/* The heap yields its greatest element, so the earliest counts as that. */
+/*
+ * The comparator of the heap.  A binaryheap returns its greatest element first, so the earliest
+ * counts as the greatest.  Of two that are ready together, the lower number comes first.
+ */
 static int
 compare_readiness(Datum a, Datum b, void *arg)
 {
@@ -34,10 +37,11 @@ compare_readiness(Datum a, Datum b, void *arg)
 	return right - left;
 }
 
-static Queue
-queue_make(int capacity)
+/* Make an empty queue for the numbers from 0 to capacity - 1. */
+static ReadyQueue
+ready_queue_make(int capacity)
 {
-	Queue queue;
+	ReadyQueue queue;
 
 	queue.ready_at = palloc0(capacity * sizeof(double));
 	queue.heap = binaryheap_allocate(capacity, compare_readiness, queue.ready_at);
@@ -45,35 +49,41 @@ queue_make(int capacity)
 }
 
 static void
-queue_free(Queue *queue)
+ready_queue_free(ReadyQueue *queue)
 {
 	binaryheap_free(queue->heap);
 	pfree(queue->ready_at);
 }
 
 static void
-queue_add(Queue *queue, int number, double ready_at)
+ready_queue_add(ReadyQueue *queue, int number, double ready_at)
 {
 	queue->ready_at[number] = ready_at;
 	binaryheap_add(queue->heap, Int32GetDatum(number));
 }
 
+/* Remove and return the number that is ready first.  The queue must not be empty. */
 static int
-queue_take(Queue *queue)
+ready_queue_take(ReadyQueue *queue)
 {
 	return DatumGetInt32(binaryheap_remove_first(queue->heap));
 }
 
+/* Is any number in the queue ready by a given time? */
 static bool
-queue_is_ready(const Queue *queue, double now)
+ready_queue_has_ready(const ReadyQueue *queue, double now)
 {
 	return !binaryheap_empty(queue->heap) &&
 		   queue->ready_at[DatumGetInt32(binaryheap_first(queue->heap))] <= now;
 }
 
-/* Run the bucket that starts at piece "next".  Returns the piece after it. */
+/*
+ * Have a worker run the bucket that starts at piece "next", and return the piece after it.  *now
+ * advances to the end of the bucket.  Each table that has indexes joins "loaded" with its last
+ * segment, and is ready when the latest of its segments ends.
+ */
 static int
-run_bucket(Schedule *schedule, int next, int slot, double *now, Queue *loaded)
+run_bucket(Schedule *schedule, int next, int slot, double *now, ReadyQueue *loaded)
 {
 	int bucket = schedule->pieces[next].bucket;
 
@@ -86,31 +96,32 @@ run_bucket(Schedule *schedule, int next, int slot, double *now, Queue *loaded)
 		*now = piece->run.ends_at;
 		*loaded_at = Max(*loaded_at, *now);
 		if (piece->segment == piece->segments && schedule->tables[piece->table].indexes > 0)
-			queue_add(loaded, piece->table, *loaded_at);
+			ready_queue_add(loaded, piece->table, *loaded_at);
 	}
 	return next;
 }
 
+/* Set the placement of each piece and of each table's indexes, and the schedule's times. */
 void
 schedule_simulate(Schedule *schedule)
 {
-	Queue slots = queue_make(schedule->workers);
-	Queue loaded = queue_make(schedule->ntables);
+	ReadyQueue slots = ready_queue_make(schedule->workers);
+	ReadyQueue loaded = ready_queue_make(schedule->ntables);
 	int next = 0;
 
 	schedule->index_runs = palloc0(schedule->ntables * sizeof(Placement));
 	for (int slot = 0; slot < schedule->workers; slot++)
-		queue_add(&slots, slot, 0);
+		ready_queue_add(&slots, slot, 0);
 
 	while (next < schedule->npieces || !binaryheap_empty(loaded.heap))
 	{
-		int slot = queue_take(&slots);
+		int slot = ready_queue_take(&slots);
 		double now = slots.ready_at[slot];
 
 		CHECK_FOR_INTERRUPTS();
-		if (next == schedule->npieces || queue_is_ready(&loaded, now))
+		if (next == schedule->npieces || ready_queue_has_ready(&loaded, now))
 		{
-			int table = queue_take(&loaded);
+			int table = ready_queue_take(&loaded);
 			double start = Max(now, loaded.ready_at[table]);
 
 			now = start + schedule->tables[table].indexes;
@@ -118,15 +129,16 @@ schedule_simulate(Schedule *schedule)
 		}
 		else
 			next = run_bucket(schedule, next, slot, &now, &loaded);
-		queue_add(&slots, slot, now);
+		ready_queue_add(&slots, slot, now);
 	}
 
+	/* Take the workers in the order in which they finish. */
 	for (int idle = 0; idle < schedule->workers; idle++)
 	{
-		schedule->ends_at = slots.ready_at[queue_take(&slots)];
+		schedule->ends_at = slots.ready_at[ready_queue_take(&slots)];
 		if (idle == schedule->workers / 10)
 			schedule->tail_starts_at = schedule->ends_at;
 	}
-	queue_free(&slots);
-	queue_free(&loaded);
+	ready_queue_free(&slots);
+	ready_queue_free(&loaded);
 }

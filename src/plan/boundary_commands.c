@@ -1,6 +1,8 @@
 /*-------------------------------------------------------------------------
- * boundary_calls.c
+ * boundary_commands.c
  *	  The SQL functions create_boundaries() and predicates().
+ *
+ * Each call works in a memory context of its own, and deleting that closes its connection.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -13,15 +15,18 @@
 #include "base/published_catalog.h"
 #include "base/text.h"
 #include "node/snapshot.h"
-#include "plan/boundaries.h"
+#include "plan/internal.h"
 
-/* With this many runs or more in a part, one more or less hardly matters. */
+/* If each part has at least this many runs, it hardly matters that some have one more. */
 #define RUNS_PER_PART 8
 
 PG_FUNCTION_INFO_V1(tandem_create_boundaries);
 PG_FUNCTION_INFO_V1(tandem_predicates);
 
-/* Connect, and leave the table locked in a remote transaction. */
+/*
+ * Connect to a node, describe a table into *table, and lock it.  Returns the connection, whose
+ * transaction is still open.
+ */
 static Remote *
 open_table(const char *source, const char *table_name, TableInfo **table)
 {
@@ -33,6 +38,7 @@ open_table(const char *source, const char *table_name, TableInfo **table)
 	return remote;
 }
 
+/* tandem.create_boundaries(): sample boundary keys for a table, store them and return them. */
 Datum
 tandem_create_boundaries(PG_FUNCTION_ARGS)
 {
@@ -40,7 +46,8 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 	int count = arg_int(fcinfo, 1, "keys", 1, MAX_BOUNDARY_KEYS);
 	List *columns = arg_text_list(fcinfo, 2, "key_columns");
 	char *source = arg_text(fcinfo, 3, "source");
-	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem boundaries", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem boundaries",
+												  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	Remote *remote;
 	TableInfo *table;
@@ -70,7 +77,8 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 	srf_begin(fcinfo);
 	foreach(cell, keys)
 	{
-		char *values[] = {int_text(foreach_current_index(cell) + 1), key_array_text(order, lfirst(cell))};
+		char *values[] = {int_text(foreach_current_index(cell) + 1),
+						  key_array_text(order, lfirst(cell))};
 
 		srf_add_row(fcinfo, values);
 	}
@@ -79,7 +87,10 @@ tandem_create_boundaries(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* The default, unless the parts need a number of runs that they divide. */
+/*
+ * Return how many keys to sample for a number of parts.  The default will do for a few parts.  For
+ * more, the number of runs must be a multiple of the parts, or their sizes would differ too much.
+ */
 static int
 keys_for_parts(int parts)
 {
@@ -88,6 +99,10 @@ keys_for_parts(int parts)
 	return (DEFAULT_BOUNDARY_KEYS / parts + 1) * parts - 1;
 }
 
+/*
+ * Add a row to the result for each part, giving each about the same number of runs.  There must be
+ * at least as many runs as parts.
+ */
 static void
 add_predicates(FunctionCallInfo fcinfo, const KeyOrder *order, List *keys, int parts)
 {
@@ -106,18 +121,25 @@ add_predicates(FunctionCallInfo fcinfo, const KeyOrder *order, List *keys, int p
 	}
 }
 
+/*
+ * tandem.predicates(): return conditions that cut a table into parts.  It uses the stored keys if
+ * they are valid.  Otherwise it samples new ones, and stores them if the extension's catalog may be
+ * written.
+ */
 Datum
 tandem_predicates(PG_FUNCTION_ARGS)
 {
 	char *table_name = arg_text(fcinfo, 0, "table_name");
 	int parts = arg_int(fcinfo, 1, "partitions", 1, MAX_BOUNDARY_KEYS + 1);
 	char *source = arg_text(fcinfo, 2, "source");
-	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem boundaries", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem boundaries",
+												  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	TableInfo *table;
 	Remote *remote = open_table(source, table_name, &table);
 	int wanted;
-	KeyOrder *order = key_order_make(remote, table, boundaries_stored_columns(remote->node->name, table, &wanted), KEYS_READABLE);
+	List *columns = boundaries_stored_columns(remote->node->name, table, &wanted);
+	KeyOrder *order = key_order_make(remote, table, columns, KEYS_READABLE);
 	List *keys = boundaries_load(remote, order);
 
 	if (keys == NIL)

@@ -14,8 +14,7 @@
 #include "base/call.h"
 #include "base/text.h"
 #include "node/snapshot.h"
-#include "plan/explain.h"
-#include "plan/plan.h"
+#include "plan/internal.h"
 
 #define MAX_SIMULATED_TABLES 1000000
 
@@ -23,7 +22,9 @@ PG_FUNCTION_INFO_V1(tandem_simulate);
 PG_FUNCTION_INFO_V1(tandem_plan);
 PG_FUNCTION_INFO_V1(tandem_explain_plan);
 
-/* simulate() has no column for the predicate, and so ignores it. */
+/*
+ * Add a row for a piece to the result.  simulate() has no column for the predicate, and ignores it.
+ */
 static void
 add_piece_row(FunctionCallInfo fcinfo, const Piece *piece, char *name, int64 bytes,
 			  int64 starts_at, int64 ends_at, char *predicate)
@@ -36,6 +37,7 @@ add_piece_row(FunctionCallInfo fcinfo, const Piece *piece, char *name, int64 byt
 	srf_add_row(fcinfo, values);
 }
 
+/* Return the number of elements of array argument n.  Raises an error if it is null or too long. */
 static int
 arg_array_length(FunctionCallInfo fcinfo, int n, const char *name)
 {
@@ -53,6 +55,10 @@ arg_array_length(FunctionCallInfo fcinfo, int n, const char *name)
 	return length;
 }
 
+/*
+ * Return the elements of argument n, which is an array of sizes, after checking them.  "names" has
+ * a name for each, for the error message.
+ */
 static int64 *
 arg_sizes(FunctionCallInfo fcinfo, int n, List *names)
 {
@@ -69,8 +75,10 @@ arg_sizes(FunctionCallInfo fcinfo, int n, List *names)
 	{
 		if (nulls[i] || DatumGetInt64(elements[i]) < 0)
 			ereport(ERROR,
-					(errcode(nulls[i] ? ERRCODE_NULL_VALUE_NOT_ALLOWED : ERRCODE_INVALID_PARAMETER_VALUE),
-					 errmsg("size of table \"%s\" must not be null or negative", (char *) list_nth(names, i)),
+					(errcode(nulls[i] ? ERRCODE_NULL_VALUE_NOT_ALLOWED
+									  : ERRCODE_INVALID_PARAMETER_VALUE),
+					 errmsg("size of table \"%s\" must not be null or negative",
+							(char *) list_nth(names, i)),
 					 errhint("Give element %d of \"sizes\" a number of bytes.", i + 1)));
 		sizes[i] = DatumGetInt64(elements[i]);
 		if (pg_add_s64_overflow(total, sizes[i], &total))
@@ -82,6 +90,10 @@ arg_sizes(FunctionCallInfo fcinfo, int n, List *names)
 	return sizes;
 }
 
+/*
+ * tandem.simulate(): plan the work on imaginary tables of given sizes, without connecting to any
+ * node.
+ */
 Datum
 tandem_simulate(PG_FUNCTION_ARGS)
 {
@@ -97,14 +109,15 @@ tandem_simulate(PG_FUNCTION_ARGS)
 	if (count != nsizes)
 		ereport(ERROR,
 				(errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				 errmsg("arguments \"names\" and \"sizes\" differ in length: %d and %d", count, nsizes),
+				 errmsg("arguments \"names\" and \"sizes\" differ in length: %d and %d",
+						count, nsizes),
 				 errhint("Give one size for each name.")));
 	sizes = arg_sizes(fcinfo, 1, names);
 	for (int i = 0; i < count; i++)
 		workloads[i].load = (double) sizes[i];
 	schedule = schedule_make(workloads, count, workers);
 
-	/* The times are in the caller's own bytes, without the pieces' overhead. */
+	/* Report the times in the caller's own bytes, without the overhead of the pieces. */
 	srf_begin(fcinfo);
 	for (int i = 0; i < schedule->npieces; i++)
 	{
@@ -113,12 +126,16 @@ tandem_simulate(PG_FUNCTION_ARGS)
 		int64 starts_at = done[piece->run.slot];
 
 		done[piece->run.slot] += bytes;
-		add_piece_row(fcinfo, piece, list_nth(names, piece->table), bytes, starts_at, starts_at + bytes, NULL);
+		add_piece_row(fcinfo, piece, list_nth(names, piece->table), bytes, starts_at,
+					  starts_at + bytes, NULL);
 	}
 	return (Datum) 0;
 }
 
-/* What plan() and explain_plan() have in common: their arguments, and the work. */
+/*
+ * Read the arguments that plan() and explain_plan() have in common, measure the tables on their
+ * node, and make their schedule.  Sets *tables, and *with_history as plan_schedule() does.
+ */
 static Schedule *
 schedule_for_call(FunctionCallInfo fcinfo, List **tables, int *with_history)
 {
@@ -142,10 +159,12 @@ schedule_for_call(FunctionCallInfo fcinfo, List **tables, int *with_history)
 	return plan_schedule(*tables, &options, with_history);
 }
 
+/* tandem.plan(): return a row for each piece in which the tables would be copied. */
 Datum
 tandem_plan(PG_FUNCTION_ARGS)
 {
-	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem plan",
+												  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	List *tables;
 	int with_history;
@@ -157,18 +176,22 @@ tandem_plan(PG_FUNCTION_ARGS)
 		const Piece *piece = &schedule->pieces[i];
 		const TableInfo *table = list_nth(tables, piece->table);
 
-		add_piece_row(fcinfo, piece, table->name, piece_bytes(piece, table->heap_bytes + table->toast_bytes),
-					  (int64) piece->run.starts_at, (int64) piece->run.ends_at, piece_predicate(piece, table));
+		add_piece_row(fcinfo, piece, table->name,
+					  piece_bytes(piece, table->heap_bytes + table->toast_bytes),
+					  (int64) piece->run.starts_at, (int64) piece->run.ends_at,
+					  piece_predicate(piece, table));
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 	return (Datum) 0;
 }
 
+/* tandem.explain_plan(): return the same plan as lines of text, with a timeline. */
 Datum
 tandem_explain_plan(PG_FUNCTION_ARGS)
 {
-	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem plan",
+												  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	List *tables;
 	int with_history;
