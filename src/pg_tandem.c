@@ -1,6 +1,10 @@
 /*-------------------------------------------------------------------------
  * pg_tandem.c
- *	  Load the library, and tie its layers together.
+ *	  Load the library, and connect its layers.
+ *
+ * A folder of src may call only the folders before it, in the order that the Makefile lists.  Where
+ * an earlier one needs a later one, it has a hook or a registry, and all of those are filled in
+ * here.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -22,23 +26,33 @@ PG_MODULE_MAGIC;
 
 PGDLLEXPORT void _PG_init(void);
 
+/* Runs in every process that loads the library, which need not be preloaded. */
 void
 _PG_init(void)
 {
 	settings_define();
+
+	/* Jobs and streams keep their nodes from being dropped, and jobs clean up after one. */
 	node_register_usage_callback(job_using_node);
+	node_register_usage_callback(stream_using_node);
 	node_drop_hook = job_cleanup_dropped_node;
+
+	/* Routers and mappings apply to every preflight, and need to know what was sent earlier. */
+	preflight_routing_hook = routing_apply_to_preflight;
+	routing_sent_tables_hook = withholding_list_sent_tables;
+
 	job_register_kind(&copy_kind);
 	job_register_kind(&compare_kind);
 	job_register_kind(&repair_kind);
 	job_register_kind(&stream_preflight_kind);
 	job_register_kind(&replay_kind);
-	preflight_routing_hook = routing_apply_to_preflight;
-	routing_sent_tables_hook = withholding_list_sent_tables;
 	job_stream_hooks = &stream_aligner;
-	node_register_usage_callback(stream_using_node);
-	database_found_hook = owners_restore;
-	launcher_register();
-	databases_install_guard();
 	report_register_section(compare_kind.name, compare_report_section);
+
+	/* A database whose streams are being started or adopted may have been through pg_upgrade. */
+	database_found_hook = guard_restore_owner_dependencies;
+
+	/* These two do nothing unless the library is in shared_preload_libraries. */
+	launcher_register();
+	guard_install_drop_database_hook();
 }

@@ -2,10 +2,12 @@
  * databases.c
  *	  Refuse to drop a database that has streams.
  *
- * Their slots would stay on their sources.  DROP DATABASE fires no event trigger and
- * runs in another database, so this is a hook, which needs the library preloaded, and
- * a short-lived process looks inside.  Without preloading, a stream's worker holds the
- * command up for as long as it runs; see stream/worker/main.c.
+ * Their replication slots would stay on their sources.  DROP DATABASE fires no event trigger, so
+ * this is a ProcessUtility hook, which needs the library to be preloaded.  The command runs in
+ * another database, so a short-lived background worker looks for streams in the one to be dropped.
+ *
+ * Without preloading, a stream's worker holds up the command for as long as it runs; see
+ * src/stream/worker.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -21,28 +23,29 @@
 #include "utils/acl.h"
 #include "utils/syscache.h"
 
-#include "base/catalog.h"
-#include "guard/databases.h"
+#include "guard/internal.h"
 #include "job/job.h"
 #include "stream/common/common.h"
 
 PGDLLEXPORT void tandem_database_probe_main(Datum segment_handle);
 
+/* The question to the background worker and its answer, in shared memory. */
 typedef struct Probe
 {
 	Oid database;
-	char stream[NAMEDATALEN]; /* empty if it has none */
-	char owner[NAMEDATALEN];
+	char stream[NAMEDATALEN]; /* the name of one of its streams, or empty if it has none */
+	char owner[NAMEDATALEN];  /* that stream's owner */
 } Probe;
 
-static ProcessUtility_hook_type next_hook = NULL;
+static ProcessUtility_hook_type prev_process_utility = NULL;
 
+/* The entry point of the background worker.  The segment holds a Probe. */
 void
 tandem_database_probe_main(Datum segment_handle)
 {
 	dsm_segment *segment;
 	Probe *probe;
-	CatalogResult *streams;
+	GuardedStream *stream;
 
 	pqsignal(SIGTERM, die);
 	if ((segment = bgworker_attach_segment(segment_handle)) == NULL)
@@ -52,16 +55,17 @@ tandem_database_probe_main(Datum segment_handle)
 											  BGWORKER_BYPASS_ALLOWCONN);
 	if (!database_has_extension())
 		return;
-	streams = catalog_query_any_version("SELECT name, pg_get_userbyid(owner) FROM tandem.stream"
-										" WHERE home = (TABLE tandem.home) ORDER BY 1 LIMIT 1",
-										0);
-	if (streams->count == 0)
+	stream = guard_find_any_stream();
+	if (stream == NULL)
 		return;
-	strlcpy(probe->owner, streams->values[0][1], NAMEDATALEN);
-	strlcpy(probe->stream, streams->values[0][0], NAMEDATALEN);
+	strlcpy(probe->owner, stream->owner_name, NAMEDATALEN);
+	strlcpy(probe->stream, stream->name, NAMEDATALEN);
 }
 
-/* A caller who may not drop the database is left to PostgreSQL's refusal, and learns nothing. */
+/*
+ * Would PostgreSQL let the current role drop this database?  If not, we leave the refusal to
+ * PostgreSQL, so that the role learns nothing about the streams.
+ */
 static bool
 may_drop(Oid database)
 {
@@ -75,9 +79,12 @@ may_drop(Oid database)
 	return database != MyDatabaseId && has_privs_of_role(GetUserId(), owner);
 }
 
-/* A database that cannot be looked into, such as one that is half dropped, must stay droppable. */
+/*
+ * Raise an error if a database has streams.  If the worker cannot be started or cannot connect, the
+ * command goes ahead, because a database that is damaged or half dropped must stay droppable.
+ */
 static void
-guard_database(const char *name)
+check_drop_database(const char *name)
 {
 	Probe probe = {.database = get_database_oid(name, true)};
 	BackgroundWorkerHandle *handle;
@@ -104,23 +111,29 @@ guard_database(const char *name)
 				 errhint("Use tandem.drop_stream() in that database first.")));
 }
 
+/*
+ * The ProcessUtility hook.  It skips the cases in which DROP DATABASE would fail anyway, or no
+ * background worker can run.
+ */
 static void
-process_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
-				ProcessUtilityContext context, ParamListInfo params, QueryEnvironment *environment,
-				DestReceiver *receiver, QueryCompletion *completion)
+guard_process_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
+					  ProcessUtilityContext context, ParamListInfo params,
+					  QueryEnvironment *environment, DestReceiver *receiver,
+					  QueryCompletion *completion)
 {
 	if (IsA(statement->utilityStmt, DropdbStmt) && context == PROCESS_UTILITY_TOPLEVEL &&
 		!IsTransactionBlock() && IsUnderPostmaster && !RecoveryInProgress())
-		guard_database(castNode(DropdbStmt, statement->utilityStmt)->dbname);
-	(next_hook != NULL ? next_hook : standard_ProcessUtility)(
+		check_drop_database(castNode(DropdbStmt, statement->utilityStmt)->dbname);
+	(prev_process_utility != NULL ? prev_process_utility : standard_ProcessUtility)(
 		statement, text, read_only_tree, context, params, environment, receiver, completion);
 }
 
+/* Install the hook, if the library is being preloaded.  _PG_init() calls this. */
 void
-databases_install_guard(void)
+guard_install_drop_database_hook(void)
 {
 	if (!process_shared_preload_libraries_in_progress || IsBinaryUpgrade)
 		return;
-	next_hook = ProcessUtility_hook;
-	ProcessUtility_hook = process_utility;
+	prev_process_utility = ProcessUtility_hook;
+	ProcessUtility_hook = guard_process_utility;
 }

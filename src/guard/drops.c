@@ -1,10 +1,12 @@
 /*-------------------------------------------------------------------------
  * drops.c
- *	  Look at the commands that would drop or rename what a stream needs.
+ *	  The event trigger for commands that would drop or rename what a stream needs.
  *
- * The slot of a stream that was forgotten would stay, with nobody to move it on,
- * until the source's disk was full.  A caller who may not run the command is left
- * to PostgreSQL's refusal, and learns nothing here.
+ * If a stream were forgotten, its replication slot would stay with nobody to advance it, until the
+ * source's disk was full.
+ *
+ * The trigger mostly fires before PostgreSQL has checked privileges.  If the role may not run the
+ * command, we leave the refusal to PostgreSQL, so that the role learns nothing from our errors.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -16,86 +18,90 @@
 #include "nodes/parsenodes.h"
 #include "utils/acl.h"
 
-#include "base/catalog.h"
-#include "base/text.h"
-#include "guard/owners.h"
+#include "guard/internal.h"
 
 PG_FUNCTION_INFO_V1(tandem_guard_streams);
 
-static Oid
-extension_owner(void)
-{
-	return text_to_int(catalog_query_any_version("SELECT extowner FROM pg_extension WHERE extname = 'pg_tandem'", 0)->values[0][0]);
-}
-
-/* The slots of a stream that is not at home are the original's, if that still exists. */
+/*
+ * Raise an error if dropping the extension would leave a stream's slot behind.  A stream that was
+ * created elsewhere, and came here with a copy of the database, only gets a warning.  Its slots
+ * belong to the original, if that still exists.
+ */
 static void
-guard_extension(void)
+check_drop_extension(void)
 {
-	CatalogResult *streams = catalog_query_any_version(
-		"SELECT name, owner, home = (TABLE tandem.home), source, 'pg_tandem_' || token"
-		" FROM tandem.stream ORDER BY 3 DESC, 1",
-		0);
+	List *streams = guard_list_streams();
+	ListCell *cell;
 
-	if (streams->count > 0 && *streams->values[0][2] == 't')
-		ereport(ERROR,
-				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-				 errmsg("cannot drop extension pg_tandem while it has streams"),
-				 errdetail("The slot of stream \"%s\" of role %s would stay, and fill its source's disk.", streams->values[0][0],
-						   streams->values[0][1]),
-				 errhint("Use tandem.drop_stream() first.")));
-	for (int row = 0; row < streams->count; row++)
+	/* Those that were created here come first, so no warning precedes the error. */
+	foreach(cell, streams)
+	{
+		const GuardedStream *stream = lfirst(cell);
+
+		if (stream->created_here)
+			ereport(ERROR,
+					(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+					 errmsg("cannot drop extension pg_tandem while it has streams"),
+					 errdetail("The slot of stream \"%s\" of role %s would stay, "
+							   "and fill its source's disk.",
+							   stream->name, stream->owner_sql),
+					 errhint("Use tandem.drop_stream() first.")));
 		ereport(WARNING,
-				(errmsg("stream \"%s\" is only forgotten here", streams->values[row][0]),
+				(errmsg("stream \"%s\" is only forgotten here", stream->name),
 				 errhint("If the database that this one is a copy of is gone, drop the slots on "
 						 "node \"%s\" whose names start with %s, or they fill its disk.",
-						 streams->values[row][3], streams->values[row][4])));
+						 stream->source, stream->slot_prefix)));
+	}
 }
 
-/* Without its nodes, a stream could neither move its slot on nor drop it. */
+/*
+ * Raise an error if a stream uses a node.  Without its nodes, a stream could neither advance its
+ * slot nor drop it.  "action" is the verb for the message.
+ */
 static void
-guard_node(const char *name, const char *action)
+check_node_unused(const char *name, const char *action)
 {
-	CatalogResult *streams = catalog_query_any_version(
-		"SELECT name FROM tandem.stream s WHERE home = (TABLE tandem.home) AND $1 <> 'local'"
-		" AND (source = $1 OR $1 IN (SELECT target FROM tandem.destination d"
-		"  WHERE d.stream_id = s.stream_id)) ORDER BY 1 LIMIT 1",
-		1, name);
+	GuardedStream *stream = guard_find_stream_using_node(name);
 
-	if (streams->count > 0)
+	if (stream != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
 				 errmsg("cannot %s server \"%s\" while a stream uses it", action, name),
 				 errdetail("The slot of stream \"%s\" would stay, and fill its source's disk.",
-						   streams->values[0][0]),
+						   stream->name),
 				 errhint("Use tandem.drop_stream() or tandem.drop_destination() first.")));
 }
 
+/* Check the foreign servers that a command has just dropped.  An error rolls the command back. */
 static void
-guard_dropped_nodes(void)
+check_dropped_nodes(void)
 {
-	CatalogResult *servers = catalog_query_any_version(
-		"SELECT object_name FROM pg_event_trigger_dropped_objects() WHERE object_type = 'server'",
-		0);
+	List *servers = guard_list_dropped_servers();
+	ListCell *cell;
 
-	for (int row = 0; row < servers->count; row++)
-		guard_node(servers->values[row][0], "drop");
+	foreach(cell, servers)
+		check_node_unused(lfirst(cell), "drop");
 }
 
+/* Check ALTER SERVER ... RENAME.  Streams refer to their nodes by name. */
 static void
-guard_renamed_node(const RenameStmt *statement)
+check_rename_node(const RenameStmt *statement)
 {
 	ForeignServer *server = GetForeignServerByName(strVal(statement->object), true);
 
 	if (server != NULL && has_privs_of_role(GetUserId(), server->owner))
-		guard_node(server->servername, "rename");
+		check_node_unused(server->servername, "rename");
 }
 
-/* Streams would stop, and our other event triggers would fail every ALTER TABLE, and the way back too. */
+/*
+ * Refuse to rename the schema tandem.  Streams would stop, and our other event triggers would fail
+ * every ALTER TABLE.  This one would fail even the command that renames the schema back.
+ */
 static void
-guard_schema(const RenameStmt *statement)
+check_rename_schema(const RenameStmt *statement)
 {
-	if (strcmp(statement->subname, "tandem") == 0 && has_privs_of_role(GetUserId(), extension_owner()))
+	if (strcmp(statement->subname, "tandem") == 0 &&
+		has_privs_of_role(GetUserId(), guard_read_extension_owner()))
 		ereport(ERROR,
 				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
 				 errmsg("cannot rename schema tandem while extension pg_tandem is installed"),
@@ -103,43 +109,65 @@ guard_schema(const RenameStmt *statement)
 				 errhint("Drop the extension first.")));
 }
 
-Datum
-tandem_guard_streams(PG_FUNCTION_ARGS)
+/* Check DROP EXTENSION, which may name several extensions. */
+static void
+check_drop_extensions(const DropStmt *statement)
 {
-	Node *statement;
 	ListCell *cell;
 
-	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
-		elog(ERROR, "not called as an event trigger");
-	statement = ((EventTriggerData *) fcinfo->context)->parsetree;
+	foreach(cell, statement->objects)
+		if (strcmp(strVal(lfirst(cell)), "pg_tandem") == 0 &&
+			has_privs_of_role(GetUserId(), guard_read_extension_owner()))
+			check_drop_extension();
+}
 
-	if (IsBinaryUpgrade)
-		PG_RETURN_VOID();
-	if (strcmp(((EventTriggerData *) fcinfo->context)->event, "sql_drop") == 0)
-	{
-		guard_dropped_nodes();
-		PG_RETURN_VOID();
-	}
-	if (IsA(statement, RenameStmt) &&
-		((RenameStmt *) statement)->renameType == OBJECT_FOREIGN_SERVER)
-		guard_renamed_node(castNode(RenameStmt, statement));
-	else if (IsA(statement, RenameStmt))
-		guard_schema(castNode(RenameStmt, statement));
-	if (IsA(statement, DropStmt))
-	{
-		foreach(cell, castNode(DropStmt, statement)->objects)
-			if (strcmp(strVal(lfirst(cell)), "pg_tandem") == 0 && has_privs_of_role(GetUserId(), extension_owner()))
-				guard_extension();
-	}
-	foreach(cell, IsA(statement, DropOwnedStmt) ? castNode(DropOwnedStmt, statement)->roles : NIL)
+/* Check DROP OWNED, which may drop the extension itself, and delete the rows of its roles. */
+static void
+handle_drop_owned(const DropOwnedStmt *statement)
+{
+	ListCell *cell;
+
+	foreach(cell, statement->roles)
 	{
 		Oid role = get_rolespec_oid(lfirst(cell), false);
 
 		if (!has_privs_of_role(GetUserId(), role))
 			continue;
-		if (role == extension_owner())
-			guard_extension();
-		owner_release(role);
+		if (role == guard_read_extension_owner())
+			check_drop_extension();
+		guard_drop_owned(role);
 	}
+}
+
+/* tandem.guard_streams(): the function of both event triggers in guard.sql. */
+Datum
+tandem_guard_streams(PG_FUNCTION_ARGS)
+{
+	EventTriggerData *trigger = (EventTriggerData *) fcinfo->context;
+	Node *statement;
+
+	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
+		elog(ERROR, "not called as an event trigger");
+	statement = trigger->parsetree;
+
+	if (IsBinaryUpgrade)
+		PG_RETURN_VOID();
+
+	/* The triggers' tags limit which kinds of object these statements can be about. */
+	if (strcmp(trigger->event, "sql_drop") == 0)
+		check_dropped_nodes();
+	else if (IsA(statement, RenameStmt))
+	{
+		RenameStmt *rename = castNode(RenameStmt, statement);
+
+		if (rename->renameType == OBJECT_FOREIGN_SERVER)
+			check_rename_node(rename);
+		else
+			check_rename_schema(rename);
+	}
+	else if (IsA(statement, DropStmt))
+		check_drop_extensions(castNode(DropStmt, statement));
+	else if (IsA(statement, DropOwnedStmt))
+		handle_drop_owned(castNode(DropOwnedStmt, statement));
 	PG_RETURN_VOID();
 }

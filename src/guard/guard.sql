@@ -1,8 +1,15 @@
 
+--
+-- The triggers that keep DDL from leaving replication slots or rows behind; see guard.h.
+--
+
 CREATE FUNCTION tandem.guard_streams() RETURNS event_trigger
 AS 'MODULE_PATHNAME', 'tandem_guard_streams' LANGUAGE C;
-COMMENT ON FUNCTION tandem.guard_streams IS 'internal: refuses to drop or rename what a stream needs';
+COMMENT ON FUNCTION tandem.guard_streams IS
+	'internal: refuses to drop or rename what a stream needs';
 
+-- Both event triggers are enabled ALWAYS, so that they also fire under session_replication_role =
+-- replica.
 CREATE EVENT TRIGGER tandem_guard_streams ON ddl_command_start
 WHEN TAG IN ('DROP EXTENSION', 'DROP OWNED', 'ALTER SCHEMA', 'ALTER SERVER')
 EXECUTE FUNCTION tandem.guard_streams();
@@ -14,11 +21,13 @@ EXECUTE FUNCTION tandem.guard_streams();
 ALTER EVENT TRIGGER tandem_guard_nodes ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER tandem_guard_nodes IS 'keeps a stream''s nodes from being dropped';
 
+-- privileges.sql puts this trigger function on each table that has an "owner" column.
 CREATE FUNCTION tandem.note_owner() RETURNS trigger
 AS 'MODULE_PATHNAME', 'tandem_note_owner' LANGUAGE C;
 COMMENT ON FUNCTION tandem.note_owner IS 'internal: makes a table depend on the owner of a row';
 
--- Even while they are empty, our tables would keep a subscription from being made or refreshed.
+-- Refuse to be installed beside a publication FOR ALL TABLES.  Its subscribers lack our tables, so
+-- even while those are empty, no subscription could be created or refreshed.
 DO $$
 DECLARE
 	publication name := (SELECT min(pubname::text) FROM pg_publication WHERE puballtables);

@@ -2,10 +2,10 @@
  * owners.c
  *	  Keep the extension's rows from outliving the roles that own them.
  *
- * DROP ROLE fires no trigger, and may be run in any database; only pg_shdepend can
- * stop it.  So a table's "owner" column depends on each role that it has named, as
- * if that had a privilege on it.  A real grant would make one writer wait for
- * another.  DROP OWNED removes the rows and the dependency.
+ * DROP ROLE fires no trigger and may be run in any database, so only an entry in pg_shdepend can
+ * stop it.  A table's "owner" column therefore gets a dependency on each role that it has named, as
+ * if that role had a privilege on the column.  We do not really grant one, because updating the ACL
+ * would make one writer wait for another.  DROP OWNED removes the rows and the dependency.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -29,35 +29,42 @@
 #include "base/catalog.h"
 #include "base/text.h"
 #include "base/version.h"
-#include "guard/owners.h"
+#include "guard/internal.h"
 
 PG_FUNCTION_INFO_V1(tandem_note_owner);
 
+/* Does pg_shdepend have an entry from a table's column to a role? */
 static bool
-depends_on(Oid table, int column, Oid role)
+has_dependency(Oid table, int column, Oid role)
 {
-	Relation catalog = table_open(SharedDependRelationId, AccessShareLock);
+	Relation shdepend = table_open(SharedDependRelationId, AccessShareLock);
 	ScanKeyData keys[4];
 	SysScanDesc scan;
 	HeapTuple tuple;
 	bool found = false;
 
-	ScanKeyInit(&keys[0], Anum_pg_shdepend_dbid, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(MyDatabaseId));
-	ScanKeyInit(&keys[1], Anum_pg_shdepend_classid, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(RelationRelationId));
-	ScanKeyInit(&keys[2], Anum_pg_shdepend_objid, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(table));
-	ScanKeyInit(&keys[3], Anum_pg_shdepend_objsubid, BTEqualStrategyNumber, F_INT4EQ, Int32GetDatum(column));
-	scan = systable_beginscan(catalog, SharedDependDependerIndexId, true, NULL, lengthof(keys), keys);
+	ScanKeyInit(&keys[0], Anum_pg_shdepend_dbid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(MyDatabaseId));
+	ScanKeyInit(&keys[1], Anum_pg_shdepend_classid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(RelationRelationId));
+	ScanKeyInit(&keys[2], Anum_pg_shdepend_objid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(table));
+	ScanKeyInit(&keys[3], Anum_pg_shdepend_objsubid, BTEqualStrategyNumber, F_INT4EQ,
+				Int32GetDatum(column));
+	scan = systable_beginscan(shdepend, SharedDependDependerIndexId, true, NULL, lengthof(keys),
+							  keys);
 	while (!found && HeapTupleIsValid(tuple = systable_getnext(scan)))
 		found = ((Form_pg_shdepend) GETSTRUCT(tuple))->refobjid == role;
 	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
+	table_close(shdepend, AccessShareLock);
 	return found;
 }
 
+/* Add or remove the entry in pg_shdepend from a table's column to a role. */
 static void
 set_dependency(Oid table, int column, Oid role, bool depends)
 {
-	Oid *roles = palloc(sizeof(Oid)); /* freed by the callee */
+	Oid *roles = palloc(sizeof(Oid)); /* updateAclDependencies() frees this */
 
 	*roles = role;
 	if (depends)
@@ -67,59 +74,71 @@ set_dependency(Oid table, int column, Oid role, bool depends)
 	CommandCounterIncrement();
 }
 
+/*
+ * Make a table's column depend on a role, unless it already does.  The lock on the role, which is
+ * held until commit, conflicts with that of guard_drop_owned() but not with other writers.
+ */
 static void
-note_owner(Oid table, int column, Oid role)
+ensure_dependency(Oid table, int column, Oid role)
 {
 	LockDatabaseObject(AuthIdRelationId, role, 0, RowExclusiveLock);
-	if (!depends_on(table, column, role))
+	if (!has_dependency(table, column, role))
 		set_dependency(table, column, role, true);
 }
 
-/* Return the OID of each table that has owners, and the number of that column. */
-static CatalogResult *
-owner_columns(void)
+/* Return the distinct roles in a table's "owner" column, as an OID list. */
+static List *
+scan_owners(Relation table, int column)
 {
-	return catalog_query_any_version(
-		"SELECT attrelid, attnum FROM pg_trigger JOIN pg_attribute"
-		"  ON (attrelid, attname) = (tgrelid, 'owner') JOIN pg_class c ON c.oid = tgrelid"
-		" WHERE relnamespace = 'tandem'::regnamespace AND tgname = 'note_owner'",
-		0);
+	SysScanDesc scan = systable_beginscan(table, InvalidOid, false, NULL, 0, NULL);
+	List *roles = NIL;
+	HeapTuple tuple;
+	bool is_null;
+
+	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+		roles = list_append_unique_oid(
+			roles, DatumGetObjectId(heap_getattr(tuple, column, table->rd_att, &is_null)));
+	systable_endscan(scan);
+	return roles;
 }
 
+/*
+ * Add the dependency for each existing role that owns a row, where it is missing.  pg_upgrade keeps
+ * our rows, but not their entries in pg_shdepend.
+ */
 void
-owners_restore(void)
+guard_restore_owner_dependencies(void)
 {
-	CatalogResult *columns;
+	List *columns;
+	ListCell *cell;
 
 	catalog_begin();
-	columns = owner_columns();
-	for (int row = 0; row < columns->count; row++)
+	columns = guard_list_owner_columns();
+	foreach(cell, columns)
 	{
-		Relation table = table_open(text_to_int(columns->values[row][0]), AccessShareLock);
-		SysScanDesc scan = systable_beginscan(table, InvalidOid, false, NULL, 0, NULL);
-		int column = text_to_int(columns->values[row][1]);
-		List *roles = NIL;
-		HeapTuple tuple;
-		ListCell *cell;
-		bool is_null;
+		const OwnerColumn *column = lfirst(cell);
+		Relation table = table_open(column->table, AccessShareLock);
+		List *roles = scan_owners(table, column->attnum);
+		ListCell *role;
 
-		while (HeapTupleIsValid(tuple = systable_getnext(scan)))
-			roles = list_append_unique_oid(
-				roles, DatumGetObjectId(heap_getattr(tuple, column, table->rd_att, &is_null)));
-		systable_endscan(scan);
-		foreach(cell, roles)
-			if (SearchSysCacheExists1(AUTHOID, ObjectIdGetDatum(lfirst_oid(cell))))
-				note_owner(RelationGetRelid(table), column, lfirst_oid(cell));
+		foreach(role, roles)
+			if (SearchSysCacheExists1(AUTHOID, ObjectIdGetDatum(lfirst_oid(role))))
+				ensure_dependency(column->table, column->attnum, lfirst_oid(role));
 		table_close(table, AccessShareLock);
 	}
 	catalog_commit();
 }
 
+/*
+ * tandem.note_owner(): the row trigger that privileges.sql puts on each table with an "owner"
+ * column.  It makes that column depend on the role in the new row.
+ */
 Datum
 tandem_note_owner(PG_FUNCTION_ARGS)
 {
 	TriggerData *trigger = (TriggerData *) fcinfo->context;
 	TupleDesc columns;
+	HeapTuple row;
 	int column;
 	bool is_null;
 	Oid role;
@@ -127,7 +146,10 @@ tandem_note_owner(PG_FUNCTION_ARGS)
 	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_FOR_ROW(trigger->tg_event))
 		elog(ERROR, "not called as a row trigger");
 
-	/* An admitted role may execute this function, and so attach it to a table of its own. */
+	/*
+	 * Any role that may use the extension can execute this function, and so could attach it to a
+	 * table of its own.
+	 */
 	if (RelationGetNamespace(trigger->tg_relation) != get_func_namespace(fcinfo->flinfo->fn_oid))
 		ereport(ERROR,
 				(errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
@@ -136,65 +158,66 @@ tandem_note_owner(PG_FUNCTION_ARGS)
 
 	columns = RelationGetDescr(trigger->tg_relation);
 	column = SPI_fnumber(columns, "owner");
-	role = DatumGetObjectId(SPI_getbinval(TRIGGER_FIRED_BY_UPDATE(trigger->tg_event) ? trigger->tg_newtuple : trigger->tg_trigtuple,
-										  columns, column, &is_null));
+	row = TRIGGER_FIRED_BY_UPDATE(trigger->tg_event) ? trigger->tg_newtuple : trigger->tg_trigtuple;
+	role = DatumGetObjectId(SPI_getbinval(row, columns, column, &is_null));
 
-	note_owner(RelationGetRelid(trigger->tg_relation), column, role);
+	ensure_dependency(RelationGetRelid(trigger->tg_relation), column, role);
 	return PointerGetDatum(NULL);
 }
 
-/* The streams of a restored dump have nothing to leave behind. */
+/*
+ * Raise an error if a role has a stream or a running job.  A stream that came with a copy of the
+ * database does not count, because it has no slot of its own to leave behind.
+ */
 static void
-refuse_if_at_work(Oid role)
+check_role_is_idle(Oid role)
 {
 	const char *name = GetUserNameFromId(role, false);
-	CatalogResult *streams = catalog_query_any_version(
-		"SELECT name FROM tandem.stream WHERE owner = $1::oid AND home = (TABLE tandem.home)"
-		" ORDER BY 1 LIMIT 1",
-		1, int_text(role));
-	CatalogResult *jobs = catalog_query_any_version(
-		"SELECT job_id FROM tandem.job WHERE owner = $1::oid"
-		" AND tandem.job_state(job_id, state) = 'running' LIMIT 1",
-		1, int_text(role));
+	GuardedStream *stream = guard_find_stream_of_role(role);
+	int64 job_id = guard_find_running_job_of_role(role);
 
-	if (streams->count > 0)
+	if (stream != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
 				 errmsg("cannot drop what role \"%s\" owns while it has streams", name),
-				 errdetail("The slot of stream \"%s\" would stay, and fill its source's disk.", streams->values[0][0]),
+				 errdetail("The slot of stream \"%s\" would stay, and fill its source's disk.",
+						   stream->name),
 				 errhint("Use SET ROLE and tandem.drop_stream() first.")));
-	if (jobs->count > 0)
+	if (job_id != 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_IN_USE),
-				 errmsg("cannot drop what role \"%s\" owns while its job %s is running", name, jobs->values[0][0]),
+				 errmsg("cannot drop what role \"%s\" owns while its job %s is running",
+						name, int_text(job_id)),
 				 errhint("Wait for it, or use tandem.cancel().")));
 }
 
+/*
+ * For DROP OWNED, delete a role's rows and the dependencies on it.  Raises an error if the role has
+ * a stream or a running job.
+ */
 void
-owner_release(Oid role)
+guard_drop_owned(Oid role)
 {
-	CatalogResult *columns;
+	List *columns;
+	ListCell *cell;
 
-	/* This outwaits whoever is adding a row for the role, and has found the dependency there. */
+	/*
+	 * Wait for any transaction that is adding a row for the role.  It may have found the dependency
+	 * in place, and its row would be left without one.
+	 */
 	LockDatabaseObject(AuthIdRelationId, role, 0, ShareRowExclusiveLock);
-	refuse_if_at_work(role);
+	check_role_is_idle(role);
 
-	/* Until the extension is updated the rows stay, and go on holding up DROP ROLE. */
+	/* Until ALTER EXTENSION UPDATE has been run the rows stay, and go on holding up DROP ROLE. */
 	if (!version_is_current())
 		return;
-	(void) catalog_query("WITH destinations AS (DELETE FROM tandem.destination d USING tandem.stream s"
-						 "   WHERE d.stream_id = s.stream_id AND owner = $1::oid),"
-						 " jobs AS (DELETE FROM tandem.job WHERE owner = $1::oid),"
-						 " routers AS (DELETE FROM tandem.router WHERE owner = $1::oid),"
-						 " mappings AS (DELETE FROM tandem.mapping WHERE owner = $1::oid),"
-						 " relations AS (DELETE FROM tandem.routed_relation WHERE owner = $1::oid),"
-						 " groups AS (DELETE FROM tandem.route_group WHERE owner = $1::oid),"
-						 " boundaries AS (DELETE FROM tandem.boundary_sets WHERE owner = $1::oid),"
-						 " durations AS (DELETE FROM tandem.durations WHERE owner = $1::oid)"
-						 " DELETE FROM tandem.stream WHERE owner = $1::oid",
-						 1, int_text(role));
+	guard_delete_rows_of_role(role);
 
-	columns = owner_columns();
-	for (int row = 0; row < columns->count; row++)
-		set_dependency(text_to_int(columns->values[row][0]), text_to_int(columns->values[row][1]), role, false);
+	columns = guard_list_owner_columns();
+	foreach(cell, columns)
+	{
+		const OwnerColumn *column = lfirst(cell);
+
+		set_dependency(column->table, column->attnum, role, false);
+	}
 }
