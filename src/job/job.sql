@@ -1,4 +1,11 @@
 
+--
+-- Jobs: their tables, the views that show those to users, and the functions that control them.
+-- Users have no privileges on the tables.  Each view shows a role only the jobs whose owner it has
+-- the privileges of.
+--
+
+-- A row for each job, which stays until tandem.purge() deletes it.
 CREATE TABLE tandem.job (
 	job_id bigserial PRIMARY KEY,
 	owner regrole NOT NULL,
@@ -6,34 +13,41 @@ CREATE TABLE tandem.job (
 	source text NOT NULL,
 	target text NOT NULL,
 	options jsonb NOT NULL,
-	-- names what the job keeps on the target, where other hosts' jobs may be too
+	-- The token names what the job keeps on the target, where jobs of other databases may have the
+	-- same id.
 	token text NOT NULL DEFAULT replace(gen_random_uuid()::text, '-', ''),
-	-- stays "running" if the coordinator dies; tandem.job_state() tells
-	state text NOT NULL DEFAULT 'running' CHECK (state IN ('running', 'done', 'failed', 'cancelled')),
+	-- This stays "running" if the coordinator dies, so read it through tandem.job_state().
+	state text NOT NULL DEFAULT 'running'
+		CHECK (state IN ('running', 'done', 'failed', 'cancelled')),
 	phase text,
+	-- Are its tables and tasks stored?
 	planned boolean NOT NULL DEFAULT false,
+	-- This is the PID of its latest coordinator.
 	pid integer,
 	started_at timestamptz NOT NULL DEFAULT clock_timestamp(),
 	finished_at timestamptz,
-	-- the time between runs, if it was resumed
+	-- This is the total time between its runs, if it has been resumed.
 	paused interval NOT NULL DEFAULT '0',
 	error text,
 	error_code text,
 	error_detail text,
 	error_hint text,
-	-- the processes of this server that the job was last seen waiting for
+	-- These are the processes of this server that the job was last seen waiting for, and when.
 	blocker_pids integer[],
 	blocked_at timestamptz
 );
 COMMENT ON TABLE tandem.job IS 'internal: see the view jobs';
 
+-- A row for each table of a job, under its name on the source.
 CREATE TABLE tandem.job_table (
 	job_id bigint REFERENCES tandem.job ON DELETE CASCADE,
 	table_no integer,
 	table_name text NOT NULL,
+	-- Does the job create the table on the target?
 	created boolean NOT NULL DEFAULT false,
-	-- its tasks so far may be done, and more still to come
+	-- May more tasks follow?  If so, the table is not done even if its present tasks are.
 	open boolean NOT NULL DEFAULT false,
+	-- A compare or a repair counts rows in these four; see the view job_tables.
 	missing bigint,
 	extra bigint,
 	changed bigint,
@@ -43,7 +57,8 @@ CREATE TABLE tandem.job_table (
 );
 COMMENT ON TABLE tandem.job_table IS 'internal: see the view job_tables';
 
--- The columns up to "expected_bytes" are those of struct Task.
+-- A row for each task of a job.  The columns up to "expected_bytes" are described with struct Task
+-- in job.h.  The others show its progress.
 CREATE TABLE tandem.job_task (
 	job_id bigint REFERENCES tandem.job ON DELETE CASCADE,
 	task_no integer,
@@ -59,7 +74,8 @@ CREATE TABLE tandem.job_task (
 	flag boolean NOT NULL,
 	work bigint NOT NULL,
 	expected_bytes bigint NOT NULL,
-	state text NOT NULL DEFAULT 'pending' CHECK (state IN ('pending', 'running', 'done', 'failed')),
+	state text NOT NULL DEFAULT 'pending'
+		CHECK (state IN ('pending', 'running', 'done', 'failed')),
 	worker integer,
 	rows bigint NOT NULL DEFAULT 0,
 	bytes bigint NOT NULL DEFAULT 0,
@@ -69,6 +85,7 @@ CREATE TABLE tandem.job_task (
 );
 COMMENT ON TABLE tandem.job_task IS 'internal: see the view job_tasks';
 
+-- A job's notices and warnings.  A session that waits for the job relays them to its client.
 CREATE TABLE tandem.job_message (
 	job_id bigint REFERENCES tandem.job ON DELETE CASCADE,
 	message_no bigserial,
@@ -80,6 +97,7 @@ CREATE TABLE tandem.job_message (
 );
 COMMENT ON TABLE tandem.job_message IS 'internal: see the view job_messages';
 
+-- Jobs are dumped with their database.
 SELECT pg_extension_config_dump('tandem.job', '');
 SELECT pg_extension_config_dump('tandem.job_job_id_seq', '');
 SELECT pg_extension_config_dump('tandem.job_table', '');
@@ -89,30 +107,45 @@ SELECT pg_extension_config_dump('tandem.job_message_message_no_seq', '');
 
 CREATE FUNCTION tandem.job_state(job_id bigint, recorded text) RETURNS text
 AS 'MODULE_PATHNAME', 'tandem_job_state' LANGUAGE C STRICT;
-COMMENT ON FUNCTION tandem.job_state IS 'internal: the recorded state, or "interrupted" if the job''s processes died';
+COMMENT ON FUNCTION tandem.job_state IS
+	'internal: the recorded state, or "interrupted" if the job''s processes died';
 
--- A job's "elapsed" is the time that it ran; that of an interrupted one ends with its last task.
+-- "share" is the fraction of the planned work that is done.  A running task counts by its bytes,
+-- but never as complete.  "elapsed" is the time that the job has run.  An interrupted job has
+-- recorded no end, so the last start or end of a task ("last_sign") stands in for it.
+--
+-- Members of pg_monitor see every job, but only the SQLSTATE of another role's error, because a
+-- message may quote data.
 CREATE VIEW tandem.jobs WITH (security_barrier) AS
 SELECT j.job_id, j.kind, j.source, j.target, s.state, j.phase,
 	CASE WHEN s.state = 'done' THEN 100.0 ELSE least(round(100 * t.share, 1), 99.9) END AS percent,
 	t.rows, t.bytes,
 	(t.bytes / nullif(extract(epoch FROM e.elapsed), 0))::bigint AS bytes_per_second,
 	CASE WHEN s.state = 'running' AND t.share > 0.001
-		THEN make_interval(secs => ceil(extract(epoch FROM e.elapsed) * (1 - t.share) / t.share)) END AS eta,
+		THEN make_interval(secs => ceil(extract(epoch FROM e.elapsed) * (1 - t.share) / t.share))
+	END AS eta,
 	j.started_at, j.finished_at,
-	CASE WHEN pg_has_role(j.owner, 'USAGE') THEN j.error ELSE j.error_code END AS error, e.elapsed
+	CASE WHEN pg_has_role(j.owner, 'USAGE') THEN j.error ELSE j.error_code END AS error,
+	e.elapsed
 FROM tandem.job j,
 	LATERAL (SELECT tandem.job_state(j.job_id, j.state) AS state) s,
-	LATERAL (SELECT coalesce(sum(k.rows), 0)::bigint AS rows, coalesce(sum(k.bytes), 0)::bigint AS bytes,
+	LATERAL (
+		SELECT coalesce(sum(k.rows), 0)::bigint AS rows, coalesce(sum(k.bytes), 0)::bigint AS bytes,
 			max(greatest(k.started_at, k.finished_at)) AS last_sign,
-			coalesce(sum(k.work * CASE k.state WHEN 'done' THEN 1
-				WHEN 'running' THEN least(k.bytes::numeric / greatest(k.expected_bytes, 1), 0.95) ELSE 0 END)
+			coalesce(sum(k.work * CASE k.state
+					WHEN 'done' THEN 1
+					WHEN 'running'
+						THEN least(k.bytes::numeric / greatest(k.expected_bytes, 1), 0.95)
+					ELSE 0 END)
 				/ nullif(sum(k.work), 0), 0) AS share
 		FROM tandem.job_task k WHERE k.job_id = j.job_id) t,
-	LATERAL (SELECT greatest(CASE s.state WHEN 'running' THEN clock_timestamp()
-			ELSE coalesce(j.finished_at, t.last_sign) END - j.started_at - j.paused, '0') AS elapsed) e
+	LATERAL (
+		SELECT greatest(CASE s.state WHEN 'running' THEN clock_timestamp()
+			ELSE coalesce(j.finished_at, t.last_sign) END - j.started_at - j.paused, '0') AS elapsed
+	) e
 WHERE pg_has_role(j.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
-COMMENT ON VIEW tandem.jobs IS 'the jobs of the current role, with their progress; for pg_monitor, of all roles';
+COMMENT ON VIEW tandem.jobs IS
+	'the jobs of the current role, with their progress; for pg_monitor, of all roles';
 COMMENT ON COLUMN tandem.jobs.job_id IS 'what tandem.wait(), cancel(), resume() and report() take';
 COMMENT ON COLUMN tandem.jobs.kind IS 'copy, compare, repair or replay';
 COMMENT ON COLUMN tandem.jobs.source IS 'the node that it reads';
@@ -129,6 +162,8 @@ COMMENT ON COLUMN tandem.jobs.finished_at IS 'when it ended, if it could record 
 COMMENT ON COLUMN tandem.jobs.error IS 'why it failed; of another role''s, the SQLSTATE';
 COMMENT ON COLUMN tandem.jobs.elapsed IS 'how long it has run, without the time between runs';
 
+-- A table that was begun and is unfinished has the state of its job.  If the job failed because of
+-- another table, this one counts as cancelled.
 CREATE VIEW tandem.job_tables WITH (security_barrier) AS
 SELECT t.job_id, t.table_name,
 	CASE WHEN t.error IS NOT NULL THEN 'failed'
@@ -145,14 +180,19 @@ FROM tandem.job j JOIN tandem.job_table t USING (job_id)
 WHERE pg_has_role(j.owner, 'USAGE');
 COMMENT ON VIEW tandem.job_tables IS 'what each job did with each of its tables';
 COMMENT ON COLUMN tandem.job_tables.job_id IS 'the job';
-COMMENT ON COLUMN tandem.job_tables.table_name IS 'the table, qualified and quoted, as the source names it';
-COMMENT ON COLUMN tandem.job_tables.state IS 'pending, running, done, failed, cancelled or interrupted';
+COMMENT ON COLUMN tandem.job_tables.table_name IS
+	'the table, qualified and quoted, as the source names it';
+COMMENT ON COLUMN tandem.job_tables.state IS
+	'pending, running, done, failed, cancelled or interrupted';
 COMMENT ON COLUMN tandem.job_tables.rows IS 'rows copied, compared or repaired so far';
 COMMENT ON COLUMN tandem.job_tables.bytes IS 'bytes copied or compared so far';
-COMMENT ON COLUMN tandem.job_tables.elapsed IS 'from the start of its first task to the end of its last';
-COMMENT ON COLUMN tandem.job_tables.missing IS 'rows on the source only; of a repair, rows inserted';
+COMMENT ON COLUMN tandem.job_tables.elapsed IS
+	'from the start of its first task to the end of its last';
+COMMENT ON COLUMN tandem.job_tables.missing IS
+	'rows on the source only; of a repair, rows inserted';
 COMMENT ON COLUMN tandem.job_tables.extra IS 'rows on the target only; of a repair, rows deleted';
-COMMENT ON COLUMN tandem.job_tables.changed IS 'rows with the same key and another value; of a repair, rows updated';
+COMMENT ON COLUMN tandem.job_tables.changed IS
+	'rows with the same key and another value; of a repair, rows updated';
 COMMENT ON COLUMN tandem.job_tables.error IS 'why it failed';
 COMMENT ON COLUMN tandem.job_tables.unsettled IS 'rows that kept changing, and were left alone';
 
@@ -160,7 +200,8 @@ CREATE VIEW tandem.job_tasks WITH (security_barrier) AS
 SELECT k.job_id, k.worker, k.phase, k.bucket, t.table_name, k.predicate,
 	CASE k.state WHEN 'running' THEN tandem.job_state(j.job_id, j.state) ELSE k.state END AS state,
 	k.rows, k.bytes, k.started_at, k.finished_at
-FROM tandem.job j JOIN tandem.job_task k USING (job_id) LEFT JOIN tandem.job_table t USING (job_id, table_no)
+FROM tandem.job j JOIN tandem.job_task k USING (job_id)
+	LEFT JOIN tandem.job_table t USING (job_id, table_no)
 WHERE pg_has_role(j.owner, 'USAGE');
 COMMENT ON VIEW tandem.job_tasks IS 'the units of work of each job; worker 0 is the coordinator';
 COMMENT ON COLUMN tandem.job_tasks.job_id IS 'the job';
@@ -187,21 +228,26 @@ COMMENT ON COLUMN tandem.job_messages.hint IS 'what to do about it';
 COMMENT ON COLUMN tandem.job_messages.happened_at IS 'when';
 
 CREATE FUNCTION tandem.preflight(
-	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local', exclude text[] DEFAULT NULL,
-	purpose text DEFAULT 'copy', if_exists text DEFAULT 'error', owners boolean DEFAULT true)
+	target text, tables text[] DEFAULT NULL, source text DEFAULT 'local',
+	exclude text[] DEFAULT NULL, purpose text DEFAULT 'copy', if_exists text DEFAULT 'error',
+	owners boolean DEFAULT true)
 RETURNS TABLE (level text, object text, problem text, hint text)
 AS 'MODULE_PATHNAME', 'tandem_preflight' LANGUAGE C;
-COMMENT ON FUNCTION tandem.preflight IS 'lists what would stop a job or surprise its user; writes nothing';
+COMMENT ON FUNCTION tandem.preflight IS
+	'lists what would stop a job or surprise its user; writes nothing';
 
-CREATE FUNCTION tandem.wait(job_id bigint, timeout interval DEFAULT NULL) RETURNS SETOF tandem.jobs
+CREATE FUNCTION tandem.wait(job_id bigint, timeout interval DEFAULT NULL)
+RETURNS SETOF tandem.jobs
 AS 'MODULE_PATHNAME', 'tandem_wait' LANGUAGE C ROWS 1;
 COMMENT ON FUNCTION tandem.wait IS 'waits for a job to end, or for the timeout';
 
-CREATE FUNCTION tandem.cancel(job_id bigint) RETURNS SETOF tandem.jobs
+CREATE FUNCTION tandem.cancel(job_id bigint)
+RETURNS SETOF tandem.jobs
 AS 'MODULE_PATHNAME', 'tandem_cancel' LANGUAGE C ROWS 1;
 COMMENT ON FUNCTION tandem.cancel IS 'stops a running job, which can then be resumed';
 
-CREATE FUNCTION tandem.resume(job_id bigint, wait boolean DEFAULT true) RETURNS SETOF tandem.jobs
+CREATE FUNCTION tandem.resume(job_id bigint, wait boolean DEFAULT true)
+RETURNS SETOF tandem.jobs
 AS 'MODULE_PATHNAME', 'tandem_resume' LANGUAGE C ROWS 1;
 COMMENT ON FUNCTION tandem.resume IS 'goes on with a failed, cancelled or interrupted job';
 

@@ -1,5 +1,6 @@
 
-COMMENT ON FUNCTION tandem.guard_streams IS 'internal: refuses to drop or rename what a stream needs';
+COMMENT ON FUNCTION tandem.guard_streams IS
+	'internal: refuses to drop or rename what a stream needs';
 
 DROP EVENT TRIGGER tandem_guard_streams;
 CREATE EVENT TRIGGER tandem_guard_streams ON ddl_command_start
