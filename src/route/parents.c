@@ -20,7 +20,8 @@ static const char parent_keys_sql[] =
 	"  UNION SELECT inhrelid FROM pg_inherits, tree WHERE inhparent = oid),"
 	" leaves AS (SELECT oid FROM tree JOIN pg_class USING (oid)"
 	"  WHERE relkind = 'r' OR (oid = $1::oid AND NOT relhassubclass)),"
-	" keys AS (SELECT conrelid, convalidated, m.* FROM pg_constraint, LATERAL ("
+	" keys AS (SELECT conrelid, convalidated, age(xmin) AS xid_age, m.*"
+	"  FROM pg_constraint, LATERAL ("
 	"   SELECT array_agg(c.attname::text ORDER BY n) AS own,"
 	"    array_agg(p.attname::text ORDER BY n) AS theirs"
 	"   FROM unnest(conkey, confkey) WITH ORDINALITY k(child, parent, n)"
@@ -28,7 +29,10 @@ static const char parent_keys_sql[] =
 	"   JOIN pg_attribute p ON (p.attrelid, p.attnum) = (confrelid, parent)) m"
 	"  WHERE contype = 'f' AND confrelid = $2::oid AND conrelid IN (TABLE leaves))"
 	" SELECT own, theirs, count(DISTINCT conrelid) = (SELECT count(*) FROM leaves),"
-	"  bool_and(convalidated)"
+	"  bool_and(convalidated),"
+	"  bool_or(xid_age BETWEEN 0 AND (SELECT coalesce(max(age(catalog_xmin)), -1)"
+	"   FROM pg_replication_slots"
+	"   WHERE database = current_database() AND starts_with(slot_name, 'pg_tandem_')))"
 	" FROM keys WHERE $3::text[] = '{}' OR (own @> $3 AND own <@ $3) GROUP BY own, theirs";
 
 /* The columns of parent_keys_sql. */
@@ -37,7 +41,8 @@ enum
 	FOREIGN_KEY_OWN_COLUMNS,
 	FOREIGN_KEY_PARENT_COLUMNS,
 	FOREIGN_KEY_ON_ALL_LEAVES,
-	FOREIGN_KEY_IS_VALIDATED
+	FOREIGN_KEY_IS_VALIDATED,
+	FOREIGN_KEY_IS_RECENT /* may a stream still send changes from before it was validated? */
 };
 
 /*
@@ -112,6 +117,9 @@ key_is_enforced(const PGresult *keys)
 /*
  * Ask the source whether a parent router still has the foreign keys that it was made with.  They
  * guarantee that no row exists before its parent, so a newly inserted parent has no rows to move.
+ *
+ * The changes that are being routed are from the past, so the key must have held then too.  That is
+ * sure once the transaction that wrote its row is older than the catalog_xmin of all our slots.
  */
 bool
 route_is_enforced(Remote *source, const Routing *routing, const Route *route)
@@ -125,7 +133,7 @@ route_is_enforced(Remote *source, const Routing *routing, const Route *route)
 	keys = keys_to_parent(source, table->oid, parent->oid, route->own_columns);
 
 	/* A key that pairs other columns than the router's join does is no guarantee for that join. */
-	return key_is_enforced(keys) &&
+	return key_is_enforced(keys) && !remote_bool(keys, 0, FOREIGN_KEY_IS_RECENT) &&
 		   text_lists_equal(array_parse(PQgetvalue(keys, 0, FOREIGN_KEY_OWN_COLUMNS)),
 							route->own_columns) &&
 		   text_lists_equal(array_parse(PQgetvalue(keys, 0, FOREIGN_KEY_PARENT_COLUMNS)),
