@@ -67,6 +67,7 @@ typedef struct ApplyTable
 
 	List *statements;			/* Statement; those that were built for it so far */
 	struct NetChanges *pending; /* only within one call of apply_changes_in_batch() */
+	int written_index;			/* its place in "written" of the last transaction that wrote it */
 } ApplyTable;
 
 typedef enum StatementKind

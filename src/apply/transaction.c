@@ -76,10 +76,10 @@ transaction_prepare_write(TargetTransaction *xact, ApplyTable *table)
 
 	transaction_unpin_settings(xact, table->kept_settings);
 
-	/* The table that was added last is the likeliest. */
-	for (int i = list_length(xact->written) - 1; i >= 0; i--)
+	/* A transaction can write thousands of tables, so the list is not searched. */
+	if (table->written_index < list_length(xact->written))
 	{
-		written = list_nth(xact->written, i);
+		written = list_nth(xact->written, table->written_index);
 		if (written->table == table)
 			return written;
 	}
@@ -88,6 +88,7 @@ transaction_prepare_write(TargetTransaction *xact, ApplyTable *table)
 	written = palloc(sizeof(WrittenTable));
 	written->table = table;
 	written->ctids = palloc0(list_length(table->deferrable_keys) * sizeof(StringInfoData));
+	table->written_index = list_length(xact->written);
 	xact->written = lappend(xact->written, written);
 	MemoryContextSwitchTo(caller);
 	return written;
