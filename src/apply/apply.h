@@ -98,7 +98,7 @@ typedef struct TableState
 	bool shared;   /* does the target's table also hold rows that are not the stream's? */
 
 	int64 counts[NUM_APPLY_COUNTERS]; /* of committed batches */
-	bool unreported;				  /* does the extension's catalog lack any of this? */
+	bool unreported;				  /* is the copy in the extension's catalog out of date? */
 } TableState;
 
 /* How far a target has applied the source's WAL. */

@@ -142,7 +142,7 @@ statement_send_row(TargetTransaction *xact, ApplyTable *table, StatementKind kin
 	pfree(values);
 }
 
-/* Put one change into the pipeline as it is.  Unless it is lenient, it should find its row. */
+/* Put one change into the pipeline.  Unless Change.lenient is set, it must affect one row. */
 void
 statement_send_change(TargetTransaction *xact, ApplyTable *table, const Change *change)
 {
@@ -198,8 +198,9 @@ column_array(List *rows, int column, int *length)
 
 /*
  * Put one statement for many rows into the pipeline.  Each row is an array of RowValue.  All must
- * have the same columns known, and no two the same key.  "expected" holds for each row.  Returns
- * false, having sent nothing, if the rows have no value to make an array of.
+ * have the same columns known, and only in a plain insert may two have the same key.  "expected"
+ * holds for each row.  Returns false, having sent nothing, if the rows have no value to make an
+ * array of.
  */
 bool
 statement_send_set(TargetTransaction *xact, ApplyTable *table, StatementKind kind,

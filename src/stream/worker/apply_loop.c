@@ -229,7 +229,7 @@ require_current_routing(ApplyLoop *loop)
 
 /*
  * Write the batch's chunk, if it has any change.  With "commit_follows", its statements may be left
- * in the pipeline, so its memory is kept.  So it is after a failure, which points into it.
+ * in the pipeline, so its memory is kept.  It is also kept after a failure, which is stored in it.
  */
 static ApplyFailure *
 write_chunk(ApplyLoop *loop, Batch *batch, bool commit_follows)

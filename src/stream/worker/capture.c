@@ -277,7 +277,7 @@ run_capture(void *arg)
 	read_slot(capture, &sender);
 }
 
-/* The main function of a capture's fiber.  When the capture is dropped, it frees that. */
+/* The main function of a capture's fiber.  It frees the capture once that is dropped. */
 void
 capture_main(void *arg)
 {

@@ -62,7 +62,7 @@ capture_has_history(const Capture *capture, const char *history)
 	return result->rows != NIL;
 }
 
-/* Is a slot that of one of the stream's captures, in use or not? */
+/* Does a slot belong to one of the stream's captures, whether or not that is in use? */
 bool
 stream_has_slot(const char *slot)
 {
@@ -92,7 +92,7 @@ clear_capture_history(const Capture *capture, bool whole_stream)
 
 /*
  * Record why a capture cannot read, which makes its destinations show as retrying.  A NULL text
- * clears the error.  That is called for often, so nothing is locked unless there is a change.
+ * clears the error.  An idle capture does that every second, so we lock nothing without a change.
  */
 void
 record_capture_error(const Capture *capture, const StateCause *cause)

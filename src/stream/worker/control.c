@@ -34,7 +34,10 @@ control_signal_handler(SIGNAL_ARGS)
 	fibers_signal();
 }
 
-/* Start a fiber for each new capture and destination.  If that is dropped already, it frees it. */
+/*
+ * Start a fiber for each new capture and destination.  Even one that has been dropped since gets a
+ * fiber, which then only frees it.
+ */
 static void
 start_new_fibers(void)
 {

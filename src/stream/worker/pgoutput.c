@@ -173,7 +173,10 @@ read_table_reference(Decoder *decoder, StringInfo in)
 	return entry->table;
 }
 
-/* Append the begin entry of the transaction, unless that was done.  It waits for a reason to. */
+/*
+ * Append the transaction's begin entry, unless that was done.  It is put off until the first change
+ * or message, so that an empty transaction takes no room in the queue.
+ */
 static void
 queue_transaction(Decoder *decoder)
 {

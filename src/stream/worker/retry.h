@@ -22,7 +22,7 @@ extern bool retry_may_share_batch(const Destination *destination, XLogRecPtr las
 								  XLogRecPtr next_commit);
 extern int64 retry_max_changes(const Destination *destination);
 
-/* What becomes of it when a batch has ended. */
+/* These update the policy when a batch or a session has ended. */
 extern void retry_after_success(Destination *destination);
 extern void retry_after_failure(Destination *destination, const Batch *batch, List *rules,
 								const ApplyFailure *failure);

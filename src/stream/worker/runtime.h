@@ -120,9 +120,8 @@ typedef struct Destination
 	Batch *batch;			 /* the one that it is working on, or NULL */
 
 	RetryPolicy retry;
-	bool
-		failed_to_apply; /* then it is retrying until a batch commits, not just until it connects */
-	bool shows_error;	 /* has its row an error that the next batch to commit will clear? */
+	bool failed_to_apply; /* if so, it has recovered only once a batch commits */
+	bool shows_error;	  /* has its row an error that the next batch to commit will clear? */
 
 	/* While it has no session; see wait_while_halted(). */
 	bool target_is_away; /* it is being loaded past max_retained, and its target does not answer */

@@ -220,7 +220,7 @@ clean_up_session(Destination *destination)
 	fiber_wake(runtime.control);
 }
 
-/* The main function of a destination's fiber.  When the destination is dropped, it frees that. */
+/* The main function of a destination's fiber.  It frees the destination once that is dropped. */
 void
 session_main(void *arg)
 {

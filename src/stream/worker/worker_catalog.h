@@ -20,7 +20,7 @@ typedef struct CaptureRow
 	bool is_clone;
 } CaptureRow;
 
-/* A row of tandem.destination, with the stream's defaults filled in.  Destination explains them. */
+/* A row of tandem.destination, with the stream's defaults filled in.  See struct Destination. */
 typedef struct DestinationSettings
 {
 	int64 id;
