@@ -95,7 +95,7 @@ check_rename_node(const RenameStmt *statement)
 
 /*
  * Refuse to rename the schema tandem.  Streams would stop, and our other event triggers would fail
- * every ALTER TABLE.  This one would fail even the command that renames the schema back.
+ * every ALTER TABLE, and even the command that renames the schema back.
  */
 static void
 check_rename_schema(const RenameStmt *statement)

@@ -48,13 +48,6 @@ arg_job_id(FunctionCallInfo fcinfo, int n)
 	return id;
 }
 
-/* The same, as text. */
-char *
-arg_job(FunctionCallInfo fcinfo, int n)
-{
-	return int_text(arg_job_id(fcinfo, n));
-}
-
 /* Return the job's row of tandem.jobs as the call's result, or no row if it has been purged. */
 static Datum
 return_job(FunctionCallInfo fcinfo, int64 id)

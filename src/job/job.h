@@ -204,7 +204,6 @@ extern void job_resume(int64 id, bool wait);
 
 /* commands.c */
 extern int64 arg_job_id(FunctionCallInfo fcinfo, int n);
-extern char *arg_job(FunctionCallInfo fcinfo, int n);
 
 /* liveness.c */
 extern bool job_try_lock(int64 id);
@@ -245,7 +244,6 @@ extern void job_add_table(Job *job, int table_no, const char *name, bool created
 extern void job_add_task(Job *job, Task *task);
 extern void job_set_planned(Job *job);
 extern List *job_order_pairs(int64 job_id, List *pairs);
-extern List *job_match_pairs(const char *job_id, List *pairs);
 extern void job_set_option(Job *job, const char *name, const char *value);
 extern void job_set_phase(Job *job, const char *phase);
 extern void job_fail_table(Job *job, int table_no, const char *error);

@@ -160,13 +160,6 @@ job_order_pairs(int64 job_id, List *pairs)
 	return ordered;
 }
 
-/* The same, for an id that is given as text. */
-List *
-job_match_pairs(const char *job_id, List *pairs)
-{
-	return job_order_pairs(text_to_int(job_id), pairs);
-}
-
 /*
  * Set an option, in the Job and in the catalog.  This is how one run of a job leaves a fact for
  * the next.  Workers that are already running do not see it.
