@@ -42,6 +42,8 @@ FROM tandem.stream s JOIN tandem.stream_status t USING (stream_id)
 		WHERE stream_id = s.stream_id ORDER BY error LIMIT 1) c ON true
 WHERE pg_has_role(s.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
 COMMENT ON VIEW tandem.streams IS 'the streams of the current role; for pg_monitor, of all roles';
+COMMENT ON COLUMN tandem.streams.max_retained IS
+	'bytes of WAL past which a stalled destination stops retaining it; null for off';
 COMMENT ON COLUMN tandem.streams.error IS
 	'why it cannot work, or leaves a table behind; of another role''s, the SQLSTATE';
 

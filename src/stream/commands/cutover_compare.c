@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * cutover_compare.c
- *	  The compare and repair jobs that a cutover runs while its fence holds.
+ *	  The compare and repair jobs that a cutover runs while its fence (fence.h) holds.
  *
  * The tables that the stream carries are only compared: a difference there refuses
  * the cutover.  The tables that the stream cannot carry are expected to differ, and

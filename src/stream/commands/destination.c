@@ -128,6 +128,7 @@ start_from_now(const Stream *stream, const DestinationRow *destination, Prefligh
 	apply_progress_set_position(preflight->target, token, position);
 	progress = apply_progress_read(preflight->target, token);
 
+	/* The row is visible already, so another session may have dropped it or begun a resync. */
 	catalog_begin();
 	if (!destination_transition(destination->id, DEST_EVENT_ATTACHED, NULL, NULL))
 		ereport(ERROR,

@@ -86,7 +86,7 @@ typedef struct DestinationSlot
 	bool is_clone;
 	bool has_others;   /* do other destinations follow it too? */
 	char *first_slot;  /* the stream's slot that is not a clone */
-	bool needs_resync; /* does the destination? */
+	bool needs_resync; /* does the destination need a resync? */
 } DestinationSlot;
 
 /* A destination for which the worker has yet to carry out a split or a merge. */

@@ -84,7 +84,7 @@ check_resync(const Stream *stream, int64 destination_id, List *options)
 		pair->resync = pair->target != NULL && sorted_has_text(resynced, pair->source->name);
 	}
 	(void) copy_check(preflight,
-					  options_add(list_copy(options), "level", array_of_texts(resynced)));
+					  options_add(list_copy(options), OPTION_RESYNC, array_of_texts(resynced)));
 	preflight_raise_if_errors(preflight);
 
 	/* This closes the connections, and so releases the snapshot and the locks. */

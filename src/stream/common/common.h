@@ -4,14 +4,16 @@
  *
  * A stream reads the changes of a source through a publication and a logical
  * replication slot, and applies them to its destinations.  Four kinds of process
- * take part, and each has a folder beside this one: the coordinator of a job,
- * the stream's worker, the launcher, and the backend that runs a command.  They
- * talk to each other through the extension's catalog (catalog.sql).
+ * take part, and each has a folder beside this one: the coordinator of a job
+ * (job/), the stream's worker (worker/), the launcher (launcher/), and the backend
+ * that runs a command (commands/).  They talk to each other through the
+ * extension's catalog (catalog.sql).
  *
  *	stream.c				look up a stream or a destination, and check that it can be used
  *	stream_catalog.c		read and write tandem.stream
  *	destination_catalog.c	read and write tandem.destination and its tables
  *	state.c					the state machine of a destination; see state.h
+ *	state_catalog.c			store a destination's state, and send a NOTIFY for it
  *	worker_control.c		start, wake and stop a stream's worker
  *	server_copy.c			notice that this server is a copy of the one that runs a stream
  *	removal.c				remove what a stream keeps on its nodes

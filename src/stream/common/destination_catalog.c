@@ -142,7 +142,7 @@ destination_insert(const DestinationRow *values)
 		int_text(values->job_id))));
 }
 
-/* Delete a destination's rows.  This does not touch its target. */
+/* Delete a destination from the extension's catalog.  This does not touch its target. */
 void
 destination_delete(int64 id)
 {

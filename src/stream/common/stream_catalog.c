@@ -62,7 +62,7 @@ stream_find_by_name(const char *name)
 		SELECT_STREAM_SQL " WHERE name = $1 AND owner = $2::oid", 2, name, catalog_owner()));
 }
 
-/* Delete a stream's rows and those of its destinations.  This does not touch the nodes. */
+/* Delete a stream and its destinations from the extension's catalog.  The nodes are not touched. */
 void
 stream_delete(int64 id)
 {
@@ -125,8 +125,8 @@ stream_set_not_ready(int64 id)
 
 /*
  * Return the names of up to two remote nodes on which another worker of the stream would show: the
- * source first, and then the targets that were streaming.  Returns NIL unless the stream's worker
- * last started before this server did.
+ * source first, then the targets that were streaming, and then the other targets.  Returns NIL
+ * unless the stream's worker last started before this server did.
  */
 List *
 stream_list_nodes_to_probe(int64 id)

@@ -32,7 +32,7 @@ COMMENT ON COLUMN tandem.streams.split_after IS
 COMMENT ON COLUMN tandem.streams.merge_within IS
 	'how near it must come to be merged back; null for off';
 COMMENT ON COLUMN tandem.streams.max_retained IS
-	'bytes of WAL past which a stalled destination gives up its claim; null for off';
+	'bytes of WAL past which a stalled destination stops retaining it; null for off';
 COMMENT ON COLUMN tandem.streams.full_identity IS
 	'whether it may set REPLICA IDENTITY FULL on the source';
 COMMENT ON COLUMN tandem.streams.publication IS

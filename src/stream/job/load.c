@@ -8,7 +8,9 @@
  *	purpose		a LoadPurpose; empty if a job is resumed after its load was finished
  *	some		whether only the tables in the option "tables" are loaded
  *	named		the tables that the user has named in tandem.resync()
- *	level		the tables to compare and repair rather than copy; set by load_check_rows()
+ *
+ * load_check_rows() adds OPTION_RESYNC, which lists the tables to compare and
+ * repair rather than copy.
  *
  * If all tables are loaded, the destination gives up its position and gets that
  * of the job's snapshot at the end.  If only some are, it is held at the snapshot
@@ -131,8 +133,9 @@ static void
 check_can_replace_load(const Job *job, const Stream *stream, const DestinationRow *destination)
 {
 	/*
-	 * A job that is resumed, or that adds the destination, would be recorded unless another had
-	 * come in between.  New tables are loaded only while nothing else is wrong with a destination.
+	 * A job that is resumed, or that adds the destination, has already been stored in the
+	 * destination's row.  If it is not there now, another job has come in between.  Any other job
+	 * may replace a load that has died, except that LOAD_JOIN needs a streaming destination.
 	 */
 	if (job->planned || has_purpose(job, LOAD_ADD) ||
 		(destination->job_id != 0 && job_is_alive(destination->job_id)) ||
@@ -371,7 +374,7 @@ load_check_rows(Job *job)
 		List *resynced = ownership_choose_resynced(job->preflight, alignment->loaded->id,
 												   option_list(job, "named"));
 
-		job_set_option(job, "level", array_of_texts(resynced));
+		job_set_option(job, OPTION_RESYNC, array_of_texts(resynced));
 	}
 }
 
