@@ -14,10 +14,24 @@
  * change take effect.  The caller tries batch apply first.  If that fails, it
  * rolls back and passes the same changes to row apply.
  *
- * Both methods go on through statement.c and pipeline.c to the target, and
- * commit.c ends the batch.  The batch's position and counters are committed with
- * its rows, in the schema tandem_meta (progress.c, meta.c).  That schema also
- * says which stream feeds each table (fed_tables.c).
+ * Users cannot choose between the two.  set_batching(mode => 'row') only keeps
+ * batch apply from writing many rows in one statement.
+ *
+ * Both methods use these files:
+ *
+ *	applier.c			the session, and its cache of tables
+ *	describe.c			how one table's changes are written (with hash_trees.c)
+ *	truncate.c			a TRUNCATE, and when it must not be applied
+ *	statement.c			chooses and sends a statement, which statement_sql.c builds
+ *	transaction.c		begins the transaction, and switches settings for each table
+ *	pipeline.c			sends statements without waiting, and reads their results
+ *	commit.c			commits the batch, or rolls it back
+ *	rules.c				finds the rule for a collision or an error
+ *
+ * A target keeps these records in its schema tandem_meta (meta.c):
+ *
+ *	progress.c			each destination's position and counters, committed with its rows
+ *	fed_tables.c		which stream feeds each table
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_APPLY_H

@@ -57,8 +57,8 @@ typedef struct ApplyTable
 	RowMatch identity; /* finds the row of an update or a delete */
 
 	bool has_identity_column; /* one that is GENERATED ALWAYS AS IDENTITY */
-	bool has_rules;			  /* do rules rewrite its statements? */
-	bool fires_triggers;	  /* do rules, triggers or foreign keys see each change? */
+	bool has_rules;			  /* has it rewrite rules (CREATE RULE)? */
+	bool fires_triggers;	  /* do those, triggers or foreign keys see each change? */
 	bool collapsible;		  /* is it enough to write the net effect of a row's changes? */
 	bool takes_sets;		  /* has every column a string type? */
 	bool converts_money;	  /* do we parse money ourselves, so lc_monetary need not be pinned? */

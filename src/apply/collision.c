@@ -11,7 +11,8 @@
  *
  * Batch apply never comes here.  A collision makes its batch fail, and the
  * transaction is then repeated by row apply, which calls this file for each
- * change, under the savepoint "change".
+ * change, under the savepoint "change".  The exception is a lenient change, which
+ * a router makes when it cannot know what the target has (see node/change.h).
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"

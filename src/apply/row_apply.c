@@ -117,7 +117,7 @@ write_under_savepoint(TargetTransaction *xact, ApplyTable *table, const Change *
 		failure = truncate_by_row(xact, change);
 	else if (change->lenient)
 	{
-		/* It expects nothing of the target's row, so it cannot collide. */
+		/* No rule for collisions applies.  If an update's new key is taken, that is an error. */
 		statement_send_change(xact, table, change);
 		failure = pipeline_sync(&applier->pipeline);
 	}

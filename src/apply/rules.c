@@ -4,7 +4,8 @@
  *
  * This file only chooses a rule.  collision.c carries out those for collisions.
  * Of those for errors, row_apply.c carries out skip_change, and
- * stream/worker/retry.c the others.
+ * stream/worker/retry.c the others.  The first rule that matches is chosen, so
+ * their precedence is the order that fetch_rules() in stream/worker gives them.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"

@@ -26,7 +26,7 @@
 static bool
 should_check_count(const Pipeline *pipeline, const ApplyTable *table, bool is_set)
 {
-	/* Rules cannot rewrite a statement inside WITH, and deferrable keys need its result. */
+	/* A rewrite rule cannot apply inside WITH, and deferrable keys need the result. */
 	if (table->has_rules || table->deferrable_keys != NIL)
 		return false;
 	return is_set || (!pipeline->must_count && list_length(pipeline->pending) < FEW_IN_PIPELINE &&

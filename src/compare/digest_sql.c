@@ -5,8 +5,8 @@
  * Two values count as equal if they print alike.  Printing is slow, so the types that are known
  * to allow it are hashed in some more direct way.
  *
- * Rows that print differently must always hash differently.  The converse is needed only of
- * tables without a key, whose rows have no identity but their hash.  With a key, a row whose
+ * Rows that print differently must hash differently, except by chance.  The converse is needed only
+ * of tables without a key, whose rows have no identity but their hash.  With a key, a row whose
  * hash differs is looked up and judged by a hash of its text, so a false alarm only costs time.
  *
  * The text of these expressions goes into digest_shape(), which is stored.  A change to it keeps

@@ -28,9 +28,9 @@
 #define DUMP_APPLICATION_NAME "pg_tandem dump for process %d"
 
 /*
- * Settings that pg_dump does not pin by itself, although some would show in defaults and bounds.  A
- * pooler refuses or ignores such options, so a dump must be usable without them; see dump_script.c,
- * and check_money() in check_schema.c.
+ * Settings that pg_dump does not pin by itself, although they affect how column defaults and
+ * partition bounds are printed.  A pooler refuses or ignores such options, so a dump must be usable
+ * without them; see dump_script.c, and check_money() in check_schema.c.
  */
 #define PINNED_OPTIONS                                                   \
 	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC" \

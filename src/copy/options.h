@@ -7,7 +7,7 @@
  *	stream      the id of the stream
  *	purpose     why the stream loads the tables
  *	some        true if they are only some of the stream's tables
- *	lenient     true, so that a named table which no longer exists is skipped
+ *	lenient     true, so that a named table which no longer exists is skipped (missing_ok)
  *	level       the tables to resync; see OPTION_RESYNC
  *-------------------------------------------------------------------------
  */

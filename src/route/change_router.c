@@ -226,13 +226,13 @@ note_dependents(RoutedTable *table, const Change *change)
 }
 
 /*
- * Return whether a change under METHOD_QUERY leaves out a TOASTed value that the query needs.  Its
+ * Return whether a change under ROUTE_QUERY leaves out a TOASTed value that the query needs.  Its
  * row must then be read instead.
  */
 static bool
 lacks_query_input(const RoutedTable *table, const Change *change)
 {
-	return table->method == METHOD_QUERY && change->new_row != NULL && table->may_omit_toast &&
+	return table->method == ROUTE_QUERY && change->new_row != NULL && table->may_omit_toast &&
 		   column_texts(table->source, change->new_row, table->reads, false) == NULL;
 }
 
@@ -269,7 +269,7 @@ run_table_query(ChangeRouter *router, RoutedTable *table)
 											   join_text(values, ", "), rows_sql));
 }
 
-/* Return whether the node gets a row under METHOD_MEMORY, in which every route is plain. */
+/* Return whether the node gets a row under ROUTE_MEMORY, in which every route is plain. */
 static bool
 plain_routes_select(const RoutedTable *table, const RowValue *row)
 {
@@ -291,7 +291,7 @@ plain_routes_select(const RoutedTable *table, const RowValue *row)
  * Return the old or new row of a change as the node gets it, or NULL if it does not get the row.
  * An old row keeps only the values that identify it.
  *
- * Under METHOD_QUERY each call consumes one row of the result, so the calls must come in the order
+ * Under ROUTE_QUERY each call consumes one row of the result, so the calls must come in the order
  * in which collect_query_rows() added the rows.
  */
 static RowValue *
@@ -303,7 +303,7 @@ outgoing_row(RoutedTable *table, RowValue *row, bool is_old)
 	int result_column = 0;
 	RowValue *values;
 
-	if (table->method == METHOD_QUERY)
+	if (table->method == ROUTE_QUERY)
 	{
 		result_row = table->next_result_row++;
 		if (!remote_bool(table->query_result, result_row, 0))
@@ -338,7 +338,7 @@ is_complete(const ChangeTable *table, const RowValue *row)
 }
 
 /*
- * Return the node's change for one of the source's, under METHOD_MEMORY or METHOD_QUERY.  A row
+ * Return the node's change for one of the source's, under ROUTE_MEMORY or ROUTE_QUERY.  A row
  * that enters the node's set becomes an insert, and one that leaves it a delete.  Returns NULL if
  * there is nothing to write, or nothing until the row has been read.
  */
@@ -401,7 +401,7 @@ route_truncate(ChangeRouter *router, const Change *change)
 		table->truncated = true;
 		if (table->followed)
 			routed->tables[routed->ntables++] =
-				table->method == METHOD_CONVERGE ? table->current->outgoing : table->outgoing;
+				table->method == ROUTE_CONVERGE ? table->current->outgoing : table->outgoing;
 	}
 	return routed->ntables > 0 ? routed : NULL;
 }
@@ -422,9 +422,9 @@ route_change(ChangeRouter *router, Change *change)
 	note_dependents(table, change);
 	if (!table->followed)
 		return NULL;
-	if (table->method == METHOD_PASS)
+	if (table->method == ROUTE_PASS)
 		return change;
-	if (table->method == METHOD_CONVERGE || lacks_query_input(table, change))
+	if (table->method == ROUTE_CONVERGE || lacks_query_input(table, change))
 	{
 		request_changed_keys(table, change);
 		return NULL;
@@ -445,7 +445,7 @@ add_query_row(RoutedTable *table, const RowValue *row, bool wants_all_masks)
 static void
 collect_query_rows(RoutedTable *table, const Change *change)
 {
-	if (table->method != METHOD_QUERY || !table->followed || lacks_query_input(table, change))
+	if (table->method != ROUTE_QUERY || !table->followed || lacks_query_input(table, change))
 		return;
 	if (change->old_row != NULL)
 		add_query_row(table, change->old_row, change->old_row == change->new_row);

@@ -71,10 +71,10 @@ typedef struct ReadRequest
 /* How a table's changes are routed, from the cheapest way to the dearest. */
 typedef enum RoutingMethod
 {
-	METHOD_PASS,	/* the node gets them as they are */
-	METHOD_MEMORY,	/* we compare column texts ourselves, and nothing is masked */
-	METHOD_QUERY,	/* the source tests and masks their rows, in one query for a batch */
-	METHOD_CONVERGE /* the rows are read from the source as they are now */
+	ROUTE_PASS,	   /* the node gets them as they are */
+	ROUTE_MEMORY,  /* we compare column texts ourselves, and nothing is masked */
+	ROUTE_QUERY,   /* the source tests and masks their rows, in one query for a batch */
+	ROUTE_CONVERGE /* the rows are read from the source as they are now */
 } RoutingMethod;
 
 /* How the changes of one version of a table are routed.  Each ChangeTable is such a version. */
@@ -87,7 +87,7 @@ typedef struct RoutedTable
 	TransactionId checked_in;	 /* source->described_in when the schema was last rechecked */
 	RoutingMethod method;
 	int *origins;		/* for each outgoing column, its position in a change */
-	List *reads;		/* METHOD_QUERY: the columns that its condition and masks need */
+	List *reads;		/* ROUTE_QUERY: the columns that its condition and masks need */
 	List *dependencies; /* Dependency */
 
 	/*
@@ -103,7 +103,7 @@ typedef struct RoutedTable
 	List **input_rows;	/* for each Dependency, the "rows" of its ReadRequests */
 	bool truncated;		/* was it truncated, so that all dependent rows must be read? */
 
-	/* METHOD_QUERY only.  The result has a row for each of query_rows, in that order. */
+	/* ROUTE_QUERY only.  The result has a row for each of query_rows, in that order. */
 	List *query_rows;	   /* arrays of the texts of "reads" */
 	List *wants_all_masks; /* for each: false if only the identity's masks are needed */
 	PGresult *query_result;

@@ -17,10 +17,10 @@
 
 /* The names of the methods, for the log. */
 static const char *const method_names[] = {
-	[METHOD_PASS] = "pass",
-	[METHOD_MEMORY] = "memory",
-	[METHOD_QUERY] = "query",
-	[METHOD_CONVERGE] = "converge",
+	[ROUTE_PASS] = "pass",
+	[ROUTE_MEMORY] = "memory",
+	[ROUTE_QUERY] = "query",
+	[ROUTE_CONVERGE] = "converge",
 };
 
 /* This gives the columns of each unique index of table $1 that uses their default equality. */
@@ -271,7 +271,7 @@ make_outgoing(RoutedTable *table)
 
 /*
  * Return the cheapest method that can route this version of a table, which has a router or a
- * mapping.  For METHOD_QUERY, this also sets the table's "reads".
+ * mapping.  For ROUTE_QUERY, this also sets the table's "reads".
  */
 static RoutingMethod
 choose_method(RoutedTable *table)
@@ -286,17 +286,17 @@ choose_method(RoutedTable *table)
 
 	/* To be replayed, a change must have the old values that decide where its row was ... */
 	if (!routing->row_only || !change_identity_covers(source, routing->reads))
-		return METHOD_CONVERGE;
+		return ROUTE_CONVERGE;
 
 	/* ... and those that identify the row on the node. */
 	for (int i = 0; i < table->outgoing->ncolumns; i++)
 		if (table->outgoing->in_identity[i] && !source->in_identity[table->origins[i]])
-			return METHOD_CONVERGE;
+			return ROUTE_CONVERGE;
 
 	foreach(cell, routing->routes)
 		plain &= ((Route *) lfirst(cell))->plain_column != NULL;
 	if (plain)
-		return METHOD_MEMORY;
+		return ROUTE_MEMORY;
 
 	foreach(cell, masks)
 	{
@@ -305,7 +305,7 @@ choose_method(RoutedTable *table)
 		/* The old row must also be enough to compute the masks of the identity. */
 		if (change_identity_covers(table->outgoing, list_make1(mask->column)) &&
 			!change_identity_covers(source, mask->reads))
-			return METHOD_CONVERGE;
+			return ROUTE_CONVERGE;
 		reads = list_concat(reads, mask->reads);
 	}
 
@@ -313,11 +313,11 @@ choose_method(RoutedTable *table)
 	foreach(cell, reads)
 	{
 		if (change_column_position(source, lfirst(cell)) == NOT_SENT)
-			return METHOD_CONVERGE;
+			return ROUTE_CONVERGE;
 		if (!list_has_text(table->reads, lfirst(cell)))
 			table->reads = lappend(table->reads, lfirst(cell));
 	}
-	return METHOD_QUERY;
+	return ROUTE_QUERY;
 }
 
 /*
@@ -372,9 +372,9 @@ describe_routed_table(ChangeRouter *router, RoutedTable *table)
 		make_outgoing(table);
 		table->method = choose_method(table);
 		table->may_omit_toast = !source->full_identity && current->can_toast &&
-								(routing->condition != NULL || table->method == METHOD_QUERY);
+								(routing->condition != NULL || table->method == ROUTE_QUERY);
 	}
-	written = table->method == METHOD_CONVERGE ? current->outgoing : table->outgoing;
+	written = table->method == ROUTE_CONVERGE ? current->outgoing : table->outgoing;
 	table->followed = callbacks->follows(callbacks->arg, written, current->signature);
 
 	if (table->followed)

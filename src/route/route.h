@@ -45,19 +45,21 @@
  * To add a kind of router
  *   1. Add a value to enum RouterKind (router_kinds.h), and its row to the table in
  *      router_kinds.c.
- *   2. Write tandem_route_by_KIND() in router_commands.c.  It passes a condition for each table
- *      to add_checked_route(), and ends with save_draft().  tandem_route_by_filter() is the
- *      shortest example.
+ *   2. Write tandem_route_by_KIND() in router_commands.c, with its PG_FUNCTION_INFO_V1.  It calls
+ *      begin_draft(), passes a condition for each table to add_checked_route(), and ends with
+ *      save_draft().  tandem_route_by_filter() is the shortest example.
  *   3. If changes to another table are to move rows, set the route's input_table, own_columns,
- *      input_columns and operators, as tandem_route_by_lookup() does.
+ *      input_columns and operators, as tandem_route_by_lookup() does.  An argument that is needed
+ *      again later is kept by note_argument(), and read back by name in definition_catalog.c.
  *   4. Declare the function in route.sql, and add the kind to the comment on routers.kind.  Do
- *      the same in the update script (updates/).
- *   5. Describe it in docs/routers.md and docs/reference.md, and test it in sql/routers.sql and
- *      the routing tests of t/.  expected/catalog.out lists every function.
+ *      the same in the update script's part for this folder, updates/0.1--0.2/route.sql.
+ *   5. Describe it in docs/routers.md, docs/reference.md, README.md and CHANGELOG.md.  Test it in
+ *      sql/routers.sql and t/route/, and update expected/routers.out and expected/catalog.out.
  *
- * Nothing else has to change.  Jobs, streams and withholding work from the fields of struct Route
+ * No other code has to change.  Jobs, streams and withholding work from the fields of struct Route
  * (routing.h) and from the table of kinds.  A stream chooses its method from what the condition
- * reads; see choose_method() in change_tables.c.
+ * reads; see choose_method() in change_tables.c.  The table converges unless the condition is
+ * immutable, and reads only columns of the row that the replica identity covers.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_ROUTE_H

@@ -123,7 +123,8 @@ destination_state_name(DestinationState state)
 
 /*
  * The inverse of destination_state_name().  The word "stopped" does not tell the phase, so the
- * caller says whether the destination's row has a job_id and a position.
+ * caller says whether the destination's row has a job_id and a position.  A stopped resync cannot
+ * be told from a stopped copy, and so shows as "copying" once it is resumed.
  */
 DestinationState
 destination_state_parse(const char *name, bool has_job, bool has_position)

@@ -157,7 +157,7 @@ write_one_by_one(ApplyLoop *loop, Batch *batch, List *changes)
 
 	foreach(cell, changes)
 	{
-		if (current_method(loop) == METHOD_SKIP)
+		if (current_method(loop) == APPLY_SKIP)
 			apply_skip_change(loop->applier, batch, lfirst(cell), &skip_reason);
 		else if ((failure = apply_change_by_row(loop->applier, batch, lfirst(cell), can_shrink)))
 			return failure;
@@ -176,7 +176,7 @@ write_changes(ApplyLoop *loop, Batch *batch, List *changes, bool commit_follows)
 
 	if (truncated != NIL)
 		stop_following(loop, truncated, "a hash partition was truncated");
-	if (current_method(loop) == METHOD_BATCH_APPLY)
+	if (current_method(loop) == APPLY_IN_BATCH)
 		return apply_changes_in_batch(loop->applier, batch, changes, commit_follows);
 	return write_one_by_one(loop, batch, changes);
 }
@@ -193,7 +193,7 @@ write_routed_chunk(ApplyLoop *loop, Batch *batch, bool commit_follows)
 	bool before_stop_lsn = destination->has_stop_lsn && commit_lsn < destination->stop_lsn;
 
 	/* Deleting an outdated row to free its unique value is safe only if no foreign key acts. */
-	bool make_room = loop->target->replica_role && current_method(loop) == METHOD_ROW_APPLY;
+	bool make_room = loop->target->replica_role && current_method(loop) == APPLY_BY_ROW;
 	List *changes = change_router_begin(loop->router, batch->chunk, make_room,
 										before_stop_lsn ? destination->stop_snapshot : NULL);
 	ApplyFailure *failure = NULL;
@@ -275,7 +275,7 @@ add_change(ApplyLoop *loop, Batch *batch, const Change *change)
 	if (loop->router != NULL)
 		change_router_note_transaction(loop->router, loop->reader.place.transaction.xid);
 
-	if (current_method(loop) != METHOD_BATCH_APPLY ||
+	if (current_method(loop) != APPLY_IN_BATCH ||
 		batch_reader_chunk_is_full(&loop->reader, batch))
 		return write_chunk(loop, batch, false);
 	return NULL;

@@ -32,8 +32,8 @@ ApplyMethod
 retry_method_for(const Destination *destination, XLogRecPtr commit_lsn)
 {
 	if (commit_lsn == destination->retry.skip_commit)
-		return METHOD_SKIP;
-	return commit_lsn == destination->retry.by_row_commit ? METHOD_ROW_APPLY : METHOD_BATCH_APPLY;
+		return APPLY_SKIP;
+	return commit_lsn == destination->retry.by_row_commit ? APPLY_BY_ROW : APPLY_IN_BATCH;
 }
 
 /* May a transaction go into the same batch as the one before it? */
@@ -42,8 +42,8 @@ retry_may_share_batch(const Destination *destination, XLogRecPtr last_commit,
 					  XLogRecPtr next_commit)
 {
 	return last_commit > destination->retry.single_through &&
-		   retry_method_for(destination, last_commit) == METHOD_BATCH_APPLY &&
-		   retry_method_for(destination, next_commit) == METHOD_BATCH_APPLY;
+		   retry_method_for(destination, last_commit) == APPLY_IN_BATCH &&
+		   retry_method_for(destination, next_commit) == APPLY_IN_BATCH;
 }
 
 /* Return how many changes a batch may have at present. */

@@ -11,9 +11,9 @@
 /* How the changes of a source transaction are written. */
 typedef enum ApplyMethod
 {
-	METHOD_BATCH_APPLY,
-	METHOD_ROW_APPLY,
-	METHOD_SKIP
+	APPLY_IN_BATCH,
+	APPLY_BY_ROW,
+	APPLY_SKIP
 } ApplyMethod;
 
 /* What the policy says about the next batch. */

@@ -21,7 +21,19 @@
  *	apply_loop.c		adds it to a batch, has it routed, and has it applied
  *	apply/apply.h		writes it and commits
  *
- * If that fails, retry.c decides how the batch is tried again.
+ * The other files are:
+ *
+ *	main.c, startup.c	start the process, and wait until it may run the stream
+ *	runtime.c			what the fibers share (see runtime.h), and how they catch errors
+ *	refresh.c			brings the captures and destinations in line with the catalog
+ *	destination.c		reports a destination's progress and events, and restarts it
+ *	retry.c				decides how a batch that has failed is tried again
+ *	capture_slot.c		notices that a slot is lost, and replaces it
+ *	restore_check.c		notices that the source was restored from a backup
+ *	lag.c, clone.c		measure and move destinations, for the balancer
+ *	withheld_cache.c	remembers withheld tables, for the loader
+ *	buffers.c			gives back the memory that large values have taken
+ *	*_catalog.c			the statements on the extension's catalog
  *
  * No other folder calls this one.  Other processes start and wake the worker
  * through stream/common, and tell it things by changing the catalog.
