@@ -46,7 +46,7 @@ _PG_init(void)
 	job_register_kind(&repair_kind);
 	job_register_kind(&stream_preflight_kind);
 	job_register_kind(&replay_kind);
-	job_stream_hooks = &stream_aligner;
+	job_stream_hooks = &stream_job_hooks;
 	report_register_section(compare_kind.name, compare_report_section);
 
 	/* A database whose streams are being started or adopted may have been through pg_upgrade. */

@@ -98,7 +98,7 @@ typedef struct CompareVerdict
 /* The kinds of job, and the section of the report, for _PG_init() to register. */
 extern const JobKind compare_kind;
 extern const JobKind repair_kind;
-extern void compare_report_section(StringInfo page, const char *job_id);
+extern void compare_report_section(StringInfo page, int64 job_id);
 
 /* The results of a compare job. */
 extern CompareVerdict compare_get_verdict(int64 job_id, int ntables);

@@ -104,7 +104,7 @@ run_repair(Job *job)
 	job->options = options_add_list(job->options, "tables", names);
 	job->options = options_add(job->options, "lenient", "true");
 	(void) job_begin_preflight(job);
-	job_stream_hooks->check_feeders(job);
+	job_stream_hooks->check_fed_tables(job);
 	job->pairs = repair_check_tables(job->preflight, compare, numbers, names, &method);
 	job_set_option(job, "digest", digest_method_words[method]);
 	job_add_preflight_warnings(job, job->preflight);

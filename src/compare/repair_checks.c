@@ -234,7 +234,7 @@ repair_check_tables(Preflight *preflight, const Job *compare, List *table_number
 
 	/* Drop the findings so far, whose warnings the compare has given.  Pairs keep their errors. */
 	preflight->findings = NIL;
-	shared_tables_check_repair(preflight, compare->id_text);
+	shared_tables_check_repair(preflight, compare->id);
 	check_subscriptions(preflight);
 	if (pairs_without_error(preflight->pairs) == NIL)
 		preflight_add_pair_errors(preflight);

@@ -44,20 +44,19 @@ verdict_heading(int64 job_id)
  * caller has checked that the job belongs to the calling role.
  */
 void
-compare_report_section(StringInfo page, const char *job_id)
+compare_report_section(StringInfo page, int64 job_id)
 {
-	int64 id = text_to_int(job_id);
 	ReportTable table;
 
 	appendStringInfoString(page, "<section>\n");
-	html_element(page, "h2", NULL, verdict_heading(id));
-	html_element(page, "p", NULL, compare_get_summary(id));
+	html_element(page, "h2", NULL, verdict_heading(job_id));
+	html_element(page, "p", NULL, compare_get_summary(job_id));
 	appendStringInfoString(page, "</section>\n");
 
-	table = compare_report_tables(id);
+	table = compare_report_tables(job_id);
 	report_add_table(page, "Tables that differ", table_columns, lengthof(table_columns), &table,
 					 "tandem.job_tables");
-	table = compare_report_differences(id);
+	table = compare_report_differences(job_id);
 	report_add_table(page, "Differences", difference_columns, lengthof(difference_columns), &table,
 					 "tandem.differences");
 }

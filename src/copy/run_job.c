@@ -287,7 +287,7 @@ copy_run_job(Job *job)
 			lock_target_tables(job);
 			job->relock_target = lock_target_tables;
 		}
-		job_stream_hooks->check_feeders(job);
+		job_stream_hooks->check_fed_tables(job);
 		if (job->planned)
 			copy_prepare_resume(job);
 		else

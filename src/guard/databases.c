@@ -7,7 +7,7 @@
  * another database, so a short-lived background worker looks for streams in the one to be dropped.
  *
  * Without preloading, a stream's worker holds up the command for as long as it runs; see
- * src/stream/worker.
+ * stream/worker/main.c.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"

@@ -186,7 +186,7 @@ finish_job(int64 id, const ErrorData *error)
 
 	catalog_begin();
 	job_record_end(id, state, error);
-	job_stream_hooks->job_ended(int_text(id), error, cancelled);
+	job_stream_hooks->job_ended(id, error, cancelled);
 	catalog_commit();
 }
 

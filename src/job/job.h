@@ -121,7 +121,7 @@ typedef struct JobKind
 struct Job
 {
 	int64 id;
-	char *id_text;
+	char *id_text; /* the same, for messages and parameters */
 	const JobKind *kind;
 	NodeInfo *source;
 	NodeInfo *target;
@@ -162,7 +162,7 @@ typedef struct JobStreamHooks
 	char *(*begin)(Job *job);
 
 	/* Raise an error if the job would write tables that belong to a stream other than its own. */
-	void (*check_feeders)(Job *job);
+	void (*check_fed_tables)(Job *job);
 
 	/*
 	 * These three are only for jobs that have an alignment.  The first is called when the job has
@@ -173,7 +173,7 @@ typedef struct JobStreamHooks
 	void (*finish_load)(Job *job);
 
 	/* Called for any job, in the transaction that records its end.  "error" is NULL on success. */
-	void (*job_ended)(const char *job_id, const ErrorData *error, bool cancelled);
+	void (*job_ended)(int64 job_id, const ErrorData *error, bool cancelled);
 
 	/* Does a stream of the calling role feed the target from the source? */
 	bool (*is_destination)(const char *source, const char *target);
@@ -374,7 +374,7 @@ extern List *shared_tables_filter_pairs(Remote *target, List *pairs);
 extern List *pairs_target_names(List *pairs);
 extern void shared_tables_add_error(Preflight *preflight, const char *name, const char *action,
 									const char *hint);
-extern void shared_tables_check_repair(Preflight *preflight, const char *compare_id);
+extern void shared_tables_check_repair(Preflight *preflight, int64 compare_id);
 
 /* shared_tables_catalog.c */
 extern bool shared_tables_exist(void);
@@ -405,7 +405,7 @@ extern void wait_for_latch(long milliseconds);
  * Append the section.  It is called after the job's summary, and the caller's right to see the job
  * has been checked.  It must limit the number of rows that it shows.
  */
-typedef void (*ReportSection)(StringInfo page, const char *job_id);
+typedef void (*ReportSection)(StringInfo page, int64 job_id);
 
 /* How the cells of a column are shown.  Those of the last three are given as plain numbers. */
 typedef enum ColumnStyle

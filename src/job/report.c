@@ -205,7 +205,7 @@ add_kind_sections(StringInfo page, const JobSummary *job)
 		const KindSection *entry = lfirst(cell);
 
 		if (strcmp(entry->kind, job->kind) == 0)
-			entry->section(page, int_text(job->id));
+			entry->section(page, job->id);
 	}
 }
 

@@ -178,7 +178,7 @@ shared_tables_add_error(Preflight *preflight, const char *name, const char *acti
  * would delete them.  "compare_id" is the id of that compare's job.
  */
 void
-shared_tables_check_repair(Preflight *preflight, const char *compare_id)
+shared_tables_check_repair(Preflight *preflight, int64 compare_id)
 {
 	List *shared = shared_tables_filter_pairs(preflight->target, preflight->pairs);
 	ListCell *cell;
@@ -187,7 +187,7 @@ shared_tables_check_repair(Preflight *preflight, const char *compare_id)
 	{
 		TablePair *pair = lfirst(cell);
 
-		if (job_table_has_extra_rows(text_to_int(compare_id), pair->source->name))
+		if (job_table_has_extra_rows(compare_id, pair->source->name))
 			shared_tables_add_error(
 				preflight, pair->target->name, "repair",
 				"Compare again with that table in \"exclude\", and repair the others. "

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * catalog.c
- *	  Read and write the statistics tables: measured durations, and boundary keys.
+ *	  Read and write the planner's tables, tandem.durations and tandem.boundary_sets.
  *
  * Their contents only make plans better, so they are never worth a wait.  The transaction in the
  * way might even be that of the job's own caller.  The tables therefore have no unique index.  A

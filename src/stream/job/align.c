@@ -292,16 +292,16 @@ check_fed_tables(Job *job)
 
 /* This is called for every job, in the transaction that records its end.  "error" may be NULL. */
 static void
-job_ended(const char *job_id, const ErrorData *error, bool cancelled)
+job_ended(int64 job_id, const ErrorData *error, bool cancelled)
 {
-	destinations_release(text_to_int(job_id));
+	destinations_release(job_id);
 	if (error != NULL)
-		load_handle_failure(text_to_int(job_id), error, cancelled);
+		load_handle_failure(job_id, error, cancelled);
 }
 
-const JobStreamHooks stream_aligner = {
+const JobStreamHooks stream_job_hooks = {
 	.begin = begin_alignment,
-	.check_feeders = check_fed_tables,
+	.check_fed_tables = check_fed_tables,
 	.snapshots_taken = snapshots_taken,
 	.begin_load = load_begin,
 	.finish_load = load_finish,

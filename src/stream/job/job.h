@@ -30,7 +30,7 @@ typedef enum LoadPurpose
 } LoadPurpose;
 
 /* align.c */
-extern const JobStreamHooks stream_aligner;
+extern const JobStreamHooks stream_job_hooks;
 
 /* load.c */
 extern const char *const load_purpose_names[];
