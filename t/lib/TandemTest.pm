@@ -14,7 +14,7 @@ use Test::More;
 
 use TandemTest::Database;
 use TandemTest::SameData qw(differences same_data);
-use TandemTest::Psql     qw(literal identifier wait_until);
+use TandemTest::Psql     qw(literal identifier timeout wait_until);
 
 ## no critic (ProhibitAutomaticExportation)
 our @EXPORT = qw(
@@ -30,8 +30,7 @@ INIT
 }
 
 # pg_ctl waits as long as the tests do.
-$ENV{PGCTLTIMEOUT} =
-  $ENV{PG_TEST_TIMEOUT_DEFAULT} || 180;    ## no critic (RequireLocalizedPunctuationVars)
+$ENV{PGCTLTIMEOUT} = timeout();    ## no critic (RequireLocalizedPunctuationVars)
 
 # Returns a running PostgreSQL::Test::Cluster with the given settings.  Unlike the clusters of
 # that module, it keeps the default limits and wal_level.  It also does not log statements,
