@@ -179,7 +179,7 @@ for my $sql (
 	    FROM pg_largeobject_metadata ORDER BY 1},
 	'SELECT * FROM materialized_views.a_summary a ORDER BY a')
 {
-	is($target->query($sql), $source->query($sql), "... by $sql");
+	is($target->query($sql), $source->query($sql), "... by $sql" =~ s/\s+/ /gr);
 }
 is($target->query($version), $untouched, 'an object that was the same did not travel');
 is($source->query('SELECT count(*) FROM tandem.destinations'), 0, 'the destination is detached');

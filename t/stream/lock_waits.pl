@@ -42,10 +42,10 @@ sub block_merge
 	my $locker = block();
 	my $lsn = $source->query(q{SELECT pg_logical_emit_message(true, 'test', '')});
 
-	$host->wait_for(q{SELECT tandem.catch_up('s', 'other') IS NOT NULL}
-		  . "AND confirmed_flush_lsn > '$lsn' FROM tandem.destinations
-		       JOIN pg_replication_slots ON slot_name = capture WHERE target = 'other'"
-	);
+	$host->wait_for(<<"SQL");
+SELECT tandem.catch_up('s', 'other') IS NOT NULL AND confirmed_flush_lsn > '$lsn'
+  FROM tandem.destinations JOIN pg_replication_slots ON slot_name = capture WHERE target = 'other'
+SQL
 	return $locker;
 }
 

@@ -42,7 +42,7 @@ sub writes_after
 	return like(
 		$result->{ok} ? $result->{err} : "failed: $result->{err}",
 		qr/\Apsql.*WARNING.*table public\.$table\w* is no longer streamed/s,
-		"writes go on after $ddl");
+		"writes go on after $ddl" =~ s/\s+/ /gr);
 }
 
 my $ENTRIES = 'SELECT string_agg(oid::text, \' \' ORDER BY oid) FROM pg_publication_rel';
