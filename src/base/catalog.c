@@ -150,34 +150,31 @@ static CatalogResult *
 copy_result(MemoryContext context)
 {
 	MemoryContext spi = MemoryContextSwitchTo(context);
-	CatalogResult *rows = palloc0(sizeof(CatalogResult));
-	char **names;
+	CatalogResult *result = palloc0(sizeof(CatalogResult));
 
-	rows->processed = SPI_processed;
-	if (SPI_tuptable == NULL)
+	result->processed = SPI_processed;
+	if (SPI_tuptable != NULL)
 	{
-		MemoryContextSwitchTo(spi);
-		return rows;
-	}
-	rows->count = SPI_tuptable->numvals;
-	rows->width = SPI_tuptable->tupdesc->natts;
-	rows->values = palloc(rows->count * sizeof(char **));
-	names = palloc(rows->width * sizeof(char *));
-	for (int column = 0; column < rows->width; column++)
-		names[column] = SPI_fname(SPI_tuptable->tupdesc, column + 1);
-	for (int row = 0; row < rows->count; row++)
-	{
-		CatalogRow *copy = palloc(sizeof(CatalogRow));
+		TupleDesc columns = SPI_tuptable->tupdesc;
+		char **names = palloc(columns->natts * sizeof(char *));
 
-		rows->values[row] = palloc(rows->width * sizeof(char *));
-		for (int column = 0; column < rows->width; column++)
-			rows->values[row][column] = SPI_getvalue(SPI_tuptable->vals[row],
-													 SPI_tuptable->tupdesc, column + 1);
-		*copy = (CatalogRow) {rows->width, names, rows->values[row]};
-		rows->rows = lappend(rows->rows, copy);
+		for (int column = 0; column < columns->natts; column++)
+			names[column] = SPI_fname(columns, column + 1);
+		result->count = SPI_tuptable->numvals;
+		for (int i = 0; i < result->count; i++)
+		{
+			CatalogRow *row = palloc(sizeof(CatalogRow));
+
+			row->ncolumns = columns->natts;
+			row->names = names;
+			row->values = palloc(columns->natts * sizeof(char *));
+			for (int column = 0; column < columns->natts; column++)
+				row->values[column] = SPI_getvalue(SPI_tuptable->vals[i], columns, column + 1);
+			result->rows = lappend(result->rows, row);
+		}
 	}
 	MemoryContextSwitchTo(spi);
-	return rows;
+	return result;
 }
 
 /* Change a setting until the current GUC nest level ends. */
@@ -201,7 +198,7 @@ run_query(bool any_version, const char *sql, int nparams, va_list params)
 	int status;
 	SPIPlanPtr plan;
 	Snapshot snapshot;
-	CatalogResult *rows;
+	CatalogResult *result;
 
 	Assert(nparams <= MAX_PARAMS);
 	catalog_begin();
@@ -240,7 +237,7 @@ run_query(bool any_version, const char *sql, int nparams, va_list params)
 	UnregisterSnapshot(snapshot);
 	if (status < 0)
 		elog(ERROR, "could not run \"%s\": %s", sql, SPI_result_code_string(status));
-	rows = copy_result(caller);
+	result = copy_result(caller);
 
 	SPI_finish();
 	PopActiveSnapshot();
@@ -248,7 +245,7 @@ run_query(bool any_version, const char *sql, int nparams, va_list params)
 	SetUserIdAndSecContext(role, security);
 	catalog_commit();
 	MemoryContextSwitchTo(caller);
-	return rows;
+	return result;
 }
 
 /*
@@ -264,12 +261,12 @@ CatalogResult *
 catalog_query(const char *sql, int nparams, ...)
 {
 	va_list params;
-	CatalogResult *rows;
+	CatalogResult *result;
 
 	va_start(params, nparams);
-	rows = run_query(false, sql, nparams, params);
+	result = run_query(false, sql, nparams, params);
 	va_end(params);
-	return rows;
+	return result;
 }
 
 /*
@@ -281,23 +278,12 @@ CatalogResult *
 catalog_query_any_version(const char *sql, int nparams, ...)
 {
 	va_list params;
-	CatalogResult *rows;
+	CatalogResult *result;
 
 	va_start(params, nparams);
-	rows = run_query(true, sql, nparams, params);
+	result = run_query(true, sql, nparams, params);
 	va_end(params);
-	return rows;
-}
-
-/* The row of an object that was there a moment ago.  "what" is its kind, such as "job". */
-char **
-store_row(const CatalogResult *rows, const char *what)
-{
-	if (rows->count == 0)
-		ereport(ERROR,
-				(errcode(ERRCODE_UNDEFINED_OBJECT),
-				 errmsg("the %s was just removed by another session", what)));
-	return rows->values[0];
+	return result;
 }
 
 /* Return the first row of a result, or NULL if it has none. */

@@ -21,16 +21,11 @@ typedef struct CatalogResult
 	List *rows;		  /* CatalogRow */
 	int count;		  /* rows returned */
 	uint64 processed; /* rows returned or changed */
-	int width;
-	char ***values; /* values[row][column] */
 } CatalogResult;
 
 /* catalog.c.  The statement must be a string constant.  Its parameters are C strings or NULL. */
 extern CatalogResult *catalog_query(const char *sql, int nparams, ...);
-
 extern CatalogResult *catalog_query_any_version(const char *sql, int nparams, ...);
-
-extern char **store_row(const CatalogResult *rows, const char *what);
 
 /* If the result has no row, the first of these returns NULL and the second raises an error. */
 extern const CatalogRow *catalog_first_row(const CatalogResult *result);

@@ -52,7 +52,7 @@ log_caught_error(const ErrorData *error, const char *format, ...)
 	pfree(subject.data);
 }
 
-/* Join the parts of an error into the one text that a view shows.  Only the message is needed. */
+/* Join an error's parts into the one text that a view shows.  Detail and hint may be NULL. */
 char *
 error_sentence(const char *message, const char *detail, const char *hint)
 {

@@ -23,8 +23,8 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
-#include "base/fiber.h"
 #include "base/catalog.h"
+#include "base/fiber.h"
 #include "base/version.h"
 
 PG_FUNCTION_INFO_V1(tandem_library_version);

@@ -256,7 +256,7 @@ hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, 
 	List *named = tables_select_missing_ok(source, tables, exclude)->tables;
 	List *hashed = hash_trees_describe_ancestors(source, named);
 	List *relations = NIL;
-	List *widened = list_copy(tables);
+	List *patterns = list_copy(tables);
 	Remote *other;
 	ListCell *cell;
 
@@ -270,8 +270,8 @@ hash_trees_add_partitions(Remote *source, const NodeInfo *target, List *tables, 
 	relations = sorted_oids(relations);
 	foreach(cell, tables_select_missing_ok(source, include, exclude)->tables)
 		if (sorted_has_oid(relations, ((TableInfo *) lfirst(cell))->oid))
-			widened = lappend(widened, ((TableInfo *) lfirst(cell))->name);
-	return sorted_texts(widened);
+			patterns = lappend(patterns, ((TableInfo *) lfirst(cell))->name);
+	return sorted_texts(patterns);
 }
 
 /*

@@ -3,8 +3,8 @@
  *	  Ask a node about one of our connections, through a second one.
  *
  * A probe is a short-lived connection by which blockers.c and silence.c look into a wait that
- * lasts.  Its own waits are not looked into, but simply time out.  Its failure is never an
- * error: we then know no more than before, and go on waiting.
+ * lasts.  Its own waits are not looked into, but simply time out.  It is no error if the node
+ * refuses a probe or does not answer it: we then know no more than before, and go on waiting.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -76,7 +76,8 @@ probe_try(Remote *probe, const char *sql)
  * Open a probe to the server that "watched" leads to, or return NULL if that fails.  It waits for
  * two seconds, or for the node's connect_timeout if "patient".  "unanswered", if given, is set to
  * whether that time ran out.  Even a failed attempt is closed only with the current memory
- * context, so use a short-lived one.
+ * context, so use a short-lived one.  This does raise an error if the process may open no more
+ * files.  Run statements on a probe only by probe_try().
  */
 Remote *
 remote_connect_probe(const Remote *watched, bool patient, bool *unanswered)

@@ -51,7 +51,7 @@ typedef struct Remote
 	/* The settings that the session had before they were pinned; see default_settings.c. */
 	char *default_schemas;	   /* the schemas of the search path, as an array */
 	char *default_search_path; /* the search path as a setting, with pg_catalog first */
-	List *default_settings;	   /* other values; NULL for one that acts like the pinned value */
+	List *default_settings;	   /* the other settings; NULL if one acts like the pinned value */
 
 	bool is_reading_holder; /* is it a snapshot's holder that serves as a reader for now? */
 	bool is_streaming;		/* is it streaming WAL?  Then closing it needs no cancel request. */

@@ -8,7 +8,7 @@
 
 #include "node/remote.h"
 
-/* Ends a query for the session whose pid is filled in, unless that is the one that asks. */
+/* The FROM and WHERE clauses that find the session with a given pid, unless it is our own. */
 #define SESSION_WITH_PID_SQL " FROM pg_stat_activity WHERE pid = %d AND pid <> pg_backend_pid()"
 
 /* Terminates that session if it is ours.  The pid alone may have passed to somebody else. */

@@ -3,8 +3,8 @@
  *	  Notice that a table's types were altered after a snapshot.
  *
  * ALTER TYPE on an enum or a composite type locks none of the tables that use it,
- * and values are written out by the present catalog, whatever the snapshot.  So
- * the rows of one snapshot can read differently from one moment to the next.
+ * and values are written out by the present system catalogs, whatever the snapshot.
+ * So the rows of one snapshot can read differently from one moment to the next.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
