@@ -17,6 +17,7 @@
 #include <sys/stat.h>
 
 #include "miscadmin.h"
+#include "storage/fd.h"
 #include "storage/latch.h"
 #include "utils/memutils.h"
 #include "utils/wait_event.h"
@@ -115,12 +116,19 @@ rebuild_event_set(void)
 			size++;
 	}
 
+	/*
+	 * The set's own descriptor counts against the same limit as our connections, which may use it
+	 * up.  The server then goes one beyond the limit if it opens a WAL segment.  We keep a spare
+	 * reservation for that case, since an error here would end every fiber.
+	 */
 	if (event_set != NULL)
 	{
 		FreeWaitEventSet(event_set);
 		pfree(event_buffer);
+		ReleaseExternalFD();
 	}
 	event_set = CreateSessionWaitEventSet(size);
+	ReserveExternalFD();
 	event_set_size = size;
 	event_buffer = MemoryContextAlloc(TopMemoryContext, size * sizeof(WaitEvent));
 	AddWaitEventToSet(event_set, WL_LATCH_SET, PGINVALID_SOCKET, MyLatch, NULL);
