@@ -1,5 +1,5 @@
 # Test that the library's psql reports why it exited, even if it exited before it had read all of
-# its input.
+# its input, and that TandemTest::Connection gives the same results as psql.
 
 use strict;
 use warnings;
@@ -26,5 +26,20 @@ my $refused = $database->with(dbname => 'absent')->attempt($rest);
 
 ok(!$refused->{ok}, 'a connection is refused');
 like($refused->{err}, qr/database "absent" does not exist/, '... with the reason');
+
+for my $sql (
+	q{SELECT 1, NULL, '', 'a|b'},
+	q{SELECT NULL; SELECT; SELECT 1 WHERE false; VALUES (1), (2); SELECT ''},
+	q{SELECT 'it''s; here' AS ";"; SELECT chr(233) || chr(10);},
+	q{SELECT pg_current_xact_id() IS NULL; SELECT pg_current_xact_id_if_assigned()},
+	q{SELECT repeat('x', 200000)})
+{
+	ok(TandemTest::Connection->can_run($database->{keywords}, $sql), "psql is not needed: $sql");
+	ok($database->query($sql) eq $database->attempt($sql)->{out}, '... and would print the same');
+}
+
+$error = eval { $database->query('SELECT 1 / 0; CREATE TABLE late ()'); 1 } ? '' : $@;
+like($error, qr/22012: division by zero/, 'without psql, an error is reported too');
+is($database->query(q{SELECT to_regclass('late')}), '', '... and ends the SQL');
 
 done_testing();

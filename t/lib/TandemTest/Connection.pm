@@ -1,6 +1,6 @@
-# A connection that runs single statements without starting psql.
+# A connection that runs plain SQL without starting psql.
 #
-# The suite sends some twenty thousand small queries, and starting psql costs more than most of
+# The suite sends thousands of small queries, and starting psql costs more than most of
 # them do.  This client speaks just enough of the protocol for that case: a Unix socket, no
 # password, and the simple query cycle.  Everything else goes through TandemTest::Psql.
 
@@ -17,16 +17,20 @@ use TandemTest::Psql qw(timeout);
 
 my $PROTOCOL_3_0 = 3 << 16;
 
+# A statement ends at a semicolon outside of quotes, unless the SQL has something that only psql's
+# own lexer can divide.  Meta-commands and COPY always need psql.
+my $STATEMENT = qr/(?:[^;'"]++|'[^']*+'|"[^"]*+")++/;
+my $HARD_TO_DIVIDE = qr/[\$\\]|--|\/\*|\bATOMIC\b|\bRULE\b/;
+my $NEEDS_PSQL = qr/\\[a-z]|\bCOPY\s/;
+
 # Returns true if this client can stand in for psql, given these libpq keywords and this SQL.
-# psql would divide several statements, run meta-commands and handle COPY by itself.
 sub can_run
 {
 	my ($class, $keywords, $sql) = @_;
 
-	return
-		 join(' ', sort keys %$keywords) eq 'dbname host port user'
-	  && $keywords->{host} =~ m{\A/[^,]*\z}
-	  && $sql !~ /;\s*\S|\\[a-z]|\bCOPY\s/;
+	return 0 if join(' ', sort keys %$keywords) ne 'dbname host port user';
+	return 0 if $keywords->{host} !~ m{\A/[^,]*\z} || $sql =~ $NEEDS_PSQL;
+	return $sql !~ /;\s*\S/ || ($sql !~ $HARD_TO_DIVIDE && ($sql =~ s/$STATEMENT//gr) !~ /[^;]/);
 }
 
 # The connection is made by the first call of attempt(), and made again after it is lost.
@@ -37,18 +41,25 @@ sub new
 	return bless { keywords => $keywords }, $class;
 }
 
-# Runs one statement.  Returns { ok, out, err }, where out has the rows as "psql -At" prints them.
+# Sends the statements one by one, as psql does, until one fails.  Returns { ok, out, err }, where
+# out has the rows as "psql -At" prints them.
 sub attempt
 {
 	my ($self, $sql) = @_;
+	my @statements = $sql =~ /;\s*\S/ ? grep { /\S/ } $sql =~ /$STATEMENT/g : $sql;
 
-	if (!$self->{socket})
+	@{$self}{qw(rows errors)} = ([], []);
+	$self->_connect if !$self->{socket};
+	for my $statement (@statements)
 	{
-		my $result = $self->_connect;
-
-		return $result if !$result->{ok};
+		last if @{ $self->{errors} };
+		$self->_exchange('Q', ($statement =~ s/\A\s+//r) . "\0", $statement);
 	}
-	return $self->_exchange('Q', "$sql\0", $sql);
+	return {
+		ok => !@{ $self->{errors} },
+		out => join("\n", @{ $self->{rows} }),
+		err => join("\n", @{ $self->{errors} })
+	};
 }
 
 # Ends the session, and waits until its backend has exited.
@@ -73,27 +84,27 @@ sub _connect
 
 	$self->{input} = '';
 	$self->{socket} = IO::Socket::UNIX->new(Peer => $path)
-	  or return { ok => 0, out => '', err => "could not connect to $path: $!" };
+	  or return push @{ $self->{errors} }, "could not connect to $path: $!";
 	return $self->_exchange('', pack('N (Z*)*', $PROTOCOL_3_0, @parameters, ''), 'a connection');
 }
 
-# Sends a message, and reads the answers until the server is ready again or closes the socket.
+# Sends a message, and collects rows and errors until the server is ready again or has closed the
+# socket.
 sub _exchange
 {
 	my ($self, $request, $payload, $what) = @_;
-	my (@rows, @errors);
 
-	$self->{socket}->print($request, pack('N', 4 + length $payload), $payload);
+	$self->{socket}->print($request . pack('N', 4 + length $payload) . $payload);
 	while (my ($type, $body) = $self->_receive($what))
 	{
-		return { ok => !@errors, out => join("\n", @rows), err => join("\n", @errors) }
-		  if $type eq 'Z';
+		return if $type eq 'Z';
 		croak 'the server asks for a password' if $type eq 'R' && unpack('N', $body) != 0;
-		push @rows, _format_row($body) if $type eq 'D';
-		push @errors, _format_error($body) if $type eq 'E';
+		push @{ $self->{rows} }, _format_row($body) if $type eq 'D';
+		push @{ $self->{errors} }, _format_error($body) if $type eq 'E';
 	}
 	delete $self->{socket};
-	return { ok => 0, out => '', err => join("\n", @errors, 'the connection was closed') };
+	push @{ $self->{errors} }, 'the connection was closed';
+	return;
 }
 
 # Returns the type and the body of the next message, or nothing once the socket is closed.
