@@ -20,6 +20,9 @@ my $COMMAND = "make soak MINUTES=$MINUTES SEED=$SEED";
 my $start = time;
 my $rounds = 0;
 
+# A busy machine must not make a short run check less.
+my $MIN_ROUNDS = 4;
+
 sub soak
 {
 	my $reported = 0;
@@ -33,7 +36,7 @@ sub soak
 		$reported = $minute;
 		$rounds++;
 		play_round();
-	} while (time - $start < 60 * $MINUTES);
+	} while (time - $start < 60 * $MINUTES || $rounds < $MIN_ROUNDS);
 	return 1;
 }
 

@@ -271,7 +271,7 @@ SQL
 
 my %ROUNDS = (
 	'new partition' => \&partition,
-	'faults alone' => \&several_faults,
+	'stream under faults' => \&several_faults,
 	'copy' => sub { copy() },
 	'cancelled copy' => sub { copy(by => \&cancel_jobs) },
 	'compare and repair' => \&compare_and_repair,
