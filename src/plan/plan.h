@@ -21,7 +21,7 @@
  *	boundaries.c		  stores boundary keys, and loads those that are still valid
  *	boundary_commands.c	  tandem.create_boundaries() and predicates()
  *
- *	catalog.c			  the statistics tables, which hold durations and boundary keys
+ *	catalog.c			  the tables that hold durations and boundary keys
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_PLAN_H
