@@ -135,12 +135,7 @@ record_table(Job *job, const char *name, const Finding *problem)
 static void
 remove_partitions(Job *job, const HashTree *tree)
 {
-	List *names = NIL;
-	ListCell *cell;
-
-	foreach(cell, pairs_tables(tree->pairs, false))
-		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
-	compare_tables_delete_open(job->id, names);
+	compare_tables_delete_open(job->id, tables_names(pairs_tables(tree->pairs, false)));
 }
 
 /*

@@ -334,6 +334,18 @@ tables_measure(Remote *remote, List *tables)
 	}
 }
 
+/* Return the qualified names of a list of TableInfo, which must have no NULL element. */
+List *
+tables_names(List *tables)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, tables)
+		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
+	return names;
+}
+
 /* Return the tables' OIDs, with InvalidOid for a NULL in the list. */
 List *
 tables_oids(List *tables)

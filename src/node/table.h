@@ -107,6 +107,7 @@ typedef struct TableInfo
 extern List *tables_describe(Remote *remote, List *oids);
 extern List *tables_describe_by_name(Remote *remote, List *tables);
 extern void tables_measure(Remote *remote, List *tables);
+extern List *tables_names(List *tables);
 extern List *tables_oids(List *tables);
 extern char *tables_oid_array(List *tables);
 extern const TableColumn *table_column(const TableInfo *table, const char *name);

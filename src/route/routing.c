@@ -257,12 +257,10 @@ routing_signature_is_current(const Routing *routing, const char *table, Oid sign
 static List *
 input_names(const Routing *routing, List *tables)
 {
-	List *names = NIL;
+	List *names = tables_names(tables);
 	List *inputs = NIL;
 	ListCell *cell;
 
-	foreach(cell, tables)
-		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
 	for (int i = 0; i < list_length(names); i++)
 		foreach(cell, routing_for_table(routing, list_nth(names, i))->routes)
 		{

@@ -9,16 +9,19 @@ sub row
 {
 	my (@values) = @_;
 
-	return pack('n', scalar @values) . join '', map { /^[nu]$/ ? $_ : pack('a N/a', 't', $_) } @values;
+	return pack('n', scalar @values) . join '',
+	  map { /^[nu]$/ ? $_ : pack('a N/a', 't', $_) } @values;
 }
 
 # The messages inside a transaction that has described table 1, with a key and one more column.
 sub transaction
 {
 	my (@messages) = @_;
-	my $table = pack('a N Z* Z* a n (C Z* N N)2', 'R', 1, 's', 't', 'd', 2, 1, 'k', 23, 0, 0, 'v', 25, 0);
+	my $table =
+	  pack('a N Z* Z* a n (C Z* N N)2', 'R', 1, 's', 't', 'd', 2, 1, 'k', 23, 0, 0, 'v', 25, 0);
 
-	return pack '(C/a)*', pack('a Q> Q> N', 'B', 7, 0, 1), $table, @messages, pack('a C (Q>)3', 'C', 0, 7, 8, 0);
+	return pack '(C/a)*', pack('a Q> Q> N', 'B', 7, 0, 1), $table, @messages,
+	  pack('a C (Q>)3', 'C', 0, 7, 8, 0);
 }
 
 my %seeds = (

@@ -211,12 +211,10 @@ release_dropped_tables(const CatchUp *wait, Remote *target, const char *token)
 static void
 finish_targets(const CatchUp *wait)
 {
-	List *names = NIL;
+	List *names = tables_names(wait->selected);
 	List *warned_groups = NIL;
 	ListCell *cell;
 
-	foreach(cell, wait->selected)
-		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
 	foreach(cell, destination_list(wait->stream->id, wait->target))
 	{
 		DestinationRow *destination = lfirst(cell);

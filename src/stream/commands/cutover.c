@@ -89,12 +89,9 @@ check_nothing_withheld(Cutover *cutover)
 {
 	Preflight *preflight = &cutover->preflight;
 	Routing *routing = routing_load_unchecked(preflight->source, preflight->target->node);
-	List *names = NIL;
+	List *names = tables_names(preflight->selection->tables);
 	List *withheld;
-	ListCell *cell;
 
-	foreach(cell, preflight->selection->tables)
-		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
 	if ((withheld = withheld_list(routing, names)) != NIL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

@@ -242,15 +242,12 @@ check_added_tables(Remote *source, List *add, List *drop, bool full_identity)
 static List *
 exclusions_without(Remote *source, List *exclude, List *added)
 {
-	List *names = NIL;
+	List *names = sorted_texts(tables_names(added));
 	List *kept = NIL;
 	ListCell *pattern;
 	ListCell *covered;
 	ListCell *cell;
 
-	foreach(cell, added)
-		names = lappend(names, ((TableInfo *) lfirst(cell))->name);
-	names = sorted_texts(names);
 	forboth(pattern, exclude, covered, tables_of_each_pattern(source, exclude))
 	{
 		List *others = NIL;
