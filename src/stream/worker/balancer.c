@@ -330,8 +330,9 @@ balancer_main(void *arg)
 		}
 		else
 		{
-			log_caught_error(error, "stream \"%s\" could not check its slots, and will retry",
-							 runtime.stream->name);
+			log_recurring_error(error,
+								psprintf("stream \"%s\" could not check its slots, and will retry",
+										 runtime.stream->name));
 			delay = next_retry_delay(delay);
 			sleep_guarded(delay);
 		}

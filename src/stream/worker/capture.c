@@ -304,8 +304,9 @@ capture_main(void *arg)
 		{
 			StateCause cause = cause_from_error(error);
 
-			log_caught_error(error, "stream \"%s\" could not read slot %s, and will retry",
-							 runtime.stream->name, capture->slot);
+			log_recurring_error(error,
+								psprintf("stream \"%s\" could not read slot %s, and will retry",
+										 runtime.stream->name, capture->slot));
 			record_capture_error(capture, &cause);
 			delay = next_retry_delay(delay);
 			sleep_guarded(delay);

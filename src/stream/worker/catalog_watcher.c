@@ -158,8 +158,9 @@ handle_error(CatalogWatcher *watcher, const ErrorData *error)
 	int sqlstate = error->sqlerrcode;
 	ListCell *cell;
 
-	log_caught_error(error, "stream \"%s\" could not check its publication, and will retry",
-					 runtime.stream->name);
+	log_recurring_error(error,
+						psprintf("stream \"%s\" could not check its publication, and will retry",
+								 runtime.stream->name));
 	record_stream_problem(&cause);
 	watcher->retry_at = TimestampTzPlusMilliseconds(
 		GetCurrentTimestamp(), sqlstate == ERRCODE_LOCK_NOT_AVAILABLE ? LOCK_RETRY_MS : 0);

@@ -187,10 +187,11 @@ loader_main(void *arg)
 		{
 			StateCause cause = cause_from_error(error);
 
-			log_caught_error(error,
-							 "stream \"%s\": destination \"%s\" could not start a job to load its"
-							 " tables, and will retry",
-							 runtime.stream->name, load.target);
+			log_recurring_error(
+				error,
+				psprintf("stream \"%s\": destination \"%s\" could not start a job to load its"
+						 " tables, and will retry",
+						 runtime.stream->name, load.target));
 			record_load_not_started(load.destination_id, &cause);
 			sleep_guarded(AFTER_ERROR_MS);
 		}

@@ -223,7 +223,8 @@ retry_after_error(Destination *destination, const ErrorData *error)
 	if (sqlstate_is_retryable(error->sqlerrcode) ||
 		error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION)
 	{
-		log_caught_error(error, "%s will retry", destination_log_name(destination));
+		log_recurring_error(error,
+							psprintf("%s will retry", destination_log_name(destination)));
 		destination_report_event(destination, DEST_EVENT_RETRYABLE_ERROR, &cause);
 		return true;
 	}

@@ -48,9 +48,10 @@ drop_if_abandoned(int64 stream_id)
 	}
 	PG_CATCH();
 	{
-		log_caught_error(bgworker_catch_error(context),
-						 "could not drop the unfinished stream " INT64_FORMAT ", and will retry",
-						 stream_id);
+		log_recurring_error(bgworker_catch_error(context),
+							psprintf("could not drop the unfinished stream " INT64_FORMAT
+									 ", and will retry",
+									 stream_id));
 		delay = DROP_RETRY_MS;
 	}
 	PG_END_TRY();
