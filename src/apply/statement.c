@@ -119,6 +119,7 @@ statement_send_row(TargetTransaction *xact, ApplyTable *table, StatementKind kin
 				   const RowMatch *match, const RowValue *old_row, const RowValue *new_row,
 				   int64 expected)
 {
+	int ncolumns = table->source->ncolumns;
 	bool changes_key =
 		match != NULL && new_row != NULL && row_match_differs(match, old_row, new_row);
 	Statement *statement;
@@ -131,7 +132,7 @@ statement_send_row(TargetTransaction *xact, ApplyTable *table, StatementKind kin
 	statement = find_statement(xact->applier, table, (Statement) {.kind = kind, .match = match},
 							   new_row, changes_key, expected);
 	values = palloc(statement->nparams * sizeof(char *));
-	for (int i = 0; new_row != NULL && i < table->source->ncolumns; i++)
+	for (int i = 0; new_row != NULL && i < ncolumns; i++)
 		if (statement->mask[i])
 			values[n++] = new_row[i].text;
 	for (int i = 0; match != NULL && i < match->ncolumns; i++)

@@ -421,12 +421,13 @@ run_batch(ApplyLoop *loop, Batch *batch)
 		reset_tables(loop);
 
 	failure = write_batch(loop, batch, &cut_off);
+	if (failure == NULL && !cut_off && batch->nchanges > 0)
+		failure = commit_batch(loop, batch);
+
 	if (failure != NULL || cut_off)
 		abort_batch(loop, batch, failure);
 	else if (batch->nchanges == 0)
 		finish_empty_batch(loop, batch);
-	else if ((failure = commit_batch(loop, batch)) != NULL)
-		abort_batch(loop, batch, failure);
 	else
 		retry_after_success(loop->destination);
 }
