@@ -11,6 +11,9 @@ use PostgreSQL::Test::Utils qw(slurp_file);
 
 our @EXPORT_OK = qw(memory_is_unmeasurable private_memory);
 
+# The servers of a test that uses this module must run with malloc's default settings.
+delete $ENV{GLIBC_TUNABLES};
+
 # Returns the reason to skip a test of memory use, or nothing.
 sub memory_is_unmeasurable
 {
