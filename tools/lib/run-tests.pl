@@ -10,13 +10,16 @@ use warnings;
 
 use Cwd        qw(getcwd);
 use File::Path qw(make_path);
-use IPC::Run   qw(run);
+use IPC::Run   qw(run start);
 use List::Util qw(first max min);
 use TAP::Harness;
 
 my $LOG_LINES = 25;
 my $DIFF_LINES = 200;
 my $LOG_DIR = 'log';
+my $REGRESS_DATA = 'regress_data';
+my $REGRESS_LOG = "$LOG_DIR/regress.log";
+my $REGRESS_OUTPUT = 'regress.out';
 
 # What UBSan, AddressSanitizer, a failed assertion and a crashed process leave in a server's log.
 my $CRASH = qr/: runtime error: |ERROR: AddressSanitizer|^TRAP: |by signal (?:4|6|7|8|11):/;
@@ -55,33 +58,41 @@ sub show_log_end
 
 sub start_regress_server
 {
-	my ($data, $log) = @_;
 	my $options = "-F -h '' -k $ENV{TMPDIR} -p 5432";
 
-	return run([ 'cp', '-a', $ENV{TANDEM_TEMPLATE}, $data ])
-	  && run([ 'pg_ctl', '-s', '-w', '-D', $data, '-l', $log, '-o', $options, 'start' ]);
+	return run([ 'cp', '-a', $ENV{TANDEM_TEMPLATE}, $REGRESS_DATA ])
+	  && run([ 'pg_ctl', '-s', '-w', '-D', $REGRESS_DATA, '-l', $REGRESS_LOG,
+			'-o', $options, 'start' ]);
 }
 
-# Runs the pg_regress tests on one server, and shows the differences if any fails.
-sub run_regress
+# Starts the pg_regress tests on a server of their own.  Returns nothing if that does not start.
+sub start_regress
 {
 	my (@names) = @_;
-	my ($data, $log) = ('regress_data', "$LOG_DIR/regress.log");
-	my $said = '';
 
-	if (start_regress_server($data, $log))
+	return if !start_regress_server();
+	return start([
+			$ENV{PG_REGRESS}, '--bindir=',
+			"--host=$ENV{TMPDIR}", '--port=5432',
+			'--user=postgres', '--dbname=contrib_regression',
+			@names
+		],
+		'>&',
+		$REGRESS_OUTPUT);
+}
+
+# Waits for the pg_regress tests, and shows the differences if any has failed.
+sub finish_regress
+{
+	my ($running, @names) = @_;
+
+	if ($running)
 	{
-		run([
-				$ENV{PG_REGRESS}, '--bindir=',
-				"--host=$ENV{TMPDIR}", '--port=5432',
-				'--user=postgres', '--dbname=contrib_regression',
-				@names
-			],
-			'>&',
-			\$said);
-		run([ 'pg_ctl', '-s', '-w', '-D', $data, '-m', 'immediate', 'stop' ]);
+		$running->finish;
+		run([ 'pg_ctl', '-s', '-w', '-D', $REGRESS_DATA, '-m', 'immediate', 'stop' ]);
 	}
 
+	my $said = join '', lines_of($REGRESS_OUTPUT);
 	my $failed = 0;
 	for my $name (@names)
 	{
@@ -98,7 +109,7 @@ sub run_regress
 	my @diffs = lines_of('regression.diffs');
 	print $said if !@diffs;
 	show_lines('regression.diffs', 'start', @diffs[ 0 .. min($#diffs, $DIFF_LINES - 1) ]);
-	show_log_end($log);
+	show_log_end($REGRESS_LOG);
 	return;
 }
 
@@ -194,8 +205,11 @@ make_path($LOG_DIR);
 
 my @regress = grep { !/\.pl$/ } @ARGV;
 my @tap = grep { /\.pl$/ } @ARGV;
-run_regress(@regress) if @regress;
+
+# The pg_regress tests run beside the TAP files.
+my $running = @regress ? start_regress(@regress) : undef;
 run_tap(@tap) if @tap;
+finish_regress($running, @regress) if @regress;
 check_logs();
 
 print "\n$total{passed} passed, $total{failed} failed",
