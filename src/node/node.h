@@ -16,6 +16,7 @@
  *	snapshot.h			read a node as of one moment
  *	types.h				notice a type that was altered after a snapshot
  *	lock_capacity.h		refuse work that would fill a server's lock table
+ *	ddl.h				run DDL without making the application wait or fail
  *	preflight.h			the checks that every job makes, and the pairs of tables it works on
  *	hash_tree.h			partitioned tables that divide their rows differently on two nodes
  *	deferrable.h		enforce deferrable constraints under the replica role

@@ -22,7 +22,6 @@
  *	publication.c			create, check and drop a stream's publications
  *	publication_sync.c		keep the right tables in them
  *	full_identity.c			set REPLICA IDENTITY FULL, and revert it
- *	source_ddl.c			run DDL on the source without blocking the application
  *	withholding.c			tables that are withheld from a destination
  *	ownership.c				keep a stream from deleting rows that are not its own
  *	routed_rows.c			test a target's rows against their routers

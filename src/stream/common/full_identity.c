@@ -12,6 +12,7 @@
 #include "postgres.h"
 
 #include "base/text.h"
+#include "node/ddl.h"
 #include "stream/common/internal.h"
 
 /* The OIDs of the table "c" and of the partitioned tables above it. */
@@ -90,9 +91,9 @@ full_identity_set(Remote *source, const TableInfo *table)
 
 	elog(DEBUG1, "pg_tandem is setting REPLICA IDENTITY FULL on table %s of node \"%s\"",
 		 table->name, source->node->name);
-	source_ddl_begin_exclusive(source,
-							   psprintf("ALTER TABLE %s REPLICA IDENTITY FULL", table->only),
-							   table->oid, psprintf("give table %s a full identity", table->name));
+	ddl_begin_exclusive(source,
+						psprintf("ALTER TABLE %s REPLICA IDENTITY FULL", table->only),
+						table->oid, psprintf("give table %s a full identity", table->name));
 	fit = remote_query(source,
 					   psprintf("SELECT FROM pg_class c WHERE oid = $1::oid AND relreplident = 'f'"
 								" AND NOT " HAS_VIRTUAL_COLUMN_SQL " AND %s IS NULL",
@@ -130,8 +131,8 @@ full_identity_revert(Remote *source, const char *publication)
 		const char *name = PQgetvalue(conflicts, row, 1);
 		const char *revert_sql = PQgetvalue(conflicts, row, 3);
 
-		source_ddl_begin_exclusive(source, revert_sql, table,
-								   psprintf("take the full identity from table %s", name));
+		ddl_begin_exclusive(source, revert_sql, table,
+							psprintf("take the full identity from table %s", name));
 		(void) remote_exec(source, "COMMIT");
 	}
 	return true;

@@ -22,18 +22,6 @@
 /* This condition holds on a source that would take a stream for a synchronous standby. */
 #define SYNCHRONOUS_STANDBY_SQL "current_setting('synchronous_standby_names') ~* '\\*|pg_tandem'"
 
-/* How long we keep trying to lock tables in order to publish them or to set their identity. */
-#define PUBLISH_TIMEOUT_MS 2000
-
-/* The attempts at one piece of DDL.  The caller sets the first two fields, and zeroes the rest. */
-typedef struct DdlAttempts
-{
-	const char *purpose;  /* completes the message "could not ..." */
-	int timeout_ms;		  /* counted from the first failure */
-	TimestampTz deadline; /* zero until an attempt has failed */
-	int vacuum_waits;	  /* how often we have waited for autovacuum to cancel itself */
-} DdlAttempts;
-
 /* How a stream's rows in pg_publication differ from those that the stream has recorded. */
 typedef enum PublicationChange
 {
@@ -86,12 +74,6 @@ extern const char *publication_check_version(Remote *source, const Stream *strea
 extern char *full_identity_obstacle_sql(int version);
 extern void full_identity_set(Remote *source, const TableInfo *table);
 extern bool full_identity_revert(Remote *source, const char *publication);
-
-/* source_ddl.c */
-extern bool source_ddl_try(Remote *source, const char *sql, const char *tables,
-						   DdlAttempts *attempts);
-extern void source_ddl_begin_exclusive(Remote *source, const char *sql, Oid table,
-									   const char *purpose);
 
 /* routed_rows.c */
 extern RowsOutside routed_rows_find_outside(Remote *target, const char *name,

@@ -25,6 +25,7 @@
 #include "postgres.h"
 
 #include "base/text.h"
+#include "node/ddl.h"
 #include "stream/common/internal.h"
 
 /*
@@ -203,10 +204,10 @@ shrink_publication(Remote *source, const char *publication, DdlAttempts *attempt
 		if (PQgetisnull(part, 0, 0))
 			return;
 		(void) remote_exec(source, "BEGIN READ WRITE");
-		(void) source_ddl_try(source,
-							  psprintf("ALTER PUBLICATION %s DROP TABLE %s; COMMIT", publication,
-									   PQgetvalue(part, 0, 0)),
-							  "{}", attempts);
+		(void) ddl_try(source,
+					   psprintf("ALTER PUBLICATION %s DROP TABLE %s; COMMIT", publication,
+								PQgetvalue(part, 0, 0)),
+					   "{}", attempts);
 	}
 }
 
@@ -226,5 +227,5 @@ publication_drop(Remote *source, const Stream *stream)
 	shrink_publication(source, inputs, &attempts);
 	do
 		(void) remote_exec(source, "BEGIN READ WRITE");
-	while (!source_ddl_try(source, drop_sql, "{}", &attempts));
+	while (!ddl_try(source, drop_sql, "{}", &attempts));
 }

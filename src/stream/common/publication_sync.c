@@ -15,6 +15,7 @@
 
 #include "base/text.h"
 #include "node/lock_capacity.h"
+#include "node/ddl.h"
 #include "stream/common/internal.h"
 
 /* Like FROM_PUBLISHED_TABLES_SQL, but with the entries of the publication of input tables too. */
@@ -137,7 +138,7 @@ run_alterations(const Alterations *plan, Remote *source, DdlAttempts *attempts)
 	elog(DEBUG1, "pg_tandem is altering the publication of %d tables on node \"%s\"",
 		 list_length(plan->tables), source->node->name);
 	lock_capacity_require(source, NIL, plan->locks, attempts->purpose);
-	return source_ddl_try(source, plan->sql.data, array_of_texts(plan->tables), attempts);
+	return ddl_try(source, plan->sql.data, array_of_texts(plan->tables), attempts);
 }
 
 /*
@@ -250,7 +251,7 @@ publication_sync(Remote *source, const Stream *stream)
 {
 	DdlAttempts attempts = {
 		.purpose = psprintf("publish the tables of stream \"%s\"", stream->name),
-		.timeout_ms = PUBLISH_TIMEOUT_MS};
+		.timeout_ms = DDL_TIMEOUT_MS};
 
 	for (;;)
 	{

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
- * source_ddl.c
- *	  Run DDL on a source without making the application wait, or fail, because of us.
+ * ddl.c
+ *	  Run DDL on a node without making the application wait, or fail, because of us.
  *
  * A backend checks for a deadlock once, deadlock_timeout after it began to wait,
  * and is itself aborted if it finds one.  The application's backend may be waiting
@@ -13,7 +13,7 @@
 #include "utils/timestamp.h"
 
 #include "base/text.h"
-#include "stream/common/internal.h"
+#include "node/ddl.h"
 
 #define POLL_MS 50
 
@@ -26,6 +26,8 @@
 #define LOCK_TIMEOUT_SQL(expression)                                  \
 	"SELECT set_config('lock_timeout', (" expression ")::text, true)" \
 	" FROM (SELECT setting::bigint FROM pg_settings WHERE name = 'deadlock_timeout') s(ms);"
+
+const char ddl_lock_timeout_sql[] = LOCK_TIMEOUT_SQL("least(ms / 3 + 1, 500)");
 
 /* Somebody who holds a lock that conflicts with the one that we need. */
 typedef struct LockHolder
@@ -44,10 +46,10 @@ typedef struct LockHolder
  * but not backend_type.
  */
 static bool
-find_lock_holder(Remote *source, const char *tables, bool exclusive, LockHolder *holder)
+find_lock_holder(Remote *remote, const char *tables, bool exclusive, LockHolder *holder)
 {
 	PGresult *result = remote_query(
-		source,
+		remote,
 		"SELECT relation::regclass, l.pid, a.pid IS NOT NULL AND usesysid IS NULL"
 		" FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)"
 		" WHERE granted AND relation = ANY ($1::oid[]) AND database ="
@@ -72,13 +74,13 @@ find_lock_holder(Remote *source, const char *tables, bool exclusive, LockHolder 
  * Returns false if the table stayed locked, as it does in a vacuum that prevents wraparound.
  */
 static bool
-wait_out_autovacuum(Remote *source, const char *table)
+wait_out_autovacuum(Remote *remote, const char *table)
 {
 	PGresult *result = remote_try(
-		source, psprintf("BEGIN READ WRITE; %s LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE",
+		remote, psprintf("BEGIN READ WRITE; %s LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE",
 						 LOCK_TIMEOUT_SQL("least(ms * 3 / 2 + 100, 30000)"), table));
 
-	(void) remote_exec(source, "ROLLBACK");
+	(void) remote_exec(remote, "ROLLBACK");
 	return !remote_failed(result);
 }
 
@@ -102,10 +104,11 @@ raise_lock_timeout(const DdlAttempts *attempts, const LockHolder *holder)
 
 /*
  * Wait until another attempt has a chance, or raise an error if the time for attempts is over.  The
- * connection must not be in a transaction, so that nobody waits for us meanwhile.
+ * connection must not be in a transaction, so that nobody waits for us meanwhile.  "tables" is an
+ * array literal of the OIDs to be locked, in ACCESS EXCLUSIVE mode if "exclusive" is set.
  */
-static void
-wait_before_retry(Remote *source, const char *tables, bool exclusive, DdlAttempts *attempts)
+void
+ddl_wait_before_retry(Remote *remote, const char *tables, bool exclusive, DdlAttempts *attempts)
 {
 	if (attempts->deadline == 0)
 		attempts->deadline =
@@ -113,10 +116,10 @@ wait_before_retry(Remote *source, const char *tables, bool exclusive, DdlAttempt
 	for (;;)
 	{
 		LockHolder holder = {0};
-		bool held = find_lock_holder(source, tables, exclusive, &holder);
+		bool held = find_lock_holder(remote, tables, exclusive, &holder);
 
 		if (held && holder.is_autovacuum && attempts->vacuum_waits++ < MAX_VACUUM_WAITS &&
-			wait_out_autovacuum(source, holder.table))
+			wait_out_autovacuum(remote, holder.table))
 			return;
 		if (GetCurrentTimestamp() >= attempts->deadline)
 			raise_lock_timeout(attempts, held ? &holder : NULL);
@@ -133,27 +136,26 @@ wait_before_retry(Remote *source, const char *tables, bool exclusive, DdlAttempt
  * lock is not free, roll back, wait for a better moment, and return false.
  */
 static bool
-attempt_ddl(Remote *source, const char *sql, const char *tables, bool exclusive,
+attempt_ddl(Remote *remote, const char *sql, const char *tables, bool exclusive,
 			DdlAttempts *attempts)
 {
-	const char *timeout = exclusive ? LOCK_TIMEOUT_SQL("least(ms / 3 + 1, 500)")
-									: "SET LOCAL lock_timeout = 1;";
-	PGresult *result = remote_try(source, psprintf("%s%s", timeout, sql));
+	const char *timeout = exclusive ? ddl_lock_timeout_sql : "SET LOCAL lock_timeout = 1;";
+	PGresult *result = remote_try(remote, psprintf("%s%s", timeout, sql));
 
 	if (!remote_failed(result))
 		return true;
 
 	/*
-	 * A table may have been dropped or renamed just now.  The callers of source_ddl_try() build
+	 * A table may have been dropped or renamed just now.  The callers of ddl_try() build
 	 * their statements again for each attempt, so for them that is worth a retry too.
 	 */
 	if (remote_sqlstate(result) != ERRCODE_LOCK_NOT_AVAILABLE &&
 		(exclusive || remote_sqlstate(result) != ERRCODE_UNDEFINED_TABLE))
-		remote_raise(source, result);
+		remote_raise(remote, result);
 	elog(DEBUG1, "pg_tandem could not %s yet, because a table was locked or gone",
 		 attempts->purpose);
-	(void) remote_exec(source, "ROLLBACK");
-	wait_before_retry(source, tables, exclusive, attempts);
+	(void) remote_exec(remote, "ROLLBACK");
+	ddl_wait_before_retry(remote, tables, exclusive, attempts);
 	return false;
 }
 
@@ -166,9 +168,9 @@ attempt_ddl(Remote *source, const char *sql, const char *tables, bool exclusive,
  * holder instead.
  */
 bool
-source_ddl_try(Remote *source, const char *sql, const char *tables, DdlAttempts *attempts)
+ddl_try(Remote *remote, const char *sql, const char *tables, DdlAttempts *attempts)
 {
-	return attempt_ddl(source, sql, tables, false, attempts);
+	return attempt_ddl(remote, sql, tables, false, attempts);
 }
 
 /*
@@ -177,11 +179,11 @@ source_ddl_try(Remote *source, const char *sql, const char *tables, DdlAttempts 
  * the transaction at once, and lock no other table in it.
  */
 void
-source_ddl_begin_exclusive(Remote *source, const char *sql, Oid table, const char *purpose)
+ddl_begin_exclusive(Remote *remote, const char *sql, Oid table, const char *purpose)
 {
-	DdlAttempts attempts = {.purpose = purpose, .timeout_ms = PUBLISH_TIMEOUT_MS};
+	DdlAttempts attempts = {.purpose = purpose, .timeout_ms = DDL_TIMEOUT_MS};
 
 	do
-		(void) remote_exec(source, "BEGIN READ WRITE");
-	while (!attempt_ddl(source, sql, array_of_oids(list_make1_oid(table)), true, &attempts));
+		(void) remote_exec(remote, "BEGIN READ WRITE");
+	while (!attempt_ddl(remote, sql, array_of_oids(list_make1_oid(table)), true, &attempts));
 }
