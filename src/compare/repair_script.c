@@ -8,7 +8,6 @@
  */
 #include "postgres.h"
 
-#include "mb/pg_wchar.h"
 #include "utils/memutils.h"
 
 #include "base/call.h"
@@ -60,12 +59,7 @@ leave_out_failed_tables(Preflight *preflight, List *table_numbers, List *pairs)
 static void
 write_preamble(FunctionCallInfo fcinfo, const Remote *target)
 {
-	/* The lines reach a file in the caller's encoding, but psql would read it in the target's. */
-	const char *encoding = pg_get_client_encoding() != PG_SQL_ASCII ? pg_get_client_encoding_name()
-																	: GetDatabaseEncodingName();
-
-	add_lines(fcinfo, psprintf("SET client_encoding = '%s';", encoding));
-	add_lines(fcinfo, remote_value_settings);
+	add_lines(fcinfo, script_settings_sql());
 	add_lines(fcinfo, "BEGIN;");
 	if (target->replica_role)
 		add_lines(fcinfo, REPLICA_ROLE_SCRIPT_SQL ";");

@@ -177,6 +177,9 @@ typedef struct JobStreamHooks
 
 	/* Does a stream of the calling role feed the target from the source? */
 	bool (*is_destination)(const char *source, const char *target);
+
+	/* Return the tokens of the calling role's destinations between two nodes, in any state. */
+	List *(*destination_tokens)(const char *source, const char *target);
 } JobStreamHooks;
 
 /* What a job that loads tables does with those that already hold rows. */

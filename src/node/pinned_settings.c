@@ -16,7 +16,7 @@
  * These settings change how values read and print.  default_settings.c undoes them for the
  * user's SQL, and has to list the same values.
  */
-const char remote_value_settings[] =
+static const char value_settings[] =
 	"SET search_path = pg_catalog, pg_temp;\n"
 	"SET DateStyle = ISO;\n"
 	"SET IntervalStyle = postgres;\n"
@@ -28,6 +28,19 @@ const char remote_value_settings[] =
 	"SET xmloption = content;\n"
 	"SET standard_conforming_strings = on;\n"
 	"SET row_security = off;";
+
+/*
+ * Return the statements with which a script for psql gets those settings.  Its lines reach a file in
+ * the caller's encoding, but psql would read that in the target's.
+ */
+char *
+script_settings_sql(void)
+{
+	const char *encoding = pg_get_client_encoding() != PG_SQL_ASCII ? pg_get_client_encoding_name()
+																	: GetDatabaseEncodingName();
+
+	return psprintf("SET client_encoding = '%s';\n%s", encoding, value_settings);
+}
 
 /*
  * These come before the first query.  A snapshot under a serializable default may wait for any
@@ -101,7 +114,7 @@ pin_session_settings(Remote *remote, bool writes, bool check_for_pooler)
 	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; %s; %s%s%s",
 					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "",
 					 check_for_pooler ? pooler_guard_sql(remote) : "SELECT",
-					 default_settings_query(), remote_value_settings, pinned_settings,
+					 default_settings_query(), value_settings, pinned_settings,
 					 writes ? writer_settings : "");
 
 	/* With no encoding of our own, text still needs one to get between two nodes. */

@@ -72,9 +72,10 @@ is_standby_of(Remote *source, Remote *target)
 /*
  * Raise an error if the source and the target are the same database.  For a job that writes, a
  * source that is a standby of the target is as bad, since emptying the target would empty it too.
+ * The source must be in a transaction.
  */
-static void
-refuse_same_database(Preflight *preflight)
+void
+preflight_refuse_same_database(Preflight *preflight)
 {
 	Remote *source = preflight->source;
 	Remote *target = preflight->target;
@@ -94,8 +95,8 @@ refuse_same_database(Preflight *preflight)
 }
 
 /* Raise an error if the target's transactions cannot write. */
-static void
-refuse_read_only_target(Preflight *preflight)
+void
+preflight_refuse_read_only_target(Preflight *preflight)
 {
 	PGresult *read_only = remote_exec(preflight->target,
 									  "SELECT current_setting('transaction_read_only')::bool");
@@ -198,10 +199,10 @@ preflight_begin_extended(const NodeInfo *source, const NodeInfo *target, List *i
 	preflight->source = remote_connect(source);
 	preflight->target = writes ? remote_connect_writer(target) : remote_connect_target(target);
 	preflight->snapshot = snapshot_begin_exported(preflight->source, snapshot);
-	refuse_same_database(preflight);
+	preflight_refuse_same_database(preflight);
 	if (writes)
 	{
-		refuse_read_only_target(preflight);
+		preflight_refuse_read_only_target(preflight);
 		if (missing_ok)
 			preflight->selection = tables_select_missing_ok(preflight->source, include, exclude);
 		else

@@ -81,6 +81,8 @@ extern Preflight *preflight_begin(const NodeInfo *source, const NodeInfo *target
 extern Preflight *preflight_begin_extended(const NodeInfo *source, const NodeInfo *target,
 										   List *include, List *exclude, bool writes,
 										   const char *snapshot, bool missing_ok);
+extern void preflight_refuse_same_database(Preflight *preflight);
+extern void preflight_refuse_read_only_target(Preflight *preflight);
 extern void preflight_pair_tables(Preflight *preflight);
 extern bool preflight_check_encoding(Preflight *preflight, const char *object, const char *text);
 

@@ -86,8 +86,8 @@ extern Remote *remote_connect_target(const NodeInfo *node);
 extern Remote *remote_connect_writer(const NodeInfo *node);
 extern Remote *remote_connect_walsender(const NodeInfo *node);
 
-/* pinned_settings.c: the SET statements for the settings that change how values read and print. */
-extern const char remote_value_settings[];
+/* pinned_settings.c: a script's SET statements for how values read and print. */
+extern char *script_settings_sql(void);
 
 /*
  * remote.c.  remote_exec() takes any number of statements and returns the last result;

@@ -122,6 +122,20 @@ read_candidates(Remote *remote)
 	return receive_candidates(remote);
 }
 
+/* Read two nodes' candidates at once.  The first node's search path counts on both. */
+static Candidates *
+read_candidates_of_both(Remote *remote, Remote *other, Candidates **on_other)
+{
+	Candidates *candidates;
+
+	other->default_schemas = remote->default_schemas;
+	send_candidates_query(remote);
+	send_candidates_query(other);
+	candidates = receive_candidates(remote);
+	*on_other = receive_candidates(other);
+	return candidates;
+}
+
 /*
  * Return the candidates that a pattern might match.  A call may name every table, so a plain
  * name is looked up and not tried on them all.
@@ -308,18 +322,50 @@ Selection *
 tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude,
 					  Selection **on_other)
 {
-	Candidates *ours;
 	Candidates *theirs;
-	Selection *selection;
+	Candidates *ours = read_candidates_of_both(remote, other, &theirs);
+	Selection *selection = select_tables(remote, ours, include, exclude, theirs);
 
-	other->default_schemas = remote->default_schemas;
-	send_candidates_query(remote);
-	send_candidates_query(other);
-	ours = receive_candidates(remote);
-	theirs = receive_candidates(other);
-	selection = select_tables(remote, ours, include, exclude, theirs);
 	*on_other = select_tables(other, theirs, include, exclude, ours);
 	return selection;
+}
+
+/* Apply the patterns to the candidates, and return the OIDs of those that they mark. */
+static SelectedOids
+select_oids(Remote *remote, const Candidates *candidates, List *include, List *exclude,
+			const Candidates *elsewhere)
+{
+	SelectedOids oids = {NIL};
+	ListCell *cell;
+
+	mark_matches(remote, candidates, include, false, elsewhere);
+	mark_matches(remote, candidates, exclude, true, elsewhere);
+	foreach(cell, candidates->listed)
+	{
+		const Candidate *candidate = lfirst(cell);
+
+		if (candidate->excluded)
+			oids.excluded = lappend_oid(oids.excluded, candidate->oid);
+		else if (candidate->chosen)
+			oids.included = lappend_oid(oids.included, candidate->oid);
+	}
+	return oids;
+}
+
+/*
+ * Like tables_select_on_both(), but only find the tables' OIDs, which takes no lock.  With
+ * "missing_ok", a pattern need not match on either node.
+ */
+SelectedOids
+tables_select_oids_on_both(Remote *remote, Remote *other, List *include, List *exclude,
+						   bool missing_ok, SelectedOids *on_other)
+{
+	Candidates *theirs;
+	Candidates *ours = read_candidates_of_both(remote, other, &theirs);
+	SelectedOids oids = select_oids(remote, ours, include, exclude, missing_ok ? ours : theirs);
+
+	*on_other = select_oids(other, theirs, include, exclude, theirs);
+	return oids;
 }
 
 /* Append the names of a table and its descendants, except for partitioned tables. */

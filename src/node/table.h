@@ -132,6 +132,13 @@ typedef struct Selection
 	List *excluded; /* OIDs of the tables that "exclude" took out */
 } Selection;
 
+/* The tables, partitioned or not, that a call's patterns match on one node. */
+typedef struct SelectedOids
+{
+	List *included; /* those that "include" matches and "exclude" does not */
+	List *excluded;
+} SelectedOids;
+
 /*
  * selection.c.  "include" and "exclude" hold patterns; an empty "include" means every user
  * table.
@@ -140,6 +147,9 @@ extern Selection *tables_select(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_missing_ok(Remote *remote, List *include, List *exclude);
 extern Selection *tables_select_on_both(Remote *remote, Remote *other, List *include, List *exclude,
 										Selection **on_other);
+extern SelectedOids tables_select_oids_on_both(Remote *remote, Remote *other, List *include,
+											   List *exclude, bool missing_ok,
+											   SelectedOids *on_other);
 extern List *tables_of_each_pattern(Remote *remote, List *patterns);
 extern TableInfo *table_find(Remote *remote, const char *name);
 extern List *arg_tables(FunctionCallInfo fcinfo, int n);

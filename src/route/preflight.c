@@ -16,7 +16,7 @@
 #include "node/snapshot.h"
 #include "route/withheld.h"
 
-/* This lists the validated foreign keys of the tables in $1 and $2. */
+/* This lists the validated foreign keys of the tables in $1. */
 static const char foreign_keys_sql[] =
 	"WITH names AS NOT MATERIALIZED (SELECT c.oid, ARRAY[nspname, relname] AS name"
 	"  FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace)"
@@ -28,7 +28,7 @@ static const char foreign_keys_sql[] =
 	"  ARRAY(SELECT attname FROM unnest(confkey) WITH ORDINALITY a(attnum, n)"
 	"   JOIN pg_attribute USING (attnum) WHERE attrelid = confrelid ORDER BY n)"
 	" FROM pg_constraint k WHERE contype = 'f' AND convalidated AND conparentid = 0"
-	"  AND conrelid IN (SELECT unnest($1::oid[] || $2::oid[]))";
+	"  AND conrelid IN (SELECT unnest($1::oid[]))";
 
 /* The columns of foreign_keys_sql.  The child is the table that refers to the parent. */
 enum
@@ -164,13 +164,12 @@ table_name_at(const PGresult *result, int row, int column)
 	return canonical_name(linitial(parts), lsecond(parts));
 }
 
-/* Add a BrokenKey to the preflight for each foreign key of its tables that may not hold. */
-static void
-find_broken_keys(Preflight *preflight, const Routing *routing)
+/* Return a BrokenKey for each foreign key of the tables with these OIDs that may not hold. */
+List *
+routing_find_broken_keys(const Routing *routing, Remote *source, List *oids)
 {
-	PGresult *keys = remote_query(preflight->source, foreign_keys_sql, 2,
-								  tables_oid_array(preflight->selection->tables),
-								  array_of_oids(preflight->selection->parents));
+	PGresult *keys = remote_query(source, foreign_keys_sql, 1, array_of_oids(oids));
+	List *broken_keys = NIL;
 
 	for (int row = 0; row < PQntuples(keys); row++)
 	{
@@ -193,8 +192,9 @@ find_broken_keys(Preflight *preflight, const Routing *routing)
 								   " which gets only a part of table %s",
 								   PQgetvalue(keys, row, FIELD_NAME), child, routing->node->name,
 								   parent);
-		preflight->broken_keys = lappend(preflight->broken_keys, broken);
+		broken_keys = lappend(broken_keys, broken);
 	}
+	return broken_keys;
 }
 
 /*
@@ -325,8 +325,9 @@ exclude_withheld_tables(Preflight *preflight, List *pairs, List *parents)
 									  tables_oids(pairs_tables(routing->withheld_pairs, false)));
 
 	restrict_pairs(preflight, admitted);
-	preflight->broken_keys = NIL;
-	find_broken_keys(preflight, routing);
+	preflight->broken_keys = routing_find_broken_keys(
+		routing, preflight->source,
+		list_concat(tables_oids(selection->tables), selection->parents));
 	warn_of_withheld(preflight);
 }
 

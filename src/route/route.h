@@ -171,6 +171,7 @@ extern List *routing_input_tables(const Routing *routing, Remote *source, List *
 extern List *routing_dependent_tables(const Routing *routing, List *tables, List *leaves);
 
 /* mapping.c */
+extern bool mapping_sends_column(const Mapping *mapping, const char *column);
 extern const Mask *mapping_find_mask(const Mapping *mapping, const char *column);
 
 /* select.c */
@@ -183,6 +184,7 @@ extern char *withheld_message(const Routing *routing, const WithheldItem *withhe
 extern void withheld_warn(const Routing *routing, List *withheld);
 
 /* preflight.c */
+extern List *routing_find_broken_keys(const Routing *routing, Remote *source, List *oids);
 extern void routing_apply_to_preflight(Preflight *preflight);
 extern void routing_admit_named_tables(Preflight *preflight, List *options);
 extern void routing_record_job_sending(const Preflight *preflight);

@@ -121,7 +121,6 @@ extern char *route_link_sql(const Route *route, const char *input_condition);
 /* mapping.c */
 extern Mapping *mapping_merge_inherited(const Routing *routing, List *ancestors);
 extern bool mapping_hides_columns(const Mapping *mapping);
-extern bool mapping_sends_column(const Mapping *mapping, const char *column);
 
 /* select.c */
 extern List *routing_key_columns(const TableRouting *routing, const TableInfo *table);

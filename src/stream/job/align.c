@@ -190,6 +190,18 @@ is_destination(const char *source, const char *target)
 	return destinations_to_hold(source, target) != NIL;
 }
 
+/* Return the tokens of the calling role's destinations between two nodes. */
+static List *
+destination_tokens(const char *source, const char *target)
+{
+	List *tokens = NIL;
+	ListCell *cell;
+
+	foreach(cell, destination_list_between(source, target, false))
+		tokens = lappend(tokens, ((DestinationRow *) lfirst(cell))->token);
+	return tokens;
+}
+
 /*
  * Align a job that is starting, and return the name of the snapshot that it must use.  Returns NULL
  * if it needs no alignment, because it is a plain copy or no stream connects its nodes.
@@ -306,4 +318,5 @@ const JobStreamHooks stream_job_hooks = {
 	.begin_load = load_begin,
 	.finish_load = load_finish,
 	.job_ended = job_ended,
-	.is_destination = is_destination};
+	.is_destination = is_destination,
+	.destination_tokens = destination_tokens};

@@ -1,0 +1,341 @@
+/*-------------------------------------------------------------------------
+ * plan_column.c
+ *	  Write the definition of a column, its conversion to another type, and its NOT NULL.
+ *
+ * A conversion is an assignment, so a value that is too long or too large is an error.  One that
+ * would merely be rounded is not, so we check for that first, unless the user lets extras be dropped.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/pg_constraint.h"
+
+#include "base/text.h"
+#include "schema/plan.h"
+#include "schema/sql_text.h"
+
+#define PLAIN_NOT_NULL "NOT NULL"
+
+/* The state of a NOT NULL that a statement on a parent may or may not have dropped. */
+#define UNKNOWN_NOT_NULL "?"
+
+/* Within each of these categories of type there are casts.  Values of the first three get rounded. */
+#define CASTING_CATEGORIES "NDTVI"
+#define ROUNDING_CATEGORIES "NDT"
+
+/* Return the Work of a column's default or identity, if it will have one. */
+static Work *
+column_part(const Work *column, SchemaKind kind)
+{
+	List *parts = work_parts(column, kind);
+
+	return parts != NIL ? linitial(parts) : NULL;
+}
+
+/* Return the NOT NULL that a column is to have, as far as the target's version can express it. */
+static const char *
+wanted_not_null(const Planner *planner, const Work *column)
+{
+	const char *not_null = object_get(column->wanted, PROP_NOT_NULL);
+
+	if (not_null == NULL || planner->version >= 180000)
+		return not_null;
+	return strstr(not_null, "NOT VALID") == NULL ? PLAIN_NOT_NULL : NULL;
+}
+
+/* Return "CONSTRAINT name " for a column's NOT NULL, or an empty string if any name will do. */
+static char *
+not_null_name_sql(const Planner *planner, const Work *column)
+{
+	const char *name = object_get(column->wanted, PROP_NOT_NULL_NAME);
+
+	if (planner->version < 180000 ||
+		not_null_names_agree(column->wanted, name, not_null_default_name(column->wanted)))
+		return "";
+	return psprintf("CONSTRAINT %s ", sql_quote_name(name));
+}
+
+/* Return the clause that makes a column an identity, and note that its sequence then exists. */
+static char *
+identity_sql(Planner *planner, Work *column, Work *sequence)
+{
+	const Work *table = column->wanted->parent->work;
+
+	work_mark_created(planner, sequence);
+	sequence->maker = property_get(&table->state, PROP_OWNER);
+	property_set(&sequence->state, PROP_UNLOGGED, object_get(table->wanted, PROP_UNLOGGED));
+	work_mark_done(column, PROP_IDENTITY);
+	return psprintf("%s (SEQUENCE NAME %s %s)",
+					property_clause(PROP_IDENTITY, object_get(column->wanted, PROP_IDENTITY)),
+					object_sql(sequence->wanted), object_get(sequence->wanted, PROP_DEFINITION));
+}
+
+/* Is all that an object needs there? */
+static bool
+dependencies_exist(const SchemaObject *object)
+{
+	ListCell *cell;
+
+	foreach(cell, object->dependencies)
+		if (!((SchemaObject *) lfirst(cell))->work->exists)
+			return false;
+	return true;
+}
+
+/*
+ * Return a column as CREATE TABLE and ADD COLUMN take it, and note that it then exists.  What is
+ * left out is added by plan_column_constraints(), or when the default is visited.
+ */
+char *
+column_definition_sql(Planner *planner, Work *column, bool with_identity)
+{
+	const SchemaObject *object = column->wanted;
+	const char *not_null = wanted_not_null(planner, column);
+	Work *default_value = column_part(column, KIND_DEFAULT);
+	Work *sequence = column_part(column, KIND_SEQUENCE);
+	List *clauses = list_make2(sql_quote_name(object->name), typed_sql(object));
+
+	work_mark_created(planner, column);
+	if (object_has(object, PROP_GENERATED))
+		clauses = lappend(clauses, psprintf("GENERATED ALWAYS AS (%s) %s",
+											exact_sql(object, PROP_GENERATED),
+											object_get(object, PROP_GENERATION)));
+	if (default_value != NULL && dependencies_exist(default_value->wanted))
+	{
+		clauses = lappend(
+			clauses, psprintf("DEFAULT %s", exact_sql(default_value->wanted, PROP_DEFINITION)));
+		work_mark_created(planner, default_value);
+	}
+	if (sequence != NULL && with_identity)
+		clauses = lappend(clauses, identity_sql(planner, column, sequence));
+	if (texts_equal(not_null, PLAIN_NOT_NULL))
+	{
+		clauses = lappend(clauses, psprintf("%sNOT NULL", not_null_name_sql(planner, column)));
+		work_mark_done(column, PROP_NOT_NULL_NAME);
+		property_set(&column->state, PROP_NOT_NULL, not_null);
+	}
+	return join_text(clauses, " ");
+}
+
+/* Return the default that a column has at this point, or NULL. */
+static const char *
+present_default(const Work *column)
+{
+	const Work *default_value = column_part(column, KIND_DEFAULT);
+
+	if (default_value != NULL && default_value->exists)
+		return object_get(default_value->wanted, PROP_DEFINITION);
+	return column->inherited_default;
+}
+
+/* Note that a child's column has been created by, or merged with, a parent's. */
+void
+column_mark_inherited(Planner *planner, Work *column, const Work *origin)
+{
+	Work *default_value = column_part(column, KIND_DEFAULT);
+
+	if (!column->exists)
+		work_mark_created(planner, column);
+	if (texts_equal(property_get(&origin->state, PROP_NOT_NULL), PLAIN_NOT_NULL))
+		property_set(&column->state, PROP_NOT_NULL, PLAIN_NOT_NULL);
+	property_set(&column->state, PROP_STORAGE, property_get(&origin->state, PROP_STORAGE));
+	property_set(&column->state, PROP_TYPE_STORAGE,
+				 property_get(&origin->state, PROP_TYPE_STORAGE));
+	property_set(&column->state, PROP_COMPRESSION, property_get(&origin->state, PROP_COMPRESSION));
+
+	column->inherited_default = present_default(origin);
+	if (default_value != NULL && !default_value->exists &&
+		texts_equal(object_get(default_value->wanted, PROP_DEFINITION), column->inherited_default))
+		work_mark_created(planner, default_value);
+}
+
+/*
+ * Have the target check a condition on every row of a column's table, unless values may be lost.  A
+ * constraint does that even where a policy would hide rows from a query.
+ */
+void
+plan_check_rows(Planner *planner, Work *column, const char *condition, const char *failure)
+{
+	char *table = object_sql(column->wanted->parent);
+
+	if (planner->options.drop == DROP_ALL_EXTRAS || planner->options.for_copy)
+		return;
+	plan_add(planner, column, "ALTER TABLE %s ADD CONSTRAINT pg_tandem_keeps_values CHECK (%s)",
+			 table, condition)
+		->failure = failure;
+	plan_add(planner, column, "ALTER TABLE %s DROP CONSTRAINT pg_tandem_keeps_values", table);
+}
+
+/* Do a column's present and wanted types differ in no more than a modifier or a domain? */
+static bool
+keeps_plain_type(const Work *column)
+{
+	return strcmp(object_get(column->before, PROP_PLAIN_TYPE),
+				  object_get(column->wanted, PROP_PLAIN_TYPE)) == 0;
+}
+
+/* Are the two types of a column so alike that there are casts between them? */
+bool
+column_converts_directly(const Work *column)
+{
+	const char *category = object_get(column->wanted, PROP_TYPE_CATEGORY);
+
+	return strcmp(category, object_get(column->before, PROP_TYPE_CATEGORY)) == 0 &&
+		   strchr(CASTING_CATEGORIES, *category) != NULL;
+}
+
+static bool
+is_integer_type(const char *type)
+{
+	return strcmp(type, "smallint") == 0 || strcmp(type, "integer") == 0 ||
+		   strcmp(type, "bigint") == 0;
+}
+
+/* Return the scale of a numeric type that has one, and else -1. */
+static int64
+numeric_scale(const char *type)
+{
+	return strncmp(type, "numeric(", 8) == 0 ? text_to_int(strchr(type, ',') + 1) : -1;
+}
+
+/* Could a column's conversion round a value without an error? */
+static bool
+may_round(const Work *column)
+{
+	const char *from = object_get(column->before, PROP_TYPE);
+	const char *to = object_get(column->wanted, PROP_TYPE);
+	const char *plain = object_get(column->wanted, PROP_PLAIN_TYPE);
+
+	if (strchr(ROUNDING_CATEGORIES, *object_get(column->wanted, PROP_TYPE_CATEGORY)) == NULL ||
+		column->conversion == CONVERT_NOT || (is_integer_type(from) && is_integer_type(plain)) ||
+		(numeric_scale(from) >= 0 && numeric_scale(to) >= numeric_scale(from)))
+		return false;
+	return strcmp(to, plain) != 0 ||
+		   (column_converts_directly(column) && !keeps_plain_type(column));
+}
+
+/*
+ * Return the USING clause that gives a column the values of the one with the quoted name, or an
+ * empty string if it needs none.  If they could be rounded, this first adds a check to the plan.
+ */
+char *
+column_conversion_sql(Planner *planner, Work *column, const char *name)
+{
+	const char *type = object_get(column->wanted, PROP_TYPE);
+	const char *from = object_get(column->before, PROP_PLAIN_TYPE);
+	const char *to = object_get(column->wanted, PROP_PLAIN_TYPE);
+	bool is_text = column->conversion == CONVERT_THROUGH_TEXT;
+	bool direct = column_converts_directly(column);
+	const char *value = name;
+
+	if (strcmp(from, "boolean") == 0 && is_integer_type(to))
+		value = psprintf("%s::boolean::integer", name);
+	else if (direct ? is_text : !keeps_plain_type(column))
+		value = psprintf("%s::%s", name, direct ? from : "text");
+	if (may_round(column))
+		plan_check_rows(planner, column,
+						direct ? psprintf("%s::%s::%s = %s", value, type, from, value)
+							   : psprintf("%s::%s = %s::%s", value, type, value, to),
+						psprintf("Some of its values would be rounded as %s.", type));
+
+	if (keeps_plain_type(column) && !is_text)
+		return column->old_name != NULL ? psprintf(" USING %s", name) : "";
+	return planner->options.for_copy && work_is_repaired(column)
+			   ? " USING NULL"
+			   : psprintf(" USING %s::%s", value, to);
+}
+
+/* Note what a statement on a column's NOT NULL has done to those of its table's descendants. */
+static void
+pass_on_not_null(const Planner *planner, const SchemaObject *column, const char *not_null)
+{
+	ListCell *cell;
+
+	foreach(cell, column->heirs)
+	{
+		const SchemaObject *heir = lfirst(cell);
+
+		/* From 18 on, an inheritance child keeps one that it has declared itself. */
+		bool may_keep = planner->version >= 180000 && !object_has(heir->parent, PROP_BOUND);
+
+		if (!heir->parent->work->linked || !heir->work->exists)
+			continue;
+		property_set(&heir->work->state, PROP_NOT_NULL,
+					 not_null == NULL && may_keep ? UNKNOWN_NOT_NULL : not_null);
+		pass_on_not_null(planner, heir, not_null);
+	}
+}
+
+/* Is a column in a primary key that only the target has, and that stays? */
+static bool
+is_in_kept_key(const Work *column)
+{
+	ListCell *cell;
+
+	foreach(cell, column->before != NULL ? column->before->dependents : NIL)
+	{
+		const SchemaObject *key = lfirst(cell);
+
+		if (object_is_constraint(key, CONSTRAINT_PRIMARY) && key->work->wanted == key)
+			return true;
+	}
+	return false;
+}
+
+/* Give a column the NOT NULL that it is to have, or none. */
+static void
+alter_not_null(Planner *planner, Work *column, const char *alter, const char *name)
+{
+	const char *present = property_get(&column->state, PROP_NOT_NULL);
+	const char *wanted = wanted_not_null(planner, column);
+	const char *present_name = property_get(&column->state, PROP_NOT_NULL_NAME);
+	const char *wanted_name = object_get(column->wanted, PROP_NOT_NULL_NAME);
+
+	if (texts_equal(present, wanted))
+	{
+		if (!not_null_names_agree(column->wanted, present_name, wanted_name))
+			plan_add(planner, column, "%s RENAME CONSTRAINT %s TO %s", alter,
+					 sql_quote_name(present_name), sql_quote_name(wanted_name));
+		return;
+	}
+	if (wanted == NULL && is_in_kept_key(column))
+		return;
+	if (present != NULL && (wanted == NULL || strcmp(present, UNKNOWN_NOT_NULL) != 0))
+	{
+		plan_add(planner, column, "%s ALTER COLUMN %s DROP NOT NULL", alter, name);
+		pass_on_not_null(planner, column->wanted, NULL);
+	}
+	property_set(&column->state, PROP_NOT_NULL, wanted);
+	if (wanted == NULL)
+		return;
+	if (strcmp(wanted, PLAIN_NOT_NULL) == 0 && *not_null_name_sql(planner, column) == '\0')
+		plan_add(planner, column, "%s ALTER COLUMN %s SET NOT NULL", alter, name);
+	else
+		plan_add(planner, column, "%s ADD %sNOT NULL %s%s", alter,
+				 not_null_name_sql(planner, column), name, wanted + strlen(PLAIN_NOT_NULL));
+	if (strstr(wanted, "NO INHERIT") == NULL)
+		pass_on_not_null(planner, column->wanted, wanted);
+}
+
+/* Give a column that exists its NOT NULL and its identity, and take away a default it is not to have. */
+void
+plan_column_constraints(Planner *planner, Work *column)
+{
+	const SchemaObject *object = column->wanted;
+	const char *identity = object_get(object, PROP_IDENTITY);
+	Work *sequence = column_part(column, KIND_SEQUENCE);
+	char *alter = psprintf("ALTER TABLE %s", object_sql(object->parent));
+	char *name = sql_quote_name(object->name);
+
+	if (column->inherited_default != NULL && column_part(column, KIND_DEFAULT) == NULL)
+		plan_add(planner, column, "%s DROP DEFAULT", alter_sql(object));
+	alter_not_null(planner, column, alter, name);
+	if (sequence == NULL)
+		return;
+	if (!sequence->exists)
+		plan_add(planner, column, "%s ALTER COLUMN %s ADD %s", alter, name,
+				 identity_sql(planner, column, sequence));
+	else if (!texts_equal(property_get(&column->state, PROP_IDENTITY), identity))
+		plan_add(planner, column, "%s ALTER COLUMN %s SET GENERATED %s", alter, name, identity);
+	plan_restore_position(planner, sequence);
+}

@@ -1,0 +1,23 @@
+/*-------------------------------------------------------------------------
+ * repair.h
+ *	  Carry out a repair of definitions, or write its script.
+ *-------------------------------------------------------------------------
+ */
+#ifndef TANDEM_SCHEMA_REPAIR_H
+#define TANDEM_SCHEMA_REPAIR_H
+
+#include "node/preflight.h"
+#include "schema/schema.h"
+
+typedef struct SchemaRepair
+{
+	Preflight nodes; /* only the connections and the findings are used */
+	SchemaOptions compare;
+	PlanSchemaOptions plan;
+} SchemaRepair;
+
+/* Both return a list of statements, each with its semicolon. */
+extern List *schema_repair_run(SchemaRepair *repair);
+extern List *schema_repair_script(SchemaRepair *repair);
+
+#endif /* TANDEM_SCHEMA_REPAIR_H */

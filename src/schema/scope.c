@@ -1,0 +1,216 @@
+/*-------------------------------------------------------------------------
+ * scope.c
+ *	  Decide which objects are ignored, and which the target may lack.
+ *
+ * The scope is what a copy with the same arguments would create.  A copy leaves out whatever depends
+ * on a table that the target will not have, such as a foreign key or a view.  So those are optional.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "catalog/pg_class.h"
+#include "catalog/pg_namespace.h"
+#include "miscadmin.h"
+
+#include "schema/diff.h"
+
+/* Take one node's object and its parts into the scope or out of it. */
+static void
+set_ignored_on_node(SchemaObject *object, bool ignored)
+{
+	ListCell *cell;
+
+	object->ignored = ignored;
+	foreach(cell, object->parts)
+		set_ignored_on_node(lfirst(cell), ignored);
+}
+
+/* Do that for an object and its match, and for the sequences that their columns own. */
+void
+scope_set_ignored(SchemaObject *object, bool ignored)
+{
+	SchemaObject *sides[] = {object, object->match};
+	ListCell *cell;
+
+	for (int i = 0; i < (int) lengthof(sides) && sides[i] != NULL; i++)
+	{
+		set_ignored_on_node(sides[i], ignored);
+		foreach(cell, sides[i]->parts)
+		{
+			SchemaObject *sequence = column_owned_sequence(lfirst(cell));
+
+			if (sequence != NULL && sequence->parent == NULL)
+				scope_set_ignored(sequence, ignored);
+		}
+	}
+}
+
+/* Take one node's tables with these OIDs into the scope or out of it. */
+static void
+set_tables_ignored(const NodeSchema *node, List *oids, bool ignored)
+{
+	ListCell *cell;
+
+	foreach(cell, oids)
+	{
+		SchemaObject *table = object_find(node, RelationRelationId, lfirst_oid(cell), 0);
+
+		/* The patterns are about the source's name of a mapped table. */
+		if (table != NULL && table->kind == KIND_TABLE &&
+			(table->is_source || table->match == NULL || !table->match->mapped))
+			scope_set_ignored(table, ignored);
+	}
+}
+
+/* Take the ancestors of a source's table into the scope. */
+static void
+include_ancestors(const SchemaObject *table)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	foreach(cell, table->origins)
+	{
+		SchemaObject *parent = lfirst(cell);
+
+		if (parent->ignored)
+			scope_set_ignored(parent, false);
+		include_ancestors(parent);
+	}
+}
+
+/* Make the scope the tables that the patterns select on either node, or else all but the excluded. */
+void
+scope_select_tables(SchemaDiff *diff)
+{
+	ListCell *cell;
+
+	if (diff->options.tables != NIL)
+	{
+		foreach(cell, list_concat_copy(diff->source->objects, diff->target->objects))
+			((SchemaObject *) lfirst(cell))->ignored = true;
+		set_tables_ignored(diff->source, diff->source_tables.included, false);
+		set_tables_ignored(diff->target, diff->target_tables.included, false);
+		foreach(cell, diff->source->objects)
+		{
+			SchemaObject *object = lfirst(cell);
+
+			if (object->kind == KIND_TABLE && !object->ignored)
+				include_ancestors(object);
+		}
+	}
+	set_tables_ignored(diff->source, diff->source_tables.excluded, true);
+	set_tables_ignored(diff->target, diff->target_tables.excluded, true);
+}
+
+/* Is it an extension that no copy takes along? */
+static bool
+is_never_copied(const SchemaObject *object)
+{
+	return object->kind == KIND_EXTENSION &&
+		   (strcmp(object->name, "pg_tandem") == 0 || strcmp(object->name, "pg_cron") == 0);
+}
+
+/* Is an object of either node ignored whatever the patterns say? */
+static bool
+is_always_ignored(const SchemaDiff *diff, const SchemaObject *object)
+{
+	ListCell *cell;
+
+	if (object_is_only_privileges(object))
+	{
+		/* Those of an extra schema or extension go with that. */
+		foreach(cell, object->is_source ? NIL : object->dependencies)
+			if (((SchemaObject *) lfirst(cell))->match == NULL)
+				return true;
+		return !diff->options.owners;
+	}
+
+	/* An index that is being built, or whose build has failed, is not dumped. */
+	if (object->is_source && object->kind == KIND_INDEX && object_has(object, PROP_INVALID))
+		return !object_is_implicit(object) && !table_is_partitioned(object->parent);
+
+	/* Nor is the absence of schema "public". */
+	if (!object->is_source && object->kind == KIND_SCHEMA && object->match == NULL)
+		return object->address.objectId == PG_PUBLIC_NAMESPACE;
+	return is_never_copied(object);
+}
+
+static void mark_optional(SchemaObject *object);
+
+/* The target need not have this object, and lacks it.  Make all optional that cannot do without. */
+static void
+spread_optional(const SchemaObject *absent)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	foreach(cell, list_concat_copy(absent->parts, absent->heirs))
+		mark_optional(lfirst(cell));
+	foreach(cell, absent->dependents)
+	{
+		SchemaObject *dependent = lfirst(cell);
+
+		/* A selected table has to be whole, and a sequence can do without its owner. */
+		if (dependent->kind == KIND_TABLE ||
+			(dependent->kind == KIND_COLUMN && absent->kind != KIND_COLUMN) ||
+			(dependent->kind == KIND_SEQUENCE && absent->ignored))
+			continue;
+		mark_optional(dependent);
+	}
+}
+
+static void
+mark_optional(SchemaObject *object)
+{
+	if (object->optional || object->match != NULL)
+		return;
+	object->optional = true;
+	spread_optional(object);
+}
+
+/* Take what a source's object needs into the scope, apart from tables. */
+static void
+include_dependencies(const SchemaDiff *diff, const SchemaObject *object)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	if (object->ignored || (object->optional && object->match == NULL))
+		return;
+	foreach(cell, object->dependencies)
+	{
+		SchemaObject *needed = lfirst(cell);
+
+		/* Of a schema we only ask that it exists.  Its owner and grants concern other tables too. */
+		if (!needed->ignored || object_root(needed)->kind == KIND_TABLE ||
+			(needed->kind == KIND_SCHEMA && needed->match != NULL) || is_never_copied(needed))
+			continue;
+		scope_set_ignored(needed, false);
+		include_dependencies(diff, needed);
+	}
+	foreach(cell, object->parts)
+		include_dependencies(diff, lfirst(cell));
+}
+
+/* Finish the scope, once it is known which tables are in it and what the routing makes optional. */
+void
+scope_complete(SchemaDiff *diff)
+{
+	ListCell *cell;
+
+	foreach(cell, list_concat_copy(diff->source->objects, diff->target->objects))
+		if (is_always_ignored(diff, lfirst(cell)))
+			scope_set_ignored(lfirst(cell), true);
+	foreach(cell, diff->source->objects)
+	{
+		SchemaObject *object = lfirst(cell);
+
+		if (object->match == NULL && (object->optional || is_never_copied(object) ||
+									  (object->ignored && object->kind == KIND_TABLE)))
+			spread_optional(object);
+	}
+	foreach(cell, diff->source->objects)
+		if (((SchemaObject *) lfirst(cell))->parent == NULL)
+			include_dependencies(diff, lfirst(cell));
+}
