@@ -2,8 +2,8 @@
  * acl.c
  *	  Parse, subtract and print access control lists.
  *
- * The server's own functions would not do, because the roles are another server's, and that may know
- * privileges which this one does not.
+ * The server's own functions would not do, because the roles are another server's, and that may
+ * know privileges which this one does not.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"

@@ -2,8 +2,8 @@
  * diff.c
  *	  Read two nodes, and compare their objects.
  *
- * The number of round trips does not depend on the number of objects.  If DDL on either node gets in
- * the way, the whole comparison starts again.
+ * The number of round trips does not depend on the number of objects.  If DDL on either node gets
+ * in the way, the whole comparison starts again.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"

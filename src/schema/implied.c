@@ -111,7 +111,9 @@ rename_mapped_table(SchemaObject *table, const Mapping *mapping)
 	}
 }
 
-/* Look up the routing of the source's tables, and give them the names that they have on the target. */
+/*
+ * Look up the routing of the source's tables, and give them the names that they have on the target.
+ */
 void
 implied_rename_mapped_tables(SchemaDiff *diff)
 {
@@ -212,7 +214,8 @@ adopt_mapped_table(SchemaDiff *diff, SchemaObject *table)
 
 /*
  * A column that is not sent may be absent.  If it is there it holds nulls, so it may lack its NOT
- * NULL and the constraints that nulls would break.  The ancestors' columns must then allow nulls too.
+ * NULL and the constraints that nulls would break.  The ancestors' columns must then allow nulls
+ * too.
  */
 static void
 relax_unsent_column(SchemaObject *column, bool withheld)
@@ -380,7 +383,9 @@ stream_needs_full_identity(const SchemaDiff *diff, const SchemaObject *table)
 	return true;
 }
 
-/* A dump leaves the comment that initdb gave to schema "public", and version 15 changed its owner. */
+/*
+ * A dump leaves the comment that initdb gave to schema "public", and version 15 changed its owner.
+ */
 static void
 adopt_public_schema(const SchemaDiff *diff, SchemaObject *schema)
 {

@@ -2,8 +2,8 @@
  * match.c
  *	  Pair each object of the source with the one that stands for it on the target.
  *
- * Objects are paired by kind and name, and parts only under parents that are a pair.  Those that are
- * left over get a second chance if they have a place that only one object can have: a table's
+ * Objects are paired by kind and name, and parts only under parents that are a pair.  Those that
+ * are left over get a second chance if they have a place that only one object can have: a table's
  * primary key, a column's identity, a partition's share of its parent's index, or a position in an
  * enum or a composite type.  Such a pair differs in its name.
  *

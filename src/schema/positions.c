@@ -102,9 +102,9 @@ next_value(const SchemaObject *sequence, int64 increment)
 }
 
 /*
- * The source is a standby, and the target's sequence is behind by no more than what the primary logs
- * ahead.  Return a query that tells whether a row has one of the values in between, or NULL if the
- * sequence has no column that could tell.
+ * The source is a standby, and the target's sequence is behind by no more than what the primary
+ * logs ahead.  Return a query that tells whether a row has one of the values in between, or NULL if
+ * the sequence has no column that could tell.
  */
 static char *
 value_in_use_sql(const SchemaObject *sequence, int64 from, int64 to)

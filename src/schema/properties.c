@@ -226,7 +226,9 @@ properties_compare_all(SchemaDiff *diff)
 	MemoryContextDelete(scratch);
 }
 
-/* Mark each column and domain whose default is missing, extra or changed.  Users see it that way. */
+/*
+ * Mark each column and domain whose default is missing, extra or changed.  Users see it that way.
+ */
 void
 properties_fold_defaults(SchemaDiff *diff)
 {

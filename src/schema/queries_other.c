@@ -34,7 +34,8 @@
 #define FROM_SCHEMAS(catalog, prefix) \
 	" FROM " catalog " x" JOIN_SCHEMA(prefix "namespace") \
 	" WHERE x.oid >= 16384 AND " IS_STANDALONE(catalog)
-#define FROM_DATABASE(catalog) " FROM " catalog " x WHERE x.oid >= 16384 AND " IS_STANDALONE(catalog)
+#define FROM_DATABASE(catalog) \
+	" FROM " catalog " x WHERE x.oid >= 16384 AND " IS_STANDALONE(catalog)
 
 #define METHOD_ARGUMENT(oid) \
 	"(SELECT format(' USING %I', amname) FROM pg_am o WHERE o.oid = " oid ") AS arguments, "
@@ -78,7 +79,8 @@ static const char operators_sql[] =
 	"  'LEFTARG = ' || nullif(oprleft, 0)::regtype, 'RIGHTARG = ' || oprright::regtype,"
 	"  'COMMUTATOR = ' || " OPERATOR_NAME("x.oprcom") ","
 	"  'NEGATOR = ' || " OPERATOR_NAME("x.oprnegate") ","
-	"  'RESTRICT = ' || " FUNCTION_NAME("x.oprrest") ", 'JOIN = ' || " FUNCTION_NAME("x.oprjoin") ","
+	"  'RESTRICT = ' || " FUNCTION_NAME("x.oprrest") ","
+	"  'JOIN = ' || " FUNCTION_NAME("x.oprjoin") ","
 	"  CASE WHEN oprcanhash THEN 'HASHES' END, CASE WHEN oprcanmerge THEN 'MERGES' END))"
 	"  AS definition"
 	FROM_SCHEMAS("pg_operator", "opr") " AND oprcode::oid <> 0";
@@ -94,7 +96,8 @@ static const char operator_classes_sql[] =
 static const char operator_families_sql[] =
 	SELECT_NAMED("opf") METHOD_ARGUMENT("opfmethod") OWNER_COLUMN("opfowner") ", true AS manual,"
 	" (SELECT coalesce(string_agg(member, ', ' ORDER BY member COLLATE \"C\"), 'no members')"
-	"  FROM (SELECT format('OPERATOR %s %s', amopstrategy, amopopr::regoperator)"
+	"  FROM (SELECT format('OPERATOR %s %s%s', amopstrategy, amopopr::regoperator,"
+	"     ' FOR ORDER BY ' || " NAME_OF("pg_opfamily", "opf", "amopsortfamily") ")"
 	"    FROM pg_amop WHERE amopfamily = x.oid"
 	"   UNION ALL SELECT format('FUNCTION %s (%s, %s) %s', amprocnum, amproclefttype::regtype,"
 	"     amprocrighttype::regtype, amproc::regprocedure)"

@@ -152,8 +152,9 @@ static const char sequences_sql[] =
 			" CACHE %s %sCYCLE', seqincrement, seqmin, seqmax, seqstart, seqcache,"
 			" CASE WHEN NOT seqcycle THEN 'NO ' END) FROM pg_sequence WHERE seqrelid = x.oid)")
 	" AS definition, relpersistence = 'u' AND pg_is_in_recovery() AS has_no_position,"
-	" has_schema_privilege(relnamespace, 'USAGE') AND has_table_privilege(oid, 'SELECT') IS NOT false"
-	"  AS may_read_position, format('%I.%I', nspname, relname) AS own_name"
+	" has_schema_privilege(relnamespace, 'USAGE')"
+	"  AND has_table_privilege(oid, 'SELECT') IS NOT false AS may_read_position,"
+	" format('%I.%I', nspname, relname) AS own_name"
 	" FROM (SELECT x.*, nspname, " INTERNAL_TO("refobjid", "x.oid") " AS parent"
 	FROM_RELATIONS " AND relkind = 'S' OFFSET 0) x";
 

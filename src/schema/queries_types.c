@@ -14,11 +14,12 @@
 
 #include "schema/queries.h"
 
-#define TYPE_COLUMNS \
-	"SELECT x.oid, nspname AS schema, typname AS name, " OWNER_AND_ACL_COLUMNS("typowner", "typacl", "T")
-#define FROM_TYPES " FROM pg_type x" JOIN_SCHEMA("typnamespace") " WHERE " IS_STANDALONE("pg_type")
-
 /* clang-format off */
+
+#define TYPE_COLUMNS \
+	"SELECT x.oid, nspname AS schema, typname AS name, " \
+	OWNER_AND_ACL_COLUMNS("typowner", "typacl", "T")
+#define FROM_TYPES " FROM pg_type x" JOIN_SCHEMA("typnamespace") " WHERE " IS_STANDALONE("pg_type")
 
 static const char schemas_sql[] =
 	"SELECT oid, nspname AS name, " OWNER_AND_ACL_COLUMNS("nspowner", "nspacl", "n") ","
@@ -29,8 +30,7 @@ static const char schemas_sql[] =
 static const char extensions_sql[] =
 	"SELECT oid, extname AS name, extnamespace::regnamespace AS extension_schema,"
 	" extversion AS extension_version, default_version"
-	" FROM pg_extension x LEFT JOIN pg_available_extensions() a ON a.name = extname"
-	" WHERE oid >= 16384";
+	" FROM pg_extension x LEFT JOIN pg_available_extensions() a ON a.name = extname";
 
 /* The objects of extensions whose privileges are no longer those that the extension gave them. */
 static const char members_sql[] =
@@ -102,6 +102,8 @@ static const char base_types_sql[] =
 	"  format('INTERNALLENGTH = %s, ALIGNMENT = %s, STORAGE = %s, CATEGORY = %L, DELIMITER = %L',"
 	"   typlen, typalign, typstorage, typcategory, typdelim),"
 	"  CASE WHEN typbyval THEN 'PASSEDBYVALUE' END, CASE WHEN typispreferred THEN 'PREFERRED' END,"
+	"  'ELEMENT = ' || nullif(typelem, 0)::regtype,"
+	"  CASE WHEN typcollation <> 0 THEN 'COLLATABLE' END,"
 	"  'DEFAULT = ' || quote_literal(typdefault))"
 	"  ELSE format('CREATE TYPE %I.%I', nspname, typname) END AS definition"
 	FROM_TYPES " AND typtype IN ('b', 'p')";

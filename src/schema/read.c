@@ -5,9 +5,9 @@
  * All queries are sent at once, and run under one snapshot.  They need no privilege on the objects,
  * and write nothing.
  *
- * The functions that print SQL lock the relations that it refers to.  We never wait for such a lock,
- * because a migration that in turn waited for us could be the one to fail in the deadlock.  An
- * object that is known to be locked is marked as unreadable, and a lock that is taken meanwhile
+ * The functions that print SQL lock the relations that it refers to.  We never wait for such a
+ * lock, because a migration that in turn waited for us could be the one to fail in the deadlock.
+ * An object that is known to be locked is marked as unreadable, and a lock that is taken meanwhile
  * fails the attempt.  So can an object that is dropped meanwhile, as the functions ignore the
  * snapshot.  The caller then tries again.
  *-------------------------------------------------------------------------
@@ -183,7 +183,8 @@ reader_accepts(SchemaReader *reader, PGresult *result)
 		case ERRCODE_UNDEFINED_OBJECT:
 		case ERRCODE_UNDEFINED_SCHEMA:
 		case ERRCODE_INVALID_BINARY_REPRESENTATION:
-		case ERRCODE_T_R_SERIALIZATION_FAILURE:
+		case ERRCODE_T_R_SERIALIZATION_FAILURE: /* these two are conflicts with recovery */
+		case ERRCODE_T_R_DEADLOCK_DETECTED:
 			reader->failure = result;
 			return false;
 		default:

@@ -3,9 +3,9 @@
  *	  Have one node parse the SQL that two nodes print differently.
  *
  * Versions print the same definition in different ways, and so may a node and its own dump.  So
- * before two texts count as different, one node parses both into temporary objects and prints those.
- * That is the target or, if it is a standby or denies temporary objects, the source.  If neither
- * can, the texts stay different.  Nothing is evaluated, and all is rolled back.
+ * before two texts count as different, one node parses both into temporary objects and prints
+ * those.  That is the target or, if it is a standby or denies temporary objects, the source.  If
+ * neither can, the texts stay different.  Nothing is evaluated, and all is rolled back.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -19,8 +19,8 @@
 
 /*
  * This runs each statement of one array, and then the query at the same position in another.  The
- * answer is null if either fails.  Each is rolled back at once, which releases its locks.  The first
- * table only saves the others from creating the temporary schema again and again.
+ * answer is null if either fails.  Each is rolled back at once, which releases its locks.  The
+ * first table only saves the others from creating the temporary schema again and again.
  */
 static const char run_probes_sql[] =
 	"SET LOCAL check_function_bodies = off; CREATE TEMPORARY TABLE pg_tandem_probes ();"

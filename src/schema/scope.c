@@ -2,14 +2,15 @@
  * scope.c
  *	  Decide which objects are ignored, and which the target may lack.
  *
- * The scope is what a copy with the same arguments would create.  A copy leaves out whatever depends
- * on a table that the target will not have, such as a foreign key or a view.  So those are optional.
+ * The scope is what a copy with the same arguments would create.  A copy leaves out whatever
+ * depends on a table that the target will not have, such as a foreign key or a view.  So those are
+ * optional.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
+#include "access/transam.h"
 #include "catalog/pg_class.h"
-#include "catalog/pg_namespace.h"
 #include "miscadmin.h"
 
 #include "schema/diff.h"
@@ -79,7 +80,9 @@ include_ancestors(const SchemaObject *table)
 	}
 }
 
-/* Make the scope the tables that the patterns select on either node, or else all but the excluded. */
+/*
+ * Make the scope the tables that the patterns select on either node, or else all but the excluded.
+ */
 void
 scope_select_tables(SchemaDiff *diff)
 {
@@ -111,6 +114,15 @@ is_never_copied(const SchemaObject *object)
 		   (strcmp(object->name, "pg_tandem") == 0 || strcmp(object->name, "pg_cron") == 0);
 }
 
+/* Is it the schema "public" or the extension "plpgsql" that its database was created with? */
+static bool
+comes_from_initdb(const SchemaObject *object)
+{
+	return object->address.objectId < FirstNormalObjectId &&
+		   (object->kind == KIND_EXTENSION ||
+			(object->kind == KIND_SCHEMA && strcmp(object->name, "public") == 0));
+}
+
 /* Is an object of either node ignored whatever the patterns say? */
 static bool
 is_always_ignored(const SchemaDiff *diff, const SchemaObject *object)
@@ -130,9 +142,9 @@ is_always_ignored(const SchemaDiff *diff, const SchemaObject *object)
 	if (object->is_source && object->kind == KIND_INDEX && object_has(object, PROP_INVALID))
 		return !object_is_implicit(object) && !table_is_partitioned(object->parent);
 
-	/* Nor is the absence of schema "public". */
-	if (!object->is_source && object->kind == KIND_SCHEMA && object->match == NULL)
-		return object->address.objectId == PG_PUBLIC_NAMESPACE;
+	/* Nor is the absence of what every new database has. */
+	if (!object->is_source && object->match == NULL && comes_from_initdb(object))
+		return true;
 	return is_never_copied(object);
 }
 
@@ -182,7 +194,9 @@ include_dependencies(const SchemaDiff *diff, const SchemaObject *object)
 	{
 		SchemaObject *needed = lfirst(cell);
 
-		/* Of a schema we only ask that it exists.  Its owner and grants concern other tables too. */
+		/*
+		 * Of a schema we only ask that it exists.  Its owner and grants concern other tables too.
+		 */
 		if (!needed->ignored || object_root(needed)->kind == KIND_TABLE ||
 			(needed->kind == KIND_SCHEMA && needed->match != NULL) || is_never_copied(needed))
 			continue;

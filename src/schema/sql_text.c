@@ -113,6 +113,20 @@ sql_quote_name(const char *name)
 	return is_plain_name(name) ? pstrdup(name) : sql_name(name);
 }
 
+/* Given what follows a literal, is that the name of an object, as in 'public.t'::regclass? */
+static bool
+is_cast_to_oid_alias(const char *c)
+{
+	const char *end;
+
+	if (strncmp(c, "::\"reg", 6) != 0)
+		return false;
+
+	/* Any type but a built-in one has a schema.  The elements of an array have escapes. */
+	end = token_end(c + 2);
+	return *end != '.' && *end != '[';
+}
+
 /*
  * Given SQL that was printed under quote_all_identifiers, remove the quotes that no version needs.
  * The outcome does not depend on the version that did the printing.
@@ -127,6 +141,11 @@ sql_reduce_quotes(const char *sql)
 	{
 		size_t length = (end = token_end(c)) - c;
 
+		if (*c == '\'' && is_cast_to_oid_alias(end))
+		{
+			out += sprintf(out, "'%s'", sql_reduce_quotes(pnstrdup(c + 1, length - 2)));
+			continue;
+		}
 		if (*c == '"' && length > 2)
 		{
 			strlcpy(out, c + 1, length - 1);
