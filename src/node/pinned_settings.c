@@ -30,8 +30,8 @@ static const char value_settings[] =
 	"SET row_security = off;";
 
 /*
- * Return the statements with which a script for psql gets those settings.  Its lines reach a file in
- * the caller's encoding, but psql would read that in the target's.
+ * Return the statements with which a script for psql gets those settings.  Its lines reach a file
+ * in the caller's encoding, but psql would read that in the target's.
  */
 char *
 script_settings_sql(void)

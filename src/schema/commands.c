@@ -80,8 +80,9 @@ return_statements(SchemaCall *call)
 }
 
 /*
- * Carry out a call in a memory context of its own.  That is deleted after an error too, which closes
- * the connections at once: they may hold locks, and the caller may catch the error and go on.
+ * Carry out a call in a memory context of its own.  That is deleted after an error too, which
+ * closes the connections at once: they may hold locks, and the caller may catch the error and go
+ * on.
  */
 static Datum
 run_call(SchemaCall *call)

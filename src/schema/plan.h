@@ -54,8 +54,8 @@ typedef struct Work
 	SchemaObject *before; /* the target's object, or NULL; it is edited as it is renamed */
 
 	/*
-	 * The definition that it ends with: the source's, or "before" if that is left as it is.  NULL if
-	 * it is dropped for good.
+	 * The definition that it ends with: the source's, or "before" if that is left as it is.  NULL
+	 * if it is dropped for good.
 	 */
 	SchemaObject *wanted;
 
@@ -75,19 +75,25 @@ typedef struct Work
 
 	/* The state at the end of the statements so far */
 	bool exists;
-	bool is_new;				   /* has a statement created it? */
-	bool linked;				   /* is it tied to its origins, or a sequence to its column? */
-	bool relinked;				   /* has a statement tied a table that existed by itself to its parents? */
-	Properties state;			   /* those properties that ALTER can change */
-	const char *maker;			   /* the first owner of a new object */
-	char *old_name;				   /* the quoted name under which a moved column waits */
-	const char *inherited_default; /* what a new column has got from a parent, or NULL */
-	List *revoked;				   /* the Grants that have been revoked on a relation, and so on its columns */
-	int saved;					   /* the number under which a sequence's position is saved, or zero */
-	bool clustered;				   /* has a statement chosen a table's clustering index? */
-	bool counted;				   /* is it in SchemaPlan.locks? */
+	bool is_new;	   /* has a statement created it? */
+	bool linked;	   /* is it tied to its origins, or a sequence to its column? */
+	Properties state;  /* those properties that ALTER can change */
+	const char *maker; /* the first owner of a new object */
+	bool counted;	   /* is it in SchemaPlan.locks? */
 	Visit dropping;
 	Visit creating;
+
+	/* The same for a table */
+	bool relinked;	/* has it been tied to its parents after standing by itself? */
+	bool clustered; /* has a statement chosen its clustering index? */
+	List *revoked;	/* the Grants that have been revoked on it, and so on its columns */
+
+	/* For a column */
+	char *old_name;				   /* the name under which it waits to be moved */
+	const char *inherited_default; /* what it has got from a parent, or NULL */
+
+	/* For a sequence: the number of the setting that has its position, or zero */
+	int saved;
 } Work;
 
 typedef struct Planner
@@ -96,11 +102,12 @@ typedef struct Planner
 	PlanSchemaOptions options;
 	int version; /* of the target */
 	SchemaPlan *plan;
-	List *works;			  /* those of the source's objects in their order, and then the target's own */
-	List *default_privileges; /* the target's objects of KIND_DEFAULT_PRIVILEGES */
-	List *refreshes;		  /* the new materialized views that are to be populated, in order */
-	List *new_labels;		  /* the enum labels that the first steps add */
-	int names;				  /* how many temporary names have been used */
+	List *works; /* those of the source's objects in their order, and then the target's own */
+	int names;	 /* how many temporary names have been used */
+
+	List *default_privileges; /* the target's objects of that kind */
+	List *new_labels;		  /* the source's enum labels that have been added */
+	List *refreshes;		  /* the Work of each materialized view to populate, in order */
 } Planner;
 
 /* Return the object by which to name a Work. */

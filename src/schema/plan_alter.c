@@ -2,8 +2,8 @@
  * plan_alter.c
  *	  Write the statements for the properties that no other object depends on.
  *
- * Every object exists by now.  Whether it is new, replaced or only changed, each of these properties
- * is brought from the state that the object is in to the wanted one.
+ * Every object exists by now.  Whether it is new, replaced or only changed, each of these
+ * properties is brought from the state that the object is in to the wanted one.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -265,7 +265,8 @@ is_disturbed(const Work *work)
 
 /*
  * Write the statements of the fourth phase.  Schemas come first, since a role can be given an
- * object only if it may create one there.  Sequences come last, when their tables have their owners.
+ * object only if it may create one there.  Sequences come last, when their tables have their
+ * owners.
  */
 void
 plan_alterations(Planner *planner)

@@ -3,7 +3,8 @@
  *	  Write the definition of a column, its conversion to another type, and its NOT NULL.
  *
  * A conversion is an assignment, so a value that is too long or too large is an error.  One that
- * would merely be rounded is not, so we check for that first, unless the user lets extras be dropped.
+ * would merely be rounded is not, so we check for that first, unless the user lets extras be
+ * dropped.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -19,7 +20,9 @@
 /* The state of a NOT NULL that a statement on a parent may or may not have dropped. */
 #define UNKNOWN_NOT_NULL "?"
 
-/* Within each of these categories of type there are casts.  Values of the first three get rounded. */
+/*
+ * Within each of these categories of type there are casts.  Values of the first three get rounded.
+ */
 #define CASTING_CATEGORIES "NDTVI"
 #define ROUNDING_CATEGORIES "NDT"
 
@@ -317,7 +320,10 @@ alter_not_null(Planner *planner, Work *column, const char *alter, const char *na
 		pass_on_not_null(planner, column->wanted, wanted);
 }
 
-/* Give a column that exists its NOT NULL and its identity, and take away a default it is not to have. */
+/*
+ * Give a column that exists its NOT NULL and its identity, and take away a default it is not to
+ * have.
+ */
 void
 plan_column_constraints(Planner *planner, Work *column)
 {

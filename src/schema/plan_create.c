@@ -2,9 +2,9 @@
  * plan_create.c
  *	  Write the statements that create and redefine objects, dependencies first.
  *
- * Objects are visited kind by kind, in much the order of a dump, and each visit begins with what the
- * object depends on.  As in a dump, a partition is made as a table of its own with its checks and
- * indexes, and is then attached.  Its foreign keys and triggers come from its parent.
+ * Objects are visited kind by kind, in much the order of a dump, and each visit begins with what
+ * the object depends on.  As in a dump, a partition is made as a table of its own with its checks
+ * and indexes, and is then attached.  Its foreign keys and triggers come from its parent.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -16,7 +16,9 @@
 #include "schema/plan.h"
 #include "schema/sql_text.h"
 
-/* The objects of one round are all visited before those of the next, unless one is needed sooner. */
+/*
+ * The objects of one round are all visited before those of the next, unless one is needed sooner.
+ */
 typedef enum Round
 {
 	ROUND_SCHEMAS,
@@ -181,8 +183,8 @@ list_heirs(const Work *work)
 }
 
 /*
- * Get the partitions ready for a new index or key of their parent.  Returns "ONLY " if that is to be
- * made on the parent alone, and else an empty string: PostgreSQL must then build it on those
+ * Get the partitions ready for a new index or key of their parent.  Returns "ONLY " if that is to
+ * be made on the parent alone, and else an empty string: PostgreSQL must then build it on those
  * partitions for which we know no definition.
  */
 static const char *
@@ -388,7 +390,9 @@ define_simple(Planner *planner, Work *work)
 	finish_creation(planner, work);
 }
 
-/* Move and update an extension.  Another major version's files may not have the source's version. */
+/*
+ * Move and update an extension.  Another major version's files may not have the source's version.
+ */
 static void
 alter_extension(Planner *planner, Work *extension)
 {

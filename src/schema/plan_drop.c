@@ -113,7 +113,9 @@ drop_sql(const SchemaObject *object)
 	}
 }
 
-/* Drop what stands in the way of changing a column, in its table and in those that are tied to it. */
+/*
+ * Drop what stands in the way of changing a column, in its table and in those that are tied to it.
+ */
 static void
 clear_column(Planner *planner, Work *column)
 {

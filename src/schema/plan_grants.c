@@ -150,8 +150,8 @@ privileges_of_new(const AclChange *change)
 }
 
 /*
- * Return the items of "present" that can stay where they are.  Apart from the initial ones and those
- * of "kept", they must be the first ones of "wanted", in its order.
+ * Return the items of "present" that can stay where they are.  Apart from the initial ones and
+ * those of "kept", they must be the first ones of "wanted", in its order.
  */
 static List *
 items_in_place(const AclChange *change, List *present, List *wanted, List *kept)

@@ -3,7 +3,8 @@
  *	  Write the statements that give objects their wanted names and schemas.
  *
  * The target's objects are edited as we go, so that each statement uses the names that hold when it
- * runs.  Names may be swapped, so an object whose name another one wants first gets a temporary one.
+ * runs.  Names may be swapped, so an object whose name another one wants first gets a temporary
+ * one.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"

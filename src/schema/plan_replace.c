@@ -25,7 +25,9 @@ is_only_inherited(const SchemaObject *heir)
 		   list_length(heir->origins) == 1;
 }
 
-/* Decide that an object of the target is not wanted, nor its parts, nor their copies in children. */
+/*
+ * Decide that an object of the target is not wanted, nor its parts, nor their copies in children.
+ */
 void
 work_remove(Work *work)
 {

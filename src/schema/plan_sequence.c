@@ -75,7 +75,9 @@ plan_create_sequence(Planner *planner, Work *sequence)
 	plan_restore_position(planner, sequence);
 }
 
-/* Return a RESTART clause if a sequence stands before its wanted bounds, and else an empty string. */
+/*
+ * Return a RESTART clause if a sequence stands before its wanted bounds, and else an empty string.
+ */
 static char *
 restart_sql(const Work *sequence)
 {

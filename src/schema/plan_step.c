@@ -167,7 +167,9 @@ work_will_exist(const Work *work)
 	return work->wanted != NULL && (work->before != NULL || work->create);
 }
 
-/* Return the Work of each part of one kind that an object will have.  The target's own come last. */
+/*
+ * Return the Work of each part of one kind that an object will have.  The target's own come last.
+ */
 List *
 work_parts(const Work *work, SchemaKind kind)
 {

@@ -3,8 +3,8 @@
  *	  Carry out a repair of definitions in one transaction, or write its script.
  *
  * Before it commits, the repair compares the nodes again.  A statement can do less or more than we
- * expect: a GRANT by a role that may not grant only warns, and an event trigger can run any DDL.  So
- * whatever is left is repaired in turn, and the whole is rolled back if that does not end.
+ * expect: a GRANT by a role that may not grant only warns, and an event trigger can run any DDL.
+ * So whatever is left is repaired in turn, and the whole is rolled back if that does not end.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -49,8 +49,8 @@ append_setting(List *steps, char *sql)
 }
 
 /*
- * Return some steps with those that give them their settings, and pin the settings again at the end.
- * A check or a conversion sees the node's own time zone, and a view's query all its settings.
+ * Return some steps with those that give them their settings, and pin the settings again at the
+ * end.  A check or a conversion sees the node's own time zone, and a view's query all its settings.
  */
 static List *
 with_settings(const Remote *target, List *steps)
@@ -157,8 +157,8 @@ raise_step_failed(const RepairRun *run, const SchemaStep *step, const PGresult *
 }
 
 /*
- * Run some steps in the target's transaction, in one round trip, and add their statements to a list.
- * Returns false if a lock was not to be had, and raises an error for any other failure.
+ * Run some steps in the target's transaction, in one round trip, and add their statements to a
+ * list.  Returns false if a lock was not to be had, and raises an error for any other failure.
  */
 static bool
 run_steps(RepairRun *run, List *steps, List **statements)
@@ -221,8 +221,8 @@ make_plan(SchemaRepair *repair, const SchemaOptions *options)
 /*
  * Repair what the steps that have been run have left.  Returns false if a lock was not to be had.
  *
- * The source may have changed meanwhile, which is why there can be more than one pass.  The patterns
- * may no longer match, if they named tables that have been dropped.
+ * The source may have changed meanwhile, which is why there can be more than one pass.  The
+ * patterns may no longer match, if they named tables that have been dropped.
  */
 static bool
 repair_remainder(RepairRun *run, List **statements)

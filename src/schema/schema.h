@@ -143,8 +143,10 @@ typedef struct SchemaPlan
 	/* These move sequences forward.  No rollback undoes them, so they come last. */
 	List *position_steps;
 
-	List *created;		  /* the ObjectAddress, on the source, of each object that the target lacked */
-	List *dropped_tables; /* a TableInfo, with only its names, for each that is dropped for good */
+	/* The ObjectAddress, on the source, of each object that the target lacked and gets */
+	List *created;
+
+	List *dropped_tables; /* a TableInfo, with its OID and names, for each that is gone for good */
 	List *locked_tables;  /* the OIDs of the target's relations that the steps alter or drop */
 	int64 locks;		  /* about how many locks the steps take */
 	List *warnings;		  /* a Finding for each difference that the plan has to leave */

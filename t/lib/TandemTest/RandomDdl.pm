@@ -1,0 +1,81 @@
+# Pairs of databases that random DDL has made to differ, for the property tests of definitions.
+
+package TandemTest::RandomDdl;
+
+use strict;
+use warnings;
+
+use Exporter qw(import);
+
+use TandemTest;
+use TandemTest::SameData;
+
+our @EXPORT_OK = qw(new_playground new_round mutate definition_faults contents run_script);
+
+# Returns { host, source, target }.  The host has the extension, and the others as its nodes.
+sub new_playground
+{
+	my $cluster = new_cluster('main', autovacuum => 'off');
+	my $host = new_database($cluster, 'host');
+	my %playground = (host => $host);
+
+	$host->query('CREATE EXTENSION pg_tandem; CREATE ROLE ann; CREATE ROLE "Bob B"; CREATE ROLE cy');
+	new_database($cluster, 'start')
+	  ->run_files(map { "t/lib/TandemTest/RandomDdl/$_.sql" } qw(schema generator));
+	for my $name (qw(source target))
+	{
+		$playground{$name} = new_database($cluster, $name);
+		$host->add_node($name => $playground{$name});
+	}
+	return \%playground;
+}
+
+# Makes the source and the target physical copies of the starting schema.
+sub new_round
+{
+	my ($playground) = @_;
+
+	$playground->{host}->query($_)
+	  for map { ("DROP DATABASE $_ WITH (FORCE)", "CREATE DATABASE $_ TEMPLATE start") }
+	  qw(source target);
+	return;
+}
+
+# Runs random statements in a database, and returns them.
+sub mutate
+{
+	my ($database, $seed, $count) = @_;
+
+	return $database->query("SELECT fuzz.mutate($seed, $count)");
+}
+
+# Returns what pg_dump shows to differ between the source and the target, or an empty string.
+sub definition_faults
+{
+	my ($playground) = @_;
+	my @definitions = map { TandemTest::SameData::definitions($_) } @$playground{qw(source target)};
+
+	return join '', TandemTest::SameData::compare_lines('definitions', @definitions);
+}
+
+# Returns the values of a database's columns that meet a condition; see fuzz.contents().
+sub contents
+{
+	my ($database, $condition) = @_;
+
+	return { map { /\A(.*)\|(.*)\z/ }
+		  split /\n/, $database->query("SELECT name, content FROM fuzz.contents() WHERE $condition") };
+}
+
+# Has psql run the script that a query on the host returns.  Returns what attempt() does, and the
+# script as "out".
+sub run_script
+{
+	my ($playground, $query) = @_;
+	my $script = $playground->{host}->attempt($query);
+
+	return $script if !$script->{ok};
+	return { %{ $playground->{target}->attempt($script->{out}) }, out => $script->{out} };
+}
+
+1;
