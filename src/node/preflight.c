@@ -15,7 +15,7 @@ void (*preflight_routing_hook)(Preflight *preflight) = NULL;
 
 /*
  * Return whether the target's encoding has all the characters of "text", which belongs to
- * "object".  If not, record an error.  The target must not be in a transaction.
+ * "object".  If not, record an error.
  */
 bool
 preflight_check_encoding(Preflight *preflight, const char *object, const char *text)

@@ -306,18 +306,23 @@ remote_copy_end(Remote *remote)
 
 /*
  * Does the node's encoding have all the characters of the text?  This may find out by a statement
- * that fails, so the connection must not be in a transaction.
+ * that fails, which it rolls back if the connection is in a transaction.
  */
 bool
 remote_can_encode(Remote *remote, const char *text)
 {
 	const char *encoding = PQparameterStatus(remote->conn, "server_encoding");
+	bool in_transaction = PQtransactionStatus(remote->conn) == PQTRANS_INTRANS;
 	PGresult *result;
 
 	if (text == NULL || pg_is_ascii(text) || strcmp(encoding, "UTF8") == 0 ||
 		strcmp(encoding, PQparameterStatus(remote->conn, "client_encoding")) == 0)
 		return true;
+	if (in_transaction)
+		(void) remote_exec(remote, "SAVEPOINT encoding");
 	result = remote_try(remote, psprintf("SELECT WHERE %s = ''", sql_literal(text)));
+	if (in_transaction)
+		(void) remote_exec(remote, "ROLLBACK TO encoding; RELEASE encoding");
 	return remote_sqlstate(result) != ERRCODE_UNTRANSLATABLE_CHARACTER;
 }
 

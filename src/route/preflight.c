@@ -385,6 +385,30 @@ routing_admit_named_tables(Preflight *preflight, List *options)
 	preflight_pair_tables(preflight);
 }
 
+/* Test the masks again, after the constraints of the target's tables have changed. */
+void
+routing_check_masks(Preflight *preflight)
+{
+	ListCell *cell;
+
+	foreach(cell, preflight->routing != NULL ? preflight->pairs : NIL)
+	{
+		TablePair *pair = lfirst(cell);
+		TableRouting *routed = routing_for_table(preflight->routing, pair->source->name);
+		TablePair whole = {0};
+
+		if (pair->error != NULL || routed->mapping == NULL || !routed->mapping->limits_columns)
+			continue;
+
+		/* The pair's own description has been restricted to what is sent. */
+		whole.source =
+			linitial(tables_describe(preflight->source, list_make1_oid(pair->source->oid)));
+		whole.source->pages = pair->source->pages;
+		whole.source->tuples = pair->source->tuples;
+		pair->error = masks_check_table(preflight, &whole, routed);
+	}
+}
+
 /* Record that a job has passed its checks and is about to write; see group_record_sending(). */
 void
 routing_record_job_sending(const Preflight *preflight)

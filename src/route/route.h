@@ -187,6 +187,7 @@ extern void withheld_warn(const Routing *routing, List *withheld);
 extern List *routing_find_broken_keys(const Routing *routing, Remote *source, List *oids);
 extern void routing_apply_to_preflight(Preflight *preflight);
 extern void routing_admit_named_tables(Preflight *preflight, List *options);
+extern void routing_check_masks(Preflight *preflight);
 extern void routing_record_job_sending(const Preflight *preflight);
 extern List *routing_withheld_pairs(const Preflight *preflight);
 

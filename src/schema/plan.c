@@ -69,9 +69,9 @@ separate_label_steps(Planner *planner, int count)
 		}
 }
 
-/* Fill in what the plan tells its caller about the objects that come and go. */
+/* Fill in the plan's dropped_tables. */
 static void
-list_outcome(Planner *planner)
+list_dropped_tables(Planner *planner)
 {
 	SchemaPlan *plan = planner->plan;
 	ListCell *cell;
@@ -81,8 +81,6 @@ list_outcome(Planner *planner)
 		Work *work = lfirst(cell);
 		TableInfo *table;
 
-		if (work->before == NULL && work->create)
-			plan->created = lappend(plan->created, &work->wanted->address);
 		if (work->wanted != NULL || work->before->kind != KIND_TABLE)
 			continue;
 		table = palloc0(sizeof(TableInfo));
@@ -112,7 +110,7 @@ schema_plan(SchemaDiff *diff, const PlanSchemaOptions *options)
 		if (((SchemaObject *) lfirst(cell))->work == NULL)
 			add_work(&planner, lfirst(cell));
 	plan_decide(&planner);
-	list_outcome(&planner);
+	list_dropped_tables(&planner);
 
 	plan_new_labels(&planner);
 	label_steps = list_length(planner.plan->steps);

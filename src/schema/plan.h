@@ -183,7 +183,7 @@ extern void plan_column_constraints(Planner *planner, Work *column);
 extern bool column_converts_directly(const Work *column);
 
 /* plan_type.c */
-extern bool type_can_be_altered(const Work *type);
+extern bool type_can_be_altered(const Planner *planner, const Work *type);
 extern void plan_new_labels(Planner *planner);
 extern void plan_create_type(Planner *planner, Work *type);
 extern void plan_alter_type(Planner *planner, Work *type);

@@ -338,7 +338,8 @@ define_view(Planner *planner, Work *view)
 	foreach(cell, object_parts(object, KIND_ATTRIBUTE))
 		if (!((SchemaObject *) lfirst(cell))->work->exists)
 			work_mark_created(planner, ((SchemaObject *) lfirst(cell))->work);
-	if (object_has(object, PROP_POPULATED) && !(planner->options.for_copy && object->is_source))
+	if (object_has(object, PROP_POPULATED) &&
+		!(planner->options.for_copy && object->is_source && !object->ignored))
 		planner->refreshes = lappend(planner->refreshes, view);
 }
 

@@ -176,8 +176,8 @@ make_way(Planner *planner, Work *extra, Work *claimant)
 					psprintf("Its name is taken by %s%s%s, which only the target has.",
 							 object_label(object), root != object ? " of " : "",
 							 root != object ? object_label(root) : ""),
-					"Rename that on the target, or have tandem.repair_schema() drop it with "
-					"drop_extra => true.");
+					"Rename or drop that on the target. tandem.repair_schema() drops all that is "
+					"extra with drop_extra => true.");
 	if (object_is_implicit(object))
 		extra = object->parent->work;
 	work_remove(extra);
@@ -231,7 +231,7 @@ view_can_be_altered(const Work *view)
 
 /* Does a pair differ in something that no ALTER can change? */
 static bool
-needs_replacing(const Work *work)
+needs_replacing(const Planner *planner, const Work *work)
 {
 	const SchemaObject *wanted = work->wanted;
 	bool redefined = work_differs(work, PROP_DEFINITION);
@@ -241,7 +241,7 @@ needs_replacing(const Work *work)
 		case KIND_ENUM:
 		case KIND_COMPOSITE:
 		case KIND_DOMAIN:
-			return !type_can_be_altered(work);
+			return !type_can_be_altered(planner, work);
 		case KIND_ROUTINE:
 			return redefined && (object_is(wanted, "AGGREGATE") ||
 								 !texts_equal(object_get(wanted, PROP_SIGNATURE),
@@ -317,7 +317,7 @@ decide_links(Planner *planner, Work *work)
 static void
 decide_change(Planner *planner, Work *work)
 {
-	if (needs_replacing(work))
+	if (needs_replacing(planner, work))
 		plan_take_down(planner, work);
 	else if (work->wanted->kind == KIND_COLUMN)
 		decide_column(planner, work);

@@ -74,13 +74,14 @@ give_up_definition(Planner *planner, Work *work, const SchemaObject *gone)
 		prefer_source(work);
 	else if (object_root(object) == object_root(gone) ||
 			 (planner->options.drop == DROP_EXTRA_PARTS && !object->ignored &&
-			  object->kind != KIND_TABLE && object->kind != KIND_COLUMN))
+			  object->parent != NULL && object->kind != KIND_COLUMN))
 		work_remove(work);
 	else
 		plan_refuse(planner, gone, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST,
 					psprintf("It has to be dropped, but the target's own %s depends on it.",
 							 object_label(object)),
-					"Drop that first, or repair the whole database with drop_extra => true.");
+					"Drop or change that on the target first. tandem.repair_schema() drops all that "
+					"is extra with drop_extra => true.");
 }
 
 /* Raise an error if replacing a table would lose rows. */

@@ -24,7 +24,7 @@ member_kind(const SchemaObject *type)
  * any table stores values of it.
  */
 bool
-type_can_be_altered(const Work *type)
+type_can_be_altered(const Planner *planner, const Work *type)
 {
 	const SchemaObject *object = type->wanted;
 	bool has_added = false;
@@ -42,6 +42,8 @@ type_can_be_altered(const Work *type)
 
 		if (member->match == NULL)
 		{
+			if (object->kind == KIND_ENUM && planner->options.replace_enums)
+				return false;
 			has_added = object->kind == KIND_COMPOSITE;
 			continue;
 		}

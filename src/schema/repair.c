@@ -111,7 +111,8 @@ failure_hint(const SchemaStep *step, int sqlstate)
 		return "Copy the referenced table, or repair the rows with tandem.compare() and "
 			   "tandem.repair(), " COPY_HINT;
 	if (category == ERRCODE_DATA_EXCEPTION || category == ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION)
-		return "Repair the target's rows first with tandem.compare() and tandem.repair(), " COPY_HINT;
+		return "Repair the target's rows first with tandem.compare() and "
+			   "tandem.repair(), " COPY_HINT;
 	if (sqlstate == ERRCODE_INSUFFICIENT_PRIVILEGE)
 		return "Make the node's user a member of the roles that own the objects, or have a "
 			   "superuser run the script of dry_run => true.";

@@ -68,6 +68,9 @@ typedef struct SchemaOptions
 	 */
 	bool by_oid;
 
+	/* The routing to the target, if the caller has loaded it; else NULL. */
+	struct Routing *routing;
+
 	bool without_positions; /* are the positions of sequences left unread? */
 } SchemaOptions;
 
@@ -112,9 +115,13 @@ typedef struct PlanSchemaOptions
 	/*
 	 * Is this for a copy?  The tables in the scope must then have been emptied when the statements
 	 * run, and any of them may be dropped and created again.  A missing object that is not a part
-	 * is created only if another statement needs it, and no materialized view is refreshed.
+	 * is created only if another statement needs it.  The source's sequences are not set, and its
+	 * materialized views are not refreshed.
 	 */
 	bool for_copy;
+
+	/* Is an enum that gains a label replaced, so that the plan has no label_steps? */
+	bool replace_enums;
 } PlanSchemaOptions;
 
 /* One statement of a plan. */
@@ -142,9 +149,6 @@ typedef struct SchemaPlan
 
 	/* These move sequences forward.  No rollback undoes them, so they come last. */
 	List *position_steps;
-
-	/* The ObjectAddress, on the source, of each object that the target lacked and gets */
-	List *created;
 
 	List *dropped_tables; /* a TableInfo, with its OID and names, for each that is gone for good */
 	List *locked_tables;  /* the OIDs of the target's relations that the steps alter or drop */

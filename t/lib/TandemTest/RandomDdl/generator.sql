@@ -6,7 +6,7 @@ CREATE SCHEMA fuzz;
 CREATE TABLE fuzz.template (number serial, sql text);
 INSERT INTO fuzz.template (sql) SELECT unnest(string_to_array(btrim($templates$
 CREATE SCHEMA {new}
-ALTER SCHEMA {schema} RENAME TO {new}
+ALTER SCHEMA app RENAME TO {new}
 CREATE TABLE {schema}.{new} (id serial PRIMARY KEY, a {type}, b int REFERENCES {table})
 CREATE TABLE {schema}.{new} (LIKE {table} INCLUDING ALL)
 CREATE TABLE {new} (z int DEFAULT 1) INHERITS ({table})
