@@ -50,8 +50,9 @@
 #define META_SCHEMA "tandem_meta"
 
 /* Two of a destination's tables there.  Each is a format that takes the destination's token. */
-#define FED_TABLE META_SCHEMA ".stream_%s_fed"		   /* see fed_tables.c */
-#define OBJECTS_TABLE META_SCHEMA ".stream_%s_objects" /* the large objects that it was sent */
+#define FED_TABLE META_SCHEMA ".stream_%s_fed"			 /* see fed_tables.c */
+#define OBJECTS_TABLE META_SCHEMA ".stream_%s_objects"	 /* the large objects that it was sent */
+#define BASELINE_TABLE META_SCHEMA ".stream_%s_baseline" /* see stream/common/baseline.c */
 
 /*
  * A condition on pg_class "c", for a table of that schema that another role may have made.  It
@@ -164,6 +165,7 @@ typedef struct FedTable
 
 extern List *streamable_pairs(List *pairs);
 extern void fed_tables_check_unclaimed(Preflight *preflight, List *own_tokens);
+extern List *fed_tables_of_others(Remote *target, const char *token);
 extern void fed_tables_check_loop(Preflight *preflight);
 extern void fed_tables_add(const Preflight *preflight, const char *token, const char *stream,
 						   const char *publication);

@@ -144,7 +144,7 @@ map_columns(Applier *applier, ApplyTable *table, const PGresult *properties)
 					(errcode(ERRCODE_UNDEFINED_COLUMN),
 					 errmsg("table %s on node \"%s\" has no column %s", source->name,
 							applier->target->node->name, sql_name(source->columns[i])),
-					 errhint("Add the column there as the source has it, and call "
+					 errhint("Add the column there with tandem.repair_schema(), and call "
 							 "tandem.resume_stream().")));
 		table->columns[i] = column;
 		table->types[i] = list_nth(types, column - table->target->columns);

@@ -104,6 +104,24 @@ fed_tables_check_unclaimed(Preflight *preflight, List *own_tokens)
 	}
 }
 
+/* Return the target's names of the tables that destinations other than this one feed. */
+List *
+fed_tables_of_others(Remote *target, const char *token)
+{
+	PGresult *lists = find_lists(target, list_make1(pstrdup(token)));
+	List *names = NIL;
+
+	for (int n = 0; n < PQntuples(lists); n++)
+	{
+		PGresult *fed = query_list(
+			target, psprintf("SELECT target_table FROM %s", PQgetvalue(lists, n, 0)), NULL);
+
+		for (int row = 0; row < PQntuples(fed); row++)
+			names = lappend(names, remote_text(fed, row, 0));
+	}
+	return names;
+}
+
 /*
  * Find out which of a job's tables are themselves fed by a stream on the source.  The two lists get
  * an element for each such table and each publication that its changes have come through.

@@ -277,8 +277,9 @@ apply_progress_drop(Remote *target, const char *token)
 	apply_progress_lock(target, token);
 	(void) remote_exec(target,
 					   psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " STATES_TABLE
-								", " FORMAT_TABLE ", " FED_TABLE ", " OBJECTS_TABLE,
-								token, token, token, token, token));
+								", " FORMAT_TABLE ", " FED_TABLE ", " OBJECTS_TABLE
+								", " BASELINE_TABLE,
+								token, token, token, token, token, token));
 	meta_drop_schema(target);
 }
 

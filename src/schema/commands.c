@@ -18,6 +18,8 @@ PG_FUNCTION_INFO_V1(tandem_repair_schema);
 PG_FUNCTION_INFO_V1(tandem_schema_history);
 PG_FUNCTION_INFO_V1(tandem_schema_history_script);
 
+void (*schema_repaired_hook)(Remote *source, Remote *target);
+
 /* A call of one of the functions. */
 typedef struct SchemaCall
 {
@@ -77,6 +79,8 @@ return_statements(SchemaCall *call)
 	foreach(cell, call->writes ? schema_repair_run(repair) : schema_repair_script(repair))
 		srf_add_row(call->fcinfo, (char **) &lfirst(cell));
 	preflight_print_warnings(&repair->nodes);
+	if (call->writes && schema_repaired_hook != NULL)
+		schema_repaired_hook(repair->nodes.source, repair->nodes.target);
 }
 
 /*

@@ -80,8 +80,8 @@ give_up_definition(Planner *planner, Work *work, const SchemaObject *gone)
 		plan_refuse(planner, gone, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST,
 					psprintf("It has to be dropped, but the target's own %s depends on it.",
 							 object_label(object)),
-					"Drop or change that on the target first. tandem.repair_schema() drops all that "
-					"is extra with drop_extra => true.");
+					"Drop or change that on the target first. tandem.repair_schema() drops all "
+					"that is extra with drop_extra => true.");
 }
 
 /* Raise an error if replacing a table would lose rows. */

@@ -152,7 +152,8 @@ raise_step_failed(const RepairRun *run, const SchemaStep *step, const PGresult *
 			(errcode(sqlstate),
 			 errmsg("cannot repair %s on node \"%s\": %s", step->object, run->target->node->name,
 					message),
-			 errdetail_internal("%s%s%s", detail ? detail : "", detail ? " " : "", outcome_text(run)),
+			 errdetail_internal("%s%s%s", detail ? detail : "", detail ? " " : "",
+								outcome_text(run)),
 			 errhint("%s", failure_hint(step, sqlstate)),
 			 errcontext(REMOTE_STATEMENT_CONTEXT "%s", sql_redact(step->sql))));
 }
@@ -242,11 +243,11 @@ repair_remainder(RepairRun *run, List **statements)
 		if (pass == MAX_PASSES)
 			ereport(ERROR,
 					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-					 errmsg("cannot repair %s on node \"%s\": it still differs after its statements",
+					 errmsg("cannot repair %s on node \"%s\": its statements leave it different",
 							first->object, run->target->node->name),
 					 errdetail_internal("%s", outcome_text(run)),
-					 errhint("Check that the node's user owns it, and that no event trigger or other "
-							 "session changes it. dry_run => true shows the statements."),
+					 errhint("Check that the node's user owns it, and that no event trigger or "
+							 "other session changes it. dry_run => true shows the statements."),
 					 errcontext(REMOTE_STATEMENT_CONTEXT "%s", sql_redact(first->sql))));
 		run->locked_tables = list_concat(run->locked_tables, plan->locked_tables);
 		if (!run_steps(run, steps, statements))

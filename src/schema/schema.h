@@ -72,6 +72,7 @@ typedef struct SchemaOptions
 	struct Routing *routing;
 
 	bool without_positions; /* are the positions of sequences left unread? */
+	bool for_stream;		/* does the target count as a destination, even if it is none yet? */
 } SchemaOptions;
 
 /* The objects of both nodes, matched and compared. */
@@ -155,6 +156,9 @@ typedef struct SchemaPlan
 	int64 locks;		  /* about how many locks the steps take */
 	List *warnings;		  /* a Finding for each difference that the plan has to leave */
 } SchemaPlan;
+
+/* commands.c: this is called once tandem.repair_schema() has committed its statements. */
+extern void (*schema_repaired_hook)(Remote *source, Remote *target);
 
 /* diff.c */
 extern SchemaDiff *schema_diff(Remote *source, Remote *target, const SchemaOptions *options);

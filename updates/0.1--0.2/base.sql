@@ -47,3 +47,11 @@ SELECT set_config('pg_tandem_script.admitted', ARRAY(
 	SELECT coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC')
 	FROM earlier, aclexplode(proacl) WHERE grantee <> proowner
 	GROUP BY grantee HAVING count(DISTINCT oid) = (SELECT count(*) FROM earlier))::text, true);
+
+-- A function that gains an argument is dropped and created again, and gets its grants back.
+SELECT set_config('pg_tandem_script.grants', coalesce(jsonb_agg(jsonb_build_object(
+	'name', proname, 'grantee', coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC'),
+	'is_grantable', is_grantable)), '[]')::text, true)
+FROM pg_proc, aclexplode(proacl)
+WHERE pronamespace = 'tandem'::regnamespace AND proname <> 'library_version'
+	AND grantee <> proowner;

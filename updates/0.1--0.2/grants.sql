@@ -12,6 +12,13 @@ FROM pg_proc, unnest(current_setting('pg_tandem_script.admitted')::text[]) grant
 WHERE pronamespace = 'tandem'::regnamespace AND proname <> 'run_outside_script'
 	AND tableoid || '/' || oid <> ALL (current_setting('pg_tandem_script.earlier_objects')::text[]);
 
+SELECT tandem.run_outside_script(format('GRANT EXECUTE ON FUNCTION %s TO %s%s', oid::regprocedure,
+	grantee, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END))
+FROM pg_proc JOIN jsonb_to_recordset(current_setting('pg_tandem_script.grants')::jsonb)
+	AS g(name name, grantee text, is_grantable boolean) ON name = proname
+WHERE pronamespace = 'tandem'::regnamespace
+	AND tableoid || '/' || oid <> ALL (current_setting('pg_tandem_script.earlier_objects')::text[]);
+
 SELECT tandem.run_outside_script('GRANT USAGE ON SCHEMA tandem TO pg_monitor;'
 	'GRANT EXECUTE ON FUNCTION tandem.job_state, tandem.stream_is_running, tandem.is_preloaded '
 	'TO pg_monitor');

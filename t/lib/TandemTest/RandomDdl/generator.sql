@@ -8,7 +8,7 @@ INSERT INTO fuzz.template (sql) SELECT unnest(string_to_array(btrim($templates$
 CREATE SCHEMA {new}
 ALTER SCHEMA app RENAME TO {new}
 CREATE TABLE {schema}.{new} (id serial PRIMARY KEY, a {type}, b int REFERENCES {table})
-CREATE TABLE {schema}.{new} (LIKE {table} INCLUDING ALL)
+CREATE TABLE {schema}.{new} (LIKE {table} INCLUDING ALL EXCLUDING IDENTITY)
 CREATE TABLE {new} (z int DEFAULT 1) INHERITS ({table})
 CREATE TABLE {new} PARTITION OF {parted} FOR VALUES FROM ({number}00) TO ({number}50)
 CREATE TABLE {new} (id int, a text, UNIQUE (id)) PARTITION BY RANGE (id)
