@@ -63,7 +63,8 @@ attempt_diff(Remote *source, Remote *target, const SchemaOptions *options)
 		return diff;
 	if (!options->by_oid)
 	{
-		diff->routing = routing_load(source, target->node);
+		diff->routing =
+			options->routing != NULL ? options->routing : routing_load(source, target->node);
 		diff->streaming = job_stream_hooks->is_destination(source->node->name, target->node->name);
 	}
 
