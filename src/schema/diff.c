@@ -65,7 +65,8 @@ attempt_diff(Remote *source, Remote *target, const SchemaOptions *options)
 	{
 		diff->routing =
 			options->routing != NULL ? options->routing : routing_load(source, target->node);
-		diff->streaming = job_stream_hooks->is_destination(source->node->name, target->node->name);
+		diff->streaming = options->for_stream ||
+						  job_stream_hooks->is_destination(source->node->name, target->node->name);
 	}
 
 	implied_rename_mapped_tables(diff);
