@@ -134,7 +134,7 @@ plan_position(Planner *planner, Work *sequence)
 
 	ascends = sequence_parameter(object, "BY") > 0;
 	called = object_has(object, PROP_IS_CALLED);
-	if (!called && sequence->before == NULL &&
+	if (!called && sequence->before == NULL && sequence->saved == 0 &&
 		text_to_int(object_get(object, PROP_LAST_VALUE)) == sequence_parameter(object, "WITH"))
 		return;
 	step = plan_add(planner, sequence,

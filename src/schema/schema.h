@@ -72,6 +72,7 @@ typedef struct SchemaOptions
 	struct Routing *routing;
 
 	bool without_positions; /* are the positions of sequences left unread? */
+	bool unsent_columns; /* must the target have the columns that it is not sent? */
 	bool for_stream;		/* does the target count as a destination, even if it is none yet? */
 } SchemaOptions;
 

@@ -36,11 +36,11 @@ sub history_is
 unlike(
 	history_is(
 		'ALTER TABLE customer RENAME TO client; ALTER TABLE client RENAME b TO temper;
-		 ALTER TYPE mood RENAME TO humor; ALTER SCHEMA app RENAME TO shop',
-		'changed table public.client, changed column public.client.temper, '
-		  . 'changed type public.humor, changed schema shop',
+		 ALTER TYPE mood RENAME TO humor; ALTER FUNCTION twice SET SCHEMA app',
+		'changed function app.twice(integer), changed table public.client, '
+		  . 'changed column public.client.temper, changed type public.humor',
 		'what only mentions a renamed object has not changed'),
-	qr/DROP|CREATE/,
+	qr/DROP|CREATE (?!OR REPLACE FUNCTION)/,
 	'and nothing is made anew');
 history_is(
 	'ALTER TABLE log RENAME a TO t; ALTER TABLE log RENAME b TO a; ALTER TABLE log RENAME t TO b',

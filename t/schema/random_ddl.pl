@@ -1,5 +1,6 @@
 # Test that after random DDL on either node, or on both, a repair makes their dumps equal and keeps
-# the target's values.  Every other round runs a dry run's script instead.  If the target's rows do
+# the target's values.  Half of the rounds begin with a repair that drops nothing extra.  Every
+# other round runs a dry run's script instead.  If the target's rows do
 # not fit the source's definitions, the repair must fail and change nothing; it must then succeed on
 # empty tables.  SEED chooses the DDL, and ROUNDS says how often.
 
@@ -24,6 +25,25 @@ sub repair
 	return $as_script ? run_script($playground, "$call, dry_run => true)") : $host->attempt("$call)");
 }
 
+# Returns what is wrong after a repair that may drop nothing extra.  It can fail on the rows, or
+# because an extra object is in its way.
+sub faults_without_drops
+{
+	my $columns = q{SELECT name, attname
+		FROM fuzz.relation r JOIN pg_attribute ON attrelid = r.oid
+		WHERE relkind IN ('r', 'p') AND attnum > 0 AND NOT attisdropped};
+	my $before = $target->query($columns);
+	my $result = $host->attempt(q{SELECT tandem.repair_schema('target', source => 'source')});
+	my %after = map { $_ => 1 } split /\n/, $target->query($columns);
+
+	return $result->{sqlstate} =~ /^(?:2[23]|2BP01|42710|42P17)/ ? () : $result->{err}
+	  if !$result->{ok};
+	return (map { "$_ is gone" } grep { !$after{$_} } split /\n/, $before),
+	  $host->query(
+		q{SELECT * FROM tandem.compare_schema('target', source => 'source')
+		  WHERE kind <> 'extra' AND object_type <> 'type'});
+}
+
 sub empty_target
 {
 	return $target->query(
@@ -40,10 +60,12 @@ for my $seed ($first .. $first + $rounds - 1)
 	my $ddl = join "\n",
 	  map { '-- on the ' . $sides[$_]->name . "\n" . mutate($sides[$_], 2 * $seed + $_, 4 + $seed % 17) }
 	  0 .. $#sides;
+	my @faults = $seed % 4 < 2 ? faults_without_drops() : ();
 	my $before = contents($target, 'true');
 	my $result = repair($as_script);
 	my $after = contents($target, 'true');
-	my @faults = map { "the values of $_ have changed" }
+
+	push @faults, map { "the values of $_ have changed" }
 	  grep { exists $after->{$_} && $after->{$_} ne $before->{$_} } keys %$before;
 
 	if ($result->{sqlstate} =~ /^2[23]/)
