@@ -10,14 +10,16 @@
 #ifndef TANDEM_COMPARE_CATALOG_H
 #define TANDEM_COMPARE_CATALOG_H
 
+#include "base/catalog.h"
 #include "compare/candidates.h"
 #include "compare/rounds.h"
 
-/* A table of a job that could not be compared or repaired. */
+/* A table of a job that has an error. */
 typedef struct FailedTable
 {
 	char *name;
 	char *error;
+	bool open; /* if not, its rows were compared, and the error is about its parents */
 } FailedTable;
 
 /* One part of one table. */
@@ -68,13 +70,22 @@ typedef struct CompareResult
 	char **columns; /* the whole row as text, for tandem.compare() to return */
 } CompareResult;
 
+/* The kinds of difference that a compare has found, each of which has a cure of its own. */
+typedef struct CompareFindings
+{
+	bool rows_differ;
+	int64 nfailed_tables;	/* those that could not be compared */
+	int64 nother_parents;	/* the tables that have other parents or bounds */
+	int64 ndefinitions;		/* those that differ */
+	bool has_extra_objects; /* is one of them on the target only? */
+} CompareFindings;
+
 /* The facts about the job named to tandem.repair() that decide whether it can be repaired from. */
 typedef struct RepairInput
 {
 	char *kind;
 	char *state;
 	char *mode; /* the option; NULL if the job has none */
-	int64 nfailed_tables;
 } RepairInput;
 
 /* The tables that a repair job could not repair. */
@@ -95,7 +106,9 @@ extern List *compare_tables_digested(int64 job_id);
 extern List *compare_tables_differing(int64 job_id, List **names);
 extern List *compare_tables_first_failed(int64 job_id, int limit, int64 *total);
 extern FailedTable *compare_tables_find_open_failed(int64 job_id);
+extern List *compare_tables_parts(const CatalogResult *result);
 extern void compare_tables_delete_open(int64 job_id, List *names);
+extern void compare_tables_add_errors(int64 job_id, List *findings);
 extern void compare_tables_mark_open_as_dropped(int64 job_id);
 extern void compare_tables_clear_counts(int64 job_id);
 extern void compare_tables_reset_open(int64 job_id);
@@ -126,11 +139,16 @@ extern void differences_delete_of_batch(const CandidateBatch *batch);
 extern int64 differences_count(int64 job_id, int table_no);
 extern void differences_trim(int64 job_id, int64 max_differences);
 
+/* definition_catalog.c: tandem.definition_difference */
+extern void definitions_save(int64 job_id, List *differences);
+
 /* result_catalog.c: the outcome of a compare or a repair */
 extern CompareResult compare_get_result(int64 job_id);
+extern CompareFindings compare_get_findings(int64 job_id);
 extern char *compare_get_summary(int64 job_id);
 extern ReportTable compare_report_tables(int64 job_id);
 extern ReportTable compare_report_differences(int64 job_id);
+extern ReportTable compare_report_definitions(int64 job_id);
 extern char **repair_get_result(int64 job_id);
 
 /* repair_catalog.c: the progress and the failures of a repair */

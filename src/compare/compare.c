@@ -12,6 +12,8 @@
 #include "base/catalog.h"
 #include "base/text.h"
 #include "compare/catalog.h"
+#include "compare/definitions.h"
+#include "compare/parents.h"
 #include "compare/table_checks.h"
 #include "node/hash_tree.h"
 
@@ -24,6 +26,45 @@ PG_FUNCTION_INFO_V1(tandem_compare);
 /* No more failed tables than this get a warning each. */
 #define MAX_TABLE_WARNINGS 10
 
+/*
+ * The job option that says whether the tables' parents count.  The compares of a cutover leave it
+ * out, because that checks the definitions itself, and lets its user accept a difference in them.
+ */
+#define OPTION_PARENTS "parents"
+
+/* Return a sentence or two on what to do about each kind of difference that a compare has found. */
+static char *
+difference_hint(int64 job_id)
+{
+	const Job *job = job_load(job_id);
+	CompareFindings found = compare_get_findings(job_id);
+	List *sentences = NIL;
+
+	if (found.rows_differ && compare_mode_option(job->options) == COMPARE_COUNT)
+		sentences = lappend(sentences, "The view tandem.job_tables shows the counts. To repair the"
+									   " rows, compare them with mode => 'rows' first.");
+	else if (found.rows_differ)
+		sentences = lappend(sentences,
+							psprintf("The views tandem.job_tables and tandem.differences show"
+									 " where; tandem.repair(%s) repairs the rows.",
+									 job->id_text));
+	if (found.nfailed_tables > 0)
+		sentences = lappend(sentences,
+							"The view tandem.job_tables says why a table could not be compared."
+							" Remove the cause or exclude the table, and compare again.");
+	if (found.ndefinitions > 0)
+		sentences = lappend(sentences,
+							"The view tandem.definition_differences shows the definitions.");
+	if (found.ndefinitions > 0 || found.nother_parents > 0)
+		sentences = lappend(sentences,
+							psprintf("%s repairs the definitions%s.",
+									 compare_repair_schema_call(job),
+									 found.has_extra_objects
+										 ? ", and with drop_extra => true drops the extra objects"
+										 : ""));
+	return join_text(sentences, " ");
+}
+
 /* Raise the error of fail_on_difference, for a compare that did not end as equal. */
 static void
 raise_not_equal(int64 job_id, const char *source, const char *target, Equality equality)
@@ -35,9 +76,7 @@ raise_not_equal(int64 job_id, const char *source, const char *target, Equality e
 				(errcode(ERRCODE_DATA_EXCEPTION),
 				 errmsg("compare job %s: node \"%s\" differs from node \"%s\"", id, target, source),
 				 errdetail_internal("%s", compare_get_summary(job_id)),
-				 errhint("The views tandem.job_tables and tandem.differences show where;"
-						 " tandem.repair(%s) repairs the rows.",
-						 id)));
+				 errhint("%s", difference_hint(job_id))));
 	ereport(ERROR,
 			(errcode(ERRCODE_DATA_EXCEPTION),
 			 errmsg("compare job %s: node \"%s\" may differ from node \"%s\"", id, target, source),
@@ -60,8 +99,12 @@ read_options(FunctionCallInfo fcinfo)
 						  int_text(arg_int(fcinfo, 6, "max_differences", 0, MAX_KEPT_DIFFERENCES)));
 	options = options_add(options, "rechecks",
 						  int_text(arg_int(fcinfo, 7, "rechecks", 0, MAX_RECHECKS)));
-	return options_add(options, "recheck_delay",
-					   int_text(arg_milliseconds(fcinfo, 8, "recheck_delay")));
+	options = options_add(options, "recheck_delay",
+						  int_text(arg_milliseconds(fcinfo, 8, "recheck_delay")));
+	options = options_add(options, "definitions", bool_text(arg_bool(fcinfo, 11, "definitions")));
+	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 12, "owners")));
+	options = options_add(options, "sequences", bool_text(arg_bool(fcinfo, 13, "sequences")));
+	return options_add(options, OPTION_PARENTS, "true");
 }
 
 /* tandem.compare(): start a compare job, wait for it if asked to, and return its verdict. */
@@ -96,11 +139,15 @@ tandem_compare(PG_FUNCTION_ARGS)
 static void
 preflight_compare(Preflight *preflight, List *options)
 {
+	List *target_only;
+
 	compare_merge_hash_trees(preflight);
 	compare_check_pairs(preflight);
 	preflight_add_pair_errors(preflight);
+	target_only = compare_find_target_only_tables(preflight);
 	preflight->findings = list_concat(preflight->findings,
-									  compare_find_target_only_tables(preflight));
+									  compare_find_other_parents(preflight, target_only));
+	preflight->findings = list_concat(preflight->findings, target_only);
 }
 
 /*
@@ -141,12 +188,12 @@ remove_partitions(Job *job, const HashTree *tree)
 /*
  * Record the job's tables in one transaction, and return the numbers of those that are to be
  * read.  job->pairs gets the pairs of those, and NULL in the place of every other table.
+ * "target_only" has a Finding for each table that is selected on the target only.
  */
 static List *
-record_tables(Job *job)
+record_tables(Job *job, List *target_only)
 {
 	Preflight *preflight = job->preflight;
-	List *target_only = compare_find_target_only_tables(preflight);
 	List *numbers = NIL;
 	ListCell *cell;
 
@@ -181,7 +228,7 @@ record_tables(Job *job)
 	return numbers;
 }
 
-/* Give the user a warning for each of the first few tables that could not be compared. */
+/* Give the user a warning for each of the first few tables that have an error. */
 static void
 warn_of_failed_tables(Job *job)
 {
@@ -192,13 +239,14 @@ warn_of_failed_tables(Job *job)
 	foreach(cell, failed)
 	{
 		const FailedTable *table = lfirst(cell);
+		char *message = table->error;
 		char *hint = NULL;
 
+		if (table->open)
+			message = psprintf("table %s could not be compared: %s", table->name, table->error);
 		if (foreach_current_index(cell) == MAX_TABLE_WARNINGS - 1)
 			hint = psprintf("The view tandem.job_tables has all %s of them.", int_text(total));
-		job_add_message(job, WARNING,
-						psprintf("table %s could not be compared: %s", table->name, table->error),
-						hint);
+		job_add_message(job, WARNING, message, hint);
 	}
 }
 
@@ -207,6 +255,8 @@ static void
 run_compare(Job *job)
 {
 	Preflight *preflight = job_begin_preflight(job);
+	List *other_parents = NIL;
+	List *target_only;
 	List *numbers;
 
 	/* A stream's destination is held at the source's snapshot, so lag explains no difference. */
@@ -215,10 +265,13 @@ run_compare(Job *job)
 	job_set_option(job, OPTION_SELECTED_TABLES, int_text(list_length(preflight->pairs)));
 	compare_merge_hash_trees(preflight);
 	compare_check_pairs(preflight);
+	target_only = compare_find_target_only_tables(preflight);
+	if (option_bool(job->options, OPTION_PARENTS))
+		other_parents = compare_find_other_parents(preflight, target_only);
 	job_add_preflight_warnings(job, preflight);
 	if (job->planned)
 		rounds_reset_for_resume(job);
-	numbers = record_tables(job);
+	numbers = record_tables(job, target_only);
 	if (job->pairs == NIL)
 		job_add_message(job, WARNING, "neither node has a table to compare", NULL);
 	compare_choose_digest(job);
@@ -228,7 +281,12 @@ run_compare(Job *job)
 	job_release_snapshot(job);
 	rounds_run_rechecks(job);
 	rounds_finish(job);
+
+	/* These tables get their errors only now, so that their rows are compared all the same. */
+	compare_tables_add_errors(job->id, other_parents);
 	warn_of_failed_tables(job);
+	if (option_bool(job->options, "definitions"))
+		compare_definitions(job);
 }
 
 const JobKind compare_kind = {

@@ -16,6 +16,8 @@
  * The first three rounds read under one snapshot on each node.  What a round leaves for the
  * next is in the extension's catalog, so no process holds more than a bounded part of it.
  *
+ * The coordinator also compares the tables' parents, and at the end, if asked to, all definitions.
+ *
  * A repair looks up the candidates that a compare has left, copies what must change into
  * temporary tables on the target, and applies it from there.  A resync is a compare followed
  * by a repair, both run inside another job and under that job's snapshot.
@@ -37,6 +39,8 @@
  *
  *	  compare.c             tandem.compare(), and the course of its job
  *	  table_checks.c        the tables that cannot be compared
+ *	  parents.c             the tables that have other parents or bounds on the two nodes
+ *	  definitions.c         comparing definitions, with the differ of schema/
  *	  comparison.c          how one pair of tables is compared
  *	  rounds.c              the coordinator: from one round's outcome to the next one's tasks
  *	  ranges.c              dividing tables into ranges

@@ -56,9 +56,23 @@ CREATE TABLE tandem.difference (
 CREATE INDEX ON tandem.difference (job_id, table_no, part, batch_no);
 COMMENT ON TABLE tandem.difference IS 'internal: see the view differences';
 
+-- What tandem.compare_schema() would have returned, for a compare with definitions => true.
+CREATE TABLE tandem.definition_difference (
+	job_id bigint REFERENCES tandem.job ON DELETE CASCADE,
+	difference_no integer,
+	kind text NOT NULL,
+	object_type text NOT NULL,
+	object text NOT NULL,
+	source_definition text,
+	target_definition text,
+	PRIMARY KEY (job_id, difference_no)
+);
+COMMENT ON TABLE tandem.definition_difference IS 'internal: see the view definition_differences';
+
 SELECT pg_extension_config_dump('tandem.compare_scratch', '');
 SELECT pg_extension_config_dump('tandem.suspect_batch', '');
 SELECT pg_extension_config_dump('tandem.difference', '');
+SELECT pg_extension_config_dump('tandem.definition_difference', '');
 
 CREATE VIEW tandem.differences WITH (security_barrier) AS
 SELECT d.job_id, t.table_name, d.kind, d.key, d.columns, d.source_row, d.target_row
@@ -78,14 +92,31 @@ COMMENT ON COLUMN tandem.differences.columns IS 'the columns in which a changed 
 COMMENT ON COLUMN tandem.differences.source_row IS 'the row on the source';
 COMMENT ON COLUMN tandem.differences.target_row IS 'the row on the target';
 
+CREATE VIEW tandem.definition_differences WITH (security_barrier) AS
+SELECT d.job_id, d.kind, d.object_type, d.object, d.source_definition, d.target_definition
+FROM tandem.job j JOIN tandem.definition_difference d USING (job_id)
+WHERE pg_has_role(j.owner, 'USAGE');
+COMMENT ON VIEW tandem.definition_differences IS 'the definitions that a compare found to differ';
+COMMENT ON COLUMN tandem.definition_differences.job_id IS 'the compare';
+COMMENT ON COLUMN tandem.definition_differences.kind IS
+	'missing (on the source only), extra (on the target only), changed, behind or unreadable';
+COMMENT ON COLUMN tandem.definition_differences.object_type IS
+	'such as table, column, index or grant';
+COMMENT ON COLUMN tandem.definition_differences.object IS 'its name, qualified and quoted';
+COMMENT ON COLUMN tandem.definition_differences.source_definition IS 'what it is on the source';
+COMMENT ON COLUMN tandem.definition_differences.target_definition IS 'what it is on the target';
+
 -- This view is the one place where a verdict is reached.  A compare says "equal" only if it has
--- finished, has closed all its tables, and has left no row unsettled.
+-- finished, has closed all its tables, and has left no row unsettled.  One that is to compare
+-- definitions cannot finish before it has counted those that differ.
 CREATE VIEW tandem.comparisons WITH (security_barrier) AS
 SELECT j.job_id, j.state,
-	CASE WHEN t.failed OR t.missing + t.extra + t.changed > 0 THEN false
+	CASE WHEN t.failed OR t.missing + t.extra + t.changed > 0 OR r.differing_definitions > 0
+			THEN false
 		WHEN j.state = 'done' AND NOT t.open AND t.unsettled = 0 THEN true END AS equal,
-	t.tables, j.rows, t.missing, t.extra, t.changed, t.unsettled, j.elapsed
-FROM tandem.jobs j,
+	t.tables, j.rows, t.missing, t.extra, t.changed, t.unsettled, j.elapsed,
+	r.differing_definitions
+FROM tandem.jobs j JOIN tandem.job r USING (job_id),
 	LATERAL (SELECT count(*) AS tables,
 			count(error) > 0 AS failed,
 			count(*) FILTER (WHERE open) > 0 AS open,
@@ -99,7 +130,7 @@ COMMENT ON VIEW tandem.comparisons IS 'the verdict of each compare, as tandem.co
 COMMENT ON COLUMN tandem.comparisons.job_id IS 'what tandem.repair() takes';
 COMMENT ON COLUMN tandem.comparisons.state IS 'running, done, failed, cancelled or interrupted';
 COMMENT ON COLUMN tandem.comparisons.equal IS
-	'false if a row differs or a table failed;'
+	'false if a row or a definition differs, or a table failed;'
 	' else null while unfinished, or if rows are unsettled';
 COMMENT ON COLUMN tandem.comparisons.tables IS 'how many tables it covers';
 COMMENT ON COLUMN tandem.comparisons.rows IS 'rows read on the source';
@@ -110,15 +141,24 @@ COMMENT ON COLUMN tandem.comparisons.unsettled IS
 	'rows that kept changing, and could not be judged';
 COMMENT ON COLUMN tandem.comparisons.elapsed IS
 	'how long it has run, without the time between runs';
+COMMENT ON COLUMN tandem.comparisons.differing_definitions IS
+	'its rows in the view definition_differences; null unless it has compared definitions';
 
--- A compare that finds only some tables equal, or only the keys or the counts, is left out, so
--- that it does not hide an earlier one that found differences.
+-- An equal compare is left out if it would hide differences that it did not look for.  So it must
+-- cover all tables and all columns.  And if a compare has found definitions that differ, then this
+-- one, or one in between, must have found those of the whole database equal.
 CREATE VIEW tandem.last_comparisons WITH (security_barrier) AS
-SELECT DISTINCT ON (j.source, j.target) j.source, j.target, j.job_id, c.state, c.equal, j.started_at
-FROM tandem.comparisons c JOIN tandem.job j USING (job_id)
-WHERE c.state <> 'running' AND (c.equal IS NOT TRUE
-	OR (j.options ->> 'mode' = 'rows' AND j.options ->> 'tables' IS NULL))
-ORDER BY j.source, j.target, j.job_id DESC;
+SELECT DISTINCT ON (source, target) source, target, job_id, state, equal, started_at
+FROM (SELECT j.source, j.target, j.job_id, c.state, c.equal, j.started_at, j.options,
+		max(j.job_id) FILTER (WHERE j.differing_definitions > 0) OVER so_far AS found_by,
+		max(j.job_id) FILTER (WHERE j.differing_definitions = 0 AND j.options ->> 'tables' IS NULL)
+			OVER so_far AS cleared_by
+	FROM tandem.comparisons c JOIN tandem.job j USING (job_id)
+	WHERE c.state <> 'running'
+	WINDOW so_far AS (PARTITION BY j.source, j.target ORDER BY j.job_id)) c
+WHERE equal IS NOT TRUE OR (options ->> 'mode' = 'rows' AND options ->> 'tables' IS NULL
+	AND (found_by IS NULL OR cleared_by > found_by))
+ORDER BY source, target, job_id DESC;
 COMMENT ON VIEW tandem.last_comparisons IS
 	'for each two nodes, the last compare that found all rows equal, or that did not end as equal';
 COMMENT ON COLUMN tandem.last_comparisons.source IS 'the node that it took for right';
@@ -156,9 +196,13 @@ CREATE FUNCTION tandem.compare(
 	rechecks integer DEFAULT 3,
 	recheck_delay interval DEFAULT '1 s',
 	fail_on_difference boolean DEFAULT false,
-	wait boolean DEFAULT true)
+	wait boolean DEFAULT true,
+	definitions boolean DEFAULT false,
+	owners boolean DEFAULT true,
+	sequences boolean DEFAULT true)
 RETURNS SETOF tandem.comparisons AS 'MODULE_PATHNAME', 'tandem_compare' LANGUAGE C ROWS 1;
-COMMENT ON FUNCTION tandem.compare IS 'finds the rows in which two databases differ';
+COMMENT ON FUNCTION tandem.compare IS
+	'finds the rows, and if asked the definitions, in which two databases differ';
 
 CREATE FUNCTION tandem.repair(job_id bigint, wait boolean DEFAULT true)
 RETURNS SETOF tandem.repairs AS 'MODULE_PATHNAME', 'tandem_repair' LANGUAGE C ROWS 1;

@@ -31,16 +31,14 @@ RepairInput
 repair_get_input(int64 job_id)
 {
 	CatalogResult *result = catalog_query(
-		"SELECT kind, tandem.job_state(job_id, state) AS state, options ->> 'mode' AS mode,"
-		"  (SELECT count(error) FROM tandem.job_table t WHERE t.job_id = j.job_id) AS failed"
-		" FROM tandem.job j WHERE job_id = $1::bigint",
+		"SELECT kind, tandem.job_state(job_id, state) AS state, options ->> 'mode' AS mode"
+		" FROM tandem.job WHERE job_id = $1::bigint",
 		1, int_text(job_id));
 	const CatalogRow *row = catalog_require_row(result, "job");
 
 	return (RepairInput) {.kind = row_text(row, "kind"),
 						  .state = row_text(row, "state"),
-						  .mode = row_text(row, "mode"),
-						  .nfailed_tables = row_int64(row, "failed")};
+						  .mode = row_text(row, "mode")};
 }
 
 /* Delete the tasks that an earlier run of the job did not finish. */

@@ -11,11 +11,30 @@
 #include "base/call.h"
 #include "base/text.h"
 #include "compare/catalog.h"
+#include "compare/definitions.h"
 #include "compare/follower.h"
 #include "compare/repair.h"
 #include "compare/table_checks.h"
 #include "node/snapshot.h"
 #include "route/route.h"
+
+/* Warn of the differences that a compare has found, and that no repair of rows removes. */
+static void
+warn_of_what_remains(const Job *compare)
+{
+	CompareFindings found = compare_get_findings(compare->id);
+
+	if (found.nfailed_tables > 0)
+		ereport(WARNING,
+				(errmsg("job %s could not compare %s of its tables, which are not repaired",
+						compare->id_text, int_text(found.nfailed_tables)),
+				 errhint("The view tandem.job_tables says why.")));
+	if (found.ndefinitions > 0 || found.nother_parents > 0)
+		ereport(WARNING,
+				(errmsg("job %s found definitions that differ, and only rows are repaired",
+						compare->id_text),
+				 errhint("Use %s for the definitions.", compare_repair_schema_call(compare))));
+}
 
 /*
  * Return the job that the n'th argument names.  It is an error unless that is a finished compare
@@ -27,6 +46,7 @@ repair_arg_compare(FunctionCallInfo fcinfo, int n)
 	int64 job_id = arg_job_id(fcinfo, n);
 	RepairInput found = repair_get_input(job_id);
 	const char *obstacle = NULL;
+	Job *compare;
 
 	if (strcmp(found.kind, JOB_KIND_COMPARE) != 0)
 		obstacle = psprintf("It is a %s job.", found.kind);
@@ -40,12 +60,9 @@ repair_arg_compare(FunctionCallInfo fcinfo, int n)
 				 errmsg("cannot repair from job %s", int_text(job_id)),
 				 errdetail_internal("%s", obstacle),
 				 errhint("Name a finished compare of rows or keys.")));
-	if (found.nfailed_tables > 0)
-		ereport(WARNING,
-				(errmsg("job %s could not compare %s of its tables, which are not repaired",
-						int_text(job_id), int_text(found.nfailed_tables)),
-				 errhint("The view tandem.job_tables says why.")));
-	return job_load(job_id);
+	compare = job_load(job_id);
+	warn_of_what_remains(compare);
+	return compare;
 }
 
 /* Add a warning for each trigger on the target that will fire for the rows that we write. */

@@ -24,6 +24,14 @@ static const ReportColumn difference_columns[] = {
 	{"On the source", COLUMN_TEXT},
 	{"On the target", COLUMN_TEXT}};
 
+/* The columns of compare_report_definitions(). */
+static const ReportColumn definition_columns[] = {
+	{"Object", COLUMN_NAME},
+	{"Type", COLUMN_TEXT},
+	{"Kind", COLUMN_TEXT},
+	{"On the source", COLUMN_TEXT},
+	{"On the target", COLUMN_TEXT}};
+
 /* Return the verdict of a compare as a heading. */
 static const char *
 verdict_heading(int64 job_id)
@@ -40,8 +48,8 @@ verdict_heading(int64 job_id)
 }
 
 /*
- * Append a compare's verdict, the tables that differ and some of their rows to its report.  The
- * caller has checked that the job belongs to the calling role.
+ * Append a compare's verdict to its report, with some of the tables, rows and definitions that
+ * differ.  The caller has checked that the job belongs to the calling role.
  */
 void
 compare_report_section(StringInfo page, int64 job_id)
@@ -59,4 +67,7 @@ compare_report_section(StringInfo page, int64 job_id)
 	table = compare_report_differences(job_id);
 	report_add_table(page, "Differences", difference_columns, lengthof(difference_columns), &table,
 					 "tandem.differences");
+	table = compare_report_definitions(job_id);
+	report_add_table(page, "Definitions that differ", definition_columns,
+					 lengthof(definition_columns), &table, "tandem.definition_differences");
 }

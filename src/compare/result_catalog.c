@@ -28,7 +28,7 @@ compare_get_result(int64 job_id)
 {
 	static const char *const view_columns[] = {
 		"job_id", "state", "equal", "tables", "rows",
-		"missing", "extra", "changed", "unsettled", "elapsed"};
+		"missing", "extra", "changed", "unsettled", "elapsed", "differing_definitions"};
 	const CatalogRow *row = catalog_require_row(
 		catalog_query("SELECT * FROM tandem.comparisons WHERE job_id = $1::bigint",
 					  1, int_text(job_id)),
@@ -95,9 +95,32 @@ compare_failed_tables(int64 job_id)
 	return row_text_list(catalog_first_row(result), "names");
 }
 
+/* Return the kinds of difference that a compare has found.  It is an error if it is removed. */
+CompareFindings
+compare_get_findings(int64 job_id)
+{
+	CatalogResult *result = catalog_query(
+		"SELECT t.*, differing_definitions, EXISTS (SELECT FROM tandem.definition_difference d"
+		"   WHERE d.job_id = j.job_id AND d.kind = 'extra') AS has_extra"
+		" FROM tandem.job j, LATERAL (SELECT sum(missing + extra + changed) > 0 AS rows_differ,"
+		"   count(error) FILTER (WHERE open) AS failed,"
+		"   count(error) FILTER (WHERE NOT open) AS other_parents"
+		"  FROM tandem.job_table WHERE job_id = j.job_id) t"
+		" WHERE job_id = $1::bigint",
+		1, int_text(job_id));
+	const CatalogRow *row = catalog_require_row(result, "job");
+
+	return (CompareFindings) {.rows_differ = row_bool(row, "rows_differ"),
+							  .nfailed_tables = row_int64(row, "failed"),
+							  .nother_parents = row_int64(row, "other_parents"),
+							  .ndefinitions = row_int64(row, "differing_definitions"),
+							  .has_extra_objects = row_bool(row, "has_extra")};
+}
+
 /*
- * Describe a compare's outcome in up to three sentences: on the rows that differ, on those that
- * are unsettled, and on the tables that failed.  The text is empty if there are none of these.
+ * Describe a compare's outcome, with a sentence each on the rows that differ, on those that are
+ * unsettled, on the tables that failed or have other parents, and on the definitions.  The text is
+ * empty if there is nothing to say.
  */
 char *
 compare_get_summary(int64 job_id)
@@ -110,9 +133,19 @@ compare_get_summary(int64 job_id)
 		"  CASE WHEN unsettled_tables > 0 THEN format('Rows unsettled: %s, in %s of %s.',"
 		"   unsettled, unsettled_tables, tables) END,"
 		"  CASE WHEN failed > 0 THEN format('Tables that could not be compared: %s (%s).',"
-		"   failed, error) END) AS summary"
+		"   failed, error) END,"
+		"  CASE WHEN moved > 0 THEN format('Tables with other parents or bounds: %s (%s).',"
+		"   moved, moved_error) END,"
+		"  (SELECT CASE WHEN differing_definitions = 0 THEN 'The definitions are equal.'"
+		"   ELSE 'Definitions that differ: ' || differing_definitions"
+		"    || format(' (%s %s %s%s).', d.kind, object_type, object,"
+		"     CASE WHEN differing_definitions > 1 THEN ', and more' END) END"
+		"   FROM tandem.job j LEFT JOIN tandem.definition_difference d"
+		"    ON d.job_id = j.job_id AND difference_no = 1 WHERE j.job_id = $1::bigint)) AS summary"
 		" FROM (SELECT sum(missing) AS missing, sum(extra) AS extra, sum(changed) AS changed,"
-		"   sum(unsettled) AS unsettled, count(error) AS failed, min(error) AS error,"
+		"   sum(unsettled) AS unsettled, count(error) FILTER (WHERE open) AS failed,"
+		"   min(error) FILTER (WHERE open) AS error, count(error) FILTER (WHERE NOT open) AS moved,"
+		"   min(error) FILTER (WHERE NOT open) AS moved_error,"
 		"   count(*) FILTER (WHERE missing + extra + changed > 0) AS differing,"
 		"   count(*) FILTER (WHERE unsettled > 0) AS unsettled_tables,"
 		"   count(*) || CASE count(*) WHEN 1 THEN ' table' ELSE ' tables' END AS tables"
@@ -172,6 +205,25 @@ compare_report_differences(int64 job_id)
 		"  WHERE job_id = $1::bigint"
 		"  ORDER BY row_number() OVER (PARTITION BY table_no ORDER BY key), table_no LIMIT 100) d"
 		" JOIN tandem.job_table USING (job_id, table_no) ORDER BY table_no, key",
+		1, int_text(job_id));
+
+	return read_report_table(result, names, lengthof(names));
+}
+
+/* Return the first hundred definitions that differ, as in tandem.definition_differences. */
+ReportTable
+compare_report_definitions(int64 job_id)
+{
+	static const char *const names[] = {
+		"object", "object_type", "kind", "source_text", "target_text"};
+	CatalogResult *result = catalog_query(
+		"SELECT object, object_type, d.kind, differing_definitions AS total,"
+		"  left(source_definition, 1000)"
+		"   || CASE WHEN length(source_definition) > 1000 THEN '...' ELSE '' END AS source_text,"
+		"  left(target_definition, 1000)"
+		"   || CASE WHEN length(target_definition) > 1000 THEN '...' ELSE '' END AS target_text"
+		" FROM tandem.definition_difference d JOIN tandem.job USING (job_id)"
+		" WHERE job_id = $1::bigint ORDER BY difference_no LIMIT 100",
 		1, int_text(job_id));
 
 	return read_report_table(result, names, lengthof(names));

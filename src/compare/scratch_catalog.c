@@ -129,18 +129,8 @@ scratch_parts(int64 job_id)
 										  " WHERE job_id = $1::bigint AND open AND error IS NULL"
 										  " AND part IS NOT NULL ORDER BY 1, 2",
 										  1, int_text(job_id));
-	List *parts = NIL;
-	ListCell *cell;
 
-	foreach(cell, result->rows)
-	{
-		TablePart *part = palloc(sizeof(TablePart));
-
-		part->table_no = row_int64(lfirst(cell), "table_no");
-		part->part = row_int64(lfirst(cell), "part");
-		parts = lappend(parts, part);
-	}
-	return parts;
+	return compare_tables_parts(result);
 }
 
 /* Return all the hashes that a table's ranges have listed for one part, in no particular order. */

@@ -4,7 +4,8 @@
  *
  * A table is open until it has a verdict, and a job with an open table is never reported as
  * equal.  Closing a table stores its counts of missing, extra, changed and unsettled rows.  A
- * table that fails gets an error, and stays open so that a resumed job tries it again.
+ * table that fails gets an error, and stays open so that a resumed job tries it again.  A table
+ * that has other parents on the two nodes is closed as usual, and then gets an error as well.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -25,6 +26,24 @@ read_table_numbers(const CatalogResult *result)
 	return numbers;
 }
 
+/* Return a TablePart for each row of a result that has the columns "table_no" and "part". */
+List *
+compare_tables_parts(const CatalogResult *result)
+{
+	List *parts = NIL;
+	ListCell *cell;
+
+	foreach(cell, result->rows)
+	{
+		TablePart *part = palloc(sizeof(TablePart));
+
+		part->table_no = row_int64(lfirst(cell), "table_no");
+		part->part = row_int64(lfirst(cell), "part");
+		parts = lappend(parts, part);
+	}
+	return parts;
+}
+
 static FailedTable *
 read_failed_table(const CatalogRow *row)
 {
@@ -32,6 +51,7 @@ read_failed_table(const CatalogRow *row)
 
 	table->name = row_text(row, "table_name");
 	table->error = row_text(row, "error");
+	table->open = row_bool(row, "open");
 	return table;
 }
 
@@ -110,7 +130,7 @@ List *
 compare_tables_differing(int64 job_id, List **names)
 {
 	CatalogResult *result = catalog_query("SELECT table_no, table_name FROM tandem.job_table"
-										  " WHERE job_id = $1::bigint AND error IS NULL"
+										  " WHERE job_id = $1::bigint AND NOT open"
 										  " AND missing + extra + changed > 0 ORDER BY table_no",
 										  1, int_text(job_id));
 	ListCell *cell;
@@ -128,8 +148,8 @@ compare_tables_differing(int64 job_id, List **names)
 List *
 compare_tables_first_failed(int64 job_id, int limit, int64 *total)
 {
-	CatalogResult *result = catalog_query("SELECT table_name, error, count(*) OVER () AS total"
-										  " FROM tandem.job_table"
+	CatalogResult *result = catalog_query("SELECT table_name, error, open,"
+										  " count(*) OVER () AS total FROM tandem.job_table"
 										  " WHERE job_id = $1::bigint AND error IS NOT NULL"
 										  " ORDER BY table_no LIMIT $2::int",
 										  2, int_text(job_id), int_text(limit));
@@ -147,7 +167,7 @@ FailedTable *
 compare_tables_find_open_failed(int64 job_id)
 {
 	const CatalogRow *row = catalog_first_row(
-		catalog_query("SELECT table_name, error FROM tandem.job_table"
+		catalog_query("SELECT table_name, error, open FROM tandem.job_table"
 					  " WHERE job_id = $1::bigint AND open AND error IS NOT NULL",
 					  1, int_text(job_id)));
 
@@ -163,6 +183,29 @@ compare_tables_delete_open(int64 job_id, List *names)
 						 " DELETE FROM tandem.job_task"
 						 " WHERE job_id = $1::bigint AND table_no IN (TABLE gone)",
 						 2, int_text(job_id), array_of_texts(names));
+}
+
+/* Give the table that each Finding is about that problem as its error, unless it has one. */
+void
+compare_tables_add_errors(int64 job_id, List *findings)
+{
+	List *names = NIL;
+	List *problems = NIL;
+	ListCell *cell;
+
+	if (findings == NIL)
+		return;
+	foreach(cell, findings)
+	{
+		const Finding *finding = lfirst(cell);
+
+		names = lappend(names, unconstify(char *, finding->object));
+		problems = lappend(problems, unconstify(char *, finding->problem));
+	}
+	(void) catalog_query("UPDATE tandem.job_table SET error = problem"
+						 " FROM unnest($2::text[], $3::text[]) f(name, problem)"
+						 " WHERE job_id = $1::bigint AND table_name = name AND error IS NULL",
+						 3, int_text(job_id), array_of_texts(names), array_of_texts(problems));
 }
 
 /* Give every open table the error that it no longer exists. */

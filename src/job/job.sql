@@ -34,7 +34,9 @@ CREATE TABLE tandem.job (
 	error_hint text,
 	-- These are the processes of this server that the job was last seen waiting for, and when.
 	blocker_pids integer[],
-	blocked_at timestamptz
+	blocked_at timestamptz,
+	-- A compare sets this once it has compared definitions; see the view comparisons.
+	differing_definitions bigint
 );
 COMMENT ON TABLE tandem.job IS 'internal: see the view jobs';
 

@@ -122,7 +122,8 @@ add_badge(StringInfo page, const JobSummary *job)
 	const char *class = job_state_names[job->state];
 	const char *words = class;
 
-	if (job->state == JOB_DONE && (tables.any_failed || (tables.any_differences && only_reads)))
+	if (job->state == JOB_DONE &&
+		(tables.any_failed || tables.any_definitions || (tables.any_differences && only_reads)))
 	{
 		class = "differs";
 		words = "not equal";

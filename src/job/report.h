@@ -38,6 +38,7 @@ typedef struct JobSummary
 typedef struct JobTableTotals
 {
 	bool any_failed;
+	bool any_definitions; /* has a compare found definitions that differ? */
 	bool any_differences; /* are any rows counted as missing, extra or changed? */
 	bool any_unsettled;	  /* does any table lack a verdict, or have rows that kept changing? */
 } JobTableTotals;

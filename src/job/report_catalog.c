@@ -66,12 +66,15 @@ report_read_table_totals(int64 job_id)
 	const CatalogRow *row = catalog_first_row(
 		catalog_query("SELECT count(error) > 0 AS failed,"
 					  "  sum(missing + extra + changed) > 0 AS differences,"
-					  "  bool_or(open OR unsettled > 0) AS unsettled"
+					  "  bool_or(open OR unsettled > 0) AS unsettled,"
+					  "  (SELECT differing_definitions > 0 FROM tandem.job"
+					  "   WHERE job_id = $1::bigint) AS definitions"
 					  " FROM tandem.job_table WHERE job_id = $1::bigint",
 					  1, int_text(job_id)));
 	JobTableTotals totals;
 
 	totals.any_failed = row_bool(row, "failed");
+	totals.any_definitions = row_bool(row, "definitions");
 	totals.any_differences = row_bool(row, "differences");
 	totals.any_unsettled = row_bool(row, "unsettled");
 	return totals;

@@ -1,4 +1,6 @@
 
+ALTER TABLE tandem.job ADD differing_definitions bigint;
+
 -- Members of pg_monitor now see the jobs of all roles.
 CREATE OR REPLACE VIEW tandem.jobs WITH (security_barrier) AS
 SELECT j.job_id, j.kind, j.source, j.target, s.state, j.phase,
