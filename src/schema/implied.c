@@ -218,13 +218,14 @@ adopt_mapped_table(SchemaDiff *diff, SchemaObject *table)
  * too.
  */
 static void
-relax_unsent_column(SchemaObject *column, bool withheld)
+relax_unsent_column(const SchemaDiff *diff, SchemaObject *column, bool withheld)
 {
 	SchemaObject *default_value = object_part(column, KIND_DEFAULT);
 	SchemaObject *identity = object_part(column, KIND_SEQUENCE);
 	ListCell *cell;
 
-	column->optional = column->parent->match != NULL;
+	column->optional =
+		column->parent->match != NULL && (column->parent->mapped || !diff->options.unsent_columns);
 	if (withheld && default_value != NULL)
 		default_value->optional = true;
 	if (withheld && identity != NULL)
@@ -246,12 +247,12 @@ relax_unsent_column(SchemaObject *column, bool withheld)
 			adopt(dependent->parent, PROP_REPLICA_IDENTITY);
 	}
 	foreach(cell, column->origins)
-		relax_unsent_column(lfirst(cell), withheld);
+		relax_unsent_column(diff, lfirst(cell), withheld);
 }
 
 /* Edit the columns of a table as its mapping and its withheld columns require. */
 static void
-apply_mapping_to_columns(SchemaObject *table)
+apply_mapping_to_columns(const SchemaDiff *diff, SchemaObject *table)
 {
 	const TableRouting *routing = table->routing;
 	ListCell *cell;
@@ -262,7 +263,8 @@ apply_mapping_to_columns(SchemaObject *table)
 		const Mask *mask = mapping_find_mask(routing->mapping, column->name);
 
 		if (!mapping_sends_column(routing->mapping, column->name))
-			relax_unsent_column(column, list_has_text(routing->withheld_columns, column->name));
+			relax_unsent_column(diff, column,
+								list_has_text(routing->withheld_columns, column->name));
 		else if (mask != NULL && sql_find_keyword(mask->sql, "NULL") != NULL)
 			adopt_absence(column, PROP_NOT_NULL);
 	}
@@ -356,7 +358,7 @@ apply_routing(SchemaDiff *diff)
 		oids = lappend_oid(oids, table->address.objectId);
 		if (table->mapped)
 			adopt_mapped_table(diff, table);
-		apply_mapping_to_columns(table);
+		apply_mapping_to_columns(diff, table);
 	}
 	foreach(cell, routing_find_broken_keys(diff->routing, diff->source->remote, oids))
 	{
@@ -397,6 +399,26 @@ adopt_public_schema(const SchemaDiff *diff, SchemaObject *schema)
 						  object_has(schema->match, PROP_INITIAL_OWNER);
 }
 
+/* Has an extension the comment that its node's control file gives it, or none? */
+static bool
+has_default_comment(const SchemaObject *extension)
+{
+	const char *comment = object_get(extension, PROP_COMMENT);
+
+	return comment == NULL || texts_equal(comment, object_get(extension, PROP_DEFAULT_COMMENT));
+}
+
+/* A dump creates an extension in the target's default version, and with the comment of that. */
+static void
+adopt_extension(SchemaObject *extension)
+{
+	if (texts_equal(object_get(extension->match, PROP_EXTENSION_VERSION),
+					object_get(extension->match, PROP_DEFAULT_VERSION)))
+		adopt(extension, PROP_EXTENSION_VERSION);
+	if (has_default_comment(extension) && has_default_comment(extension->match))
+		adopt(extension, PROP_COMMENT);
+}
+
 /* Does a source's column allow nulls, although a parent's does not?  A dump cannot say that. */
 static bool
 lacks_inherited_not_null(const SchemaObject *column)
@@ -423,9 +445,7 @@ adopt_uncopied(const SchemaDiff *diff, SchemaObject *object)
 				adopt_public_schema(diff, object);
 			break;
 		case KIND_EXTENSION:
-			if (texts_equal(object_get(object->match, PROP_EXTENSION_VERSION),
-							object_get(object->match, PROP_DEFAULT_VERSION)))
-				adopt(object, PROP_EXTENSION_VERSION);
+			adopt_extension(object);
 			break;
 		case KIND_TABLE:
 			if (!object_has(object->match, PROP_REPLICA_IDENTITY) &&
@@ -448,10 +468,17 @@ adopt_uncopied(const SchemaDiff *diff, SchemaObject *object)
 			/* What a child has from its parent is validated, and named, as it is created. */
 			if (inherited && !object_has(object, PROP_ALSO_LOCAL))
 				adopt(object, PROP_INVALID);
+			if (inherited && object_has(object, PROP_INHERITED) &&
+				!object_has(object, PROP_ALSO_LOCAL))
+				adopt_absence(object, PROP_COMMENT);
 			if (inherited && object_is_constraint(object, CONSTRAINT_FOREIGN))
 				adopt_name(object);
 			if (object_has(object, PROP_ENABLED))
 				adopt(object, PROP_ENABLED);
+			break;
+		case KIND_TRIGGER:
+			if (inherited)
+				adopt_absence(object, PROP_COMMENT);
 			break;
 		case KIND_INDEX:
 			if (object_has(object, PROP_INVALID))

@@ -66,6 +66,7 @@ const PropertyInfo property_info[NUM_PROPERTIES] = {
 	[PROP_INITIAL_ACL] = {.column = "initial_acl"},
 	[PROP_INITIAL_OWNER] = {.column = "initial_owner", .form = FORM_FLAG},
 	[PROP_DEFAULT_VERSION] = {.column = "default_version"},
+	[PROP_DEFAULT_COMMENT] = {.column = "default_comment"},
 	[PROP_PLAIN_TYPE] = {.column = "plain_type", .form = FORM_SQL},
 	[PROP_TYPE_CATEGORY] = {.column = "type_category"},
 	[PROP_TYPE_STORAGE] = {.column = "type_storage"},

@@ -95,6 +95,7 @@ typedef enum Property
 	PROP_INITIAL_ACL,	  /* what a new object of the same owner has */
 	PROP_INITIAL_OWNER,	  /* does a schema have the owner that initdb gives to "public"? */
 	PROP_DEFAULT_VERSION, /* of an extension, on its node */
+	PROP_DEFAULT_COMMENT, /* likewise */
 	PROP_PLAIN_TYPE,	  /* a column's type without domains and modifiers */
 	PROP_TYPE_CATEGORY,
 	PROP_TYPE_STORAGE, /* the storage of a column's type, if the column has another */

@@ -26,10 +26,10 @@ static const char schemas_sql[] =
 	" nspowner IN (10, 'pg_database_owner'::regrole) AS initial_owner"
 	" FROM pg_namespace x WHERE " IS_USER_SCHEMA " AND " IS_NO_MEMBER("pg_namespace");
 
-/* Neither the owner nor the comment counts, since a dump does not carry them reliably. */
+/* The owner does not count, since a dump does not carry it. */
 static const char extensions_sql[] =
 	"SELECT oid, extname AS name, extnamespace::regnamespace AS extension_schema,"
-	" extversion AS extension_version, default_version"
+	" extversion AS extension_version, default_version, a.comment AS default_comment"
 	" FROM pg_extension x LEFT JOIN pg_available_extensions() a ON a.name = extname";
 
 /* The objects of extensions whose privileges are no longer those that the extension gave them. */

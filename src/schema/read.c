@@ -48,8 +48,7 @@ static const char begin_sql[] =
 
 static const char comments_sql[] =
 	"SELECT classoid, objoid, objsubid, description FROM pg_description"
-	" WHERE (objoid >= 16384 OR classoid = 'pg_namespace'::regclass)"
-	"  AND classoid <> 'pg_extension'::regclass";
+	" WHERE objoid >= 16384 OR classoid = 'pg_namespace'::regclass";
 
 static const ObjectQuery *const query_groups[] = {type_queries, other_queries, relation_queries};
 
