@@ -47,6 +47,7 @@ _PG_init(void)
 	job_register_kind(&stream_preflight_kind);
 	job_register_kind(&replay_kind);
 	job_stream_hooks = &stream_job_hooks;
+	schema_repaired_hook = destinations_after_schema_repair;
 	report_register_section(compare_kind.name, compare_report_section);
 
 	/* A database whose streams are being started or adopted may have been through pg_upgrade. */

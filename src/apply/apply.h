@@ -308,6 +308,14 @@ typedef struct ApplyOptions
 	bool use_sets;		  /* may one statement write many rows? */
 	List *rules;		  /* ApplyRule, the most specific first */
 	SharedRemote *source; /* for the few things that the changes do not tell */
+
+	/*
+	 * This is called with "arg" if a table's changes can never be applied, because both nodes have
+	 * since dropped the table or one of its columns.  "on_target" is NULL in the first case.  If it
+	 * returns, an error is raised.
+	 */
+	void (*on_outdated_table)(void *arg, TableState *table, TableInfo *on_target);
+	void *arg;
 } ApplyOptions;
 
 /* applier.c */

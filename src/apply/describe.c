@@ -64,6 +64,26 @@ enum
 	FIELD_VERSION
 };
 
+/*
+ * The target lacks a table, or a column of it if that is not NULL.  If the source has dropped that
+ * too, the changes are older than both nodes' definitions, so our caller may give the table up.
+ */
+static void
+report_if_outdated(Applier *applier, const ApplyTable *table, const char *column)
+{
+	const ApplyOptions *options = &applier->options;
+	Remote *source = shared_remote_acquire(options->source);
+	PGresult *found = remote_query(source,
+								   "SELECT FROM pg_attribute WHERE attrelid = $1::oid"
+								   " AND coalesce(attname = $2::name, true) LIMIT 1",
+								   2, int_text(table->state->source_oid), column);
+
+	shared_remote_release(options->source);
+	if (PQntuples(found) == 0)
+		options->on_outdated_table(options->arg, table->state,
+								   column != NULL ? table->target : NULL);
+}
+
 /* Find the target's table that takes the changes, or raise an error. */
 static TableInfo *
 find_target_table(Applier *applier, const ApplyTable *table)
@@ -79,6 +99,8 @@ find_target_table(Applier *applier, const ApplyTable *table)
 		wanted = (TableInfo) {.schema = linitial(parts), .relname = llast(parts)};
 
 	found = linitial(tables_describe_by_name(applier->target, list_make1(&wanted)));
+	if (found == NULL)
+		report_if_outdated(applier, table, NULL);
 	if (found == NULL ||
 		(found->relkind != RELKIND_RELATION && found->relkind != RELKIND_PARTITIONED_TABLE))
 		ereport(ERROR,
@@ -140,12 +162,15 @@ map_columns(Applier *applier, ApplyTable *table, const PGresult *properties)
 		const TableColumn *column = table_column(table->target, source->columns[i]);
 
 		if (column == NULL)
+		{
+			report_if_outdated(applier, table, source->columns[i]);
 			ereport(ERROR,
 					(errcode(ERRCODE_UNDEFINED_COLUMN),
 					 errmsg("table %s on node \"%s\" has no column %s", source->name,
 							applier->target->node->name, sql_name(source->columns[i])),
-					 errhint("Add the column there with tandem.repair_schema(), and call "
-							 "tandem.resume_stream().")));
+					 errhint("Call tandem.repair_schema(), or add the column there yourself and "
+							 "call tandem.resume_stream().")));
+		}
 		table->columns[i] = column;
 		table->types[i] = list_nth(types, column - table->target->columns);
 		table->string_types[i] = list_nth(string_types, column - table->target->columns);

@@ -87,7 +87,8 @@ $source->fails(
 is($target->query($STATE), $before, '... and neither has changed anything');
 
 $target->query('SELECT lo_unlink(7003); REVOKE SELECT ON sale FROM analyst');
-$source->fails($CUTOVER, '42501', qr/table sale/, 'a view that cannot be refreshed fails it');
+$source->fails(q{SELECT tandem.cutover('s', 'target', accept_definitions => true)},
+	'42501', qr/table sale/, 'a view that cannot be refreshed fails it');
 is( $target->query($OBJECTS),
 	'7001:goes 7002:old 8000:own',
 	'... and the large objects are as they were');

@@ -242,7 +242,17 @@ $tenants->wait_for("SELECT state FROM tandem.jobs WHERE job_id = $busy_copy", 'd
 
 my $worker = $tenants->query('SELECT pid FROM tandem.streams');
 
+$tenants->query(
+	q{CREATE ROLE operator;
+	  GRANT EXECUTE ON FUNCTION tandem.compare TO operator;
+	  GRANT EXECUTE ON FUNCTION tandem.cutover TO operator WITH GRANT OPTION}
+);
 $tenants->query($UPDATE);
+is( $tenants->query(
+		q{SELECT proname, is_grantable FROM pg_proc, aclexplode(proacl)
+		    WHERE grantee = 'operator'::regrole ORDER BY 1}),
+	"compare|f\ncutover|t",
+	'functions that gain an argument keep their grants');
 $tenants->query(q{INSERT INTO account VALUES (3, 1)});
 $tenants->wait_for(q{SELECT pid IS NOT NULL FROM tandem.streams});
 $tenants->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
@@ -264,6 +274,12 @@ same_data(
 	$tenants, $target{own},
 	rows_only => 1,
 	name => 'one that was empty is resynced as before');
+$tenants->query('CREATE INDEX by_store ON account ((id + 1))');
+$tenants->fails(
+	q{SELECT tandem.cutover('s', 'own')},
+	'55000',
+	qr/by_store is missing/,
+	'... and its cutover compares the definitions');
 
 $cards->query('ALTER TABLE card DETACH PARTITION old_card');
 $cards->query($UPDATE);

@@ -88,5 +88,11 @@ COMMENT ON COLUMN tandem.destinations.error IS
 	'what holds it up, and what to do about it; of another role''s, the SQLSTATE';
 
 COMMENT ON FUNCTION tandem.resync IS 'compares and repairs a destination, which then streams on';
+
+DROP FUNCTION tandem.cutover;
+CREATE FUNCTION tandem.cutover(
+	stream text, target text, verify boolean DEFAULT true,
+	accept_definitions boolean DEFAULT false)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_cutover' LANGUAGE C;
 COMMENT ON FUNCTION tandem.cutover IS
 	'makes a destination equal to a source that has no writers left, verifies it, and detaches it';

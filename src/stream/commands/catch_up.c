@@ -179,7 +179,7 @@ check_columns(const Routing *routing, Remote *target, List *tables)
 						(errcode(ERRCODE_UNDEFINED_COLUMN),
 						 errmsg("table %s on node \"%s\" has no column %s", table->name,
 								target->node->name, column->sql),
-						 errhint("Add the column there as the source has it, "
+						 errhint("Call tandem.repair_schema(), or add the column there yourself "
 								 "and call tandem.resume_stream().")));
 		}
 	}

@@ -18,7 +18,7 @@
  *	rules.c				on_collision(), on_error() and set_batching()
  *	split.c				split() and merge()
  *	catch_up.c			catch_up()
- *	cutover.c			cutover(), with cutover_compare.c and fence.c
+ *	cutover.c			cutover(), with cutover_*.c and fence.c
  *	adopt.c				adopt_stream()
  *	drop.c				drop_destination() and drop_stream()
  *	event_trigger.c		react to the user's DDL on a source that has the extension
@@ -29,6 +29,9 @@
 #define TANDEM_STREAM_COMMANDS_COMMANDS_H
 
 #include "job/job.h"
+
+/* destination.c */
+extern void destinations_after_schema_repair(Remote *source, Remote *target);
 
 /* preflight.c */
 extern const JobKind stream_preflight_kind;

@@ -10,7 +10,8 @@
  * This runs in the calling backend, and drops the destination only in its last
  * step, so after any error the stream goes on as it was.  We check all that could
  * refuse the cutover before we change the target.  After that, only a writer or a
- * failure can end it.
+ * failure can end it, or DDL: the fence stops only some of that, so the definitions
+ * are compared both before the fence and at the end.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -170,6 +171,8 @@ prepare_cutover(Cutover *cutover)
 	preflight->routing = routing_load(preflight->source, preflight->target->node);
 	pair_tables(preflight);
 	classify_tables(cutover);
+	if (!cutover->accept_definitions)
+		cutover_check_definitions(cutover, false);
 
 	tables = preflight->selection->tables;
 	lock_capacity_require(preflight->source, tables, 0,
@@ -258,11 +261,6 @@ refresh_views(Cutover *cutover)
 							   default_settings_sql(target, KEEP_NOTHING),
 							   PQgetvalue(found, 0, 0), PQgetvalue(found, 0, 0),
 							   pinned_settings_sql(target)));
-		else if (selection->whole)
-			preflight_add_warning(
-				preflight, name,
-				psprintf("node \"%s\" has no materialized view %s", cutover->target, name),
-				"A stream carries no definitions but those of tables. Create it there.");
 	}
 }
 
@@ -289,6 +287,7 @@ copy_unstreamed_data(Cutover *cutover)
 
 	check_no_new_tables(cutover);
 	check_nothing_withheld(cutover);
+	cutover_check_definitions(cutover, true);
 	fence_confirm(&cutover->fence);
 	(void) remote_exec(preflight->target, "COMMIT");
 }
@@ -349,7 +348,7 @@ cleanup_after_error(int code, Datum arg)
 		(void) kill(cutover->job_pid, SIGINT);
 }
 
-/* tandem.cutover(stream, target, verify) */
+/* tandem.cutover(stream, target, verify, accept_definitions) */
 Datum
 tandem_cutover(PG_FUNCTION_ARGS)
 {
@@ -358,9 +357,11 @@ tandem_cutover(PG_FUNCTION_ARGS)
 	MemoryContext caller = MemoryContextSwitchTo(work);
 	Cutover *cutover = palloc0(sizeof(Cutover));
 
+	/* This comes first, as it fails if the function is still declared as version 0.1 had it. */
 	cutover->stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
 	cutover->target = arg_text(fcinfo, 1, "target");
 	cutover->verify = arg_bool(fcinfo, 2, "verify");
+	cutover->accept_definitions = arg_bool(fcinfo, 3, "accept_definitions");
 	cutover->destination =
 		destination_read_or_error(destination_lookup_id(cutover->stream, cutover->target));
 	job_check_can_start(cutover->stream->source, cutover->target);

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * cutover.h
- *	  What cutover.c and cutover_compare.c share.
+ *	  What the files of tandem.cutover() share.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_STREAM_COMMANDS_CUTOVER_H
@@ -15,7 +15,8 @@ typedef struct Cutover
 	Stream *stream;
 	const char *target;
 	DestinationRow *destination;
-	bool verify; /* are the streamed tables compared? */
+	bool verify;			 /* are the streamed tables compared? */
+	bool accept_definitions; /* is any difference in definitions only a warning? */
 
 	/* The connections, the stream's tables, and a pair for each of those that the target has. */
 	Preflight preflight;
@@ -32,5 +33,8 @@ typedef struct Cutover
 /* cutover_compare.c */
 extern void cutover_verify_streamed(Cutover *cutover);
 extern void cutover_repair_unstreamed(Cutover *cutover);
+
+/* cutover_definitions.c */
+extern void cutover_check_definitions(Cutover *cutover, bool warn);
 
 #endif /* TANDEM_STREAM_COMMANDS_CUTOVER_H */

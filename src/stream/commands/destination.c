@@ -12,6 +12,7 @@
 #include "base/call.h"
 #include "base/text.h"
 #include "copy/copy.h"
+#include "stream/commands/commands.h"
 #include "stream/commands/internal.h"
 #include "stream/job/job.h"
 
@@ -116,13 +117,14 @@ check_attach(const Stream *stream, const char *target, List **shared)
  */
 static void
 start_from_now(const Stream *stream, const DestinationRow *destination, Preflight *preflight,
-			   List *published)
+			   List *published, List *baseline)
 {
 	const char *token = destination->token;
 	XLogRecPtr position = source_emit_marker(preflight->source);
 	ApplyProgress *progress;
 
 	fed_tables_add(preflight, token, stream->name, stream->publication);
+	baseline_store(preflight->target, token, baseline, false);
 	apply_progress_create(preflight->target, token);
 	apply_progress_set_tables(preflight->target, token, published, true);
 	apply_progress_set_position(preflight->target, token, position);
@@ -163,11 +165,14 @@ tandem_autonomous_attach_destination(List *options)
 	List *shared;
 	Preflight *preflight = check_attach(stream, values.target, &shared);
 	DestinationRow *destination;
+	Preflight report = {0};
 	List *published;
+	List *baseline;
 
 	routing_record_job_sending(preflight);
 	(void) publication_sync(preflight->source, stream);
 	shared_tables_add(preflight->target, shared);
+	baseline = baseline_take(stream, &values, NULL, &report);
 	published = publication_list_tables(preflight->source, stream);
 
 	if ((destination = destination_insert(&values)) == NULL)
@@ -175,7 +180,7 @@ tandem_autonomous_attach_destination(List *options)
 	table_states_set_routing(published, preflight->routing);
 	PG_TRY();
 	{
-		start_from_now(stream, destination, preflight, published);
+		start_from_now(stream, destination, preflight, published, baseline);
 	}
 	PG_CATCH();
 	{
@@ -187,6 +192,7 @@ tandem_autonomous_attach_destination(List *options)
 		ReThrowError(error);
 	}
 	PG_END_TRY();
+	preflight_print_warnings(&report);
 	stream_wake_worker_and_wait(stream->id);
 }
 
@@ -259,4 +265,59 @@ tandem_autonomous_resume_stream(List *options)
 	catalog_commit();
 	stream_start_worker_or_error(stream);
 	stream_wake_worker_and_wait(stream->id);
+}
+
+/* Call the second half of resume_stream().  "arg" is its options. */
+static void
+run_resume_stream(void *arg)
+{
+	autonomous_run("tandem_autonomous_resume_stream", arg);
+}
+
+/* Resume a destination that an error has stopped.  A failure only adds a warning to "report". */
+static void
+try_resume(const Stream *stream, const DestinationRow *destination, Preflight *report)
+{
+	List *options = options_add(NIL, "stream", stream->name);
+	ErrorData *error;
+
+	options = options_add(options, "destination", int_text(destination->id));
+	error = call_in_subtransaction(run_resume_stream, options, CurrentMemoryContext);
+	if (error != NULL)
+		preflight_add_warning(report, destination->target,
+							  psprintf("could not resume destination \"%s\" of stream \"%s\": %s",
+									   destination->target, stream->name, error->message),
+							  "Call tandem.resume_stream().");
+	else
+		ereport(NOTICE,
+				(errmsg("destination \"%s\" of stream \"%s\" had stopped, and is resumed",
+						destination->target, stream->name)));
+}
+
+/*
+ * Update the calling role's destinations between two nodes after tandem.repair_schema(), which may
+ * have removed a difference of their baseline, or the cause of a stop.  This is the
+ * schema_repaired_hook.  The repair has been committed, so a failure here is only a warning.
+ */
+void
+destinations_after_schema_repair(Remote *source, Remote *target)
+{
+	Preflight report = {0};
+	ListCell *cell;
+
+	foreach(cell, destination_list_between(source->node->name, target->node->name, true))
+	{
+		DestinationRow *destination = lfirst(cell);
+		Stream *stream = stream_find_by_id(destination->stream_id);
+
+		if (stream == NULL)
+			continue;
+		baseline_forget_repaired(stream, destination, &report);
+
+		/* One that still has its load may have been stopped on purpose, by cancelling that. */
+		if (destination->state.health == DEST_HEALTH_STOPPED && destination->has_position &&
+			destination->job_id == 0)
+			try_resume(stream, destination, &report);
+	}
+	preflight_print_warnings(&report);
 }

@@ -286,8 +286,11 @@ tandem_autonomous_alter_stream(List *options)
 		int given = command_bool_setting(options, "full_identity");
 		bool full_identity = given != NOT_GIVEN ? given : stream->full_identity;
 		List *added = check_added_tables(source, add, drop, full_identity);
+		Preflight report = {0};
 
 		exclude = exclusions_without(source, exclude, added);
+		baseline_extend(stream, add, list_concat_copy(exclude, drop), &report);
+		preflight_print_warnings(&report);
 
 		/* A stream without patterns has all tables already, and must keep them. */
 		if (tables != NIL)

@@ -25,6 +25,7 @@
  *	withholding.c			tables that are withheld from a destination
  *	ownership.c				keep a stream from deleting rows that are not its own
  *	routed_rows.c			test a target's rows against their routers
+ *	baseline.c				the differences in definitions that a destination was added with
  *	upgrade.c				upgrade the format of a destination's records on its target
  *
  * Terms:
@@ -57,6 +58,7 @@
 #include "base/logging.h"
 #include "job/job.h"
 #include "route/route.h"
+#include "schema/schema.h"
 #include "stream/common/state.h"
 
 /* A row of tandem.stream. */
@@ -225,6 +227,21 @@ extern void ownership_check_append(Preflight *preflight, List *options);
 extern List *ownership_check_attach(Preflight *preflight);
 extern void ownership_mark_shared_tables(Remote *target, int64 destination_id,
 										 ApplyProgress *progress, const Routing *routing);
+
+/* baseline.c */
+extern List *stream_compare_definitions(const Stream *stream, bool owners, Remote *source,
+										Remote *target);
+extern bool baseline_has(const List *baseline, const SchemaDifference *difference);
+extern List *baseline_read(Remote *target, const char *token, bool pending);
+extern void baseline_store(Remote *target, const char *token, List *digests, bool before_load);
+extern List *baseline_take(const Stream *stream, const DestinationRow *destination,
+						   const char *snapshot, Preflight *report);
+extern char *source_catalog_version(Remote *source);
+extern void baseline_settle(const Stream *stream, const DestinationRow *destination,
+							const char *source_version, Preflight *report);
+extern void baseline_extend(const Stream *stream, List *add, List *exclude, Preflight *report);
+extern void baseline_forget_repaired(const Stream *stream, const DestinationRow *destination,
+									 Preflight *report);
 
 /* upgrade.c */
 extern void destination_upgrade_format(Remote *target, int64 destination_id,

@@ -24,6 +24,8 @@ typedef struct Alignment
 	bool whole;				/* are all tables loaded?  Then the destination is not held. */
 	char *history;			/* the source_wal_history() that "lsn" belongs to */
 	List *published;		/* a TableState for each table published before the snapshot */
+	bool has_new_baseline;	/* has this run of the job called load_baseline_take()? */
+	List *baseline;			/* if so, the digests that it found */
 } Alignment;
 
 /* A destination as users see it, with the problems of its stream taken into account. */
@@ -67,6 +69,11 @@ extern void load_begin(Job *job);
 extern void load_finish(Job *job);
 extern void load_handle_failure(int64 job_id, const ErrorData *error, bool cancelled);
 extern void raise_destination_dropped(const Job *job) __attribute__((noreturn));
+
+/* load_baseline.c */
+extern void load_baseline_take(Job *job);
+extern void load_baseline_store(Job *job);
+extern void load_baseline_settle(Job *job);
 
 /* align_catalog.c */
 extern bool destination_poll_status(int64 id, int64 job_id, DestinationStatus *status);

@@ -9,6 +9,7 @@
  *
  *	align.c				the hooks through which every job is aligned
  *	load.c				the copy job that loads a destination's tables
+ *	load_baseline.c		note the differences in definitions that a load begins and ends with
  *	approved_columns.c	add newly approved columns to a target before a load
  *	replay.c			the job behind tandem.replay_exceptions()
  *	*_catalog.c			their statements on the extension's catalog

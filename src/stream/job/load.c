@@ -355,7 +355,8 @@ check_resumed_resync(Job *job)
 
 /*
  * Add findings to the job's preflight about the rows that the target has already.  For a new job
- * that does not add its destination, also decide which tables are resynced rather than copied.
+ * that adds its destination, also note how the definitions differ.  For any other new job, decide
+ * which tables are resynced rather than copied.
  */
 void
 load_check_rows(Job *job)
@@ -364,8 +365,10 @@ load_check_rows(Job *job)
 
 	if (has_purpose(job, LOAD_ADD))
 	{
-		if (!job->planned)
-			ownership_check_append(job->preflight, job->options);
+		if (job->planned)
+			return;
+		ownership_check_append(job->preflight, job->options);
+		load_baseline_take(job);
 	}
 	else if (job->planned)
 		check_resumed_resync(job);
@@ -391,6 +394,7 @@ load_begin(Job *job)
 	(void) job_target_connection(job);
 	fed_tables_add(job->preflight, alignment->loaded->token, alignment->stream->name,
 				   alignment->stream->publication);
+	load_baseline_store(job);
 }
 
 /*
@@ -469,6 +473,8 @@ load_finish(Job *job)
 	if (alignment->loaded == NULL)
 		return;
 	id = alignment->loaded->id;
+	if (alignment->whole)
+		load_baseline_settle(job);
 	require_same_history(job, alignment);
 	states = record_load_on_target(job, alignment);
 

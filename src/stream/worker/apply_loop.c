@@ -133,6 +133,21 @@ router_resync_callback(void *arg, List *oids)
 		stop_following(loop, tables, "a routed table needs a resync");
 }
 
+/*
+ * A table's changes have a column that both nodes have dropped, or the table itself is gone.  A
+ * resync takes the place of those changes, except in a shared table, which cannot have one.
+ */
+static void
+outdated_table_callback(void *arg, TableState *table, TableInfo *on_target)
+{
+	ApplyLoop *loop = arg;
+	TablePair pair = {.target = on_target};
+
+	if (on_target == NULL || shared_tables_filter_pairs(loop->target, list_make1(&pair)) == NIL)
+		stop_following(loop, list_make1(table),
+					   psprintf("table %s has been altered or dropped on both nodes", table->name));
+}
+
 /* Return the method for the transaction that the reader is in, or has just left. */
 static ApplyMethod
 current_method(const ApplyLoop *loop)
@@ -353,11 +368,16 @@ abort_batch(ApplyLoop *loop, Batch *batch, const ApplyFailure *failure)
 		delete_uncommitted_exceptions(loop->destination, loop->reader.start.position);
 	if (failure != NULL)
 	{
+		int category = ERRCODE_TO_CATEGORY(failure->sqlstate);
+
 		retry_after_failure(loop->destination, batch, loop->rules, failure);
 
-		/* The cause may be that a table of the target is no longer as we described it. */
-		if (ERRCODE_TO_CATEGORY(failure->sqlstate) ==
-				ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION ||
+		/*
+		 * The cause may be that a table of the target is no longer as we described it.  If a column
+		 * has been widened, a value fails the cast to its former type.
+		 */
+		if (category == ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION ||
+			category == ERRCODE_DATA_EXCEPTION ||
 			TimestampDifferenceExceeds(loop->described_at, GetCurrentTimestamp(),
 									   DESCRIBE_AFTER_FAILURE_MS))
 			reset_tables(loop);
@@ -448,7 +468,7 @@ apply_loop_run(Destination *destination, Remote *target, Routing *routing)
 	loop.rules = fetch_rules(destination);
 	loop.applier = applier_create(target, destination->progress,
 								  &(ApplyOptions) {destination->use_sets, loop.rules,
-												   runtime.source});
+												   runtime.source, outdated_table_callback, &loop});
 	if (routing != NULL)
 		loop.router = change_router_create(
 			routing, node_lookup_in_xact(runtime.source->node_name),

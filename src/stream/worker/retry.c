@@ -111,6 +111,9 @@ hint_for_failure(const Destination *destination, const Batch *batch, const Apply
 			   " and call tandem.resume_stream().";
 	if (failure->hint != NULL)
 		return failure->hint;
+	if (ERRCODE_TO_CATEGORY(failure->sqlstate) == ERRCODE_DATA_EXCEPTION)
+		return "If a type has changed on the source, call tandem.repair_schema(). Otherwise remove"
+			   " the cause or set a rule with tandem.on_error(), and call tandem.resume_stream().";
 	return "Remove the cause or set a rule with tandem.on_error(),"
 		   " and call tandem.resume_stream().";
 }
