@@ -14,9 +14,9 @@ WHERE pronamespace = 'tandem'::regnamespace AND proname <> 'run_outside_script'
 
 SELECT tandem.run_outside_script(format('GRANT EXECUTE ON FUNCTION %s TO %s%s', oid::regprocedure,
 	grantee, CASE WHEN is_grantable THEN ' WITH GRANT OPTION' END))
-FROM pg_proc JOIN jsonb_to_recordset(current_setting('pg_tandem_script.grants')::jsonb)
-	AS g(name name, grantee text, is_grantable boolean) ON name = proname
-WHERE pronamespace = 'tandem'::regnamespace
+FROM pg_proc, jsonb_to_recordset(current_setting('pg_tandem_script.grants')::jsonb)
+	AS g(name name, grantee text, is_grantable boolean)
+WHERE pronamespace = 'tandem'::regnamespace AND proname = name
 	AND tableoid || '/' || oid <> ALL (current_setting('pg_tandem_script.earlier_objects')::text[]);
 
 SELECT tandem.run_outside_script('GRANT USAGE ON SCHEMA tandem TO pg_monitor;'
