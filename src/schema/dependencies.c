@@ -14,9 +14,9 @@
 #include "catalog/pg_publication_rel.h"
 #include "miscadmin.h"
 #include "utils/hsearch.h"
-#include "utils/memutils.h"
 
 #include "base/sorted.h"
+#include "base/text.h"
 #include "schema/read.h"
 
 /* No chain of internal parts is longer than this. */
@@ -123,6 +123,16 @@ add_dependency(SchemaObject *dependent, SchemaObject *referenced)
 	referenced->dependents = lappend(referenced->dependents, dependent);
 }
 
+/* Add the clause by which an object was made to depend on an extension. */
+static void
+add_depends_clause(SchemaObject *object, const SchemaObject *extension)
+{
+	List *clauses = lappend(array_parse(object_get(object, PROP_CLAUSES)),
+							psprintf("DEPENDS ON EXTENSION %s", object_sql(extension)));
+
+	property_set(&object->properties, PROP_CLAUSES, array_of_texts(clauses));
+}
+
 /* Record what one row of dependencies_sql says. */
 static void
 add_row(NodeSchema *node, HTAB *internal_parts, const PGresult *result, int row)
@@ -137,6 +147,8 @@ add_row(NodeSchema *node, HTAB *internal_parts, const PGresult *result, int row)
 		return;
 	if (from.classId == PublicationRelRelationId)
 		referenced->published = true;
+	if (own != NULL && *PQgetvalue(result, row, FIELD_TYPE) == DEPENDENCY_AUTO_EXTENSION)
+		add_depends_clause(own, referenced);
 	if (own == NULL || own->kind != KIND_MEMBER)
 	{
 		/* A foreign key does not need each partition of the table that it refers to. */

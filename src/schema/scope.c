@@ -123,6 +123,23 @@ comes_from_initdb(const SchemaObject *object)
 			(object->kind == KIND_SCHEMA && strcmp(object->name, "public") == 0));
 }
 
+/* Has a target's schema a table that is not ours to drop, as it is mapped to or is ignored? */
+static bool
+holds_lasting_table(const SchemaObject *schema)
+{
+	ListCell *cell;
+
+	foreach(cell, schema->dependents)
+	{
+		const SchemaObject *table = lfirst(cell);
+
+		if (table->kind == KIND_TABLE &&
+			(table->ignored || (table->match != NULL && table->match->mapped)))
+			return true;
+	}
+	return false;
+}
+
 /* Is an object of either node ignored whatever the patterns say? */
 static bool
 is_always_ignored(const SchemaDiff *diff, const SchemaObject *object)
@@ -142,8 +159,9 @@ is_always_ignored(const SchemaDiff *diff, const SchemaObject *object)
 	if (object->is_source && object->kind == KIND_INDEX && object_has(object, PROP_INVALID))
 		return !object_is_implicit(object) && !table_is_partitioned(object->parent);
 
-	/* Nor is the absence of what every new database has. */
-	if (!object->is_source && object->match == NULL && comes_from_initdb(object))
+	/* Nor is the absence of what every new database has.  A schema stays with its tables. */
+	if (!object->is_source && object->match == NULL &&
+		(comes_from_initdb(object) || (object->kind == KIND_SCHEMA && holds_lasting_table(object))))
 		return true;
 	return is_never_copied(object);
 }
