@@ -126,6 +126,10 @@ schema_plan(SchemaDiff *diff, const PlanSchemaOptions *options)
 	plan_alterations(&planner);
 	plan_last_drops(&planner);
 
+	/* Autovacuum would not notice that a converted column has no statistics. */
+	foreach(cell, options->for_copy ? NIL : planner.converted)
+		plan_add(&planner, lfirst(cell), "ANALYZE %s", object_sql(((Work *) lfirst(cell))->wanted));
+
 	/* A view's query runs as its owner, who needs the grants. */
 	foreach(cell, planner.refreshes)
 		plan_add(&planner, lfirst(cell), "REFRESH MATERIALIZED VIEW %s",

@@ -107,6 +107,7 @@ typedef struct Planner
 
 	List *default_privileges; /* the target's objects of that kind */
 	List *new_labels;		  /* the source's enum labels that have been added */
+	List *converted;		  /* the Work of each table whose columns have lost their statistics */
 	List *refreshes;		  /* the Work of each materialized view to populate, in order */
 } Planner;
 
@@ -179,6 +180,7 @@ extern void column_mark_inherited(Planner *planner, Work *column, const Work *or
 extern char *column_conversion_sql(Planner *planner, Work *column, const char *name);
 extern void plan_check_rows(Planner *planner, Work *column, const char *condition,
 							const char *failure);
+extern void plan_free_not_null_names(Planner *planner, List *columns);
 extern void plan_column_constraints(Planner *planner, Work *column);
 extern bool column_converts_directly(const Work *column);
 

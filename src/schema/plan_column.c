@@ -52,8 +52,7 @@ not_null_name_sql(const Planner *planner, const Work *column)
 {
 	const char *name = object_get(column->wanted, PROP_NOT_NULL_NAME);
 
-	if (planner->version < 180000 ||
-		not_null_names_agree(column->wanted, name, not_null_default_name(column->wanted)))
+	if (planner->version < 180000 || name == NULL)
 		return "";
 	return psprintf("CONSTRAINT %s ", sql_quote_name(name));
 }
@@ -283,6 +282,36 @@ is_in_kept_key(const Work *column)
 			return true;
 	}
 	return false;
+}
+
+/* Give a temporary name to each NOT NULL of a table whose name another column's is to have. */
+void
+plan_free_not_null_names(Planner *planner, List *columns)
+{
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, columns)
+	{
+		const Work *column = lfirst(cell);
+		const char *name = object_get(column->wanted, PROP_NOT_NULL_NAME);
+
+		if (name != NULL && (column->before == NULL ||
+							 !texts_equal(name, object_get(column->before, PROP_NOT_NULL_NAME))))
+			names = lappend(names, unconstify(char *, name));
+	}
+	foreach(cell, names != NIL ? columns : NIL)
+	{
+		Work *column = lfirst(cell);
+		const char *name = property_get(&column->state, PROP_NOT_NULL_NAME);
+
+		if (name == NULL || !list_has_text(names, name) || column->wanted->parent->work->linked)
+			continue;
+		property_set(&column->state, PROP_NOT_NULL_NAME, plan_temporary_name(planner));
+		plan_add(planner, column, "ALTER TABLE %s RENAME CONSTRAINT %s TO %s",
+				 object_sql(column->wanted->parent), sql_quote_name(name),
+				 property_get(&column->state, PROP_NOT_NULL_NAME));
+	}
 }
 
 /* Give a column the NOT NULL that it is to have, or none. */

@@ -337,6 +337,10 @@ order_obstacle(const Work *table, List *columns)
 	ListCell *cell;
 	ListCell *other;
 
+	/* While it is cut off, a child gets only what the source has for it. */
+	foreach(cell, table->before->heirs)
+		if (((SchemaObject *) lfirst(cell))->work->wanted == lfirst(cell))
+			return psprintf("its child %s is to stay as it is", object_sql(lfirst(cell)));
 	foreach(cell, table->before->dependents)
 		if (((SchemaObject *) lfirst(cell))->kind == KIND_COLUMN ||
 			object_is_type(lfirst(cell)))

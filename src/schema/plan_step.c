@@ -56,6 +56,7 @@ plan_add(Planner *planner, Work *work, const char *format, ...)
 	step->sql = pstrdup(sql.data);
 	pfree(sql.data);
 	step->object = object_label(work_object(work));
+	step->restores_own = work->create && work->wanted == work->before;
 	planner->plan->steps = lappend(planner->plan->steps, step);
 	count_locks(planner, work);
 	return step;

@@ -97,11 +97,13 @@ plan_create_table(Planner *planner, Work *table)
 static void
 flush_conversions(TableChange *change)
 {
+	Planner *planner = change->planner;
 	Work *subject = list_length(change->conversions) == 1 ? change->first_converted : change->table;
 
-	if (change->conversions != NIL)
-		plan_add(change->planner, subject, "%s %s", change->alter,
-				 join_text(change->conversions, ",\n    "));
+	if (change->conversions == NIL)
+		return;
+	plan_add(planner, subject, "%s %s", change->alter, join_text(change->conversions, ",\n    "));
+	planner->converted = list_append_unique_ptr(planner->converted, change->table);
 	change->conversions = NIL;
 }
 
@@ -242,6 +244,7 @@ plan_alter_table(Planner *planner, Work *table)
 	ListCell *cell;
 
 	alter_storage(planner, table);
+	plan_free_not_null_names(planner, columns);
 	convert_columns(&change, columns);
 	add_columns(&change, columns);
 	foreach(cell, columns)

@@ -4,12 +4,14 @@
  *
  * Before it commits, the repair compares the nodes again.  A statement can do less or more than we
  * expect: a GRANT by a role that may not grant only warns, and an event trigger can run any DDL.
- * So whatever is left is repaired in turn, and the whole is rolled back if that does not end.
+ * So whatever is left is repaired in turn, and the whole is rolled back if a statement has no
+ * effect.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "apply/apply.h"
+#include "base/sorted.h"
 #include "base/text.h"
 #include "job/job.h"
 #include "node/ddl.h"
@@ -104,6 +106,9 @@ failure_hint(const SchemaStep *step, int sqlstate)
 
 	if (step->failure != NULL && sqlstate == ERRCODE_CHECK_VIOLATION)
 		return "Pass drop_extra => true if what only the target has of those values may be lost.";
+	if (step->restores_own && sqlstate != ERRCODE_INSUFFICIENT_PRIVILEGE)
+		return "The target's own definition of it does not fit the other changes. Drop or change "
+			   "it there, or pass drop_extra => true if the source lacks it.";
 	if (sqlstate == ERRCODE_NOT_NULL_VIOLATION)
 		return "Give the target's rows values for it first, adding the column without NOT NULL if "
 			   "need be, " COPY_HINT;
@@ -221,37 +226,57 @@ make_plan(SchemaRepair *repair, const SchemaOptions *options)
 }
 
 /*
+ * Raise an error if one of some steps is also among those of the pass before, and so does nothing.
+ */
+static void
+require_progress(const RepairRun *run, List *steps, List *previous)
+{
+	List *done = sorted_texts(statements_of(previous));
+	ListCell *cell;
+
+	foreach(cell, steps)
+	{
+		const SchemaStep *step = lfirst(cell);
+
+		if (sorted_has_text(done, psprintf("%s;", step->sql)))
+			ereport(ERROR,
+					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					 errmsg("cannot repair %s on node \"%s\": its statements leave it different",
+							step->object, run->target->node->name),
+					 errdetail_internal("%s", outcome_text(run)),
+					 errhint("Check that the node's user owns it, and that no event trigger or "
+							 "other session changes it. dry_run => true shows the statements."),
+					 errcontext(REMOTE_STATEMENT_CONTEXT "%s", sql_redact(step->sql))));
+	}
+}
+
+/*
  * Repair what the steps that have been run have left.  Returns false if a lock was not to be had.
  *
- * The source may have changed meanwhile, which is why there can be more than one pass.  The
+ * The source may go on changing, so we do not insist that the last pass finds nothing.  The
  * patterns may no longer match, if they named tables that have been dropped.
  */
 static bool
 repair_remainder(RepairRun *run, List **statements)
 {
 	SchemaOptions options = run->repair->compare;
+	List *previous = NIL;
 
 	options.missing_ok = options.without_positions = true;
 	for (int pass = 1;; pass++)
 	{
 		SchemaPlan *plan = make_plan(run->repair, &options);
 		List *steps = list_concat(plan->label_steps, plan->steps);
-		const SchemaStep *first = steps != NIL ? linitial(steps) : NULL;
 
-		if (first == NULL)
+		if (steps == NIL || pass == MAX_PASSES)
+		{
+			require_progress(run, steps, previous);
 			return true;
-		if (pass == MAX_PASSES)
-			ereport(ERROR,
-					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-					 errmsg("cannot repair %s on node \"%s\": its statements leave it different",
-							first->object, run->target->node->name),
-					 errdetail_internal("%s", outcome_text(run)),
-					 errhint("Check that the node's user owns it, and that no event trigger or "
-							 "other session changes it. dry_run => true shows the statements."),
-					 errcontext(REMOTE_STATEMENT_CONTEXT "%s", sql_redact(first->sql))));
+		}
 		run->locked_tables = list_concat(run->locked_tables, plan->locked_tables);
 		if (!run_steps(run, steps, statements))
 			return false;
+		previous = steps;
 	}
 }
 

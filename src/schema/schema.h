@@ -72,7 +72,7 @@ typedef struct SchemaOptions
 	struct Routing *routing;
 
 	bool without_positions; /* are the positions of sequences left unread? */
-	bool unsent_columns; /* must the target have the columns that it is not sent? */
+	bool unsent_columns;	/* must the target have the columns that it is not sent? */
 	bool for_stream;		/* does the target count as a destination, even if it is none yet? */
 } SchemaOptions;
 
@@ -132,6 +132,7 @@ typedef struct SchemaStep
 	char *sql;			 /* without a semicolon */
 	char *object;		 /* what it is for, such as "index public.a_idx" */
 	const char *failure; /* if it only checks the rows, what it means when it fails; else NULL */
+	bool restores_own;	 /* is it for an object that the source does not define? */
 	bool is_refresh;	 /* does it run a materialized view's query? */
 } SchemaStep;
 

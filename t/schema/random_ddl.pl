@@ -36,8 +36,9 @@ sub faults_without_drops
 	my $result = $host->attempt(q{SELECT tandem.repair_schema('target', source => 'source')});
 	my %after = map { $_ => 1 } split /\n/, $target->query($columns);
 
-	return $result->{sqlstate} =~ /^(?:2[23]|2BP01|42710|42P17)/ ? () : $result->{err}
-	  if !$result->{ok};
+	return if $result->{sqlstate} =~ /^(?:2[23]|42P17)/ || $result->{err} =~ /HINT:.*drop_extra/;
+	return $result->{err} if !$result->{ok};
+	return if $result->{err} =~ /WARNING:.*cannot be reordered/;
 	return (map { "$_ is gone" } grep { !$after{$_} } split /\n/, $before),
 	  $host->query(
 		q{SELECT * FROM tandem.compare_schema('target', source => 'source')

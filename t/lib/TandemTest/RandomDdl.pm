@@ -55,6 +55,8 @@ sub definition_faults
 	my ($playground) = @_;
 	my @definitions = map { TandemTest::SameData::definitions($_) } @$playground{qw(source target)};
 
+	# On 18, the name of an inherited NOT NULL depends on its history, and cannot be changed.
+	s/CONSTRAINT (?:\w+|"(?:[^"]|"")+") (?=NOT NULL)//g for map { @$_ } @definitions;
 	return join '', TandemTest::SameData::compare_lines('definitions', @definitions);
 }
 

@@ -1,0 +1,212 @@
+# Test that a repair of definitions loses nothing that it was not told to drop, and that one which
+# cannot be done says why and leaves the target as it was.
+
+use strict;
+use warnings;
+
+use TandemTest;
+use TandemTest::Roles qw(create_roles admit as_role set_hba);
+use Test::More;
+
+my $cluster = new_cluster('main', wal_level => 'logical');
+my $host = new_database($cluster, 'host');
+my ($source, $target, $before);
+
+$host->query('CREATE EXTENSION pg_tandem');
+
+# Makes new databases from the statements that both get, and those that only one does.
+sub start
+{
+	my (%sql) = @_;
+	my $is_first = !defined $source;
+
+	$host->query("DROP DATABASE IF EXISTS $_ WITH (FORCE)") for qw(source target before);
+	$source = new_database($cluster, 'source');
+	$source->query($sql{both});
+	$target = new_database($cluster, 'target', 'TEMPLATE source');
+	$source->query($sql{source}) if $sql{source};
+	$target->query($sql{target}) if $sql{target};
+	$before = new_database($cluster, 'before', 'TEMPLATE target') if $sql{refused};
+	$host->add_node(source => $source)->add_node(target => $target) if $is_first;
+	return;
+}
+
+sub repair_sql
+{
+	my ($arguments) = @_;
+
+	return q{SELECT tandem.repair_schema('target', source => 'source'}
+	  . ($arguments ? ", $arguments)" : ')');
+}
+
+sub remaining
+{
+	return $host->query(
+		q{SELECT string_agg(kind || ' ' || object, ', ')
+		  FROM tandem.compare_schema('target', source => 'source')});
+}
+
+# Tests that a repair is refused, and that it has not changed the target.
+sub refused
+{
+	my ($arguments, $sqlstate, $pattern, $name) = @_;
+
+	local $Test::Builder::Level = $Test::Builder::Level + 1;
+	$host->fails(repair_sql($arguments), $sqlstate, $pattern, $name);
+	is_deeply([ differences($before, $target, definitions => 1) ], [], "$name: nothing has changed");
+	return;
+}
+
+start(
+	both => q{CREATE TABLE t (id serial PRIMARY KEY, a int, b text, c int);
+		INSERT INTO t (a, b, c) VALUES (1, 'one', 11), (2, 'two', 22)},
+	source => q{ALTER TABLE t ALTER c TYPE bigint; CREATE FUNCTION f() RETURNS int RETURN 1;
+		REVOKE ALL ON FUNCTION f FROM PUBLIC},
+	target => q{ALTER TABLE t DROP a, ADD mine text DEFAULT 'kept'; CREATE INDEX own ON t (b);
+		CREATE VIEW own_view AS SELECT b, c FROM t; GRANT SELECT ON own_view, t TO pg_monitor;
+		COMMENT ON VIEW own_view IS 'ours'; CREATE TABLE own_table AS SELECT 1 AS n;
+		CREATE FUNCTION f() RETURNS int RETURN 1; SELECT setval('t_id_seq', 500)});
+$host->query(repair_sql());
+is( remaining(),
+	'extra public.own, extra public.own_table, extra public.own_view, '
+	  . 'extra public.t to pg_monitor, extra public.t.mine',
+	'without drop_extra, all that is extra stays, and only that');
+is( $target->query(
+		q{SELECT id, a, b, c, mine, (TABLE own_table), obj_description('own_view'::regclass),
+			has_table_privilege('pg_monitor', 'own_view', 'SELECT'), nextval('t_id_seq')
+		  FROM t JOIN own_view USING (b, c) WHERE id = 2}),
+	'2||two|22|kept|1|ours|t|501',
+	'with its values, its grants and its position');
+is($host->query(repair_sql()), '', 'a second repair has nothing to do');
+is($host->query(repair_sql('dry_run => true')), '', 'nor has a dry run');
+$host->query(repair_sql('drop_extra => true'));
+is(remaining(), '', 'drop_extra removes the rest');
+
+start(
+	refused => 1,
+	both => q{CREATE TYPE e AS ENUM ('a'); CREATE SEQUENCE s;
+		CREATE TABLE dupes (n int); CREATE TABLE long (v varchar(9)); CREATE TABLE fine (n numeric);
+		CREATE TABLE bare (id int); CREATE TABLE flat (id int); CREATE TABLE made (a int, b int);
+		CREATE TABLE labeled (v e); CREATE TABLE renamed (id int PRIMARY KEY)},
+	source => q{CREATE TABLE new (id int); SELECT setval('s', 9); CREATE UNIQUE INDEX ON dupes (n);
+		ALTER TABLE long ALTER v TYPE varchar(3); ALTER TABLE fine ALTER n TYPE numeric(5,1);
+		ALTER TABLE bare ADD n int NOT NULL; ALTER TABLE renamed RENAME TO other;
+		DROP TABLE flat; CREATE TABLE flat (id int) PARTITION BY RANGE (id);
+		ALTER TABLE made DROP b, ADD b int GENERATED ALWAYS AS (a * 2) STORED},
+	target => q{INSERT INTO dupes VALUES (1), (1); INSERT INTO long VALUES ('too long');
+		INSERT INTO fine VALUES (1.25); INSERT INTO bare VALUES (1); INSERT INTO flat VALUES (1);
+		INSERT INTO made VALUES (1, 5); INSERT INTO renamed VALUES (1);
+		DROP TABLE labeled; DROP TYPE e; CREATE TYPE e AS ENUM ('a', 'b');
+		CREATE TABLE labeled AS SELECT 'b'::e AS v});
+for my $case (
+	[ dupes => '23505', qr/index public\.dupes_n_idx .*is duplicated.*Nothing was changed/s ],
+	[ long => '22001', qr/column public\.long\.v .*too long/ ],
+	[ fine => '23514', qr/column public\.fine\.n .*would be rounded.*drop_extra/s ],
+	[ bare => '23502', qr/column public\.bare\.n .*null values.*'replace'/s ],
+	[ flat => '0A000', qr/table public\.flat .*partitioned on only one node.*'replace'/s ],
+	[ made => '23514', qr/column public\.made\.b .*other values.*drop_extra/s ],
+	[ labeled => '22P02', qr/column public\.labeled\.v .*"b"/ ])
+{
+	my ($table, $sqlstate, $pattern) = @$case;
+
+	refused("tables => '{new, $table}'", $sqlstate, $pattern, "table $table");
+}
+refused(
+	q{tables => '{other, renamed}'},
+	'42710',
+	qr/taken by index public\.renamed_pkey of table public\.renamed/,
+	'a name that an extra table has');
+$host->query(repair_sql(q{tables => '{fine, made}', drop_extra => true}));
+is($target->query('SELECT n, b FROM fine, made'), '1.3|2', 'drop_extra lets values be replaced');
+
+start(
+	refused => 1,
+	both => 'CREATE TABLE t (n int)',
+	source => q{CREATE OPERATOR FAMILY fam USING btree; ALTER TABLE t ADD m int});
+refused('', '0A000', qr/operator family public\.fam USING btree.*not created/s,
+	'a kind that cannot be made');
+
+start(
+	both => q{CREATE TYPE e AS ENUM ('a'); CREATE TABLE t (v e) PARTITION BY LIST (v)},
+	source => q{ALTER TYPE e ADD VALUE 'b' BEFORE 'a'});
+$source->query(q{CREATE TABLE t_b PARTITION OF t FOR VALUES IN ('b')});
+$target->query($host->query(repair_sql('dry_run => true')));
+same_data($source, $target, definitions => 1, name => 'a new label can be used by the same repair');
+
+my $odd = identifier(qq{a"; DROP TABLE canary; --\n\\! :x \$\$ 'é});
+start(
+	both => 'CREATE TABLE canary (n int)',
+	source => qq{CREATE ROLE $odd; CREATE SCHEMA $odd AUTHORIZATION $odd; SET search_path = $odd;
+		CREATE TYPE "select" AS ENUM (} . literal($odd) . qq{);
+		CREATE TABLE $odd ($odd serial CONSTRAINT "x'y" PRIMARY KEY, "user" "select");
+		CREATE FUNCTION $odd($odd int) RETURNS text AS \$f\$SELECT '\$function\$ "a"'\$f\$ LANGUAGE sql;
+		CREATE POLICY $odd ON $odd TO $odd USING ($odd($odd) <> '\\');
+		GRANT SELECT ($odd) ON $odd TO $odd; SELECT nextval(oid) FROM pg_class WHERE relkind = 'S';
+		COMMENT ON COLUMN $odd.$odd IS } . literal("$odd\\"));
+$target->query($host->query(repair_sql('dry_run => true')));
+same_data($source, $target, definitions => 1, name => 'odd names stay data in a script');
+$target->query("DROP SCHEMA $odd CASCADE");
+$host->query(repair_sql());
+same_data($source, $target, definitions => 1, name => 'and in a repair');
+
+start(
+	both => q{CREATE TABLE t (id serial, n int); INSERT INTO t (n) VALUES (1)},
+	source => q{ALTER TABLE t ALTER id DROP DEFAULT; DROP SEQUENCE t_id_seq;
+		ALTER TABLE t ALTER id ADD GENERATED ALWAYS AS IDENTITY (RESTART 2)},
+	target => q{INSERT INTO t (n) SELECT generate_series(2, 40)});
+$host->query(repair_sql());
+is(remaining(), '', 'a serial column becomes an identity');
+is($target->query('INSERT INTO t (n) VALUES (0) RETURNING id'), 41, 'and gives no value twice');
+
+# The application holds one table and then wants another, which the repair has locked meanwhile.
+start(
+	both => 'CREATE TABLE a (n int); CREATE TABLE b (n int)',
+	source => 'ALTER TABLE a ADD m int; ALTER TABLE b ADD m int');
+my $application = $target->session;
+$application->query('BEGIN; INSERT INTO b VALUES (1)');
+my $repair = $host->background(repair_sql());
+$target->wait_for(q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'b'::regclass AND NOT granted});
+$application->query('INSERT INTO a VALUES (1); COMMIT');
+ok($application->finish->{ok}, 'the application does not fail in a deadlock with a repair');
+ok($repair->finish->{ok}, 'which tries again');
+is(remaining(), '', 'and ends');
+
+start(both => 'CREATE TABLE t (n int)');
+my $feeder = new_database($cluster, 'feeder');
+$feeder->query('CREATE TABLE fed (id int PRIMARY KEY)');
+$host->add_node(feeder => $feeder);
+$host->query(q{SELECT tandem.create_stream('s', source => 'feeder')});
+$host->query(q{SELECT tandem.add_destination('s', 'target')});
+$host->fails(
+	repair_sql('drop_extra => true'),
+	'55006',
+	qr/public\.fed .*is fed by.*exclude/s,
+	'a table that another stream feeds is not dropped');
+$host->query(q{SELECT tandem.drop_stream('s')});
+
+create_roles($host, 'mover', 'stranger');
+admit($host, 'mover');
+start(
+	refused => 1,
+	both => q{GRANT CREATE ON SCHEMA public TO mover; SET ROLE mover;
+		CREATE TABLE own (id serial PRIMARY KEY, a int, b int); RESET ROLE;
+		CREATE TABLE theirs (n int); ALTER TABLE theirs OWNER TO stranger;
+		GRANT SELECT ON theirs TO mover},
+	source => q{SET ROLE mover; CREATE VIEW v AS SELECT a FROM own; GRANT SELECT ON v TO stranger;
+		INSERT INTO own DEFAULT VALUES; RESET ROLE; GRANT INSERT ON theirs TO PUBLIC},
+	target => 'ALTER TABLE own DROP a');
+set_hba($cluster, 'local all mover scram-sha-256');
+$host = as_role('mover', $host);
+$host->add_node(from => as_role('mover', $source))->add_node(to => as_role('mover', $target));
+$host->fails(
+	q{SELECT tandem.repair_schema('to', source => 'from')},
+	'55000',
+	qr/table public\.theirs.*Nothing was changed/s,
+	'a grant that the role may not make is noticed, although it raises no error');
+is_deeply([ differences($before, $target, definitions => 1) ], [], 'and undoes the rest');
+$host->query(q{SELECT tandem.repair_schema('to', source => 'from', exclude => '{theirs}')});
+is( $host->query(q{SELECT object FROM tandem.compare_schema('to', source => 'from')}),
+	'public.theirs to PUBLIC',
+	'an ordinary role repairs what it owns');
+
+done_testing();
