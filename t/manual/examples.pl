@@ -204,6 +204,23 @@ my %PAGES = (
 		$source->query(q{SELECT tandem.copy('replica')});
 		drift($replica);
 	},
+	'docs/definitions.md' => sub {
+		my ($reader, $source) = @_;
+		my $replica = node($reader, replica => 'db2');
+
+		$source->query(q{SELECT tandem.copy('replica'); CREATE INDEX ON orders (total)});
+		$replica->query(
+			'ALTER TABLE price ALTER amount TYPE numeric(8,2);
+			 CREATE TABLE price_backup (amount numeric)');
+		is( $reader->run_through(qr/compare_schema/),
+			"missing|index|public.orders_total_idx|USING btree (total)|\n"
+			  . "changed|column|public.price.amount|numeric|numeric(8,2)\n"
+			  . 'extra|table|public.price_backup||(amount numeric)',
+			'the differences are those that the page shows');
+		$reader->run_through(qr/drop_extra/);
+		is($source->query(q{SELECT count(*) FROM tandem.compare_schema('replica')}),
+			0, '... and are repaired');
+	},
 	'docs/copy.md' => sub {
 		my ($reader, $source) = @_;
 		my $target = node($reader, new => 'db2');
