@@ -32,6 +32,10 @@ extern void copy_check_hash_trees(Preflight *preflight, bool streamed);
 extern void copy_check_lacking_parts(Preflight *preflight, List *existing, bool grants);
 extern void copy_check_lacking_privileges(CopyPlan *plan);
 
+/* check_kept_rows.c */
+extern PGresult *copy_list_kept_columns(const CopyPlan *plan);
+extern void copy_check_kept_columns(CopyPlan *plan, const PGresult *noted);
+
 /* check_large_objects.c */
 extern void copy_check_large_objects(CopyPlan *plan);
 
@@ -55,6 +59,7 @@ extern void copy_check_schema(CopyPlan *plan);
 
 /* check_target_tables.c */
 extern void copy_check_target_tables(CopyPlan *plan);
+extern void copy_check_replaced_tables(CopyPlan *plan);
 
 /* check_unlogged.c */
 extern void copy_check_unlogged_tables(CopyPlan *plan);

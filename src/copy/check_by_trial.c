@@ -260,13 +260,14 @@ leave_out_event_trigger(CopyPlan *plan, DumpEntry *trigger, const PGresult *fail
 
 /*
  * Does this error only mean that the entry needs something which was refused before it, or which
- * was not part of the trial?
+ * was not part of the trial?  An enum's label that a rehearsal has added cannot be used yet either.
  */
 static bool
 lacks_dependency(int sqlstate)
 {
 	return sqlstate == ERRCODE_UNDEFINED_OBJECT || sqlstate == ERRCODE_UNDEFINED_TABLE ||
-		   sqlstate == ERRCODE_UNDEFINED_FUNCTION || sqlstate == ERRCODE_UNDEFINED_SCHEMA;
+		   sqlstate == ERRCODE_UNDEFINED_FUNCTION || sqlstate == ERRCODE_UNDEFINED_SCHEMA ||
+		   sqlstate == ERRCODE_UNSAFE_NEW_ENUM_VALUE_USAGE;
 }
 
 /* Create one entry in the trial's transaction, and turn a refusal into a finding. */
@@ -291,7 +292,8 @@ try_entry(CopyPlan *plan, DumpEntry *entry)
 								psprintf("table %s on node \"%s\" cannot take a new partition: %s",
 										 existing_parent(entry)->identity,
 										 preflight->target->node->name, message_of(failure)),
-								"Detach the partition that is in its way, or exclude the new one.");
+								"Detach the partition that is in its way, exclude the new one, "
+								"or copy the whole table with if_exists => 'replace'.");
 		return;
 	}
 
@@ -316,13 +318,14 @@ try_entry(CopyPlan *plan, DumpEntry *entry)
  * Try the entries that the target might refuse, and add findings for those that it does.
  *
  * This must be the last check of the schema, and the others must have found no error.  The target's
- * connection must not be in a transaction.
+ * connection must be in no transaction, or in that of a rehearsal.
  */
 void
 copy_check_by_trial(CopyPlan *plan)
 {
 	Remote *target = plan->preflight->target;
 	List *to_try = list_concat(objects_to_try(plan), attachments_to_try(plan));
+	bool nested = PQtransactionStatus(target->conn) != PQTRANS_IDLE;
 	ListCell *cell;
 
 	/* To limit its locks, a transaction creates no more entries than a task would. */
@@ -335,10 +338,10 @@ copy_check_by_trial(CopyPlan *plan)
 			entries = add_with_dependencies(entries, linitial(to_try));
 			to_try = list_delete_first(to_try);
 		}
-		(void) remote_exec(target, "BEGIN");
+		(void) remote_exec(target, nested ? "SAVEPOINT trial" : "BEGIN");
 		foreach(cell, plan->entries)
 			if (((DumpEntry *) lfirst(cell))->create && list_member_ptr(entries, lfirst(cell)))
 				try_entry(plan, lfirst(cell));
-		(void) remote_exec(target, "ROLLBACK");
+		(void) remote_exec(target, nested ? "ROLLBACK TO trial; RELEASE trial" : "ROLLBACK");
 	}
 }

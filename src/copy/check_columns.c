@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "copy/check.h"
+#include "copy/options.h"
 
 /*
  * Add an error for each source column that the target table lacks, and a warning for each whose
@@ -29,14 +30,14 @@ check_columns(Preflight *preflight, const TablePair *pair)
 			preflight_add_error(preflight, ERRCODE_UNDEFINED_COLUMN, name,
 								psprintf("table %s on node \"%s\" has no column %s",
 										 name, node, ours->sql),
-								"Add the column there, "
-								"or drop the table so that the copy creates it.");
+								"Add the column there, or copy with if_exists => 'replace'.");
 		else if (strcmp(ours->type, theirs->type) != 0)
 			preflight_add_warning(preflight, name,
 								  psprintf("column %s of table %s is %s on the source but %s "
 										   "on node \"%s\"",
 										   ours->sql, name, ours->type, theirs->type, node),
-								  "Its values are converted through text, and may be rounded.");
+								  "Its values are converted through text, and may be rounded. A "
+								  "copy with if_exists => 'replace' gives it the source's type.");
 		else if (theirs->generated && !ours->generated)
 			preflight_add_warning(preflight, name,
 								  psprintf("column %s of table %s is left out: "
@@ -73,20 +74,24 @@ copy_check_pairs(Preflight *preflight, List *pairs)
 }
 
 /*
- * Add an error for each column of a table that the job created whose source column has since been
- * dropped or given another type.  The table may come from an earlier run, and would round the
- * altered column's values, or keep the dropped one.
+ * Add an error for each column of a table that the job created or replaced whose source column has
+ * since been dropped or given another type.  The table may come from an earlier run, and would
+ * round the altered column's values, or keep the dropped one.
  */
 void
 copy_check_created_tables(Job *job)
 {
+	bool replaces = copy_if_exists(job->options) == IF_EXISTS_REPLACE;
 	ListCell *cell;
 
-	foreach(cell, job_list_tables(job->id, JOB_TABLES_CREATED))
+	foreach(cell, job_list_tables(job->id, replaces ? JOB_TABLES_ALL : JOB_TABLES_CREATED))
 	{
 		const JobTable *table = lfirst(cell);
 		TablePair *pair = list_nth(job->preflight->pairs, table->table_no - 1);
 
+		/* These may keep a definition of their own. */
+		if (!table->created && (pair->target_name != NULL || pair->source->of_extension))
+			continue;
 		for (int i = 0; pair->target != NULL && i < pair->target->ncolumns; i++)
 		{
 			const TableColumn *theirs = &pair->target->columns[i];

@@ -2,9 +2,12 @@
  * check_kept_definitions.c
  *	  Warn of what the target's existing objects lack, compared with the source's.
  *
- * A copy never alters an object that the target has already, so that object gets none of the
- * source's indexes, triggers or grants.  Both nodes describe their objects by lists of labels, and
- * the labels that only the source has are reported.
+ * Without if_exists => 'replace', a copy alters no object that the target has already, so that
+ * object gets none of the source's indexes, triggers or grants.  Both nodes describe their objects
+ * by lists of labels, and the labels that only the source has are reported.
+ *
+ * This is not schema_diff(), which reads both nodes' whole catalogs however few tables are copied,
+ * and would count a key or an index that only has another name.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -147,7 +150,7 @@ copy_check_lacking_parts(Preflight *preflight, List *existing, bool grants)
 										   "which lacks %s",
 										   name, preflight->target->node->name,
 										   join_text(lacking, ", ")),
-								  "Add them there, or drop the table so that the copy creates it.");
+								  "Add them there, or copy with if_exists => 'replace'.");
 	}
 }
 
@@ -234,7 +237,7 @@ copy_check_lacking_privileges(CopyPlan *plan)
 								  psprintf("%s on node \"%s\" keeps its privileges, which lack %s",
 										   (char *) lfirst(cell), preflight->target->node->name,
 										   join_text(lacking, ", ")),
-								  "Change them there, "
-								  "or drop the object so that the copy creates it.");
+								  "Change them there, or copy the whole database with "
+								  "if_exists => 'replace'.");
 	}
 }

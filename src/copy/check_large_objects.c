@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "copy/check.h"
 #include "copy/large_objects.h"
+#include "copy/options.h"
 
 #define OBJECTS_PER_TASK CppAsString2(OBJECTS_PER_TRANSACTION)
 #define OIDS_PER_FETCH "10000"
@@ -98,7 +99,7 @@ check_collisions(CopyPlan *plan)
 
 	if (extra > 0 && plan->if_exists != IF_EXISTS_APPEND)
 		large_objects_warn_of_extra(preflight, extra);
-	if (oid != NULL && plan->if_exists != IF_EXISTS_TRUNCATE)
+	if (oid != NULL && !copy_empties(plan->options))
 		preflight_add_error(preflight, ERRCODE_DUPLICATE_OBJECT, psprintf("large object %s", oid),
 							psprintf("large object %s already exists on node \"%s\"",
 									 oid, preflight->target->node->name),

@@ -192,7 +192,8 @@ check_referenced_table(Preflight *preflight, const DumpEntry *key, const DumpEnt
 			psprintf("%s cannot be created: table %s on node \"%s\" "
 					 "lacks the key that it refers to",
 					 entry_label(key), table->identity, preflight->target->node->name),
-			"Add that primary key or unique constraint there.");
+			"Add that primary key or unique constraint there, "
+			"or copy that table too with if_exists => 'replace'.");
 	else if (!remote_bool(result, 0, 1))
 		preflight_add_error(
 			preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, entry_label(key),

@@ -24,7 +24,8 @@ check_range(Preflight *preflight, SequencePair *sequence)
 									 ", where the source's is",
 									 sequence->target, preflight->target->node->name,
 									 sequence->value),
-							"Widen it there with ALTER SEQUENCE.");
+							"Widen it there with ALTER SEQUENCE, "
+							"or copy with if_exists => 'replace'.");
 }
 
 /* Add findings for the sequences of the selection whose positions cannot be copied. */

@@ -2,17 +2,21 @@
  * check_target_tables.c
  *	  Check the selected tables that the target has already.
  *
- * Such a table keeps its definition, triggers and keys.  The option "if_exists" says whether its
- * rows stop the copy, are removed, or are added to.
+ * The option "if_exists" says whether the rows of such a table stop the copy, are removed, or are
+ * added to.  Unless it is 'replace', the table keeps its definition, triggers and keys.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "catalog/pg_class.h"
 
+#include "apply/apply.h"
+#include "base/sorted.h"
 #include "base/text.h"
 #include "copy/check.h"
+#include "copy/options.h"
 #include "copy/target_tables.h"
+#include "route/route.h"
 
 /*
  * What would act on rows that are inserted into the tables $1, in a session that has the replica
@@ -36,7 +40,7 @@ static void
 check_triggers(Preflight *preflight, List *existing)
 {
 	static const char hint[] = "Let the role set session_replication_role, "
-							   "or drop the tables so that the copy creates them.";
+							   "or have it own the tables and pass if_exists => 'replace'.";
 	PGresult *result = remote_query(preflight->target, acting_triggers_sql, 2,
 									tables_oid_array(pairs_tables(existing, true)),
 									bool_text(preflight->target->replica_role));
@@ -96,7 +100,8 @@ check_required_columns(Preflight *preflight, List *existing)
 			preflight, ERRCODE_NOT_NULL_VIOLATION, pair->target->name,
 			psprintf("column %s of table %s on node \"%s\" is NOT NULL, and gets no values",
 					 sql_name(column), pair->target->name, preflight->target->node->name),
-			"Give it a default there, or drop its NOT NULL.");
+			"Give it a default there, or drop its NOT NULL. "
+			"If the source has dropped it, copy with if_exists => 'replace'.");
 	}
 }
 
@@ -122,6 +127,16 @@ target_parents(Preflight *preflight, List *existing)
 	return oids;
 }
 
+/* Pair a table of the target with itself, so that it is checked and emptied like a selected one. */
+static TablePair *
+pair_with_itself(TableInfo *table)
+{
+	TablePair *pair = palloc0(sizeof(TablePair));
+
+	pair->source = pair->target = table;
+	return pair;
+}
+
 /* An array of the partitions and children of the tables $1, except the tables $2. */
 static const char children_sql[] =
 	"SELECT ARRAY(SELECT inhrelid FROM pg_inherits JOIN pg_class c ON c.oid = inhrelid"
@@ -132,11 +147,11 @@ static const char children_sql[] =
  * Return the partitions and inheritance children that only the target has under the selected
  * tables, at any depth.  Their rows would be mistaken for the source's.
  *
- * Each is returned as a pair with itself, so that it can be checked and emptied like a selected
- * table.  A foreign table only gets a warning.
+ * Each is returned as a pair with itself.  A foreign table only gets a warning.  The tables whose
+ * sorted OIDs are in "dropped" are left out.
  */
 static List *
-find_extra_children(Preflight *preflight, List *existing)
+find_extra_children(Preflight *preflight, List *existing, const List *dropped)
 {
 	List *parents = target_parents(preflight, existing);
 	List *seen = list_copy(parents);
@@ -160,22 +175,20 @@ find_extra_children(Preflight *preflight, List *existing)
 		foreach(cell, children)
 		{
 			TableInfo *child = lfirst(cell);
-			TablePair *pair;
 
 			if (child == NULL || list_nth(namesakes, foreach_current_index(cell)) != NULL)
 				continue;
 			parents = lappend_oid(parents, child->oid);
+			if (sorted_has_oid(dropped, child->oid))
+				continue;
 			if (child->relkind == RELKIND_FOREIGN_TABLE)
 				preflight_add_warning(preflight, child->name,
 									  psprintf("foreign table %s on node \"%s\" keeps its rows, "
 											   "which show in a copied table",
 											   child->name, preflight->target->node->name),
 									  "Detach it, if they are not wanted there.");
-			if (child->relkind != RELKIND_RELATION)
-				continue;
-			pair = palloc0(sizeof(TablePair));
-			pair->source = pair->target = child;
-			extra = lappend(extra, pair);
+			if (child->relkind == RELKIND_RELATION)
+				extra = lappend(extra, pair_with_itself(child));
 		}
 	}
 	return extra;
@@ -189,9 +202,11 @@ static List *
 check_extra_children(CopyPlan *plan, List *existing)
 {
 	Preflight *preflight = plan->preflight;
-	Preflight children = {.target = preflight->target,
-						  .pairs = find_extra_children(preflight, existing)};
-	bool truncate = plan->if_exists == IF_EXISTS_TRUNCATE;
+	List *dropped = plan->definitions != NULL ? plan->definitions->dropped_tables : NIL;
+	Preflight children = {
+		.target = preflight->target,
+		.pairs = find_extra_children(preflight, existing, sorted_oids(tables_oids(dropped)))};
+	bool truncate = copy_empties(plan->options);
 	List *usable = NIL;
 	ListCell *cell;
 
@@ -215,6 +230,57 @@ check_extra_children(CopyPlan *plan, List *existing)
 }
 
 /*
+ * Check the target's tables that have no pair and that if_exists => 'replace' does away with, and
+ * return those that hold rows as pairs with themselves.  These are the partitions and children that
+ * only the target has, and the plain tables that are partitioned on the source.
+ */
+static List *
+check_vanishing_tables(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	Preflight vanishing = {.target = preflight->target};
+	List *tables =
+		tables_describe(preflight->target, tables_oids(plan->definitions->dropped_tables));
+	List *parents = tables_describe_by_name(
+		preflight->target, tables_describe(preflight->source, preflight->selection->parents));
+	ListCell *cell;
+
+	foreach(cell, plan->definitions->dropped_tables)
+	{
+		const char *name = ((TableInfo *) lfirst(cell))->name;
+
+		preflight_add_warning(preflight, name,
+							  psprintf("table %s, which only node \"%s\" has, is dropped", name,
+									   preflight->target->node->name),
+							  "Detach it from its parent to keep it.");
+	}
+	foreach(cell, list_concat(tables, parents))
+		if (lfirst(cell) != NULL && ((TableInfo *) lfirst(cell))->relkind == RELKIND_RELATION)
+			vanishing.pairs = lappend(vanishing.pairs, pair_with_itself(lfirst(cell)));
+	if (vanishing.pairs != NIL)
+		fed_tables_check_unclaimed(&vanishing, NIL);
+	preflight->findings = list_concat(preflight->findings, vanishing.findings);
+	return vanishing.pairs;
+}
+
+/* Return the pairs whose rows are to be loaded into a table that the target has. */
+static List *
+existing_pairs(const Preflight *preflight)
+{
+	List *existing = NIL;
+	ListCell *cell;
+
+	foreach(cell, preflight->pairs)
+	{
+		TablePair *pair = lfirst(cell);
+
+		if (pair->target != NULL && pair->error == NULL && !pair->resync)
+			existing = lappend(existing, pair);
+	}
+	return existing;
+}
+
+/*
  * Check the target's existing tables.  If they are to be truncated, also set plan->empty_sql.
  *
  * Of a table that is to be resynced, only the role's privileges are checked.
@@ -223,21 +289,16 @@ void
 copy_check_target_tables(CopyPlan *plan)
 {
 	Preflight *preflight = plan->preflight;
-	List *existing = NIL;
+	bool replaces = plan->if_exists == IF_EXISTS_REPLACE;
+	List *existing;
 	ListCell *cell;
 
 	preflight_check_target_privilege(preflight, "INSERT");
 	if (plan->if_exists != IF_EXISTS_APPEND)
 		preflight_check_target_privilege(
 			preflight, plan->if_exists == IF_EXISTS_ERROR ? "SELECT" : "TRUNCATE");
-	foreach(cell, preflight->pairs)
-	{
-		TablePair *pair = lfirst(cell);
-
-		if (pair->target != NULL && pair->error == NULL && !pair->resync)
-			existing = lappend(existing, pair);
-	}
-	if (existing != NIL)
+	existing = existing_pairs(preflight);
+	if (existing != NIL && !replaces)
 	{
 		check_triggers(preflight, existing);
 		copy_check_lacking_parts(preflight, existing, plan->owners);
@@ -245,10 +306,12 @@ copy_check_target_tables(CopyPlan *plan)
 	}
 	if (plan->if_exists != IF_EXISTS_APPEND)
 		existing = list_concat(existing, check_extra_children(plan, existing));
+	if (replaces)
+		existing = list_concat(existing, check_vanishing_tables(plan));
 	if (existing == NIL)
 		return;
 
-	if (plan->if_exists == IF_EXISTS_TRUNCATE)
+	if (copy_empties(plan->options))
 		copy_plan_truncate(plan, existing);
 	else if (plan->if_exists == IF_EXISTS_ERROR)
 		foreach(cell, copy_pairs_with_rows(preflight->target, existing))
@@ -258,7 +321,26 @@ copy_check_target_tables(CopyPlan *plan)
 			preflight_add_error(preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, name,
 								psprintf("table %s on node \"%s\" already has rows",
 										 name, preflight->target->node->name),
-								"Pass if_exists => 'truncate' to replace them, "
-								"or 'append' to add to them.");
+								"Pass if_exists => 'truncate' to replace them, 'replace' to "
+								"replace the definitions too, or 'append' to add to them.");
 		}
+}
+
+/* For if_exists => 'replace', check that the tables can be loaded under their new definitions. */
+void
+copy_check_replaced_tables(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	List *existing;
+
+	if (plan->replacing != NIL)
+	{
+		preflight_check_target_privilege(preflight, "INSERT");
+		routing_check_masks(preflight);
+	}
+	existing = existing_pairs(preflight);
+	if (existing == NIL)
+		return;
+	check_triggers(preflight, existing);
+	check_required_columns(preflight, existing);
 }

@@ -107,7 +107,7 @@ check_column_of_type(Preflight *preflight, const TablePair *pair, const char *na
 								psprintf("type %s on node \"%s\" is not made as the source's, and "
 										 "cannot hold column %s of table %s",
 										 type, node, ours->sql, table->name),
-								"Give it the source's definition there, or rename it.");
+								"Rename it there, or copy with if_exists => 'replace'.");
 		return;
 	}
 
@@ -121,7 +121,8 @@ check_column_of_type(Preflight *preflight, const TablePair *pair, const char *na
 							psprintf("type %s on node \"%s\" lacks the label %s, "
 									 "which column %s of table %s holds",
 									 type, node, sql_literal(label), ours->sql, table->name),
-							"Add it there with ALTER TYPE ... ADD VALUE.");
+							"Add it there with ALTER TYPE ... ADD VALUE, "
+							"or copy with if_exists => 'replace'.");
 }
 
 /*
@@ -199,7 +200,8 @@ check_nulls(Preflight *preflight, const TablePair *pair)
 							psprintf("column %s of table %s on node \"%s\" is NOT NULL, "
 									 "and the source has a NULL in it",
 									 found, pair->target->name, preflight->target->node->name),
-							"Drop its NOT NULL there, or give those rows a value.");
+							"Drop its NOT NULL there, give those rows a value, "
+							"or copy with if_exists => 'replace'.");
 }
 
 /*

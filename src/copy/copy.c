@@ -14,6 +14,7 @@
 #include "compare/compare.h"
 #include "copy/copy.h"
 #include "copy/markers.h"
+#include "copy/options.h"
 #include "copy/run.h"
 #include "copy/stages.h"
 #include "route/route.h"
@@ -61,8 +62,14 @@ tandem_copy(PG_FUNCTION_ARGS)
 static void
 preflight_copy(Preflight *preflight, List *options)
 {
+	/* A rehearsal would lock the tables that a stream feeds, so an error must come before it. */
+	bool rehearses = copy_if_exists(options) == IF_EXISTS_REPLACE;
+
+	if (rehearses)
+		fed_tables_check_unclaimed(preflight, NIL);
 	(void) copy_check(preflight, options);
-	fed_tables_check_unclaimed(preflight, NIL);
+	if (!rehearses)
+		fed_tables_check_unclaimed(preflight, NIL);
 }
 
 /* Run one task.  Those of STAGE_COMPARE resync tables, and are the compare folder's. */

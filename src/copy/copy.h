@@ -26,7 +26,8 @@
  * "resync" a table is to compare and repair it in place of loading it.  A session has the "replica
  * role" if its session_replication_role is "replica", under which ordinary triggers do not fire and
  * foreign keys are not checked.  In code that looks at both nodes, a variable "ours" is about the
- * source and "theirs" about the target.
+ * source and "theirs" about the target.  A "rehearsal" is a transaction of preflight on the target,
+ * in which the definitions are replaced for the time of the checks (plan_replace.c).
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_COPY_H

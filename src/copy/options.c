@@ -25,12 +25,20 @@ copy_appends(List *options)
 	return copy_if_exists(options) == IF_EXISTS_APPEND;
 }
 
+/* Does the copy empty the target's tables before it loads them? */
+bool
+copy_empties(List *options)
+{
+	IfExists if_exists = copy_if_exists(options);
+
+	return if_exists == IF_EXISTS_TRUNCATE || if_exists == IF_EXISTS_REPLACE;
+}
+
 /* May the copy remove rows from the target, by truncating its tables or by resyncing them? */
 bool
 copy_may_delete(List *options)
 {
-	return copy_if_exists(options) == IF_EXISTS_TRUNCATE ||
-		   option_value(options, OPTION_RESYNC) != NULL;
+	return copy_empties(options) || option_value(options, OPTION_RESYNC) != NULL;
 }
 
 /*

@@ -22,6 +22,7 @@
 
 extern IfExists copy_if_exists(List *options);
 extern bool copy_appends(List *options);
+extern bool copy_empties(List *options);
 extern bool copy_may_delete(List *options);
 extern bool copy_skips_large_objects(const Preflight *preflight, List *options);
 

@@ -11,6 +11,7 @@
 
 #include "copy/copy.h"
 #include "copy/dump.h"
+#include "schema/schema.h"
 
 /* A transaction holds a lock on each object that it creates, so it creates no more than this. */
 #define ENTRIES_PER_TASK 200
@@ -19,7 +20,8 @@ struct CopyPlan
 {
 	Preflight *preflight;
 
-	/* From the job's options. */
+	/* The job's options, and what follows from them. */
+	List *options;
 	IfExists if_exists;
 	bool owners; /* are ownership and grants copied? */
 	bool without_large_objects;
@@ -30,7 +32,16 @@ struct CopyPlan
 	List *relaxing;		 /* statements that let new tables do without their excluded columns */
 	bool left_out_self;	 /* must the user be told that pg_tandem itself is not copied? */
 
+	/* For IF_EXISTS_REPLACE; see plan_replace.c. */
+	SchemaPlan *definitions; /* how the target's existing objects change */
+	bool replaces_enums;	 /* is an enum that gains a label created anew? */
+	List *replacing;		 /* statements that follow empty_sql in its transaction */
+	List *restoring;		 /* statements that bring back what is suspended during the load */
+	List *refreshes;		 /* a SchemaStep for each materialized view to be filled again */
+
 	/* The data. */
+	List *emptied;		 /* the TableInfo of each table of the target that empty_sql is for */
+	List *key_checks;	 /* for each pair, statements that check its deferrable keys, or NULL */
 	char *empty_sql;	 /* empties the target's existing tables, or NULL */
 	List *object_ranges; /* a condition for each task of large objects */
 	int64 object_bytes;	 /* about how much space the large objects take */
@@ -42,6 +53,7 @@ extern PGresult *copy_query_quoting_all(Remote *source, const char *sql, int npa
 extern DumpEntry *copy_plan_entry(const CopyPlan *plan, Oid catalog, Oid oid);
 extern void copy_plan_created_objects(const CopyPlan *plan, char **catalog_array, char **oid_array);
 extern void copy_plan_read_schema(CopyPlan *plan);
+extern void copy_plan_find_existing(CopyPlan *plan);
 
 /* plan_choose.c */
 extern void copy_plan_choose_entries(CopyPlan *plan);
@@ -57,6 +69,16 @@ extern void copy_plan_broken_keys(CopyPlan *plan);
 
 /* plan_truncate.c */
 extern void copy_plan_truncate(CopyPlan *plan, List *existing);
+
+/* plan_replace.c */
+extern void copy_plan_definitions(CopyPlan *plan);
+extern void copy_rehearse_replace(CopyPlan *plan);
+
+/* plan_suspensions.c */
+extern List *copy_plan_suspensions(CopyPlan *plan);
+
+/* plan_table_work.c */
+extern void copy_plan_key_checks(CopyPlan *plan);
 
 /* plan_hash_trees.c */
 extern List *copy_plan_early_attachments(const CopyPlan *plan);

@@ -395,8 +395,7 @@ report_outcome(CopyPlan *plan, const List *selected)
 			report_left_out(plan, entry_label(entry),
 							psprintf("%s exists, and keeps its definition",
 									 entry_label(entry->owner)),
-							"Add it on the target, "
-							"or drop the object there so that the copy creates it.");
+							"Add it on the target, or copy with if_exists => 'replace'.");
 		else if (entry->create && entry_is_table(entry) && entry->kind == RELKIND_RELATION &&
 				 !sorted_has_oid(selected, entry->oid))
 			preflight_add_warning(plan->preflight, entry->identity,

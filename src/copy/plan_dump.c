@@ -387,6 +387,25 @@ copy_plan_read_schema(CopyPlan *plan)
 		catalogs = lappend_oid(catalogs, ((DumpEntry *) lfirst(cell))->catalog);
 	read_facts(plan, objects, array_of_oids(catalogs), array_of_oids(hidden_oids));
 	move_sequence_dependencies(plan);
+}
+
+/* Note in the plan's entries what the target has already. */
+void
+copy_plan_find_existing(CopyPlan *plan)
+{
+	List *objects = NIL;
+	List *catalogs = NIL;
+	ListCell *cell;
+
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if (!OidIsValid(entry->catalog))
+			continue;
+		objects = lappend(objects, entry);
+		catalogs = lappend_oid(catalogs, entry->catalog);
+	}
 	find_existing(plan, objects, array_of_oids(catalogs));
 	correct_comment_on_public(plan);
 }

@@ -181,8 +181,9 @@ dependencies_are_scheduled(const DumpEntry *entry)
 }
 
 /*
- * If there are many independent tables, add the tasks of STAGE_HEAD and STAGE_TABLES.  Creating a
- * small table costs half as much as loading it, so the workers share that too.
+ * If there are many independent tables, add their tasks to STAGE_HEAD, which must be the current
+ * one, and to STAGE_TABLES.  Creating a small table costs half as much as loading it, so the
+ * workers share that too.
  */
 static void
 add_parallel_table_tasks(TaskBuilder *builder, int workers)
@@ -196,7 +197,6 @@ add_parallel_table_tasks(TaskBuilder *builder, int workers)
 	if (workers == 1 || list_length(tables) < TABLES_WORTH_WORKERS)
 		return;
 
-	begin_stage(builder, STAGE_HEAD);
 	for (int i = 0; list_nth(builder->plan->entries, i) != linitial(tables); i++)
 		if (precedes_rows(list_nth(builder->plan->entries, i)))
 			add_entry(builder, list_nth(builder->plan->entries, i));
@@ -220,6 +220,13 @@ tasks_add_schema(TaskBuilder *builder, int workers)
 	CopyPlan *plan = builder->plan;
 	ListCell *cell;
 
+	/* New objects may need the new definitions of the existing ones, so those come first. */
+	begin_stage(builder, STAGE_HEAD);
+	if (plan->replacing != NIL)
+		add_statement_task(builder, PHASE_TRUNCATE,
+						   psprintf("%s\n%s", plan->empty_sql != NULL ? plan->empty_sql : "",
+									join_text(plan->replacing, "\n")),
+						   list_length(plan->replacing), NULL);
 	add_parallel_table_tasks(builder, workers);
 	begin_stage(builder, STAGE_SCHEMA);
 	foreach(cell, plan->entries)
@@ -233,7 +240,7 @@ tasks_add_schema(TaskBuilder *builder, int workers)
 						   list_length(plan->relaxing), NULL);
 
 	/* This comes last, so that rows are thrown away only once the schema has proved to fit. */
-	if (plan->empty_sql != NULL)
+	if (plan->empty_sql != NULL && plan->replacing == NIL)
 		add_statement_task(builder, PHASE_TRUNCATE, plan->empty_sql, 1, NULL);
 }
 
@@ -325,9 +332,9 @@ tasks_add_constraints(TaskBuilder *builder)
 }
 
 /*
- * Add the tasks of STAGE_FINISH: the remaining entries, then the grants, then the refreshes of
- * materialized views.  Grants come late because one may take away a privilege that we need, and
- * refreshes later still because they need the grants.
+ * Add the tasks of STAGE_FINISH: what was suspended during the load, the remaining entries, the
+ * grants, and then the refreshes of materialized views.  Grants come late because one may take away
+ * a privilege that we need, and refreshes later still because they need the grants.
  */
 void
 tasks_add_finish(TaskBuilder *builder)
@@ -335,6 +342,8 @@ tasks_add_finish(TaskBuilder *builder)
 	ListCell *cell;
 
 	begin_stage(builder, STAGE_FINISH);
+	foreach(cell, builder->plan->restoring)
+		add_statement_task(builder, "constraints", lfirst(cell), 1, NULL);
 	foreach(cell, builder->plan->entries)
 		if (!is_grant(lfirst(cell)))
 			add_entry(builder, lfirst(cell));
@@ -353,5 +362,12 @@ tasks_add_finish(TaskBuilder *builder)
 				builder, PHASE_VIEWS,
 				psprintf("REFRESH MATERIALIZED VIEW %s; ANALYZE %s", entry->sql, entry->sql), 1,
 				psprintf("the content of %s", entry_label(entry)));
+	}
+	foreach(cell, builder->plan->refreshes)
+	{
+		const SchemaStep *step = lfirst(cell);
+
+		add_statement_task(builder, PHASE_VIEWS, step->sql, 1,
+						   psprintf("the content of %s", step->object));
 	}
 }

@@ -74,19 +74,19 @@ deferrable_keys_of(Remote *target, const TablePair *pair, List *all)
 }
 
 /*
- * Return, for each pair, the statements that must end the transaction which loads it, or NULL.
+ * Fill in plan->key_checks, with the statements that must end the transaction which loads a table.
  *
  * The replica role does not check deferrable unique keys, and unlike a foreign key, such a key
  * cannot be made NOT VALID afterwards.  So these statements read the whole table, and fail if it
  * has duplicates.  An advisory lock makes loads take turns at them, so that each sees the rows of
  * those before it.
  */
-static List *
-deferrable_key_checks(Preflight *preflight)
+void
+copy_plan_key_checks(CopyPlan *plan)
 {
+	Preflight *preflight = plan->preflight;
 	Remote *target = preflight->target;
 	List *all = deferrable_keys(target, tables_oids(pairs_tables(preflight->pairs, true)));
-	List *checks = NIL;
 	ListCell *cell;
 
 	foreach(cell, preflight->pairs)
@@ -98,9 +98,8 @@ deferrable_key_checks(Preflight *preflight)
 			check = psprintf(
 				"%s;\nSELECT pg_advisory_xact_lock(hashtext('pg_tandem keys'), 0);\n%s;\n",
 				pinned_settings_sql(target), deferrable_keys_check_sql(keys));
-		checks = lappend(checks, check);
+		plan->key_checks = lappend(plan->key_checks, check);
 	}
-	return checks;
 }
 
 /* For each of the tables $1: has it children or extended statistics, and what is its root? */
@@ -118,7 +117,6 @@ table_work_gather(TaskBuilder *builder)
 	List *tables = plan->preflight->selection->tables;
 	PGresult *result = remote_query(plan->preflight->source, statistics_scope_sql, 1,
 									tables_oid_array(tables));
-	List *key_checks = deferrable_key_checks(plan->preflight);
 	List *foreign_on_source = ancestors_of_foreign_tables(plan->preflight->source);
 	List *foreign_on_target = ancestors_of_foreign_tables(plan->preflight->target);
 	ListCell *cell;
@@ -137,7 +135,7 @@ table_work_gather(TaskBuilder *builder)
 							   : work->table->sql;
 		entry = copy_plan_entry(plan, RelationRelationId, work->table->oid);
 		work->created = entry != NULL && entry->create;
-		work->key_check = list_nth(key_checks, i);
+		work->key_check = list_nth(plan->key_checks, i);
 		work->analyze_last = remote_bool(result, i, 0) || pair->tree != NULL;
 		work->root = copy_plan_entry(plan, RelationRelationId, remote_int(result, i, 1));
 		if (work->root != NULL &&

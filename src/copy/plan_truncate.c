@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * plan_truncate.c
- *	  Plan how to empty the target's existing tables, for if_exists => 'truncate'.
+ *	  Plan how to empty the target's existing tables, for 'truncate' and 'replace'.
  *
  * One TRUNCATE takes all the tables, so that foreign keys between them are no obstacle.  DELETE is
  * used where TRUNCATE would remove too much, or would be refused.
@@ -66,6 +66,7 @@ copy_plan_truncate(CopyPlan *plan, List *existing)
 	bool deletes = preflight->target->replica_role &&
 				   withheld_table_refers(preflight, pairs_tables(existing, true));
 
+	plan->emptied = pairs_tables(existing, true);
 	initStringInfo(&sql);
 	foreach(cell, existing)
 	{

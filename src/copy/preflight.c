@@ -31,13 +31,13 @@ has_errors(const Preflight *preflight)
 }
 
 /*
- * Dump the source's schema and choose what to create, if the copy may have to create anything.
+ * Dump the source's schema, if the copy may have to create anything.
  *
  * Without a usable pg_dump, plan->entries stays NIL.  That is an error only if the target lacks one
  * of the tables.
  */
 static void
-plan_schema(CopyPlan *plan)
+read_schema(CopyPlan *plan)
 {
 	Preflight *preflight = plan->preflight;
 	bool lacks_tables = list_member_ptr(pairs_tables(preflight->pairs, true), NULL);
@@ -51,7 +51,6 @@ plan_schema(CopyPlan *plan)
 	{
 		copy_check_locks_for_dump(preflight);
 		copy_plan_read_schema(plan);
-		copy_plan_choose_entries(plan);
 	}
 	else if (lacks_tables)
 		preflight_add_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, "pg_dump", obstacle,
@@ -88,38 +87,51 @@ pairs_not_created(const CopyPlan *plan)
 }
 
 /*
- * Run the preflight of a copy with the given job options, and return its plan.
- *
- * Problems are added to preflight->findings, and the plan may be used only if none of them is an
- * error.  A few problems, such as a lock table that is too small, are raised at once.  The source's
- * connection must be in the transaction that holds the snapshot, and the target's in none.  Nothing
- * is committed on either node.
+ * Check the tables that the target has, for if_exists => 'replace', and go on in a rehearsal.
+ * Returns false if that has not come about, so that further checks would see the wrong definitions.
  */
-CopyPlan *
-copy_check(Preflight *preflight, List *options)
+static bool
+begin_replace(CopyPlan *plan)
 {
-	CopyPlan *plan = palloc0(sizeof(CopyPlan));
-	const char *workers = option_value(options, "workers");
-	bool for_stream = option_value(options, "stream") != NULL;
+	Preflight *preflight = plan->preflight;
 
-	plan->preflight = preflight;
-	plan->if_exists = copy_if_exists(options);
-	plan->owners = option_bool(options, "owners");
-	plan->without_large_objects = copy_skips_large_objects(preflight, options);
-
-	/* Stop here if a table cannot be read, since pg_dump would only fail on it too. */
+	copy_plan_definitions(plan);
+	copy_check_target_tables(plan);
 	preflight_add_pair_errors(preflight);
 	if (has_errors(preflight))
-		return plan;
+		return false;
+
+	/* The rehearsal locks the target's tables, so it must not last while pg_dump runs. */
+	read_schema(plan);
+	if (!has_errors(preflight))
+		copy_rehearse_replace(plan);
+	if (has_errors(preflight))
+		return false;
+	copy_check_replaced_tables(plan);
+	return true;
+}
+
+/* Run the checks and fill in the plan.  This may leave the target in a rehearsal. */
+static void
+check_and_plan(CopyPlan *plan)
+{
+	Preflight *preflight = plan->preflight;
+	List *options = plan->options;
+	const char *workers = option_value(options, "workers");
+	bool for_stream = option_value(options, "stream") != NULL;
+	bool replaces = plan->if_exists == IF_EXISTS_REPLACE;
 
 	/* Check the nodes, and what the target has already. */
 	if (option_value(options, OPTION_RESYNC) != NULL)
 		preflight_require_temporary(preflight->target, "repair rows");
-	copy_check_hash_trees(preflight, for_stream);
 	meta_check_owner(preflight->target);
 	meta_check_publications(preflight);
 	copy_check_unfinished_tables(preflight);
-	copy_check_target_tables(plan);
+	if (replaces && !begin_replace(plan))
+		return;
+	copy_check_hash_trees(preflight, for_stream);
+	if (!replaces)
+		copy_check_target_tables(plan);
 	if (plan->if_exists == IF_EXISTS_APPEND)
 		copy_check_repeated_append(preflight);
 	copy_check_database_locale(preflight);
@@ -128,7 +140,13 @@ copy_check(Preflight *preflight, List *options)
 	copy_check_large_objects(plan);
 
 	/* Work out what to create, and check that the target can take it. */
-	plan_schema(plan);
+	if (!replaces)
+		read_schema(plan);
+	if (plan->by_oid != NULL)
+	{
+		copy_plan_find_existing(plan);
+		copy_plan_choose_entries(plan);
+	}
 	copy_plan_excluded_columns(plan);
 	copy_check_schema(plan);
 	copy_check_foreign_keys(plan, options);
@@ -146,10 +164,42 @@ copy_check(Preflight *preflight, List *options)
 	if (preflight->source->is_standby)
 		copy_check_unlogged_tables(plan);
 
-	/* These two rely on all other checks having passed. */
+	/* These rely on all other checks having passed. */
 	if (!has_errors(preflight))
 		copy_check_values(preflight);
 	if (!has_errors(preflight))
 		copy_check_by_trial(plan);
+	if (!has_errors(preflight))
+		copy_plan_key_checks(plan);
+}
+
+/*
+ * Run the preflight of a copy with the given job options, and return its plan.
+ *
+ * Problems are added to preflight->findings, and the plan may be used only if none of them is an
+ * error.  A few problems, such as a lock table that is too small, are raised at once.  The source's
+ * connection must be in the transaction that holds the snapshot, and the target's in none.  Nothing
+ * is committed on either node.  With if_exists => 'replace', the pairs end up describing the
+ * target's tables as they are going to be.
+ */
+CopyPlan *
+copy_check(Preflight *preflight, List *options)
+{
+	CopyPlan *plan = palloc0(sizeof(CopyPlan));
+
+	plan->preflight = preflight;
+	plan->options = options;
+	plan->if_exists = copy_if_exists(options);
+	plan->owners = option_bool(options, "owners");
+	plan->without_large_objects = copy_skips_large_objects(preflight, options);
+
+	/* Stop here if a table cannot be read, since pg_dump would only fail on it too. */
+	preflight_add_pair_errors(preflight);
+	if (has_errors(preflight))
+		return plan;
+
+	check_and_plan(plan);
+	if (PQtransactionStatus(preflight->target->conn) != PQTRANS_IDLE)
+		(void) remote_exec(preflight->target, "ROLLBACK");
 	return plan;
 }

@@ -37,7 +37,7 @@ copy_run_large_objects(Worker *worker, Task *task)
 	range = large_objects_open(worker->source, task->predicate, owners);
 	oids = remote_text(range, 0, 0);
 
-	if (copy_if_exists(options) == IF_EXISTS_TRUNCATE)
+	if (copy_empties(options))
 		(void) remote_query(worker->target, UNLINK_SQL, 1, oids);
 	large_objects_create(worker->target, oids, owners);
 	(void) remote_query(worker->target,

@@ -13,7 +13,8 @@
 
 /*
  * A task starts only when all tasks of earlier stages are done.  The first two stages are used only
- * for a schema with many tables that are independent of each other.
+ * for a schema with many tables that are independent of each other, except that the task which
+ * replaces definitions comes first in STAGE_HEAD.
  */
 typedef enum CopyStage
 {

@@ -187,7 +187,8 @@ typedef enum IfExists
 {
 	IF_EXISTS_ERROR,
 	IF_EXISTS_TRUNCATE,
-	IF_EXISTS_APPEND
+	IF_EXISTS_APPEND,
+	IF_EXISTS_REPLACE /* like IF_EXISTS_TRUNCATE, and they get the source's definitions */
 } IfExists;
 
 /*

@@ -13,7 +13,7 @@
 const JobStreamHooks *job_stream_hooks = NULL;
 
 /* The values of an "if_exists" argument or option, by IfExists. */
-const char *const if_exists_words[] = {"error", "truncate", "append", NULL};
+const char *const if_exists_words[] = {"error", "truncate", "append", "replace", NULL};
 
 static List *kinds = NIL;
 

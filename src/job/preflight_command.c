@@ -128,6 +128,8 @@ tandem_preflight(PG_FUNCTION_ARGS)
 	call.kind = arg_purpose(fcinfo, 4);
 	if_exists = arg_word(fcinfo, 5, "if_exists", if_exists_words);
 	call.options = options_add(NIL, "if_exists", if_exists_words[if_exists]);
+	call.options = options_add_list(call.options, "tables", call.tables);
+	call.options = options_add_list(call.options, "exclude", call.exclude);
 	call.options = options_add(call.options, "owners", bool_text(arg_bool(fcinfo, 6, "owners")));
 
 	srf_begin(fcinfo);
