@@ -4,6 +4,7 @@
 use strict;
 use warnings;
 
+use PostgreSQL::Test::Utils qw(slurp_file);
 use TandemTest;
 use TandemTest::Compare qw(compare_call verdict repair);
 use TandemTest::Jobs    qw(new_target last_job);
@@ -51,6 +52,8 @@ sub move_low
 
 my $DETACH = 'ALTER TABLE sale DETACH PARTITION low';
 my $ATTACH = 'ALTER TABLE sale ATTACH PARTITION low FOR VALUES FROM (0) TO (10)';
+my $LINKS = q{SELECT relname, inhparent::regclass::text, pg_get_expr(relpartbound, 0)
+  FROM pg_inherits JOIN pg_class ON oid = inhrelid WHERE relkind IN ('r', 'p') ORDER BY 1, 2};
 
 is(verdict($source, $target), $EQUAL, 'the same trees are equal');
 for my $case (
@@ -93,8 +96,10 @@ for my $case (
 		$node->query($change);
 		is(verdict($source, $target), $DIFFERENT, "$what on the " . $node->name . ' differs');
 		like(errors(), qr/$cause.*repair_schema/, '... with the cause and the cure');
-		$node->query($undo);
+		$source->query(q{SELECT tandem.repair_schema('target')});
+		is($target->query($LINKS), $source->query($LINKS), '... which works');
 	}
+	$_->query($undo) for $source, $target;
 }
 
 $target->query(move_low('sale', 'other', 10));
@@ -173,11 +178,43 @@ like(
 	errors(),
 	qr/\Apublic.by_word_1\|[^\n]*\z/,
 	'time zones, integer types and the order of a list do not matter, but a null does');
+SKIP:
+{
+	skip('PEER_CONFIG names no other version', 1) if !$ENV{TANDEM_PEER};
+
+	my $other_version = new_cluster('peer', initdb => [], install_path => $ENV{TANDEM_PEER});
+	my $peer = new_target($source, $other_version, 'peer', $tables);
+
+	$peer->query(sprintf $spelled, '2025-01-01 UTC', q{'it''s fine', NULL, 'so, so'}, 'int',
+		'NULL');
+	is(verdict($source, $peer), $EQUAL, 'nor does the version');
+}
 $_->query('DROP TABLE by_time, by_mood, by_number, by_word') for $source, $target;
+
+# Returns how many queries the target gets for the checks of a compare, which read no rows.
+sub count_queries
+{
+	my $from = -s $cluster->logfile;
+
+	$source->query(q{SELECT tandem.preflight('target', purpose => 'compare')});
+	return scalar(() = slurp_file($cluster->logfile, $from) =~ / pg_tandem[^\n]* LOG:  duration/g);
+}
+
+$target->query('ALTER DATABASE target SET log_duration = on');
+
+my $queries = count_queries();
+
+cmp_ok($queries, '>', 0, 'the queries can be counted');
+$_->query(<<'SQL') for $source, $target;
+SELECT format('CREATE TABLE other_%s PARTITION OF other FOR VALUES FROM (%1$s) TO (%s)', n, n + 1)
+  FROM generate_series(100, 130) n \gexec
+SQL
+is(count_queries(), $queries, '... and more partitions take no more of them');
+$_->query('DROP TABLE other') for $source, $target;
 
 my $lone = new_target($source, $cluster, 'lone',
 	'CREATE TABLE low (id int PRIMARY KEY, n int); INSERT INTO low VALUES (1, 0)');
-my $REST = 'other, log, tagged, hashed';
+my $REST = 'log, tagged, hashed';
 
 is(verdict($source, $lone, q{tables => '{low}'}), $EQUAL, 'a partition needs no parent by itself');
 is(verdict($source, $lone, "exclude => '{middle, $REST}'"),
