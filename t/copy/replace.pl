@@ -225,6 +225,18 @@ is_refused(
 	qr/events_2.*would lose the values of its column note/,
 	'a change of the parent that reaches other partitions');
 
+$source->query(<<'SQL');
+DROP TABLE log;
+CREATE TABLE log (id int) PARTITION BY LIST (id);
+CREATE TABLE log_1 PARTITION OF log FOR VALUES IN (1);
+CREATE TABLE log_2 PARTITION OF log FOR VALUES IN (2);
+SQL
+is_refused(
+	"'{log_2}', $replace",
+	'2BP01',
+	qr/log.*would lose its rows/,
+	'one partition of a table that is still plain on the target');
+
 # Roles
 $source->query('GRANT SELECT ON log TO reader');
 copy_to($host, $target, $replace, 'owners => false');
