@@ -264,10 +264,21 @@ is_disturbed(const Work *work)
 }
 
 /*
- * Write the statements of the fourth phase.  Schemas come first, since a role can be given an
+ * In which of three rounds is an object altered?  Schemas come first, since a role can be given an
  * object only if it may create one there.  Sequences come last, when their tables have their
  * owners.
  */
+static int
+round_of(const Work *work)
+{
+	SchemaKind kind = work_object(work)->kind;
+
+	if (kind == KIND_SCHEMA)
+		return 0;
+	return kind == KIND_SEQUENCE ? 2 : 1;
+}
+
+/* Write the statements of the fourth phase. */
 void
 plan_alterations(Planner *planner)
 {
@@ -277,12 +288,9 @@ plan_alterations(Planner *planner)
 		foreach(cell, planner->works)
 		{
 			Work *work = lfirst(cell);
-			SchemaKind kind = work_object(work)->kind;
 
-			if (round == (kind == KIND_SCHEMA ? 0 : kind == KIND_SEQUENCE ? 2
-																		  : 1) &&
-				work->exists &&
-				work->wanted != NULL && (work_is_repaired(work) || is_disturbed(work)))
+			if (round == round_of(work) && work->exists && work->wanted != NULL &&
+				(work_is_repaired(work) || is_disturbed(work)))
 				alter_object(planner, work);
 		}
 }

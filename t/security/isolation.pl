@@ -131,7 +131,7 @@ $alice->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 $target->query('ALTER TABLE secret DROP CONSTRAINT small');
 my $job = $alice->query(
 	q{SELECT job_id FROM tandem.compare('secret_target', source => 'secret_source',
-	    rechecks => 0, workers => 1)}
+	    rechecks => 0, workers => 1, definitions => true)}
 );
 $alice->query("SELECT tandem.repair($job)");
 $source->query('CREATE TABLE secret_later (id int PRIMARY KEY)');
@@ -171,8 +171,14 @@ my %hers = (
 	router_id => $router,
 	name => q{'secret_target'},
 	source => q{'secret_source'},
-	target => q{'secret_target'});
-my %his = (source => q{'his_source'}, target => q{'his_target'});
+	target => q{'secret_target'},
+	past => q{'secret_target'},
+	present => q{'secret_source'});
+my %his = (
+	source => q{'his_source'},
+	target => q{'his_target'},
+	past => q{'his_target'},
+	present => q{'his_source'});
 my %rest = (
 	conninfo => q{'dbname=his_target'},
 	node_group => q{'secret_group'},
