@@ -18,6 +18,7 @@ static const char *const privilege_names[] = {
 	"SELECT", "INSERT", "UPDATE", "DELETE", "TRUNCATE", "REFERENCES",
 	"TRIGGER", "MAINTAIN", "EXECUTE", "USAGE", "CREATE"};
 
+/* Return the bit for a letter of an ACL. */
 static uint32
 privilege_bit(char letter)
 {

@@ -50,6 +50,7 @@ address_at(const PGresult *result, int row, int field)
 							remote_int(result, row, field + 2)};
 }
 
+/* Does a row say that something is a part of another thing, or of an extension? */
 static bool
 is_internal(const PGresult *result, int row)
 {

@@ -216,6 +216,7 @@ position_is_denied(const SchemaDiff *diff, const SchemaObject *source)
 			 object_has(source->match, PROP_MAY_READ_POSITION));
 }
 
+/* Return an object's definition, or why we do not know it. */
 static char *
 describe_if_readable(const SchemaObject *object)
 {

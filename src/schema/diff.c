@@ -20,6 +20,7 @@
 #define MIN_ATTEMPTS 3
 #define RETRY_MS 100
 
+/* Has DDL on either node got in the way? */
 static bool
 attempt_has_failed(const SchemaDiff *diff)
 {

@@ -119,7 +119,9 @@ implied_rename_mapped_tables(SchemaDiff *diff)
 {
 	ListCell *cell;
 
-	foreach(cell, diff->routing != NULL ? diff->source->objects : NIL)
+	if (diff->routing == NULL)
+		return;
+	foreach(cell, diff->source->objects)
 	{
 		SchemaObject *table = lfirst(cell);
 
@@ -425,11 +427,29 @@ lacks_inherited_not_null(const SchemaObject *column)
 {
 	ListCell *cell;
 
-	foreach(cell, object_has(column, PROP_NOT_NULL) ? NIL : column->origins)
+	if (object_has(column, PROP_NOT_NULL))
+		return false;
+	foreach(cell, column->origins)
 		if (texts_equal(object_get(lfirst(cell), PROP_NOT_NULL), "NOT NULL") ||
 			lacks_inherited_not_null(lfirst(cell)))
 			return true;
 	return false;
+}
+
+/*
+ * What a child has from its parent is validated as it is created.  A dump does not mention such a
+ * check or foreign key, so that also loses its comment and its own name.
+ */
+static void
+adopt_inherited_constraint(SchemaObject *constraint)
+{
+	bool is_foreign_key = object_is_constraint(constraint, CONSTRAINT_FOREIGN);
+
+	adopt(constraint, PROP_INVALID);
+	if (is_foreign_key)
+		adopt_name(constraint);
+	if (is_foreign_key || object_is_constraint(constraint, CONSTRAINT_CHECK))
+		adopt_absence(constraint, PROP_COMMENT);
 }
 
 /* Have a source's object adopt those properties of its match that no copy would carry over. */
@@ -465,14 +485,8 @@ adopt_uncopied(const SchemaDiff *diff, SchemaObject *object)
 				adopt(object, PROP_UNLOGGED);
 			break;
 		case KIND_CONSTRAINT:
-			/* What a child has from its parent is validated, and named, as it is created. */
 			if (inherited && !object_has(object, PROP_ALSO_LOCAL))
-				adopt(object, PROP_INVALID);
-			if (inherited && object_has(object, PROP_INHERITED) &&
-				!object_has(object, PROP_ALSO_LOCAL))
-				adopt_absence(object, PROP_COMMENT);
-			if (inherited && object_is_constraint(object, CONSTRAINT_FOREIGN))
-				adopt_name(object);
+				adopt_inherited_constraint(object);
 			if (object_has(object, PROP_ENABLED))
 				adopt(object, PROP_ENABLED);
 			break;

@@ -191,6 +191,7 @@ object_is_constraint(const SchemaObject *object, char type)
 	return object->kind == KIND_CONSTRAINT && *object_get(object, PROP_CONSTRAINT_TYPE) == type;
 }
 
+/* Is it a type of any kind, or a domain? */
 bool
 object_is_type(const SchemaObject *object)
 {
@@ -361,6 +362,7 @@ object_label(const SchemaObject *object)
 	return psprintf("%s %s", object_type_word(object), object_sql(object));
 }
 
+/* Like strcmp(), but NULL counts as an empty string. */
 static int
 nullable_text_cmp(const char *a, const char *b)
 {

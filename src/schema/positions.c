@@ -120,6 +120,7 @@ value_in_use_sql(const SchemaObject *sequence, int64 from, int64 to)
 					object_sql(column->parent), sql_quote_name(column->name), from, to);
 }
 
+/* Set or clear PROP_BEHIND in a pair of sequences. */
 static void
 set_behind(SchemaObject *sequence, bool behind)
 {
@@ -160,7 +161,9 @@ positions_compare(SchemaDiff *diff)
 	/* The source comes first, so that a target which follows it has time to catch up. */
 	read_positions(&diff->source_reader);
 	read_positions(&diff->target_reader);
-	foreach(cell, diff->streaming ? NIL : diff->source->objects)
+	if (diff->streaming)
+		return;
+	foreach(cell, diff->source->objects)
 	{
 		SchemaObject *sequence = lfirst(cell);
 		int64 increment;

@@ -14,7 +14,6 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -122,6 +121,7 @@ reader_send_begin(SchemaReader *reader)
 						 begin_sql));
 }
 
+/* Receive what reader_send_begin() has asked for. */
 void
 reader_receive_begin(SchemaReader *reader)
 {
@@ -237,12 +237,14 @@ value_at(const Builder *builder, int row, int column)
 	return PQgetvalue(builder->result, row, column);
 }
 
+/* Likewise, for a column that is not a property. */
 static const char *
 field_text(const Builder *builder, int row, Field field)
 {
 	return value_at(builder, row, builder->fields[field]);
 }
 
+/* Return a field as a number, or "otherwise" if it is null or is not there. */
 static int64
 field_int(const Builder *builder, int row, Field field, int64 otherwise)
 {

@@ -58,6 +58,7 @@ typedef struct Probes
 	List *queries;
 } Probes;
 
+/* Add a statement that creates a temporary object, and the query that prints that. */
 static void
 add_probe(Probes *probes, char *statement, const char *query)
 {
@@ -165,7 +166,10 @@ column_types_differ(const SchemaObject *part)
 {
 	ListCell *cell;
 
-	foreach(cell, part->kind == KIND_DEFAULT ? NIL : object_root(part)->parts)
+	/* A default refers to no column. */
+	if (part->kind == KIND_DEFAULT)
+		return false;
+	foreach(cell, object_root(part)->parts)
 		if (object_differs(lfirst(cell), PROP_TYPE))
 			return true;
 	return false;
@@ -177,7 +181,7 @@ probe_property(Probes *probes, SchemaObject *source, Property property)
 {
 	const char *ours = object_get(source, property);
 	const char *theirs = object_get(source->match, property);
-	Doubt doubt = {source, property, list_length(probes->statements), 0};
+	int first = list_length(probes->statements);
 
 	if (ours == NULL || theirs == NULL || column_types_differ(source))
 		return;
@@ -192,9 +196,13 @@ probe_property(Probes *probes, SchemaObject *source, Property property)
 		probe_whole(probes, source, ours);
 		probe_whole(probes, source, theirs);
 	}
-	if ((doubt.end = list_length(probes->statements)) > doubt.first)
-		probes->doubts =
-			lappend(probes->doubts, memcpy(palloc(sizeof(Doubt)), &doubt, sizeof(Doubt)));
+	if (list_length(probes->statements) > first)
+	{
+		Doubt *doubt = palloc(sizeof(Doubt));
+
+		*doubt = (Doubt) {source, property, first, list_length(probes->statements)};
+		probes->doubts = lappend(probes->doubts, doubt);
+	}
 }
 
 /* Do the answers to a doubt's probes show that the two texts mean the same? */
@@ -263,7 +271,9 @@ reparse_differences(SchemaDiff *diff)
 		const Doubt *doubt = lfirst(cell);
 
 		if (answers_agree(doubt, answers))
-			doubt->source->match->differing = (doubt->source->differing &=
-											   ~PROPERTY_BIT(doubt->property));
+		{
+			doubt->source->differing &= ~PROPERTY_BIT(doubt->property);
+			doubt->source->match->differing = doubt->source->differing;
+		}
 	}
 }

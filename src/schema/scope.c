@@ -149,8 +149,8 @@ is_always_ignored(const SchemaDiff *diff, const SchemaObject *object)
 	if (object_is_only_privileges(object))
 	{
 		/* Those of an extra schema or extension go with that. */
-		foreach(cell, object->is_source ? NIL : object->dependencies)
-			if (((SchemaObject *) lfirst(cell))->match == NULL)
+		foreach(cell, object->dependencies)
+			if (!object->is_source && ((SchemaObject *) lfirst(cell))->match == NULL)
 				return true;
 		return !diff->options.owners;
 	}
@@ -190,6 +190,7 @@ spread_optional(const SchemaObject *absent)
 	}
 }
 
+/* Let the target lack an object, and all that needs it, unless the target has it. */
 static void
 mark_optional(SchemaObject *object)
 {

@@ -47,6 +47,7 @@ typedef struct Tokens
 	int count;
 } Tokens;
 
+/* Can a character be in a keyword, a number or a name without quotes? */
 static bool
 is_word_character(char c)
 {

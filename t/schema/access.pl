@@ -8,10 +8,11 @@ use PostgreSQL::Test::Utils qw(slurp_file);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Backups     qw(new_standby wait_for_replay on_cluster);
-use TandemTest::Definitions qw(schema_call schema_rows no_difference repair_schema dump_and_restore);
-use TandemTest::Jobs        qw(new_target);
-use TandemTest::Roles       qw(create_roles admit as_role set_hba);
+use TandemTest::Backups qw(new_standby wait_for_replay on_cluster);
+use TandemTest::Definitions
+  qw(schema_call schema_rows no_difference repair_schema dump_and_restore);
+use TandemTest::Jobs  qw(new_target);
+use TandemTest::Roles qw(create_roles admit as_role set_hba);
 
 my $cluster = new_cluster(
 	'main',
@@ -56,14 +57,16 @@ is( $mover->query("$rows($mine)"),
 	'sequences that the role may not read are reported');
 is($mover->query("$rows($mine, tables => '{app.*}')"), '', '... if they are in the scope');
 
-$target->query('ALTER TABLE hidden.key DROP CONSTRAINT key_v_check, ADD CHECK (v IN ($$a$$, $$c$$))');
+$target->query(
+	'ALTER TABLE hidden.key DROP CONSTRAINT key_v_check, ADD CHECK (v IN ($$a$$, $$c$$))');
 like(
 	$mover->query("$rows($mine)"),
 	qr/^changed hidden.key.key_v_check$/m,
 	'a difference is found in a schema that it may not use');
 repair_schema($host, $target, $from);
 
-$target->query(q{DROP VIEW app.items; DROP INDEX app.item_n_idx; ALTER SEQUENCE app.item_id_seq RESTART});
+$target->query(
+	q{DROP VIEW app.items; DROP INDEX app.item_n_idx; ALTER SEQUENCE app.item_id_seq RESTART});
 $mover->query("SELECT tandem.repair_schema($mine)");
 no_difference($host, $target, 'it repairs its own objects', $from);
 $mover->fails(q{SELECT tandem.compare_schema('target', source => 'source')},
@@ -158,7 +161,8 @@ DO $$BEGIN
   END LOOP;
 END$$
 SQL
-is( scalar(grep { schema_rows($host, $target, $from) =~ /^missing index app.item_n_idx$/m } 1 .. 20),
+is( scalar(
+		grep { schema_rows($host, $target, $from) =~ /^missing index app.item_n_idx$/m } 1 .. 20),
 	20,
 	'DDL beside a call neither fails it nor hides a difference');
 $source->query('INSERT INTO stop DEFAULT VALUES');
@@ -200,7 +204,7 @@ DO $$BEGIN
 END$$
 SQL
 is( $host->query(
-		'SELECT count(*) FROM '
+			'SELECT count(*) FROM '
 		  . schema_call('compare_schema', $views, "source => 'ours_3'")
 		  . q{ WHERE kind = 'extra'}),
 	7997,
