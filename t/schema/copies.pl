@@ -109,7 +109,7 @@ my $odd = new_database($own, 'odd', q{ENCODING 'LATIN1' TEMPLATE template0});
 $host->add_node(odd => $odd);
 $source->query(
 	qq{CREATE TABLE U&"caf\\00e9" (a text DEFAULT U&'\\00fc'); CREATE EXTENSION pg_tandem});
-dump_and_restore($source, $odd, '--exclude-schema=tandem');
+dump_and_restore($source, $odd);
 $odd->query("ALTER DATABASE odd SET $_")
   for 'search_path = printing', q{DateStyle = 'SQL, DMY'}, 'IntervalStyle = sql_standard',
   q{TimeZone = 'Asia/Kolkata'}, 'extra_float_digits = -5', 'bytea_output = escape',
@@ -127,7 +127,7 @@ CREATE FUNCTION pg_temp.one() RETURNS int RETURN 1;
 CREATE STATISTICS public.scratch ON id, n FROM scratch;
 SQL
 $source->add_node(odd => $odd);
-$odd->query('SET default_transaction_read_only = off; DROP EXTENSION IF EXISTS pg_tandem');
+$odd->query('SET default_transaction_read_only = off; DROP EXTENSION pg_tandem');
 no_difference($source, $odd, 'the extension on the source alone makes no difference');
 no_difference($host, $source, '... nor on the target alone', q{source => 'odd'});
 $session->finish;

@@ -32,6 +32,8 @@ CREATE TABLE edge (id serial, node int REFERENCES node) PARTITION BY HASH (id);
 CREATE TABLE edge_0 PARTITION OF edge FOR VALUES WITH (MODULUS 2, REMAINDER 0);
 CREATE TABLE edge_1 PARTITION OF edge FOR VALUES WITH (MODULUS 2, REMAINDER 1);
 COMMENT ON CONSTRAINT edge_node_fkey ON edge_0 IS 'no dump has this';
+COMMENT ON CONSTRAINT unchecked ON node_1 IS 'nor this';
+COMMENT ON TRIGGER cloned ON node_2 IS 'nor this';
 ALTER TABLE edge DETACH PARTITION edge_1;
 ALTER TABLE edge RENAME CONSTRAINT edge_node_fkey TO edge_key;
 
