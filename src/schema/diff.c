@@ -20,6 +20,9 @@
 #define MIN_ATTEMPTS 3
 #define RETRY_MS 100
 
+/* Both limits are multiplied by this while objects are being dropped as we print them. */
+#define DROP_PATIENCE_FACTOR 4
+
 /* Has DDL on either node got in the way? */
 static bool
 attempt_has_failed(const SchemaDiff *diff)
@@ -97,6 +100,26 @@ has_unreadable_objects(const NodeSchema *node)
 	return false;
 }
 
+/* Has a reader failed because something was dropped or altered, and not merely locked? */
+static bool
+has_met_change(const SchemaReader *reader)
+{
+	return reader->failure != NULL &&
+		   remote_sqlstate(reader->failure) != ERRCODE_LOCK_NOT_AVAILABLE;
+}
+
+/* Should the attempt that has just ended be the last? */
+static bool
+patience_is_over(const SchemaDiff *diff, int attempts, TimestampTz start)
+{
+	int factor = 1;
+
+	if (has_met_change(&diff->source_reader) || has_met_change(&diff->target_reader))
+		factor = DROP_PATIENCE_FACTOR;
+	return attempts >= MIN_ATTEMPTS * factor &&
+		   TimestampDifferenceExceeds(start, GetCurrentTimestamp(), PATIENCE_MS * factor);
+}
+
 /* Raise the error for a node that DDL has kept us from reading, if its reader has a failure. */
 static void
 raise_if_failed(const SchemaReader *reader)
@@ -106,8 +129,13 @@ raise_if_failed(const SchemaReader *reader)
 
 	if (reader->failure == NULL)
 		return;
-	if (remote_sqlstate(reader->failure) != ERRCODE_LOCK_NOT_AVAILABLE)
-		remote_raise(remote, reader->failure);
+	if (has_met_change(reader))
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("could not read the definitions of node \"%s\"", remote->node->name),
+				 errdetail("Its objects kept changing.  The last error was: %s.",
+						   PQresultErrorField(reader->failure, PG_DIAG_MESSAGE_PRIMARY)),
+				 errhint("Try again when less DDL is running there.")));
 	blocker = blockers_describe_exclusive_lock(remote, NULL);
 	ereport(ERROR,
 			(errcode(ERRCODE_LOCK_NOT_AVAILABLE),
@@ -135,11 +163,9 @@ schema_diff(Remote *source, Remote *target, const SchemaOptions *options)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(attempts);
 		SchemaDiff *diff = attempt_diff(source, target, options);
-		bool is_last = attempt >= MIN_ATTEMPTS &&
-					   TimestampDifferenceExceeds(start, GetCurrentTimestamp(), PATIENCE_MS);
 
 		MemoryContextSwitchTo(caller);
-		if (is_last)
+		if (patience_is_over(diff, attempt, start))
 		{
 			raise_if_failed(&diff->source_reader);
 			raise_if_failed(&diff->target_reader);
