@@ -160,18 +160,30 @@ list_claims(const Planner *planner)
 }
 
 /*
- * Have an extra object make way for one that needs its name.  That replaces it, in effect, so it is
- * done whatever the policy, unless rows or a position would be lost or another table harmed.
+ * May an extra object that the policy would keep be replaced by one that needs its name?  A copy
+ * allows that unless rows or a position would be lost.  A repair allows only what amounts to a
+ * change of one table, such as a unique index that becomes a constraint.
  */
+static bool
+may_replace(const Planner *planner, const SchemaObject *extra, const SchemaObject *claimant)
+{
+	const SchemaObject *root = object_root(extra);
+
+	if (root->kind == KIND_TABLE && root->match == NULL)
+		return false;
+	if (extra->kind == KIND_SEQUENCE)
+		return claimant->kind == KIND_SEQUENCE;
+	return planner->options.drop != DROP_NO_EXTRAS || root->match == object_root(claimant);
+}
+
+/* Have an extra object make way for one that needs its name, or raise an error. */
 static void
 make_way(Planner *planner, Work *extra, Work *claimant)
 {
 	const SchemaObject *object = extra->before;
 	const SchemaObject *root = object_root(object);
 
-	if (extra->wanted != NULL &&
-		((root->kind == KIND_TABLE && root->match == NULL) ||
-		 (object->kind == KIND_SEQUENCE && claimant->wanted->kind != KIND_SEQUENCE)))
+	if (extra->wanted != NULL && !may_replace(planner, object, claimant->wanted))
 		plan_refuse(planner, claimant->wanted, ERRCODE_DUPLICATE_OBJECT,
 					psprintf("Its name is taken by %s%s%s, which only the target has.",
 							 object_label(object), root != object ? " of " : "",

@@ -121,6 +121,24 @@ is($target->query('SELECT n, b FROM fine, made'), '1.3|2', 'drop_extra lets valu
 
 start(
 	refused => 1,
+	both => 'CREATE TABLE a (n int); CREATE TABLE b (n int); CREATE TABLE c (n int)',
+	source => q{CREATE TABLE v (n int); CREATE INDEX i ON a (n); ALTER TABLE c ADD UNIQUE (n)},
+	target => q{CREATE VIEW v AS SELECT 1 AS n; CREATE INDEX i ON b (n);
+		CREATE UNIQUE INDEX c_n_key ON c (n)});
+refused(q{exclude => '{a}'}, '42710', qr/taken by view public\.v/, 'a name that an extra view has');
+refused(
+	q{exclude => '{v}'},
+	'42710',
+	qr/taken by index public\.i of table public\.b/,
+	'a name that an index of another table has');
+$host->query(repair_sql(q{tables => '{c}'}));
+is($target->query(q{SELECT conname FROM pg_constraint WHERE conrelid = 'c'::regclass}),
+	'c_n_key', 'an index gives way to a constraint of its table');
+$host->query(repair_sql('drop_extra => true'));
+same_data($source, $target, definitions => 1, name => 'drop_extra frees the other names');
+
+start(
+	refused => 1,
 	both => 'CREATE TABLE t (n int)',
 	source => q{CREATE OPERATOR FAMILY fam USING btree; ALTER TABLE t ADD m int});
 refused('', '0A000', qr/operator family public\.fam USING btree.*not created/s,
