@@ -69,7 +69,8 @@ sub add_destination
 		sprintf(
 			q{SELECT tandem.add_destination('%s', '%s'%s)},
 			$stream // 's',
-			$target->name, $more // ''));
+			$target->name,
+			$more // ''));
 }
 
 # Starts a cutover, and returns it when it waits to refresh a view, with the session in its way.
@@ -82,7 +83,8 @@ sub blocked_cutover
 
 	my $call = $source->background(cutover_sql($target));
 
-	$target->wait_for(q{SELECT count(*) FROM pg_locks WHERE relation = 'tally'::regclass
+	$target->wait_for(
+		q{SELECT count(*) FROM pg_locks WHERE relation = 'tally'::regclass
 		                  AND NOT granted}, 1);
 	return ($call, $reader);
 }
@@ -179,8 +181,8 @@ SQL
 
 my $OWN = $TABLES . 'ALTER TABLE account ALTER email TYPE varchar(99); CREATE TABLE own ();';
 my $CHOSEN = 'column public.account.email is changed; index public.by_email is missing';
-my %modes = map { $_ => new_target($source, $cluster, "with_$_", $OWN) }
-  qw(error truncate append attach);
+my %modes =
+  map { $_ => new_target($source, $cluster, "with_$_", $OWN) } qw(error truncate append attach);
 
 add_destination($modes{$_}, ", if_exists => '$_'") for qw(error truncate append);
 $modes{attach}->query(q{INSERT INTO account (email) VALUES ('ann')});
@@ -223,6 +225,17 @@ is($modes{attach}->query(q{SELECT to_regnamespace('tandem_meta') IS NULL}),
 	't', 'the baseline goes with the destination');
 $source->query(q{SELECT tandem.drop_destination('s', 'with_error')});
 
+my $SHORT = 'ALTER TABLE log ADD CONSTRAINT short CHECK (length(line) < 9);';
+my $replaced = new_target($source, $cluster, 'replaced', $OWN . $SHORT);
+
+add_destination($replaced, q{, if_exists => 'replace'});
+$replaced->query("$SHORT DROP INDEX by_email");
+refuses(
+	$replaced,
+	'index public.by_email is missing; constraint public.log.short is extra',
+	q{what if_exists => 'replace' has removed is not in the baseline});
+$source->query(q{SELECT tandem.drop_destination('s', 'replaced')});
+
 # A load that is cut short, with DDL on the source before it goes on.
 my $slow = new_target($source, $cluster, 'slow', $OWN . <<'SQL');
 CREATE FUNCTION hold() RETURNS bool LANGUAGE sql RETURN pg_advisory_xact_lock_shared(1) IS NOT NULL;
@@ -264,6 +277,19 @@ like(
 	$source->attempt(cutover_sql($locked, ', verify => false'))->{err},
 	qr/55000.*On the target, view public\.emails is changed/s,
 	'an object that was locked is not in the baseline');
+
+$source->query(q{SELECT tandem.drop_destination('s', 'locked')});
+$holder = $locked->session;
+$holder->query('BEGIN; LOCK pg_ts_config');
+like(
+	$source->attempt(q{SELECT tandem.add_destination('s', 'locked', copy => false)})->{err},
+	qr/WARNING: .*could not record in which definitions/,
+	'definitions that cannot be read at all give a warning');
+$holder->finish;
+like(
+	$source->attempt(cutover_sql($locked))->{err},
+	qr/55000.*column public\.account\.email is changed/s,
+	'... and the destination streams, with none of its differences accepted');
 $source->query(q{SELECT tandem.drop_stream('s')});
 
 # A stream of some tables of another node, for an ordinary role, which gains tables.
@@ -310,8 +336,7 @@ is( $part->query(
 # A masked destination of the whole database, to which another stream later brings its tables.
 my $masked = new_database($cluster, 'masked');
 
-$source->query(
-	sprintf(<<'SQL', literal($masked->conninfo)));
+$source->query(sprintf(<<'SQL', literal($masked->conninfo)));
 SELECT tandem.add_node('masked', %s, node_group => 'staging');
 SELECT tandem.map_table('staging', 'account', expressions => '{"email": "md5(email)"}',
   exclude_columns => '{status}');

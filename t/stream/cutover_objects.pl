@@ -39,11 +39,9 @@ SELECT lo_from_bytea(7001, 'goes'), lo_from_bytea(7002, 'old');
 SQL
 my $target = new_target($source, $cluster, 'target', $EXTENSION);
 my $CUTOVER = q{SELECT tandem.cutover('s', 'target')};
-my $OBJECTS =
-  q{SELECT string_agg(oid || ':' || encode(lo_get(oid), 'escape'), ' ' ORDER BY oid)
+my $OBJECTS = q{SELECT string_agg(oid || ':' || encode(lo_get(oid), 'escape'), ' ' ORDER BY oid)
       FROM pg_largeobject_metadata};
-my $STATE =
-  "$OBJECTS;
+my $STATE = "$OBJECTS;
    TABLE daily;
    TABLE cache;
    TABLE settings ORDER BY 1; SELECT last_value FROM sale_id_seq";

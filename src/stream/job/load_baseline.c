@@ -62,11 +62,15 @@ load_baseline_settle(Job *job)
 {
 	const Alignment *alignment = job->alignment;
 	const char *source_version = option_value(job->options, OPTION_SOURCE_VERSION);
+	const char *token = alignment->loaded->token;
+	bool drops_extras =
+		strcmp(option_value(job->options, "if_exists"), if_exists_words[IF_EXISTS_REPLACE]) == 0;
+	Remote *target = job_target_connection(job);
 	Preflight report = {0};
 	Stream *stream;
 
-	if (source_version == NULL &&
-		baseline_read(job_target_connection(job), alignment->loaded->token, true) == NIL)
+	if (source_version == NULL && baseline_read(target, token, true) == NIL &&
+		!(drops_extras && baseline_read(target, token, false) != NIL))
 		return;
 
 	/* The stream's tables may have been changed since the job began. */
