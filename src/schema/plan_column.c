@@ -26,6 +26,9 @@
 #define CASTING_CATEGORIES "NDTVI"
 #define ROUNDING_CATEGORIES "NDT"
 
+/* Arrays and composite types can have such values inside. */
+#define CONTAINING_CATEGORIES "AC"
+
 /* Return the Work of a column's default or identity, if it will have one. */
 static Work *
 column_part(const Work *column, SchemaKind kind)
@@ -216,6 +219,15 @@ may_round(const Work *column)
 		   (column_converts_directly(column) && !keeps_plain_type(column));
 }
 
+/* Return an expression for a value's text, without the zeros that end a fraction in it. */
+static char *
+trimmed_text_sql(const char *value)
+{
+	return psprintf(
+		"regexp_replace(%s::text, '[.]0+(?![0-9])|([.][0-9]*[1-9])0+(?![0-9])', %s, 'g')", value,
+		sql_literal("\\1"));
+}
+
 /*
  * Return the USING clause that gives a column the values of the one with the quoted name, or an
  * empty string if it needs none.  If they could be rounded, this first adds a check to the plan.
@@ -239,6 +251,12 @@ column_conversion_sql(Planner *planner, Work *column, const char *name)
 						direct ? psprintf("%s::%s::%s = %s", value, type, from, value)
 							   : psprintf("%s::%s = %s::%s", value, type, value, to),
 						psprintf("Some of its values would be rounded as %s.", type));
+	else if (column->conversion != CONVERT_NOT &&
+			 strchr(CONTAINING_CATEGORIES, *object_get(column->wanted, PROP_TYPE_CATEGORY)) != NULL)
+		plan_check_rows(planner, column,
+						psprintf("%s = %s", trimmed_text_sql(psprintf("%s::%s", value, type)),
+								 trimmed_text_sql(value)),
+						psprintf("Some of its values would change as %s.", type));
 
 	if (keeps_plain_type(column) && !is_text)
 		return column->old_name != NULL ? psprintf(" USING %s", name) : "";

@@ -411,12 +411,36 @@ alter_extension(Planner *planner, Work *extension)
 		plan_add(planner, extension, "%s UPDATE", alter_sql(object));
 }
 
-/* Make an index valid that is not.  That of a partitioned table becomes so through its heirs. */
-static void
-validate_index(Planner *planner, Work *index)
+/* Does an object call a function that gets another definition, directly or through others? */
+static bool
+calls_redefined_function(const SchemaObject *object)
 {
-	if (work_differs(index, PROP_INVALID) && !index->is_new &&
-		!table_is_partitioned(object_root(index->wanted)))
+	List *callers = list_make1(unconstify(SchemaObject *, object));
+	ListCell *cell;
+
+	for (int i = 0; i < list_length(callers); i++)
+		foreach(cell, ((SchemaObject *) list_nth(callers, i))->dependencies)
+		{
+			SchemaObject *needed = lfirst(cell);
+
+			if (needed->kind != KIND_ROUTINE)
+				continue;
+			if (work_differs(needed->work, PROP_DEFINITION))
+				return true;
+			callers = list_append_unique_ptr(callers, needed);
+		}
+	return false;
+}
+
+/*
+ * Rebuild an index that is invalid, or whose entries a function has computed that has changed.
+ * That of a partitioned table has only its heirs.
+ */
+static void
+rebuild_index(Planner *planner, Work *index)
+{
+	if (!index->is_new && !table_is_partitioned(object_root(index->wanted)) &&
+		(work_differs(index, PROP_INVALID) || calls_redefined_function(index->wanted)))
 		plan_add(planner, index, "REINDEX INDEX %s", object_sql(index->wanted));
 }
 
@@ -444,7 +468,7 @@ make_object(Planner *planner, Work *work)
 				define_view(planner, work);
 			break;
 		case KIND_INDEX:
-			(is_absent ? create_index : validate_index)(planner, work);
+			(is_absent ? create_index : rebuild_index)(planner, work);
 			break;
 		case KIND_CONSTRAINT:
 			if (is_absent && !arrives_from_parent(planner, work))

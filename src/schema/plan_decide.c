@@ -259,7 +259,8 @@ needs_replacing(const Planner *planner, const Work *work)
 								 !texts_equal(object_get(wanted, PROP_SIGNATURE),
 											  object_get(work->before, PROP_SIGNATURE)));
 		case KIND_TABLE:
-			return redefined || work_differs(work, PROP_PARTITION_KEY);
+			return redefined || work_differs(work, PROP_PARTITION_KEY) ||
+				   (work_differs(work, PROP_ACCESS_METHOD) && planner->version < 150000);
 		case KIND_VIEW:
 			return work_differs(work, PROP_ACCESS_METHOD) ||
 				   (redefined && !view_can_be_altered(work));

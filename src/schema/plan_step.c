@@ -36,6 +36,35 @@ count_locks(Planner *planner, Work *work)
 			lappend_oid(planner->plan->locked_tables, work->before->address.objectId);
 }
 
+/* Does a table, a domain or a part of one have an expression that calls a user's function? */
+static bool
+has_function_call(const SchemaObject *object)
+{
+	ListCell *cell;
+
+	if (object->kind != KIND_TABLE && object->kind != KIND_DOMAIN && object->kind != KIND_COLUMN &&
+		object->kind != KIND_DEFAULT && object->kind != KIND_CONSTRAINT &&
+		object->kind != KIND_INDEX)
+		return false;
+	foreach(cell, object->dependencies)
+		if (((SchemaObject *) lfirst(cell))->kind == KIND_ROUTINE)
+			return true;
+	foreach(cell, object->parts)
+		if (has_function_call(lfirst(cell)))
+			return true;
+	return false;
+}
+
+/* Might a statement on an object run a user's function?  One on a column may rewrite its table. */
+static bool
+may_call_functions(const Work *work)
+{
+	const SchemaObject *object = work->wanted;
+
+	return object != NULL && object_root(object)->work->before != NULL &&
+		   has_function_call(object->kind == KIND_COLUMN ? object->parent : object);
+}
+
 /* Add a statement for an object to the plan's steps, and return it. */
 SchemaStep *
 plan_add(Planner *planner, Work *work, const char *format, ...)
@@ -57,6 +86,7 @@ plan_add(Planner *planner, Work *work, const char *format, ...)
 	pfree(sql.data);
 	step->object = object_label(work_object(work));
 	step->restores_own = work->create && work->wanted == work->before;
+	step->calls_functions = may_call_functions(work);
 	planner->plan->steps = lappend(planner->plan->steps, step);
 	count_locks(planner, work);
 	return step;

@@ -51,27 +51,37 @@ append_setting(List *steps, char *sql)
 }
 
 /*
- * Return some steps with those that give them their settings, and pin the settings again at the
- * end.  A check or a conversion sees the node's own time zone, and a view's query all its settings.
+ * Return the KEEP_ flags for a step.  A check or a conversion sees the node's own time zone, a
+ * user's function also its search path, and a view's query all its settings.
  */
+static int
+settings_kept_for(const SchemaStep *step)
+{
+	if (step->is_refresh)
+		return KEEP_NOTHING;
+	return step->calls_functions ? KEEP_FOR_DDL & ~KEEP_NAMES : KEEP_FOR_DDL;
+}
+
+/* Return some steps with those that give them their settings, and pin the settings at the end. */
 static List *
 with_settings(const Remote *target, List *steps)
 {
 	List *all = append_setting(NIL, "SET LOCAL default_table_access_method = heap");
-	bool is_refreshing = false;
+	int kept = KEEP_ALL;
 	ListCell *cell;
 
-	all = append_setting(all, default_settings_sql(target, KEEP_FOR_DDL));
 	foreach(cell, steps)
 	{
-		SchemaStep *step = lfirst(cell);
+		int keep = settings_kept_for(lfirst(cell));
 
-		if (step->is_refresh && !is_refreshing)
-			all = append_setting(all, default_settings_sql(target, KEEP_NOTHING));
-		is_refreshing |= step->is_refresh;
-		all = lappend(all, step);
+		if (keep & ~kept)
+			all = append_setting(all, pinned_settings_sql(target));
+		if (keep != kept)
+			all = append_setting(all, default_settings_sql(target, keep));
+		kept = keep;
+		all = lappend(all, lfirst(cell));
 	}
-	if (is_refreshing || list_length(all) > list_length(steps) + 1)
+	if (list_length(all) > list_length(steps) + 1)
 		all = append_setting(all, pinned_settings_sql(target));
 	return all;
 }

@@ -129,11 +129,12 @@ typedef struct PlanSchemaOptions
 /* One statement of a plan. */
 typedef struct SchemaStep
 {
-	char *sql;			 /* without a semicolon */
-	char *object;		 /* what it is for, such as "index public.a_idx" */
-	const char *failure; /* if it only checks the rows, what it means when it fails; else NULL */
-	bool restores_own;	 /* is it for an object that the source does not define? */
-	bool is_refresh;	 /* does it run a materialized view's query? */
+	char *sql;			  /* without a semicolon */
+	char *object;		  /* what it is for, such as "index public.a_idx" */
+	const char *failure;  /* if it only checks the rows, what it means when it fails; else NULL */
+	bool restores_own;	  /* is it for an object that the source does not define? */
+	bool is_refresh;	  /* does it run a materialized view's query? */
+	bool calls_functions; /* might it run a user's function on the rows? */
 } SchemaStep;
 
 /*

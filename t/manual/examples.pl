@@ -71,6 +71,7 @@ SQL
 	$reader->run_through(qr/add_destination/);
 	$target->wait_for(
 		'SELECT count(*) > ' . $source->query('SELECT count(*) FROM orders') . ' FROM orders');
+	is($reader->run_through(qr/repair_schema/), '', 'the definitions are the same');
 	like($reader->run_through(qr/compare/),
 		qr/^t\|/, 'the target follows, and is equal while the application writes');
 

@@ -121,6 +121,36 @@ is($target->query('SELECT n, b FROM fine, made'), '1.3|2', 'drop_extra lets valu
 
 start(
 	refused => 1,
+	both => q{CREATE TABLE list (a numeric(5,2)[]); CREATE TABLE wide (a numeric(5,1)[], b int[]);
+		CREATE TYPE p AS (x numeric(5,2)); CREATE TABLE pair (a p); CREATE TABLE pairs (a p[])},
+	source => q{ALTER TABLE list ALTER a TYPE numeric(5,1)[];
+		ALTER TABLE wide ALTER a TYPE numeric(9,3)[], ALTER b TYPE numeric(5,2)[];
+		DROP TABLE pair, pairs; ALTER TYPE p ALTER ATTRIBUTE x TYPE numeric(5,1);
+		CREATE TABLE pair (a p); CREATE TABLE pairs (a p[])},
+	target => q{INSERT INTO list VALUES ('{1.25}'); INSERT INTO wide VALUES ('{1.5,10}', '{100}');
+		INSERT INTO pair VALUES ('(1.20)'); INSERT INTO pairs VALUES ('{(1.25)}')});
+refused("tables => '{$_}'", '23514', qr/column public\.$_\.a .*would change/s, "rounding in $_")
+  for qw(list pairs);
+$target->query('TRUNCATE list, pairs');
+$host->query(repair_sql());
+is($target->query('TABLE wide; TABLE pair'),
+	"{1.500,10.000}|{100.00}\n(1.2)", 'values that only print differently are converted');
+
+my $FUNCTION = q{CREATE OR REPLACE FUNCTION %s(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+	AS 'BEGIN RETURN %s; END';};
+start(
+	both => sprintf($FUNCTION x 3, step => 'n + 1', inner_step => 'n', outer_step => 'inner_step(n)')
+	  . q{CREATE TABLE t (n int); INSERT INTO t VALUES (1); CREATE INDEX ON t (step(n));
+		CREATE TABLE u (n int); INSERT INTO u VALUES (1)},
+	source => sprintf($FUNCTION, step => 'n + 100')
+	  . 'ALTER TABLE u ADD CHECK (outer_step(n) > 0), ADD m int DEFAULT outer_step(7)');
+$host->query(repair_sql());
+is($target->query('SET enable_seqscan = off; SELECT n FROM t WHERE step(n) = 101'),
+	1, 'an index is rebuilt when its function changes');
+is($target->query('TABLE u'), '1|7', q{a function that runs on the rows has the node's search path});
+
+start(
+	refused => 1,
 	both => 'CREATE TABLE a (n int); CREATE TABLE b (n int); CREATE TABLE c (n int)',
 	source => q{CREATE TABLE v (n int); CREATE INDEX i ON a (n); ALTER TABLE c ADD UNIQUE (n)},
 	target => q{CREATE VIEW v AS SELECT 1 AS n; CREATE INDEX i ON b (n);
