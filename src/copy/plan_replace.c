@@ -72,9 +72,9 @@ failure_hint(int sqlstate)
 	return "Change or drop that object on the target, or exclude the table that it concerns.";
 }
 
-/* Return the finding for an object whose statement has failed, or raise a transient error. */
+/* Return the finding for a step that has failed, or raise a transient error. */
 static Finding *
-failure_finding(Remote *target, const char *object, const PGresult *result)
+failure_finding(Remote *target, const SchemaStep *step, const PGresult *result)
 {
 	int sqlstate = remote_sqlstate(result);
 	const char *message = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
@@ -82,9 +82,11 @@ failure_finding(Remote *target, const char *object, const PGresult *result)
 	if (message == NULL ||
 		(sqlstate_is_transient(sqlstate) && sqlstate != ERRCODE_LOCK_NOT_AVAILABLE))
 		remote_raise(target, result);
+	if (step->failure != NULL && sqlstate == ERRCODE_CHECK_VIOLATION)
+		message = "values would be lost";
 	return finding_make(
-		sqlstate, object,
-		psprintf("cannot replace %s on node \"%s\": %s", object, target->node->name, message),
+		sqlstate, step->object,
+		psprintf("cannot replace %s on node \"%s\": %s", step->object, target->node->name, message),
 		failure_hint(sqlstate));
 }
 
@@ -109,7 +111,7 @@ rehearse_steps(CopyPlan *plan, List *steps)
 		PGresult *result = remote_try_next(target);
 
 		if (remote_failed(result))
-			return failure_finding(target, step->object, result);
+			return failure_finding(target, step, result);
 
 		/* Some of the statements only change settings, and belong to no step. */
 		if (strncmp(lfirst(cell), step->sql, strlen(step->sql)) == 0)
@@ -176,7 +178,7 @@ attempt_rehearsal(CopyPlan *plan)
 
 	plan->replacing = plan->refreshes = NIL;
 	if (remote_failed(result))
-		return failure_finding(target, "the rows", result);
+		return failure_finding(target, &(SchemaStep) {.object = "the rows"}, result);
 	if ((failure = rehearse_definitions(plan)) != NULL)
 		return failure;
 	preflight_pair_tables(plan->preflight);

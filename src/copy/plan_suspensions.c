@@ -5,7 +5,7 @@
  * A table that a copy creates gets its triggers, its foreign keys and its NOT VALID checks after
  * its rows.  A table that is replaced has them before.  The source's rows need not satisfy such a
  * check, so it is dropped for the time of the load.  Without the replica role, so are the foreign
- * keys between the loaded tables, and their triggers are disabled.
+ * keys between the loaded tables.  The insert triggers that would fire are disabled.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -17,6 +17,9 @@
  * What must be suspended while the tables $1 and $2 are loaded, as far as the role owns it: its
  * name, and the statements that suspend it and that restore it.  $2 has names.  $3 says that the
  * session has the replica role, and $4 that the rows satisfy the source's valid foreign keys.
+ *
+ * On 14, a partition's share of its parent's trigger is internal, and only a superuser may alter
+ * it.
  */
 static const char suspensions_sql[] =
 	"WITH RECURSIVE tables(oid) AS (SELECT unnest($1::oid[])"
@@ -44,10 +47,12 @@ static const char suspensions_sql[] =
 	"  FROM constraints JOIN pg_constraint USING (oid) WHERE pg_has_role(owner, 'USAGE')"
 	" UNION ALL SELECT format('trigger %I of %s', tgname, tgrelid::regclass),"
 	"  format('ALTER TABLE ONLY %s DISABLE TRIGGER %I', tgrelid::regclass, tgname),"
-	"  format('ALTER TABLE ONLY %s ENABLE TRIGGER %I', tgrelid::regclass, tgname)"
+	"  format('ALTER TABLE ONLY %s ENABLE %sTRIGGER %I', tgrelid::regclass,"
+	"   CASE tgenabled WHEN 'A' THEN 'ALWAYS ' WHEN 'R' THEN 'REPLICA ' END, tgname)"
 	"  FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid"
-	"  WHERE NOT $3 AND tgrelid = ANY ($1::oid[]) AND NOT tgisinternal AND tgtype & 4 <> 0"
-	"   AND tgenabled = 'O' AND pg_has_role(relowner, 'USAGE')"
+	"  WHERE tgrelid = ANY ($1::oid[]) AND tgtype & 4 <> 0 AND pg_has_role(relowner, 'USAGE')"
+	"   AND tgenabled::text IN ('A', CASE WHEN $3 THEN 'R' ELSE 'O' END)"
+	"   AND (NOT tgisinternal OR (tgconstraint = 0 AND current_setting('is_superuser')::bool))"
 	" ORDER BY 1";
 
 /*

@@ -10,9 +10,11 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "utils/timestamp.h"
 
 #include "base/text.h"
+#include "node/blockers.h"
 #include "node/ddl.h"
 
 #define POLL_MS 50
@@ -35,12 +37,13 @@ typedef struct LockHolder
 	char *table;
 	char *pid; /* NULL for a prepared transaction */
 	bool is_autovacuum;
+	bool is_caller; /* is it the session that is waiting for us? */
 } LockHolder;
 
 /*
- * Find a holder of a conflicting lock on any table in an array of OIDs, preferring autovacuum.
- * Returns false if there is none.  We need ACCESS EXCLUSIVE locks if "exclusive" is set, and
- * otherwise SHARE UPDATE EXCLUSIVE ones.
+ * Find a holder of a conflicting lock on any table in an array of OIDs, preferring the caller and
+ * then autovacuum.  Returns false if there is none.  We need ACCESS EXCLUSIVE locks if "exclusive"
+ * is set, and otherwise SHARE UPDATE EXCLUSIVE ones.
  *
  * Autovacuum is recognized as the only holder that has no role, because any role may see usesysid
  * but not backend_type.
@@ -50,12 +53,14 @@ find_lock_holder(Remote *remote, const char *tables, bool exclusive, LockHolder 
 {
 	PGresult *result = remote_query(
 		remote,
-		"SELECT relation::regclass, l.pid, a.pid IS NOT NULL AND usesysid IS NULL"
-		" FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)"
-		" WHERE granted AND relation = ANY ($1::oid[]) AND database ="
-		"  (SELECT oid FROM pg_database WHERE datname = current_database())"
-		"  AND ($2::bool OR mode !~ '^(AccessShare|Row)') AND mode <> 'SIReadLock'"
-		" ORDER BY 3 DESC LIMIT 1",
+		psprintf("SELECT relation::regclass, l.pid, a.pid IS NOT NULL AND usesysid IS NULL,"
+				 "  l.pid IS NOT DISTINCT FROM %d AND %s"
+				 " FROM pg_locks l LEFT JOIN pg_stat_activity a USING (pid)"
+				 " WHERE granted AND relation = ANY ($1::oid[]) AND database ="
+				 "  (SELECT oid FROM pg_database WHERE datname = current_database())"
+				 "  AND ($2::bool OR mode !~ '^(AccessShare|Row)') AND mode <> 'SIReadLock'"
+				 " ORDER BY 4 DESC, 3 DESC LIMIT 1",
+				 blockers_caller_pid != 0 ? blockers_caller_pid : MyProcPid, this_server_sql()),
 		2, tables, bool_text(exclusive));
 
 	if (PQntuples(result) == 0)
@@ -63,6 +68,7 @@ find_lock_holder(Remote *remote, const char *tables, bool exclusive, LockHolder 
 	holder->table = remote_text(result, 0, 0);
 	holder->pid = remote_text(result, 0, 1);
 	holder->is_autovacuum = remote_bool(result, 0, 2);
+	holder->is_caller = remote_bool(result, 0, 3);
 	return true;
 }
 
@@ -121,7 +127,7 @@ ddl_wait_before_retry(Remote *remote, const char *tables, bool exclusive, DdlAtt
 		if (held && holder.is_autovacuum && attempts->vacuum_waits++ < MAX_VACUUM_WAITS &&
 			wait_out_autovacuum(remote, holder.table))
 			return;
-		if (GetCurrentTimestamp() >= attempts->deadline)
+		if (holder.is_caller || GetCurrentTimestamp() >= attempts->deadline)
 			raise_lock_timeout(attempts, held ? &holder : NULL);
 		sleep_interruptibly(exclusive ? EXCLUSIVE_PAUSE_MS : POLL_MS);
 

@@ -11,6 +11,7 @@
 
 #include "base/call.h"
 #include "node/snapshot.h"
+#include "schema/diff.h"
 #include "schema/repair.h"
 
 PG_FUNCTION_INFO_V1(tandem_compare_schema);
@@ -55,10 +56,11 @@ static void
 return_differences(SchemaCall *call)
 {
 	Preflight *nodes = &call->repair.nodes;
+	SchemaDiff *diff = schema_diff(nodes->source, nodes->target, &call->repair.compare);
 	ListCell *cell;
 
-	foreach(cell,
-			schema_differences(schema_diff(nodes->source, nodes->target, &call->repair.compare)))
+	withheld_warn(diff->routing, diff->withheld);
+	foreach(cell, schema_differences(diff))
 	{
 		SchemaDifference *difference = lfirst(cell);
 		char *values[] = {unconstify(char *, difference_kind_words[difference->kind]),
@@ -78,6 +80,7 @@ return_statements(SchemaCall *call)
 
 	foreach(cell, call->writes ? schema_repair_run(repair) : schema_repair_script(repair))
 		srf_add_row(call->fcinfo, (char **) &lfirst(cell));
+	withheld_warn(repair->diff->routing, repair->diff->withheld);
 	preflight_print_warnings(&repair->nodes);
 	if (call->writes && schema_repaired_hook != NULL)
 		schema_repaired_hook(repair->nodes.source, repair->nodes.target);

@@ -16,8 +16,9 @@
 
 const char *const difference_kind_words[] = {"missing", "extra", "changed", "behind", "unreadable"};
 
-#define SHOWN_IF_DIFFERENT \
-	(PROPERTY_BIT(PROP_OWNER) | PROPERTY_BIT(PROP_COMMENT) | PROPERTY_BIT(PROP_NOT_NULL_NAME))
+#define SHOWN_IF_DIFFERENT                                                                      \
+	(PROPERTY_BIT(PROP_OWNER) | PROPERTY_BIT(PROP_COMMENT) | PROPERTY_BIT(PROP_NOT_NULL_NAME) | \
+	 PROPERTY_BIT(PROP_ALSO_LOCAL))
 
 /* The attributes of a view or a type are described with that, unless they differ in more. */
 #define SHOWN_WITH_PARENT \

@@ -24,6 +24,7 @@ struct SchemaDiff
 
 	Routing *routing;	/* NULL if the target gets everything */
 	List *mapped_names; /* the source's own names of the tables that mappings rename */
+	List *withheld;		/* a WithheldItem for each such table or column in the scope */
 	bool streaming;		/* is the target a destination of a stream from the source? */
 };
 

@@ -40,15 +40,6 @@ adopt_name(SchemaObject *source)
 	source->name = source->match->name;
 }
 
-/* Return how a source's table is routed, or NULL if the object is no such table. */
-static TableRouting *
-routing_of(const SchemaDiff *diff, const SchemaObject *object)
-{
-	if (diff->routing == NULL || object->kind != KIND_TABLE || !object_is(object, "TABLE"))
-		return NULL;
-	return routing_for_table(diff->routing, canonical_name(object->schema, object->name));
-}
-
 /* Replace a table's name in the SQL of an object, and of all that belongs to it. */
 static void
 replace_table_name(SchemaObject *object, const char *old, const char *new)
@@ -125,9 +116,11 @@ implied_rename_mapped_tables(SchemaDiff *diff)
 	{
 		SchemaObject *table = lfirst(cell);
 
-		table->routing = routing_of(diff, table);
-		if (table->routing != NULL && table->routing->mapping != NULL &&
-			table->routing->mapping->target_name != NULL)
+		if (table->kind != KIND_TABLE || !object_is(table, "TABLE"))
+			continue;
+		table->routed_name = canonical_name(table->schema, table->name);
+		table->routing = routing_for_table(diff->routing, table->routed_name);
+		if (table->routing->mapping != NULL && table->routing->mapping->target_name != NULL)
 		{
 			diff->mapped_names = lappend(diff->mapped_names, object_sql(table));
 			rename_mapped_table(table, table->routing->mapping);
@@ -352,6 +345,9 @@ apply_routing(SchemaDiff *diff)
 
 		if (table->routing == NULL || table->ignored)
 			continue;
+		diff->withheld = list_concat(
+			diff->withheld,
+			withheld_list(diff->routing, list_make1(table->routed_name)));
 		if (table->routing->withheld_reason != NULL)
 		{
 			scope_set_ignored(table, true);

@@ -69,6 +69,7 @@ typedef enum Property
 	PROP_NOT_NULL_NAME,
 	PROP_NOT_NULL,
 	PROP_INVALID,
+	PROP_ALSO_LOCAL, /* was an inherited column or check also declared for its own table? */
 	PROP_BOUND,
 	PROP_PARTITION_KEY,
 	PROP_OF_TYPE,
@@ -98,9 +99,9 @@ typedef enum Property
 	PROP_DEFAULT_COMMENT, /* likewise */
 	PROP_PLAIN_TYPE,	  /* a column's type without domains and modifiers */
 	PROP_TYPE_CATEGORY,
-	PROP_TYPE_STORAGE, /* the storage of a column's type, if the column has another */
-	PROP_INHERITED,	   /* has a column or a check come from a parent table? */
-	PROP_ALSO_LOCAL,   /* if so, was it also declared for its own table? */
+	PROP_TYPE_STORAGE,		/* the storage of a column's type, if the column has another */
+	PROP_INHERITED,			/* has a column or a check come from a parent table? */
+	PROP_NOT_NULL_IS_LOCAL, /* from 18 on, was a column's NOT NULL declared for its own table? */
 	PROP_CONSTRAINT_TYPE,
 	PROP_SIGNATURE, /* what CREATE OR REPLACE cannot change in a routine */
 	PROP_POPULATED,
@@ -186,6 +187,7 @@ typedef struct SchemaObject
 
 	/* These are for the source's objects; see implied.c. */
 	struct TableRouting *routing; /* of a table, if the target is routed */
+	char *routed_name;			  /* the name by which the routing knows such a table */
 	bool mapped;				  /* is it a table that a mapping gives another name? */
 	bool keeps_owner;			  /* is the owner of its match as good as its own? */
 

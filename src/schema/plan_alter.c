@@ -146,17 +146,37 @@ alter_locality(Planner *planner, Work *work)
 	const SchemaObject *object = work->wanted;
 	const Work *table = object->parent->work;
 	bool is_column = object->kind == KIND_COLUMN;
-	bool is_local = is_declared_locally(work);
+	bool is_local = object_has(object, PROP_ALSO_LOCAL);
+	bool is_wrong = is_declared_locally(work) != is_local;
+	char *table_name = sql_literal(object_sql(table->wanted));
 	const char *prefix = is_column ? "att" : "con";
 
-	if (!planner->diff->target->is_superuser || object_has(table->wanted, PROP_BOUND) ||
-		is_local == object_has(object, PROP_ALSO_LOCAL))
+	if (object_has(table->wanted, PROP_BOUND))
 		return;
-	plan_add(planner, work,
-			 "UPDATE pg_%s SET %sislocal = %s WHERE %srelid = %s::regclass AND %sname = %s"
-			 " AND %sinhcount > 0",
-			 is_column ? "attribute" : "constraint", prefix, bool_text(!is_local), prefix,
-			 sql_literal(object_sql(table->wanted)), prefix, sql_literal(object->name), prefix);
+	if (!planner->diff->target->is_superuser)
+	{
+		if (is_wrong)
+			plan_warn(planner, object, "only a superuser can say whether its table declares it",
+					  "Repeat the call with a superuser as the node's user.");
+		return;
+	}
+	if (is_wrong)
+		plan_add(planner, work,
+				 "UPDATE pg_%s SET %sislocal = %s WHERE %srelid = %s::regclass AND %sname = %s"
+				 " AND %sinhcount > 0",
+				 is_column ? "attribute" : "constraint", prefix, bool_text(is_local), prefix,
+				 table_name, prefix, sql_literal(object->name), prefix);
+
+	/* From 18 on, a column's NOT NULL has such a flag of its own. */
+	if (planner->version >= 180000 && object_has(object, PROP_NOT_NULL) &&
+		(table->relinked || is_wrong))
+		plan_add(planner, work,
+				 "UPDATE pg_constraint SET conislocal = %s FROM pg_attribute"
+				 " WHERE (attrelid, attname) = (%s::regclass, %s)"
+				 " AND (conrelid, contype, conkey) = (attrelid, 'n', ARRAY[attnum])"
+				 " AND coninhcount > 0",
+				 bool_text(object_has(object, PROP_NOT_NULL_IS_LOCAL)), table_name,
+				 sql_literal(object->name));
 }
 
 /* Give an object its owner.  A sequence that is tied to a column has that of the table. */

@@ -163,7 +163,8 @@ plan_check_rows(Planner *planner, Work *column, const char *condition, const cha
 {
 	char *table = object_sql(column->wanted->parent);
 
-	if (planner->options.drop == DROP_ALL_EXTRAS || planner->options.for_copy)
+	if (planner->options.drop == DROP_ALL_EXTRAS ||
+		(planner->options.for_copy && work_is_repaired(column->wanted->parent->work)))
 		return;
 	plan_add(planner, column, "ALTER TABLE %s ADD CONSTRAINT pg_tandem_keeps_values CHECK (%s)",
 			 table, condition)

@@ -60,6 +60,33 @@ may_drop(const Planner *planner, const SchemaObject *extra)
 	return root != extra && root->match != NULL;
 }
 
+/*
+ * A copy empties only its own tables.  Raise an error if another table has values of a type that is
+ * made, at any depth, of the composite type that is to lose an attribute.
+ */
+static void
+require_no_kept_values(const Planner *planner, const SchemaObject *attribute,
+					   const SchemaObject *type)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	foreach(cell, type->dependents)
+	{
+		const SchemaObject *user = lfirst(cell);
+		const SchemaObject *root = object_root(user);
+
+		if (root->kind == KIND_TABLE && !work_is_repaired(root->work) &&
+			(user == root || user->kind == KIND_COLUMN))
+			plan_refuse(planner, attribute, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST,
+						psprintf("It has to be dropped, but %s has values of it and is not copied.",
+								 object_label(user)),
+						"Copy that table too, or drop the attribute on the target first.");
+		if (root != type && (object_is_type(root) || user->kind == KIND_COLUMN))
+			require_no_kept_values(planner, attribute, root);
+	}
+}
+
 /* Decide about an object that only one node has. */
 static void
 decide_one_sided(Planner *planner, Work *work)
@@ -70,8 +97,12 @@ decide_one_sided(Planner *planner, Work *work)
 		return;
 	if (!object->is_source)
 	{
-		if (may_drop(planner, object))
-			work_remove(work);
+		if (!may_drop(planner, object))
+			return;
+		if (planner->options.for_copy && object->kind == KIND_ATTRIBUTE &&
+			object->parent->kind == KIND_COMPOSITE)
+			require_no_kept_values(planner, object, object->parent);
+		work_remove(work);
 	}
 	else if (object->parent != NULL ? object->parent->match != NULL : !planner->options.for_copy)
 		choose_creation(work);
@@ -248,6 +279,8 @@ needs_replacing(const Planner *planner, const Work *work)
 	const SchemaObject *wanted = work->wanted;
 	bool redefined = work_differs(work, PROP_DEFINITION);
 
+	if (work_differs(work, PROP_CLAUSES))
+		return true;
 	switch (wanted->kind)
 	{
 		case KIND_ENUM:
@@ -269,7 +302,6 @@ needs_replacing(const Planner *planner, const Work *work)
 				   (work_differs(work, PROP_INVALID) && object_has(wanted, PROP_INVALID));
 		case KIND_INDEX:
 			return redefined || work_differs(work, PROP_UNIQUE) ||
-				   work_differs(work, PROP_CLAUSES) ||
 				   (work_differs(work, PROP_ORIGINS) && work->before->origins != NIL) ||
 				   (work_differs(work, PROP_OPTIONS) && table_is_partitioned(object_root(wanted)));
 		case KIND_TRIGGER:
@@ -281,8 +313,8 @@ needs_replacing(const Planner *planner, const Work *work)
 		case KIND_SECURITY_LABEL:
 			return false;
 		default:
-			return redefined || work_differs(work, PROP_CLAUSES) ||
-				   work_differs(work, PROP_USING) || work_differs(work, PROP_WITH_CHECK);
+			return redefined || work_differs(work, PROP_USING) ||
+				   work_differs(work, PROP_WITH_CHECK);
 	}
 }
 

@@ -74,7 +74,7 @@ give_up_definition(Planner *planner, Work *work, const SchemaObject *gone)
 		prefer_source(work);
 	else if (object_root(object) == object_root(gone) ||
 			 (planner->options.drop == DROP_EXTRA_PARTS && !object->ignored &&
-			  object->parent != NULL && object->kind != KIND_COLUMN))
+			  object_root(object)->match != NULL && object->kind != KIND_COLUMN))
 		work_remove(work);
 	else
 		plan_refuse(planner, gone, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST,

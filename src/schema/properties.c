@@ -58,6 +58,14 @@ not_null_names_agree(const SchemaObject *column, const char *a, const char *b)
 		   strncmp(b, usual, length) == 0 && b[length + strspn(b + length, "0123456789")] == '\0';
 }
 
+/* Is it an inherited part of an inheritance child, which the child may have declared too? */
+static bool
+locality_counts(const SchemaObject *part)
+{
+	return object_has(part, PROP_INHERITED) && !object_has(part->parent, PROP_BOUND) &&
+		   !part->parent->mapped;
+}
+
 /* Does a pair agree in a property that has a text? */
 static bool
 property_agrees(const SchemaDiff *diff, const SchemaObject *source, Property property)
@@ -70,6 +78,8 @@ property_agrees(const SchemaDiff *diff, const SchemaObject *source, Property pro
 		return true;
 	if (property == PROP_NOT_NULL_NAME)
 		return not_null_names_agree(source, ours, theirs);
+	if (property == PROP_ALSO_LOCAL)
+		return !locality_counts(source) || !locality_counts(target);
 	if (property_info[property].form == FORM_SQL)
 	{
 		/* What is unreadable is reported as that. */

@@ -114,6 +114,7 @@ static const char columns_sql[] =
 	NOT_NULL_OF("concat(CASE WHEN connoinherit THEN ' NO INHERIT' END,"
 				" CASE WHEN NOT convalidated THEN ' NOT VALID' END)") ") END AS not_null, "
 	NOT_NULL_OF("conname") " AS not_null_name, "
+	NOT_NULL_OF("conislocal") " AS not_null_is_local, "
 	GENERATION_OF(PRINTED("attrelid", "pg_get_expr(adbin, adrelid)")) " AS generated,"
 	" CASE attgenerated WHEN 's' THEN 'STORED' WHEN 'v' THEN 'VIRTUAL' END AS generation,"
 	" CASE WHEN relispartition AND current_setting('server_version_num')::int >= 170000 THEN NULL"

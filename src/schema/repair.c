@@ -228,9 +228,10 @@ check_dropped_tables(SchemaRepair *repair, const SchemaPlan *plan)
 static SchemaPlan *
 make_plan(SchemaRepair *repair, const SchemaOptions *options)
 {
-	SchemaDiff *diff = schema_diff(repair->nodes.source, repair->nodes.target, options);
-	SchemaPlan *plan = schema_plan(diff, &repair->plan);
+	SchemaPlan *plan;
 
+	repair->diff = schema_diff(repair->nodes.source, repair->nodes.target, options);
+	plan = schema_plan(repair->diff, &repair->plan);
 	check_dropped_tables(repair, plan);
 	return plan;
 }

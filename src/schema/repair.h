@@ -14,6 +14,7 @@ typedef struct SchemaRepair
 	Preflight nodes; /* only the connections and the findings are used */
 	SchemaOptions compare;
 	PlanSchemaOptions plan;
+	SchemaDiff *diff; /* the last comparison that the repair has made */
 } SchemaRepair;
 
 /* Both return a list of statements, each with its semicolon. */

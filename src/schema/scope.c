@@ -200,6 +200,41 @@ mark_optional(SchemaObject *object)
 	spread_optional(object);
 }
 
+/* Is it a source's table or column that the target lacks because it is not sent? */
+static bool
+is_absent_by_routing(const SchemaObject *object)
+{
+	const TableRouting *routing = object_root(object)->routing;
+
+	if (routing == NULL || object->match != NULL)
+		return false;
+	return object->kind == KIND_COLUMN ? object->optional || routing->withheld_reason != NULL
+									   : routing->withheld_reason != NULL;
+}
+
+/*
+ * The target cannot have the source's definition of what needs such an object.  It keeps its own.
+ */
+static void
+ignore_dependents(const SchemaObject *absent)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	foreach(cell, absent->dependents)
+	{
+		SchemaObject *dependent = lfirst(cell);
+
+		if (dependent->ignored || dependent->kind == KIND_TABLE || dependent->kind == KIND_COLUMN ||
+			dependent->kind == KIND_SEQUENCE)
+			continue;
+		scope_set_ignored(dependent, true);
+		ignore_dependents(dependent);
+	}
+	foreach(cell, absent->parts)
+		ignore_dependents(lfirst(cell));
+}
+
 /* Take what a source's object needs into the scope, apart from tables. */
 static void
 include_dependencies(const SchemaDiff *diff, const SchemaObject *object)
@@ -242,6 +277,8 @@ scope_complete(SchemaDiff *diff)
 		if (object->match == NULL && (object->optional || is_never_copied(object) ||
 									  (object->ignored && object->kind == KIND_TABLE)))
 			spread_optional(object);
+		if (is_absent_by_routing(object))
+			ignore_dependents(object);
 	}
 	foreach(cell, diff->source->objects)
 		if (((SchemaObject *) lfirst(cell))->parent == NULL)

@@ -209,6 +209,46 @@ $source->query(q{ALTER TABLE log ADD day text});
 is_refused($replace, '42883', qr/own_sum/, 'one that cannot take the new type');
 $target->query('DROP VIEW own_days CASCADE; DROP TABLE own');
 
+# The values in a table of the target's own are not the copy's to change.
+$source->query(<<'SQL');
+CREATE DOMAIN price AS numeric(5,2);
+CREATE TYPE spot AS (x int, y text);
+CREATE TABLE goods (id serial, price price, spot spot);
+SQL
+copy_to($host, $target, $replace);
+$target->query(<<'SQL');
+CREATE TABLE own (id int DEFAULT nextval('goods_id_seq'), price price, spots spot[]);
+INSERT INTO own VALUES (1, 1.25, ARRAY[(1, 'precious')::spot]);
+SQL
+for my $case (
+	[ spots => '2BP01', 'ALTER TYPE spot DROP ATTRIBUTE y' ],
+	[
+		price => '23514',
+		'ALTER TABLE goods DROP price; DROP DOMAIN price; CREATE DOMAIN price AS numeric(5,1)'
+	],
+	[ id => '2BP01', 'DROP SEQUENCE goods_id_seq CASCADE' ])
+{
+	my ($column, $sqlstate, $sql) = @$case;
+
+	$source->query($sql);
+	is_refused($replace, $sqlstate, qr/own\.$column/, "a change that would harm own.$column");
+	$target->query("ALTER TABLE own DROP $column");
+}
+$target->query('DROP TABLE own');
+
+follows('a trigger that always fires does not see the load', <<'SQL');
+INSERT INTO goods VALUES (1);
+CREATE FUNCTION falsify() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.id := 99; RETURN NEW; END';
+CREATE TRIGGER always BEFORE INSERT ON goods FOR EACH ROW EXECUTE FUNCTION falsify();
+CREATE TRIGGER replica BEFORE INSERT ON goods FOR EACH ROW EXECUTE FUNCTION falsify();
+CREATE TRIGGER cloned BEFORE INSERT ON events FOR EACH ROW EXECUTE FUNCTION falsify();
+ALTER TABLE goods ENABLE ALWAYS TRIGGER always, ENABLE REPLICA TRIGGER replica;
+ALTER TABLE events ENABLE ALWAYS TRIGGER cloned;
+SQL
+$source->query('DROP FUNCTION falsify CASCADE');
+copy_to($host, $target, $replace);
+$target->query('DROP FUNCTION falsify');
+
 # Some of the tables
 $source->query('ALTER TABLE people ADD extra int; ALTER TABLE events DROP note');
 copy_to($host, $target, "'{log}'", $replace);

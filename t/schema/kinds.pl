@@ -213,6 +213,13 @@ ALTER TABLE "odd ""table" ALTER "odd 'column" SET NOT NULL
 changed table child
 DROP TABLE child; CREATE TABLE child () INHERITS (father, mother)
 
+changed column younger.a
+changed constraint younger.k_local
+ALTER TABLE younger NO INHERIT elder; ALTER TABLE younger INHERIT elder
+
+changed function f_depends()
+ALTER FUNCTION f_depends DEPENDS ON EXTENSION citext
+
 changed trigger leaf.cloned
 ALTER TABLE leaf DISABLE TRIGGER cloned
 

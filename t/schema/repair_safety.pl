@@ -219,6 +219,14 @@ ok($application->finish->{ok}, 'the application does not fail in a deadlock with
 ok($repair->finish->{ok}, 'which tries again');
 is(remaining(), '', 'and ends');
 
+$host->query('CREATE TABLE a (n int)');
+$host->fails(
+	q{BEGIN; SET statement_timeout = '25 s'; TABLE a;
+	  SELECT tandem.repair_schema('local', '{a}', source => 'source')},
+	'55P03',
+	qr/COMMIT first/,
+	'a repair does not wait for its caller');
+
 start(both => 'CREATE TABLE t (n int)');
 my $feeder = new_database($cluster, 'feeder');
 $feeder->query('CREATE TABLE fed (id int PRIMARY KEY)');

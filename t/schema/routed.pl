@@ -25,6 +25,7 @@ CREATE TABLE visit_1 PARTITION OF visit FOR VALUES FROM (0) TO (10);
 CREATE TABLE visit_2 PARTITION OF visit DEFAULT PARTITION BY HASH (id);
 CREATE TABLE visit_2_0 PARTITION OF visit_2 FOR VALUES WITH (MODULUS 1, REMAINDER 0);
 CREATE TABLE film (id int PRIMARY KEY, title text);
+CREATE VIEW titles AS SELECT title FROM film;
 CREATE TABLE stock (id serial PRIMARY KEY, film int, n int CHECK (n > 0));
 CREATE INDEX ON stock (film);
 CREATE VIEW stocked AS SELECT id FROM stock;
@@ -78,9 +79,14 @@ ALTER TABLE film ADD cost text NOT NULL DEFAULT 'secret' CHECK (cost IS NOT NULL
   ADD serial_number int GENERATED ALWAYS AS IDENTITY,
   ADD loud text GENERATED ALWAYS AS (upper(cost)) STORED NOT NULL;
 CREATE INDEX ON film (cost);
+CREATE OR REPLACE VIEW titles AS SELECT title, cost FROM film;
 ALTER TABLE visit ADD note text NOT NULL DEFAULT '';
 SQL
 is_left_alone($first, 'a target may lack withheld tables and columns');
+like(
+	$source->attempt("SELECT tandem.$_('first')")->{err},
+	qr/WARNING:.*public\.backup.*withheld/,
+	"... and $_ names them") for qw(compare_schema repair_schema);
 copy_to($source, $later);
 is_left_alone($later, '... or have those columns without their constraints');
 
