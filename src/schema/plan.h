@@ -86,6 +86,7 @@ typedef struct Work
 	/* The same for a table */
 	bool relinked;	/* has it been tied to its parents after standing by itself? */
 	bool clustered; /* has a statement chosen its clustering index? */
+	List *adopted;	/* the Work of each extra part of an ancestor that it has been given too */
 	List *revoked;	/* the Grants that have been revoked on it, and so on its columns */
 
 	/* For a column */

@@ -8,6 +8,8 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_constraint.h"
+
 #include "base/text.h"
 #include "schema/plan.h"
 #include "schema/sql_text.h"
@@ -252,6 +254,65 @@ plan_alter_table(Planner *planner, Work *table)
 			plan_column_constraints(planner, lfirst(cell));
 }
 
+/* Will a table have a part of the same kind and name as another table's? */
+static bool
+has_namesake(const Work *table, const SchemaObject *part)
+{
+	ListCell *cell;
+
+	foreach(cell, list_concat(work_parts(table, part->kind), table->adopted))
+		if (((Work *) lfirst(cell))->wanted->kind == part->kind &&
+			strcmp(((Work *) lfirst(cell))->wanted->name, part->name) == 0)
+			return true;
+	return false;
+}
+
+/* Return the clause that gives another table a column or a check of the target's own. */
+static char *
+adoption_sql(const SchemaObject *part)
+{
+	const SchemaObject *default_value = object_part(part, KIND_DEFAULT);
+	char *name = sql_quote_name(part->name);
+	char *value = "";
+
+	if (part->kind == KIND_CONSTRAINT)
+		return psprintf("ADD CONSTRAINT %s %s%s", name, exact_sql(part, PROP_DEFINITION),
+						object_has(part, PROP_INVALID) ? " NOT VALID" : "");
+	if (object_has(part, PROP_GENERATED))
+		value = psprintf(" GENERATED ALWAYS AS (%s) %s", exact_sql(part, PROP_GENERATED),
+						 object_get(part, PROP_GENERATION));
+	else if (default_value != NULL)
+		value = psprintf(" DEFAULT %s", exact_sql(default_value, PROP_DEFINITION));
+	return psprintf("ADD COLUMN %s %s%s%s", name, typed_sql(part), value,
+					object_has(part, PROP_NOT_NULL) ? " NOT NULL" : "");
+}
+
+/*
+ * Give a table the columns and checks that its parent has on the target alone.  It cannot be tied
+ * to the parent without them.
+ */
+static void
+adopt_own_parts(Planner *planner, Work *table, const Work *parent)
+{
+	List *parts = list_concat(work_parts(parent, KIND_COLUMN), work_parts(parent, KIND_CONSTRAINT));
+	ListCell *cell;
+
+	foreach(cell, list_concat(parts, parent->adopted))
+	{
+		Work *part = lfirst(cell);
+		const SchemaObject *object = part->wanted;
+
+		if (object->is_source || !part->exists || has_namesake(table, object) ||
+			(object->kind == KIND_CONSTRAINT &&
+			 (!object_is_constraint(object, CONSTRAINT_CHECK) ||
+			  sql_find_keyword(object_get(object, PROP_DEFINITION), "INHERIT") != NULL)))
+			continue;
+		plan_add(planner, table, "ALTER TABLE %s %s", object_sql(table->wanted),
+				 adoption_sql(object));
+		table->adopted = lappend(table->adopted, part);
+	}
+}
+
 /* Write the statements that make a table a partition or a child of its wanted parents. */
 void
 plan_link_table(Planner *planner, Work *table)
@@ -263,6 +324,7 @@ plan_link_table(Planner *planner, Work *table)
 	{
 		char *parent = object_sql(((Work *) lfirst(cell))->wanted);
 
+		adopt_own_parts(planner, table, lfirst(cell));
 		if (object_has(object, PROP_BOUND))
 			plan_add(planner, table, "ALTER TABLE %s ATTACH PARTITION %s %s", parent,
 					 object_sql(object), object_get(object, PROP_BOUND));

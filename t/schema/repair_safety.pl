@@ -136,6 +136,16 @@ $host->query(repair_sql());
 is($target->query('TABLE wide; TABLE pair'),
 	"{1.500,10.000}|{100.00}\n(1.2)", 'values that only print differently are converted');
 
+start(
+	both => 'CREATE TABLE p (n int) PARTITION BY LIST (n)',
+	source => q{CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1) PARTITION BY LIST (n);
+		CREATE TABLE a PARTITION OF p1 DEFAULT; CREATE TABLE z PARTITION OF p DEFAULT},
+	target => q{ALTER TABLE p ADD mine text NOT NULL DEFAULT 'x' CHECK (mine <> ''),
+		ADD twice int GENERATED ALWAYS AS (n * 2) STORED});
+$host->query(repair_sql());
+is($target->query('INSERT INTO a VALUES (1); INSERT INTO z VALUES (2); TABLE p ORDER BY n'),
+	"1|x|2\n2|x|4", q{a new partition gets the columns and checks of its parent's own});
+
 my $FUNCTION = q{CREATE OR REPLACE FUNCTION %s(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
 	AS 'BEGIN RETURN %s; END';};
 start(
