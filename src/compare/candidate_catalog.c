@@ -148,13 +148,10 @@ candidates_save_batch(const CandidateBatch *batch)
 List *
 candidates_parts(int64 job_id)
 {
-	CatalogResult *result = catalog_query("SELECT DISTINCT table_no, part FROM tandem.suspect_batch"
-										  " JOIN tandem.job_table USING (job_id, table_no)"
-										  " WHERE job_id = $1::bigint AND open AND error IS NULL"
-										  " ORDER BY 1, 2",
-										  1, int_text(job_id));
-
-	return compare_tables_parts(result);
+	return compare_tables_parts(job_id, "SELECT DISTINCT table_no, part FROM tandem.suspect_batch"
+										" JOIN tandem.job_table USING (job_id, table_no)"
+										" WHERE job_id = $1::bigint AND open AND error IS NULL"
+										" ORDER BY 1, 2");
 }
 
 /* Return the hash groups that hold the candidates of a table without a key, for observer_open(). */

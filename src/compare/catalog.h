@@ -106,7 +106,7 @@ extern List *compare_tables_digested(int64 job_id);
 extern List *compare_tables_differing(int64 job_id, List **names);
 extern List *compare_tables_first_failed(int64 job_id, int limit, int64 *total);
 extern FailedTable *compare_tables_find_open_failed(int64 job_id);
-extern List *compare_tables_parts(const CatalogResult *result);
+extern List *compare_tables_parts(int64 job_id, const char *sql);
 extern void compare_tables_delete_open(int64 job_id, List *names);
 extern void compare_tables_add_errors(int64 job_id, List *findings);
 extern void compare_tables_mark_open_as_dropped(int64 job_id);

@@ -123,14 +123,11 @@ scratch_save_hashes(int64 job_id, const Task *task, int part, const ListedHash *
 List *
 scratch_parts(int64 job_id)
 {
-	CatalogResult *result = catalog_query("SELECT DISTINCT table_no, part"
-										  " FROM tandem.compare_scratch"
-										  " JOIN tandem.job_table USING (job_id, table_no)"
-										  " WHERE job_id = $1::bigint AND open AND error IS NULL"
-										  " AND part IS NOT NULL ORDER BY 1, 2",
-										  1, int_text(job_id));
-
-	return compare_tables_parts(result);
+	return compare_tables_parts(job_id, "SELECT DISTINCT table_no, part"
+										" FROM tandem.compare_scratch"
+										" JOIN tandem.job_table USING (job_id, table_no)"
+										" WHERE job_id = $1::bigint AND open AND error IS NULL"
+										" AND part IS NOT NULL ORDER BY 1, 2");
 }
 
 /* Return all the hashes that a table's ranges have listed for one part, in no particular order. */

@@ -26,10 +26,11 @@ read_table_numbers(const CatalogResult *result)
 	return numbers;
 }
 
-/* Return a TablePart for each row of a result that has the columns "table_no" and "part". */
+/* Run a query whose parameter is a job, and return a TablePart for each "table_no" and "part". */
 List *
-compare_tables_parts(const CatalogResult *result)
+compare_tables_parts(int64 job_id, const char *sql)
 {
+	CatalogResult *result = catalog_query(sql, 1, int_text(job_id));
 	List *parts = NIL;
 	ListCell *cell;
 

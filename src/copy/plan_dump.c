@@ -301,6 +301,8 @@ find_existing(CopyPlan *plan, List *objects, const char *catalogs)
 	PGresult *result;
 	ListCell *cell;
 
+	if (objects == NIL)
+		return;
 	initStringInfo(&identities);
 	foreach(cell, objects)
 	{

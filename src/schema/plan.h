@@ -23,7 +23,7 @@
  *	  plan_drop.c       the first phase: drops, dependents first
  *	  plan_rename.c     the second: new names
  *	  plan_create.c     the third: creates and redefines, dependencies first, with the help of
- *	                    plan_table.c, plan_column.c, plan_type.c and plan_sequence.c
+ *	                    plan_table.c, plan_column.c, plan_convert.c, plan_type.c and plan_sequence.c
  *	  plan_alter.c      the fourth: the properties that nothing depends on, with plan_grants.c
  *	  plan_step.c       what all of them use
  *-------------------------------------------------------------------------
@@ -178,11 +178,13 @@ extern void plan_link_table(Planner *planner, Work *table);
 /* plan_column.c */
 extern char *column_definition_sql(Planner *planner, Work *column, bool with_identity);
 extern void column_mark_inherited(Planner *planner, Work *column, const Work *origin);
+extern void plan_free_not_null_names(Planner *planner, List *columns);
+extern void plan_column_constraints(Planner *planner, Work *column);
+
+/* plan_convert.c */
 extern char *column_conversion_sql(Planner *planner, Work *column, const char *name);
 extern void plan_check_rows(Planner *planner, Work *column, const char *condition,
 							const char *failure);
-extern void plan_free_not_null_names(Planner *planner, List *columns);
-extern void plan_column_constraints(Planner *planner, Work *column);
 extern bool column_converts_directly(const Work *column);
 
 /* plan_type.c */

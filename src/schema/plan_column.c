@@ -1,10 +1,6 @@
 /*-------------------------------------------------------------------------
  * plan_column.c
- *	  Write the definition of a column, its conversion to another type, and its NOT NULL.
- *
- * A conversion is an assignment, so a value that is too long or too large is an error.  One that
- * would merely be rounded is not, so we check for that first, unless the user lets extras be
- * dropped.
+ *	  Write the definition of a column, its identity and its NOT NULL.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -19,15 +15,6 @@
 
 /* The state of a NOT NULL that a statement on a parent may or may not have dropped. */
 #define UNKNOWN_NOT_NULL "?"
-
-/*
- * Within each of these categories of type there are casts.  Values of the first three get rounded.
- */
-#define CASTING_CATEGORIES "NDTVI"
-#define ROUNDING_CATEGORIES "NDT"
-
-/* Arrays and composite types can have such values inside. */
-#define CONTAINING_CATEGORIES "AC"
 
 /* Return the Work of a column's default or identity, if it will have one. */
 static Work *
@@ -152,118 +139,6 @@ column_mark_inherited(Planner *planner, Work *column, const Work *origin)
 	if (default_value != NULL && !default_value->exists &&
 		texts_equal(object_get(default_value->wanted, PROP_DEFINITION), column->inherited_default))
 		work_mark_created(planner, default_value);
-}
-
-/*
- * Have the target check a condition on every row of a column's table, unless values may be lost.  A
- * constraint does that even where a policy would hide rows from a query.
- */
-void
-plan_check_rows(Planner *planner, Work *column, const char *condition, const char *failure)
-{
-	char *table = object_sql(column->wanted->parent);
-
-	if (planner->options.drop == DROP_ALL_EXTRAS ||
-		(planner->options.for_copy && work_is_repaired(column->wanted->parent->work)))
-		return;
-	plan_add(planner, column, "ALTER TABLE %s ADD CONSTRAINT pg_tandem_keeps_values CHECK (%s)",
-			 table, condition)
-		->failure = failure;
-	plan_add(planner, column, "ALTER TABLE %s DROP CONSTRAINT pg_tandem_keeps_values", table);
-}
-
-/* Do a column's present and wanted types differ in no more than a modifier or a domain? */
-static bool
-keeps_plain_type(const Work *column)
-{
-	return strcmp(object_get(column->before, PROP_PLAIN_TYPE),
-				  object_get(column->wanted, PROP_PLAIN_TYPE)) == 0;
-}
-
-/* Are the two types of a column so alike that there are casts between them? */
-bool
-column_converts_directly(const Work *column)
-{
-	const char *category = object_get(column->wanted, PROP_TYPE_CATEGORY);
-
-	return strcmp(category, object_get(column->before, PROP_TYPE_CATEGORY)) == 0 &&
-		   strchr(CASTING_CATEGORIES, *category) != NULL;
-}
-
-static bool
-is_integer_type(const char *type)
-{
-	return strcmp(type, "smallint") == 0 || strcmp(type, "integer") == 0 ||
-		   strcmp(type, "bigint") == 0;
-}
-
-/* Return the scale of a numeric type that has one, and else -1. */
-static int64
-numeric_scale(const char *type)
-{
-	return strncmp(type, "numeric(", 8) == 0 ? text_to_int(strchr(type, ',') + 1) : -1;
-}
-
-/* Could a column's conversion round a value without an error? */
-static bool
-may_round(const Work *column)
-{
-	const char *from = object_get(column->before, PROP_TYPE);
-	const char *to = object_get(column->wanted, PROP_TYPE);
-	const char *plain = object_get(column->wanted, PROP_PLAIN_TYPE);
-
-	if (strchr(ROUNDING_CATEGORIES, *object_get(column->wanted, PROP_TYPE_CATEGORY)) == NULL ||
-		column->conversion == CONVERT_NOT || (is_integer_type(from) && is_integer_type(plain)) ||
-		(numeric_scale(from) >= 0 && numeric_scale(to) >= numeric_scale(from)))
-		return false;
-	return strcmp(to, plain) != 0 ||
-		   (column_converts_directly(column) && !keeps_plain_type(column));
-}
-
-/* Return an expression for a value's text, without the zeros that end a fraction in it. */
-static char *
-trimmed_text_sql(const char *value)
-{
-	return psprintf(
-		"regexp_replace(%s::text, '[.]0+(?![0-9])|([.][0-9]*[1-9])0+(?![0-9])', %s, 'g')", value,
-		sql_literal("\\1"));
-}
-
-/*
- * Return the USING clause that gives a column the values of the one with the quoted name, or an
- * empty string if it needs none.  If they could be rounded, this first adds a check to the plan.
- */
-char *
-column_conversion_sql(Planner *planner, Work *column, const char *name)
-{
-	const char *type = object_get(column->wanted, PROP_TYPE);
-	const char *from = object_get(column->before, PROP_PLAIN_TYPE);
-	const char *to = object_get(column->wanted, PROP_PLAIN_TYPE);
-	bool is_text = column->conversion == CONVERT_THROUGH_TEXT;
-	bool direct = column_converts_directly(column);
-	const char *value = name;
-
-	if (strcmp(from, "boolean") == 0 && is_integer_type(to))
-		value = psprintf("%s::boolean::integer", name);
-	else if (direct ? is_text : !keeps_plain_type(column))
-		value = psprintf("%s::%s", name, direct ? from : "text");
-	if (may_round(column))
-		plan_check_rows(planner, column,
-						direct ? psprintf("%s::%s::%s = %s", value, type, from, value)
-							   : psprintf("%s::%s = %s::%s", value, type, value, to),
-						psprintf("Some of its values would be rounded as %s.", type));
-	else if (column->conversion != CONVERT_NOT &&
-			 strchr(CONTAINING_CATEGORIES, *object_get(column->wanted, PROP_TYPE_CATEGORY)) != NULL)
-		plan_check_rows(planner, column,
-						psprintf("%s = %s", trimmed_text_sql(psprintf("%s::%s", value, type)),
-								 trimmed_text_sql(value)),
-						psprintf("Some of its values would change as %s.", type));
-
-	if (keeps_plain_type(column) && !is_text)
-		return column->old_name != NULL ? psprintf(" USING %s", name) : "";
-	return planner->options.for_copy && work_is_repaired(column)
-			   ? " USING NULL"
-			   : psprintf(" USING %s::%s", value, to);
 }
 
 /* Note what a statement on a column's NOT NULL has done to those of its table's descendants. */

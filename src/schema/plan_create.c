@@ -9,6 +9,8 @@
  */
 #include "postgres.h"
 
+#include <limits.h>
+
 #include "catalog/pg_constraint.h"
 #include "miscadmin.h"
 
@@ -218,12 +220,32 @@ finish_creation(Planner *planner, Work *work)
 		attach_index(planner, lfirst(cell));
 }
 
+/* Return the OID of the parent's index that a partition's is to join, or OID_MAX if that is new. */
+static Oid
+parent_index_oid(const Work *index)
+{
+	const SchemaObject *parent = index->wanted->origins ? linitial(index->wanted->origins) : NULL;
+
+	return parent != NULL && !parent->work->create && parent->work->before != NULL
+			   ? parent->work->before->address.objectId
+			   : OID_MAX;
+}
+
+/*
+ * Create an index.  ATTACH PARTITION pairs indexes that are alike in the order of their OIDs, so a
+ * partition's are created in the order of its parent's.
+ */
 static void
 create_index(Planner *planner, Work *index)
 {
 	const SchemaObject *object = index->wanted;
-	const char *only = prepare_partitions(planner, index);
+	const char *only;
+	ListCell *cell;
 
+	foreach(cell, work_parts(object->parent->work, KIND_INDEX))
+		if (parent_index_oid(lfirst(cell)) < parent_index_oid(index))
+			visit(planner, lfirst(cell));
+	only = prepare_partitions(planner, index);
 	plan_add(planner, index, "CREATE %sINDEX %s ON %s%s %s",
 			 object_has(object, PROP_UNIQUE) ? "UNIQUE " : "", sql_quote_name(object->name), only,
 			 object_sql(object->parent), exact_sql(object, PROP_DEFINITION));
@@ -249,12 +271,13 @@ static void
 create_constraint(Planner *planner, Work *constraint)
 {
 	const SchemaObject *object = constraint->wanted;
+	const SchemaObject *holder = object_root(object);
 	const SchemaObject *index = object_part(object, KIND_INDEX);
 	const char *only = index != NULL ? prepare_partitions(planner, index->work) : "";
 
 	plan_add(planner, constraint, "ALTER %s %s%s ADD CONSTRAINT %s %s",
-			 object->parent->kind == KIND_DOMAIN ? "DOMAIN" : "TABLE", only,
-			 object_sql(object->parent), sql_quote_name(object->name),
+			 holder->kind == KIND_DOMAIN ? "DOMAIN" : "TABLE", only,
+			 object_sql(holder), sql_quote_name(object->name),
 			 constraint_sql(object, index));
 	work_mark_created(planner, constraint);
 	work_mark_done(constraint, PROP_INVALID);
@@ -280,7 +303,7 @@ arrives_from_parent(Planner *planner, Work *work)
 	if (origin == NULL || object_part(object, KIND_INDEX) != NULL || object->kind == KIND_INDEX)
 		return false;
 	visit(planner, origin);
-	if (!origin->exists || (is_check && (!object->parent->work->linked ||
+	if (!origin->exists || (is_check && (!object_root(object)->work->linked ||
 										 object_has(object, PROP_ALSO_LOCAL))))
 		return false;
 	work_mark_created(planner, work);

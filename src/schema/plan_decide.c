@@ -61,8 +61,8 @@ may_drop(const Planner *planner, const SchemaObject *extra)
 }
 
 /*
- * A copy empties only its own tables.  Raise an error if another table has values of a type that is
- * made, at any depth, of the composite type that is to lose an attribute.
+ * Raise an error if a table that the call leaves out has values of a type that is made, at any
+ * depth, of the composite type that is to lose an attribute.
  */
 static void
 require_no_kept_values(const Planner *planner, const SchemaObject *attribute,
@@ -76,12 +76,13 @@ require_no_kept_values(const Planner *planner, const SchemaObject *attribute,
 		const SchemaObject *user = lfirst(cell);
 		const SchemaObject *root = object_root(user);
 
-		if (root->kind == KIND_TABLE && !work_is_repaired(root->work) &&
+		if (root->kind == KIND_TABLE &&
+			(root->ignored || (planner->options.for_copy && root->match == NULL)) &&
 			(user == root || user->kind == KIND_COLUMN))
 			plan_refuse(planner, attribute, ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST,
-						psprintf("It has to be dropped, but %s has values of it and is not copied.",
+						psprintf("It has to be dropped, but %s has values of it and is left out.",
 								 object_label(user)),
-						"Copy that table too, or drop the attribute on the target first.");
+						"Select that table too, or drop the attribute on the target first.");
 		if (root != type && (object_is_type(root) || user->kind == KIND_COLUMN))
 			require_no_kept_values(planner, attribute, root);
 	}
@@ -99,8 +100,7 @@ decide_one_sided(Planner *planner, Work *work)
 	{
 		if (!may_drop(planner, object))
 			return;
-		if (planner->options.for_copy && object->kind == KIND_ATTRIBUTE &&
-			object->parent->kind == KIND_COMPOSITE)
+		if (object->kind == KIND_ATTRIBUTE && object->parent->kind == KIND_COMPOSITE)
 			require_no_kept_values(planner, object, object->parent);
 		work_remove(work);
 	}

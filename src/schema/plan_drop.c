@@ -86,6 +86,8 @@ drop_sql(const SchemaObject *object)
 {
 	const SchemaObject *parent = object->parent;
 
+	if (parent == NULL)
+		return psprintf("DROP %s", object_designation(object));
 	switch (object->kind)
 	{
 		case KIND_COLUMN:
@@ -106,7 +108,7 @@ drop_sql(const SchemaObject *object)
 			return psprintf("SECURITY LABEL FOR %s ON %s IS NULL", sql_quote_name(object->name),
 							object_designation(parent));
 		default:
-			if (object->kind == KIND_SEQUENCE && parent != NULL)
+			if (object->kind == KIND_SEQUENCE)
 				return psprintf("ALTER TABLE %s ALTER COLUMN %s DROP IDENTITY",
 								object_sql(parent->parent), sql_quote_name(parent->name));
 			return psprintf("DROP %s", object_designation(object));

@@ -264,9 +264,8 @@ plan_take_down(Planner *planner, Work *work)
 
 	if (object->kind == KIND_TABLE)
 		release_partition(planner, object);
-	else if (object->kind == KIND_INDEX && object_is_implicit(object))
-		plan_take_down(planner, object->parent->work);
-	else if (object->kind == KIND_COLUMN && goes_with_table(work))
+	else if ((object->kind == KIND_INDEX && object_is_implicit(object)) ||
+			 (object->kind == KIND_COLUMN && goes_with_table(work)))
 		plan_take_down(planner, object->parent->work);
 	else if (object->kind == KIND_COLUMN && work->wanted != NULL && !object->parent->work->drop)
 		plan_isolate(planner, object->parent->work);

@@ -115,7 +115,11 @@ failure_hint(const SchemaStep *step, int sqlstate)
 	int category = ERRCODE_TO_CATEGORY(sqlstate);
 
 	if (step->failure != NULL && sqlstate == ERRCODE_CHECK_VIOLATION)
-		return "Pass drop_extra => true if what only the target has of those values may be lost.";
+		return "If what only the target has of those values may be lost, pass drop_extra => true "
+			   "and do not leave the table out.";
+	if (step->is_refresh && sqlstate != ERRCODE_INSUFFICIENT_PRIVILEGE)
+		return "Its query may need rows. Repair the tables alone with tables => '{*.*}', then "
+			   "their rows, and call again. Or create the view on the target WITH NO DATA.";
 	if (step->restores_own && sqlstate != ERRCODE_INSUFFICIENT_PRIVILEGE)
 		return "The target's own definition of it does not fit the other changes. Drop or change "
 			   "it there, or pass drop_extra => true if the source lacks it.";

@@ -197,7 +197,8 @@ ALTER TABLE people ALTER mood SET DEFAULT 'newer';
 SQL
 copy_to($host, $target, $replace);
 is( $target->query(
-		q{SELECT mood, pg_typeof(day), day, sum, to_regclass('own_index') FROM own, own_days, own_sum}
+		q{SELECT mood, pg_typeof(day), day, sum, to_regclass('own_index')
+		  FROM own, own_days, own_sum}
 	),
 	'calm|bigint|7|7|',
 	"the target's own tables and views stay, and its own indexes go");

@@ -1,5 +1,5 @@
-# Test if_exists => 'replace' where the job is not a plain one: resumed, masked, of an ordinary role,
-# from a standby, or the load of a destination.
+# Test if_exists => 'replace' where the job is not a plain one: resumed, masked, of an ordinary
+# role, from a standby, or the load of a destination.
 
 use strict;
 use warnings;

@@ -27,7 +27,8 @@ $source->run_files("$folder/base.sql");
 
 # This check is printed differently after any dump and restore.
 $source->query(<<'SQL');
-ALTER TABLE users DROP CONSTRAINT users_role_check, ADD CONSTRAINT users_role_check CHECK (role > '')
+ALTER TABLE users DROP CONSTRAINT users_role_check,
+  ADD CONSTRAINT users_role_check CHECK (role > '')
 SQL
 
 my $target = new_target($host, $cluster, 'target');

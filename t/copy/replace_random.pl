@@ -1,6 +1,6 @@
 # Test if_exists => 'replace' after random DDL on the source.  A call that is refused must change
-# nothing.  After any other, the target must lack nothing.  SEED chooses the DDL, and ROUNDS says how
-# often.
+# nothing.  After any other, the target must lack nothing.  SEED chooses the DDL, and ROUNDS says
+# how often.
 
 use strict;
 use warnings;

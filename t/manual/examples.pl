@@ -113,8 +113,7 @@ sub stores
 				inventory => "SELECT * FROM inventory WHERE $here",
 				rental =>
 				  "SELECT rental.* FROM rental JOIN customer USING (customer_id) WHERE $here",
-				payment =>
-				  "SELECT payment_id, rental_id, amount, NULL FROM payment
+				payment => "SELECT payment_id, rental_id, amount, NULL FROM payment
 				     JOIN rental USING (rental_id) JOIN customer USING (customer_id) WHERE $here"
 			},
 			'... with its own rows, and no card numbers');
@@ -164,8 +163,7 @@ sub staging
 	my ($reader, $production) = @_;
 	my $staging = $reader->host('staging');
 	my %masked = (
-		customer =>
-		  q{SELECT customer_id, store_id, 'Customer ' || customer_id,
+		customer => q{SELECT customer_id, store_id, 'Customer ' || customer_id,
 		      customer_id || '@example.invalid', NULL, address_id FROM customer},
 		address => q{SELECT address_id, 'Street ' || address_id FROM address},
 		payment => 'SELECT payment_id, rental_id, amount, NULL FROM payment',

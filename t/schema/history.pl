@@ -24,7 +24,8 @@ sub history_is
 	is( $host->query(
 			q{SELECT string_agg(concat_ws(' ', kind, object_type, object), ', ')
 			  FROM tandem.schema_history('target', 'source')}),
-		$expected, $name);
+		$expected,
+		$name);
 
 	my $result = run_script($playground, $script_sql);
 

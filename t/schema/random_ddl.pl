@@ -1,8 +1,8 @@
 # Test that after random DDL on either node, or on both, a repair makes their dumps equal and keeps
 # the target's values.  Half of the rounds begin with a repair that drops nothing extra.  Every
-# other round runs a dry run's script instead.  If the target's rows do
-# not fit the source's definitions, the repair must fail and change nothing; it must then succeed on
-# empty tables.  SEED chooses the DDL, and ROUNDS says how often.
+# other round runs a dry run's script instead.  If the target's rows do not fit the source's
+# definitions, the repair must fail and change nothing; it must then succeed on empty tables.  SEED
+# chooses the DDL, and ROUNDS says how often.
 
 use strict;
 use warnings;
@@ -22,7 +22,9 @@ sub repair
 	my ($as_script) = @_;
 	my $call = q{SELECT tandem.repair_schema('target', source => 'source', drop_extra => true};
 
-	return $as_script ? run_script($playground, "$call, dry_run => true)") : $host->attempt("$call)");
+	return $as_script
+	  ? run_script($playground, "$call, dry_run => true)")
+	  : $host->attempt("$call)");
 }
 
 # Returns what is wrong after a repair that may drop nothing extra.  It can fail on the rows, or
@@ -39,8 +41,7 @@ sub faults_without_drops
 	return if $result->{sqlstate} =~ /^(?:2[23]|42P17)/ || $result->{err} =~ /HINT:.*drop_extra/;
 	return $result->{err} if !$result->{ok};
 	return if $result->{err} =~ /WARNING:.*cannot be reordered/;
-	return (map { "$_ is gone" } grep { !$after{$_} } split /\n/, $before),
-	  $host->query(
+	return (map { "$_ is gone" } grep { !$after{$_} } split /\n/, $before), $host->query(
 		q{SELECT * FROM tandem.compare_schema('target', source => 'source')
 		  WHERE kind <> 'extra' AND object_type <> 'type'});
 }
@@ -58,9 +59,9 @@ for my $seed ($first .. $first + $rounds - 1)
 	my $as_script = $seed % 2;
 
 	new_round($playground);
-	my $ddl = join "\n",
-	  map { '-- on the ' . $sides[$_]->name . "\n" . mutate($sides[$_], 2 * $seed + $_, 4 + $seed % 17) }
-	  0 .. $#sides;
+	my $ddl = join "\n", map {
+		'-- on the ' . $sides[$_]->name . "\n" . mutate($sides[$_], 2 * $seed + $_, 4 + $seed % 17)
+	} 0 .. $#sides;
 	my @faults = $seed % 4 < 2 ? faults_without_drops() : ();
 	my $before = contents($target, 'true');
 	my $result = repair($as_script);

@@ -53,7 +53,8 @@ sub refused
 
 	local $Test::Builder::Level = $Test::Builder::Level + 1;
 	$host->fails(repair_sql($arguments), $sqlstate, $pattern, $name);
-	is_deeply([ differences($before, $target, definitions => 1) ], [], "$name: nothing has changed");
+	is_deeply([ differences($before, $target, definitions => 1) ], [],
+		"$name: nothing has changed");
 	return;
 }
 
@@ -129,12 +130,13 @@ start(
 		CREATE TABLE pair (a p); CREATE TABLE pairs (a p[])},
 	target => q{INSERT INTO list VALUES ('{1.25}'); INSERT INTO wide VALUES ('{1.5,10}', '{100}');
 		INSERT INTO pair VALUES ('(1.20)'); INSERT INTO pairs VALUES ('{(1.25)}')});
-refused("tables => '{$_}'", '23514', qr/column public\.$_\.a .*would change/s, "rounding in $_")
+refused("tables => '{$_}'", '23514', qr/column public\.$_\.a .*would be rounded/s, "rounding in $_")
   for qw(list pairs);
 $target->query('TRUNCATE list, pairs');
 $host->query(repair_sql());
-is($target->query('TABLE wide; TABLE pair'),
-	"{1.500,10.000}|{100.00}\n(1.2)", 'values that only print differently are converted');
+is( $target->query('TABLE wide; TABLE pair'),
+	"{1.500,10.000}|{100.00}\n(1.2)",
+	'values that only print differently are converted');
 
 start(
 	both => 'CREATE TABLE p (n int) PARTITION BY LIST (n)',
@@ -146,10 +148,51 @@ $host->query(repair_sql());
 is($target->query('INSERT INTO a VALUES (1); INSERT INTO z VALUES (2); TABLE p ORDER BY n'),
 	"1|x|2\n2|x|4", q{a new partition gets the columns and checks of its parent's own});
 
+my %LOSSY = (
+	day => [ 'text', 'date', '2020-01-01 12:34', '2020-1-1' ],
+	ratio => [ 'text', 'real', '1.23456789012', '1.2345678' ],
+	letter => [ 'text', '"char"', 'hello', 'h' ],
+	net => [ 'inet', 'cidr', '10.1.2.3/8', '10.0.0.0/8' ],
+	span => [ 'tsrange', 'daterange', '[2020-01-01 10:00,2020-01-03)', '[2020-01-01,2020-01-03)' ],
+	days => [ 'timestamp[]', 'date[]', '{2020-01-01 10:00}', '{2020-01-01}' ],
+	cents => [ 'text[]', 'numeric(5,1)[]', '{1.25}', '{01.20}' ]);
+start(
+	both => q{CREATE DOMAIN d AS numeric(5,1); CREATE TYPE p AS (x int);
+		CREATE TABLE with_d (a d); CREATE TABLE with_p (a p)},
+	source => join('', map { "CREATE TABLE $_ (a $LOSSY{$_}[1]);" } keys %LOSSY),
+	target => join(
+		'', map { "CREATE TABLE $_ AS SELECT '$LOSSY{$_}[2]'::$LOSSY{$_}[0] AS a;" } keys %LOSSY)
+	  . q{DROP TABLE with_d; DROP DOMAIN d; CREATE DOMAIN d AS numeric(5,2);
+		CREATE TABLE with_d AS SELECT 1.25::d AS a; ALTER TYPE p ADD ATTRIBUTE y int});
+for my $table (sort keys %LOSSY)
+{
+	my ($from, $to, undef, $fitting) = $LOSSY{$table}->@*;
+
+	$host->fails(repair_sql("tables => '{$table}'"), '23514', qr/or cut/, "$from loses as $to");
+	$target->query("UPDATE $table SET a = '$fitting'");
+	$host->query(repair_sql("tables => '{$table}'"));
+	is($target->query("SELECT a = '$fitting'::$to FROM $table"), 't', '... unless its values fit');
+}
+$host->fails(
+	repair_sql(qq{exclude => '{$_}', drop_extra => true}),
+	$_ eq 'with_d' ? '23514' : '2BP01',
+	qr/$_\.a/, "drop_extra takes no values from the excluded table $_") for qw(with_d with_p);
+
+start(
+	both => '',
+	source => q{CREATE TABLE t AS SELECT 1 AS n;
+		CREATE MATERIALIZED VIEW m AS SELECT 1 / count(*) AS n FROM t});
+$host->fails(repair_sql(), '22012', qr/m on node.*HINT:.*'\{\*\.\*\}'/s, 'a view that needs rows');
+$host->query(repair_sql(q{tables => '{*.*}'}));
+$target->query('INSERT INTO t VALUES (1)');
+$host->query(repair_sql());
+same_data($source, $target, definitions => 1, name => '... is repaired as the hint says');
+
 my $FUNCTION = q{CREATE OR REPLACE FUNCTION %s(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
 	AS 'BEGIN RETURN %s; END';};
 start(
-	both => sprintf($FUNCTION x 3, step => 'n + 1', inner_step => 'n', outer_step => 'inner_step(n)')
+	both =>
+	  sprintf($FUNCTION x 3, step => 'n + 1', inner_step => 'n', outer_step => 'inner_step(n)')
 	  . q{CREATE TABLE t (n int); INSERT INTO t VALUES (1); CREATE INDEX ON t (step(n));
 		CREATE TABLE u (n int); INSERT INTO u VALUES (1)},
 	source => sprintf($FUNCTION, step => 'n + 100')
@@ -157,7 +200,8 @@ start(
 $host->query(repair_sql());
 is($target->query('SET enable_seqscan = off; SELECT n FROM t WHERE step(n) = 101'),
 	1, 'an index is rebuilt when its function changes');
-is($target->query('TABLE u'), '1|7', q{a function that runs on the rows has the node's search path});
+is($target->query('TABLE u'), '1|7',
+	q{a function that runs on the rows has the node's search path});
 
 start(
 	refused => 1,
@@ -181,7 +225,9 @@ start(
 	refused => 1,
 	both => 'CREATE TABLE t (n int)',
 	source => q{CREATE OPERATOR FAMILY fam USING btree; ALTER TABLE t ADD m int});
-refused('', '0A000', qr/operator family public\.fam USING btree.*not created/s,
+refused(
+	'', '0A000',
+	qr/operator family public\.fam USING btree.*not created/s,
 	'a kind that cannot be made');
 
 start(
@@ -197,7 +243,8 @@ start(
 	source => qq{CREATE ROLE $odd; CREATE SCHEMA $odd AUTHORIZATION $odd; SET search_path = $odd;
 		CREATE TYPE "select" AS ENUM (} . literal($odd) . qq{);
 		CREATE TABLE $odd ($odd serial CONSTRAINT "x'y" PRIMARY KEY, "user" "select");
-		CREATE FUNCTION $odd($odd int) RETURNS text AS \$f\$SELECT '\$function\$ "a"'\$f\$ LANGUAGE sql;
+		CREATE FUNCTION $odd($odd int) RETURNS text
+		  AS \$f\$SELECT '\$function\$ "a"'\$f\$ LANGUAGE sql;
 		CREATE POLICY $odd ON $odd TO $odd USING ($odd($odd) <> '\\');
 		GRANT SELECT ($odd) ON $odd TO $odd; SELECT nextval(oid) FROM pg_class WHERE relkind = 'S';
 		COMMENT ON COLUMN $odd.$odd IS } . literal("$odd\\"));
@@ -223,7 +270,8 @@ start(
 my $application = $target->session;
 $application->query('BEGIN; INSERT INTO b VALUES (1)');
 my $repair = $host->background(repair_sql());
-$target->wait_for(q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'b'::regclass AND NOT granted});
+$target->wait_for(
+	q{SELECT count(*) > 0 FROM pg_locks WHERE relation = 'b'::regclass AND NOT granted});
 $application->query('INSERT INTO a VALUES (1); COMMIT');
 ok($application->finish->{ok}, 'the application does not fail in a deadlock with a repair');
 ok($repair->finish->{ok}, 'which tries again');

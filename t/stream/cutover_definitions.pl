@@ -117,7 +117,8 @@ my $error = refuses(
 	  . 'sequence public.invoice_no is missing; and tandem.compare_schema() shows 2 more',
 	'DDL on the source refuses a cutover, even without verify');
 is( $plain->query(
-		'TABLE tally; SELECT last_value FROM account_id_seq; SELECT oid FROM pg_largeobject_metadata'
+		'TABLE tally; SELECT last_value FROM account_id_seq;
+		 SELECT oid FROM pg_largeobject_metadata'
 	),
 	"1\n1",
 	'... which has changed nothing');

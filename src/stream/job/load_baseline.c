@@ -73,9 +73,9 @@ load_baseline_settle(Job *job)
 		!(drops_extras && baseline_read(target, token, false) != NIL))
 		return;
 
-	/* The stream's tables may have been changed since the job began. */
+	/* The stream may have been changed since the job began.  If it is gone, the job is failing. */
 	if ((stream = stream_find_by_id(alignment->stream->id)) == NULL)
-		raise_destination_dropped(job);
+		return;
 	baseline_settle(stream, alignment->loaded, source_version, &report);
 	job_add_preflight_warnings(job, &report);
 }

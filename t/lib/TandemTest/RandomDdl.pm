@@ -19,7 +19,8 @@ sub new_playground
 	my $host = new_database($cluster, 'host');
 	my %playground = (host => $host);
 
-	$host->query('CREATE EXTENSION pg_tandem; CREATE ROLE ann; CREATE ROLE "Bob B"; CREATE ROLE cy');
+	$host->query(
+		'CREATE EXTENSION pg_tandem; CREATE ROLE ann; CREATE ROLE "Bob B"; CREATE ROLE cy');
 	new_database($cluster, 'start')
 	  ->run_files(map { "t/lib/TandemTest/RandomDdl/$_.sql" } qw(schema generator));
 	for my $name (qw(source target))
@@ -65,8 +66,11 @@ sub contents
 {
 	my ($database, $condition) = @_;
 
-	return { map { /\A(.*)\|(.*)\z/ }
-		  split /\n/, $database->query("SELECT name, content FROM fuzz.contents() WHERE $condition") };
+	return {
+		map { /\A(.*)\|(.*)\z/ }
+		  split /\n/,
+		$database->query("SELECT name, content FROM fuzz.contents() WHERE $condition")
+	};
 }
 
 # Has psql run the script that a query on the host returns.  Returns what attempt() does, and the

@@ -201,7 +201,8 @@ END $$;
 -- The values of each column that holds plain numbers or texts, by the column's name.  A column is
 -- "original" if it is still the one that the schema began with.
 CREATE TABLE fuzz.original AS
-SELECT attrelid, attnum, atttypid, atttypmod FROM pg_attribute JOIN fuzz.relation r ON r.oid = attrelid
+SELECT attrelid, attnum, atttypid, atttypmod
+FROM pg_attribute JOIN fuzz.relation r ON r.oid = attrelid
 WHERE relkind = 'r' AND attnum > 0 AND attgenerated = '';
 
 CREATE FUNCTION fuzz.contents(OUT name text, OUT is_original boolean, OUT content text)
