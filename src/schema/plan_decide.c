@@ -178,7 +178,11 @@ list_claims(const Planner *planner)
 						  (work_is_repaired(work) && object_is_implicit(work->wanted) &&
 						   work_differs(work->wanted->parent->work, PROP_NAME));
 
-		foreach(key, work->create || is_renamed ? name_keys(work->wanted) : NIL)
+		/* A copy creates a missing view itself, and must not take an extra table for that. */
+		bool is_copied = planner->options.for_copy && work_is_repaired(work) &&
+						 work->wanted->kind == KIND_VIEW && object_is_one_sided(work->wanted);
+
+		foreach(key, work->create || is_renamed || is_copied ? name_keys(work->wanted) : NIL)
 		{
 			NameClaim *claim = palloc(sizeof(NameClaim));
 

@@ -250,6 +250,11 @@ $source->query('DROP FUNCTION falsify CASCADE');
 copy_to($host, $target, $replace);
 $target->query('DROP FUNCTION falsify');
 
+$source->query('ALTER TABLE goods RENAME TO wares; CREATE VIEW goods AS TABLE wares');
+is_refused($replace, '42710', qr/view public\.goods/, 'a table that has become a view');
+$target->query('DROP TABLE goods');
+follows('... until it is dropped', 'SELECT');
+
 # Some of the tables
 $source->query('ALTER TABLE people ADD extra int; ALTER TABLE events DROP note');
 copy_to($host, $target, "'{log}'", $replace);
