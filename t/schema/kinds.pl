@@ -179,6 +179,7 @@ ALTER TABLE t_options SET (fillfactor = 50)
 changed table t_toast
 ALTER TABLE t_toast SET (toast.autovacuum_enabled = off)
 
+from 15
 changed table t_method
 DROP TABLE t_method; CREATE TABLE t_method (a int) USING pile
 
