@@ -242,7 +242,7 @@ create_index(Planner *planner, Work *index)
 	const char *only;
 	ListCell *cell;
 
-	foreach(cell, work_parts(object->parent->work, KIND_INDEX))
+	foreach(cell, work_parts(object_root(object)->work, KIND_INDEX))
 		if (parent_index_oid(lfirst(cell)) < parent_index_oid(index))
 			visit(planner, lfirst(cell));
 	only = prepare_partitions(planner, index);
