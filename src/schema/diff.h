@@ -60,7 +60,6 @@ extern void properties_compare_all(SchemaDiff *diff);
 extern void properties_fold_defaults(SchemaDiff *diff);
 extern bool property_texts_agree(Property property, const char *a, const char *b);
 extern bool table_order_counts(const SchemaObject *table);
-extern char *not_null_default_name(const SchemaObject *column);
 extern bool not_null_names_agree(const SchemaObject *column, const char *a, const char *b);
 
 /* reparse.c */

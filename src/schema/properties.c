@@ -33,13 +33,6 @@ property_texts_agree(Property property, const char *a, const char *b)
 	}
 }
 
-/* Return the name that version 18 would like to give a column's NOT NULL. */
-char *
-not_null_default_name(const SchemaObject *column)
-{
-	return psprintf("%s_%s_not_null", column->parent->name, column->name);
-}
-
 /*
  * Are two names of a column's NOT NULL as good as each other?  If the usual name is taken, a number
  * is added to it, and which table gets which number depends on the order of their creation.
@@ -52,7 +45,7 @@ not_null_names_agree(const SchemaObject *column, const char *a, const char *b)
 
 	if (a == NULL || b == NULL || strcmp(a, b) == 0)
 		return true;
-	usual = not_null_default_name(column);
+	usual = psprintf("%s_%s_not_null", column->parent->name, column->name);
 	length = strlen(usual);
 	return strncmp(a, usual, length) == 0 && a[length + strspn(a + length, "0123456789")] == '\0' &&
 		   strncmp(b, usual, length) == 0 && b[length + strspn(b + length, "0123456789")] == '\0';
