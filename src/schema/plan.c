@@ -114,6 +114,7 @@ schema_plan(SchemaDiff *diff, const PlanSchemaOptions *options)
 
 	plan_new_labels(&planner);
 	label_steps = list_length(planner.plan->steps);
+	plan_check_renamed_labels(&planner);
 	plan_drops(&planner);
 
 	/* An object may move to a schema that is new. */

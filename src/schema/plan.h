@@ -190,6 +190,7 @@ extern bool column_converts_directly(const Work *column);
 /* plan_type.c */
 extern bool type_can_be_altered(const Planner *planner, const Work *type);
 extern void plan_new_labels(Planner *planner);
+extern void plan_check_renamed_labels(Planner *planner);
 extern void plan_create_type(Planner *planner, Work *type);
 extern void plan_alter_type(Planner *planner, Work *type);
 extern char *type_to_text_sql(const Planner *planner, const Work *column);

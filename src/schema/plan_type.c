@@ -120,6 +120,48 @@ plan_new_labels(Planner *planner)
 	}
 }
 
+/* Have the target check that no column has a label, within a type at any depth. */
+static void
+check_label_unused(Planner *planner, const SchemaObject *type, const char *label)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	foreach(cell, type->dependents)
+	{
+		const SchemaObject *user = lfirst(cell);
+		const SchemaObject *root = object_root(user);
+
+		if (user->kind == KIND_COLUMN && user->work->wanted != NULL)
+			plan_check_rows(
+				planner, user->work,
+				psprintf("NOT jsonb_path_exists(to_jsonb(%s), '$.** ? (@ == $label)',"
+						 " jsonb_build_object('label', %s))",
+						 sql_quote_name(user->name), label),
+				psprintf("Some rows have the label %s, which would be renamed.", label));
+		if (root != type && (object_is_type(root) || user->kind == KIND_COLUMN))
+			check_label_unused(planner, root, label);
+	}
+}
+
+/*
+ * Check the rows for the labels that are to be renamed.  A label that was matched by its place may
+ * not have been renamed on the source, but replaced by one with another meaning.
+ */
+void
+plan_check_renamed_labels(Planner *planner)
+{
+	ListCell *cell;
+
+	foreach(cell, planner->diff->options.by_oid ? NIL : planner->works)
+	{
+		const Work *work = lfirst(cell);
+
+		if (work_differs(work, PROP_NAME) && work->wanted->kind == KIND_ENUM_LABEL)
+			check_label_unused(planner, work->before->parent, sql_literal(work->before->name));
+	}
+}
+
 /* Create an enum, a domain or a composite type.  A domain's other parts come by themselves. */
 void
 plan_create_type(Planner *planner, Work *type)

@@ -188,6 +188,18 @@ $target->query('INSERT INTO t VALUES (1)');
 $host->query(repair_sql());
 same_data($source, $target, definitions => 1, name => '... is repaired as the hint says');
 
+start(
+	both => q{CREATE TYPE e AS ENUM ('open', 'paid'); CREATE TYPE p AS (v e);
+		CREATE TABLE plain (v e); CREATE TABLE nested (v p[])},
+	source => q{ALTER TYPE e RENAME VALUE 'paid' TO 'refunded'},
+	target => q{INSERT INTO plain VALUES ('paid'); INSERT INTO nested VALUES ('{(paid)}')});
+$host->fails(repair_sql(q{exclude => '{nested}', drop_extra => true}),
+	'23514', qr/nested\.v.*'paid'/s, 'no label is renamed in a table that is left out');
+$target->query('TRUNCATE nested');
+$host->fails(repair_sql(), '23514', qr/plain\.v.*'paid'/s, '... nor without drop_extra');
+$host->query(repair_sql('drop_extra => true'));
+is($target->query('TABLE plain'), 'refunded', '... but with it');
+
 my $FUNCTION = q{CREATE OR REPLACE FUNCTION %s(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
 	AS 'BEGIN RETURN %s; END';};
 start(
