@@ -17,6 +17,11 @@ SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(AR
 	$$create_stream('s', max_retained => 'plenty')$$,
 	$$create_stream('s', max_retained => '-1 GB')$$,
 	$$create_stream('s', full_identity => NULL)$$,
+	$$create_stream('s', ddl => 'ignore')$$,
+	$$create_stream('s', ddl => NULL)$$,
+	$$create_stream('s', keep_dropped => '-1 day')$$,
+	$$create_stream('s', keep_dropped => NULL)$$,
+	$$create_stream('s', trust_owners => NULL)$$,
 	$$alter_stream('s')$$,
 	$$drop_stream('s')$$,
 	$$add_destination('s', 'mirror')$$,
@@ -30,9 +35,14 @@ SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(AR
 INSERT INTO tandem.stream (owner, name, source, home, full_identity, ready)
 SELECT oid, 's', 'local', home, false, true FROM tandem.home, pg_roles WHERE rolname = current_user;
 
+-- That is also how a dump of version 0.1 restores a stream.
+SELECT ddl, keep_dropped, trust_owners FROM tandem.streams;
+
 SELECT call || E'\n' || pg_temp.refusal('SELECT tandem.' || call) FROM unnest(ARRAY[
 	$$alter_stream('s', add_tables => '{NULL}')$$,
 	$$alter_stream('s', merge_within => '-1 s')$$,
+	$$alter_stream('s', ddl => '')$$,
+	$$alter_stream('s', keep_dropped => '-1 s')$$,
 	$$drop_stream('s', force => NULL)$$,
 	$$add_destination('s', NULL)$$,
 	$$add_destination('s', 'nowhere')$$,

@@ -1,7 +1,11 @@
 
-ALTER TABLE tandem.stream ADD problem_code text, ADD publication_version text;
+ALTER TABLE tandem.stream ADD problem_code text, ADD publication_version text,
+	ADD ddl text NOT NULL DEFAULT 'stop' CHECK (ddl IN ('follow', 'stop')),
+	ADD keep_dropped interval NOT NULL DEFAULT '7 days',
+	ADD trust_owners boolean NOT NULL DEFAULT false;
 ALTER TABLE tandem.capture ADD error_code text;
-ALTER TABLE tandem.destination ADD error_code text;
+ALTER TABLE tandem.destination ADD error_code text, ADD shapes_lsn pg_lsn,
+	ADD definitions_lsn pg_lsn;
 
 CREATE OR REPLACE VIEW tandem.stream_status AS
 SELECT s.stream_id, r.running,
@@ -36,7 +40,8 @@ SELECT s.name AS stream, s.source, s.tables, s.exclude, s.split_after, s.merge_w
 	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN coalesce(t.halt, c.error, s.problem)
 		WHEN t.halt IS NOT NULL THEN '55000'
 		WHEN c.error IS NOT NULL THEN coalesce(c.error_code, '55000')
-		WHEN s.problem IS NOT NULL THEN coalesce(s.problem_code, '55000') END AS error
+		WHEN s.problem IS NOT NULL THEN coalesce(s.problem_code, '55000') END AS error,
+	s.ddl, s.keep_dropped, s.trust_owners
 FROM tandem.stream s JOIN tandem.stream_status t USING (stream_id)
 	LEFT JOIN LATERAL (SELECT error, error_code FROM tandem.capture
 		WHERE stream_id = s.stream_id ORDER BY error LIMIT 1) c ON true
@@ -46,6 +51,12 @@ COMMENT ON COLUMN tandem.streams.max_retained IS
 	'bytes of WAL past which a stalled destination stops retaining it; null for off';
 COMMENT ON COLUMN tandem.streams.error IS
 	'why it cannot work, or leaves a table behind; of another role''s, the SQLSTATE';
+COMMENT ON COLUMN tandem.streams.ddl IS
+	'whether its destinations follow schema changes (follow), or stop at them (stop)';
+COMMENT ON COLUMN tandem.streams.keep_dropped IS
+	'for how long a target keeps a table that the source has dropped';
+COMMENT ON COLUMN tandem.streams.trust_owners IS
+	'whether a schema change may make a superuser on a target run a lesser role''s function';
 
 CREATE OR REPLACE VIEW tandem.destination_status AS
 SELECT d.destination_id,
@@ -88,6 +99,34 @@ COMMENT ON COLUMN tandem.destinations.error IS
 	'what holds it up, and what to do about it; of another role''s, the SQLSTATE';
 
 COMMENT ON FUNCTION tandem.resync IS 'compares and repairs a destination, which then streams on';
+
+DROP FUNCTION tandem.create_stream;
+CREATE FUNCTION tandem.create_stream(
+	stream text, tables text[] DEFAULT NULL, source text DEFAULT 'local',
+	exclude text[] DEFAULT NULL, split_after interval DEFAULT '30 s',
+	merge_within interval DEFAULT '6 s', max_retained text DEFAULT '50 GB',
+	full_identity boolean DEFAULT false, ddl text DEFAULT 'follow',
+	keep_dropped interval DEFAULT '7 days', trust_owners boolean DEFAULT false)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_create_stream' LANGUAGE C;
+COMMENT ON FUNCTION tandem.create_stream IS 'starts to capture the changes of a source';
+
+DROP FUNCTION tandem.alter_stream;
+CREATE FUNCTION tandem.alter_stream(
+	stream text, add_tables text[] DEFAULT NULL, drop_tables text[] DEFAULT NULL,
+	split_after interval DEFAULT NULL, merge_within interval DEFAULT NULL,
+	max_retained text DEFAULT NULL, full_identity boolean DEFAULT NULL, ddl text DEFAULT NULL,
+	keep_dropped interval DEFAULT NULL, trust_owners boolean DEFAULT NULL)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_alter_stream' LANGUAGE C;
+COMMENT ON FUNCTION tandem.alter_stream IS
+	'changes what is given of a stream; added tables are copied first';
+
+DROP FUNCTION tandem.catch_up;
+CREATE FUNCTION tandem.catch_up(
+	stream text, target text DEFAULT NULL, timeout interval DEFAULT '5 min',
+	definitions boolean DEFAULT true)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_catch_up' LANGUAGE C;
+COMMENT ON FUNCTION tandem.catch_up IS
+	'returns once everything committed before the call is applied';
 
 DROP FUNCTION tandem.cutover;
 CREATE FUNCTION tandem.cutover(

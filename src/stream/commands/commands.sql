@@ -10,14 +10,16 @@ CREATE FUNCTION tandem.create_stream(
 	stream text, tables text[] DEFAULT NULL, source text DEFAULT 'local',
 	exclude text[] DEFAULT NULL, split_after interval DEFAULT '30 s',
 	merge_within interval DEFAULT '6 s', max_retained text DEFAULT '50 GB',
-	full_identity boolean DEFAULT false)
+	full_identity boolean DEFAULT false, ddl text DEFAULT 'follow',
+	keep_dropped interval DEFAULT '7 days', trust_owners boolean DEFAULT false)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_create_stream' LANGUAGE C;
 COMMENT ON FUNCTION tandem.create_stream IS 'starts to capture the changes of a source';
 
 CREATE FUNCTION tandem.alter_stream(
 	stream text, add_tables text[] DEFAULT NULL, drop_tables text[] DEFAULT NULL,
 	split_after interval DEFAULT NULL, merge_within interval DEFAULT NULL,
-	max_retained text DEFAULT NULL, full_identity boolean DEFAULT NULL)
+	max_retained text DEFAULT NULL, full_identity boolean DEFAULT NULL, ddl text DEFAULT NULL,
+	keep_dropped interval DEFAULT NULL, trust_owners boolean DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_alter_stream' LANGUAGE C;
 COMMENT ON FUNCTION tandem.alter_stream IS
 	'changes what is given of a stream; added tables are copied first';
@@ -58,7 +60,8 @@ RETURNS void AS 'MODULE_PATHNAME', 'tandem_resync' LANGUAGE C;
 COMMENT ON FUNCTION tandem.resync IS 'compares and repairs a destination, which then streams on';
 
 CREATE FUNCTION tandem.catch_up(
-	stream text, target text DEFAULT NULL, timeout interval DEFAULT '5 min')
+	stream text, target text DEFAULT NULL, timeout interval DEFAULT '5 min',
+	definitions boolean DEFAULT true)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_catch_up' LANGUAGE C;
 COMMENT ON FUNCTION tandem.catch_up IS
 	'returns once everything committed before the call is applied';

@@ -61,11 +61,14 @@ stream_update_settings(int64 id, const StreamSettings *settings)
 		" SET split_after = nullif(coalesce($2::bigint * interval '1 ms', split_after), '0'),"
 		"  merge_within = nullif(coalesce($3::bigint * interval '1 ms', merge_within), '0'),"
 		"  max_retained = nullif(coalesce($4::bigint, max_retained), 0),"
-		"  full_identity = coalesce($5::bool, full_identity)"
+		"  full_identity = coalesce($5::bool, full_identity), ddl = coalesce($6, ddl),"
+		"  keep_dropped = coalesce(justify_hours($7::bigint * interval '1 ms'), keep_dropped),"
+		"  trust_owners = coalesce($8::bool, trust_owners)"
 		" WHERE stream_id = $1::bigint",
-		5, int_text(id), int_setting_text(settings->split_after_ms),
+		8, int_text(id), int_setting_text(settings->split_after_ms),
 		int_setting_text(settings->merge_within_ms), int_setting_text(settings->max_retained),
-		bool_setting_text(settings->full_identity));
+		bool_setting_text(settings->full_identity), settings->ddl,
+		int_setting_text(settings->keep_dropped_ms), bool_setting_text(settings->trust_owners));
 }
 
 /*

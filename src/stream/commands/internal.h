@@ -16,13 +16,16 @@ typedef void (*AutonomousFunction)(List *options);
 /* A numeric or boolean setting that a command was not given, and so leaves as it is. */
 #define NOT_GIVEN (-1)
 
-/* The settings of create_stream() and alter_stream().  Any field may be NOT_GIVEN. */
+/* The settings of create_stream() and alter_stream().  Any field may be NOT_GIVEN, or NULL. */
 typedef struct StreamSettings
 {
 	int64 split_after_ms; /* for these three, zero means off */
 	int64 merge_within_ms;
 	int64 max_retained;
 	int full_identity; /* a boolean */
+	const char *ddl;
+	int64 keep_dropped_ms;
+	int trust_owners; /* a boolean */
 } StreamSettings;
 
 /* The settings of set_batching().  Any field may be NOT_GIVEN, or NULL. */

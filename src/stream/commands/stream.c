@@ -47,6 +47,22 @@ add_thresholds(List *options, FunctionCallInfo fcinfo, int n)
 	return options;
 }
 
+/* The same for ddl, keep_dropped and trust_owners. */
+static List *
+add_ddl_settings(List *options, FunctionCallInfo fcinfo, int n)
+{
+	static const char *const modes[] = {"follow", "stop", NULL};
+
+	if (!PG_ARGISNULL(n))
+		options = options_add(options, "ddl", modes[arg_word(fcinfo, n, "ddl", modes)]);
+	if (!PG_ARGISNULL(n + 1))
+		options = options_add(options, "keep_dropped",
+							  int_text(arg_milliseconds(fcinfo, n + 1, "keep_dropped")));
+	if (!PG_ARGISNULL(n + 2))
+		options = options_add(options, "trust_owners", bool_text(PG_GETARG_BOOL(n + 2)));
+	return options;
+}
+
 /* Store those of a stream's settings that are among a command's options. */
 static void
 store_settings(int64 id, List *options)
@@ -55,14 +71,17 @@ store_settings(int64 id, List *options)
 		.split_after_ms = command_int_setting(options, "split_after"),
 		.merge_within_ms = command_int_setting(options, "merge_within"),
 		.max_retained = command_int_setting(options, "max_retained"),
-		.full_identity = command_bool_setting(options, "full_identity")};
+		.full_identity = command_bool_setting(options, "full_identity"),
+		.ddl = option_value(options, "ddl"),
+		.keep_dropped_ms = command_int_setting(options, "keep_dropped"),
+		.trust_owners = command_bool_setting(options, "trust_owners")};
 
 	stream_update_settings(id, &settings);
 }
 
 /*
  * tandem.create_stream(stream, tables, source, exclude, split_after, merge_within, max_retained,
- *						full_identity)
+ *						full_identity, ddl, keep_dropped, trust_owners)
  */
 Datum
 tandem_create_stream(PG_FUNCTION_ARGS)
@@ -82,6 +101,10 @@ tandem_create_stream(PG_FUNCTION_ARGS)
 	options = add_thresholds(options, fcinfo, 4);
 	options = options_add(options, "full_identity",
 						  bool_text(arg_bool(fcinfo, 7, "full_identity")));
+	arg_require(fcinfo, 8, "ddl");
+	arg_require(fcinfo, 9, "keep_dropped");
+	arg_require(fcinfo, 10, "trust_owners");
+	options = add_ddl_settings(options, fcinfo, 8);
 	job_check_can_start(source, source);
 	autonomous_run("tandem_autonomous_create_stream", options);
 	PG_RETURN_VOID();
@@ -183,7 +206,7 @@ tandem_autonomous_create_stream(List *options)
 
 /*
  * tandem.alter_stream(stream, add_tables, drop_tables, split_after, merge_within, max_retained,
- *					   full_identity)
+ *					   full_identity, ddl, keep_dropped, trust_owners)
  */
 Datum
 tandem_alter_stream(PG_FUNCTION_ARGS)
@@ -195,6 +218,7 @@ tandem_alter_stream(PG_FUNCTION_ARGS)
 	options = options_add_list(options, "drop", arg_text_list(fcinfo, 2, "drop_tables"));
 	if (!PG_ARGISNULL(6))
 		options = options_add(options, "full_identity", bool_text(PG_GETARG_BOOL(6)));
+	options = add_ddl_settings(options, fcinfo, 7);
 
 	/* The added tables would be loaded under the old routers, which is all that others can see. */
 	if (!PG_ARGISNULL(1) && routing_has_uncommitted_changes())

@@ -55,6 +55,10 @@ CREATE TABLE tandem.stream (
 	-- This identifies its rows in pg_publication as it created them; see publication.c.  It is null
 	-- for a stream of version 0.1 until a later worker has seen those rows.
 	publication_version text,
+	-- More arguments of create_stream().  A stream in a dump of version 0.1 gets these defaults.
+	ddl text NOT NULL DEFAULT 'stop' CHECK (ddl IN ('follow', 'stop')),
+	keep_dropped interval NOT NULL DEFAULT '7 days',
+	trust_owners boolean NOT NULL DEFAULT false,
 	UNIQUE (owner, name)
 );
 COMMENT ON TABLE tandem.stream IS 'internal: see the view streams';
@@ -126,6 +130,11 @@ CREATE TABLE tandem.destination (
 	blocked_at timestamptz,
 	-- The SQLSTATE for "error".
 	error_code text,
+	-- Every change of a table's shape that the source committed before this LSN has been carried to
+	-- the target.
+	shapes_lsn pg_lsn,
+	-- The same, for a change of any definition.
+	definitions_lsn pg_lsn,
 	UNIQUE (stream_id, target)
 );
 COMMENT ON TABLE tandem.destination IS 'internal: see the view destinations';

@@ -79,6 +79,11 @@ typedef struct Stream
 	int64 split_after_ms;
 	int64 merge_within_ms;
 	int64 max_retained; /* in bytes */
+
+	/* What it does about schema changes. */
+	bool follows_ddl;	   /* if not, a destination stops at a shape that its target lacks */
+	int64 keep_dropped_ms; /* how long a target keeps a dropped table; zero drops it at once */
+	bool trust_owners;	   /* may a change make a superuser run a lesser role's function? */
 } Stream;
 
 /* A row of tandem.destination, without the columns that only the worker needs. */

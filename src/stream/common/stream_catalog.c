@@ -17,7 +17,9 @@
 	"SELECT stream_id, name, source, 'pg_tandem_' || token AS publication, tables, exclude," \
 	"  full_identity, ready, home = (TABLE tandem.home) AS belongs_here, version,"           \
 	"  (1000 * extract(epoch FROM split_after))::bigint AS split_after_ms,"                  \
-	"  (1000 * extract(epoch FROM merge_within))::bigint AS merge_within_ms, max_retained"   \
+	"  (1000 * extract(epoch FROM merge_within))::bigint AS merge_within_ms, max_retained,"  \
+	"  ddl = 'follow' AS follows_ddl, trust_owners,"                                         \
+	"  (1000 * extract(epoch FROM keep_dropped))::bigint AS keep_dropped_ms"                 \
 	" FROM tandem.stream"
 
 /* Convert the result of SELECT_STREAM_SQL.  Returns NULL if it has no row. */
@@ -43,6 +45,9 @@ stream_from_result(const CatalogResult *result)
 	stream->split_after_ms = row_int64(row, "split_after_ms");
 	stream->merge_within_ms = row_int64(row, "merge_within_ms");
 	stream->max_retained = row_int64(row, "max_retained");
+	stream->follows_ddl = row_bool(row, "follows_ddl");
+	stream->keep_dropped_ms = row_int64(row, "keep_dropped_ms");
+	stream->trust_owners = row_bool(row, "trust_owners");
 	return stream;
 }
 

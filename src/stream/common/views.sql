@@ -17,7 +17,8 @@ SELECT s.name AS stream, s.source, s.tables, s.exclude, s.split_after, s.merge_w
 	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN coalesce(t.halt, c.error, s.problem)
 		WHEN t.halt IS NOT NULL THEN '55000'
 		WHEN c.error IS NOT NULL THEN coalesce(c.error_code, '55000')
-		WHEN s.problem IS NOT NULL THEN coalesce(s.problem_code, '55000') END AS error
+		WHEN s.problem IS NOT NULL THEN coalesce(s.problem_code, '55000') END AS error,
+	s.ddl, s.keep_dropped, s.trust_owners
 FROM tandem.stream s JOIN tandem.stream_status t USING (stream_id)
 	LEFT JOIN LATERAL (SELECT error, error_code FROM tandem.capture
 		WHERE stream_id = s.stream_id ORDER BY error LIMIT 1) c ON true
@@ -40,6 +41,12 @@ COMMENT ON COLUMN tandem.streams.publication IS
 COMMENT ON COLUMN tandem.streams.pid IS 'its worker''s process, while that runs';
 COMMENT ON COLUMN tandem.streams.error IS
 	'why it cannot work, or leaves a table behind; of another role''s, the SQLSTATE';
+COMMENT ON COLUMN tandem.streams.ddl IS
+	'whether its destinations follow schema changes (follow), or stop at them (stop)';
+COMMENT ON COLUMN tandem.streams.keep_dropped IS
+	'for how long a target keeps a table that the source has dropped';
+COMMENT ON COLUMN tandem.streams.trust_owners IS
+	'whether a schema change may make a superuser on a target run a lesser role''s function';
 
 -- A destination's rows depend on the routers of its source, and on its node's group and external
 -- id.  The worker checks the destination's tables again whenever this hash of those changes.
