@@ -13,3 +13,9 @@ CREATE EVENT TRIGGER tandem_guard_nodes ON sql_drop WHEN TAG IN ('DROP SERVER', 
 EXECUTE FUNCTION tandem.guard_streams();
 ALTER EVENT TRIGGER tandem_guard_nodes ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER tandem_guard_nodes IS 'keeps a stream''s nodes from being dropped';
+
+CREATE EVENT TRIGGER tandem_guard_unlogged ON ddl_command_start
+WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION tandem.guard_identities();
+ALTER EVENT TRIGGER tandem_guard_unlogged ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER tandem_guard_unlogged IS
+	'unpublishes a streamed table, so that it can be made unlogged';

@@ -11,6 +11,10 @@
  * statement that creates a conflicting publication; see
  * stream/common/full_identity.c.  We also object when somebody's publication comes
  * to include the extension's own tables.
+ *
+ * PostgreSQL refuses to make a published table unlogged, so we unpublish it at the
+ * start of such a statement.  The worker publishes it anew once it is logged again,
+ * and that has it resynced.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -19,10 +23,15 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_publication_rel.h"
 #include "commands/event_trigger.h"
+#include "commands/tablecmds.h"
 #include "executor/spi.h"
 #include "fmgr.h"
 #include "miscadmin.h"
 #include "nodes/parsenodes.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/syscache.h"
 
 #include "base/published_catalog.h"
 #include "base/version.h"
@@ -30,6 +39,9 @@
 #include "stream/common/common.h"
 
 PG_FUNCTION_INFO_V1(tandem_guard_identities);
+
+/* The table that the latest SET UNLOGGED took out of a stream, or InvalidOid if it took none. */
+static Oid unpublished_for_unlogged = InvalidOid;
 
 /*
  * Raise an error if DROP INDEX CONCURRENTLY would take the replica identity from a streamed table.
@@ -73,19 +85,66 @@ altered_table(const AlterTableStmt *statement)
 
 /*
  * Take a table out of every stream's publication.  We delete the entries directly, because ALTER
- * PUBLICATION would require the user to own the publication.
+ * PUBLICATION would require the user to own the publication.  Returns false if no stream had it.
  */
-static void
+static bool
 unpublish_table(Oid table)
 {
+	List *entries = published_table_entries(table);
 	ListCell *cell;
 
-	foreach(cell, published_table_entries(table))
+	foreach(cell, entries)
 	{
 		ObjectAddress entry = {PublicationRelRelationId, lfirst_oid(cell), 0};
 
-		performDeletion(&entry, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+		/* DROP PUBLICATION does not lock the table, so it may be deleting the entry right now. */
+		LockDatabaseObject(entry.classId, entry.objectId, 0, AccessExclusiveLock);
+		if (SearchSysCacheExists1(PUBLICATIONREL, ObjectIdGetDatum(entry.objectId)))
+			performDeletion(&entry, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
 	}
+	return entries != NIL;
+}
+
+static bool
+sets_unlogged(const AlterTableStmt *statement)
+{
+	ListCell *cell;
+
+	foreach(cell, statement->cmds)
+		if (lfirst_node(AlterTableCmd, cell)->subtype == AT_SetUnLogged)
+			return true;
+	return false;
+}
+
+/*
+ * Unpublish the table that a statement is about to make unlogged.  SET UNLOGGED never reaches
+ * partitions or children.
+ *
+ * We find and lock the table by the call with which the statement itself begins.  So a user who may
+ * not alter it gets the usual error, and nobody can publish it again in between.  If the statement
+ * fails later, our deletion is rolled back with it.
+ */
+static void
+unpublish_before_unlogged(AlterTableStmt *statement)
+{
+	Oid table = AlterTableLookupRelation(statement, AlterTableGetLockLevel(statement->cmds));
+
+	unpublished_for_unlogged = unpublish_table(table) ? table : InvalidOid;
+}
+
+/* Tell the user what unpublish_before_unlogged() did, now that the statement has succeeded. */
+static void
+warn_of_unlogged(void)
+{
+	Oid table = unpublished_for_unlogged;
+
+	unpublished_for_unlogged = InvalidOid;
+	if (OidIsValid(table))
+		ereport(WARNING,
+				(errmsg("table %s is no longer streamed: it is unlogged",
+						quote_qualified_identifier(get_namespace_name(get_rel_namespace(table)),
+												   get_rel_name(table))),
+				 errhint("After SET LOGGED, it is compared, repaired and followed again.")));
 }
 
 /*
@@ -100,7 +159,7 @@ unpublish_tables_without_identity(Oid root)
 	{
 		PublishedTable *table = lfirst(cell);
 
-		unpublish_table(table->oid);
+		(void) unpublish_table(table->oid);
 		ereport(WARNING,
 				(errmsg("table %s is no longer streamed: it has no usable replica identity",
 						table->name),
@@ -133,7 +192,7 @@ revert_full_identities(Oid root)
 	{
 		PublishedTable *table = lfirst(cell);
 
-		unpublish_table(table->oid);
+		(void) unpublish_table(table->oid);
 		run_statement(table->revert_sql);
 		ereport(WARNING,
 				(errmsg("table %s no longer has REPLICA IDENTITY FULL", table->name),
@@ -227,6 +286,16 @@ may_drop_identity(Node *statement)
 	return IsA(statement, DropOwnedStmt);
 }
 
+/* Prepare for a DROP INDEX or an ALTER TABLE that is about to be carried out. */
+static void
+handle_command_start(Node *statement)
+{
+	if (IsA(statement, DropStmt) && ((DropStmt *) statement)->concurrent)
+		check_concurrent_drop((DropStmt *) statement);
+	else if (IsA(statement, AlterTableStmt) && sets_unlogged((AlterTableStmt *) statement))
+		unpublish_before_unlogged((AlterTableStmt *) statement);
+}
+
 /* React to a DDL statement that has just been carried out. */
 static void
 handle_command_end(Node *statement)
@@ -235,6 +304,8 @@ handle_command_end(Node *statement)
 	{
 		Oid root = altered_table((AlterTableStmt *) statement);
 
+		if (sets_unlogged((AlterTableStmt *) statement))
+			warn_of_unlogged();
 		unpublish_tables_without_identity(root);
 		revert_full_identities(root);
 	}
@@ -255,22 +326,20 @@ handle_command_end(Node *statement)
 		unpublish_tables_without_identity(InvalidOid);
 }
 
-/* The function of both event triggers: at the start of DROP INDEX, and at the end of any DDL. */
+/* The function of all event triggers in event_trigger.sql. */
 Datum
 tandem_guard_identities(PG_FUNCTION_ARGS)
 {
 	EventTriggerData *event = (EventTriggerData *) fcinfo->context;
-	Node *statement;
 
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		elog(ERROR, "not called as an event trigger");
-	statement = event->parsetree;
 
 	if (IsBinaryUpgrade)
 		upgrade_publications();
-	else if (strcmp(event->event, "ddl_command_start") != 0)
-		handle_command_end(statement);
-	else if (IsA(statement, DropStmt) && ((DropStmt *) statement)->concurrent)
-		check_concurrent_drop((DropStmt *) statement);
+	else if (strcmp(event->event, "ddl_command_start") == 0)
+		handle_command_start(event->parsetree);
+	else
+		handle_command_end(event->parsetree);
 	PG_RETURN_VOID();
 }

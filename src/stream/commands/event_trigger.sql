@@ -23,3 +23,9 @@ WHEN TAG IN ('DROP INDEX') EXECUTE FUNCTION tandem.guard_identities();
 ALTER EVENT TRIGGER tandem_guard_identity_indexes ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER tandem_guard_identity_indexes IS
 	'refuses to drop a streamed table''s replica identity concurrently';
+
+CREATE EVENT TRIGGER tandem_guard_unlogged ON ddl_command_start
+WHEN TAG IN ('ALTER TABLE') EXECUTE FUNCTION tandem.guard_identities();
+ALTER EVENT TRIGGER tandem_guard_unlogged ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER tandem_guard_unlogged IS
+	'unpublishes a streamed table, so that it can be made unlogged';
