@@ -31,6 +31,12 @@ check_columns(Preflight *preflight, const TablePair *pair)
 								psprintf("table %s on node \"%s\" has no column %s",
 										 name, node, ours->sql),
 								"Add the column there, or copy with if_exists => 'replace'.");
+		else if (theirs->generated && !ours->generated)
+			preflight_add_warning(preflight, name,
+								  psprintf("column %s of table %s is left out: "
+										   "node \"%s\" generates it",
+										   ours->sql, name, node),
+								  NULL);
 		else if (strcmp(ours->type, theirs->type) != 0)
 			preflight_add_warning(preflight, name,
 								  psprintf("column %s of table %s is %s on the source but %s "
@@ -38,12 +44,6 @@ check_columns(Preflight *preflight, const TablePair *pair)
 										   ours->sql, name, ours->type, theirs->type, node),
 								  "Its values are converted through text, and may be rounded. A "
 								  "copy with if_exists => 'replace' gives it the source's type.");
-		else if (theirs->generated && !ours->generated)
-			preflight_add_warning(preflight, name,
-								  psprintf("column %s of table %s is left out: "
-										   "node \"%s\" generates it",
-										   ours->sql, name, node),
-								  NULL);
 	}
 }
 

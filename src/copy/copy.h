@@ -79,6 +79,9 @@ extern CopyPlan *copy_check(Preflight *preflight, List *options);
 /* check_columns.c */
 extern void copy_check_pairs(Preflight *preflight, List *pairs);
 
+/* check_generated.c */
+extern void copy_check_generated_columns(Preflight *preflight);
+
 /* check_other_jobs.c */
 extern void copy_check_not_appended_to(Job *job);
 

@@ -161,6 +161,8 @@ check_and_plan(CopyPlan *plan)
 		copy_check_enforced_keys(preflight);
 
 	copy_check_pairs(preflight, pairs_not_created(plan));
+	if (for_stream)
+		copy_check_generated_columns(preflight);
 	if (preflight->source->is_standby)
 		copy_check_unlogged_tables(plan);
 

@@ -177,6 +177,8 @@ create_schema(Job *job)
 	(void) job_target_connection(job);
 	preflight_pair_tables(preflight);
 	copy_check_pairs(preflight, preflight->pairs);
+	if (option_value(job->options, "stream") != NULL)
+		copy_check_generated_columns(preflight);
 	copy_check_created_tables(job);
 	preflight_raise_if_errors(preflight);
 	preflight->findings = NIL;

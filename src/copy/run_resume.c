@@ -339,6 +339,8 @@ copy_prepare_resume(Job *job)
 		return;
 	}
 	copy_check_pairs(preflight, preflight->pairs);
+	if (option_value(job->options, "stream") != NULL)
+		copy_check_generated_columns(preflight);
 	preflight_raise_if_errors(preflight);
 
 	/*

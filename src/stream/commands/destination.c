@@ -100,6 +100,7 @@ check_attach(const Stream *stream, const char *target, List **shared)
 	(void) remote_exec(preflight->source, "COMMIT");
 	preflight_check_target_privilege(preflight, "INSERT");
 	copy_check_pairs(preflight, streamable_pairs(preflight->pairs));
+	copy_check_generated_columns(preflight);
 	fed_tables_check_loop(preflight);
 	fed_tables_check_unclaimed(preflight, NIL);
 	meta_check_publications(preflight);

@@ -16,7 +16,8 @@ preflight_stream(Preflight *preflight, List *options)
 	List *need_full_identity;
 	List *inputs;
 
-	copy_kind.preflight(preflight, options);
+	/* The stream has no id yet, but the copy must know that it would be a load. */
+	copy_kind.preflight(preflight, options_add(list_copy(options), "stream", "0"));
 	ownership_check_append(preflight, options);
 	fed_tables_check_loop(preflight);
 	prerequisites_check_source(preflight);
