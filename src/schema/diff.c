@@ -13,7 +13,7 @@
 
 #include "job/job.h"
 #include "node/blockers.h"
-#include "schema/diff.h"
+#include "schema/carry.h"
 
 /* We try for this long, and at least this often, to read all that is in the scope. */
 #define PATIENCE_MS 3000
@@ -73,6 +73,8 @@ attempt_diff(Remote *source, Remote *target, const SchemaOptions *options)
 						  job_stream_hooks->is_destination(source->node->name, target->node->name);
 	}
 
+	if (options->past != NULL)
+		past_attach(diff);
 	implied_rename_mapped_tables(diff);
 	match_objects(diff);
 	scope_select_tables(diff);
@@ -165,7 +167,9 @@ schema_diff(Remote *source, Remote *target, const SchemaOptions *options)
 		SchemaDiff *diff = attempt_diff(source, target, options);
 
 		MemoryContextSwitchTo(caller);
-		if (patience_is_over(diff, attempt, start))
+
+		/* A stream does not wait for DDL to end.  It comes back to what it could not read. */
+		if (options->past != NULL || patience_is_over(diff, attempt, start))
 		{
 			raise_if_failed(&diff->source_reader);
 			raise_if_failed(&diff->target_reader);

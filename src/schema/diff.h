@@ -22,10 +22,14 @@ struct SchemaDiff
 	SelectedOids source_tables;
 	SelectedOids target_tables;
 
-	Routing *routing;	/* NULL if the target gets everything */
-	List *mapped_names; /* the source's own names of the tables that mappings rename */
-	List *withheld;		/* a WithheldItem for each such table or column in the scope */
-	bool streaming;		/* is the target a destination of a stream from the source? */
+	Routing *routing;			 /* NULL if the target gets everything */
+	List *mapped_names;			 /* the source's own names of the tables that mappings rename */
+	List *withheld;				 /* a WithheldItem for each such table or column in the scope */
+	NodeSchema *past;			 /* NULL unless the options have one */
+	List *past_roots;			 /* the first object of each of its records */
+	bool is_planned;			 /* has schema_plan() been called? */
+	const SchemaObject *refused; /* what diff_refuse() has raised an error for */
+	bool streaming;				 /* is the target a destination of a stream from the source? */
 };
 
 /* Is one node older than this version, and the other not? */
@@ -39,11 +43,12 @@ diff_spans_version(const SchemaDiff *diff, int version)
 static inline bool
 object_is_one_sided(const SchemaObject *object)
 {
-	return object->match == NULL && !object->ignored && !object->optional;
+	return object->match == NULL && !object->ignored && !object->optional && !object->postponed;
 }
 
 /* match.c */
 extern void match_objects(SchemaDiff *diff);
+extern void match_with_past(NodeSchema *node, NodeSchema *past, bool by_oid);
 extern void match_pair(SchemaDiff *diff, SchemaObject *source, SchemaObject *target);
 
 /* scope.c */
@@ -53,6 +58,7 @@ extern void scope_complete(SchemaDiff *diff);
 
 /* implied.c */
 extern void implied_rename_mapped_tables(SchemaDiff *diff);
+extern void implied_forget_origins(SchemaObject *object);
 extern void implied_apply(SchemaDiff *diff);
 
 /* properties.c */

@@ -56,8 +56,8 @@ replace_table_name(SchemaObject *object, const char *old, const char *new)
 }
 
 /* Cut an object and its parts off from what they inherit from. */
-static void
-forget_origins(SchemaObject *object)
+void
+implied_forget_origins(SchemaObject *object)
 {
 	ListCell *cell;
 
@@ -69,7 +69,7 @@ forget_origins(SchemaObject *object)
 	}
 	object->origins = NIL;
 	foreach(cell, object->parts)
-		forget_origins(lfirst(cell));
+		implied_forget_origins(lfirst(cell));
 }
 
 /*
@@ -87,7 +87,7 @@ rename_mapped_table(SchemaObject *table, const Mapping *mapping)
 	table->schema = mapping->target_schema;
 	table->name = mapping->target_name;
 	replace_table_name(table, old, object_sql(table));
-	forget_origins(table);
+	implied_forget_origins(table);
 	foreach(cell, table->parts)
 		dependents = list_concat(dependents, ((SchemaObject *) lfirst(cell))->dependents);
 	foreach(cell, dependents)
@@ -283,7 +283,7 @@ relax_foreign_key(SchemaObject *key)
 		key->ignored = true;
 		foreach(cell, list_copy(key->heirs))
 		{
-			forget_origins(lfirst(cell));
+			implied_forget_origins(lfirst(cell));
 			relax_foreign_key(lfirst(cell));
 		}
 	}

@@ -9,6 +9,9 @@
  *
  * A node's past and present are paired by OID first.  What was dropped and created again is then
  * paired by name, unless it held rows.
+ *
+ * If the source's objects have a remembered past (carry.h), the target's are first looked for under
+ * their past names.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -16,10 +19,18 @@
 #include "catalog/pg_constraint.h"
 #include "miscadmin.h"
 
+#include "base/sorted.h"
 #include "schema/diff.h"
 #include "schema/sql_text.h"
 
-static void match_lists(SchemaDiff *diff, List *sources, List *targets);
+static void match_lists(SchemaDiff *diff, List *sources, List *targets, List *pasts);
+
+/* Has an object no match, and is it not a target's object that the source has dropped either? */
+static bool
+is_free(const SchemaObject *object)
+{
+	return object->match == NULL && (object->is_source || object->past == NULL);
+}
 
 /* Return those of some objects that have no match yet, in the order of object_name_cmp(). */
 static List *
@@ -29,7 +40,7 @@ unmatched_by_name(List *objects)
 	ListCell *cell;
 
 	foreach(cell, objects)
-		if (((SchemaObject *) lfirst(cell))->match == NULL)
+		if (is_free(lfirst(cell)))
 			unmatched = lappend(unmatched, lfirst(cell));
 	list_sort(unmatched, object_name_cmp);
 	return unmatched;
@@ -52,13 +63,16 @@ match_pair(SchemaDiff *diff, SchemaObject *source, SchemaObject *target)
 {
 	source->match = target;
 	target->match = source;
-	match_lists(diff, source->parts, target->parts);
+	match_lists(diff, source->parts, target->parts, source->past != NULL ? source->past->parts : NIL);
 }
 
 /* Can an object be the same as one with its OID that has another name? */
 static bool
 can_be_renamed(const SchemaObject *object)
 {
+	/* REINDEX CONCURRENTLY renames the old index, and gives its name to the one that replaces it. */
+	if (object->kind == KIND_INDEX && object_has(object, PROP_INVALID) && object->heirs == NIL)
+		return false;
 	return object->name != NULL && object->kind != KIND_DEFAULT_PRIVILEGES &&
 		   object->kind != KIND_SECURITY_LABEL;
 }
@@ -91,16 +105,86 @@ needs_same_oid(const SchemaObject *object)
 			object->parent->address.objectId == object->parent->match->address.objectId);
 }
 
-/* Pair the objects of two lists, which are the parts of a pair or else have no parents. */
+/* Return the free object of a sorted list that has the kind and the name of another, or NULL. */
+static SchemaObject *
+find_namesake(List *sorted, SchemaObject *object)
+{
+	ListCell key = {.ptr_value = object};
+	int at = sorted_position(sorted, &key, object_name_cmp);
+
+	if (at == list_length(sorted) || object_name_cmp(list_nth_cell(sorted, at), &key) != 0)
+		return NULL;
+	return is_free(list_nth(sorted, at)) ? list_nth(sorted, at) : NULL;
+}
+
+/* The ways to find the target's object for one that has a past, from the surest to the least. */
+typedef enum Clue
+{
+	CLUE_ADDRESS,	   /* it has the new name, and is where the target had the object */
+	CLUE_PRESENT_NAME, /* it has the new name, and none has the old one */
+	CLUE_PAST_NAME
+} Clue;
+
+/* Pair a source's object that has a past with one of some sorted targets, if a clue leads to one. */
 static void
-match_lists(SchemaDiff *diff, List *sources, List *targets)
+match_by_clue(SchemaDiff *diff, SchemaObject *source, List *targets, Clue clue)
+{
+	SchemaObject *old = source->mapped ? NULL : find_namesake(targets, source->past);
+	SchemaObject *target = clue == CLUE_PAST_NAME ? old : find_namesake(targets, source);
+
+	if (target == NULL || (clue == CLUE_PRESENT_NAME && old != NULL) ||
+		(clue == CLUE_ADDRESS &&
+		 memcmp(&target->address, &source->past->target_address, sizeof(ObjectAddress)) != 0))
+		return;
+	match_pair(diff, source, target);
+}
+
+/*
+ * Pair the objects that have a past, and mark those of the target that the source has dropped.  The
+ * user may have made a change on the target first, even one that makes objects trade their names.
+ */
+static void
+match_by_past(SchemaDiff *diff, List *sources, List *targets, List *pasts)
+{
+	ListCell *cell;
+
+	targets = unmatched_by_name(targets);
+	for (Clue clue = CLUE_ADDRESS; clue <= CLUE_PAST_NAME; clue++)
+		foreach(cell, sources)
+		{
+			SchemaObject *source = lfirst(cell);
+
+			if (source->past != NULL && source->match == NULL)
+				match_by_clue(diff, source, targets, clue);
+		}
+	foreach(cell, pasts)
+	{
+		SchemaObject *past = lfirst(cell);
+		SchemaObject *target = past->match == NULL ? find_namesake(targets, past) : NULL;
+
+		if (target == NULL)
+			continue;
+		target->past = past;
+		past->past = target;
+	}
+	list_free(targets);
+}
+
+/*
+ * Pair the objects of two lists, which are the parts of a pair or else have no parents.  "pasts" has
+ * their remembered counterparts, if there are any.
+ */
+static void
+match_lists(SchemaDiff *diff, List *sources, List *targets, List *pasts)
 {
 	int s = 0;
 	int t = 0;
 
-	if (sources == NIL || targets == NIL)
+	if (targets == NIL)
 		return;
 	CHECK_FOR_INTERRUPTS();
+	if (pasts != NIL)
+		match_by_past(diff, sources, targets, pasts);
 	if (diff->options.by_oid)
 		match_by_oid(diff, sources);
 	sources = unmatched_by_name(sources);
@@ -184,7 +268,7 @@ match_by_place(SchemaDiff *diff, SchemaObject *source)
 	{
 		SchemaObject *target = lfirst(cell);
 
-		if (target->match == NULL && target->kind == source->kind &&
+		if (is_free(target) && target->kind == source->kind &&
 			have_same_place(source, target))
 		{
 			match_pair(diff, source, target);
@@ -202,6 +286,7 @@ add_initial_privileges(NodeSchema *node, SchemaObject *object)
 	*initial = *object;
 	initial->is_source = !object->is_source;
 	initial->dependencies = NIL;
+	initial->changed = PG_UINT64_MAX;
 	initial->properties = properties_copy(&object->properties);
 	property_set(&initial->properties, PROP_ACL, object_get(object, PROP_INITIAL_ACL));
 	initial->match = object;
@@ -222,6 +307,15 @@ list_roots(const NodeSchema *node)
 	return roots;
 }
 
+/* Set "match" in a node's objects and in those of a past, by their names or first by their OIDs. */
+void
+match_with_past(NodeSchema *node, NodeSchema *past, bool by_oid)
+{
+	SchemaDiff diff = {.options.by_oid = by_oid, .source = node, .target = past};
+
+	match_lists(&diff, list_roots(node), list_roots(past), NIL);
+}
+
 /* Set "match" in all objects that have one, and "is_source". */
 void
 match_objects(SchemaDiff *diff)
@@ -230,7 +324,7 @@ match_objects(SchemaDiff *diff)
 
 	foreach(cell, diff->source->objects)
 		((SchemaObject *) lfirst(cell))->is_source = true;
-	match_lists(diff, list_roots(diff->source), list_roots(diff->target));
+	match_lists(diff, list_roots(diff->source), list_roots(diff->target), diff->past_roots);
 	foreach(cell, diff->source->objects)
 	{
 		SchemaObject *source = lfirst(cell);
@@ -239,9 +333,9 @@ match_objects(SchemaDiff *diff)
 			add_initial_privileges(diff->target, source);
 		else if (source->match == NULL)
 			match_by_place(diff, source);
-		else if (source->kind == KIND_ENUM && !diff->options.by_oid)
+		else if (source->kind == KIND_ENUM && !diff->options.by_oid && source->past == NULL)
 			match_by_position(diff, source, KIND_ENUM_LABEL);
-		else if (source->kind == KIND_COMPOSITE && !diff->options.by_oid)
+		else if (source->kind == KIND_COMPOSITE && !diff->options.by_oid && source->past == NULL)
 			match_by_position(diff, source, KIND_ATTRIBUTE);
 	}
 	foreach(cell, diff->target->objects)

@@ -77,6 +77,7 @@ const PropertyInfo property_info[NUM_PROPERTIES] = {
 	[PROP_CONSTRAINT_TYPE] = {.column = "constraint_type"},
 	[PROP_SIGNATURE] = {.column = "signature", .form = FORM_SQL},
 	[PROP_POPULATED] = {.column = "populated", .form = FORM_FLAG},
+	[PROP_MISSING_VALUE] = {.column = "missing_value"},
 	[PROP_MANUAL] = {.column = "manual", .form = FORM_FLAG},
 	[PROP_OWN_NAME] = {.column = "own_name"},
 	[PROP_MAY_READ_POSITION] = {.column = "may_read_position", .form = FORM_FLAG},

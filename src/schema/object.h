@@ -10,7 +10,10 @@
 
 #include "schema/schema.h"
 
-/* Objects of one kind are compared and repaired alike.  An object's keyword tells more. */
+/*
+ * Objects of one kind are compared and repaired alike.  An object's keyword tells more.  The values
+ * are stored by past.c, so a new kind goes at the end.
+ */
 typedef enum SchemaKind
 {
 	KIND_SCHEMA,
@@ -111,6 +114,7 @@ typedef enum Property
 	PROP_HAS_NO_POSITION, /* is it an unlogged sequence on a standby? */
 	PROP_LAST_VALUE,
 	PROP_IS_CALLED,
+	PROP_MISSING_VALUE, /* what a column has in the rows that were there before it */
 
 	NUM_PROPERTIES
 } Property;
@@ -190,6 +194,18 @@ typedef struct SchemaObject
 	char *routed_name;			  /* the name by which the routing knows such a table */
 	bool mapped;				  /* is it a table that a mapping gives another name? */
 	bool keeps_owner;			  /* is the owner of its match as good as its own? */
+
+	/* These are for a comparison with a past; see carry.h. */
+	struct SchemaObject *past;	  /* its remembered self; for one of the past, the target's object */
+	struct SchemaObject *seen;	  /* what is to be remembered of it now */
+	ObjectAddress target_address; /* for one of the past, where the target had it, if we know */
+	uint64 changed;				  /* the properties that are not as remembered */
+	uint64 owed;
+	bool pending;
+	bool postponed;
+	bool held;
+	bool discards_values;	   /* may a table lose its rows, or a converted column its values? */
+	const char *initial_value; /* what a new column is to have in the rows that are there */
 
 	struct Work *work; /* see plan.h */
 } SchemaObject;

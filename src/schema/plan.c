@@ -25,6 +25,9 @@ add_work(Planner *planner, SchemaObject *object)
 		work->state = properties_copy(&work->before->properties);
 		work->linked = work->before->origins != NIL || sequence_owning_column(work->before) != NULL;
 	}
+
+	/* No change on the source reorders columns, so another order is the user's. */
+	work->keeps_order = planner->diff->past != NULL && object_differs(object, PROP_COLUMN_ORDER);
 	if (object->kind == KIND_DEFAULT_PRIVILEGES)
 		planner->default_privileges = lappend(planner->default_privileges, work->before);
 	planner->works = lappend(planner->works, work);
@@ -109,6 +112,7 @@ schema_plan(SchemaDiff *diff, const PlanSchemaOptions *options)
 	foreach(cell, list_concat_copy(diff->source->objects, diff->target->objects))
 		if (((SchemaObject *) lfirst(cell))->work == NULL)
 			add_work(&planner, lfirst(cell));
+	diff->is_planned = true;
 	plan_decide(&planner);
 	list_dropped_tables(&planner);
 

@@ -132,9 +132,21 @@ work_differs(const Work *work, Property property)
 	return work_is_repaired(work) && object_differs(work->wanted, property);
 }
 
+/* Is it a new object that gets its owner and its grants only from a later plan? */
+static inline bool
+work_stays_private(const Work *work)
+{
+	return work->before == NULL && (work->wanted->owed & PROPERTY_BIT(PROP_OWNER)) != 0;
+}
+
 /* plan_step.c */
 extern SchemaStep *plan_add(Planner *planner, Work *work, const char *format, ...)
 	pg_attribute_printf(3, 4);
+extern Oid object_source_table(const SchemaObject *object);
+extern SchemaStep *plan_step_for(const SchemaObject *object, char *sql);
+extern bool object_calls_functions(const SchemaObject *object);
+extern void diff_refuse(SchemaDiff *diff, const SchemaObject *object, int sqlstate, const char *why,
+						const char *hint) __attribute__((noreturn));
 extern void plan_refuse(const Planner *planner, const SchemaObject *object, int sqlstate,
 						const char *why, const char *hint) __attribute__((noreturn));
 extern void plan_warn(Planner *planner, const SchemaObject *object, const char *why,

@@ -175,6 +175,12 @@ column_conversion_sql(Planner *planner, Work *column, const char *name)
 	const char *value = name;
 	char *condition;
 
+	if (column->wanted->discards_values)
+	{
+		plan_add(planner, column, "ALTER TABLE %s ALTER COLUMN %s DROP NOT NULL",
+				 object_sql(column->wanted->parent), name);
+		return " USING NULL";
+	}
 	if (strcmp(from, "boolean") == 0 && is_integer_type(to))
 		value = psprintf("%s::boolean::integer", name);
 	else if (direct ? is_text : !keeps_plain_type(column))

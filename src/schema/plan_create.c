@@ -463,7 +463,8 @@ static void
 rebuild_index(Planner *planner, Work *index)
 {
 	if (!index->is_new && !table_is_partitioned(object_root(index->wanted)) &&
-		(work_differs(index, PROP_INVALID) || calls_redefined_function(index->wanted)))
+		(work_differs(index, PROP_INVALID) ||
+		 (planner->diff->past == NULL && calls_redefined_function(index->wanted))))
 		plan_add(planner, index, "REINDEX INDEX %s", object_sql(index->wanted));
 }
 

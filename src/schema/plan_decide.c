@@ -124,7 +124,7 @@ choose_dependencies(Planner *planner, const Work *work)
 		if (needed->work->before != NULL || needed->work->create ||
 			needed == sequence_owning_column(object))
 			continue;
-		if (root->before != NULL || (needed->ignored && needed->kind == KIND_EXTENSION))
+		if (root->before != NULL || needed->held || (needed->ignored && needed->kind == KIND_EXTENSION))
 			plan_refuse(planner, object, ERRCODE_UNDEFINED_OBJECT,
 						psprintf("It needs %s, which the target lacks and this call leaves out.",
 								 object_label(needed)),
@@ -204,6 +204,8 @@ may_replace(const Planner *planner, const SchemaObject *extra, const SchemaObjec
 {
 	const SchemaObject *root = object_root(extra);
 
+	if (extra->postponed)
+		return true;
 	if (root->kind == KIND_TABLE && root->match == NULL)
 		return false;
 	if (extra->kind == KIND_SEQUENCE)
@@ -244,7 +246,7 @@ clear_names(Planner *planner)
 	{
 		const SchemaObject *object = lfirst(cell);
 
-		foreach(key, object_is_one_sided(object) ? name_keys(object) : NIL)
+		foreach(key, object_is_one_sided(object) || (object->postponed && !object->ignored) ? name_keys(object) : NIL)
 		{
 			ListCell wanted = {.ptr_value = &(NameClaim) {lfirst(key), NULL}};
 			int at = sorted_position(claims, &wanted, claim_cmp);
@@ -534,6 +536,11 @@ plan_decide(Planner *planner)
 			decide_change(planner, work);
 	}
 	decide_orders(planner);
+
+	/* What is created anew gets the source's definition, which may need something postponed. */
+	foreach(cell, planner->diff->past != NULL ? planner->works : NIL)
+		if (work_is_repaired(lfirst(cell)) && ((Work *) lfirst(cell))->create)
+			choose_dependencies(planner, lfirst(cell));
 
 	foreach(cell, planner->works)
 	{

@@ -202,7 +202,10 @@ drop_object(Planner *planner, Work *work)
 	drop_dependents(planner, object, object);
 	if (!work->exists)
 		return;
-	plan_add(planner, work, "%s", drop_sql(object));
+	if (planner->options.drop_table_sql != NULL && table_holds_rows(object))
+		plan_add(planner, work, "%s", planner->options.drop_table_sql(object));
+	else
+		plan_add(planner, work, "%s", drop_sql(object));
 	mark_gone(work);
 }
 

@@ -119,6 +119,9 @@ release_dependent(Planner *planner, const SchemaObject *dependent, const SchemaO
 {
 	Work *work = dependent->work;
 
+	if (dependent->postponed && !dependent->ignored)
+		work_remove(work);
+
 	if (dependent->kind == KIND_SEQUENCE && cause->kind == KIND_COLUMN && work->wanted != NULL)
 	{
 		work->unlink = true;
@@ -253,6 +256,8 @@ plan_take_down(Planner *planner, Work *work)
 	check_stack_depth();
 	if (work->drop)
 		return;
+	if (object->postponed && !object->ignored)
+		work_remove(work);
 	if (object->kind == KIND_TABLE && work->wanted != NULL)
 		require_replaceable(planner, work);
 	if (object->published && work->wanted != NULL)

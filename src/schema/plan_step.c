@@ -37,8 +37,8 @@ count_locks(Planner *planner, Work *work)
 }
 
 /* Does a table, a domain or a part of one have an expression that calls a user's function? */
-static bool
-has_function_call(const SchemaObject *object)
+bool
+object_calls_functions(const SchemaObject *object)
 {
 	ListCell *cell;
 
@@ -50,7 +50,7 @@ has_function_call(const SchemaObject *object)
 		if (((SchemaObject *) lfirst(cell))->kind == KIND_ROUTINE)
 			return true;
 	foreach(cell, object->parts)
-		if (has_function_call(lfirst(cell)))
+		if (object_calls_functions(lfirst(cell)))
 			return true;
 	return false;
 }
@@ -62,14 +62,49 @@ may_call_functions(const Work *work)
 	const SchemaObject *object = work->wanted;
 
 	return object != NULL && object_root(object)->work->before != NULL &&
-		   has_function_call(object->kind == KIND_COLUMN ? object->parent : object);
+		   object_calls_functions(object->kind == KIND_COLUMN ? object->parent : object);
+}
+
+/* Return the source's or the remembered object that one of either node stands for, or NULL. */
+static const SchemaObject *
+source_side(const SchemaObject *object)
+{
+	if (object->is_source)
+		return object;
+	return object->match != NULL ? object->match : object->past;
+}
+
+/* Return the source's OID of the table that an object of either node belongs to, or InvalidOid. */
+Oid
+object_source_table(const SchemaObject *object)
+{
+	const SchemaObject *column = sequence_owning_column(object);
+	const SchemaObject *root = object_root(column != NULL ? column : object);
+
+	if (root->kind != KIND_TABLE || !object_is(root, "TABLE") || source_side(root) == NULL)
+		return InvalidOid;
+	return source_side(root)->address.objectId;
+}
+
+/* Make a step for an object. */
+SchemaStep *
+plan_step_for(const SchemaObject *object, char *sql)
+{
+	SchemaStep *step = palloc0(sizeof(SchemaStep));
+
+	step->sql = sql;
+	step->object = object_label(object);
+	step->table = object_source_table(object);
+	if (source_side(object) != NULL)
+		step->subject = source_side(object)->address;
+	return step;
 }
 
 /* Add a statement for an object to the plan's steps, and return it. */
 SchemaStep *
 plan_add(Planner *planner, Work *work, const char *format, ...)
 {
-	SchemaStep *step = palloc0(sizeof(SchemaStep));
+	SchemaStep *step;
 	StringInfoData sql;
 
 	CHECK_FOR_INTERRUPTS();
@@ -82,9 +117,8 @@ plan_add(Planner *planner, Work *work, const char *format, ...)
 		needed = appendStringInfoVA(&sql, format, arguments);
 		va_end(arguments);
 	}
-	step->sql = pstrdup(sql.data);
+	step = plan_step_for(work_object(work), pstrdup(sql.data));
 	pfree(sql.data);
-	step->object = object_label(work_object(work));
 	step->restores_own = work->create && work->wanted == work->before;
 	step->calls_functions = may_call_functions(work);
 	planner->plan->steps = lappend(planner->plan->steps, step);
@@ -94,16 +128,25 @@ plan_add(Planner *planner, Work *work, const char *format, ...)
 
 /* Raise the error for an object that cannot be repaired.  "why" is a sentence. */
 void
-plan_refuse(const Planner *planner, const SchemaObject *object, int sqlstate, const char *why,
+diff_refuse(SchemaDiff *diff, const SchemaObject *object, int sqlstate, const char *why,
 			const char *hint)
 {
+	diff->refused = object;
 	ereport(ERROR,
 			(errcode(sqlstate),
 			 errmsg("cannot repair %s on node \"%s\"", object_label(object),
-					planner->diff->target->remote->node->name),
+					diff->target->remote->node->name),
 			 errdetail_internal("%s", why),
 			 errhint("%s", hint)));
 	pg_unreachable();
+}
+
+/* The same, for the planner. */
+void
+plan_refuse(const Planner *planner, const SchemaObject *object, int sqlstate, const char *why,
+			const char *hint)
+{
+	diff_refuse(planner->diff, object, sqlstate, why, hint);
 }
 
 /* Note a difference that the plan leaves as it is.  "why" is a clause. */

@@ -161,8 +161,11 @@ add_column(TableChange *change, Work *column)
 	/* No column can be converted once a generated one reads it. */
 	if (object_has(object, PROP_GENERATED))
 		flush_conversions(change);
-	plan_add(planner, column, "%s ADD COLUMN %s", change->alter,
-			 column_definition_sql(planner, column, change->table->before->heirs == NIL));
+	plan_add(planner, column, "%s ADD COLUMN %s%s", change->alter,
+			 column_definition_sql(planner, column, change->table->before->heirs == NIL),
+			 object->initial_value ? psprintf(" DEFAULT %s", sql_literal(object->initial_value)) : "");
+	if (object->initial_value != NULL)
+		plan_add(planner, column, "%s ALTER COLUMN %s DROP DEFAULT", change->alter, name);
 	if (column->old_name != NULL)
 		plan_check_rows(planner, column,
 						psprintf("%s IS NULL OR %s::text IS NOT DISTINCT FROM %s::text",
@@ -245,6 +248,11 @@ plan_alter_table(Planner *planner, Work *table)
 	List *columns = work_parts(table, KIND_COLUMN);
 	ListCell *cell;
 
+	/* A foreign key keeps a table from being truncated, but does not act under the replica role. */
+	if (table->wanted->discards_values && table_holds_rows(table->wanted))
+		plan_add(planner, table, "%s ONLY %s",
+				 planner->diff->target->remote->replica_role ? "DELETE FROM" : "TRUNCATE",
+				 object_sql(table->wanted));
 	alter_storage(planner, table);
 	plan_free_not_null_names(planner, columns);
 	convert_columns(&change, columns);

@@ -31,10 +31,12 @@ type_can_be_altered(const Planner *planner, const Work *type)
 	int position = 0;
 	ListCell *cell;
 
+	if (object->kind != KIND_DOMAIN && !work_differs(type, PROP_PARTS))
+		return true;
 	if (object->kind == KIND_DOMAIN)
 		return !work_differs(type, PROP_TYPE) && !work_differs(type, PROP_COLLATION);
 	foreach(cell, object_parts(type->before, KIND_ENUM_LABEL))
-		if (((SchemaObject *) lfirst(cell))->match == NULL)
+		if (((SchemaObject *) lfirst(cell))->match == NULL && !((SchemaObject *) lfirst(cell))->ignored)
 			return false;
 	foreach(cell, object_parts(object, member_kind(object)))
 	{
@@ -153,7 +155,7 @@ plan_check_renamed_labels(Planner *planner)
 {
 	ListCell *cell;
 
-	foreach(cell, planner->diff->options.by_oid ? NIL : planner->works)
+	foreach(cell, planner->diff->options.by_oid || planner->diff->past != NULL ? NIL : planner->works)
 	{
 		const Work *work = lfirst(cell);
 
@@ -309,7 +311,8 @@ type_to_text_sql(const Planner *planner, const Work *column)
 	char *name = sql_quote_name(column->before->name);
 	const Work *type = find_changing_type(column->before);
 
-	if (type == NULL || (planner->options.for_copy && work_is_repaired(column)))
+	if (type == NULL || column->wanted->discards_values ||
+		(planner->options.for_copy && work_is_repaired(column)))
 		return psprintf("%s::text", name);
 	if (strcmp(object_get(column->before, PROP_PLAIN_TYPE), object_sql(type->before)) != 0 ||
 		find_changing_type(type->before) != NULL)

@@ -78,6 +78,8 @@ property_agrees(const SchemaDiff *diff, const SchemaObject *source, Property pro
 		/* What is unreadable is reported as that. */
 		if (source->unreadable || target->unreadable)
 			return true;
+		if (source->past != NULL && (source->changed & PROPERTY_BIT(property)) == 0)
+			return true;
 		if (diff->options.by_oid && source->version != 0 && source->version == target->version &&
 			source->address.objectId == target->address.objectId)
 			return true;

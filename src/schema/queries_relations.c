@@ -120,6 +120,7 @@ static const char columns_sql[] =
 	" CASE WHEN relispartition AND current_setting('server_version_num')::int >= 170000 THEN NULL"
 	"  WHEN attidentity = 'a' THEN 'ALWAYS' WHEN attidentity = 'd' THEN 'BY DEFAULT' END"
 	"  AS identity,"
+	" CASE WHEN atthasmissing THEN array_to_string(attmissingval, '') END AS missing_value,"
 	" attinhcount > 0 AS inherited, attinhcount > 0 AND attislocal AS also_local, "
 	VERSION_COLUMN("atttypid, atttypmod, attcollation, " GENERATION_OF("d.oid"))
 	FROM_COLUMNS WHERE_COLUMNS("'r', 'p', 'f'");

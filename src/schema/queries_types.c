@@ -56,7 +56,8 @@ static const char enums_sql[] = TYPE_COLUMNS FROM_TYPES " AND typtype = 'e'";
 
 static const char enum_labels_sql[] =
 	"SELECT oid, enumtypid AS parent, enumlabel AS name,"
-	" row_number() OVER (PARTITION BY enumtypid ORDER BY enumsortorder) AS position"
+	" row_number() OVER (PARTITION BY enumtypid ORDER BY enumsortorder) AS position, "
+	VERSION_COLUMN("xmin")
 	" FROM pg_enum x";
 
 static const char domains_sql[] =

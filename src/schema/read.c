@@ -487,21 +487,23 @@ begin_builder(SchemaReader *reader)
 
 /*
  * Wait for two nodes' results, and fill in each node unless its reader gets a failure.  We take
- * turns, so that neither server stands idle for long because its output is not being read.
+ * turns, so that neither server stands idle for long because its output is not being read.  The
+ * second reader may be NULL.
  */
 void
 readers_receive_objects(SchemaReader *first, SchemaReader *second)
 {
-	Builder *builders[] = {begin_builder(first), begin_builder(second)};
+	List *builders = list_make1(begin_builder(first));
+	ListCell *cell;
 
+	if (second != NULL)
+		builders = lappend(builders, begin_builder(second));
 	for (int group = 0; group < (int) lengthof(query_groups); group++)
 		for (const ObjectQuery *query = query_groups[group]; query->sql != NULL; query++)
-		{
-			receive_query(builders[0], query);
-			receive_query(builders[1], query);
-		}
-	receive_rest(builders[0]);
-	receive_rest(builders[1]);
+			foreach(cell, builders)
+				receive_query(lfirst(cell), query);
+	foreach(cell, builders)
+		receive_rest(lfirst(cell));
 }
 
 /* Leave the connection as reader_begin_sql() found it, also after a failure. */

@@ -15,7 +15,6 @@
 #include "base/text.h"
 #include "job/job.h"
 #include "node/ddl.h"
-#include "node/default_settings.h"
 #include "node/lock_capacity.h"
 #include "schema/repair.h"
 
@@ -23,9 +22,6 @@
 #define LOCK_PATIENCE_MS 30000
 
 #define MAX_PASSES 3
-
-/* The plan's statements must be parsed as they were printed, so these settings stay pinned. */
-#define KEEP_FOR_DDL (KEEP_INPUT | KEEP_MONEY | KEEP_NAMES | KEEP_ROW_SECURITY)
 
 #define COPY_HINT "or use tandem.copy() with if_exists => 'replace'."
 
@@ -38,75 +34,6 @@ typedef struct RepairRun
 	List *labels;		 /* those of them that added enum labels beforehand */
 	List *locked_tables; /* of the last plan */
 } RepairRun;
-
-/* Append a step that only changes settings, unless it would change none. */
-static List *
-append_setting(List *steps, char *sql)
-{
-	SchemaStep *step = palloc0(sizeof(SchemaStep));
-
-	step->sql = sql;
-	step->object = "the definitions";
-	return strcmp(sql, "SELECT ") != 0 ? lappend(steps, step) : steps;
-}
-
-/*
- * Return the KEEP_ flags for a step.  A check or a conversion sees the node's own time zone, a
- * user's function also its search path, and a view's query all its settings.
- */
-static int
-settings_kept_for(const SchemaStep *step)
-{
-	if (step->is_refresh)
-		return KEEP_NOTHING;
-	return step->calls_functions ? KEEP_FOR_DDL & ~KEEP_NAMES : KEEP_FOR_DDL;
-}
-
-/* Return some steps with those that give them their settings, and pin the settings at the end. */
-static List *
-with_settings(const Remote *target, List *steps)
-{
-	List *all = append_setting(NIL, "SET LOCAL default_table_access_method = heap");
-	int kept = KEEP_ALL;
-	ListCell *cell;
-
-	foreach(cell, steps)
-	{
-		int keep = settings_kept_for(lfirst(cell));
-
-		if (keep & ~kept)
-			all = append_setting(all, pinned_settings_sql(target));
-		if (keep != kept)
-			all = append_setting(all, default_settings_sql(target, keep));
-		kept = keep;
-		all = lappend(all, lfirst(cell));
-	}
-	if (list_length(all) > list_length(steps) + 1)
-		all = append_setting(all, pinned_settings_sql(target));
-	return all;
-}
-
-/* Return the statements of some steps, each with its semicolon. */
-static List *
-statements_of(List *steps)
-{
-	List *statements = NIL;
-	ListCell *cell;
-
-	foreach(cell, steps)
-		statements = lappend(statements, psprintf("%s;", ((SchemaStep *) lfirst(cell))->sql));
-	return statements;
-}
-
-/*
- * Return the statements that run some steps of a plan in a transaction on a writer's connection,
- * each with its semicolon.  They leave the settings pinned.
- */
-List *
-schema_steps_sql(const Remote *target, List *steps)
-{
-	return steps != NIL ? statements_of(with_settings(target, steps)) : NIL;
-}
 
 /* Return the hint for a statement that has failed. */
 static const char *
@@ -154,14 +81,13 @@ outcome_text(const RepairRun *run)
 
 /* Raise the error for a step that the target has refused. */
 static void
-raise_step_failed(const RepairRun *run, const SchemaStep *step, const PGresult *result)
+raise_step_failed(const RepairRun *run, const StepFailure *failure)
 {
-	int sqlstate = remote_sqlstate(result);
-	const char *message = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
-	const char *detail = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_DETAIL));
+	const SchemaStep *step = failure->step;
+	int sqlstate = failure->sqlstate;
+	const char *message = failure->message;
+	const char *detail = failure->detail;
 
-	if (sqlstate_is_transient(sqlstate) || message == NULL)
-		remote_raise(run->target, result);
 	if (step->failure != NULL && sqlstate == ERRCODE_CHECK_VIOLATION)
 	{
 		message = "values would be lost";
@@ -184,23 +110,13 @@ raise_step_failed(const RepairRun *run, const SchemaStep *step, const PGresult *
 static bool
 run_steps(RepairRun *run, List *steps, List **statements)
 {
-	List *all = with_settings(run->target, steps);
-	ListCell *cell;
+	StepFailure *failure = schema_steps_run(run->target, steps);
 
-	if (steps == NIL)
-		return true;
-	remote_send(run->target, join_text(statements_of(all), "\n"));
-	foreach(cell, all)
-	{
-		PGresult *result = remote_try_next(run->target);
-
-		if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_LOCK_NOT_AVAILABLE)
-			return false;
-		if (remote_failed(result))
-			raise_step_failed(run, lfirst(cell), result);
-	}
-	(void) remote_finish_all(run->target);
-	*statements = list_concat(*statements, statements_of(steps));
+	if (failure != NULL && failure->sqlstate == ERRCODE_LOCK_NOT_AVAILABLE)
+		return false;
+	if (failure != NULL)
+		raise_step_failed(run, failure);
+	*statements = list_concat(*statements, steps_statements(steps));
 	return true;
 }
 
@@ -246,7 +162,7 @@ make_plan(SchemaRepair *repair, const SchemaOptions *options)
 static void
 require_progress(const RepairRun *run, List *steps, List *previous)
 {
-	List *done = sorted_texts(statements_of(previous));
+	List *done = sorted_texts(steps_statements(previous));
 	ListCell *cell;
 
 	foreach(cell, steps)
@@ -341,7 +257,7 @@ schema_repair_run(SchemaRepair *repair)
 		.timeout_ms = LOCK_PATIENCE_MS};
 
 	/* Two repairs would each plan the statements that the other is about to run. */
-	(void) remote_exec(run.target, "SELECT pg_advisory_lock(hashtext('pg_tandem definitions'), 0)");
+	(void) remote_exec(run.target, "SELECT pg_advisory_lock(" DEFINITIONS_LOCK_KEY ")");
 	while (!attempt_repair(&run))
 		ddl_wait_before_retry(run.target, array_of_oids(run.locked_tables), true, &attempts);
 	return run.done;
@@ -357,7 +273,7 @@ append_transaction(List *script, const Remote *target, List *steps, List *last_s
 	if (target->replica_role)
 		script = lappend(script, REPLICA_ROLE_SCRIPT_SQL ";");
 	script = list_concat(script, schema_steps_sql(target, steps));
-	return lappend(list_concat(script, statements_of(last_steps)), "COMMIT;");
+	return lappend(list_concat(script, steps_statements(last_steps)), "COMMIT;");
 }
 
 /* Return the repair as a script for psql, which is empty if there is nothing to do. */

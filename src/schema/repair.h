@@ -17,7 +17,10 @@ typedef struct SchemaRepair
 	SchemaDiff *diff; /* the last comparison that the repair has made */
 } SchemaRepair;
 
-/* Both return a list of statements, each with its semicolon. */
+/* steps.c */
+extern List *steps_statements(List *steps);
+
+/* repair.c.  Both return a list of statements, each with its semicolon. */
 extern List *schema_repair_run(SchemaRepair *repair);
 extern List *schema_repair_script(SchemaRepair *repair);
 

@@ -40,13 +40,38 @@
  *
  *	  plan*.c           write the statements; see plan.h
  *	  repair.c          runs those in one transaction, or writes a script
+ *	  steps.c           runs some of them, each under the settings that it needs
  *	  commands.c        tandem.compare_schema() and tandem.repair_schema()
+ *
+ * Carrying only what has changed on the source, for a stream:
+ *
+ *	  past.c, carry*.c  see carry.h
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_SCHEMA_SCHEMA_H
 #define TANDEM_SCHEMA_SCHEMA_H
 
+#include "catalog/objectaddress.h"
+
 #include "node/remote.h"
+
+/* The schema of a target in which tables are kept for a while after the source has dropped them. */
+#define DROPPED_SCHEMA "tandem_dropped"
+
+/* What is remembered of one of the source's objects and its parts.  See past.c. */
+typedef struct PastRecord
+{
+	Oid catalog; /* these two are the object's address on the source */
+	Oid oid;
+	char *objects; /* an array of texts */
+} PastRecord;
+
+/* The source's objects as a target has been given them. */
+typedef struct SchemaPast
+{
+	List *records;		  /* PastRecord */
+	bool has_source_oids; /* false if the source has been restored or upgraded since */
+} SchemaPast;
 
 /* What is compared, and how. */
 typedef struct SchemaOptions
@@ -68,6 +93,9 @@ typedef struct SchemaOptions
 	 */
 	bool by_oid;
 
+	/* If this is set, the comparison is for schema_carry() or schema_past_changes(). */
+	const SchemaPast *past;
+
 	/* The routing to the target, if the caller has loaded it; else NULL. */
 	struct Routing *routing;
 
@@ -75,6 +103,8 @@ typedef struct SchemaOptions
 	bool unsent_columns;	/* must the target have the columns that it is not sent? */
 	bool for_stream;		/* does the target count as a destination, even if it is none yet? */
 } SchemaOptions;
+
+struct SchemaObject;
 
 /* The objects of both nodes, matched and compared. */
 typedef struct SchemaDiff SchemaDiff;
@@ -124,6 +154,9 @@ typedef struct PlanSchemaOptions
 
 	/* Is an enum that gains a label replaced, so that the plan has no label_steps? */
 	bool replace_enums;
+
+	/* Unless NULL, this returns the statement to use in place of DROP TABLE for a table's rows. */
+	char *(*drop_table_sql)(const struct SchemaObject *table);
 } PlanSchemaOptions;
 
 /* One statement of a plan. */
@@ -135,7 +168,21 @@ typedef struct SchemaStep
 	bool restores_own;	  /* is it for an object that the source does not define? */
 	bool is_refresh;	  /* does it run a materialized view's query? */
 	bool calls_functions; /* might it run a user's function on the rows? */
+
+	/* These are set only in a plan of schema_carry(), and are zero for the target's own objects. */
+	ObjectAddress subject; /* the address that its object has or had on the source */
+	Oid table;			   /* likewise for the table that this belongs to, if any */
 } SchemaStep;
+
+/* Why a step has failed, or cannot be taken. */
+typedef struct StepFailure
+{
+	const SchemaStep *step; /* its "sql" is NULL if no statement could be written */
+	int sqlstate;
+	const char *message;
+	const char *detail; /* these two may be NULL */
+	const char *hint;
+} StepFailure;
 
 /*
  * The statements that give a target the source's definitions.  They are to be run in the order of
@@ -160,6 +207,101 @@ typedef struct SchemaPlan
 	List *warnings;		  /* a Finding for each difference that the plan has to leave */
 } SchemaPlan;
 
+/*
+ * What schema_carry() is to plan.  The lists of tables have sorted OIDs of the source, among which
+ * InvalidOid stands for all objects that belong to no table.
+ */
+typedef struct CarryOptions
+{
+	/*
+	 * Is the plan to have only what rows may need, and to run between two batches?  Otherwise it has
+	 * the rest, and runs in the background.
+	 */
+	bool in_order;
+	bool shapes_only;		/* is it only to tell whether the target has the tables' shapes? */
+	bool keeps_dropped;		/* are tables moved to DROPPED_SCHEMA, and not dropped? */
+	bool drops_early;		/* may those go before they are settled, as their names are needed? */
+	bool trust_owners;		/* see carry_trust.c */
+	const char *build_name; /* what an index is called while it is being built */
+
+	List *settled;	 /* the target has all rows that were written before their last change */
+	List *filled;	 /* the target's rows are the source's, and not waiting for a load */
+	List *shared;	 /* they also have other rows on the target */
+	List *untouched; /* the plan must leave these alone */
+	List *blocked;	 /* likewise for these objects, each a pointer to the "subject" of a step */
+
+	/* The values of these are replaced later, so a conversion need not keep them. */
+	List *resynced;
+	List *nulled;  /* of those, the ones whose converted columns are set to null */
+	List *emptied; /* and the ones that lose their rows */
+} CarryOptions;
+
+/* What a plan of schema_carry() does with one of the source's tables. */
+typedef enum TableOutcome
+{
+	TABLE_CARRIED,	/* the target's table gets its present shape */
+	TABLE_CREATED,	/* likewise, and it is empty */
+	TABLE_HELD,		/* that has to wait */
+	TABLE_LEFT_OUT, /* it is outside the scope, is withheld, or is for a load to deal with */
+} TableOutcome;
+
+typedef struct CarriedTable
+{
+	Oid oid;
+	Oid target_oid; /* invalid if the target does not have it before the plan has run */
+	TableOutcome outcome;
+	bool is_mapped; /* has it another name on the target? */
+} CarriedTable;
+
+/* A query for the target.  If it returns a row after the plan has run, a table needs a resync. */
+typedef struct ValueCheck
+{
+	Oid table;
+	char *sql;
+} ValueCheck;
+
+/* A change that reads a whole table, and is made by itself after the plan has committed. */
+typedef struct SlowChange
+{
+	char *shown_sql;
+	Oid relation;	 /* the target's table or materialized view that it keeps locked */
+	char *build_sql; /* if not NULL, this comes first, outside any transaction */
+	SchemaStep step;
+} SlowChange;
+
+/* The result of schema_carry().  The lists of tables are as in CarryOptions. */
+typedef struct CarryPlan
+{
+	StepFailure *refusal; /* if this is set, nothing else is */
+	SchemaPlan *plan;
+	List *tables;	  /* a CarriedTable for each of the source's */
+	List *unfinished; /* they still have changes to be carried afterwards */
+
+	/* For a plan that is in order */
+	List *undropped;	/* the source has dropped these, and the target's have to wait */
+	List *rewritten;	/* their values on the target will not be the source's */
+	List *loosened;		/* they may have had rows that they would refuse both before and after */
+	List *value_checks; /* ValueCheck */
+
+	/* For the background */
+	List *slow_changes; /* SlowChange */
+	bool has_more;		/* is another plan needed after this one and those? */
+} CarryPlan;
+
+/* carry.c */
+extern CarryPlan *schema_carry(SchemaDiff *diff, const CarryOptions *options);
+
+/* carry_dropped.c */
+extern bool dropped_tables_make_way(Remote *target, const StepFailure *failure);
+extern void dropped_tables_expire(Remote *target, int64 keep_ms);
+
+/* past.c */
+extern List *schema_past_changes(const SchemaDiff *diff);
+extern List *schema_past_locate(Remote *target, List *records);
+
+/* Whoever changes a target's definitions holds this lock there, so as not to plan what another does. */
+#define DEFINITIONS_LOCK_KEY "hashtext('pg_tandem definitions'), 0"
+
 /* commands.c: this is called once tandem.repair_schema() has committed its statements. */
 extern void (*schema_repaired_hook)(Remote *source, Remote *target);
 
@@ -172,7 +314,9 @@ extern List *schema_differences(const SchemaDiff *diff);
 /* plan.c */
 extern SchemaPlan *schema_plan(SchemaDiff *diff, const PlanSchemaOptions *options);
 
-/* repair.c */
+/* steps.c */
 extern List *schema_steps_sql(const Remote *target, List *steps);
+extern StepFailure *schema_step_failure(Remote *target, const SchemaStep *step, const PGresult *result);
+extern StepFailure *schema_steps_run(Remote *target, List *steps);
 
 #endif /* TANDEM_SCHEMA_SCHEMA_H */

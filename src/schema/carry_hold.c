@@ -1,0 +1,253 @@
+/*-------------------------------------------------------------------------
+ * carry_hold.c
+ *	  Find the objects that have a change to be carried, and keep a plan away from the others.
+ *
+ * carry.h defines the terms.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+
+#include "base/sorted.h"
+#include "schema/acl.h"
+#include "schema/carry.h"
+
+/* These bits of "differing" need no statement of their own. */
+#define DERIVED_PROPERTIES (PROPERTY_BIT(PROP_DEFAULT) | PROPERTY_BIT(PROP_COLUMN_ORDER))
+
+/* A change of one of these makes an object another one, which the user has not chosen to drop. */
+#define DEFINING_PROPERTIES                                                                 \
+	(PROPERTY_BIT(PROP_UNIQUE) | PROPERTY_BIT(PROP_DEFINITION) | PROPERTY_BIT(PROP_USING) | \
+	 PROPERTY_BIT(PROP_WITH_CHECK))
+
+/* Make a source's object like its match in one property, which differs. */
+static void
+undo_property(SchemaObject *source, Property property)
+{
+	const SchemaObject *target = source->match;
+
+	if (property == PROP_NAME)
+	{
+		source->schema = target->schema;
+		source->name = target->name;
+	}
+	else if (property == PROP_ORIGINS && source->kind == KIND_TABLE && target->origins == NIL)
+		implied_forget_origins(source);
+	else if (property >= FIRST_COMPARED_PROPERTY &&
+			 (property_info[property].form != FORM_SQL || property == PROP_OF_TYPE))
+	{
+		/* Other SQL stays the source's: the target's may have names that are about to change. */
+		property_set(&source->properties, property, object_get(target, property));
+	}
+}
+
+/* Leave some properties of a matched object as the target has them.  Changes of those are owed. */
+void
+carry_undo(SchemaObject *source, uint64 properties)
+{
+	uint64 undone = source->differing & properties & ~DERIVED_PROPERTIES;
+
+	for (Property property = 0; property < NUM_PROPERTIES; property++)
+		if ((undone & PROPERTY_BIT(property)) != 0)
+			undo_property(source, property);
+	source->owed |= undone & source->changed;
+	source->differing &= ~undone;
+	source->match->differing = source->differing;
+}
+
+/* Make two objects of a pair, and their parts, into one that is new and one that is gone. */
+void
+carry_unpair(SchemaObject *source)
+{
+	SchemaObject *target = source->match;
+	ListCell *cell;
+
+	foreach(cell, source->parts)
+		if (((SchemaObject *) lfirst(cell))->match != NULL)
+			carry_unpair(lfirst(cell));
+
+	/* If the target had it before we knew of it, it has to make way all the same. */
+	target->past = source->past != NULL ? source->past : source->seen;
+	target->past->match = NULL;
+	target->past->past = target;
+	source->match = target->match = NULL;
+	source->differing = target->differing = 0;
+	source->pending = target->pending = true;
+	past_forget(source);
+}
+
+/* Make an object that only the target has, and its parts, the target's own. */
+void
+carry_disown(SchemaObject *target)
+{
+	ListCell *cell;
+
+	target->past = NULL;
+	target->ignored = true;
+	target->pending = false;
+	foreach(cell, target->parts)
+		carry_disown(lfirst(cell));
+}
+
+/* Postpone a missing or gone object, with its parts. */
+void
+carry_postpone(SchemaObject *object)
+{
+	ListCell *cell;
+
+	object->postponed = true;
+	foreach(cell, object->parts)
+		carry_postpone(lfirst(cell));
+}
+
+static void
+hold_if_pending(List *objects)
+{
+	ListCell *cell;
+
+	foreach(cell, objects)
+		if (((SchemaObject *) lfirst(cell))->pending)
+			carry_hold(lfirst(cell));
+}
+
+/* Keep the plan away from an object, and from all changes that cannot be made without its own. */
+void
+carry_hold(SchemaObject *object)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	if (!object->is_source && object->match != NULL)
+		object = object->match;
+	if (object->ignored)
+		return;
+	object->held = object->ignored = true;
+	if (object->match != NULL)
+		object->match->held = object->match->ignored = true;
+
+	foreach(cell, list_concat_copy(object->parts, object->match ? object->match->parts : NIL))
+		carry_hold(lfirst(cell));
+	if (!object->pending)
+		return;
+
+	/* A statement on a parent reaches its children, unless they are yet to be created. */
+	hold_if_pending(object->heirs);
+	if (object->kind != KIND_TABLE &&
+		(!object->is_source || object_root(object)->match != NULL))
+		hold_if_pending(object->origins);
+	hold_if_pending(object->is_source ? object->dependents : object->dependencies);
+
+	/* A table or a type changes as a whole, though it can keep a column that is not needed. */
+	if (object->parent != NULL &&
+		(object_is_implicit(object) ||
+		 (object->is_source ? object->kind == KIND_COLUMN : object_is_gone(object->parent))))
+		carry_hold(object->parent);
+}
+
+/* Does a type's list of labels or attributes differ because of a change on the source? */
+static bool
+members_have_changed(const SchemaObject *type)
+{
+	ListCell *cell;
+
+	foreach(cell, list_concat_copy(type->parts, type->match->parts))
+	{
+		const SchemaObject *member = lfirst(cell);
+
+		if (!object_is_implicit(member))
+			continue;
+		if (member->is_source ? member->match == NULL || (member->differing & member->changed) != 0
+							  : object_is_gone(member))
+			return true;
+	}
+	return type->past == NULL || type->past->address.objectId != type->address.objectId;
+}
+
+/* Narrow the differences of a pair down to those that a change on the source has made. */
+static void
+examine_pair(SchemaObject *source)
+{
+	if (!acl_texts_equal(source, source->match))
+		source->differing |= PROPERTY_BIT(PROP_ACL);
+	if (object_has(source, PROP_POPULATED) && !object_has(source->match, PROP_POPULATED))
+		source->differing |= PROPERTY_BIT(PROP_POPULATED);
+	if (object_differs(source, PROP_PARTS) && !members_have_changed(source))
+		source->changed &= ~PROPERTY_BIT(PROP_PARTS);
+	carry_undo(source, ~source->changed);
+	source->pending = (source->differing & ~DERIVED_PROPERTIES) != 0 ||
+					  (source->unreadable && (source->changed & DEFINING_PROPERTIES) != 0);
+}
+
+/*
+ * Decide about an object that the target lacks.  If it has had that, the user has dropped it there,
+ * and it stays away until it is redefined.  Rows cannot do without a column or a label, though.
+ */
+static void
+examine_missing(SchemaObject *source)
+{
+	const SchemaObject *parent = source->parent;
+
+	if (source->optional)
+		return;
+	if (parent != NULL && parent->match == NULL)
+		source->pending = parent->pending;
+	else
+		source->pending = source->past == NULL || (source->changed & DEFINING_PROPERTIES) != 0 ||
+						  source->kind == KIND_COLUMN || object_is_implicit(source);
+	if (!source->pending && parent == NULL && object_is_streamed_table(source))
+		scope_set_ignored(source, true);
+	else if (!source->pending)
+		source->postponed = true;
+}
+
+/* Decide about an object that only the target has. */
+static void
+examine_extra(const Carrier *carrier, SchemaObject *target)
+{
+	const SchemaObject *parent = target->parent;
+
+	if (parent != NULL && parent->match == NULL)
+		target->pending = parent->pending;
+	else if (target->past == NULL || target->past->mapped ||
+			 sorted_has_oid(carrier->options->shared, object_source_table(target)))
+		carry_disown(target);
+	else
+		target->pending = true;
+}
+
+/* Is it a table that has the name of one of the source's, but that we have never been given? */
+static bool
+is_namesake(const SchemaObject *source)
+{
+	return object_is_streamed_table(source) && source->past == NULL &&
+		   (source->mapped || (source->match != NULL && table_holds_rows(source)));
+}
+
+/* Set "pending" in all objects, and have the plan leave every other difference as it is. */
+void
+carry_find_pending(Carrier *carrier)
+{
+	const SchemaDiff *diff = carrier->diff;
+	ListCell *cell;
+
+	/* Whether such a table may take the source's rows is for a load to find out. */
+	foreach(cell, diff->source->objects)
+		if (is_namesake(lfirst(cell)) ||
+			(object_is_only_privileges(lfirst(cell)) && ((SchemaObject *) lfirst(cell))->past == NULL &&
+			 ((SchemaObject *) lfirst(cell))->seen == NULL))
+			scope_set_ignored(lfirst(cell), true);
+
+	foreach(cell, list_concat_copy(diff->source->objects, diff->target->objects))
+	{
+		SchemaObject *object = lfirst(cell);
+
+		CHECK_FOR_INTERRUPTS();
+		if (object->ignored)
+			continue;
+		if (object->is_source)
+			(object->match != NULL ? examine_pair : examine_missing)(object);
+		else if (object->match == NULL)
+			examine_extra(carrier, object);
+	}
+}
