@@ -109,6 +109,11 @@ stream_to($source, q{'{sale}'}, $target);
 
 leaves_stream('ALTER TABLE served SET UNLOGGED', 'served');
 $source->query('UPDATE served SET region = 2');
+$source->fails(
+	q{SELECT tandem.catch_up('s')},
+	'55000',
+	qr/router reads table public\.served, which is unlogged/,
+	'catch_up does not vouch for rows that are routed by an unlogged table');
 $source->query('ALTER TABLE served SET LOGGED');
 catch_up($source);
 is($target->query('TABLE sale'), 2, 'rows that an unlogged lookup table has moved are resynced');

@@ -260,6 +260,24 @@ find_unfit_for_full_identity(Preflight *preflight, List *tables)
 	return refused;
 }
 
+/* Add an error for each unlogged input table.  We would not see the changes that move rows. */
+static void
+check_inputs_are_logged(Preflight *preflight, List *inputs)
+{
+	ListCell *cell;
+
+	foreach(cell, inputs)
+	{
+		const TableInfo *table = lfirst(cell);
+
+		if (table->unlogged)
+			preflight_add_error(
+				preflight, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, table->name,
+				psprintf("a router reads table %s, which is unlogged", table->name),
+				"Its changes move no rows between nodes until you use ALTER TABLE ... SET LOGGED.");
+	}
+}
+
 /*
  * Return those of the source's tables that can be published, and add a finding for each of the
  * others.  "full_identity" says whether the stream may set REPLICA IDENTITY FULL.
@@ -283,6 +301,7 @@ prerequisites_check_tables(Preflight *preflight, List *tables, bool full_identit
 		List *all_inputs = routing_input_tables(routing, preflight->source, publishable);
 		List *too_narrow;
 
+		check_inputs_are_logged(preflight, all_inputs);
 		*inputs = filter_publishable(preflight, tables_except(all_inputs, tables), full_identity,
 									 &need_full);
 
