@@ -12,7 +12,6 @@
 #include "utils/memutils.h"
 
 #include "apply/apply_internal.h"
-#include "base/sorted.h"
 #include "base/text.h"
 
 /* Prepared statements take memory on the target, and there can be thousands of tables. */
@@ -43,15 +42,6 @@ create_table_cache(Applier *applier)
 	applier->nstatements = 0;
 }
 
-static int
-compare_source_oids(const ListCell *a, const ListCell *b)
-{
-	Oid left = ((TableState *) lfirst(a))->source_oid;
-	Oid right = ((TableState *) lfirst(b))->source_oid;
-
-	return (left > right) - (left < right);
-}
-
 /*
  * Start to apply changes over a connection, which the caller must have passed to
  * apply_progress_lock().  Each commit updates "progress".  The applier lives in the current memory
@@ -65,9 +55,6 @@ applier_create(Remote *target, ApplyProgress *progress, const ApplyOptions *opti
 	applier->target = applier->pipeline.target = target;
 	applier->options = *options;
 	applier->progress = progress;
-	applier->states_by_oid = list_copy(progress->tables);
-	list_sort(applier->states_by_oid, compare_source_oids);
-
 	applier->move_position = apply_progress_move_statement(progress->token);
 	applier->check_versions = (Statement) {.name = "recheck",
 										   .sql = pstrdup(check_versions_sql),
@@ -86,45 +73,6 @@ applier_create(Remote *target, ApplyProgress *progress, const ApplyOptions *opti
 }
 
 /*
- * Return the state under which the target follows a table, or NULL.  The source's present name for
- * the table counts too, in case the table had another name when the change was made.
- */
-static TableState *
-find_state(const ApplyProgress *progress, const ChangeTable *source)
-{
-	ListCell *cell;
-
-	foreach(cell, source->self_and_ancestors)
-	{
-		TableState *state = apply_progress_find_table(progress, lfirst(cell));
-
-		if (state != NULL && state->followed && state->source_oid == source->oid)
-			return state;
-	}
-	return NULL;
-}
-
-/* Return a state under which the target follows the table by a name that it no longer has. */
-static TableState *
-find_renamed_state(const Applier *applier, const ChangeTable *source)
-{
-	ListCell key = {.ptr_value = &(TableState) {.source_oid = source->oid}};
-	int first = sorted_position(applier->states_by_oid, &key, compare_source_oids);
-	ListCell *cell;
-
-	for_each_from(cell, applier->states_by_oid, first)
-	{
-		TableState *state = lfirst(cell);
-
-		if (state->source_oid != source->oid)
-			break;
-		if (state->followed && !list_has_text(source->self_and_ancestors, state->name))
-			return state;
-	}
-	return NULL;
-}
-
-/*
  * Look a source table up in the cache.  The first time, this queries the target, so nothing may be
  * pending in the pipeline then.
  */
@@ -140,8 +88,7 @@ applier_table(Applier *applier, const ChangeTable *source)
 	if (!found)
 	{
 		*table = (ApplyTable) {.source = source,
-							   .state = find_state(applier->progress, source),
-							   .renamed = find_renamed_state(applier, source)};
+							   .state = apply_progress_followed_table(applier->progress, source->oid)};
 		if (table->state != NULL)
 		{
 			MemoryContext caller = MemoryContextSwitchTo(applier->tables_context);
@@ -163,17 +110,6 @@ TableState *
 applier_followed_table(Applier *applier, const ChangeTable *table)
 {
 	return applier_table(applier, table)->state;
-}
-
-/*
- * If a table has been renamed and the target still follows it under the former name, return that
- * state.  The target's table of that name misses this change and all later ones.  So the caller
- * must record that it is not followed, or it would count as up to date if the name came back.
- */
-TableState *
-applier_renamed_table(Applier *applier, const ChangeTable *table)
-{
-	return applier_table(applier, table)->renamed;
 }
 
 int

@@ -49,9 +49,11 @@
  */
 #define META_SCHEMA "tandem_meta"
 
-/* Two of a destination's tables there.  Each is a format that takes the destination's token. */
+/* Some of a destination's tables there.  Each is a format that takes the destination's token. */
 #define FED_TABLE META_SCHEMA ".stream_%s_fed"			 /* see fed_tables.c */
 #define OBJECTS_TABLE META_SCHEMA ".stream_%s_objects"	 /* the large objects that it was sent */
+#define SHAPES_TABLE META_SCHEMA ".stream_%s_shapes"	 /* see stream/follow/record.c */
+#define PAST_TABLE META_SCHEMA ".stream_%s_past"		 /* likewise */
 #define BASELINE_TABLE META_SCHEMA ".stream_%s_baseline" /* see stream/common/baseline.c */
 
 /*
@@ -99,7 +101,7 @@ typedef enum ApplyCounter
 /* A source table that a destination follows, or once did. */
 typedef struct TableState
 {
-	char *name; /* qualified and quoted, as the source had it when the table was loaded */
+	char *name; /* qualified and quoted, as of the table's shape on the target */
 	Oid source_oid;
 
 	/*
@@ -141,7 +143,16 @@ typedef struct ApplyProgress
 	int format;
 	ApplyPosition position;
 	List *tables; /* TableState, sorted by name */
+	List *by_oid; /* the same, sorted by source_oid */
 } ApplyProgress;
+
+/* A source table's old name and its new one, which is NULL if the table is gone. */
+typedef struct TableRename
+{
+	char *old_name;
+	char *new_name;
+	bool is_mapped; /* then the target's table keeps its name */
+} TableRename;
 
 extern void apply_progress_create(Remote *target, const char *token);
 extern void apply_progress_drop(Remote *target, const char *token);
@@ -149,6 +160,8 @@ extern void apply_progress_lock(Remote *target, const char *token);
 extern void apply_progress_await_standby(Remote *target, const char *token);
 extern ApplyProgress *apply_progress_read(Remote *target, const char *token);
 extern TableState *apply_progress_find_table(const ApplyProgress *progress, const char *name);
+extern TableState *apply_progress_followed_table(const ApplyProgress *progress, Oid source_oid);
+extern void apply_progress_rename_tables(Remote *target, const char *token, List *renames);
 extern void apply_progress_set_format(Remote *target, const char *token);
 extern void apply_progress_set_tables(Remote *target, const char *token, List *tables,
 									  bool followed);
@@ -322,7 +335,6 @@ typedef struct ApplyOptions
 extern Applier *applier_create(Remote *target, ApplyProgress *progress,
 							   const ApplyOptions *options);
 extern TableState *applier_followed_table(Applier *applier, const ChangeTable *table);
-extern TableState *applier_renamed_table(Applier *applier, const ChangeTable *table);
 extern int applier_cached_tables(const Applier *applier);
 extern void applier_reset_tables(Applier *applier);
 

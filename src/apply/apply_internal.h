@@ -42,7 +42,6 @@ typedef struct ApplyTable
 {
 	const ChangeTable *source; /* the hash key */
 	TableState *state;		   /* NULL if the target does not follow the table */
-	TableState *renamed;	   /* the table is still followed under a former name, or NULL */
 
 	/* The rest is set only if the target follows the table. */
 	TableInfo *target;
@@ -120,7 +119,6 @@ struct Applier
 	Remote *target;
 	ApplyOptions options;
 	ApplyProgress *progress;
-	List *states_by_oid; /* progress->tables, sorted by source_oid */
 	Pipeline pipeline;
 
 	/* The ApplyTable of each ChangeTable that was seen. */

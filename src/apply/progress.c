@@ -130,6 +130,15 @@ compare_table_names(const ListCell *a, const ListCell *b)
 	return strcmp(((TableState *) lfirst(a))->name, ((TableState *) lfirst(b))->name);
 }
 
+static int
+compare_source_oids(const ListCell *a, const ListCell *b)
+{
+	Oid left = ((TableState *) lfirst(a))->source_oid;
+	Oid right = ((TableState *) lfirst(b))->source_oid;
+
+	return (left > right) - (left < right);
+}
+
 /* The position is all zeros if the table has no row. */
 static ApplyPosition
 read_position(Remote *target, const char *token)
@@ -208,6 +217,8 @@ apply_progress_read(Remote *target, const char *token)
 	{
 		progress->position = read_position(target, token);
 		progress->tables = read_table_states(target, token);
+		progress->by_oid = list_copy(progress->tables);
+		list_sort(progress->by_oid, compare_source_oids);
 	}
 	return progress;
 }
@@ -221,6 +232,66 @@ apply_progress_find_table(const ApplyProgress *progress, const char *name)
 	TableState *state = n < list_length(progress->tables) ? list_nth(progress->tables, n) : NULL;
 
 	return state != NULL && strcmp(state->name, name) == 0 ? state : NULL;
+}
+
+/* Return the state under which a table of the source is followed, whatever its name; or NULL. */
+TableState *
+apply_progress_followed_table(const ApplyProgress *progress, Oid source_oid)
+{
+	ListCell key = {.ptr_value = &(TableState) {.source_oid = source_oid}};
+	int first = sorted_position(progress->by_oid, &key, compare_source_oids);
+	ListCell *cell;
+
+	for_each_from(cell, progress->by_oid, first)
+	{
+		TableState *state = lfirst(cell);
+
+		if (state->source_oid != source_oid)
+			break;
+		if (state->followed)
+			return state;
+	}
+	return NULL;
+}
+
+/*
+ * Follow some TableRenames in a destination's states and in its list of fed tables.  Names may be
+ * traded, so each statement deletes all rows that it is about before it inserts any.
+ */
+void
+apply_progress_rename_tables(Remote *target, const char *token, List *renames)
+{
+	const char *statements[] = {
+		psprintf("old AS (DELETE FROM " STATES_TABLE " WHERE table_name IN (TABLE names) RETURNING *)"
+				 " INSERT INTO " STATES_TABLE " SELECT new_name, source_oid, epoch, routing, joined, " COUNTER_COLUMNS " FROM old JOIN renames ON old_name = table_name"
+				 " WHERE new_name IS NOT NULL ORDER BY (SELECT count(*) FROM old), 1",
+				 token, token),
+		psprintf("old AS (DELETE FROM " FED_TABLE " WHERE source_table IN (TABLE names) RETURNING *)"
+				 " INSERT INTO " FED_TABLE " SELECT new_name,"
+				 "  CASE WHEN is_mapped THEN target_table ELSE new_name END, publications"
+				 " FROM old JOIN renames ON old_name = source_table WHERE new_name IS NOT NULL ORDER BY (SELECT count(*) FROM old), 1",
+				 token, token)};
+	List *old_names = NIL;
+	List *new_names = NIL;
+	List *mapped = NIL;
+	ListCell *cell;
+
+	foreach(cell, renames)
+	{
+		const TableRename *rename = lfirst(cell);
+
+		old_names = lappend(old_names, rename->old_name);
+		new_names = lappend(new_names, rename->new_name);
+		mapped = lappend(mapped, bool_text(rename->is_mapped));
+	}
+	for (int i = 0; i < (int) lengthof(statements) && renames != NIL; i++)
+		(void) remote_query(target,
+							psprintf("WITH renames(old_name, new_name, is_mapped) AS"
+									 " (SELECT * FROM unnest($1::text[], $2::text[], $3::bool[])),"
+									 " names AS (SELECT unnest($1 || $2)), %s",
+									 statements[i]),
+							3, array_of_texts(old_names), array_of_texts(new_names),
+							array_of_texts(mapped));
 }
 
 /* Record some TableStates as followed or not.  Their counters stay as the target has them. */
@@ -278,8 +349,8 @@ apply_progress_drop(Remote *target, const char *token)
 	(void) remote_exec(target,
 					   psprintf("DROP TABLE IF EXISTS " POSITION_TABLE ", " STATES_TABLE
 								", " FORMAT_TABLE ", " FED_TABLE ", " OBJECTS_TABLE
-								", " BASELINE_TABLE,
-								token, token, token, token, token, token));
+								", " BASELINE_TABLE ", " SHAPES_TABLE ", " PAST_TABLE,
+								token, token, token, token, token, token, token, token));
 	meta_drop_schema(target);
 }
 

@@ -24,10 +24,14 @@ typedef struct ChangeTable
 	int ncolumns;
 	char **columns;	   /* the names of the columns that changes have, in their order */
 	bool *in_identity; /* for each of them, whether it is part of the identity */
+	Oid *types;		   /* likewise its type and that one's modifier; only a decoder sets these two */
+	int32 *modifiers;
 
 	/* These come from the source's system catalogs, so they may be newer than the change. */
 	List *self_and_ancestors; /* its name, and those of its ancestors */
 	List *checks;			  /* what could refuse a row; see TABLE_CHECKS_SQL */
+	char *live_columns;		  /* for each attnum a "t", or an "f" if the column has been dropped */
+	int64 columns_version;	  /* changes whenever a column is added, dropped or altered */
 
 	/* The last transaction in which the source sent this description of the table. */
 	TransactionId described_in;
@@ -47,6 +51,9 @@ typedef struct RowValue
 #define value_is_known(value) ((value).length != VALUE_ABSENT)
 #define values_are_equal(a, b) \
 	((a).length == (b).length && ((a).length < 0 || memcmp((a).text, (b).text, (a).length) == 0))
+
+/* The prefix of the logical decoding message by which somebody waits for a stream. */
+#define MARKER_PREFIX "pg_tandem"
 
 typedef enum ChangeKind
 {

@@ -170,7 +170,10 @@ describe_outcome(const Carrier *carrier)
 			result->tables = lappend(result->tables, describe_table(object));
 		else if (object_is_gone(object) && object->held)
 			result->undropped = lappend_oid(result->undropped, object_source_table(object));
+		else if (object_is_gone(object) && !object->work->exists)
+			result->dropped = lappend_oid(result->dropped, object_source_table(object));
 	}
+	result->dropped = sorted_oids(result->dropped);
 	result->unfinished = sorted_oids(result->unfinished);
 	result->undropped = sorted_oids(result->undropped);
 	result->rewritten = sorted_oids(result->rewritten);

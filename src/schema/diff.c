@@ -153,6 +153,8 @@ raise_if_failed(const SchemaReader *reader)
  * Each connection must be idle, or in a transaction that has not failed, and is left as it was.  An
  * idle one is read under one snapshot.  The calling role's routers and mappings for the target are
  * taken into account.  An object that stays locked is reported as unreadable.
+ *
+ * A comparison with a past makes only one attempt, and returns NULL if DDL gets in its way.
  */
 SchemaDiff *
 schema_diff(Remote *source, Remote *target, const SchemaOptions *options)
@@ -169,7 +171,9 @@ schema_diff(Remote *source, Remote *target, const SchemaOptions *options)
 		MemoryContextSwitchTo(caller);
 
 		/* A stream does not wait for DDL to end.  It comes back to what it could not read. */
-		if (options->past != NULL || patience_is_over(diff, attempt, start))
+		if (options->past != NULL)
+			return attempt_has_failed(diff) ? NULL : diff;
+		if (patience_is_over(diff, attempt, start))
 		{
 			raise_if_failed(&diff->source_reader);
 			raise_if_failed(&diff->target_reader);

@@ -257,6 +257,11 @@ changed_properties(const SchemaObject *source)
 
 	if (!texts_equal(seen->name, past->name) || !texts_equal(seen->schema, past->schema))
 		changed |= PROPERTY_BIT(PROP_NAME);
+
+	/* SQL is printed as it is now, so what was recorded may be newer than what the target got. */
+	if (past->address.objectId == seen->address.objectId && seen->version != past->version &&
+		object_has(seen, PROP_DEFINITION))
+		changed |= PROPERTY_BIT(PROP_DEFINITION);
 	if (source->kind != KIND_TABLE)
 		changed |= PROPERTY_BIT(PROP_ORIGINS);
 	for (Property p = 0; p <= PROP_ACL; p++)
@@ -428,6 +433,23 @@ entry_of(const SchemaObject *source)
 			entry->parts = lappend(entry->parts, part);
 	}
 	return entry;
+}
+
+/* Return the OIDs of the source's tables that are in the scope of a comparison. */
+List *
+schema_tables_in_scope(const SchemaDiff *diff)
+{
+	List *oids = NIL;
+	ListCell *cell;
+
+	foreach(cell, diff->source->objects)
+	{
+		const SchemaObject *object = lfirst(cell);
+
+		if (object_is_streamed_table(object) && !object->ignored)
+			oids = lappend_oid(oids, object->address.objectId);
+	}
+	return oids;
 }
 
 /* Append the record of an object to a list.  "objects" is NULL to remove that record. */

@@ -182,6 +182,7 @@ typedef struct StepFailure
 	const char *message;
 	const char *detail; /* these two may be NULL */
 	const char *hint;
+	bool needs_consent; /* is it only waiting for the user to allow it? */
 } StepFailure;
 
 /*
@@ -278,6 +279,7 @@ typedef struct CarryPlan
 	List *unfinished; /* they still have changes to be carried afterwards */
 
 	/* For a plan that is in order */
+	List *dropped;		/* the target's have gone the way of the source's */
 	List *undropped;	/* the source has dropped these, and the target's have to wait */
 	List *rewritten;	/* their values on the target will not be the source's */
 	List *loosened;		/* they may have had rows that they would refuse both before and after */
@@ -296,6 +298,7 @@ extern bool dropped_tables_make_way(Remote *target, const StepFailure *failure);
 extern void dropped_tables_expire(Remote *target, int64 keep_ms);
 
 /* past.c */
+extern List *schema_tables_in_scope(const SchemaDiff *diff);
 extern List *schema_past_changes(const SchemaDiff *diff);
 extern List *schema_past_locate(Remote *target, List *records);
 

@@ -6,7 +6,8 @@
  * destination has passed it.  That alone is not enough, because the position says
  * nothing about a table that is not published, or that a destination does not
  * follow yet.  So we first bring the publication up to date, and then also wait
- * until each destination follows every table in it.
+ * until each destination follows every table in it.  Nor does it tell of DDL.  The
+ * marker that we write at that LSN makes the worker look for that, and report.
  *
  * This runs in the calling backend, and writes nothing to the extension's catalog.
  *-------------------------------------------------------------------------
@@ -148,12 +149,35 @@ goal_is_out_of_date(CatchUp *wait)
 }
 
 /*
+ * Has a target been given a column of a source's table, and does it lack it all the same?  Else DDL
+ * has followed the moment that we waited for.  No pass may come between the two things that we ask.
+ */
+static bool
+column_was_removed(Remote *target, const char *token, TableInfo *table, const char *column)
+{
+	const Shape *shape;
+	const TableInfo *present;
+	bool was_given = false;
+
+	record_lock(target);
+	shape = shape_find(record_read_shapes(target, token), table->oid);
+	present = linitial(tables_describe_by_name(target, list_make1(table)));
+	record_unlock(target);
+
+	if (shape == NULL || shape->applied == 0 || strcmp(shape_name(shape), table->name) != 0)
+		return false;
+	for (int i = 0; i < shape->ncolumns; i++)
+		was_given |= shape->columns[i].name != NULL && strcmp(shape->columns[i].name, column) == 0;
+	return was_given && present != NULL && table_column(present, column) == NULL;
+}
+
+/*
  * Raise an error if a table of the target lacks a column that it should get.  The worker finds that
  * out only when a row of the table changes, so a destination can seem to have caught up without it.
  * "routing" may be NULL.
  */
 static void
-check_columns(const Routing *routing, Remote *target, List *tables)
+check_columns(const Routing *routing, Remote *target, const char *token, List *tables)
 {
 	TableRouting unrouted = {0};
 	List *target_tables = tables_describe_by_name(target, tables);
@@ -174,7 +198,8 @@ check_columns(const Routing *routing, Remote *target, List *tables)
 		{
 			TableColumn *column = lfirst(cell);
 
-			if (table_column(target_table, column->name) == NULL)
+			if (table_column(target_table, column->name) == NULL &&
+				column_was_removed(target, token, table, column->name))
 				ereport(ERROR,
 						(errcode(ERRCODE_UNDEFINED_COLUMN),
 						 errmsg("table %s on node \"%s\" has no column %s", table->name,
@@ -225,7 +250,7 @@ finish_targets(const CatchUp *wait)
 			continue;
 		target = remote_connect_target(node_lookup(destination->target));
 		routing = routing_load(wait->source, target->node);
-		check_columns(routing, target, wait->selected);
+		check_columns(routing, target, destination->token, wait->selected);
 		if (routing != NULL && !list_has_text(warned_groups, target->node->node_group))
 		{
 			withheld_warn(routing, withheld_list(routing, names));
@@ -248,6 +273,23 @@ raise_halted(const Stream *stream, const LaggingDestination *lagging)
 			 errhint("Use tandem.resume_stream(), or tandem.resync() if it needs that.")));
 }
 
+/* End the wait if a schema change has been tried again since it began, and has failed. */
+static void
+require_no_failed_change(const CatchUp *wait, TimestampTz since)
+{
+	char *target;
+	const SchemaChange *failure = schema_changes_find_failure(
+		wait->stream->id, wait->target, wait->goal.definitions, since, &target);
+
+	if (failure != NULL)
+		ereport(ERROR,
+				(errcode(failure->sqlstate),
+				 errmsg("destination \"%s\" of stream \"%s\" could not follow a change of %s", target,
+						wait->stream->name, failure->object),
+				 errdetail_internal("%s", failure->error),
+				 errhint("The view tandem.schema_changes shows all that is not done.")));
+}
+
 /* End the wait because its time is up, and say what the destination still lacks. */
 static void
 raise_timeout(const Stream *stream, const LaggingDestination *lagging)
@@ -258,6 +300,8 @@ raise_timeout(const Stream *stream, const LaggingDestination *lagging)
 		detail = lagging->error;
 	else if (lagging->missing_table != NULL)
 		detail = psprintf("It does not have table %s yet.", lagging->missing_table);
+	else if (lagging->bytes_to_go <= 0)
+		detail = "It is following a schema change; see the view tandem.schema_changes.";
 	else
 		detail = psprintf("It has %s of WAL to go.", size_text(lagging->bytes_to_go));
 	ereport(ERROR,
@@ -272,12 +316,13 @@ raise_timeout(const Stream *stream, const LaggingDestination *lagging)
 /*
  * Wait until a stream's destination on "target", or all of them if that is NULL, has applied all
  * that is now committed on the source.  Raises an error if one of them is halted or is blocked by
- * the caller's transaction, or after the timeout.
+ * the caller's transaction, if a schema change fails, or after the timeout.  Without "definitions",
+ * the schema changes that are made in the background do not count.
  *
  * Unless "on_poll" is NULL, it is called with "arg" at every poll, and may raise an error.
  */
 void
-stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms,
+stream_catch_up(const Stream *stream, const char *target, bool definitions, int64 timeout_ms,
 				void (*on_poll)(void *arg), void *arg)
 {
 	TimestampTz since = GetCurrentTimestamp();
@@ -286,7 +331,7 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms,
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem catch up", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext poll = AllocSetContextCreate(work, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(work);
-	CatchUp wait = {.stream = stream, .target = target};
+	CatchUp wait = {.stream = stream, .target = target, .goal.definitions = definitions};
 	LaggingDestination *lagging;
 	long pause = FIRST_POLL_MS;
 
@@ -311,6 +356,7 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms,
 			blockers_raise_self_deadlock(psprintf("destination \"%s\"", lagging->target));
 		if (lagging->halted)
 			raise_halted(stream, lagging);
+		require_no_failed_change(&wait, since);
 		if (GetCurrentTimestamp() >= deadline)
 			raise_timeout(stream, lagging);
 		if (on_poll != NULL)
@@ -331,7 +377,7 @@ stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms,
 	MemoryContextDelete(work);
 }
 
-/* tandem.catch_up(stream, target, timeout) */
+/* tandem.catch_up(stream, target, timeout, definitions) */
 Datum
 tandem_catch_up(PG_FUNCTION_ARGS)
 {
@@ -340,6 +386,6 @@ tandem_catch_up(PG_FUNCTION_ARGS)
 
 	/* An unknown target must be an error, and not a wait for nothing. */
 	(void) destination_lookup_id(stream, target);
-	stream_catch_up(stream, target, arg_milliseconds(fcinfo, 2, "timeout"), NULL, NULL);
+	stream_catch_up(stream, target, arg_bool(fcinfo, 3, "definitions"), arg_milliseconds(fcinfo, 2, "timeout"), NULL, NULL);
 	PG_RETURN_VOID();
 }

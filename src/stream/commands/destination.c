@@ -121,10 +121,12 @@ start_from_now(const Stream *stream, const DestinationRow *destination, Prefligh
 			   List *published, List *baseline)
 {
 	const char *token = destination->token;
-	XLogRecPtr position = source_emit_marker(preflight->source);
+	XLogRecPtr position;
 	ApplyProgress *progress;
 
 	fed_tables_add(preflight, token, stream->name, stream->publication);
+	follower_record_tables(follower_create(destination->id, preflight->source, preflight->target), NIL);
+	position = source_emit_marker(preflight->source);
 	baseline_store(preflight->target, token, baseline, false);
 	apply_progress_create(preflight->target, token);
 	apply_progress_set_tables(preflight->target, token, published, true);

@@ -8,7 +8,7 @@
 
 #include "datatype/timestamp.h"
 
-#include "stream/common/common.h"
+#include "stream/follow/follow.h"
 
 /* The second half of a command.  Its arguments are a list as options_add() makes it. */
 typedef void (*AutonomousFunction)(List *options);
@@ -62,8 +62,9 @@ typedef struct RuleSet
 typedef struct CatchUpGoal
 {
 	XLogRecPtr lsn;
-	List *names;   /* the tables that it must follow */
-	List *entries; /* the OID of the publication entry of each of those */
+	bool definitions; /* must it have all schema changes, and not only the shapes? */
+	List *names;	  /* the tables that it must follow */
+	List *entries;	  /* the OID of the publication entry of each of those */
 
 	/* Pairs of a target and a table that is withheld from it, and that it need not follow. */
 	List *withheld_targets;
@@ -109,7 +110,7 @@ extern int64 command_int_setting(List *options, const char *name);
 extern int command_bool_setting(List *options, const char *name);
 
 /* catch_up.c */
-extern void stream_catch_up(const Stream *stream, const char *target, int64 timeout_ms,
+extern void stream_catch_up(const Stream *stream, const char *target, bool definitions, int64 timeout_ms,
 							void (*on_poll)(void *arg), void *arg);
 
 /* drop.c */

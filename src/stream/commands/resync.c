@@ -124,7 +124,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 	{
 		job_resume(unfinished, wait);
 		if (wait)
-			stream_catch_up(stream, target, PG_INT32_MAX, NULL, NULL);
+			stream_catch_up(stream, target, false, PG_INT32_MAX, NULL, NULL);
 		PG_RETURN_VOID();
 	}
 

@@ -33,7 +33,7 @@ process_is_blocked_by_us(int pid)
  * is not NULL, only that one is considered.  "since" is when the wait began.
  *
  * To have caught up, a destination must be streaming, be at the goal's LSN or beyond, follow the
- * goal's tables, and have been checked against the present routers.  Of several that have not, one
+ * goal's tables and its schema changes, and have been checked against the present routers.  Of several that have not, one
  * that would end the wait with an error is returned first.
  */
 LaggingDestination *
@@ -50,6 +50,8 @@ destination_find_lagging(int64 stream_id, const char *target, const CatchUpGoal 
 		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > since)"
 		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > since)"
 		"    AS blocked_by_us,"
+		"   coalesce(CASE WHEN $9::bool THEN definitions_lsn ELSE shapes_lsn END < $3::pg_lsn, true)"
+		"    AS lacks_changes,"
 		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted,"
 		"   d.routing_version <> (SELECT version FROM tandem.destination_routing r"
 		"    WHERE r.destination_id = d.destination_id) AS rerouted"
@@ -57,10 +59,11 @@ destination_find_lagging(int64 stream_id, const char *target, const CatchUpGoal 
 		"   LEFT JOIN tandem.job j USING (job_id), " SINCE_SQL
 		"  WHERE stream_id = $6::bigint AND coalesce(d.target = $2, true)) s"
 		" WHERE state <> 'streaming' OR to_go > 0 OR missing_table IS NOT NULL OR rerouted"
+		"  OR lacks_changes"
 		" ORDER BY halted DESC, blocked_by_us DESC NULLS LAST, target LIMIT 1",
-		8, int_text(since), target, lsn_text(goal->lsn), array_of_oids(goal->entries),
+		9, int_text(since), target, lsn_text(goal->lsn), array_of_oids(goal->entries),
 		array_of_texts(goal->names), int_text(stream_id), array_of_texts(goal->withheld_targets),
-		array_of_texts(goal->withheld_names)));
+		array_of_texts(goal->withheld_names), bool_text(goal->definitions)));
 	LaggingDestination *lagging;
 
 	if (row == NULL)

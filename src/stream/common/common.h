@@ -197,7 +197,7 @@ extern char *source_wal_history(Remote *source);
 extern XLogRecPtr source_wal_end(Remote *source);
 extern TimestampTz source_start_time(Remote *source);
 extern XLogRecPtr source_emit_marker(Remote *source);
-extern void source_emit_empty_transaction(Remote *source, const char *publication);
+extern XLogRecPtr source_emit_empty_transaction(Remote *source, const char *publication);
 extern void source_reject_synchronous_standby(Remote *source);
 
 /* prerequisites.c */
@@ -212,7 +212,7 @@ extern void publication_drop(Remote *source, const Stream *stream);
 extern const char *publication_find_problem(Remote *source, const Stream *stream);
 extern void publication_record_version(Remote *source, const Stream *stream);
 extern List *publication_list_tables(Remote *source, const Stream *stream);
-extern Oid publication_find_entry(Remote *source, const Stream *stream, const ChangeTable *table);
+extern Oid publication_find_entry(Remote *source, const Stream *stream, Oid table);
 
 /* publication_sync.c */
 extern Preflight *publication_sync(Remote *source, const Stream *stream);

@@ -68,18 +68,13 @@ publication_list_tables(Remote *source, const Stream *stream)
 	return tables;
 }
 
-/*
- * Return the OID of a table's present entry in the stream's publication.  Returns InvalidOid if the
- * table is not published, or no longer has the name that the change had.
- */
+/* Return the OID of a table's present entry in the stream's publication, or InvalidOid. */
 Oid
-publication_find_entry(Remote *source, const Stream *stream, const ChangeTable *table)
+publication_find_entry(Remote *source, const Stream *stream, Oid table)
 {
-	PGresult *result = remote_query(
-		source,
-		"SELECT r.oid " FROM_PUBLISHED_TABLES_SQL
-		" AND c.oid = $2::oid AND nspname = $3 AND relname = $4",
-		4, pstrdup(stream->publication), int_text(table->oid), table->schema, table->relname);
+	PGresult *result =
+		remote_query(source, "SELECT r.oid " FROM_PUBLISHED_TABLES_SQL " AND c.oid = $2::oid", 2,
+					 pstrdup(stream->publication), int_text(table));
 
 	return PQntuples(result) > 0 ? (Oid) remote_int(result, 0, 0) : InvalidOid;
 }

@@ -139,17 +139,17 @@ emit_message(Remote *source, const char *prefix)
 XLogRecPtr
 source_emit_marker(Remote *source)
 {
-	return emit_message(source, "pg_tandem");
+	return emit_message(source, MARKER_PREFIX);
 }
 
 /*
  * Commit a transaction that changes no row, but that the stream with this publication reads like
  * any other.  Its destinations can then record it as their last applied commit.
  */
-void
+XLogRecPtr
 source_emit_empty_transaction(Remote *source, const char *publication)
 {
-	(void) emit_message(source, publication);
+	return emit_message(source, publication);
 }
 
 /*

@@ -210,6 +210,7 @@ static char *
 begin_alignment(Job *job)
 {
 	Alignment *alignment = palloc0(sizeof(Alignment));
+	char *snapshot;
 	ListCell *cell;
 
 	if (job_is_load(job))
@@ -233,7 +234,12 @@ begin_alignment(Job *job)
 	job->alignment = alignment;
 	alignment->slot_context =
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem slot", ALLOCSET_SMALL_SIZES);
-	return hold_destinations(job, alignment);
+	do
+	{
+		MemoryContextReset(alignment->slot_context);
+		snapshot = hold_destinations(job, alignment);
+	} while (alignment->oids != NIL && !load_shapes_align(job, snapshot));
+	return snapshot;
 }
 
 /*

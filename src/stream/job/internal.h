@@ -24,6 +24,7 @@ typedef struct Alignment
 	bool whole;				/* are all tables loaded?  Then the destination is not held. */
 	char *history;			/* the source_wal_history() that "lsn" belongs to */
 	List *published;		/* a TableState for each table published before the snapshot */
+	List *oids;				/* of the tables that were selected then, unless the destination is being added */
 	bool has_new_baseline;	/* has this run of the job called load_baseline_take()? */
 	List *baseline;			/* if so, the digests that it found */
 } Alignment;
@@ -69,6 +70,11 @@ extern void load_begin(Job *job);
 extern void load_finish(Job *job);
 extern void load_handle_failure(int64 job_id, const ErrorData *error, bool cancelled);
 extern void raise_destination_dropped(const Job *job) __attribute__((noreturn));
+
+/* load_shapes.c */
+extern bool load_shapes_align(Job *job, const char *snapshot);
+extern void load_shapes_record(Job *job);
+extern void load_shapes_finish(Job *job);
 
 /* load_baseline.c */
 extern void load_baseline_take(Job *job);

@@ -9,6 +9,7 @@
  *
  *	align.c				the hooks through which every job is aligned
  *	load.c				the copy job that loads a destination's tables
+ *	load_shapes.c		give the target the shapes of the load's snapshot, and record them
  *	load_baseline.c		note the differences in definitions that a load begins and ends with
  *	approved_columns.c	add newly approved columns to a target before a load
  *	replay.c			the job behind tandem.replay_exceptions()
@@ -20,7 +21,7 @@
 #ifndef TANDEM_STREAM_JOB_JOB_H
 #define TANDEM_STREAM_JOB_JOB_H
 
-#include "stream/common/common.h"
+#include "stream/follow/follow.h"
 
 /* Why a load is started.  It is stored by name, as the job's option "purpose". */
 typedef enum LoadPurpose

@@ -228,6 +228,7 @@ stop_following_tables(Job *job, Alignment *alignment, Remote *source)
 	ApplyProgress *progress = apply_progress_read(target, token);
 	List *known = table_states_for_tables(progress->tables, selection->tables);
 
+	alignment->oids = tables_oids(selection->tables);
 	apply_progress_create(target, token);
 	if (alignment->whole)
 		apply_progress_set_position(target, token, InvalidXLogRecPtr);
@@ -395,6 +396,7 @@ load_begin(Job *job)
 	fed_tables_add(job->preflight, alignment->loaded->token, alignment->stream->name,
 				   alignment->stream->publication);
 	load_baseline_store(job);
+	load_shapes_record(job);
 }
 
 /*
@@ -476,6 +478,7 @@ load_finish(Job *job)
 	if (alignment->whole)
 		load_baseline_settle(job);
 	require_same_history(job, alignment);
+	load_shapes_finish(job);
 	states = record_load_on_target(job, alignment);
 
 	catalog_begin();

@@ -44,6 +44,8 @@ typedef struct ApplyLoop
 	Remote *target;
 	List *rules;
 	BatchReader reader;
+	ShapeKeeper *keeper;
+	Oid awaited_table;	  /* a change of this table has ended the batch, as it needs a pass */
 	ChangeRouter *router; /* NULL if the target gets every row as it is */
 	Applier *applier;
 	TimestampTz described_at; /* when the cached tables were last thrown away */
@@ -57,6 +59,8 @@ reset_tables(ApplyLoop *loop)
 	applier_reset_tables(loop->applier);
 	if (loop->router != NULL)
 		change_router_reset_tables(loop->router);
+	shape_keeper_reset_tables(loop->keeper);
+	loop->destination->follow.target_was_altered = false;
 	loop->described_at = GetCurrentTimestamp();
 }
 
@@ -77,21 +81,22 @@ stop_following(ApplyLoop *loop, List *tables, const char *reason)
 {
 	Destination *destination = loop->destination;
 
-	applier_rollback(loop->applier, destination->batch);
+	if (destination->batch->state == BATCH_OPEN)
+		applier_rollback(loop->applier, destination->batch);
 	apply_progress_set_tables(loop->target, destination->token, tables, false);
 	destination_end_session(destination, reason);
 }
 
-/* Return the state of a table if the target follows it, or NULL. */
-static TableState *
-followed_table(ApplyLoop *loop, const ChangeTable *table)
+/* Likewise, when a schema change is why their changes cannot be applied. */
+static void
+resync_for_schema_change(ApplyLoop *loop, List *tables, const char *reason)
 {
-	TableState *renamed = applier_renamed_table(loop->applier, table);
+	ListCell *cell;
 
-	if (renamed != NULL)
-		stop_following(loop, list_make1(renamed),
-					   psprintf("table %s has been renamed", table->name));
-	return applier_followed_table(loop->applier, table);
+	foreach(cell, tables)
+		if (look_find(runtime.look, ((TableState *) lfirst(cell))->source_oid) != NULL)
+			schema_changes_add_resync(loop->destination->id, lfirst(cell));
+	stop_following(loop, tables, reason);
 }
 
 /* A table that was loaded under another routing holds the wrong rows.  A new session sees to it. */
@@ -99,7 +104,7 @@ static bool
 router_follows_callback(void *arg, const ChangeTable *table, Oid signature)
 {
 	ApplyLoop *loop = arg;
-	TableState *state = followed_table(loop, table);
+	TableState *state = applier_followed_table(loop->applier, table);
 
 	if (state != NULL && state->routing != signature)
 		destination_end_session(loop->destination,
@@ -275,9 +280,29 @@ change_concerns_target(ApplyLoop *loop, const Change *change)
 	if (loop->router != NULL)
 		return change_router_needs_change(loop->router, change);
 	for (int i = 0; i < change->ntables; i++)
-		if (followed_table(loop, change->tables[i]) != NULL)
+		if (applier_followed_table(loop->applier, change->tables[i]) != NULL)
 			return true;
 	return false;
+}
+
+/* Return a change in the shape that the target has, or NULL if the target needs another first. */
+static const Change *
+translate_change(ApplyLoop *loop, Batch *batch, const Change *change)
+{
+	MemoryContext caller = MemoryContextSwitchTo(batch->chunk_context);
+	Oid table;
+	ShapeVerdict verdict = shape_keeper_translate(loop->keeper, &change,
+												  loop->reader.place.transaction.commit_lsn, &table);
+
+	MemoryContextSwitchTo(caller);
+	if (verdict == SHAPE_IS_LOST)
+		resync_for_schema_change(
+			loop, list_make1(apply_progress_followed_table(loop->destination->progress, table)),
+			"the columns of a change cannot be told");
+	if (verdict == SHAPE_FITS)
+		return change;
+	loop->awaited_table = table;
+	return NULL;
 }
 
 /* Add a change to the batch if it concerns the target, and write the chunk if that is due. */
@@ -298,7 +323,7 @@ add_change(ApplyLoop *loop, Batch *batch, const Change *change)
 
 /*
  * Read and write a batch, up to its commit.  Returns the first failure, or NULL.  *cut_off is set
- * if the source's connection has ended in the middle of the batch.
+ * if the source's connection has ended in the middle of the batch, or if a change needs a pass.
  */
 static ApplyFailure *
 write_batch(ApplyLoop *loop, Batch *batch, bool *cut_off)
@@ -313,6 +338,11 @@ write_batch(ApplyLoop *loop, Batch *batch, bool *cut_off)
 		switch (batch_reader_next(&loop->reader, batch, &change))
 		{
 			case READ_CHANGE:
+				if ((change = translate_change(loop, batch, change)) == NULL)
+				{
+					*cut_off = true;
+					return NULL;
+				}
 				failure = add_change(loop, batch, change);
 				break;
 			case READ_QUEUE_FULL:
@@ -359,17 +389,48 @@ commit_batch(ApplyLoop *loop, Batch *batch)
 	return NULL;
 }
 
+/* A batch was cut off by a change that needs a pass.  The transactions before that one come first. */
+static void
+make_awaited_pass(ApplyLoop *loop, const Batch *batch)
+{
+	Oid table = loop->awaited_table;
+
+	loop->awaited_table = InvalidOid;
+	if (batch->ntransactions > 1)
+		loop->destination->retry.end_before = batch->last_commit;
+	else
+		shape_keeper_pass_early(loop->keeper, table);
+	reset_tables(loop);
+}
+
+/* The target has refused a batch.  See whether a schema change explains that, before any rule does. */
+static void
+consider_schema_changes(ApplyLoop *loop, const Batch *batch, const ApplyFailure *failure)
+{
+	List *loosened;
+
+	if (shape_keeper_after_refusal(loop->keeper, batch, loop->reader.place.transaction.xid, failure))
+		loop->described_at = 0;
+	if ((loosened = shape_keeper_loosened_tables(loop->keeper, batch, failure)) != NIL)
+		resync_for_schema_change(loop, loosened, "a table has had other constraints for a while");
+}
+
 /* Roll a batch back, and get ready to read it again.  "failure" is NULL if it was cut off. */
 static void
 abort_batch(ApplyLoop *loop, Batch *batch, const ApplyFailure *failure)
 {
+	bool needs_pass = OidIsValid(loop->awaited_table);
+
 	applier_rollback(loop->applier, batch);
 	if (batch->has_skipped)
 		delete_uncommitted_exceptions(loop->destination, loop->reader.start.position);
+	if (needs_pass)
+		make_awaited_pass(loop, batch);
 	if (failure != NULL)
 	{
 		int category = ERRCODE_TO_CATEGORY(failure->sqlstate);
 
+		consider_schema_changes(loop, batch, failure);
 		retry_after_failure(loop->destination, batch, loop->rules, failure);
 
 		/*
@@ -382,7 +443,7 @@ abort_batch(ApplyLoop *loop, Batch *batch, const ApplyFailure *failure)
 									   DESCRIBE_AFTER_FAILURE_MS))
 			reset_tables(loop);
 	}
-	if (!batch_reader_rewind(&loop->reader) || failure == NULL)
+	if (!batch_reader_rewind(&loop->reader) || (failure == NULL && !needs_pass))
 		attach_reader(loop);
 }
 
@@ -436,7 +497,8 @@ run_batch(ApplyLoop *loop, Batch *batch)
 	ApplyFailure *failure;
 	bool cut_off;
 
-	if (TimestampDifferenceExceeds(loop->described_at, GetCurrentTimestamp(),
+	if (shape_keeper_between_batches(loop->keeper) || loop->destination->follow.target_was_altered ||
+		TimestampDifferenceExceeds(loop->described_at, GetCurrentTimestamp(),
 								   intervals * DESCRIBE_INTERVAL_MS))
 		reset_tables(loop);
 
@@ -460,9 +522,9 @@ run_batch(ApplyLoop *loop, Batch *batch)
  * retry_after_error() to look at and for session.c to free.
  */
 void
-apply_loop_run(Destination *destination, Remote *target, Routing *routing)
+apply_loop_run(Destination *destination, Remote *target, Routing *routing, ShapeKeeper *keeper)
 {
-	ApplyLoop loop = {.destination = destination, .target = target};
+	ApplyLoop loop = {.destination = destination, .target = target, .keeper = keeper};
 	MemoryContext session_context = CurrentMemoryContext;
 
 	loop.rules = fetch_rules(destination);

@@ -25,6 +25,7 @@
 /* After an error in what it read, a capture counts as working once it has read for this long. */
 #define RECOVERY_MS 3000
 
+#define VISIBILITY_POLL_MS 10
 #define MIN_QUEUE_BYTES (4 * 1024 * 1024)
 
 static void
@@ -156,12 +157,44 @@ restart_sessions_with_gap(const ChangeTable *table, Oid publication_entry)
 		Destination *destination = lfirst(cell);
 		TableState *state = destination->progress == NULL
 								? NULL
-								: apply_progress_find_table(destination->progress, table->name);
+								: apply_progress_followed_table(destination->progress, table->oid);
 
-		if (state != NULL && state->followed && OidIsValid(publication_entry) &&
+		if (state != NULL && OidIsValid(publication_entry) &&
 			state->publication_entry != publication_entry)
 			destination_restart(destination);
 	}
+}
+
+/*
+ * Note what has become of a table's columns.  The DDL may be in the very transaction that describes
+ * the table, and a commit can be decoded before it is visible, so this waits for that.
+ */
+static void
+describe_present_columns(ChangeTable *table)
+{
+	MemoryContext poll =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(poll);
+	PGresult *result;
+
+	for (;; MemoryContextReset(poll))
+	{
+		result = remote_query(
+			shared_remote_acquire(runtime.source),
+			"SELECT coalesce(string_agg(left((NOT attisdropped)::text, 1), '' ORDER BY attnum), ''),"
+			" sum(xmin::text::bigint * attnum), (SELECT age($2::xid) <= age(pg_snapshot_xmax(s)::xid)"
+			"  OR $2::xid = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) FROM pg_current_snapshot() s)"
+			" FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0",
+			2, int_text(table->oid), int_text(table->described_in));
+		shared_remote_release(runtime.source);
+		if (!remote_bool(result, 0, 2))
+			break;
+		sleep_interruptibly(VISIBILITY_POLL_MS);
+	}
+	MemoryContextSwitchTo(caller);
+	table->live_columns = remote_text(result, 0, 0);
+	table->columns_version = remote_int(result, 0, 1);
+	MemoryContextDelete(poll);
 }
 
 /* The decoder's callback: ask the source for what a Relation message does not say of a table. */
@@ -186,8 +219,9 @@ describe_source_table(ChangeTable *table)
 				lappend(table->self_and_ancestors,
 						canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
 	table->checks = array_parse(PQgetvalue(result, 0, 2));
-	restart_sessions_with_gap(table, publication_find_entry(source, runtime.stream, table));
+	restart_sessions_with_gap(table, publication_find_entry(source, runtime.stream, table->oid));
 	shared_remote_release(runtime.source);
+	describe_present_columns(table);
 }
 
 /*
@@ -235,6 +269,8 @@ read_slot(Capture *capture, WalSender *sender)
 		else
 			has_more = walsender_receive(sender);
 		walsender_send_feedback(sender);
+		if (decoder_take_marker(sender->decoder))
+			runtime_hurry_schema_changes();
 		if (capture->failed_while_reading &&
 			TimestampDifferenceExceeds(began, GetCurrentTimestamp(), RECOVERY_MS))
 			clear_error(capture);

@@ -5,6 +5,9 @@
  * It polls a fingerprint of the source's tables, and synchronizes the publication
  * whenever that, the routing or the stream's settings have changed.  It also notes
  * how far the source's WAL and the stream's slots have got.
+ *
+ * And it takes the looks by which destinations learn of schema changes.  A look at thousands of
+ * tables is too much work to repeat each second, so then it waits for a hint that DDL has run.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -21,6 +24,13 @@
 /* The fingerprint is work for the source, so it is read one interval later for so many tables. */
 #define TABLES_PER_INTERVAL 1000
 
+/* After a look we wait so many times as long as it took, unless there is a hint; and if there is. */
+#define LOOK_PAUSE_FACTOR 400
+#define HINTED_LOOK_PAUSE_FACTOR 4
+
+/* One that has taken longer than this has waited for something. */
+#define LONGEST_LOOK_MICROSECONDS 500000
+
 /* While we wait for a table's lock, the application may queue behind us.  So we rarely retry. */
 #define LOCK_RETRY_MS 10000
 
@@ -29,6 +39,12 @@ typedef struct CatalogWatcher
 {
 	char *fingerprint; /* of the source's tables, as it was last read */
 	TimestampTz fingerprint_due;
+	int64 fingerprint_changes; /* runtime.look_changes at that time */
+
+	/* Its last look. */
+	char *hint; /* as it was just before */
+	TimestampTz looked_at;
+	int64 look_microseconds;
 
 	/* What the last attempt to synchronize the publication saw. */
 	char *synced_fingerprint; /* with the routing's version appended */
@@ -116,21 +132,48 @@ sync_publication(CatalogWatcher *watcher, Remote *source)
 							 list_length(published))));
 }
 
+/* Take a look if somebody wants one, or if one is due. */
+static void
+look_if_due(CatalogWatcher *watcher)
+{
+	bool is_wanted = runtime.look_is_wanted;
+	char *hint = look_hint(shared_remote_acquire(runtime.source));
+	bool is_hinted = watcher->hint == NULL || strcmp(hint, watcher->hint) != 0;
+	int factor = is_hinted ? HINTED_LOOK_PAUSE_FACTOR : LOOK_PAUSE_FACTOR;
+	TimestampTz start = GetCurrentTimestamp();
+
+	shared_remote_release(runtime.source);
+	if (!is_wanted && start < watcher->looked_at + factor * watcher->look_microseconds)
+		return;
+
+	/* If the look fails, the next turn must take another. */
+	watcher->looked_at = watcher->look_microseconds = 0;
+	runtime.look_is_wanted = false;
+	runtime_take_look();
+	set_text(&watcher->hint, hint);
+	watcher->looked_at = GetCurrentTimestamp();
+	watcher->look_microseconds = Min(watcher->looked_at - start, LONGEST_LOOK_MICROSECONDS);
+}
+
 /* Take one turn, under run_guarded(). */
 static void
 poll_source(void *arg)
 {
 	CatalogWatcher *watcher = arg;
-	Remote *source = shared_remote_acquire(runtime.source);
 	int64 version = runtime.stream->version;
+	Remote *source;
 	char *fingerprint;
 
+	look_if_due(watcher);
+	source = shared_remote_acquire(runtime.source);
 	read_wal_positions(source);
 	source_reject_synchronous_standby(source);
-	if (GetCurrentTimestamp() >= watcher->fingerprint_due)
+	if (GetCurrentTimestamp() >= watcher->fingerprint_due ||
+		watcher->fingerprint_changes != runtime.look_changes)
 	{
 		int ntables;
 
+		watcher->fingerprint_changes = runtime.look_changes;
 		set_text(&watcher->fingerprint, publication_fingerprint(source, &ntables));
 		watcher->fingerprint_due = TimestampTzPlusMilliseconds(
 			GetCurrentTimestamp(), (int64) (ntables / TABLES_PER_INTERVAL) * POLL_INTERVAL_MS);
@@ -196,7 +239,7 @@ catalog_watcher_main(void *arg)
 		if (error == NULL)
 		{
 			delay = 0;
-			(void) wait_for_event(PGINVALID_SOCKET, 0, POLL_INTERVAL_MS);
+			(void) wait_for_event(PGINVALID_SOCKET, 0, runtime.look_is_wanted ? 0 : POLL_INTERVAL_MS);
 		}
 		else
 		{

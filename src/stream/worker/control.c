@@ -147,7 +147,10 @@ control_turn(Stream *stream)
 	ListCell *cell;
 
 	if (stream->version != runtime.stream->version)
-		fiber_wake(runtime.catalog_watcher);
+	{
+		runtime.look_changes++;
+		runtime_request_look();
+	}
 	runtime.stream = stream;
 	exit_if_catalog_is_published();
 
@@ -159,6 +162,7 @@ control_turn(Stream *stream)
 	{
 		destination_report_progress(lfirst(cell));
 		restore_check_flush_first_commit(lfirst(cell));
+		background_supervise(lfirst(cell));
 	}
 	buffers_shrink_if_idle();
 	acknowledge_version(stream->version);

@@ -7,6 +7,8 @@
  */
 #include "postgres.h"
 
+#include "utils/timestamp.h"
+
 #include "base/catalog.h"
 #include "stream/worker/runtime.h"
 #include "stream/worker/worker_catalog.h"
@@ -56,10 +58,32 @@ destination_log_name(const Destination *destination)
 	return psprintf("stream \"%s\": destination \"%s\"", runtime.stream->name, destination->target);
 }
 
+/*
+ * Tell the catalog how far the destination has followed the schema.  That moves with every look, so
+ * it is done only while somebody is waiting.
+ */
+static void
+report_definitions(Destination *destination)
+{
+	FollowState *follow = &destination->follow;
+	XLogRecPtr definitions_lsn = follow->shapes_lsn;
+
+	if (!XLogRecPtrIsInvalid(follow->owed_since) && runtime.stream->follows_ddl)
+		definitions_lsn = Min(definitions_lsn, follow->owed_since);
+	if (!destination_has_session(destination) || GetCurrentTimestamp() >= runtime.hurry_until ||
+		(follow->shapes_lsn == follow->reported_shapes_lsn &&
+		 definitions_lsn == follow->reported_definitions_lsn))
+		return;
+	record_destination_definitions(destination, definitions_lsn);
+	follow->reported_shapes_lsn = follow->shapes_lsn;
+	follow->reported_definitions_lsn = definitions_lsn;
+}
+
 /* Copy the destination's position and counters to the catalog, in one transaction. */
 void
 destination_report_progress(Destination *destination)
 {
+	report_definitions(destination);
 	if (destination->position == destination->reported_position &&
 		destination->behind_since == destination->reported_behind_since &&
 		!destination->must_report)

@@ -7,7 +7,7 @@
 #define TANDEM_STREAM_WORKER_FIBERS_H
 
 #include "route/route.h"
-#include "stream/worker/runtime.h"
+#include "stream/worker/shape_keeper.h"
 
 /* Before the fibers start. */
 extern bool startup_claim_stream(int64 stream_id);
@@ -15,6 +15,7 @@ extern bool startup_claim_stream(int64 stream_id);
 /* The control fiber. */
 extern void control_main(void *arg);
 extern void control_signal_handler(SIGNAL_ARGS);
+extern void background_supervise(Destination *destination);
 extern void buffers_shrink_if_idle(void);
 
 /* A capture's fiber. */
@@ -25,7 +26,7 @@ extern void capture_slot_prepare(Capture *capture, Remote *source);
 /* A destination's fiber. */
 extern void session_main(void *arg);
 extern void session_report_blockers(const Remote *remote, const char *who, List *local_pids);
-extern void apply_loop_run(Destination *destination, Remote *target, Routing *routing)
+extern void apply_loop_run(Destination *destination, Remote *target, Routing *routing, ShapeKeeper *keeper)
 	__attribute__((noreturn));
 
 /* The others, of which a worker has one each. */

@@ -34,7 +34,10 @@ typedef struct Load
 	List *tables; /* the names of the tables to load; NIL for all */
 } Load;
 
-/* Return the names of the published tables that a destination with a session does not follow. */
+/*
+ * Return the names of the published tables that a destination with a session does not follow.  A
+ * table has to wait until an in-order pass has dealt with it.
+ */
 static List *
 unfollowed_tables(const Destination *destination)
 {
@@ -44,10 +47,12 @@ unfollowed_tables(const Destination *destination)
 	foreach(cell, runtime.published)
 	{
 		const TableState *published = lfirst(cell);
-		TableState *state = apply_progress_find_table(destination->progress, published->name);
+		const Shape *shape = shape_find(destination->follow.shapes, published->source_oid);
+		const TableState *state =
+			apply_progress_followed_table(destination->progress, published->source_oid);
 
-		if (state == NULL || !state->followed ||
-			state->publication_entry != published->publication_entry)
+		if ((state == NULL || state->publication_entry != published->publication_entry) &&
+			shape != NULL && !shape->is_held)
 			names = lappend(names, pstrdup(published->name));
 	}
 	return names;

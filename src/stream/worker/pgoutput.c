@@ -32,6 +32,7 @@ struct Decoder
 	HTAB *relations; /* RelationEntry */
 	DescribeTableCallback describe;
 	char *message_prefix;
+	bool has_marker; /* see decoder_take_marker() */
 
 	/* The transaction that is being read. */
 	bool in_transaction;
@@ -76,6 +77,16 @@ decoder_in_transaction(const Decoder *decoder)
 	return decoder->in_transaction;
 }
 
+/* Has a message of source_emit_marker() been read since the last call? */
+bool
+decoder_take_marker(Decoder *decoder)
+{
+	bool has_marker = decoder->has_marker;
+
+	decoder->has_marker = false;
+	return has_marker;
+}
+
 static List *
 copy_strings(List *strings)
 {
@@ -91,10 +102,11 @@ static bool
 tables_are_equal(const ChangeTable *a, const ChangeTable *b)
 {
 	if (strcmp(a->name, b->name) != 0 || a->full_identity != b->full_identity ||
-		a->ncolumns != b->ncolumns)
+		a->ncolumns != b->ncolumns || a->columns_version != b->columns_version)
 		return false;
 	for (int i = 0; i < a->ncolumns; i++)
-		if (strcmp(a->columns[i], b->columns[i]) != 0 || a->in_identity[i] != b->in_identity[i])
+		if (strcmp(a->columns[i], b->columns[i]) != 0 || a->in_identity[i] != b->in_identity[i] ||
+			a->types[i] != b->types[i] || a->modifiers[i] != b->modifiers[i])
 			return false;
 	return text_lists_equal(a->self_and_ancestors, b->self_and_ancestors) &&
 		   text_lists_equal(a->checks, b->checks);
@@ -113,11 +125,16 @@ copy_table(Decoder *decoder, const ChangeTable *table)
 	copy->name = pstrdup(table->name);
 	copy->columns = palloc(table->ncolumns * sizeof(char *));
 	copy->in_identity = palloc(table->ncolumns * sizeof(bool));
+	copy->types = palloc(table->ncolumns * sizeof(Oid));
+	copy->modifiers = palloc(table->ncolumns * sizeof(int32));
 	for (int i = 0; i < table->ncolumns; i++)
 	{
 		copy->columns[i] = pstrdup(table->columns[i]);
 		copy->in_identity[i] = table->in_identity[i];
+		copy->types[i] = table->types[i];
+		copy->modifiers[i] = table->modifiers[i];
 	}
+	copy->live_columns = pstrdup(table->live_columns);
 	copy->self_and_ancestors = copy_strings(table->self_and_ancestors);
 	copy->checks = copy_strings(table->checks);
 	MemoryContextSwitchTo(caller);
@@ -131,7 +148,7 @@ copy_table(Decoder *decoder, const ChangeTable *table)
 static void
 read_relation(Decoder *decoder, StringInfo in)
 {
-	ChangeTable table = {.oid = pq_getmsgint(in, 4)};
+	ChangeTable table = {.oid = pq_getmsgint(in, 4), .live_columns = "", .described_in = decoder->transaction.xid};
 	RelationEntry *entry;
 
 	table.schema = unconstify(char *, pq_getmsgrawstring(in));
@@ -142,11 +159,14 @@ read_relation(Decoder *decoder, StringInfo in)
 		report_invalid_message("A table has too many columns.");
 	table.columns = palloc(table.ncolumns * sizeof(char *));
 	table.in_identity = palloc(table.ncolumns * sizeof(bool));
+	table.types = palloc(table.ncolumns * sizeof(Oid));
+	table.modifiers = palloc(table.ncolumns * sizeof(int32));
 	for (int i = 0; i < table.ncolumns; i++)
 	{
 		table.in_identity[i] = pq_getmsgbyte(in) & 1;
 		table.columns[i] = unconstify(char *, pq_getmsgrawstring(in));
-		(void) pq_getmsgbytes(in, 2 * sizeof(int32)); /* the type and its modifier */
+		table.types[i] = pq_getmsgint(in, 4);
+		table.modifiers[i] = (int32) pq_getmsgint(in, 4);
 	}
 	decoder->describe(&table);
 
@@ -320,6 +340,7 @@ read_logical_message(Decoder *decoder, StringInfo in)
 	prefix = pq_getmsgrawstring(in);
 	if (decoder->in_transaction && strcmp(prefix, decoder->message_prefix) == 0)
 		queue_transaction(decoder);
+	decoder->has_marker |= strcmp(prefix, MARKER_PREFIX) == 0;
 }
 
 static void

@@ -10,12 +10,13 @@
 
 typedef struct Decoder Decoder;
 
-/* Called for each Relation message, to fill in the table's self_and_ancestors and checks. */
+/* Called for each Relation message, to fill in what comes from the source's system catalogs. */
 typedef void (*DescribeTableCallback)(ChangeTable *table);
 
 extern Decoder *decoder_create(ChangeQueue *queue, DescribeTableCallback describe,
 							   const char *message_prefix);
 extern void decoder_read_message(Decoder *decoder, XLogRecPtr lsn, char *message, int length);
+extern bool decoder_take_marker(Decoder *decoder);
 extern bool decoder_in_transaction(const Decoder *decoder);
 
 #endif /* TANDEM_STREAM_WORKER_PGOUTPUT_H */

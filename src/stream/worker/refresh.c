@@ -151,6 +151,8 @@ remove_dropped(List *destination_rows, List *capture_rows)
 		destination->dropped = true;
 		destination_restart(destination);
 		runtime.ndropping++;
+		if (destination->follow.background != NULL)
+			fiber_interrupt(destination->follow.background);
 		runtime.destinations = foreach_delete_current(runtime.destinations, cell);
 	}
 	foreach(cell, runtime.captures)

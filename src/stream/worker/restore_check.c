@@ -33,7 +33,7 @@ restore_check_provide_commit(const ApplyPosition *position)
 	if (position->last_commit_time != 0)
 		return;
 	source = shared_remote_acquire(runtime.source);
-	source_emit_empty_transaction(source, runtime.stream->publication);
+	(void) source_emit_empty_transaction(source, runtime.stream->publication);
 	shared_remote_release(runtime.source);
 }
 

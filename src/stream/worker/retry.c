@@ -42,6 +42,7 @@ retry_may_share_batch(const Destination *destination, XLogRecPtr last_commit,
 					  XLogRecPtr next_commit)
 {
 	return last_commit > destination->retry.single_through &&
+		   next_commit != destination->retry.end_before &&
 		   retry_method_for(destination, last_commit) == APPLY_IN_BATCH &&
 		   retry_method_for(destination, next_commit) == APPLY_IN_BATCH;
 }
@@ -111,9 +112,6 @@ hint_for_failure(const Destination *destination, const Batch *batch, const Apply
 			   " and call tandem.resume_stream().";
 	if (failure->hint != NULL)
 		return failure->hint;
-	if (ERRCODE_TO_CATEGORY(failure->sqlstate) == ERRCODE_DATA_EXCEPTION)
-		return "If a type has changed on the source, call tandem.repair_schema(). Otherwise remove"
-			   " the cause or set a rule with tandem.on_error(), and call tandem.resume_stream().";
 	return "Remove the cause or set a rule with tandem.on_error(),"
 		   " and call tandem.resume_stream().";
 }

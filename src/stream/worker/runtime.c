@@ -12,6 +12,8 @@
 /* After an error a fiber waits this long, and twice as long after each further one. */
 #define FIRST_RETRY_DELAY_MS 100
 #define LONGEST_RETRY_DELAY_MS 3000
+#define FIRST_SCHEMA_RETRY_DELAY_MS 1000
+#define LONGEST_SCHEMA_RETRY_DELAY_MS 16000
 
 Runtime runtime;
 
@@ -115,6 +117,13 @@ long
 next_retry_delay(long delay)
 {
 	return Min(Max(2 * delay, FIRST_RETRY_DELAY_MS), LONGEST_RETRY_DELAY_MS);
+}
+
+/* Likewise for a schema change that could not be made, since each attempt reads both nodes. */
+long
+next_schema_retry_delay(long delay)
+{
+	return Min(Max(2 * delay, FIRST_SCHEMA_RETRY_DELAY_MS), LONGEST_SCHEMA_RETRY_DELAY_MS);
 }
 
 /* Return an error in the form in which the views show it. */

@@ -10,7 +10,7 @@
 #ifndef TANDEM_STREAM_WORKER_RUNTIME_H
 #define TANDEM_STREAM_WORKER_RUNTIME_H
 
-#include "stream/common/common.h"
+#include "stream/follow/follow.h"
 #include "stream/worker/queue.h"
 
 /* One replication slot of the stream, and its reader. */
@@ -40,6 +40,7 @@ typedef struct RetryPolicy
 	int64 max_changes;		   /* a lowered limit on a batch, or zero */
 	int successes;			   /* batches since that was last changed */
 	XLogRecPtr single_through; /* the transactions up to this one get a batch each */
+	XLogRecPtr end_before;	   /* this one begins a batch, since it needs an in-order pass */
 	XLogRecPtr by_row_commit;  /* this one goes by row apply */
 	XLogRecPtr skip_commit;	   /* this one is skipped ... */
 	int skip_sqlstate;		   /* ... for this reason */
@@ -72,6 +73,34 @@ typedef struct BalancerState
 	int failed_merges;	  /* how many merges in a row were soon followed by a split */
 	bool split_by_user;
 } BalancerState;
+
+/* How far a destination has followed the source's schema; see stream/follow/follow.h. */
+typedef struct FollowState
+{
+	List *shapes;		   /* its session's, or NIL; not to be kept across a wait */
+	XLogRecPtr shapes_lsn; /* the target has all shapes from before this */
+	XLogRecPtr owed_since; /* if valid, it lacks other definitions from here on */
+
+	/* A look that calls for an in-order pass, once the destination is at pending_lsn. */
+	Look *pending;
+	XLogRecPtr pending_lsn;
+	bool pending_is_passed; /* has that pass been made? */
+	TimestampTz retry_at;	/* when a look that shows nothing new calls for another */
+	long retry_delay;
+
+	/* Its fiber for the background; see background.c. */
+	Fiber *background;		 /* NULL while it has none */
+	Oid slow_relation;		 /* the target's relation that the fiber keeps locked, if any */
+	bool target_was_altered; /* are the session's descriptions of tables out of date? */
+	TimestampTz background_due;
+	long background_delay;
+	XLogRecPtr background_position; /* the destination's, when the last fiber began */
+	TimestampTz expiry_due;
+
+	/* What the catalog was last told. */
+	XLogRecPtr reported_shapes_lsn;
+	XLogRecPtr reported_definitions_lsn;
+} FollowState;
 
 typedef struct Destination
 {
@@ -128,6 +157,7 @@ typedef struct Destination
 	bool target_is_back; /* it resyncs itself, and its target has answered */
 
 	BalancerState balancer;
+	FollowState follow;
 
 	/* What the catalog was last told. */
 	XLogRecPtr reported_position;
@@ -154,7 +184,11 @@ typedef struct Runtime
 	TimestampTz hurry_until; /* until then, somebody is waiting to hear of positions */
 
 	/* What was last seen of the source. */
-	List *published; /* a TableState for each published table; not to be kept across a wait */
+	List *published;	/* a TableState for each published table; not to be kept across a wait */
+	Look *look;			/* the latest, or NULL; likewise */
+	int64 look_number;	/* how many looks there have been */
+	int64 look_changes; /* how often a look, or the stream's settings, have changed */
+	bool look_is_wanted;
 	XLogRecPtr source_lsn;
 	TimestampTz source_start_time;
 } Runtime;
@@ -169,6 +203,7 @@ extern List *runtime_destinations_of(const Capture *capture);
 extern ErrorData *run_guarded(void (*function)(void *arg), void *arg, bool *interrupted);
 extern void sleep_guarded(long milliseconds);
 extern long next_retry_delay(long delay);
+extern long next_schema_retry_delay(long delay);
 extern StateCause cause_from_error(const ErrorData *error);
 
 /* destination.c */
@@ -188,6 +223,13 @@ extern void destination_end_session(Destination *destination, const char *reason
 extern void destination_lose_position(Destination *destination, const char *reason);
 extern void destination_raise_position_lost(Destination *destination, const char *reason)
 	__attribute__((noreturn));
+
+/* looks.c */
+extern void runtime_take_look(void);
+extern void runtime_await_look(TransactionId xid);
+extern void runtime_request_look(void);
+extern void runtime_hurry_schema_changes(void);
+extern void destination_hurry_background(Destination *destination);
 
 /* refresh.c */
 extern void runtime_refresh(void);

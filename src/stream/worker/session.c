@@ -95,6 +95,8 @@ accept_other_position(Destination *destination, Remote *target, XLogRecPtr posit
 /*
  * Become the destination's only session on the target, and read its progress there.  That outlasts
  * the session's memory, so that the last counters can be reported however the session ends.
+ *
+ * This also takes record_lock(), because a job may be renaming the tables in an in-order pass.
  */
 static ApplyProgress *
 take_over_progress(Destination *destination, Remote *target)
@@ -103,6 +105,7 @@ take_over_progress(Destination *destination, Remote *target)
 	ApplyProgress *progress;
 
 	apply_progress_lock(target, destination->token);
+	record_lock(target);
 	MemoryContextSwitchTo(destination->fiber_context);
 	progress = apply_progress_read(target, destination->token);
 	MemoryContextSwitchTo(session_context);
@@ -125,7 +128,7 @@ take_over_progress(Destination *destination, Remote *target)
  * loader has those resynced.  Returns NULL if the target gets every row as it is.
  */
 static Routing *
-load_routing(Destination *destination, Remote *target, ApplyProgress *progress)
+load_routing(Destination *destination, Remote *target, ApplyProgress *progress, ShapeKeeper *keeper)
 {
 	Routing *routing = routing_load_for_sending(shared_remote_acquire(runtime.source),
 												target->node);
@@ -133,6 +136,8 @@ load_routing(Destination *destination, Remote *target, ApplyProgress *progress)
 	ListCell *cell;
 
 	shared_remote_release(runtime.source);
+	if (routing != NULL)
+		shape_keeper_keep_current(keeper);
 	foreach(cell, progress->tables)
 	{
 		TableState *state = lfirst(cell);
@@ -163,7 +168,7 @@ unfollow_republished_tables(ApplyProgress *progress)
 	foreach(cell, published)
 	{
 		const TableState *now = lfirst(cell);
-		TableState *state = apply_progress_find_table(progress, now->name);
+		TableState *state = apply_progress_followed_table(progress, now->source_oid);
 
 		if (state != NULL && state->publication_entry != now->publication_entry)
 			state->followed = false;
@@ -177,6 +182,7 @@ run_session(void *arg)
 	Destination *destination = arg;
 	Remote *target;
 	ApplyProgress *progress;
+	ShapeKeeper *keeper;
 	Routing *routing;
 
 	while (!destination_may_apply(destination))
@@ -184,7 +190,9 @@ run_session(void *arg)
 
 	target = remote_connect_writer(node_lookup_in_xact(destination->target));
 	progress = take_over_progress(destination, target);
-	routing = load_routing(destination, target, progress);
+	keeper = shape_keeper_create(destination, target, progress);
+	record_unlock(target);
+	routing = load_routing(destination, target, progress, keeper);
 	unfollow_republished_tables(progress);
 	ownership_mark_shared_tables(target, destination->id, progress, routing);
 	restore_check_provide_commit(&progress->position);
@@ -200,7 +208,7 @@ run_session(void *arg)
 	ereport(DEBUG1,
 			(errmsg_internal("pg_tandem %s starts a session at %s",
 							 destination_log_name(destination), lsn_text(destination->position))));
-	apply_loop_run(destination, target, routing);
+	apply_loop_run(destination, target, routing, keeper);
 }
 
 /* Report the last counters of a session that has ended, and stop holding up the capture. */
@@ -210,6 +218,7 @@ clean_up_session(Destination *destination)
 	destination->must_report |= destination->progress != NULL;
 	destination_report_progress(destination);
 	destination->progress = NULL;
+	destination->follow.shapes = NIL;
 
 	destination->awaited_lsn = InvalidXLogRecPtr;
 	destination->cursor.evictable = true;

@@ -237,3 +237,14 @@ record_load_not_started(int64 destination_id, const StateCause *cause)
 						 " WHERE destination_id = $1::bigint AND error IS NULL",
 						 3, int_text(destination_id), cause->text, sqlstate_text(cause->sqlstate));
 }
+
+/* Record before which LSNs a destination's target has all shapes, and all definitions. */
+void
+record_destination_definitions(const Destination *destination, XLogRecPtr definitions_lsn)
+{
+	(void) catalog_query(
+		"UPDATE tandem.destination SET shapes_lsn = $2::pg_lsn, definitions_lsn = $3::pg_lsn"
+		" WHERE destination_id = $1::bigint",
+		3, int_text(destination->id), lsn_text(destination->follow.shapes_lsn),
+		lsn_text(definitions_lsn));
+}

@@ -1,0 +1,147 @@
+/*-------------------------------------------------------------------------
+ * background.c
+ *	  The fibers that carry the schema changes which rows do not need.
+ *
+ * The control fiber starts one for a destination that has such changes left.  It makes one
+ * background pass (stream/follow/background.c) on connections of its own, and ends.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "stream/worker/fibers.h"
+
+/* So often do we look in a target's schema for dropped tables that have been kept long enough. */
+#define EXPIRY_INTERVAL_MS 60000
+
+/* Return the state of the destination that a follower is for, or raise an error if that is gone. */
+static FollowState *
+state_of(const Follower *follower)
+{
+	Destination *destination = runtime_find_destination(follower->destination->id);
+
+	if (destination == NULL)
+		elog(ERROR, "the destination was dropped");
+	return &destination->follow;
+}
+
+static void
+note_slow_change(Follower *follower, Oid relation)
+{
+	state_of(follower)->slow_relation = relation;
+	state_of(follower)->target_was_altered = true;
+}
+
+static void
+note_owed(Follower *follower, XLogRecPtr since)
+{
+	state_of(follower)->owed_since = since;
+	state_of(follower)->target_was_altered = true;
+	fiber_wake(runtime.control);
+}
+
+/* Make one pass for the destination with an id, under run_guarded(). */
+static void
+run_background(void *arg)
+{
+	int64 id = *(int64 *) arg;
+	Destination *destination = runtime_find_destination(id);
+	int64 keep_ms = runtime.stream->keep_dropped_ms;
+	bool expires;
+	Remote *target;
+	Follower *follower;
+
+	if (destination == NULL)
+		return;
+	if ((expires = GetCurrentTimestamp() >= destination->follow.expiry_due))
+		destination->follow.expiry_due = TimestampTzPlusMilliseconds(
+			GetCurrentTimestamp(), Min(Max(keep_ms, next_schema_retry_delay(0)), EXPIRY_INTERVAL_MS));
+	target = remote_connect_writer(node_lookup_in_xact(destination->target));
+	if (expires)
+		dropped_tables_expire(target, keep_ms);
+
+	destination = runtime_find_destination(id);
+	if (destination == NULL || XLogRecPtrIsInvalid(destination->follow.owed_since))
+		return;
+	follower =
+		follower_create(id, remote_connect(node_lookup_in_xact(runtime.source->node_name)), target);
+	follower->on_slow_change = note_slow_change;
+	follower->on_owed = note_owed;
+	follow_in_background(follower);
+}
+
+/* The main function of a fiber.  Its argument is the destination's id, which it frees. */
+static void
+background_main(void *arg)
+{
+	int64 id = *(int64 *) arg;
+	bool interrupted;
+	ErrorData *error = run_guarded(run_background, arg, &interrupted);
+	Destination *destination = runtime_find_destination(id);
+	FollowState *follow;
+
+	pfree(arg);
+	fiber_wake(runtime.control);
+	if (destination == NULL)
+		return;
+	if (error != NULL && !interrupted)
+		log_recurring_error(error, psprintf("%s could not follow a schema change, and will retry",
+											destination_log_name(destination)));
+	follow = &destination->follow;
+	follow->background = NULL;
+	follow->slow_relation = InvalidOid;
+	if (follow->background_due == DT_NOEND)
+	{
+		follow->background_delay = next_schema_retry_delay(follow->background_delay);
+		follow->background_due =
+			TimestampTzPlusMilliseconds(GetCurrentTimestamp(), follow->background_delay);
+	}
+}
+
+/* Has a destination passed the window of any table that is owed something? */
+static bool
+has_passed_window(Destination *destination)
+{
+	bool is_waiting = false;
+	bool has_passed = false;
+	ListCell *cell;
+
+	foreach(cell, destination->follow.shapes)
+	{
+		const Shape *shape = lfirst(cell);
+
+		if (shape->until > destination->position)
+			is_waiting = true;
+		else if (shape->until > destination->follow.background_position)
+			has_passed = true;
+	}
+	destination->flush_position |= is_waiting;
+	return has_passed;
+}
+
+/* Start or end a destination's fiber for the background, as needed.  This does not wait. */
+void
+background_supervise(Destination *destination)
+{
+	FollowState *follow = &destination->follow;
+	bool is_wanted = runtime.stream->follows_ddl && destination_may_apply(destination);
+	bool is_owed = !XLogRecPtrIsInvalid(follow->owed_since);
+	TimestampTz now = GetCurrentTimestamp();
+	int64 *id;
+
+	if (follow->background != NULL && !is_wanted)
+		fiber_interrupt(follow->background);
+	if (follow->background != NULL || !is_wanted || !destination_has_session(destination))
+		return;
+	if (now < follow->expiry_due &&
+		!(is_owed && (has_passed_window(destination) || now >= follow->background_due)))
+		return;
+
+	id = MemoryContextAlloc(TopMemoryContext, sizeof(int64));
+	*id = destination->id;
+	follow->background_due = DT_NOEND;
+	follow->background_position = destination->position;
+	follow->background = fiber_start(background_main, id);
+}

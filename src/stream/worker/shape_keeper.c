@@ -1,0 +1,571 @@
+/*-------------------------------------------------------------------------
+ * shape_keeper.c
+ *	  Decide when a destination makes an in-order pass, and translate its changes.
+ *
+ * stream/follow/follow.h defines the terms.  A pass is made at one of three moments:
+ *
+ *	1. A look has shown a change, and the destination has applied all that came before that look.
+ *	2. A change does not have the shape that the target has.
+ *	3. The target has refused a batch, and a look shows that the source has changed.
+ *
+ * Until then the target keeps its shape, so most changes never need to be translated.  A routed
+ * destination does not wait for the first moment, because its routers see the source as it is now.
+ *
+ * A pass that has altered anything ends the session.  The next one starts from the new records.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+
+#include "stream/worker/shape_keeper.h"
+
+#define BACKGROUND_POLL_MS 10
+
+/* What has been found out about one ChangeTable. */
+typedef struct KnownTable
+{
+	const ChangeTable *table; /* the hash key */
+	const Shape *shape;		  /* NULL if its changes are passed on as they are */
+	ColumnMap *maps[2];		  /* for a change after its window, and in it; NULL until needed */
+} KnownTable;
+
+struct ShapeKeeper
+{
+	Destination *destination;
+	Remote *target;
+	ApplyProgress *progress;
+	bool is_routed;
+	bool is_current; /* has a routed one been compared with a look that is newer than its routing? */
+
+	MemoryContext shapes_context;
+	List *shapes;
+	int64 shapes_look; /* the number of the last look before they were read */
+	int64 checked_look;
+	int64 checked_changes; /* runtime.look_changes when they were last found to agree */
+
+	MemoryContext tables_context;
+	HTAB *tables; /* KnownTable */
+	KnownTable *last_table;
+};
+
+/* Forget the ChangeTables that were seen, and free those that were made from them. */
+void
+shape_keeper_reset_tables(ShapeKeeper *keeper)
+{
+	HASHCTL control = {.keysize = sizeof(ChangeTable *),
+					   .entrysize = sizeof(KnownTable),
+					   .hcxt = keeper->tables_context};
+
+	MemoryContextReset(keeper->tables_context);
+	keeper->tables = hash_create("pg_tandem known tables", 64, &control,
+								 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	keeper->last_table = NULL;
+}
+
+/* Read the target's shapes, under record_lock(), and let the other fibers know. */
+static void
+read_shapes(ShapeKeeper *keeper)
+{
+	FollowState *follow = &keeper->destination->follow;
+	MemoryContext caller = MemoryContextSwitchTo(keeper->shapes_context);
+
+	follow->shapes = NIL;
+	MemoryContextReset(keeper->shapes_context);
+	keeper->shapes = record_read_shapes(keeper->target, keeper->destination->token);
+	MemoryContextSwitchTo(caller);
+
+	keeper->shapes_look = runtime.look_number;
+	keeper->checked_look = keeper->checked_changes = -1;
+	follow->shapes = keeper->shapes;
+	follow->owed_since = shapes_oldest_owed(keeper->shapes);
+	destination_hurry_background(keeper->destination);
+	fiber_wake(runtime.loader);
+}
+
+/* The Follower's before_locking.  The background starts its slow change again later. */
+static void
+end_slow_change(Follower *follower, List *tables)
+{
+	FollowState *follow = &((Destination *) fiber_arg(fiber_current()))->follow;
+
+	if (follow->background == NULL || !list_member_oid(tables, follow->slow_relation))
+		return;
+	fiber_interrupt(follow->background);
+	while (follow->background != NULL)
+		sleep_interruptibly(BACKGROUND_POLL_MS);
+}
+
+/* Return a follower with a connection of its own to the source, in the current memory context. */
+static Follower *
+create_follower(const ShapeKeeper *keeper)
+{
+	Follower *follower =
+		follower_create(keeper->destination->id,
+						remote_connect(node_lookup_in_xact(runtime.source->node_name)), keeper->target);
+
+	follower->before_locking = end_slow_change;
+	return follower;
+}
+
+/*
+ * Give a destination of version 0.1 its first records.  That version left a table under its old name
+ * when it was renamed, so such a table has to be loaded.
+ */
+static void
+record_for_first_time(ShapeKeeper *keeper)
+{
+	MemoryContext work =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem pass", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(work);
+	List *renamed = NIL;
+	ListCell *cell;
+
+	follower_record_tables(create_follower(keeper), NIL);
+	read_shapes(keeper);
+	foreach(cell, keeper->progress->tables)
+	{
+		TableState *state = lfirst(cell);
+		const Shape *shape = shape_find(keeper->shapes, state->source_oid);
+
+		if (state->followed && shape != NULL && shape->applied != 0 &&
+			strcmp(shape_name(shape), state->name) != 0)
+		{
+			state->followed = false;
+			renamed = lappend(renamed, state);
+		}
+	}
+	apply_progress_set_tables(keeper->target, keeper->destination->token, renamed, false);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(work);
+}
+
+/* Start to keep a target's shapes.  The caller has read "progress" under its record_lock(). */
+ShapeKeeper *
+shape_keeper_create(Destination *destination, Remote *target, ApplyProgress *progress)
+{
+	ShapeKeeper *keeper = palloc0(sizeof(ShapeKeeper));
+
+	keeper->destination = destination;
+	keeper->target = target;
+	keeper->progress = progress;
+	keeper->tables_context =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem maps", ALLOCSET_DEFAULT_SIZES);
+
+	/* The loader reads the shapes until the destination's fiber has cleaned up after the session. */
+	keeper->shapes_context =
+		AllocSetContextCreate(destination->fiber_context, "pg_tandem shapes", ALLOCSET_DEFAULT_SIZES);
+	shape_keeper_reset_tables(keeper);
+	read_shapes(keeper);
+	if (keeper->shapes == NIL)
+		record_for_first_time(keeper);
+
+	/* A load may have taken us past the message by which somebody has asked for a look. */
+	if (runtime.look == NULL || runtime.look->lsn < progress->position.lsn)
+		runtime_request_look();
+	return keeper;
+}
+
+/* Is a failure one for which the rows of a table, or of any of a batch's, have to wait? */
+static bool
+failure_concerns(const SchemaChange *failure, Oid table, const Batch *batch)
+{
+	if (batch == NULL)
+		return failure->table == table;
+	for (int i = 0; i < batch->nsource_tables; i++)
+		if (batch->source_tables[i] == failure->table)
+			return true;
+	return !OidIsValid(failure->table);
+}
+
+/*
+ * Make a pass.  This ends the session if it has altered anything, and else reads the shapes again.
+ * The failures are left in the current memory context.
+ */
+static void
+run_pass(ShapeKeeper *keeper, InOrderPass *pass)
+{
+	Destination *destination = keeper->destination;
+	FollowState *follow = &destination->follow;
+	Follower *follower = create_follower(keeper);
+
+	pass->position = keeper->progress->position.lsn;
+	pass->carried_lsn = follow->shapes_lsn;
+	record_lock(keeper->target);
+	follow_in_order(follower, pass);
+	remote_close(follower->source);
+
+	/* Until the shapes are read again, we must assume that it has left something. */
+	if (XLogRecPtrIsInvalid(follow->owed_since))
+		follow->owed_since = pass->carried_lsn;
+	if (pass->passed != NULL)
+	{
+		follow->pending_is_passed = true;
+		follow->retry_delay = pass->failures != NIL ? next_schema_retry_delay(follow->retry_delay) : 0;
+		follow->retry_at = TimestampTzPlusMilliseconds(
+			GetCurrentTimestamp(), Max(follow->retry_delay, next_schema_retry_delay(0)));
+		if (pass->failures == NIL)
+			follow->shapes_lsn = Max(follow->shapes_lsn, pass->passed->lsn);
+	}
+	if (pass->has_altered)
+		destination_end_session(destination, "the target's tables have been altered");
+	read_shapes(keeper);
+	record_unlock(keeper->target);
+}
+
+/*
+ * Make a pass before the destination has got to the change.  Raise an error if the rows of a table,
+ * or of a batch that was refused, need something that the pass could not do.
+ */
+static void
+pass_for_rows(ShapeKeeper *keeper, Oid table, const Batch *refused)
+{
+	MemoryContext work =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem pass", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(work);
+	InOrderPass pass = {.after_refusal = refused != NULL};
+	ListCell *cell;
+
+	run_pass(keeper, &pass);
+	foreach(cell, pass.failures)
+	{
+		const SchemaChange *failure = lfirst(cell);
+		const Shape *shape = shape_find(keeper->shapes, table);
+
+		/* A table may be held for the sake of its parent, or of a type. */
+		if (failure_concerns(failure, table, refused) ||
+			(refused == NULL && shape != NULL && shape->applied != shape->version))
+		{
+			keeper->destination->failed_to_apply = true;
+			follow_raise_failure(failure);
+		}
+	}
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(work);
+}
+
+/* Make the pass that a change of a table needs.  The caller must then reset its tables. */
+void
+shape_keeper_pass_early(ShapeKeeper *keeper, Oid table)
+{
+	pass_for_rows(keeper, table, NULL);
+}
+
+/* Has a table changed since the last pass, or has that pass failed for it? */
+static bool
+needs_pass(const ShapeKeeper *keeper, Oid table)
+{
+	const Shape *shape = shape_find(keeper->shapes, table);
+
+	return shape != NULL && (shape->is_held || shape->version != look_version(runtime.look, table));
+}
+
+/* Return a followed table whose present shape the target lacks, or InvalidOid. */
+static Oid
+find_outdated_table(const ShapeKeeper *keeper)
+{
+	ListCell *cell;
+
+	foreach(cell, keeper->progress->tables)
+	{
+		const TableState *state = lfirst(cell);
+		const Shape *shape = shape_find(keeper->shapes, state->source_oid);
+		int64 version = look_version(runtime.look, state->source_oid);
+
+		if (state->followed && shape != NULL && version != 0 && shape->applied != version &&
+			needs_pass(keeper, shape->oid))
+			return shape->oid;
+	}
+	return InvalidOid;
+}
+
+/*
+ * Have a routed destination always be in the source's present shapes.  Call this after its routing
+ * has been loaded.  If the source changes after that, the router ends the session.
+ */
+void
+shape_keeper_keep_current(ShapeKeeper *keeper)
+{
+	Oid table;
+
+	keeper->is_routed = true;
+
+	/* A job that holds the destination relies on the target as it is, until a change is due. */
+	if (keeper->destination->has_stop_lsn)
+		return;
+	runtime_take_look();
+	if (OidIsValid(table = find_outdated_table(keeper)))
+		pass_for_rows(keeper, table, NULL);
+	keeper->is_current = true;
+}
+
+/* Work out how a table's changes are translated, if they can be at present. */
+static ShapeVerdict
+examine_table(ShapeKeeper *keeper, KnownTable *known, bool in_window)
+{
+	const ChangeTable *table = known->table;
+	const Shape *shape = known->shape;
+	bool is_covered = table->columns_version == shape_columns_version(shape);
+	bool can_wait = !in_window && shape_fits_exactly(shape, table) &&
+					!shape_may_be_mistaken(shape, table);
+	MemoryContext caller;
+
+	/* Is the shape at least as new as the changes? */
+	if (!is_covered && (keeper->is_routed || !can_wait))
+	{
+		int64 version;
+
+		runtime_await_look(table->described_in);
+		if (look_version(runtime.look, table->oid) != shape->applied)
+			runtime_take_look();
+		version = look_version(runtime.look, table->oid);
+
+		if (version != 0 && version != shape->applied)
+			return needs_pass(keeper, table->oid) ? SHAPE_NEEDS_PASS : SHAPE_IS_LOST;
+
+		/* Nothing tells any more what became of the columns of a table that has been dropped. */
+		if (version == 0 && !shape_fits_exactly(shape, table))
+			return SHAPE_IS_LOST;
+	}
+
+	caller = MemoryContextSwitchTo(keeper->tables_context);
+	known->maps[in_window] = column_map_create(shape, table, in_window);
+	MemoryContextSwitchTo(caller);
+	return known->maps[in_window] != NULL ? SHAPE_FITS : SHAPE_IS_LOST;
+}
+
+/* Find the map for a table's change.  It is left NULL if the change is to be passed on as it is. */
+static ShapeVerdict
+find_map(ShapeKeeper *keeper, const ChangeTable *table, XLogRecPtr commit_lsn, ColumnMap **map)
+{
+	KnownTable *known = keeper->last_table;
+	bool in_window;
+	bool found;
+
+	if (known == NULL || known->table != table)
+	{
+		known = keeper->last_table = hash_search(keeper->tables, &table, HASH_ENTER, &found);
+		if (!found)
+		{
+			const Shape *shape = shape_find(keeper->shapes, table->oid);
+
+			*known = (KnownTable) {.table = table};
+			if (shape != NULL && shape->applied != 0 &&
+				apply_progress_followed_table(keeper->progress, table->oid) != NULL)
+				known->shape = shape;
+		}
+	}
+	*map = NULL;
+	if (known->shape == NULL)
+		return SHAPE_FITS;
+
+	in_window = commit_lsn < known->shape->until;
+	if (known->maps[in_window] == NULL)
+	{
+		ShapeVerdict verdict = examine_table(keeper, known, in_window);
+
+		if (verdict != SHAPE_FITS)
+			return verdict;
+	}
+	*map = known->maps[in_window];
+	unconstify(ChangeTable *, (*map)->table)->described_in = table->described_in;
+	return SHAPE_FITS;
+}
+
+/*
+ * Translate a change of the transaction that commits at an LSN, in the current memory context.  With
+ * any verdict but SHAPE_FITS, *table gets the OID of the table that it is about.
+ */
+ShapeVerdict
+shape_keeper_translate(ShapeKeeper *keeper, const Change **change, XLogRecPtr commit_lsn, Oid *table)
+{
+	const Change *original = *change;
+	Change *truncate = NULL;
+
+	if (keeper->is_routed && !keeper->is_current)
+	{
+		runtime_take_look();
+		if (OidIsValid(*table = find_outdated_table(keeper)))
+			return SHAPE_NEEDS_PASS;
+		keeper->is_current = true;
+	}
+	if (original->kind == CHANGE_TRUNCATE)
+	{
+		*change = truncate = palloc(sizeof(Change));
+		*truncate = *original;
+		truncate->tables = palloc(original->ntables * sizeof(ChangeTable *));
+	}
+	for (int i = 0; i < original->ntables; i++)
+	{
+		ColumnMap *map;
+		ShapeVerdict verdict = find_map(keeper, original->tables[i], commit_lsn, &map);
+
+		*table = original->tables[i]->oid;
+		if (verdict != SHAPE_FITS)
+			return verdict;
+		if (truncate != NULL)
+			truncate->tables[i] = map != NULL ? map->table : original->tables[i];
+		else if (map != NULL)
+			*change = column_map_translate(map, original);
+	}
+	return SHAPE_FITS;
+}
+
+/* Could a target refuse a change in this way because its definitions are older than the change? */
+static bool
+may_be_caused_by_definitions(const ApplyFailure *failure)
+{
+	return !sqlstate_is_retryable(failure->sqlstate) && !sqlstate_is_size_limit(failure->sqlstate);
+}
+
+/*
+ * The target has refused a batch, whose last transaction is "xid".  Make a pass if the source's
+ * definitions have changed, before any rule blames a row.
+ */
+bool
+shape_keeper_after_refusal(ShapeKeeper *keeper, const Batch *batch, TransactionId xid,
+						   const ApplyFailure *failure)
+{
+	bool has_changed;
+
+	if (!may_be_caused_by_definitions(failure))
+		return false;
+	runtime_await_look(xid);
+	if (runtime.look_number <= keeper->shapes_look)
+		runtime_take_look();
+
+	has_changed = needs_pass(keeper, InvalidOid) || batch->nsource_tables == BATCH_MAX_TABLES;
+	for (int i = 0; i < batch->nsource_tables; i++)
+		has_changed |= needs_pass(keeper, batch->source_tables[i]);
+	if (has_changed)
+		pass_for_rows(keeper, InvalidOid, batch);
+	return has_changed;
+}
+
+/*
+ * The target has refused a transaction although it has the source's definitions.  Return the states
+ * of those of its tables that may have had others for a while, which took its rows.
+ */
+List *
+shape_keeper_loosened_tables(const ShapeKeeper *keeper, const Batch *batch,
+							 const ApplyFailure *failure)
+{
+	List *states = NIL;
+
+	if (batch->ntransactions > 1 || !may_be_caused_by_definitions(failure))
+		return NIL;
+	for (int i = 0; i < batch->nsource_tables; i++)
+	{
+		const Shape *shape = shape_find(keeper->shapes, batch->source_tables[i]);
+		TableState *state = apply_progress_followed_table(keeper->progress, batch->source_tables[i]);
+
+		if (shape != NULL && shape->was_loosened && batch->last_commit < shape->until &&
+			state != NULL && !state->shared)
+			states = lappend(states, state);
+	}
+	return states;
+}
+
+/*
+ * Does the latest look show anything that calls for a pass?  If it does not, record the new filenodes
+ * of the tables that have been truncated or vacuumed, so that those are not taken for a conversion.
+ */
+static bool
+look_calls_for_pass(ShapeKeeper *keeper)
+{
+	const Shape *rest = shape_find(keeper->shapes, InvalidOid);
+	bool differs = list_length(keeper->shapes) != runtime.look->ntables ||
+				   strcmp(rest->relname, follow_read_settings(keeper->destination->id)) != 0;
+	List *moved = NIL;
+	ListCell *cell;
+
+	foreach(cell, keeper->shapes)
+	{
+		Shape *shape = lfirst(cell);
+		const TableVersion *table = look_find(runtime.look, shape->oid);
+
+		if (table == NULL || shape->is_held || shape->version != table->version)
+			differs = true;
+		else if (shape->applied == table->version && shape->filenode != table->filenode)
+		{
+			shape->filenode = table->filenode;
+			moved = lappend(moved, shape);
+		}
+	}
+	if (moved != NIL)
+		record_filenodes(keeper->target, keeper->destination->token, moved);
+	return differs;
+}
+
+/* Keep the latest look, and find the LSN from which the destination will have passed it. */
+static void
+make_look_pending(Destination *destination)
+{
+	FollowState *follow = &destination->follow;
+	Look *look = look_copy(runtime.look, GetMemoryChunkContext(destination));
+	Remote *source;
+
+	if (follow->pending != NULL)
+		pfree(follow->pending);
+	follow->pending = look;
+
+	/* It counts only once it has its LSN. */
+	follow->pending_is_passed = true;
+	follow->retry_at = 0;
+	source = shared_remote_acquire(runtime.source);
+	follow->pending_lsn = source_emit_empty_transaction(source, runtime.stream->publication);
+	shared_remote_release(runtime.source);
+	follow->pending_is_passed = false;
+}
+
+/* Compare the shapes with the latest look, unless that has been done. */
+static void
+check_latest_look(ShapeKeeper *keeper)
+{
+	FollowState *follow = &keeper->destination->follow;
+	int64 changes = runtime.look_changes;
+	XLogRecPtr lsn = runtime.look->lsn;
+
+	if (keeper->checked_look == runtime.look_number)
+		return;
+	keeper->checked_look = runtime.look_number;
+	if (keeper->checked_changes == changes || !look_calls_for_pass(keeper))
+	{
+		keeper->checked_changes = changes;
+		follow->shapes_lsn = Max(follow->shapes_lsn, lsn);
+	}
+	else if (runtime.look_number <= keeper->shapes_look)
+		runtime_request_look();
+	else if (follow->pending == NULL || !looks_are_equal(follow->pending, runtime.look) ||
+			 GetCurrentTimestamp() >= follow->retry_at)
+		make_look_pending(keeper->destination);
+}
+
+/* Make a pass if the destination has passed a look that calls for one. */
+bool
+shape_keeper_between_batches(ShapeKeeper *keeper)
+{
+	Destination *destination = keeper->destination;
+	FollowState *follow = &destination->follow;
+	MemoryContext work;
+	MemoryContext caller;
+
+	if (runtime.look != NULL && (follow->pending == NULL || follow->pending_is_passed))
+		check_latest_look(keeper);
+	if (follow->pending == NULL || follow->pending_is_passed || destination->has_stop_lsn)
+		return false;
+	if (destination->position < follow->pending_lsn)
+	{
+		destination->flush_position = true;
+		return false;
+	}
+
+	work = AllocSetContextCreate(CurrentMemoryContext, "pg_tandem pass", ALLOCSET_DEFAULT_SIZES);
+	caller = MemoryContextSwitchTo(work);
+	run_pass(keeper, &(InOrderPass) {.passed = follow->pending});
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(work);
+	return true;
+}
