@@ -101,6 +101,11 @@ needed_properties(const Carrier *carrier, const SchemaObject *source)
 				is_called_for_rows(source, &visited))
 				return name | PROPERTY_BIT(PROP_DEFINITION);
 			return other_name;
+		case KIND_SEQUENCE:
+			/* A load sets the sequences of its tables, so they must reach as far as the source's. */
+			return carrier->options->shapes_only
+					   ? 0
+					   : name | PROPERTY_BIT(PROP_TYPE) | PROPERTY_BIT(PROP_DEFINITION);
 		case KIND_INDEX:
 			/* The columns of a replica identity cannot lose their NOT NULL. */
 			if (!carrier->options->shapes_only && !object_has(source, PROP_IS_REPLICA_IDENTITY))
