@@ -95,7 +95,7 @@ update_owed(List *shapes, const CarryOptions *options, const CarryPlan *carry)
 	foreach(cell, shapes)
 	{
 		Shape *shape = lfirst(cell);
-		bool is_owed = sorted_has_oid(carry->unfinished, shape->oid);
+		bool is_owed = sorted_has_oid(carry->unfinished, shape->oid) || sorted_has_oid(options->untouched, shape->oid);
 
 		if (!sorted_has_oid(options->settled, shape->oid) ||
 			is_owed != XLogRecPtrIsInvalid(shape->owed_since))
@@ -106,6 +106,23 @@ update_owed(List *shapes, const CarryOptions *options, const CarryPlan *carry)
 	return changed;
 }
 
+/* Return the sorted OIDs of the tables that will still be owed something after a plan. */
+static List *
+list_unfinished(List *shapes, const CarryOptions *options, const CarryPlan *carry)
+{
+	List *oids = list_concat_copy(carry->unfinished, options->untouched);
+	ListCell *cell;
+
+	foreach(cell, shapes)
+	{
+		const Shape *shape = lfirst(cell);
+
+		if (!XLogRecPtrIsInvalid(shape->owed_since) && !sorted_has_oid(options->settled, shape->oid))
+			oids = lappend_oid(oids, shape->oid);
+	}
+	return sorted_oids(oids);
+}
+
 /* Run a plan and commit it with the records, or return its failure. */
 static StepFailure *
 run_plan(Background *state, const SchemaDiff *diff, const CarryPlan *carry, List *shapes,
@@ -113,11 +130,12 @@ run_plan(Background *state, const SchemaDiff *diff, const CarryPlan *carry, List
 {
 	Follower *follower = state->follower;
 	List *steps = list_concat_copy(carry->plan->label_steps, carry->plan->steps);
-	StepFailure *failure = follower_run_steps(follower, steps, carry->plan->locked_tables);
+	StepFailure *failure;
 	List *changes = NIL;
 	ListCell *cell;
 
-	if (failure != NULL)
+	steps = list_concat(lookup_index_drop_steps(follower, list_unfinished(shapes, options, carry)), steps);
+	if ((failure = follower_run_steps(follower, steps, carry->plan->locked_tables)) != NULL)
 		return failure;
 	record_write_past(follower->target, state->token, schema_past_changes(diff));
 	record_write_shapes(follower->target, state->token, update_owed(shapes, options, carry), NIL);

@@ -27,6 +27,7 @@
  *	follower.c			what all passes use, and the first record of a destination
  *	in_order.c			an in-order pass
  *	background.c		a background pass
+ *	lookup_index.c		keeps rows easy to find while their key is being replaced
  *	follow_catalog.c	the settings, and the rows of tandem.schema_changes
  *
  * schema/carry.h describes how the statements are planned.
@@ -203,6 +204,10 @@ extern void follow_in_order(Follower *follower, InOrderPass *pass);
 
 /* background.c */
 extern void follow_in_background(Follower *follower);
+
+/* lookup_index.c */
+extern char *lookup_index_sql(Remote *target, const char *token, const Shape *shape, const ChangeTable *table);
+extern void lookup_index_create(Follower *follower, Oid table, char *sql, XLogRecPtr carried_lsn);
 
 /* follow_catalog.c */
 extern char *follow_read_settings(int64 destination_id);

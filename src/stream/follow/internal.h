@@ -41,6 +41,9 @@ extern SchemaChange *change_from_step(const SchemaStep *step, const char *method
 extern SchemaChange *change_from_failure(const StepFailure *failure, const char *method);
 extern void changes_excuse_overtaken(Follower *follower, List *failures, const Look *look);
 
+/* lookup_index.c */
+extern List *lookup_index_drop_steps(const Follower *follower, List *unfinished);
+
 /* follow_catalog.c */
 extern XLogRecPtr follow_read_carried_lsn(int64 destination_id);
 extern SchemaChange *change_for_resync(Oid table, const char *name);

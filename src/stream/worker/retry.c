@@ -220,6 +220,11 @@ retry_after_error(Destination *destination, const ErrorData *error)
 	const Batch *batch = destination->batch;
 	StateCause cause = cause_from_error(error);
 
+	/* Our own changes in the background can make the target repeat a batch, which is no trouble. */
+	if (error->sqlerrcode == ERRCODE_T_R_SERIALIZATION_FAILURE && batch != NULL && batch->nchanges > 0 &&
+		(destination->follow.target_was_altered || destination->follow.background != NULL))
+		return false;
+
 	/* After a failover, the target may be read-only for a moment. */
 	if (sqlstate_is_retryable(error->sqlerrcode) ||
 		error->sqlerrcode == ERRCODE_READ_ONLY_SQL_TRANSACTION)

@@ -30,6 +30,7 @@ typedef struct KnownTable
 	const ChangeTable *table; /* the hash key */
 	const Shape *shape;		  /* NULL if its changes are passed on as they are */
 	ColumnMap *maps[2];		  /* for a change after its window, and in it; NULL until needed */
+	bool has_lookups;		  /* has one of its changes had to find a row? */
 } KnownTable;
 
 struct ShapeKeeper
@@ -49,6 +50,10 @@ struct ShapeKeeper
 	MemoryContext tables_context;
 	HTAB *tables; /* KnownTable */
 	KnownTable *last_table;
+
+	/* The statement for an index that a change is waiting for, and the last that was tried. */
+	char *wanted_index;
+	char *tried_index;
 };
 
 /* Forget the ChangeTables that were seen, and free those that were made from them. */
@@ -63,6 +68,7 @@ shape_keeper_reset_tables(ShapeKeeper *keeper)
 	keeper->tables = hash_create("pg_tandem known tables", 64, &control,
 								 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	keeper->last_table = NULL;
+	keeper->wanted_index = NULL;
 }
 
 /* Read the target's shapes, under record_lock(), and let the other fibers know. */
@@ -246,11 +252,35 @@ pass_for_rows(ShapeKeeper *keeper, Oid table, const Batch *refused)
 	MemoryContextDelete(work);
 }
 
+/* Create the index that a table's changes are waiting for; see stream/follow/lookup_index.c. */
+static void
+create_wanted_index(ShapeKeeper *keeper, Oid table)
+{
+	FollowState *follow = &keeper->destination->follow;
+	MemoryContext work =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem pass", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(work);
+	Follower *follower = create_follower(keeper);
+
+	keeper->tried_index = keeper->wanted_index;
+	keeper->wanted_index = NULL;
+	record_lock(keeper->target);
+	end_slow_change(follower, list_make1_oid(follow->slow_relation));
+	lookup_index_create(follower, table, keeper->tried_index, follow->shapes_lsn);
+	read_shapes(keeper);
+	record_unlock(keeper->target);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(work);
+}
+
 /* Make the pass that a change of a table needs.  The caller must then reset its tables. */
 void
 shape_keeper_pass_early(ShapeKeeper *keeper, Oid table)
 {
-	pass_for_rows(keeper, table, NULL);
+	if (keeper->wanted_index != NULL)
+		create_wanted_index(keeper, table);
+	else
+		pass_for_rows(keeper, table, NULL);
 }
 
 /* Has a table changed since the last pass, or has that pass failed for it? */
@@ -374,6 +404,26 @@ find_map(ShapeKeeper *keeper, const ChangeTable *table, XLogRecPtr commit_lsn, C
 	return SHAPE_FITS;
 }
 
+/* Would an update or a delete of the table that was looked up last have to read all of its rows? */
+static bool
+lacks_index(ShapeKeeper *keeper, const ColumnMap *map, XLogRecPtr commit_lsn)
+{
+	KnownTable *known = keeper->last_table;
+	const Shape *shape = known->shape;
+	char *sql;
+
+	if (known->has_lookups)
+		return false;
+	known->has_lookups = true;
+	if (!runtime.stream->follows_ddl || (XLogRecPtrIsInvalid(shape->owed_since) && commit_lsn >= shape->until))
+		return false;
+	sql = lookup_index_sql(keeper->target, keeper->destination->token, shape, map->table);
+	if (sql == NULL || (keeper->tried_index != NULL && strcmp(sql, keeper->tried_index) == 0))
+		return false;
+	keeper->wanted_index = MemoryContextStrdup(GetMemoryChunkContext(keeper), sql);
+	return true;
+}
+
 /*
  * Translate a change of the transaction that commits at an LSN, in the current memory context.  With
  * any verdict but SHAPE_FITS, *table gets the OID of the table that it is about.
@@ -407,6 +457,8 @@ shape_keeper_translate(ShapeKeeper *keeper, const Change **change, XLogRecPtr co
 			return verdict;
 		if (truncate != NULL)
 			truncate->tables[i] = map != NULL ? map->table : original->tables[i];
+		else if (map != NULL && original->kind != CHANGE_INSERT && lacks_index(keeper, map, commit_lsn))
+			return SHAPE_NEEDS_PASS;
 		else if (map != NULL)
 			*change = column_map_translate(map, original);
 	}
