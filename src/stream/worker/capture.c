@@ -36,8 +36,9 @@ clear_error(Capture *capture)
 }
 
 /*
- * Is there a reason to read the slot?  There is if a destination has a session, or if the slot can
- * be advanced, which takes a connection.  It always can if no destination needs its WAL.
+ * Is there a reason to read the slot?  There is if a destination has a session or is only between
+ * two, or if the slot can be advanced, which takes a connection.  It always can if no destination
+ * needs its WAL.
  */
 static bool
 should_read(const Capture *capture)
@@ -51,7 +52,8 @@ should_read(const Capture *capture)
 
 		if (destination->capture != capture)
 			continue;
-		if (destination->progress != NULL)
+		if (destination->progress != NULL ||
+			(destination->was_restarted && destination_may_apply(destination)))
 			return true;
 		wal_is_needed |= !state_needs_resync(destination->cached.state);
 	}

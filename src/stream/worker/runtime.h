@@ -109,6 +109,7 @@ typedef struct Destination
 	char *token;
 	Fiber *fiber;		  /* NULL until the control fiber has started it */
 	bool dropped;		  /* its fiber is to end, and to free this struct */
+	bool was_restarted;	  /* has its last session ended on purpose, so that the next is due at once? */
 	bool restart_pending; /* its session is to end, and its fiber has yet to notice */
 
 	/* Its row in the catalog, as refresh.c last read it. */

@@ -250,6 +250,7 @@ session_main(void *arg)
 		destination->restart_pending = false;
 
 		error = run_guarded(run_session, destination, &interrupted);
+		destination->was_restarted = destination->restart_pending;
 		clean_up_session(destination);
 		if (destination->restart_pending)
 			ereport(DEBUG1,
