@@ -13,6 +13,7 @@
 #include "postgres.h"
 
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #include "base/sorted.h"
 #include "base/text.h"
@@ -23,6 +24,7 @@ typedef struct Background
 {
 	Follower *follower;
 	const char *token;
+	TimestampTz began;
 	MemoryContext context; /* outlasts the rounds */
 	List *blocked;		   /* these two are as in CarryOptions */
 	List *untouched;
@@ -38,6 +40,7 @@ note_failure(Background *state, const StepFailure *failure, const Look *look)
 	SchemaChange *change = change_from_failure(failure, METHOD_BACKGROUND);
 	bool is_blocked = follower_block(&options, failure);
 
+	change->tried_at = state->began;
 	state->blocked = options.blocked;
 	state->untouched = options.untouched;
 	state->failures = lappend(state->failures, change);
@@ -290,6 +293,7 @@ follow_in_background(Follower *follower)
 {
 	Background state = {.follower = follower,
 						.token = follower->destination->token,
+						.began = GetCurrentTimestamp(),
 						.context = CurrentMemoryContext};
 	MemoryContext round =
 		AllocSetContextCreate(state.context, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);

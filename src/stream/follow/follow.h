@@ -125,7 +125,8 @@ typedef struct SchemaChange
 	const char *status;
 	int sqlstate; /* zero if there is no error */
 	const char *error;
-	Oid table; /* on the source, or InvalidOid */
+	Oid table;			  /* on the source, or InvalidOid */
+	TimestampTz tried_at; /* for a failure, when the pass began; else zero */
 } SchemaChange;
 
 /* One destination, and two connections through which a process follows it. */

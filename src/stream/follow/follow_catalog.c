@@ -39,7 +39,7 @@ follow_read_carried_lsn(int64 destination_id)
 	return row_lsn(catalog_require_row(result, "destination"), "shapes_lsn");
 }
 
-/* Add some SchemaChanges to a destination's. */
+/* Add some SchemaChanges to a destination's.  What fails in both kinds of pass is shown once. */
 void
 schema_changes_add(int64 destination_id, List *changes)
 {
@@ -54,12 +54,16 @@ schema_changes_add(int64 destination_id, List *changes)
 
 		(void) catalog_query(
 			"INSERT INTO tandem.schema_change (destination_id, object, statement, method, status,"
-			"  error, error_code, source_oid)"
-			" SELECT destination_id, $2, $3, $4, $5, $6, $7, $8::oid"
-			" FROM tandem.destination WHERE destination_id = $1::bigint FOR KEY SHARE",
-			8, int_text(destination_id), change->object, change->statement, change->method,
+			"  error, error_code, source_oid, happened_at)"
+			" SELECT destination_id, $2, $3, $4, $5, $6, $7, $8::oid, coalesce(timestamptz"
+			"  '2000-01-01 UTC' + nullif($9::bigint, 0) * interval '1 us', clock_timestamp())"
+			" FROM tandem.destination d WHERE destination_id = $1::bigint"
+			"  AND NOT ($4 = 'background' AND $5 <> 'done' AND EXISTS (SELECT FROM tandem.schema_change"
+			"   WHERE destination_id = d.destination_id AND status <> 'done' AND method = 'in_order'"
+			"    AND object = $2)) FOR KEY SHARE",
+			9, int_text(destination_id), change->object, change->statement, change->method,
 			change->status, change->error,
-			change->sqlstate != 0 ? sqlstate_text(change->sqlstate) : NULL, int_text(change->table));
+			change->sqlstate != 0 ? sqlstate_text(change->sqlstate) : NULL, int_text(change->table), int_text(change->tried_at));
 	}
 	(void) catalog_query(
 		"DELETE FROM tandem.schema_change WHERE destination_id = $1::bigint AND status = 'done'"

@@ -12,6 +12,7 @@
 #include "postgres.h"
 
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #include "base/sorted.h"
 #include "base/text.h"
@@ -24,6 +25,7 @@ typedef struct InOrder
 	Follower *follower;
 	InOrderPass *pass;
 	const char *token;
+	TimestampTz began;
 
 	/* The destination's records when the pass began. */
 	ApplyProgress *progress;
@@ -492,13 +494,14 @@ raise_lacking_shape(const InOrder *state, List *steps)
 		SchemaChange *change = change_from_step(lfirst(cell), METHOD_IN_ORDER);
 
 		change->status = STATUS_WAITING;
+		change->error = "The stream has ddl => 'stop'.";
 		changes = lappend(changes, change);
 	}
 	schema_changes_replace_open(follower->destination->id, false, changes);
 	ereport(ERROR,
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			 errmsg("%s has changed on node \"%s\", and node \"%s\" does not have that change",
-					first->object, follower->source->node->name, follower->target->node->name),
+			 errmsg("node \"%s\" lacks a schema change of node \"%s\", for %s",
+					follower->target->node->name, follower->source->node->name, first->object),
 			 errdetail("The stream has ddl => 'stop'. The view tandem.schema_changes has the "
 					   "statements that the target lacks."),
 			 errhint("Make the change there, or call tandem.alter_stream(ddl => 'follow'). Then call "
@@ -559,6 +562,7 @@ carry_shapes(InOrder *state)
 		if (find_leeway(state, carry, failure))
 			continue;
 		change = change_from_failure(failure, METHOD_IN_ORDER);
+		change->tried_at = state->began;
 		state->pass->failures = lappend(state->pass->failures, change);
 		if (!follower_block(&state->options, failure))
 		{
@@ -607,6 +611,7 @@ follow_in_order(Follower *follower, InOrderPass *pass)
 
 	if ((state.old_shapes = record_read_shapes(follower->target, state.token)) == NIL)
 		return;
+	state.began = GetCurrentTimestamp();
 	state.progress = apply_progress_read(follower->target, state.token);
 	state.knows_oids = follower_knows_oids(follower, state.old_shapes);
 	pass->carried_lsn = Max(Max(pass->carried_lsn, follow_read_carried_lsn(id)), 1);
@@ -621,4 +626,6 @@ follow_in_order(Follower *follower, InOrderPass *pass)
 		(void) source_emit_empty_transaction(follower->source, follower->stream->publication);
 	changes_excuse_overtaken(follower, pass->failures, state.look);
 	schema_changes_replace_open(id, false, pass->failures);
+	if (!follower->stream->follows_ddl)
+		schema_changes_replace_open(id, true, NIL);
 }

@@ -199,6 +199,10 @@ run_pass(ShapeKeeper *keeper, InOrderPass *pass)
 
 	pass->position = keeper->progress->position.lsn;
 	pass->carried_lsn = follow->shapes_lsn;
+
+	/* Somebody may ask for another attempt while this one is under way. */
+	if (pass->passed != NULL)
+		follow->retry_at = DT_NOEND;
 	record_lock(keeper->target);
 	follow_in_order(follower, pass);
 	remote_close(follower->source);
@@ -210,8 +214,9 @@ run_pass(ShapeKeeper *keeper, InOrderPass *pass)
 	{
 		follow->pending_is_passed = true;
 		follow->retry_delay = pass->failures != NIL ? next_schema_retry_delay(follow->retry_delay) : 0;
-		follow->retry_at = TimestampTzPlusMilliseconds(
-			GetCurrentTimestamp(), Max(follow->retry_delay, next_schema_retry_delay(0)));
+		if (follow->retry_at == DT_NOEND)
+			follow->retry_at = TimestampTzPlusMilliseconds(
+				GetCurrentTimestamp(), Max(follow->retry_delay, next_schema_retry_delay(0)));
 		if (pass->failures == NIL)
 			follow->shapes_lsn = Max(follow->shapes_lsn, pass->passed->lsn);
 	}
@@ -604,6 +609,11 @@ shape_keeper_between_batches(ShapeKeeper *keeper)
 	MemoryContext work;
 	MemoryContext caller;
 
+	if (follow->retry_delay > 0 && follow->retry_at != 0 && GetCurrentTimestamp() >= follow->retry_at)
+	{
+		follow->retry_at = 0;
+		runtime_request_look();
+	}
 	if (runtime.look != NULL && (follow->pending == NULL || follow->pending_is_passed))
 		check_latest_look(keeper);
 	if (follow->pending == NULL || follow->pending_is_passed || destination->has_stop_lsn)
