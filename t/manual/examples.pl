@@ -9,7 +9,7 @@ use Test::More;
 use TandemTest;
 use TandemTest::Jobs    qw(tables_of block_inserts wait_until_blocked unblock);
 use TandemTest::Streams qw(leftovers);
-use TandemTest::Manual  qw(manual_pages statements);
+use TandemTest::Manual  qw(manual_pages code_blocks statements);
 use TandemTest::Manual::Reader;
 use TandemTest::Routes qw(has_rows);
 
@@ -48,6 +48,16 @@ sub drift
 		'UPDATE price SET amount = 0 WHERE price_id = 1; DELETE FROM orders WHERE order_id = 5');
 }
 
+# Returns the rows of the first result that a page shows, as psql -At prints them.
+sub shown_rows
+{
+	my ($page) = @_;
+	my ($block) = grep { $_->[0] eq 'text' } code_blocks($page);
+	my (undef, undef, @rows) = split /\n/, $block->[1];
+
+	return join "\n", map { s/^ +| +$//gr =~ s/ *[|] */|/gr } @rows;
+}
+
 sub migration
 {
 	my ($reader, $source) = @_;
@@ -71,9 +81,11 @@ SQL
 	$reader->run_through(qr/add_destination/);
 	$target->wait_for(
 		'SELECT count(*) > ' . $source->query('SELECT count(*) FROM orders') . ' FROM orders');
-	is($reader->run_through(qr/repair_schema/), '', 'the definitions are the same');
+	$source->with(user => 'app')
+	  ->query(
+		q{ALTER TABLE orders ADD status text DEFAULT 'open'; CREATE INDEX ON orders (status)});
 	like($reader->run_through(qr/compare/),
-		qr/^t\|/, 'the target follows, and is equal while the application writes');
+		qr/^t\|/, 'the target follows a migration, and is equal while the application writes');
 
 	$reader->run_through(qr/drop_stream/);
 	is($writer->finish->{sqlstate}, '57P01', 'the application wrote until it was ended');
@@ -183,7 +195,25 @@ sub staging
 	return;
 }
 
+sub schema_changes
+{
+	my ($reader, $source) = @_;
+	my $target = node($reader, new => 'db2');
+
+	$source->query(
+		q{SELECT tandem.create_stream('move', full_identity => true);
+		  SELECT tandem.add_destination('move', 'new')}
+	);
+	is( $reader->run_through(qr/schema_changes/),
+		shown_rows('docs/schema-changes.md'),
+		'the view has the rows that the page shows');
+	same_data($source, $target, rows_only => 1, definitions => 1, name => 'the target follows');
+	is($reader->run_through(qr/status <> 'done'/), '', 'no change is left');
+	return;
+}
+
 my %PAGES = (
+	'docs/schema-changes.md' => \&schema_changes,
 	'docs/migration.md' => \&migration,
 	'docs/stores.md' => \&stores,
 	'docs/nightly-check.md' => \&nightly_check,
@@ -275,6 +305,14 @@ my %PAGES = (
 			node($reader, $store => $store);
 			$source->query("SELECT tandem.add_destination('stores', '$store')");
 		}
+	},
+	'docs/upgrading.md' => sub {
+		my ($reader, $source) = @_;
+
+		$source->query(q{SELECT tandem.create_stream('old', '{film}', ddl => 'stop')});
+		$reader->run_through(qr/alter_stream/);
+		is($source->query('SELECT ddl FROM tandem.streams'), 'follow', 'the stream is switched');
+		$source->query(q{SELECT tandem.drop_stream('old')});
 	},
 	'docs/streams.md' => sub {
 		my ($reader) = @_;

@@ -8,7 +8,8 @@
  *	control.c			follows the extension's catalog, and reports to it
  *	capture.c			one for each slot: reads the slot into a queue
  *	session.c			one for each destination: applies from that queue
- *	catalog_watcher.c	keeps the publication up with the source's tables
+ *	background.c		at most one for each destination: makes schema changes that no row needs
+ *	catalog_watcher.c	keeps the publication up with the source's tables, and notices DDL
  *	loader.c			starts a job for tables that a destination lacks
  *	balancer.c			splits destinations off to a copy of the slot, and back
  *
@@ -18,6 +19,7 @@
  *	pgoutput.c			decodes it
  *	queue.c				holds it until every destination has applied it
  *	batch_reader.c		hands it to a destination, and decides where a batch ends
+ *	shape_keeper.c		makes sure that it fits its table on the target, or has that altered
  *	apply_loop.c		adds it to a batch, has it routed, and has it applied
  *	apply/apply.h		writes it and commits
  *
@@ -27,6 +29,7 @@
  *	runtime.c			what the fibers share (see runtime.h), and how they catch errors
  *	refresh.c			brings the captures and destinations in line with the catalog
  *	destination.c		reports a destination's progress and events, and restarts it
+ *	looks.c				shares the latest look at the source's definitions among the fibers
  *	retry.c				decides how a batch that has failed is tried again
  *	capture_slot.c		notices that a slot is lost, and replaces it
  *	restore_check.c		notices that the source was restored from a backup
