@@ -156,6 +156,19 @@ may_be_converted(const SchemaObject *column)
 	return object_differs(column, PROP_TYPE) || object_differs(column, PROP_COLLATION);
 }
 
+/* Is it a column whose NOT NULL cannot be dropped? */
+static bool
+must_stay_not_null(const SchemaObject *column)
+{
+	ListCell *cell;
+
+	foreach(cell, list_concat_copy(column->dependents, column->match->dependents))
+		if (object_is_constraint(lfirst(cell), CONSTRAINT_PRIMARY) ||
+			object_has(lfirst(cell), PROP_IS_REPLICA_IDENTITY))
+			return object_has(column, PROP_NOT_NULL);
+	return object_has(column, PROP_IDENTITY);
+}
+
 /* Prepare a matched column of a table that is to be resynced, whose values need not be kept. */
 static void
 prepare_resynced_column(const Carrier *carrier, SchemaObject *column)
@@ -167,6 +180,13 @@ prepare_resynced_column(const Carrier *carrier, SchemaObject *column)
 	unpair_foreign_keys(column);
 	if (!sorted_has_oid(carrier->options->nulled, table))
 		return;
+
+	/* A key is converted for as long as there are rows. */
+	if (must_stay_not_null(column))
+	{
+		column->discards_values = sorted_has_oid(carrier->options->emptied, table);
+		return;
+	}
 	column->discards_values = true;
 	if (object_has(column, PROP_NOT_NULL))
 		column->owed |= PROPERTY_BIT(PROP_NOT_NULL);

@@ -177,8 +177,9 @@ column_conversion_sql(Planner *planner, Work *column, const char *name)
 
 	if (column->wanted->discards_values)
 	{
-		plan_add(planner, column, "ALTER TABLE %s ALTER COLUMN %s DROP NOT NULL",
-				 object_sql(column->wanted->parent), name);
+		if (!object_has(column->wanted, PROP_NOT_NULL))
+			plan_add(planner, column, "ALTER TABLE %s ALTER COLUMN %s DROP NOT NULL",
+					 object_sql(column->wanted->parent), name);
 		return " USING NULL";
 	}
 	if (strcmp(from, "boolean") == 0 && is_integer_type(to))
