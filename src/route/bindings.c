@@ -21,7 +21,7 @@ typedef struct Definition
 {
 	int64 id; /* as "definition" in KnownTable */
 	const char *table_name;
-	List *read;	  /* columns that it reads: neither renaming nor replacing them is safe */
+	List *read;	  /* columns that it reads: they must not be renamed, dropped or replaced */
 	List *hidden; /* columns that it masks or excludes: renaming them is not safe */
 } Definition;
 
@@ -72,8 +72,15 @@ binding_is_broken(const KnownTable *record, const SourceTable *table, const char
 	if (earlier > list_length(table->columns) || list_nth(table->columns, earlier - 1) != NULL)
 		return present != earlier;
 
-	/* Another column may have taken the name.  It is safe to hide that one, but not to read it. */
-	return is_read && present != 0;
+	/* A new column that takes the name can be hidden, but an older one has been sent as it is. */
+	return is_read || (present != 0 && present <= list_length(record->columns));
+}
+
+/* Return what a reason for withholding calls a definition. */
+static const char *
+definition_label(int64 id)
+{
+	return id > 0 ? psprintf("router " INT64_FORMAT, id) : "its mapping";
 }
 
 /* Return why a definition no longer fits a table, or NULL if it does or there is no record. */
@@ -90,9 +97,7 @@ check_record(const KnownTable *record, const SourceTable *table, const Definitio
 
 		if (binding_is_broken(record, table, lfirst(cell), is_read))
 			return psprintf("column %s of table %s has been renamed or replaced since %s was made",
-							sql_name(lfirst(cell)), table->name,
-							definition->id > 0 ? psprintf("router " INT64_FORMAT, definition->id)
-											   : "its mapping");
+							sql_name(lfirst(cell)), table->name, definition_label(definition->id));
 	}
 	return NULL;
 }
@@ -204,6 +209,34 @@ bindings_check(const Routing *routing, const TableDecision *decision)
 }
 
 /*
+ * Return whether each mapping of a table sends one of its columns, under its present name or under
+ * the one that it had when the mapping was made.
+ */
+bool
+bindings_send_column(const Routing *routing, const TableDecision *decision, const char *column)
+{
+	int at = source_column_number(decision->table->columns, column) - 1;
+	ListCell *name;
+	ListCell *cell;
+
+	foreach(name, routing_table_and_ancestors(routing, decision->table->name))
+		foreach(cell, routing_own_mappings(routing, lfirst(name)))
+		{
+			const Mapping *mapping = lfirst(cell);
+			KnownTable *record = known_table_find(decision->own_records, -mapping->mapping_id);
+			const char *earlier = NULL;
+
+			if (record != NULL && at < list_length(record->columns))
+				earlier = list_nth(record->columns, at);
+			if (!mapping_sends_column(mapping, column) &&
+				(earlier == NULL || !mapping_sends_column(mapping, earlier) ||
+				 list_has_text(mapping_definition(mapping)->hidden, earlier)))
+				return false;
+		}
+	return true;
+}
+
+/*
  * Count the columns that were dropped ahead of one that a router reads, in a table that has also
  * gained columns.
  *
@@ -239,11 +272,17 @@ bindings_count_shifts(const Routing *routing, const TableDecision *decision)
 
 /*
  * check_record() for an input record.  The definition's SQL names its input table, so callers pass
- * whichever table has the record's name now.
+ * whichever table has the record's name now, or NULL.
  */
 static const char *
 check_input(const KnownTable *record, const SourceTable *table)
 {
+	/* A record that has never had columns is of a relation that the schema leaves out. */
+	if (table == NULL)
+		return record->columns == NIL
+				   ? NULL
+				   : psprintf("table %s has been renamed or dropped since %s was made", record->name,
+							  definition_label(record->definition));
 	return check_record(record, table,
 						&(Definition) {.id = record->definition, .read = record->inputs});
 }
@@ -261,9 +300,10 @@ bindings_check_inputs(Routing *routing)
 		SourceTable *table = source_table_by_name(routing->schema, record->name);
 		const char *reason;
 
-		if (record->inputs == NIL || record->removed || table == NULL)
+		if (record->inputs == NIL || record->removed)
 			continue;
-		routing->input_oids = list_append_unique_oid(routing->input_oids, table->oid);
+		if (table != NULL)
+			routing->input_oids = list_append_unique_oid(routing->input_oids, table->oid);
 		reason = check_input(record, table);
 		if (reason != NULL)
 		{

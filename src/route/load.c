@@ -170,10 +170,18 @@ routing_load_unchecked(Remote *source, const NodeInfo *node)
 	return load_routing(source->node->name, source, node, source_schema_read(source));
 }
 
-/* Raise an error unless the source still has the table that a definition names. */
+/*
+ * Raise an error if the table that a definition names is gone, and its rows could go out unrouted
+ * under another name.  They cannot once the group's records tell which tables are new: a renamed
+ * table keeps its definitions, and any other is withheld or is sent by the user's choice.
+ */
 static void
 require_table(const Routing *routing, const char *name)
 {
+	const GroupState *group = &routing->group;
+
+	if (group->sent && !(routing->was_restored && group->sends_new_tables))
+		return;
 	if (source_table_by_name(routing->schema, name) == NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_UNDEFINED_TABLE),
@@ -221,8 +229,8 @@ refuse_unrouted(const char *source, const NodeInfo *node)
 /*
  * Load the routing from a source to a node.  Returns NULL if the node is to get everything.
  *
- * Raises an error if the node has no routing but looks as if it should, or if a definition names a
- * table that no longer exists.  Whoever sends or compares rows must use this function.
+ * Raises an error if the node has no routing but looks as if it should, or if a definition may have
+ * lost track of its table.  Whoever sends or compares rows must use this function.
  */
 Routing *
 routing_load(Remote *source, const NodeInfo *node)

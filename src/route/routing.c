@@ -173,6 +173,9 @@ routing_for_table(const Routing *routing, const char *table)
 	{
 		routed->withheld_reason = decision->reason;
 		routed->withheld_columns = decision->withheld_columns;
+		if (decision->renamed_columns != NIL)
+			routed->mapping->sent_columns =
+				list_concat_copy(routed->mapping->sent_columns, decision->renamed_columns);
 		if (routed->withheld_columns != NIL)
 			routed->mapping = leave_out_withheld(routed->mapping, decision);
 	}

@@ -134,12 +134,33 @@ find_approval(const Routing *routing, TableDecision *decision, List *ancestors, 
 		decision->is_known = false;
 }
 
+/* Has a table's column another name than a mapping that sends it knows, here or in a parent? */
+static bool
+was_renamed(const Routing *routing, const TableDecision *decision, const char *column)
+{
+	ListCell *cell;
+
+	if (!routing->group.guards_columns)
+		return false;
+	if (bindings_send_column(routing, decision, column))
+		return true;
+	foreach(cell, decision->table->parents)
+	{
+		TableDecision *parent = decide_table(routing, decision_by_oid(routing, lfirst_oid(cell)));
+
+		if (parent != NULL && list_has_text(parent->renamed_columns, column) &&
+			routing_own_mappings(routing, decision->table->name) == NIL)
+			return true;
+	}
+	return false;
+}
+
 /*
  * List the columns that are not approved, or that are missing from a mapping's sent_columns.  A
  * column that the user has excluded needs no decision, and so is not withheld.
  */
 static void
-find_withheld_columns(TableDecision *decision, const Mapping *mapping)
+find_withheld_columns(const Routing *routing, TableDecision *decision, const Mapping *mapping)
 {
 	const SourceTable *table = decision->table;
 	ListCell *cell;
@@ -147,12 +168,16 @@ find_withheld_columns(TableDecision *decision, const Mapping *mapping)
 	foreach(cell, table->columns)
 	{
 		char *name = lfirst(cell);
+		bool is_approved = list_nth(decision->columns, foreach_current_index(cell)) != NULL;
 
 		if (name == NULL || (mapping != NULL && list_has_text(mapping->excluded, name)))
 			continue;
-		if (list_nth(decision->columns, foreach_current_index(cell)) == NULL ||
-			(mapping != NULL && mapping->limits_columns && !list_has_text(table->generated, name) &&
-			 !list_has_text(mapping->sent_columns, name)))
+		if (is_approved &&
+			(mapping_sends_column(mapping, name) || list_has_text(table->generated, name)))
+			continue;
+		if (is_approved && was_renamed(routing, decision, name))
+			decision->renamed_columns = lappend(decision->renamed_columns, name);
+		else
 			decision->withheld_columns = lappend(decision->withheld_columns, name);
 	}
 }
@@ -240,7 +265,7 @@ decide_table(const Routing *routing, TableDecision *decision)
 		decision->is_known = true;
 	if (!routing->group.guards_columns)
 		decision->columns = decision->table->columns;
-	find_withheld_columns(decision, mapping);
+	find_withheld_columns(routing, decision, mapping);
 
 	/* A broken binding of a table holds for its descendants too. */
 	decision->broken_binding = bindings_check(routing, decision);
@@ -262,8 +287,8 @@ decide_table(const Routing *routing, TableDecision *decision)
 				 "Mask it with tandem.map_table(), or " APPROVE_HINT, false);
 	if (decision->broken_binding != NULL)
 		withhold(decision, decision->broken_binding,
-				 "Give the column its name back, or replace that router or mapping by one for the "
-				 "columns as they are now.",
+				 "Give it its name back, or replace that router or mapping by one for the tables "
+				 "and columns as they are now.",
 				 true);
 	withhold_for_columns(decision, mapping);
 	withhold_for_parents(routing, decision, routes);

@@ -73,6 +73,7 @@ typedef struct TableDecision
 	const char *broken_binding; /* why a definition no longer fits its columns, or NULL */
 	bool rows_undecided;		/* is it unknown which of its rows a node gets? */
 	List *withheld_columns;		/* names */
+	List *renamed_columns;		/* likewise, of those that a mapping sends under older names */
 } TableDecision;
 
 /* Flags that say how much an approval releases. */
@@ -112,6 +113,8 @@ extern void withheld_decide_all(Routing *routing);
 /* bindings.c */
 extern void bindings_check_inputs(Routing *routing);
 extern const char *bindings_check(const Routing *routing, const TableDecision *decision);
+extern bool bindings_send_column(const Routing *routing, const TableDecision *decision,
+								 const char *column);
 extern int bindings_count_shifts(const Routing *routing, const TableDecision *decision);
 extern void bindings_update(Routing *routing);
 
