@@ -133,17 +133,26 @@ static CarriedTable *
 describe_table(const SchemaObject *source)
 {
 	CarriedTable *table = palloc0(sizeof(CarriedTable));
+	ListCell *cell;
 
 	table->oid = source->address.objectId;
 	table->is_mapped = source->mapped;
 	if (source->held)
 		table->outcome = TABLE_HELD;
-	else if (source->ignored || !source->work->exists)
+	else if (source->ignored || source->withheld || !source->work->exists)
 		table->outcome = TABLE_LEFT_OUT;
 	else
 		table->outcome = source->match != NULL ? TABLE_CARRIED : TABLE_CREATED;
 	if (source->match != NULL)
 		table->target_oid = source->match->address.objectId;
+	table->takes_name = source->withheld && !source->ignored;
+	foreach(cell, source->routing != NULL ? object_parts(source, KIND_COLUMN) : NIL)
+	{
+		const SchemaObject *column = lfirst(cell);
+
+		if (!column_is_sent_as_it_is(column))
+			table->hidden_columns = lappend_int(table->hidden_columns, column->address.objectSubId);
+	}
 	return table;
 }
 
@@ -210,7 +219,7 @@ schema_carry(SchemaDiff *diff, const CarryOptions *options)
 		result->refusal = palloc0(sizeof(StepFailure));
 		result->refusal->step = plan_step_for(diff->refused, NULL);
 		result->refusal->sqlstate = error->sqlerrcode;
-		result->refusal->message = error->detail;
+		result->refusal->message = pnstrdup(error->detail, strlen(error->detail) - strlen("."));
 		result->refusal->hint = error->hint;
 	}
 	PG_END_TRY();

@@ -67,6 +67,16 @@ object_is_streamed_table(const SchemaObject *object)
 	return object->kind == KIND_TABLE && object_is(object, "TABLE");
 }
 
+/* Is a column of the source neither masked nor left out on its way to the target? */
+static inline bool
+column_is_sent_as_it_is(const SchemaObject *column)
+{
+	const TableRouting *routing = column->parent->routing;
+
+	return routing == NULL || (mapping_sends_column(routing->mapping, column->name) &&
+							   mapping_find_mask(routing->mapping, column->name) == NULL);
+}
+
 /* past.c */
 extern void past_attach(SchemaDiff *diff);
 extern void past_forget(SchemaObject *source);

@@ -224,6 +224,25 @@ is_namesake(const SchemaObject *source)
 		   (source->mapped || (source->match != NULL && table_holds_rows(source)));
 }
 
+/*
+ * A withheld table stays as it is on the target, but must take its new name there.  The source may
+ * have given the old one to another table.
+ */
+static void
+carry_name_alone(SchemaObject *table)
+{
+	SchemaObject *target = table->match;
+
+	table->ignored = target->ignored = false;
+	table->properties = properties_copy(&target->properties);
+	table->owed = table->changed & ~PROPERTY_BIT(PROP_NAME) & ~UNRECORDED_PROPERTIES;
+	table->changed = PROPERTY_BIT(PROP_NAME);
+	if (target->origins == NIL)
+		implied_forget_origins(table);
+	if (strcmp(object_sql(table), object_sql(target)) != 0)
+		table->differing = target->differing = PROPERTY_BIT(PROP_NAME);
+}
+
 /* Set "pending" in all objects, and have the plan leave every other difference as it is. */
 void
 carry_find_pending(Carrier *carrier)
@@ -243,6 +262,9 @@ carry_find_pending(Carrier *carrier)
 		SchemaObject *object = lfirst(cell);
 
 		CHECK_FOR_INTERRUPTS();
+		if (object->withheld && object->match != NULL && object->past != NULL && !object->mapped &&
+			carrier->options->in_order && object_has_changed(object, PROP_NAME))
+			carry_name_alone(object);
 		if (object->ignored)
 			continue;
 		if (object->is_source)

@@ -200,6 +200,11 @@ is_needed_part(const SchemaObject *part)
 
 	if (part->kind == KIND_COLUMN || object_is_implicit(part))
 		return true;
+
+	/* A column that is added with a value for the old rows needs a statement on its default anyway. */
+	if (part->kind == KIND_DEFAULT)
+		return part->parent->initial_value != NULL && part->parent->heirs == NIL &&
+			   part->parent->origins == NIL && part->dependencies == NIL;
 	if (part->origins != NIL)
 	{
 		const SchemaObject *origin = linitial(part->origins);

@@ -99,15 +99,6 @@ carry_find_affected_tables(Carrier *carrier)
 	}
 }
 
-/* Is a column of the source masked on its way to the target? */
-static bool
-is_masked(const SchemaObject *column)
-{
-	const TableRouting *routing = column->parent->routing;
-
-	return routing != NULL && mapping_find_mask(routing->mapping, column->name) != NULL;
-}
-
 /* Return the value that a new column has in the old rows of its table or of its first child. */
 static const char *
 find_initial_value(const SchemaObject *column)
@@ -115,7 +106,7 @@ find_initial_value(const SchemaObject *column)
 	ListCell *cell;
 
 	check_stack_depth();
-	if (column->ignored || column->parent->match == NULL || is_masked(column))
+	if (column->ignored || column->parent->match == NULL || !column_is_sent_as_it_is(column))
 		return NULL;
 	if (table_holds_rows(column->parent))
 		return object_get(column, PROP_MISSING_VALUE);
@@ -262,7 +253,7 @@ carry_check_new_columns(Carrier *carrier)
 			table->match == NULL || !table_holds_rows(table) || object_has(column, PROP_GENERATED) ||
 			(column->past != NULL && !is_added))
 			continue;
-		if (column->past != NULL || is_masked(column) ||
+		if (column->past != NULL || !column_is_sent_as_it_is(column) ||
 			(is_added && !texts_equal(given_value(column), object_get(column, PROP_MISSING_VALUE))))
 			result->rewritten = lappend_oid(result->rewritten, table->address.objectId);
 		else if (!is_added && !sorted_has_oid(carrier->options->shared, table->address.objectId))

@@ -219,8 +219,12 @@ relax_unsent_column(const SchemaDiff *diff, SchemaObject *column, bool withheld)
 	SchemaObject *identity = object_part(column, KIND_SEQUENCE);
 	ListCell *cell;
 
-	column->optional =
-		column->parent->match != NULL && (column->parent->mapped || !diff->options.unsent_columns);
+	/* A stream adds a new generated column as a copy would, since the target computes it. */
+	bool is_wanted = diff->options.unsent_columns ||
+					 (diff->past != NULL && column->past == NULL && !withheld &&
+					  object_has(column, PROP_GENERATED));
+
+	column->optional = column->parent->match != NULL && (column->parent->mapped || !is_wanted);
 	if (withheld && default_value != NULL)
 		default_value->optional = true;
 	if (withheld && identity != NULL)
@@ -350,6 +354,7 @@ apply_routing(SchemaDiff *diff)
 			withheld_list(diff->routing, list_make1(table->routed_name)));
 		if (table->routing->withheld_reason != NULL)
 		{
+			table->withheld = true;
 			scope_set_ignored(table, true);
 			continue;
 		}

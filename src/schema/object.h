@@ -193,6 +193,7 @@ typedef struct SchemaObject
 	struct TableRouting *routing; /* of a table, if the target is routed */
 	char *routed_name;			  /* the name by which the routing knows such a table */
 	bool mapped;				  /* is it a table that a mapping gives another name? */
+	bool withheld;				  /* is it a table that is ignored only because it is withheld? */
 	bool keeps_owner;			  /* is the owner of its match as good as its own? */
 
 	/* These are for a comparison with a past; see carry.h. */

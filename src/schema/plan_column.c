@@ -74,6 +74,26 @@ dependencies_exist(const SchemaObject *object)
 	return true;
 }
 
+/* Is a new column's default, which may be NULL, plainly the value that its old rows are to have? */
+static bool
+gives_initial_value(const Work *default_value)
+{
+	const SchemaObject *column;
+	const char *sql;
+	const char *value;
+
+	if (default_value == NULL)
+		return false;
+	column = default_value->wanted->parent;
+	sql = object_get(default_value->wanted, PROP_DEFINITION);
+	value = column->initial_value;
+	if (strcmp(object_get(column, PROP_PLAIN_TYPE), "boolean") == 0)
+		return texts_equal(sql, *value == 't' ? "true" : "false");
+	return (texts_equal(sql, value) && value[strspn(value, "0123456789.")] == '\0') ||
+		   texts_equal(sql,
+					   psprintf("%s::%s", sql_literal(value), object_get(column, PROP_PLAIN_TYPE)));
+}
+
 /*
  * Return a column as CREATE TABLE and ADD COLUMN take it, and note that it then exists.  What is
  * left out is added by plan_column_constraints(), or when the default is visited.
@@ -92,7 +112,9 @@ column_definition_sql(Planner *planner, Work *column, bool with_identity)
 		clauses = lappend(clauses, psprintf("GENERATED ALWAYS AS (%s) %s",
 											exact_sql(object, PROP_GENERATED),
 											object_get(object, PROP_GENERATION)));
-	if (default_value != NULL && dependencies_exist(default_value->wanted))
+	if (object->initial_value != NULL && !gives_initial_value(default_value))
+		clauses = lappend(clauses, psprintf("DEFAULT %s", sql_literal(object->initial_value)));
+	else if (default_value != NULL && dependencies_exist(default_value->wanted))
 	{
 		clauses = lappend(
 			clauses, psprintf("DEFAULT %s", exact_sql(default_value->wanted, PROP_DEFINITION)));

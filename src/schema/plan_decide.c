@@ -126,8 +126,8 @@ choose_dependencies(Planner *planner, const Work *work)
 			continue;
 		if (root->before != NULL || needed->held || (needed->ignored && needed->kind == KIND_EXTENSION))
 			plan_refuse(planner, object, ERRCODE_UNDEFINED_OBJECT,
-						psprintf("It needs %s, which the target lacks and this call leaves out.",
-								 object_label(needed)),
+						psprintf("It needs %s, which the target lacks%s.", object_label(needed),
+								 planner->diff->past == NULL ? " and this call leaves out" : ""),
 						"Create that first, or select its table too.");
 		choose_creation(root);
 		choose_creation(needed->work);

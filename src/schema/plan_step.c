@@ -137,16 +137,16 @@ diff_refuse(SchemaDiff *diff, const SchemaObject *object, int sqlstate, const ch
 			 errmsg("cannot repair %s on node \"%s\"", object_label(object),
 					diff->target->remote->node->name),
 			 errdetail_internal("%s", why),
-			 errhint("%s", hint)));
+			 hint != NULL ? errhint("%s", hint) : 0));
 	pg_unreachable();
 }
 
-/* The same, for the planner. */
+/* The same, for the planner.  Its hints are about calls, so they are of no use in a stream. */
 void
 plan_refuse(const Planner *planner, const SchemaObject *object, int sqlstate, const char *why,
 			const char *hint)
 {
-	diff_refuse(planner->diff, object, sqlstate, why, hint);
+	diff_refuse(planner->diff, object, sqlstate, why, planner->diff->past == NULL ? hint : NULL);
 }
 
 /* Note a difference that the plan leaves as it is.  "why" is a clause. */

@@ -161,10 +161,9 @@ add_column(TableChange *change, Work *column)
 	/* No column can be converted once a generated one reads it. */
 	if (object_has(object, PROP_GENERATED))
 		flush_conversions(change);
-	plan_add(planner, column, "%s ADD COLUMN %s%s", change->alter,
-			 column_definition_sql(planner, column, change->table->before->heirs == NIL),
-			 object->initial_value ? psprintf(" DEFAULT %s", sql_literal(object->initial_value)) : "");
-	if (object->initial_value != NULL)
+	plan_add(planner, column, "%s ADD COLUMN %s", change->alter,
+			 column_definition_sql(planner, column, change->table->before->heirs == NIL));
+	if (object->initial_value != NULL && work_parts(column, KIND_DEFAULT) == NIL)
 		plan_add(planner, column, "%s ALTER COLUMN %s DROP DEFAULT", change->alter, name);
 	if (column->old_name != NULL)
 		plan_check_rows(planner, column,

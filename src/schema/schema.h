@@ -251,7 +251,9 @@ typedef struct CarriedTable
 	Oid oid;
 	Oid target_oid; /* invalid if the target does not have it before the plan has run */
 	TableOutcome outcome;
-	bool is_mapped; /* has it another name on the target? */
+	bool is_mapped;		  /* has it another name on the target? */
+	bool takes_name;	  /* is it left out, but given its present name? */
+	List *hidden_columns; /* the attnums of those whose values the target must not learn */
 } CarriedTable;
 
 /* A query for the target.  If it returns a row after the plan has run, a table needs a resync. */

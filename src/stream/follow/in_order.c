@@ -301,7 +301,14 @@ decide_shape(const InOrder *state, const CarryPlan *carry, const CarriedTable *t
 		return NULL;
 	if (table->outcome == TABLE_HELD || table->outcome == TABLE_LEFT_OUT)
 	{
+		const Shape *present = shape;
+
 		shape = unapplied_shape(state, table->oid);
+		if (table->takes_name && old != NULL && present != NULL)
+		{
+			shape->schema = present->schema;
+			shape->relname = present->relname;
+		}
 		shape->is_held = table->outcome == TABLE_HELD;
 		if (!shape->is_held)
 			shape->owed_since = InvalidXLogRecPtr;
@@ -364,9 +371,15 @@ note_table(const InOrder *state, const CarryPlan *carry, Outcome *outcome, const
 	const Shape *old = applied_shape(state, table->oid);
 	Shape *shape = decide_shape(state, carry, table);
 	TableState *followed = apply_progress_followed_table(state->progress, table->oid);
+	ListCell *cell;
 
 	if (shape == NULL)
 		return;
+
+	/* The shape is stored on the target, and a missing value is that of many rows. */
+	foreach(cell, table->hidden_columns)
+		if (lfirst_int(cell) <= shape->ncolumns)
+			shape->columns[lfirst_int(cell) - 1].missing_value = NULL;
 	note_shape(state, carry, outcome, shape);
 	if (old != NULL)
 		note_rename(outcome, old, shape, table->is_mapped);

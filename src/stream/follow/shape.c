@@ -123,7 +123,7 @@ shape_text(const Shape *shape)
 			[FIELD_MODIFIER] = int_text(column->modifier),
 			[FIELD_BASE_TYPE] = int_text(column->base_type),
 			[FIELD_DEFAULT] = int_text(column->default_oid),
-			[FIELD_MISSING_VALUE] = column->missing_value,
+			[FIELD_MISSING_VALUE] = column->history == COLUMN_ADDED ? column->missing_value : NULL,
 			[FIELD_HISTORY] = psprintf("%c", column->history)};
 
 		for (int field = 0; field < NUM_COLUMN_FIELDS; field++)

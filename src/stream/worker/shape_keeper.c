@@ -518,8 +518,12 @@ shape_keeper_loosened_tables(const ShapeKeeper *keeper, const Batch *batch,
 		const Shape *shape = shape_find(keeper->shapes, batch->source_tables[i]);
 		TableState *state = apply_progress_followed_table(keeper->progress, batch->source_tables[i]);
 
-		if (shape != NULL && shape->was_loosened && batch->last_commit < shape->until &&
-			state != NULL && !state->shared)
+		if (shape == NULL || state == NULL || state->shared)
+			continue;
+
+		/* Nothing tells any more what definitions a table has had before it was dropped. */
+		if ((shape->was_loosened && batch->last_commit < shape->until) ||
+			look_version(runtime.look, shape->oid) == 0)
 			states = lappend(states, state);
 	}
 	return states;
