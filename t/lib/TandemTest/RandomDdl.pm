@@ -5,17 +5,20 @@ package TandemTest::RandomDdl;
 use strict;
 use warnings;
 
-use Exporter qw(import);
+use Exporter                qw(import);
+use PostgreSQL::Test::Utils ();
 
 use TandemTest;
 use TandemTest::SameData;
 
-our @EXPORT_OK = qw(new_playground new_round mutate definition_faults contents run_script);
+our @EXPORT_OK = qw(new_playground new_round mutate definition_faults contents run_script
+  stream_faults follower_faults stream_history);
 
 # Returns { host, source, target }.  The host has the extension, and the others as its nodes.
 sub new_playground
 {
-	my $cluster = new_cluster('main', autovacuum => 'off');
+	my (%settings) = @_;
+	my $cluster = new_cluster('main', autovacuum => 'off', %settings);
 	my $host = new_database($cluster, 'host');
 	my %playground = (host => $host);
 
@@ -82,6 +85,51 @@ sub run_script
 
 	return $script if !$script->{ok};
 	return { %{ $playground->{target}->attempt($script->{out}) }, out => $script->{out} };
+}
+
+# Has the stream "s" catch up.  Returns what has gone wrong with it, or an empty string.
+sub stream_faults
+{
+	my ($host) = @_;
+	my $timeout = $PostgreSQL::Test::Utils::timeout_default / 2;
+	my $result = $host->attempt("SELECT tandem.catch_up('s', timeout => '$timeout s')");
+
+	return ($result->{ok} ? '' : $result->{err})
+	  . $host->query(q{SELECT * FROM tandem.schema_changes WHERE status = 'failed'});
+}
+
+# Returns how the rows and the dump of a destination differ from the source's, or an empty string.
+sub follower_faults
+{
+	my ($source, $target) = @_;
+
+	return join "\n", TandemTest::SameData::differences($source, $target, rows_only => 1),
+	  TandemTest::SameData::compare_lines('definitions', map { followed_dump($_) } $source,
+		$target);
+}
+
+# Returns a dump without the replica identities, which a stream sets on the source for its own sake.
+sub followed_dump
+{
+	my ($database) = @_;
+
+	return [
+		map    { s/CONSTRAINT (?:\w+|"(?:[^"]|"")+") (?=NOT NULL)//gr }
+		  map  { s/ALTER TABLE ONLY [^;]* REPLICA IDENTITY FULL;? //r }
+		  grep { !/\A(?:Name: |.*; Schema: )tandem_dropped;/ }
+		  @{ TandemTest::SameData::definitions($database) }
+	];
+}
+
+# Returns what the stream has done and is doing, for the report of a failure.
+sub stream_history
+{
+	my ($host) = @_;
+
+	return $host->query(
+		q{SELECT target, method, status, coalesce(statement, object), error
+		  FROM tandem.schema_changes ORDER BY target, happened_at;
+		  SELECT target, state, error FROM tandem.destinations});
 }
 
 1;
