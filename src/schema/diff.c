@@ -62,6 +62,11 @@ attempt_diff(Remote *source, Remote *target, const SchemaOptions *options)
 	diff->target = diff->target_reader.node = palloc0(sizeof(NodeSchema));
 	diff->source->remote = source;
 	diff->target->remote = target;
+	if (options->subset != NULL)
+	{
+		diff->source_reader.subset = &options->subset->source;
+		diff->target_reader.subset = &options->subset->target;
+	}
 	read_nodes(diff);
 	if (attempt_has_failed(diff))
 		return diff;

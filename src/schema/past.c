@@ -12,6 +12,7 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_class.h"
 #include "common/hashfn.h"
 #include "miscadmin.h"
 #include "utils/hsearch.h"
@@ -294,10 +295,12 @@ past_forget(SchemaObject *source)
 static bool
 leaves_by_renaming(const SchemaDiff *diff, const SchemaObject *table)
 {
-	return (diff->options.tables != NIL || diff->options.exclude != NIL) &&
-		   table->kind == KIND_TABLE && table->heirs == NIL && table->past != NULL &&
+	Oid oid = table->address.objectId;
+
+	return table->kind == KIND_TABLE && table->heirs == NIL && table->past != NULL &&
 		   object_has_changed(table, PROP_NAME) && !object_has_changed(table, PROP_ORIGINS) &&
-		   !list_member_oid(diff->source_tables.included, table->address.objectId);
+		   (diff->options.tables != NIL ? !list_member_oid(diff->source_tables.included, oid)
+										: list_member_oid(diff->source_tables.excluded, oid));
 }
 
 /*
@@ -459,6 +462,9 @@ append_record(List *records, const SchemaObject *root, char *objects)
 	PastRecord *record = palloc(sizeof(PastRecord));
 
 	*record = (PastRecord) {root->address.classId, root->address.objectId, objects};
+	if (record->catalog == RelationRelationId && root->name != NULL)
+		record->name = array_of_texts(
+			list_make2(unconstify(char *, root->schema), unconstify(char *, root->name)));
 	return lappend(records, record);
 }
 

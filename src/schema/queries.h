@@ -51,6 +51,12 @@ extern const ObjectQuery relation_queries[];
 	"coalesce(CASE WHEN " oid " NOT IN (SELECT unnest(current_setting('" LOCKED_SETTING \
 	"')::oid[])) THEN " call " END, '')"
 
+/*
+ * This follows the OID of a relation.  If only a subset is read, read.c replaces it by a condition
+ * that holds for those relations and for zero.
+ */
+#define IS_IN_SUBSET " IS NOT NULL /* subset */"
+
 #define IS_USER_SCHEMA "nspname !~ '^(pg_|(information_schema|tandem_meta|tandem_dropped)$)'"
 
 /* This follows "FROM catalog x", and keeps the rows that are in users' schemas. */

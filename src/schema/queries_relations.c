@@ -22,13 +22,16 @@
 /* clang-format off */
 
 #define FROM_RELATIONS \
-	" FROM pg_class x" JOIN_SCHEMA("relnamespace") " WHERE " IS_NO_MEMBER("pg_class")
+	" FROM pg_class x" JOIN_SCHEMA("relnamespace") " WHERE x.oid" IS_IN_SUBSET \
+	" AND x.oid NOT IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass" \
+	"  AND deptype = 'e' AND objid" IS_IN_SUBSET ")"
 
 /*
  * A condition: is a relation one of those that are read?  "IS TRUE" makes it a hashed subplan.  As
  * a join it could take quadratic time, since the statistics of a catalog are often stale.
  */
-#define IS_USER_RELATION(oid) "(" oid " IN (SELECT x.oid" FROM_RELATIONS ")) IS TRUE"
+#define IS_USER_RELATION(oid) \
+	oid IS_IN_SUBSET " AND (" oid " IN (SELECT x.oid" FROM_RELATIONS ")) IS TRUE"
 
 #define STORAGE_COLUMNS \
 	"(SELECT quote_ident(amname) FROM pg_am a WHERE a.oid = relam AND amname <> 'heap')" \
@@ -178,7 +181,7 @@ static const char constraints_sql[] =
 	VERSION_COLUMN("condeferrable, condeferred, CASE contype WHEN 'f' THEN"
 				   " to_jsonb(x) ->> 'conenforced' END")
 	" FROM pg_constraint x WHERE oid >= 16384 AND contype IN ('c', 'p', 'u', 'x', 'f')"
-	"  AND (conrelid = 0 OR " IS_USER_RELATION("conrelid") ")"
+	"  AND conrelid" IS_IN_SUBSET " AND (conrelid = 0 OR " IS_USER_RELATION("conrelid") ")"
 	"  AND (conparentid = 0"
 	"   OR confrelid = (SELECT p.confrelid FROM pg_constraint p WHERE p.oid = x.conparentid))";
 

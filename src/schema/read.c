@@ -47,7 +47,23 @@ static const char begin_sql[] =
 
 static const char comments_sql[] =
 	"SELECT classoid, objoid, objsubid, description FROM pg_description"
-	" WHERE objoid >= 16384 OR classoid = 'pg_namespace'::regclass";
+	" WHERE (objoid >= 16384 OR classoid = 'pg_namespace'::regclass)";
+
+/* clang-format off */
+#define PARTS_IN(catalog, column) " UNION ALL SELECT oid FROM " catalog " WHERE " column IS_IN_SUBSET
+
+/* A condition on an address: does it belong to no relation, or to one of the subset? */
+#define BELONGS_TO_SUBSET(catalog, oid) \
+	"(" catalog " <> ALL ('{pg_class, pg_type, pg_attrdef, pg_constraint, pg_policy, pg_rewrite," \
+	"  pg_publication_rel, pg_statistic_ext, pg_trigger}'::regclass[]::oid[])" \
+	" OR " oid " IN (SELECT indexrelid FROM pg_index WHERE indrelid" IS_IN_SUBSET \
+	"  UNION ALL SELECT unnest(ARRAY[oid, typarray]) FROM pg_type" \
+	"   WHERE oid >= 16384 AND (typarray <> 0 OR typelem = 0) AND typrelid" IS_IN_SUBSET \
+	PARTS_IN("pg_class", "oid") PARTS_IN("pg_attrdef", "adrelid") \
+	PARTS_IN("pg_constraint", "conrelid") PARTS_IN("pg_policy", "polrelid") \
+	PARTS_IN("pg_rewrite", "ev_class") PARTS_IN("pg_publication_rel", "prrelid") \
+	PARTS_IN("pg_statistic_ext", "stxrelid") PARTS_IN("pg_trigger", "tgrelid") "))"
+/* clang-format on */
 
 static const ObjectQuery *const query_groups[] = {type_queries, other_queries, relation_queries};
 
@@ -141,6 +157,20 @@ count_slices(const SchemaReader *reader, const ObjectQuery *query)
 	return query->keeps_locks ? reader->slices : 1;
 }
 
+/* Return a copy of some queries that reads only a subset's relations. */
+static char *
+narrow_queries(const char *sql, const NodeSubset *subset)
+{
+	char *oids = array_of_oids(lappend_oid(list_copy(subset->relations), InvalidOid));
+	StringInfoData narrowed;
+
+	initStringInfo(&narrowed);
+	for (const char *at; (at = strstr(sql, IS_IN_SUBSET)) != NULL; sql = at + strlen(IS_IN_SUBSET))
+		appendStringInfo(&narrowed, "%.*s = ANY ('%s'::oid[])", (int) (at - sql), sql, oids);
+	appendStringInfoString(&narrowed, sql);
+	return narrowed.data;
+}
+
 /* Send all the queries.  A rollback to a savepoint releases the locks of each slice. */
 void
 reader_send_queries(SchemaReader *reader)
@@ -159,8 +189,14 @@ reader_send_queries(SchemaReader *reader)
 									 reader->slices, slice);
 				appendStringInfoString(&sql, ";\n");
 			}
-	appendStringInfo(&sql, "%s; %s", comments_sql, dependencies_sql);
-	remote_send(reader->node->remote, sql.data);
+	if (reader->subset == NULL)
+		appendStringInfo(&sql, "%s; %s", comments_sql, dependencies_sql);
+	else
+		appendStringInfo(&sql, "%s AND %s; %s AND %s", comments_sql,
+						 BELONGS_TO_SUBSET("classoid", "objoid"), dependencies_sql,
+						 BELONGS_TO_SUBSET("classid", "objid"));
+	remote_send(reader->node->remote,
+				reader->subset != NULL ? narrow_queries(sql.data, reader->subset) : sql.data);
 	pfree(sql.data);
 }
 

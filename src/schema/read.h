@@ -8,12 +8,13 @@
 
 #include "schema/object.h"
 
-/* The state of reading one node.  Set "node", with its "remote", and zero the rest. */
+/* The state of reading one node.  Set "node", with its "remote", and perhaps "subset". */
 typedef struct SchemaReader
 {
 	NodeSchema *node;
-	bool nested; /* was the connection in a transaction already? */
-	int slices;	 /* how many statements share the work of a query that keeps locks */
+	const NodeSubset *subset; /* NULL to read all relations */
+	bool nested;			  /* was the connection in a transaction already? */
+	int slices;				  /* how many statements share the work of a query that keeps locks */
 
 	/* The last error that another attempt may not meet, or NULL. */
 	PGresult *failure;

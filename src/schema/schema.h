@@ -64,6 +64,7 @@ typedef struct PastRecord
 	Oid catalog; /* these two are the object's address on the source */
 	Oid oid;
 	char *objects; /* an array of texts */
+	char *name;	   /* if it is a relation, an array of its schema and its name; else NULL */
 } PastRecord;
 
 /* The source's objects as a target has been given them. */
@@ -72,6 +73,20 @@ typedef struct SchemaPast
 	List *records;		  /* PastRecord */
 	bool has_source_oids; /* false if the source has been restored or upgraded since */
 } SchemaPast;
+
+/* Some of a node's tables, views, sequences and composite types, by sorted OIDs from pg_class. */
+typedef struct NodeSubset
+{
+	List *relations; /* with all relations that these need, or that any other kind of object does */
+	List *focus;	 /* those of them whose dependents are among them too */
+} NodeSubset;
+
+/* A relation of either node is in the subset if one that it might be matched with is. */
+typedef struct SchemaSubset
+{
+	NodeSubset source;
+	NodeSubset target;
+} SchemaSubset;
 
 /* What is compared, and how. */
 typedef struct SchemaOptions
@@ -95,6 +110,9 @@ typedef struct SchemaOptions
 
 	/* If this is set, the comparison is for schema_carry() or schema_past_changes(). */
 	const SchemaPast *past;
+
+	/* Unless NULL, no other relation is read, and "past" must have no record of one. */
+	const SchemaSubset *subset;
 
 	/* The routing to the target, if the caller has loaded it; else NULL. */
 	struct Routing *routing;
@@ -312,6 +330,9 @@ extern void (*schema_repaired_hook)(Remote *source, Remote *target);
 
 /* diff.c */
 extern SchemaDiff *schema_diff(Remote *source, Remote *target, const SchemaOptions *options);
+
+/* scope.c */
+extern bool schema_subset_suffices(const SchemaDiff *diff, const CarryPlan *carry);
 
 /* describe.c */
 extern List *schema_differences(const SchemaDiff *diff);

@@ -13,7 +13,9 @@
 #include "catalog/pg_class.h"
 #include "miscadmin.h"
 
-#include "schema/diff.h"
+#include "apply/apply.h"
+#include "base/sorted.h"
+#include "schema/plan.h"
 
 /* Take one node's object and its parts into the scope or out of it. */
 static void
@@ -283,4 +285,42 @@ scope_complete(SchemaDiff *diff)
 	foreach(cell, diff->source->objects)
 		if (((SchemaObject *) lfirst(cell))->parent == NULL)
 			include_dependencies(diff, lfirst(cell));
+}
+
+/* Has one of a node's objects outside the focus a change to be carried, or does the plan alter it? */
+static bool
+is_touched_outside(const NodeSchema *node, const NodeSubset *subset)
+{
+	ListCell *cell;
+
+	foreach(cell, node->objects)
+	{
+		const SchemaObject *object = lfirst(cell);
+		const SchemaObject *root = object_root(object);
+		const Work *work = object->work;
+
+		if ((object->pending || work->drop || work->create || work->unlink || work->untype ||
+			 work->conversion != CONVERT_NOT) &&
+			(root->address.classId != RelationRelationId ||
+			 !sorted_has_oid(subset->focus, root->address.objectId)))
+			return true;
+	}
+	return false;
+}
+
+/*
+ * Is the result of schema_carry() what it would be if all relations had been read?  If not, it must
+ * not be used.  A statement that fails may also be the fault of a relation that was not read.
+ */
+bool
+schema_subset_suffices(const SchemaDiff *diff, const CarryPlan *carry)
+{
+	const SchemaSubset *subset = diff->options.subset;
+
+	if (subset == NULL)
+		return true;
+	if (carry->refusal != NULL)
+		return sqlstate_is_retryable(carry->refusal->sqlstate);
+	return diff->routing == NULL && !is_touched_outside(diff->source, &subset->source) &&
+		   !is_touched_outside(diff->target, &subset->target);
 }

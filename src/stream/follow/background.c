@@ -29,6 +29,7 @@ typedef struct Background
 	List *blocked;		   /* these two are as in CarryOptions */
 	List *untouched;
 	List *failures; /* SchemaChange */
+	bool reads_all; /* has a Subset turned out to be too small? */
 } Background;
 
 /* Note a failure, and keep the later rounds from its object. */
@@ -242,6 +243,7 @@ make_round(Background *state, int *failed_reads)
 	List *shapes;
 	ApplyProgress *progress;
 	CarryOptions options;
+	const Subset *subset = NULL;
 	SchemaDiff *diff;
 	CarryPlan *carry;
 	StepFailure *failure;
@@ -260,8 +262,12 @@ make_round(Background *state, int *failed_reads)
 		return false;
 	}
 
+	if (!state->reads_all)
+		subset = subset_choose(follower, shapes, look_take(follower->source), &options,
+							   progress->position.lsn);
+
 	/* Definitions are printed as they are now, so it is a look after that which must agree. */
-	if ((diff = follower_compare(follower, NIL, true)) == NULL)
+	if ((diff = follower_compare(follower, NIL, true, subset)) == NULL)
 	{
 		record_unlock(follower->target);
 		follower_pause_before_reading(follower, ++*failed_reads);
@@ -271,10 +277,17 @@ make_round(Background *state, int *failed_reads)
 	options.settled = list_settled(shapes, look, progress->position.lsn);
 
 	carry = schema_carry(diff, &options);
+	if (!schema_subset_suffices(diff, carry))
+	{
+		record_unlock(follower->target);
+		return state->reads_all = true;
+	}
 	failure = carry->refusal != NULL ? carry->refusal : run_plan(state, diff, carry, shapes, &options);
 	follower->on_owed(follower, shapes_oldest_owed(shapes));
 	record_unlock(follower->target);
 
+	if (subset_may_be_at_fault(subset, failure))
+		return state->reads_all = true;
 	if (failure != NULL && !dropped_tables_make_way(follower->target, failure))
 		note_failure(state, failure, look);
 	if (failure != NULL)

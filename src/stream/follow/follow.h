@@ -25,6 +25,7 @@
  *	column_map.c		translates changes of an older shape
  *	record.c			stores shapes and past definitions in tandem_meta
  *	follower.c			what all passes use, and the first record of a destination
+ *	subset.c			chooses the tables that a pass reads
  *	in_order.c			an in-order pass
  *	background.c		a background pass
  *	lookup_index.c		keeps rows easy to find while their key is being replaced

@@ -50,10 +50,10 @@ follower_knows_oids(const Follower *follower, List *shapes)
 
 /*
  * Compare the nodes with the destination's past, for the tables with some names or, given NIL, for
- * all that the stream has.  Returns NULL if DDL has got in the way.
+ * all that the stream has.  "subset" may be NULL.  Returns NULL if DDL has got in the way.
  */
 SchemaDiff *
-follower_compare(Follower *follower, List *names, bool has_source_oids)
+follower_compare(Follower *follower, List *names, bool has_source_oids, const Subset *subset)
 {
 	SchemaPast *past = palloc(sizeof(SchemaPast));
 	SchemaOptions options = {.tables = names != NIL ? names : follower->stream->tables,
@@ -61,12 +61,18 @@ follower_compare(Follower *follower, List *names, bool has_source_oids)
 							 .missing_ok = true,
 							 .owners = follower->destination->owners,
 							 .past = past,
+							 .subset = subset != NULL ? &subset->nodes : NULL,
 							 .routing = follower->routing,
 							 .without_positions = true,
 							 .for_stream = true};
 
-	past->records = record_read_past(follower->target, follower->destination->token);
+	past->records = subset != NULL
+						? subset->records
+						: record_read_past(follower->target, follower->destination->token);
 	past->has_source_oids = has_source_oids;
+	elog(DEBUG1, "pg_tandem compares %s relations of nodes \"%s\" and \"%s\"",
+		 subset != NULL ? int_text(list_length(subset->nodes.source.relations)) : "all",
+		 follower->source->node->name, follower->target->node->name);
 	return schema_diff(follower->source, follower->target, &options);
 }
 
@@ -351,7 +357,7 @@ try_to_record(Follower *follower, List *tables, List *shapes)
 
 	if (shapes != NIL && list_unapplied(tables_oids(tables), shapes, look) == NIL)
 		return true;
-	diff = follower_compare(follower, shapes != NIL ? tables_names(tables) : NIL, true);
+	diff = follower_compare(follower, shapes != NIL ? tables_names(tables) : NIL, true, NULL);
 	if (diff == NULL)
 		return false;
 	recorded = shapes_read(follower->source, look,

@@ -521,27 +521,26 @@ raise_lacking_shape(const InOrder *state, List *steps)
 					 "tandem.resume_stream().")));
 }
 
-/* Make one plan, and run it.  Returns NULL once that has committed, or if "diff" is NULL. */
+/* Run a plan.  Returns NULL once it has committed. */
 static StepFailure *
-attempt_plan(InOrder *state, SchemaDiff *diff, CarryPlan **carry)
+attempt_plan(InOrder *state, const SchemaDiff *diff, const CarryPlan *carry)
 {
 	StepFailure *failure;
 
-	*carry = schema_carry(diff, &state->options);
 	if (state->options.shapes_only)
 	{
-		List *steps = (*carry)->refusal != NULL
-						  ? list_make1(unconstify(SchemaStep *, (*carry)->refusal->step))
-						  : list_concat_copy((*carry)->plan->label_steps, (*carry)->plan->steps);
+		List *steps = carry->refusal != NULL
+						  ? list_make1(unconstify(SchemaStep *, carry->refusal->step))
+						  : list_concat_copy(carry->plan->label_steps, carry->plan->steps);
 
 		if (steps != NIL &&
-			((*carry)->refusal == NULL || !sqlstate_is_retryable((*carry)->refusal->sqlstate)))
+			(carry->refusal == NULL || !sqlstate_is_retryable(carry->refusal->sqlstate)))
 			raise_lacking_shape(state, steps);
 	}
-	if ((*carry)->refusal != NULL)
-		return (*carry)->refusal;
-	if ((failure = run_plan(state, *carry)) == NULL)
-		commit_plan(state, diff, *carry);
+	if (carry->refusal != NULL)
+		return carry->refusal;
+	if ((failure = run_plan(state, carry)) == NULL)
+		commit_plan(state, diff, carry);
 	return failure;
 }
 
@@ -551,6 +550,8 @@ carry_shapes(InOrder *state)
 {
 	MemoryContext context = CurrentMemoryContext;
 	MemoryContext attempt = AllocSetContextCreate(context, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);
+	const Subset *subset = subset_choose(state->follower, state->old_shapes, state->look,
+										 &state->options, state->pass->position);
 
 	state->pass->failures = NIL;
 	for (;; MemoryContextReset(attempt))
@@ -559,11 +560,21 @@ carry_shapes(InOrder *state)
 		CarryPlan *carry = NULL;
 		StepFailure *failure = NULL;
 		SchemaChange *change;
+		bool suffices = true;
 
 		MemoryContextSwitchTo(attempt);
-		if ((diff = follower_compare(state->follower, NIL, state->knows_oids)) != NULL)
-			failure = attempt_plan(state, diff, &carry);
+		if ((diff = follower_compare(state->follower, NIL, state->knows_oids, subset)) != NULL)
+		{
+			carry = schema_carry(diff, &state->options);
+			if ((suffices = schema_subset_suffices(diff, carry)))
+				failure = attempt_plan(state, diff, carry);
+		}
 		MemoryContextSwitchTo(context);
+		if (!suffices || subset_may_be_at_fault(subset, failure))
+		{
+			subset = NULL;
+			continue;
+		}
 		if (failure == NULL)
 		{
 			MemoryContextDelete(attempt);

@@ -16,6 +16,13 @@
 #define STATUS_WAITING "waiting"
 #define STATUS_FAILED "failed"
 
+/* What a pass reads, if that is not everything. */
+typedef struct Subset
+{
+	SchemaSubset nodes;
+	List *records; /* the PastRecords of those relations, and of all that is no relation */
+} Subset;
+
 /* shape.c */
 extern List *shapes_read(Remote *source, const Look *look, List *oids);
 extern void shape_parse(Shape *shape, const char *text);
@@ -27,11 +34,13 @@ extern void record_create(Remote *target, const char *token);
 extern void record_write_shapes(Remote *target, const char *token, List *shapes, List *removed);
 extern bool record_has_version(Remote *target, const char *token, const Shape *shape);
 extern List *record_read_past(Remote *target, const char *token);
+extern List *record_read_some_past(Remote *target, const char *token, List *oids, List *names);
 extern void record_write_past(Remote *target, const char *token, List *records);
 
 /* follower.c */
 extern bool follower_knows_oids(const Follower *follower, List *shapes);
-extern SchemaDiff *follower_compare(Follower *follower, List *names, bool has_source_oids);
+extern SchemaDiff *follower_compare(Follower *follower, List *names, bool has_source_oids,
+									const Subset *subset);
 extern CarryOptions follower_carry_options(const Follower *follower, const ApplyProgress *progress, List *shapes);
 extern void follower_pause_before_reading(const Follower *follower, int failures);
 extern StepFailure *follower_run_steps(Follower *follower, List *steps, List *locked_tables);
@@ -43,6 +52,11 @@ extern void changes_excuse_overtaken(Follower *follower, List *failures, const L
 
 /* lookup_index.c */
 extern List *lookup_index_drop_steps(const Follower *follower, List *unfinished);
+
+/* subset.c */
+extern Subset *subset_choose(const Follower *follower, List *shapes, const Look *look,
+							 const CarryOptions *options, XLogRecPtr position);
+extern bool subset_may_be_at_fault(const Subset *subset, const StepFailure *failure);
 
 /* follow_catalog.c */
 extern XLogRecPtr follow_read_carried_lsn(int64 destination_id);

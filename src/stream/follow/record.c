@@ -15,6 +15,8 @@
 	"source_oid, version, applied, is_held, owed_since, until, was_loosened, filenode, shape"
 #define NUM_SHAPE_COLUMNS 9
 
+#define SELECT_PAST "SELECT catalog, source_oid, objects, name FROM " PAST_TABLE
+
 /* Wait until no other session is changing the target's definitions, and keep all others from it. */
 void
 record_lock(Remote *target)
@@ -40,7 +42,7 @@ record_create(Remote *target, const char *token)
 				 " owed_since pg_lsn NOT NULL, until pg_lsn NOT NULL, was_loosened boolean NOT NULL,"
 				 " filenode oid NOT NULL, shape text[]);"
 				 "CREATE TABLE IF NOT EXISTS " PAST_TABLE " (catalog oid, source_oid oid,"
-				 " objects text NOT NULL, PRIMARY KEY (source_oid, catalog));"
+				 " name text, objects text NOT NULL, PRIMARY KEY (source_oid, catalog));"
 				 "COMMIT",
 				 token, token));
 }
@@ -151,12 +153,9 @@ record_has_version(Remote *target, const char *token, const Shape *shape)
 	return PQntuples(found) > 0;
 }
 
-/* Return a destination's PastRecords. */
-List *
-record_read_past(Remote *target, const char *token)
+static List *
+parse_past(const PGresult *result)
 {
-	PGresult *result =
-		remote_exec(target, psprintf("SELECT catalog, source_oid, objects FROM " PAST_TABLE, token));
 	List *records = NIL;
 
 	for (int row = 0; row < PQntuples(result); row++)
@@ -164,10 +163,29 @@ record_read_past(Remote *target, const char *token)
 		PastRecord *record = palloc(sizeof(PastRecord));
 
 		*record = (PastRecord) {remote_int(result, row, 0), remote_int(result, row, 1),
-								PQgetvalue(result, row, 2)};
+								PQgetvalue(result, row, 2), remote_text(result, row, 3)};
 		records = lappend(records, record);
 	}
 	return records;
+}
+
+/* Return a destination's PastRecords. */
+List *
+record_read_past(Remote *target, const char *token)
+{
+	return parse_past(remote_exec(target, psprintf(SELECT_PAST, token)));
+}
+
+/* Likewise, but of the relations only those that have one of some OIDs or names. */
+List *
+record_read_some_past(Remote *target, const char *token, List *oids, List *names)
+{
+	return parse_past(remote_query(
+		target,
+		psprintf(SELECT_PAST " WHERE name IS NULL OR source_oid = ANY ($1::oid[])"
+							 " OR name = ANY ($2::text[])",
+				 token),
+		2, array_of_oids(oids), array_of_texts(names)));
 }
 
 /* Store or remove some PastRecords. */
@@ -176,6 +194,7 @@ record_write_past(Remote *target, const char *token, List *records)
 {
 	List *catalogs = NIL;
 	List *oids = NIL;
+	List *names = NIL;
 	List *texts = NIL;
 	ListCell *cell;
 
@@ -187,6 +206,7 @@ record_write_past(Remote *target, const char *token, List *records)
 
 		catalogs = lappend_oid(catalogs, record->catalog);
 		oids = lappend_oid(oids, record->oid);
+		names = lappend(names, record->name);
 		texts = lappend(texts, record->objects);
 	}
 	(void) remote_query(target,
@@ -194,10 +214,14 @@ record_write_past(Remote *target, const char *token, List *records)
 								 " (SELECT * FROM unnest($1::oid[], $2::oid[]))",
 								 token),
 						2, array_of_oids(catalogs), array_of_oids(oids));
-	(void) remote_query(target,
-						psprintf("INSERT INTO " PAST_TABLE " SELECT *"
-								 " FROM unnest($1::oid[], $2::oid[], $3::text[]) w(a, b, objects)"
-								 " WHERE objects IS NOT NULL ON CONFLICT DO NOTHING",
-								 token),
-						3, array_of_oids(catalogs), array_of_oids(oids), array_of_texts(texts));
+
+	/* A name is stored as a server prints an array, since it is compared with such texts. */
+	(void) remote_query(
+		target,
+		psprintf("INSERT INTO " PAST_TABLE " SELECT a, b, name::text[]::text, objects"
+				 " FROM unnest($1::oid[], $2::oid[], $3::text[], $4::text[]) w(a, b, name, objects)"
+				 " WHERE objects IS NOT NULL ON CONFLICT DO NOTHING",
+				 token),
+		4, array_of_oids(catalogs), array_of_oids(oids), array_of_texts(names),
+		array_of_texts(texts));
 }
