@@ -301,8 +301,11 @@ copy_check_target_tables(CopyPlan *plan)
 	if (existing != NIL && !replaces)
 	{
 		check_triggers(preflight, existing);
-		copy_check_lacking_parts(preflight, existing, plan->owners);
 		check_required_columns(preflight, existing);
+
+		/* A stream gives a new table the rest of its definition once that has its rows. */
+		if (!option_bool(plan->options, OPTION_FOLLOWS_DDL))
+			copy_check_lacking_parts(preflight, existing, plan->owners);
 	}
 	if (plan->if_exists != IF_EXISTS_APPEND)
 		existing = list_concat(existing, check_extra_children(plan, existing));

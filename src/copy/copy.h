@@ -41,6 +41,14 @@
  */
 #define OPTION_RESYNC "level"
 
+/*
+ * These two options of a stream's load are not stored.  The first says that the stream's passes
+ * create the definitions.  The second names the tables that wait for a later load, which is to
+ * verify their foreign keys.
+ */
+#define OPTION_FOLLOWS_DDL "follows_ddl"
+#define OPTION_AWAITED "awaited"
+
 /* What preflight works out for a new copy.  It is opaque outside this folder. */
 typedef struct CopyPlan CopyPlan;
 
@@ -99,6 +107,10 @@ extern void large_object_sync_apply(LargeObjectSync *sync);
 
 /* run_sequences.c */
 extern void copy_sequences(Preflight *preflight, TargetRows rows, const char *created);
+
+/* run_wind_up.c */
+extern void copy_wind_up(Job *job, const char *token);
+extern void copy_discard_plan(Job *job);
 
 /* target_tables.c */
 extern List *copy_pairs_maybe_with_rows(Remote *target, List *pairs);

@@ -160,9 +160,17 @@ conninfo_for_program(Remote *source, List **environment)
 	return conninfo.data;
 }
 
+/* Returns a row if a relation of the snapshot has since been dropped or renamed. */
+static const char vanished_relations_sql[] =
+	"SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+	" WHERE relpersistence <> 't' AND CASE WHEN c.xmax <> 0 THEN"
+	"  (pg_identify_object_as_address(c.tableoid, c.oid, 0)).object_names"
+	"   IS DISTINCT FROM ARRAY[nspname, relname]::text[] END LIMIT 1";
+
 /*
  * After a program has failed with these messages, raise a more telling error if the source is the
- * cause: a table is locked, the snapshot's session is gone, or the node takes no connections.
+ * cause: a table is locked or has gone, the snapshot's session is gone, or the node takes no
+ * connections.
  */
 static void
 raise_if_source_at_fault(Remote *source, const char *errors)
@@ -178,8 +186,14 @@ raise_if_source_at_fault(Remote *source, const char *errors)
 				 errhint("Try again when that transaction has ended. "
 						 "If it is the calling one, COMMIT first.")));
 
-	/* Is the snapshot still there, and does the node take connections? */
-	(void) remote_exec(source, "SELECT");
+	/* This also fails if the snapshot is no longer there. */
+	if (PQntuples(remote_exec(source, vanished_relations_sql)) > 0)
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("the schema of node \"%s\" changed after the snapshot was taken",
+						source->node->name),
+				 errdetail_internal("%s", errors),
+				 errhint("Try again.")));
 	remote_close(remote_connect(source->node));
 }
 
@@ -265,6 +279,7 @@ dump_schema(Remote *source, const char *snapshot, List *hidden_tables, bool owne
 										"--no-publications",
 										"--no-subscriptions",
 										"--exclude-schema=tandem_meta",
+										"--exclude-schema=tandem_dropped",
 										("--lock-wait-timeout=" LOCK_TIMEOUT)};
 	char *archive = create_scratch_file("");
 	List *environment = NIL;

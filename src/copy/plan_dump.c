@@ -32,7 +32,8 @@ typedef struct EntrySlot
 
 /*
  * The tables to hide from pg_dump, which locks every table that it describes.  A table that is not
- * among the selected ones, $1 and $2, must not stop the copy by being unreadable or locked.
+ * among the selected ones, $1 and $2, must not stop the copy by being unreadable or locked.  With
+ * $3, neither must one of the newest by being dropped, if nothing else needs it or its parts.
  */
 static const char hidden_sql[] =
 	"SELECT c.oid, nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
@@ -41,6 +42,14 @@ static const char hidden_sql[] =
 	"  AND c.oid NOT IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass"
 	"   AND deptype = 'e')"
 	"  AND (NOT has_schema_privilege(n.oid, 'USAGE') OR NOT has_table_privilege(c.oid, 'SELECT')"
+	"   OR ($3::bool AND NOT relhassubclass"
+	"    AND c.oid IN (SELECT oid FROM pg_class WHERE relkind = 'r' ORDER BY 1 DESC LIMIT 100)"
+	"    AND NOT EXISTS (SELECT FROM pg_depend d WHERE deptype = 'n'"
+	"     AND refclassid IN (c.tableoid, 'pg_type'::regclass) AND refobjid = ANY (ARRAY("
+	"      SELECT objid FROM pg_depend WHERE (refclassid, refobjid) = (c.tableoid, c.oid)"
+	"      UNION SELECT typarray FROM pg_type WHERE oid = c.reltype) || c.oid)"
+	"     AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid) = (d.classid, d.objid)"
+	"      AND refobjid = c.oid AND deptype IN ('a', 'i'))))"
 	"   OR (NOT relhassubclass AND c.oid IN (SELECT relation FROM pg_locks"
 	"    WHERE mode = 'AccessExclusiveLock'"
 	"    AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))))";
@@ -365,9 +374,10 @@ void
 copy_plan_read_schema(CopyPlan *plan)
 {
 	Preflight *preflight = plan->preflight;
-	PGresult *hidden = remote_query(preflight->source, hidden_sql, 2,
+	PGresult *hidden = remote_query(preflight->source, hidden_sql, 3,
 									tables_oid_array(preflight->selection->tables),
-									array_of_oids(preflight->selection->parents));
+									array_of_oids(preflight->selection->parents),
+									bool_text(option_bool(plan->options, "some")));
 	List *hidden_oids = NIL;
 	List *hidden_names = NIL;
 	List *catalogs = NIL;

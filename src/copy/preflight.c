@@ -43,7 +43,9 @@ read_schema(CopyPlan *plan)
 	bool lacks_tables = list_member_ptr(pairs_tables(preflight->pairs, true), NULL);
 	char *obstacle;
 
-	if (!preflight->selection->whole && !lacks_tables && preflight->selection->parents == NIL)
+	/* pg_dump locks many tables, so we do without it if a stream's passes create the objects. */
+	if (!lacks_tables && (option_bool(plan->options, OPTION_FOLLOWS_DDL) ||
+						  (!preflight->selection->whole && preflight->selection->parents == NIL)))
 		return;
 
 	obstacle = dump_unusable_reason(preflight->source, preflight->target);
@@ -152,7 +154,8 @@ check_and_plan(CopyPlan *plan)
 	copy_check_foreign_keys(plan, options);
 	if (plan->owners)
 	{
-		copy_check_lacking_privileges(plan);
+		if (!option_bool(options, OPTION_FOLLOWS_DDL))
+			copy_check_lacking_privileges(plan);
 		copy_plan_default_privileges(plan);
 	}
 	copy_check_locks_for_partitions(plan, workers != NULL ? text_to_int(workers) : tandem_workers);

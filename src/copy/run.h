@@ -12,6 +12,7 @@
 extern void copy_run_job(Job *job);
 
 /* run_resume.c */
+extern void copy_adopt_markers(Job *job, bool append);
 extern void copy_prepare_resume(Job *job);
 
 /* run_shared_tables.c */

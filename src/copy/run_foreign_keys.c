@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "base/text.h"
+#include "copy/copy.h"
 #include "copy/foreign_keys.h"
 #include "copy/run.h"
 
@@ -49,6 +50,12 @@ static const char invalidating_sql[] =
 	"   UNION ALL SELECT relid FROM (" LEAVES_SQL ") l(relid) WHERE NOT $2) h(holder))"
 	" FROM pg_constraint k, LATERAL (SELECT conrelid) w(oid) WHERE k.oid = $1::oid";
 
+/* Returns a row if one of the tables with the names $2 holds rows at an end of the key $1. */
+static const char key_has_table_sql[] =
+	"SELECT FROM pg_constraint k, unnest(ARRAY[conrelid, confrelid]) w(oid),"
+	"  LATERAL (" LEAVES_SQL ") l(relid)"
+	" WHERE k.oid = $1::oid AND relid IN (SELECT to_regclass(unnest($2::text[]))) LIMIT 1";
+
 /* Return the SQL that one of the queries above has built, or NULL if the key has been dropped. */
 static char *
 text_for_key(const PGresult *result)
@@ -63,6 +70,7 @@ text_for_key(const PGresult *result)
 void
 copy_verify_foreign_keys(Job *job, List *keys)
 {
+	const char *awaited = option_value(job->options, OPTION_AWAITED);
 	ListCell *cell;
 
 	foreach(cell, keys)
@@ -71,6 +79,9 @@ copy_verify_foreign_keys(Job *job, List *keys)
 		Remote *target = job_target_connection(job);
 		char *sql = text_for_key(remote_query(target, orphan_query_sql, 1, int_text(key->oid)));
 
+		if (awaited != NULL &&
+			PQntuples(remote_query(target, key_has_table_sql, 2, int_text(key->oid), awaited)) > 0)
+			continue;
 		if (sql == NULL || PQntuples(remote_exec(target, sql)) == 0)
 			continue;
 		if (!key->alterable)

@@ -213,6 +213,10 @@ finish_with_source(Job *job)
 	copy_sequences(job->preflight,
 				   copy_appends(job->options) ? TARGET_ROWS_APPENDED : TARGET_ROWS_EQUAL,
 				   markers_created_sequences(job));
+
+	/* A stream that follows DDL creates a new table's sequences later.  A cutover sets them. */
+	if (option_bool(job->options, OPTION_FOLLOWS_DDL))
+		job->preflight->findings = NIL;
 	report_new_warnings(job);
 	job_release_snapshot(job);
 	ereport(DEBUG1, (errmsg_internal("pg_tandem job %s has released its snapshot", job->id_text)));

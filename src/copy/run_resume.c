@@ -84,8 +84,8 @@ match_tables(Job *job)
  * Set the state of each task from the target's markers, which are the truth; our own rows may lag
  * behind them.  Raise an error if the marker table is gone although work was done.
  */
-static void
-adopt_markers(Job *job, bool append)
+void
+copy_adopt_markers(Job *job, bool append)
 {
 	Remote *target = job_target_connection(job);
 
@@ -292,7 +292,7 @@ add_missing_large_object_task(Job *job)
 			job, &(Task) {.stage = STAGE_ROWS, .phase = PHASE_LARGE_OBJECTS, .predicate = "true"});
 }
 
-/* Sum up the states of the job's tasks, which adopt_markers() must have corrected. */
+/* Sum up the states of the job's tasks, which copy_adopt_markers() must have corrected. */
 static CopyProgress
 read_progress(const Job *job)
 {
@@ -323,7 +323,7 @@ copy_prepare_resume(Job *job)
 
 	/* With no tables, this only clears what an interrupted resync has left. */
 	compare_resync_tables(job, NIL);
-	adopt_markers(job, append);
+	copy_adopt_markers(job, append);
 	progress = read_progress(job);
 	ereport(DEBUG1, (errmsg_internal("pg_tandem job %s is resuming", job->id_text)));
 

@@ -44,7 +44,7 @@ static const char sequences_sql[] =
 	"  JOIN pg_namespace n ON n.oid = relnamespace"
 	"  LEFT JOIN served USING (seqrelid)"
 	" WHERE pg_relation_filenode(c.oid) IS NOT NULL"
-	"  AND nspname !~ '^(pg_|information_schema$|tandem_meta$)'"
+	"  AND nspname !~ '^(pg_|information_schema$|tandem_meta$|tandem_dropped$)'"
 	"  AND (c.oid IN (SELECT seqrelid FROM links WHERE relid IN (TABLE ours)"
 	"    UNION SELECT oid FROM used WHERE catalog = 'pg_class'::regclass)"
 	"   OR ($2 AND c.oid NOT IN (TABLE others)))"

@@ -87,7 +87,8 @@ copy_target_has_other_rows(Preflight *preflight)
 		   PQntuples(remote_query(
 			   preflight->target,
 			   "SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
-			   "  WHERE relkind = 'r' AND nspname !~ '^(pg_|information_schema$|tandem_meta$)'"
+			   "  WHERE relkind = 'r'"
+			   "   AND nspname !~ '^(pg_|information_schema$|tandem_meta$|tandem_dropped$)'"
 			   " EXCEPT SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass"
 			   "  AND deptype = 'e'"
 			   " EXCEPT SELECT coalesce(relid, oid) FROM unnest($1::oid[]) oid"

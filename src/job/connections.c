@@ -241,6 +241,7 @@ job_check_connections(void)
 
 /*
  * In a coordinator, turn on job_check_connections(), and have it called during long remote waits.
+ * NULL turns it off.
  */
 void
 job_enable_connection_checks(Job *job)

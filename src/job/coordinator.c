@@ -4,6 +4,8 @@
  *
  * SIGINT cancels the job.  SIGTERM or a crash leaves it recorded as running, which the views then
  * show as interrupted.  Either way, the job can be resumed by a new coordinator.
+ *
+ * A job that DDL has made fail starts over in the same coordinator, as if it had been resumed.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -24,6 +26,10 @@
 #include "job/catalog.h"
 #include "route/route.h"
 
+/* So often does a job run before DDL makes it fail.  The pause grows by this much each time. */
+#define MAX_RUNS 10
+#define RUN_PAUSE_MS 20
+
 PGDLLEXPORT void tandem_coordinator_main(Datum segment_handle);
 
 /* What the caller has asked for, in shared memory. */
@@ -33,6 +39,9 @@ static volatile sig_atomic_t cancelled = false;
 
 /* The latest result of job_begin_preflight(), or NULL. */
 static Preflight *current_preflight = NULL;
+
+/* Has the present run called job_report_started()? */
+static bool run_has_started = false;
 
 /* The handler of SIGINT. */
 static void
@@ -112,7 +121,7 @@ job_report_started(void)
 	ereport(DEBUG1,
 			(errmsg_internal("pg_tandem job " INT64_FORMAT " has passed preflight",
 							 request->job_id)));
-	request->started = true;
+	request->started = run_has_started = true;
 	wake_caller();
 }
 
@@ -142,12 +151,109 @@ take_over_job(int64 id)
 				 errhint("Use tandem.wait() to wait for it.")));
 }
 
+/* Should a job start over after an error?  If we cannot find that out, the error stands. */
+static bool
+should_start_over(Job *job, const ErrorData *error)
+{
+	MemoryContext context = CurrentMemoryContext;
+	volatile bool was_overtaken = false;
+
+	if (cancelled)
+		return false;
+
+	/* This is how a preflight fails if a table has changed between its snapshot and its lock. */
+	if (error->sqlerrcode == ERRCODE_T_R_SERIALIZATION_FAILURE && !run_has_started)
+		return true;
+	if (job->alignment == NULL)
+		return false;
+	PG_TRY();
+	{
+		was_overtaken = job_stream_hooks->was_overtaken(job, error);
+	}
+	PG_CATCH();
+	{
+		log_caught_error(bgworker_catch_error(context),
+						 "job %s could not look for schema changes", job->id_text);
+	}
+	PG_END_TRY();
+	return was_overtaken && !cancelled;
+}
+
+/* Run a job once.  Returns NULL if it is done, and the error if it should start over. */
+static ErrorData *
+run_once(int64 id)
+{
+	MemoryContext context = CurrentMemoryContext;
+	Job *job = job_load(id);
+	ErrorData *volatile error = NULL;
+
+	current_preflight = NULL;
+	run_has_started = false;
+	job_upgrade(job);
+	job_attach_process(job);
+	job_enable_connection_checks(job);
+	PG_TRY();
+	{
+		job->kind->run(job);
+	}
+	PG_CATCH();
+	{
+		error = bgworker_catch_error(context);
+	}
+	PG_END_TRY();
+	if (error == NULL)
+		return NULL;
+
+	/* Its connections may be in any state, and must no longer be checked. */
+	job->preflight = NULL;
+	job_log_set_task(NULL);
+	if (!should_start_over(job, error))
+		ReThrowError(error);
+	if (job->alignment != NULL)
+		job_stream_hooks->release(job);
+	return error;
+}
+
+/* Run a job to its end.  Each run has its own memory context, and so its own connections. */
+static void
+run_until_done(int64 id)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	MemoryContext context = AllocSetContextCreate(caller, "pg_tandem job", ALLOCSET_DEFAULT_SIZES);
+
+	for (int run = 1;; run++)
+	{
+		ErrorData *error;
+
+		MemoryContextSwitchTo(context);
+		if ((error = run_once(id)) == NULL)
+			return;
+
+		/* For this SQLSTATE, a stream's worker resumes a load later. */
+		if (run == MAX_RUNS)
+		{
+			error->sqlerrcode = ERRCODE_T_R_SERIALIZATION_FAILURE;
+			error->hint = pstrdup("The definitions kept changing. Try again when less DDL runs.");
+			ReThrowError(error);
+		}
+		job_log_error(error, "starts over");
+
+		MemoryContextSwitchTo(caller);
+		remote_application_name = pstrdup(remote_application_name);
+		job_enable_connection_checks(NULL);
+		MemoryContextReset(context);
+		sleep_interruptibly((long) run * RUN_PAUSE_MS);
+		catalog_begin();
+		(void) job_record_resumed(id);
+		catalog_commit();
+	}
+}
+
 /* Record the job as running, tell the caller its id, and run it to its end. */
 static void
 run_job(void)
 {
 	int64 id = request->job_id;
-	Job *job;
 
 	/* Commit before any work is done, so that a crash leaves a job that can be resumed. */
 	catalog_begin();
@@ -161,12 +267,7 @@ run_job(void)
 	request->recorded = true;
 	wake_caller();
 	job_log_begin(id, 0);
-
-	job = job_load(id);
-	job_upgrade(job);
-	job_attach_process(job);
-	job_enable_connection_checks(job);
-	job->kind->run(job);
+	run_until_done(id);
 }
 
 /* Log and record the end of the job.  "error" is what ended it, or NULL if it is done. */

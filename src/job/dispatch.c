@@ -228,8 +228,8 @@ job_run_tasks(Job *job, int last_stage, bool alone)
 	{
 		int nworkers = 0;
 
-		if (!alone && !snapshot_is_unshared(job->snapshot) &&
-			!snapshot_is_unshared(job->target_snapshot))
+		if (!alone && !option_bool(job->options, OPTION_ALONE) &&
+			!snapshot_is_unshared(job->snapshot) && !snapshot_is_unshared(job->target_snapshot))
 			nworkers = Min(text_to_int(option_value(job->options, "workers")),
 						   queue_count_free_chains(queue));
 		ereport(DEBUG1,

@@ -44,6 +44,9 @@
 
 typedef struct Job Job;
 
+/* The job option that has the coordinator run all tasks itself.  It need not be stored. */
+#define OPTION_ALONE "alone"
+
 /* Task.step must be less than this. */
 #define MAX_TASK_STEPS 4
 
@@ -172,6 +175,13 @@ typedef struct JobStreamHooks
 	void (*begin_load)(Job *job);
 	void (*finish_load)(Job *job);
 
+	/*
+	 * These two are for an aligned job that has failed.  The first says whether DDL on the source
+	 * may be the cause, so that the job is to start over.  The second lets its destinations go on.
+	 */
+	bool (*was_overtaken)(Job *job, const ErrorData *error);
+	void (*release)(Job *job);
+
 	/* Called for any job, in the transaction that records its end.  "error" is NULL on success. */
 	void (*job_ended)(int64 job_id, const ErrorData *error, bool cancelled);
 
@@ -247,6 +257,8 @@ extern Job *job_load(int64 id);
 extern void job_add_table(Job *job, int table_no, const char *name, bool created, bool open);
 extern void job_add_task(Job *job, Task *task);
 extern void job_set_planned(Job *job);
+extern void job_set_unplanned(Job *job);
+extern void job_delete_tasks(Job *job);
 extern List *job_order_pairs(int64 job_id, List *pairs);
 extern void job_set_option(Job *job, const char *name, const char *value);
 extern void job_set_phase(Job *job, const char *phase);
@@ -363,6 +375,7 @@ extern void job_set_done_tasks(int64 job_id, const List *results);
 extern void job_reset_tasks(int64 job_id, const List *task_numbers);
 extern void job_clear_task_sql_and_flag(int64 job_id, const List *task_numbers);
 extern void job_clear_task_flags(int64 job_id);
+extern void job_convert_tasks(int64 job_id, const char *phase, const char *into, bool keep_sql);
 
 /*
  * Shared tables: those of a target that also hold rows which are not from the source

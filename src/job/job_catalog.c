@@ -126,6 +126,26 @@ job_set_planned(Job *job)
 						 1, job->id_text);
 }
 
+/* Delete all of a job's tasks. */
+void
+job_delete_tasks(Job *job)
+{
+	(void) catalog_query("DELETE FROM tandem.job_task WHERE job_id = $1::bigint", 1, job->id_text);
+	job->ntasks = 0;
+}
+
+/* Delete the tables of a job that has no tasks, so that this run and any later one plans anew. */
+void
+job_set_unplanned(Job *job)
+{
+	(void) catalog_query("WITH gone AS (DELETE FROM tandem.job_table WHERE job_id = $1::bigint)"
+						 " UPDATE tandem.job SET planned = false, phase = 'preflight'"
+						 " WHERE job_id = $1::bigint",
+						 1, job->id_text);
+	job->planned = false;
+	job->pairs = NIL;
+}
+
 /*
  * Match TablePairs to a job's stored tables by their names on the source.  Returns a list that is
  * indexed by table_no - 1, with NULL for each table that has no pair.  Pairs of tables that the job

@@ -412,3 +412,13 @@ job_clear_task_flags(int64 job_id)
 		"UPDATE tandem.job_task SET flag = false WHERE job_id = $1::bigint AND flag",
 		1, int_text(job_id));
 }
+
+/* Give the tasks of a phase that are not done another phase, with or without their "sql". */
+void
+job_convert_tasks(int64 job_id, const char *phase, const char *into, bool keep_sql)
+{
+	(void) catalog_query("UPDATE tandem.job_task SET phase = $3,"
+						 "  sql = coalesce(CASE WHEN $4::bool THEN sql END, '')"
+						 " WHERE job_id = $1::bigint AND phase = $2 AND state <> 'done'",
+						 4, int_text(job_id), phase, into, bool_text(keep_sql));
+}

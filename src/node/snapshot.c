@@ -117,6 +117,7 @@ struct PendingLocks
 	List *tables;	  /* the TableInfo of those that they lock */
 	int statements;	  /* how many there are, without the caller's */
 	char *sql;		  /* all that was sent, with the caller's */
+	bool by_holder;	  /* are they the first locks on the tables since the snapshot was taken? */
 	const char *undo; /* rolls back a failed attempt, so that "sql" can be sent again */
 };
 
@@ -125,7 +126,7 @@ static PendingLocks *
 send_lock_statements(Remote *remote, List *tables, List *statements, const char *then,
 					 const char *undo)
 {
-	PendingLocks *pending = palloc(sizeof(PendingLocks));
+	PendingLocks *pending = palloc0(sizeof(PendingLocks));
 
 	pending->remote = remote;
 	pending->tables = tables;
@@ -157,6 +158,16 @@ snapshot_await_locks(const PendingLocks *pending)
 			return;
 		if (snapshot_is_gone(remote_sqlstate(result)))
 			snapshot_raise_lost(remote);
+		if (pending->by_holder && (remote_sqlstate(result) == ERRCODE_UNDEFINED_TABLE ||
+								   remote_sqlstate(result) == ERRCODE_UNDEFINED_SCHEMA))
+			ereport(ERROR,
+					(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+					 errmsg("a table on node \"%s\" was dropped or renamed "
+							"after the snapshot was taken",
+							remote->node->name),
+					 errdetail_internal("%s", sanitize_text(PQresultErrorField(
+												  result, PG_DIAG_MESSAGE_PRIMARY))),
+					 errhint("Try again.")));
 		if (remote_sqlstate(result) != ERRCODE_LOCK_NOT_AVAILABLE)
 			remote_raise(remote, result);
 		(void) remote_exec(remote, pending->undo);
@@ -206,13 +217,15 @@ snapshot_find_locked(Remote *holder, List *tables)
 
 /*
  * Lock the tables until the holder's transaction ends.  This raises an error if a lock is not
- * available, or if a table was truncated, rewritten or replaced after the snapshot was taken.
+ * available.  It raises a serialization failure if a table was dropped, truncated, rewritten or
+ * replaced after the snapshot was taken, or if a name of then means something else now.
  */
 void
 snapshot_lock_tables(Remote *holder, List *tables)
 {
 	StringInfoData names;
 	List *targets = NIL;
+	PendingLocks *pending;
 	PGresult *changed;
 	ListCell *cell;
 
@@ -227,27 +240,35 @@ snapshot_lock_tables(Remote *holder, List *tables)
 		targets = lappend(targets, table->only);
 		array_append_text(&names, table->sql);
 	}
-	snapshot_await_locks(send_lock_statements(
+	pending = send_lock_statements(
 		holder, tables,
 		list_make2("SAVEPOINT locking", psprintf(LOCK_TABLES, join_text(targets, ", "))),
-		"RELEASE locking", "ROLLBACK TO locking; RELEASE locking"));
+		"RELEASE locking", "ROLLBACK TO locking; RELEASE locking");
+	pending->by_holder = true;
+	snapshot_await_locks(pending);
 	(void) remote_finish(holder);
 
-	/* pg_class is read under the snapshot, while the functions see the present. */
-	changed = remote_query(holder,
-						   "SELECT t.position FROM unnest($1::oid[], $2::text[])"
-						   " WITH ORDINALITY t(oid, name, position)"
-						   " JOIN pg_class c USING (oid)"
-						   " WHERE to_regclass(t.name) IS DISTINCT FROM c.oid"
-						   "  OR coalesce(pg_relation_filenode(c.oid), 0) <> c.relfilenode LIMIT 1",
-						   2, tables_oid_array(tables), array_finish(&names));
+	/* The catalogs are read under the snapshot, while the functions see the present. */
+	changed = remote_query(
+		holder,
+		"SELECT t.position FROM unnest($1::oid[], $2::text[])"
+		" WITH ORDINALITY t(oid, name, position)"
+		" JOIN pg_class c USING (oid)"
+		" WHERE to_regclass(t.name) IS DISTINCT FROM c.oid"
+		"  OR coalesce(pg_relation_filenode(c.oid), 0) <> c.relfilenode"
+		"  OR (SELECT bool_or(attname::text IS DISTINCT FROM"
+		"    (pg_identify_object_as_address(c.tableoid, c.oid, attnum)).object_names[3])"
+		"   FROM pg_attribute a"
+		"   WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped AND a.xmax <> 0) LIMIT 1",
+		2, tables_oid_array(tables), array_finish(&names));
 	if (PQntuples(changed) > 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				 errmsg("table %s on node \"%s\" changed after the snapshot was taken",
 						((TableInfo *) list_nth(tables, remote_int(changed, 0, 0) - 1))->name,
 						holder->node->name),
-				 errdetail("It was truncated, rewritten or replaced, and would read as empty."),
+				 errdetail("It was truncated, rewritten or replaced, "
+						   "or a column was renamed or dropped."),
 				 errhint("Try again.")));
 }
 

@@ -47,6 +47,29 @@ find_named_tables(const Stream *stream, const char *target, List *patterns)
 	return names;
 }
 
+/* Has the source had DDL that the job's pass is yet to give a destination? */
+static bool
+has_changes_to_follow(const Stream *stream, const DestinationRow *destination)
+{
+	Follower *follower;
+	List *shapes;
+
+	if (!stream->follows_ddl)
+		return false;
+	follower = follower_create(destination->id, remote_connect(node_lookup(stream->source)),
+							   remote_connect_writer(node_lookup(destination->target)));
+	shapes = record_read_shapes(follower->target, destination->token);
+	return follower_lacks_changes(follower, shapes, look_take(follower->source));
+}
+
+/* The arguments of check_resync(). */
+typedef struct ResyncCheck
+{
+	const Stream *stream;
+	int64 destination_id;
+	List *options;
+} ResyncCheck;
+
 /*
  * Raise the error, if any, that the preflight of a resync job with these options would raise.
  *
@@ -54,11 +77,11 @@ find_named_tables(const Stream *stream, const char *target, List *patterns)
  * there would leave the destination stopped.  Here nothing has changed yet.
  */
 static void
-check_resync(const Stream *stream, int64 destination_id, List *options)
+check_resync(void *arg)
 {
-	MemoryContext work =
-		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem preflight", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(work);
+	const Stream *stream = ((ResyncCheck *) arg)->stream;
+	int64 destination_id = ((ResyncCheck *) arg)->destination_id;
+	List *options = list_copy(((ResyncCheck *) arg)->options);
 	DestinationRow *destination = destination_read_or_error(destination_id);
 	List *named = array_parse(option_value(options, "named"));
 	List *tables = stream->tables;
@@ -77,19 +100,32 @@ check_resync(const Stream *stream, int64 destination_id, List *options)
 	resynced = ownership_choose_resynced(preflight, destination_id, named);
 	preflight_raise_if_errors(preflight);
 
+	/* The other checks would find the tables as they are before the job has altered them. */
+	if (has_changes_to_follow(stream, destination))
+		return;
 	foreach(cell, preflight->pairs)
 	{
 		TablePair *pair = lfirst(cell);
 
 		pair->resync = pair->target != NULL && sorted_has_text(resynced, pair->source->name);
 	}
-	(void) copy_check(preflight,
-					  options_add(list_copy(options), OPTION_RESYNC, array_of_texts(resynced)));
+	options = options_add(options, OPTION_FOLLOWS_DDL, bool_text(stream->follows_ddl));
+	(void) copy_check(preflight, options_add(options, OPTION_RESYNC, array_of_texts(resynced)));
 	preflight_raise_if_errors(preflight);
+}
+
+/* Call check_resync().  If DDL gets in its way, the checks are left to the job. */
+static void
+try_to_check_resync(ResyncCheck *check)
+{
+	MemoryContext work =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem preflight", ALLOCSET_DEFAULT_SIZES);
+	ErrorData *error = call_in_subtransaction(check_resync, check, work);
 
 	/* This closes the connections, and so releases the snapshot and the locks. */
-	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
+	if (error != NULL && error->sqlerrcode != ERRCODE_T_R_SERIALIZATION_FAILURE)
+		ReThrowError(error);
 }
 
 /* tandem.resync(stream, target, tables, wait) */
@@ -133,7 +169,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 	/* If another job has the destination, ours is refused for that before it changes anything. */
 	if (destination_find_unfinished_load(destination->id) == 0 &&
 		(destination->job_id == 0 || !job_is_alive(destination->job_id)))
-		check_resync(stream, destination->id, options);
+		try_to_check_resync(&(ResyncCheck) {stream, destination->id, options});
 	(void) job_start(copy_kind.name, stream->source, target, options, wait);
 	PG_RETURN_VOID();
 }

@@ -150,17 +150,26 @@ schema_changes_find_failure(int64 stream_id, const char *target, bool in_backgro
 	return NULL;
 }
 
-/* Follow some TableRenames in the copy of a destination's table states. */
+/* Follow some TableRenames in the copy of a destination's table states, and in its exceptions. */
 void
 destination_rename_tables(int64 destination_id, List *renames)
 {
 	List *names = NIL;
+	List *new_names = NIL;
 	ListCell *cell;
 
 	foreach(cell, renames)
+	{
 		names = lappend(names, ((TableRename *) lfirst(cell))->old_name);
+		new_names = lappend(new_names, ((TableRename *) lfirst(cell))->new_name);
+	}
 	if (names != NIL)
-		(void) catalog_query("DELETE FROM tandem.destination_table"
-							 " WHERE destination_id = $1::bigint AND table_name = ANY ($2::text[])",
-							 2, int_text(destination_id), array_of_texts(names));
+		(void) catalog_query(
+			"WITH renamed AS (UPDATE tandem.exception SET table_name = new_name"
+			"  FROM unnest($2::text[], $3::text[]) r(old_name, new_name)"
+			"  WHERE destination_id = $1::bigint AND table_name = old_name"
+			"   AND new_name IS NOT NULL)"
+			" DELETE FROM tandem.destination_table"
+			" WHERE destination_id = $1::bigint AND table_name = ANY ($2::text[])",
+			3, int_text(destination_id), array_of_texts(names), array_of_texts(new_names));
 }

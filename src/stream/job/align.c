@@ -238,8 +238,19 @@ begin_alignment(Job *job)
 	{
 		MemoryContextReset(alignment->slot_context);
 		snapshot = hold_destinations(job, alignment);
-	} while (alignment->oids != NIL && !load_shapes_align(job, snapshot));
+	} while (!align_shapes(job, snapshot));
 	return snapshot;
+}
+
+/* Let the destinations that a job holds go on. */
+static void
+release_destinations(Job *job)
+{
+	ListCell *cell;
+
+	destinations_release(job->id);
+	foreach(cell, ((Alignment *) job->alignment)->held)
+		stream_wake_worker(((DestinationRow *) lfirst(cell))->stream_id);
 }
 
 /*
@@ -250,14 +261,12 @@ static void
 snapshots_taken(Job *job)
 {
 	Alignment *alignment = job->alignment;
-	ListCell *cell;
 
 	MemoryContextDelete(alignment->slot_context);
-	if (job->kind->writes)
-		return;
-	destinations_release(job->id);
-	foreach(cell, alignment->held)
-		stream_wake_worker(((DestinationRow *) lfirst(cell))->stream_id);
+	if (alignment->loaded != NULL)
+		load_tune(job);
+	if (!job->kind->writes)
+		release_destinations(job);
 }
 
 /*
@@ -317,12 +326,27 @@ job_ended(int64 job_id, const ErrorData *error, bool cancelled)
 		load_handle_failure(job_id, error, cancelled);
 }
 
+/* An aligned job has failed.  Return whether it is a load that DDL may have made fail. */
+static bool
+was_overtaken(Job *job, const ErrorData *error)
+{
+	const Alignment *alignment = job->alignment;
+
+	/* After any other error that may go away, the job keeps its plan until it is resumed. */
+	return alignment->loaded != NULL &&
+		   (!sqlstate_is_retryable(error->sqlerrcode) ||
+			error->sqlerrcode == ERRCODE_T_R_SERIALIZATION_FAILURE) &&
+		   load_was_overtaken(job);
+}
+
 const JobStreamHooks stream_job_hooks = {
 	.begin = begin_alignment,
 	.check_fed_tables = check_fed_tables,
 	.snapshots_taken = snapshots_taken,
 	.begin_load = load_begin,
 	.finish_load = load_finish,
+	.was_overtaken = was_overtaken,
+	.release = release_destinations,
 	.job_ended = job_ended,
 	.is_destination = is_destination,
 	.destination_tokens = destination_tokens};

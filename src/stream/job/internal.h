@@ -11,12 +11,17 @@
 /* How long a job waits for a destination that is retrying, or for a new slot, before it fails. */
 #define STREAM_WAIT_TIMEOUT_MS 60000
 
+/* The job option that is "true" once a load has given up a plan; see load_restart.c. */
+#define OPTION_REPLANNED "replanned"
+
 /* The state of an aligned job, which Job.alignment points to. */
 typedef struct Alignment
 {
 	MemoryContext slot_context; /* has the connection that exports the snapshot */
 	XLogRecPtr lsn;				/* where the snapshot is in the source's WAL */
 	List *held;					/* a DestinationRow for each destination that the job holds */
+	bool has_altered;			/* has the job's pass altered a target? */
+	bool has_waited_for_loads;	/* it does that only once */
 
 	/* The rest is set only for a load. */
 	Stream *stream;
@@ -24,7 +29,7 @@ typedef struct Alignment
 	bool whole;				/* are all tables loaded?  Then the destination is not held. */
 	char *history;			/* the source_wal_history() that "lsn" belongs to */
 	List *published;		/* a TableState for each table published before the snapshot */
-	List *oids;				/* of the tables that were selected then, unless the destination is being added */
+	bool adds;				/* is its purpose LOAD_ADD? */
 	bool has_new_baseline;	/* has this run of the job called load_baseline_take()? */
 	List *baseline;			/* if so, the digests that it found */
 } Alignment;
@@ -65,14 +70,26 @@ typedef struct ExceptionRange
 /* load.c, in the order in which a job calls them */
 extern bool job_is_load(const Job *job);
 extern void load_prepare(Job *job, Alignment *alignment);
+extern void load_tune(Job *job);
 extern void load_check_rows(Job *job);
 extern void load_begin(Job *job);
 extern void load_finish(Job *job);
 extern void load_handle_failure(int64 job_id, const ErrorData *error, bool cancelled);
 extern void raise_destination_dropped(const Job *job) __attribute__((noreturn));
 
+/* align_shapes.c */
+extern bool align_shapes(Job *job, const char *snapshot);
+
+/* key_partners.c */
+extern List *key_partners_find(Remote *target, const ApplyProgress *progress, List *names);
+
+/* load_restart.c */
+extern void load_note_versions(Job *job, const Look *look, List *tables);
+extern void load_require_versions(Job *job, const Look *look);
+extern bool load_was_overtaken(Job *job);
+extern void load_give_up_outdated_plan(Job *job, const DestinationRow *destination, bool adds);
+
 /* load_shapes.c */
-extern bool load_shapes_align(Job *job, const char *snapshot);
 extern void load_shapes_record(Job *job);
 extern void load_shapes_finish(Job *job);
 

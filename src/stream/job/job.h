@@ -8,8 +8,11 @@
  * holds the destination at that LSN or loads the destination as of it.
  *
  *	align.c				the hooks through which every job is aligned
+ *	align_shapes.c		give the target the shapes of an aligned job's snapshot
+ *	key_partners.c		resync together the tables that a target's foreign keys tie
  *	load.c				the copy job that loads a destination's tables
- *	load_shapes.c		give the target the shapes of the load's snapshot, and record them
+ *	load_restart.c		plan a load anew if the source's definitions have changed
+ *	load_shapes.c		record the definitions that a load gives the target
  *	load_baseline.c		note the differences in definitions that a load begins and ends with
  *	approved_columns.c	add newly approved columns to a target before a load
  *	replay.c			the job behind tandem.replay_exceptions()
@@ -33,6 +36,13 @@ typedef enum LoadPurpose
 
 /* align.c */
 extern const JobStreamHooks stream_job_hooks;
+
+/* align_shapes.c */
+extern bool follower_lacks_changes(const Follower *follower, List *shapes, const Look *look);
+
+/* key_partners.c */
+extern void key_partners_unfollow(Remote *target, ApplyProgress *progress, List *shapes,
+								  List *published);
 
 /* load.c */
 extern const char *const load_purpose_names[];

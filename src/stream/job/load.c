@@ -24,10 +24,14 @@
 #include "base/sorted.h"
 #include "base/text.h"
 #include "copy/copy.h"
+#include "node/ddl.h"
 #include "node/hash_tree.h"
 #include "stream/job/internal.h"
 
 #define SLOT_POLL_MS 100
+
+/* Starting workers takes longer than loading tables of no more than this size. */
+#define SMALL_LOAD_BYTES (1024 * 1024)
 
 /* In the order of LoadPurpose. */
 const char *const load_purpose_names[] = {"add", "join", "resync", NULL};
@@ -214,6 +218,21 @@ claim_destination(Job *job, Alignment *alignment)
 	catalog_commit();
 }
 
+/* Add to a new load of some tables those that must be resynced with them; see key_partners.c. */
+static void
+add_key_partners(Job *job, Remote *source, Remote *target, const char *token)
+{
+	List *tables = option_list(job, "tables");
+	List *partners = NIL;
+	ListCell *cell;
+
+	if (target->replica_role || routing_load_unchecked(source, job->target) != NULL)
+		return;
+	foreach(cell, key_partners_find(target, apply_progress_read(target, token), tables))
+		partners = lappend(partners, ((TableState *) lfirst(cell))->name);
+	job_set_option(job, "tables", array_of_texts(sorted_texts(list_concat(tables, partners))));
+}
+
 /*
  * Record on the target that the destination does not follow the tables that are to be loaded, so
  * that the worker skips their changes.  If that is all tables, the position is removed instead.
@@ -223,21 +242,31 @@ stop_following_tables(Job *job, Alignment *alignment, Remote *source)
 {
 	const char *token = alignment->loaded->token;
 	Remote *target = remote_connect_writer(job->target);
-	Selection *selection =
-		tables_select_missing_ok(source, option_list(job, "tables"), option_list(job, "exclude"));
-	ApplyProgress *progress = apply_progress_read(target, token);
-	List *known = table_states_for_tables(progress->tables, selection->tables);
+	Selection *selection;
+	List *followed = NIL;
+	ListCell *cell;
 
-	alignment->oids = tables_oids(selection->tables);
 	apply_progress_create(target, token);
+
+	/* The states are stored by name, so no pass may rename them meanwhile. */
+	record_lock(target);
+	if (!alignment->whole && !job->planned)
+		add_key_partners(job, source, target, token);
+	selection =
+		tables_select_missing_ok(source, option_list(job, "tables"), option_list(job, "exclude"));
+	foreach(cell,
+			table_states_for_tables(apply_progress_read(target, token)->tables, selection->tables))
+		if (((TableState *) lfirst(cell))->followed)
+			followed = lappend(followed, lfirst(cell));
 	if (alignment->whole)
 		apply_progress_set_position(target, token, InvalidXLogRecPtr);
-	else
-		apply_progress_set_tables(target, token, known, false);
+	else if (followed != NIL)
+		apply_progress_set_tables(target, token, followed, false);
 	remote_close(target);
 
 	/* Have the worker read the apply progress again. */
-	destination_advance_generation(alignment->stream->id, alignment->loaded->id);
+	if (alignment->whole || followed != NIL)
+		destination_advance_generation(alignment->stream->id, alignment->loaded->id);
 }
 
 /*
@@ -291,6 +320,10 @@ load_prepare(Job *job, Alignment *alignment)
 	claim_destination(job, alignment);
 	elog(DEBUG1, "pg_tandem job " INT64_FORMAT " loads %s tables of stream \"%s\" to node \"%s\"",
 		 job->id, alignment->whole ? "all" : "some", stream->name, job->target->name);
+	load_give_up_outdated_plan(job, alignment->loaded, has_purpose(job, LOAD_ADD));
+	alignment->adds = has_purpose(job, LOAD_ADD);
+	if (stream->follows_ddl && !alignment->adds)
+		job->options = options_add(job->options, OPTION_FOLLOWS_DDL, "true");
 
 	/* A job that preflight refused may be started again after a table has left the stream. */
 	if (!job->planned)
@@ -334,6 +367,33 @@ load_prepare(Job *job, Alignment *alignment)
 }
 
 /*
+ * Adapt a load of some tables to those, once it has locked them.  It runs while the application
+ * migrates, and its destination is held until it ends.
+ */
+void
+load_tune(Job *job)
+{
+	const Alignment *alignment = job->alignment;
+	int64 bytes = 0;
+	ListCell *cell;
+
+	if (alignment->whole)
+		return;
+
+	/* A migration that waits for our locks may hold one that we need.  We must fail first. */
+	(void) remote_exec(job->preflight->source, ddl_lock_timeout_sql);
+
+	foreach(cell, job->preflight->selection->tables)
+	{
+		const TableInfo *table = lfirst(cell);
+
+		bytes += table->heap_bytes + table->toast_bytes;
+	}
+	if (bytes <= SMALL_LOAD_BYTES)
+		job->options = options_add(job->options, OPTION_ALONE, "true");
+}
+
+/*
  * Check that none of the tables of a resumed resync is shared.  The job may have been planned by
  * pg_tandem 0.1, which did not check that.
  */
@@ -352,6 +412,24 @@ check_resumed_resync(Job *job)
 			planned_only.pairs = lappend(planned_only.pairs, lfirst(cell));
 	(void) ownership_choose_resynced(&planned_only, alignment->loaded->id, planned);
 	job->preflight->findings = planned_only.findings;
+}
+
+/*
+ * Return those of some sorted names whose tables have rows on the target.  The others can be
+ * copied, which is faster, unless the target would check their foreign keys meanwhile.
+ */
+static List *
+keep_tables_with_rows(Preflight *preflight, List *names)
+{
+	List *kept = NIL;
+	ListCell *cell;
+
+	if (!preflight->target->replica_role || preflight->hash_trees != NIL)
+		return names;
+	foreach(cell, copy_pairs_maybe_with_rows(preflight->target, preflight->pairs))
+		if (sorted_has_text(names, ((TablePair *) lfirst(cell))->source->name))
+			kept = lappend(kept, ((TablePair *) lfirst(cell))->source->name);
+	return kept;
 }
 
 /*
@@ -378,8 +456,35 @@ load_check_rows(Job *job)
 		List *resynced = ownership_choose_resynced(job->preflight, alignment->loaded->id,
 												   option_list(job, "named"));
 
+		if (option_bool(job->options, OPTION_REPLANNED))
+			resynced = keep_tables_with_rows(job->preflight, resynced);
 		job_set_option(job, OPTION_RESYNC, array_of_texts(resynced));
 	}
+}
+
+/* Return the names of the published tables that wait for another load, and so are behind. */
+static List *
+find_awaited_tables(Job *job)
+{
+	const Alignment *alignment = job->alignment;
+	ApplyProgress *progress = apply_progress_read(job->preflight->target, alignment->loaded->token);
+	List *own = sorted_oids(tables_oids(job->preflight->selection->tables));
+	List *published = NIL;
+	List *names = NIL;
+	ListCell *cell;
+
+	foreach(cell, alignment->published)
+		published = lappend_oid(published, ((TableState *) lfirst(cell))->source_oid);
+	published = sorted_oids(published);
+	foreach(cell, progress->tables)
+	{
+		const TableState *state = lfirst(cell);
+
+		if (!state->followed && sorted_has_oid(published, state->source_oid) &&
+			!sorted_has_oid(own, state->source_oid))
+			names = lappend(names, state->name);
+	}
+	return names;
 }
 
 /*
@@ -397,6 +502,8 @@ load_begin(Job *job)
 				   alignment->stream->publication);
 	load_baseline_store(job);
 	load_shapes_record(job);
+	if (!alignment->adds && job->preflight->routing == NULL)
+		job->options = options_add_list(job->options, OPTION_AWAITED, find_awaited_tables(job));
 }
 
 /*
@@ -419,6 +526,15 @@ require_same_history(Job *job, const Alignment *alignment)
 	remote_close(source);
 }
 
+static int
+compare_source_oids(const ListCell *a, const ListCell *b)
+{
+	Oid left = ((TableState *) lfirst(a))->source_oid;
+	Oid right = ((TableState *) lfirst(b))->source_oid;
+
+	return (left > right) - (left < right);
+}
+
 /*
  * Record on the target, in one transaction, that the destination follows the loaded tables from the
  * snapshot on.  Returns the TableStates that the target then has.
@@ -428,23 +544,36 @@ record_load_on_target(Job *job, const Alignment *alignment)
 {
 	const char *token = alignment->loaded->token;
 	List *tables = job->preflight->selection->tables;
-	List *followed = table_states_for_tables(alignment->published, tables);
+	List *published = list_copy(alignment->published);
+	List *followed = NIL;
 	List *copied = NIL;
 	Remote *target;
 	ListCell *cell;
 
 	/*
 	 * A table that was not published before the snapshot cannot be followed.  We record it all the
-	 * same, so that its next load knows that the rows are ours, and resyncs it.
+	 * same, so that its next load knows that the rows are ours, and resyncs it.  One that was
+	 * may have had another name then.
 	 */
+	list_sort(published, compare_source_oids);
 	foreach(cell, tables)
 	{
 		TableInfo *table = lfirst(cell);
 		TableState *state = palloc0(sizeof(TableState));
+		const TableState *entry;
+		int at;
 
 		state->name = table->name;
 		state->source_oid = table->oid;
-		copied = lappend(copied, state);
+		at = sorted_position(published, &(ListCell) {.ptr_value = state}, compare_source_oids);
+		entry = at < list_length(published) ? list_nth(published, at) : NULL;
+		if (entry != NULL && entry->source_oid == table->oid)
+		{
+			state->publication_entry = entry->publication_entry;
+			followed = lappend(followed, state);
+		}
+		else
+			copied = lappend(copied, state);
 	}
 	table_states_set_routing(followed, job->preflight->routing);
 
@@ -459,6 +588,26 @@ record_load_on_target(Job *job, const Alignment *alignment)
 	copy_markers_forget_created(job, target);
 	(void) remote_exec(target, "COMMIT");
 	return apply_progress_read(target, token)->tables;
+}
+
+/* Drop the markers of the loads that this one has replaced.  They can no longer be resumed. */
+static void
+clear_replaced_loads(Job *job, const Alignment *alignment)
+{
+	ListCell *cell;
+
+	foreach(cell, job_list_unfinished_for_stream(alignment->stream->id, job->target->name))
+	{
+		const JobReference *other = lfirst(cell);
+
+		if (other->id != job->id && !other->is_running)
+			copy_markers_drop(&(Job) {.id = other->id,
+									  .id_text = int_text(other->id),
+									  .token = other->token,
+									  .kind = job->kind,
+									  .target = job->target,
+									  .preflight = job->preflight});
+	}
 }
 
 /*
@@ -479,6 +628,7 @@ load_finish(Job *job)
 		load_baseline_settle(job);
 	require_same_history(job, alignment);
 	load_shapes_finish(job);
+	clear_replaced_loads(job, alignment);
 	states = record_load_on_target(job, alignment);
 
 	catalog_begin();

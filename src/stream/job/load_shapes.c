@@ -1,10 +1,8 @@
 /*-------------------------------------------------------------------------
  * load_shapes.c
- *	  Make the target's tables have the shapes of a load's snapshot, and record that they do.
+ *	  Record on the target which of the source's definitions a load gives it.
  *
- * A load matches tables and columns by their names under its snapshot.  The destination is at that
- * very moment, so the job makes an in-order pass under the snapshot before its preflight.  Whatever
- * the job then creates, or finds on the target, is recorded before it writes anything.
+ * Whatever the job creates, or finds on the target, is recorded before it writes anything.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -14,36 +12,9 @@
 #include "stream/job/internal.h"
 
 /*
- * Make the pass for a load that does not add its destination.  Returns false if the destination has
- * been given later shapes than the snapshot's, so that the job needs another.
+ * Record the definitions of the job's tables.  It must have its snapshot, and have written nothing
+ * in this run.  A first load that is resumed goes on creating what its first run has recorded.
  */
-bool
-load_shapes_align(Job *job, const char *snapshot)
-{
-	const Alignment *alignment = job->alignment;
-	MemoryContext work =
-		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem pass", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(work);
-	Follower *follower = follower_create(alignment->loaded->id, remote_connect(job->source),
-										 remote_connect_writer(job->target));
-	InOrderPass pass = {.position = alignment->lsn, .snapshot = snapshot};
-	ListCell *cell;
-
-	/* The worker's next session waits for the lock, so it starts from what we commit. */
-	record_lock(follower->target);
-	destination_advance_generation(alignment->stream->id, alignment->loaded->id);
-	stream_wake_worker_and_wait(alignment->stream->id);
-	follow_in_order(follower, &pass);
-
-	foreach(cell, pass.failures)
-		if (list_member_oid(alignment->oids, ((SchemaChange *) lfirst(cell))->table))
-			follow_raise_failure(lfirst(cell));
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(work);
-	return !pass.is_outdated;
-}
-
-/* Record the definitions of the job's tables.  It must have its snapshot, and have written nothing. */
 void
 load_shapes_record(Job *job)
 {
@@ -52,10 +23,25 @@ load_shapes_record(Job *job)
 	MemoryContext work =
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem record", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(work);
-	Follower *follower = follower_create(alignment->loaded->id, preflight->source, preflight->target);
+	List *shapes = record_read_shapes(preflight->target, alignment->loaded->token);
+	bool lacks_records = shapes == NIL;
+	ListCell *cell;
 
-	follower->routing = preflight->routing;
-	follower_record_tables(follower, preflight->selection->tables);
+	/* The pass has recorded the tables that it has carried, which are usually all. */
+	foreach(cell, alignment->adds ? NIL : preflight->selection->tables)
+	{
+		const Shape *shape = shape_find(shapes, ((TableInfo *) lfirst(cell))->oid);
+
+		lacks_records |= shape == NULL || shape->applied != shape->version;
+	}
+	if (lacks_records)
+	{
+		Follower *follower =
+			follower_create(alignment->loaded->id, preflight->source, preflight->target);
+
+		follower->routing = preflight->routing;
+		follower_record_tables(follower, preflight->selection->tables);
+	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
 }
@@ -70,7 +56,8 @@ load_shapes_finish(Job *job)
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem record", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(work);
 
-	if (alignment->whole || !alignment->stream->follows_ddl)
+	if (alignment->whole || job_list_tables(job->id, JOB_TABLES_CREATED) != NIL ||
+		!alignment->stream->follows_ddl)
 		follower_locate_objects(target, alignment->loaded->token);
 	schema_changes_finish_resyncs(alignment->loaded->id,
 								  tables_oids(job->preflight->selection->tables));

@@ -259,15 +259,26 @@ run_replay(Job *job)
 {
 	int64 destination_id = text_to_int(option_value(job->options, "destination"));
 	ExceptionRange range = {.destination_id = destination_id};
-	List *names = exceptions_list_tables(destination_id);
+	List *listed = exceptions_list_tables(destination_id);
+	List *names;
 	Preflight *preflight;
 
-	if (names == NIL)
+	if (listed == NIL)
 		return;
-	names = add_other_partitions(job, destination_id, names);
+	names = add_other_partitions(job, destination_id, list_copy(listed));
 	job->options = options_add_list(job->options, "tables", names);
 	preflight = job_begin_preflight(job);
 	range.before_lsn = require_stop_lsn(job, destination_id);
+
+	/* The job's pass may have renamed the tables, and their exceptions with them. */
+	if (((Alignment *) job->alignment)->has_altered &&
+		!text_lists_equal(sorted_texts(listed),
+						  sorted_texts(exceptions_list_tables(destination_id))))
+		ereport(ERROR,
+				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				 errmsg("the tables of job %s have changed on node \"%s\"", job->id_text,
+						job->source->name),
+				 errhint("Try again.")));
 	choose_tables(job, names);
 	store_tables(job);
 

@@ -40,7 +40,8 @@ exceptions_list_tables(int64 destination_id)
 
 /*
  * Does each exception of a source table have a value for every key column, in both its old and its
- * new row?  A skipped TRUNCATE names no row, and so has not.
+ * new row?  A skipped TRUNCATE names no row, and so has not.  Nor has one that is older than a
+ * change of the table's shape, since the columns may have had other names or values then.
  */
 bool
 exceptions_all_have_keys(const ExceptionRange *range, const TableInfo *table)
@@ -49,10 +50,12 @@ exceptions_all_have_keys(const ExceptionRange *range, const TableInfo *table)
 		"SELECT FROM tandem.exception WHERE " IN_RANGE_SQL " AND table_name = $3"
 		" AND (operation = 'truncate'"
 		"  OR EXISTS (SELECT FROM (VALUES (old_row), (new_row)) v(r), unnest($4::text[]) c"
-		"   WHERE r IS NOT NULL AND r ->> c IS NULL))"
+		"   WHERE r IS NOT NULL AND r ->> c IS NULL)"
+		"  OR happened_at < (SELECT max(happened_at) FROM tandem.schema_change"
+		"   WHERE destination_id = $1::bigint AND source_oid = $5::oid AND method <> 'background'))"
 		" LIMIT 1",
-		4, int_text(range->destination_id), lsn_text(range->before_lsn), table->name,
-		array_of_texts(table_key_names(table)));
+		5, int_text(range->destination_id), lsn_text(range->before_lsn), table->name,
+		array_of_texts(table_key_names(table)), int_text(table->oid));
 
 	return without->count == 0;
 }

@@ -11,6 +11,7 @@
 #include "postgres.h"
 
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #include "base/options.h"
 #include "base/text.h"
@@ -22,6 +23,12 @@
 #define POLL_INTERVAL_MS 1000
 #define AFTER_ERROR_MS 2000
 #define AFTER_START_MS 50
+
+/*
+ * After a load, the destinations get this long to stream before the next one holds them.  So a
+ * source that keeps creating tables cannot keep them from making passes, and from catching up.
+ */
+#define BETWEEN_LOADS_MS 200
 
 /* A job to start or to resume.  It has copies of all it needs, as starting it waits. */
 typedef struct Load
@@ -52,7 +59,8 @@ unfollowed_tables(const Destination *destination)
 			apply_progress_followed_table(destination->progress, published->source_oid);
 
 		if ((state == NULL || state->publication_entry != published->publication_entry) &&
-			shape != NULL && !shape->is_held)
+			shape != NULL && !shape->is_held &&
+			(runtime.look == NULL || look_find(runtime.look, published->source_oid) != NULL))
 			names = lappend(names, pstrdup(published->name));
 	}
 	return names;
@@ -158,20 +166,24 @@ start_load(void *arg)
 /*
  * Find the next load to start, and begin the search at another destination each turn.  Worker slots
  * are few, so none is started while a job loads some tables of any destination.  A load of all
- * tables does not count, since it can take hours.
+ * tables does not count, since it can take hours.  *is_busy says whether that was the reason.
  */
 static bool
-choose_load(unsigned turn, Load *load)
+choose_load(unsigned turn, Load *load, bool *is_busy)
 {
 	int count = list_length(runtime.destinations);
 	bool found = false;
 
+	*is_busy = false;
 	for (int i = 0; i < count; i++)
 	{
 		Destination *destination = list_nth(runtime.destinations, (turn + i) % count);
 
 		if (!XLogRecPtrIsInvalid(destination->position) && job_is_running_for(destination))
+		{
+			*is_busy = true;
 			return false;
+		}
 		found = found || find_load(destination, load);
 	}
 	return found;
@@ -180,14 +192,26 @@ choose_load(unsigned turn, Load *load)
 void
 loader_main(void *arg)
 {
+	bool was_busy = false;
+	TimestampTz next_load_at = 0;
+
 	for (unsigned turn = 0;; turn++)
 	{
+		TimestampTz now = GetCurrentTimestamp();
 		bool interrupted;
 		ErrorData *error;
 		Load load;
+		bool is_busy;
+		bool found = choose_load(turn, &load, &is_busy);
 
-		if (!choose_load(turn, &load))
+		if (was_busy && !is_busy)
+			next_load_at = TimestampTzPlusMilliseconds(now, BETWEEN_LOADS_MS);
+		was_busy = is_busy || (found && now >= next_load_at);
+
+		if (!found)
 			(void) wait_for_event(PGINVALID_SOCKET, 0, POLL_INTERVAL_MS);
+		else if (now < next_load_at)
+			sleep_guarded(TimestampDifferenceMilliseconds(now, next_load_at));
 		else if ((error = run_guarded(start_load, &load, &interrupted)) != NULL)
 		{
 			StateCause cause = cause_from_error(error);

@@ -14,6 +14,7 @@
 #include "utils/timestamp.h"
 
 #include "base/text.h"
+#include "stream/job/job.h"
 #include "stream/worker/fibers.h"
 #include "stream/worker/restore_check.h"
 #include "stream/worker/retry.h"
@@ -155,9 +156,9 @@ load_routing(Destination *destination, Remote *target, ApplyProgress *progress, 
 
 /*
  * Stop following the tables that were out of the publication for a while, and so have missed
- * changes.  The loader has those resynced.
+ * changes.  The loader has those resynced.  Returns a TableState for each published table.
  */
-static void
+static List *
 unfollow_republished_tables(ApplyProgress *progress)
 {
 	Remote *source = shared_remote_acquire(runtime.source);
@@ -173,6 +174,7 @@ unfollow_republished_tables(ApplyProgress *progress)
 		if (state != NULL && state->publication_entry != now->publication_entry)
 			state->followed = false;
 	}
+	return published;
 }
 
 /* Run one session, under run_guarded().  It ends only by an error or an interrupt. */
@@ -184,6 +186,7 @@ run_session(void *arg)
 	ApplyProgress *progress;
 	ShapeKeeper *keeper;
 	Routing *routing;
+	List *published;
 
 	while (!destination_may_apply(destination))
 		wait_while_halted(destination);
@@ -193,7 +196,9 @@ run_session(void *arg)
 	keeper = shape_keeper_create(destination, target, progress);
 	record_unlock(target);
 	routing = load_routing(destination, target, progress, keeper);
-	unfollow_republished_tables(progress);
+	published = unfollow_republished_tables(progress);
+	if (routing == NULL)
+		key_partners_unfollow(target, progress, destination->follow.shapes, published);
 	ownership_mark_shared_tables(target, destination->id, progress, routing);
 	restore_check_provide_commit(&progress->position);
 

@@ -1,0 +1,140 @@
+/*-------------------------------------------------------------------------
+ * load_restart.c
+ *	  Plan a load anew if the source's definitions have changed under it.
+ *
+ * A plan names its tables and columns, and may have statements that create them.  So a load notes
+ * the versions (stream/follow/follow.h) under which it is planned, and is resumed only while its
+ * tables have those.  Otherwise it gives up its plan, and starts over as a resync.  So does one
+ * that has failed, whatever the error, if the versions are no longer the same.
+ *-------------------------------------------------------------------------
+ */
+#include "postgres.h"
+
+#include "base/text.h"
+#include "copy/copy.h"
+#include "stream/job/internal.h"
+
+/* The job's options for that.  A job that version 0.1 has planned has none of them. */
+#define OPTION_SOURCE_OIDS "source_oids"	   /* of its tables */
+#define OPTION_TABLES_VERSION "tables_version" /* the sum of their versions */
+#define OPTION_OTHERS_VERSION "others_version" /* of the objects that belong to no table */
+#define OPTION_PLAN_IS_OUTDATED "plan_is_outdated"
+
+/* Return what OPTION_TABLES_VERSION would be under a look. */
+static char *
+tables_version(const Job *job, const Look *look)
+{
+	uint64 sum = 0;
+	ListCell *cell;
+
+	foreach(cell, array_parse(option_value(job->options, OPTION_SOURCE_OIDS)))
+		sum += (uint64) look_version(look, text_to_int(lfirst(cell)));
+	return int_text((int64) sum);
+}
+
+static bool
+tables_have_changed(const Job *job, const Look *look)
+{
+	const char *version = option_value(job->options, OPTION_TABLES_VERSION);
+
+	return version != NULL && strcmp(version, tables_version(job, look)) != 0;
+}
+
+/* Note the versions under which a load of some TableInfos is about to be planned. */
+void
+load_note_versions(Job *job, const Look *look, List *tables)
+{
+	catalog_begin();
+	job_set_option(job, OPTION_SOURCE_OIDS, tables_oid_array(tables));
+	job_set_option(job, OPTION_TABLES_VERSION, tables_version(job, look));
+	job_set_option(job, OPTION_OTHERS_VERSION, int_text(look_version(look, InvalidOid)));
+	job_set_option(job, OPTION_PLAN_IS_OUTDATED, "false");
+	catalog_commit();
+}
+
+/* Raise an error that makes a resumed load start over, if a look shows other versions. */
+void
+load_require_versions(Job *job, const Look *look)
+{
+	if (!tables_have_changed(job, look))
+		return;
+	job_set_option(job, OPTION_PLAN_IS_OUTDATED, "true");
+	ereport(ERROR,
+			(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			 errmsg("the tables of job %s have changed on node \"%s\"", job->id_text,
+					job->source->name)));
+}
+
+/* A load has failed.  Return whether DDL may be the cause, and if so mark its plan as outdated. */
+bool
+load_was_overtaken(Job *job)
+{
+	const char *others = option_value(job->options, OPTION_OTHERS_VERSION);
+	const Look *look;
+
+	if (others == NULL)
+		return false;
+	look = look_take(remote_connect(job->source));
+	if (!tables_have_changed(job, look) && text_to_int(others) == look_version(look, InvalidOid))
+		return false;
+	job_set_option(job, OPTION_PLAN_IS_OUTDATED, "true");
+	return true;
+}
+
+/* Make a load one that resyncs whatever its earlier runs have left on the target. */
+static void
+turn_into_resync(Job *job, bool adds)
+{
+	catalog_begin();
+	if (adds)
+		job_set_option(job, "purpose", load_purpose_names[LOAD_RESYNC]);
+	job_set_option(job, "if_exists", if_exists_words[IF_EXISTS_ERROR]);
+	job_set_option(job, OPTION_REPLANNED, "true");
+
+	/* It must not approve what has been withheld since the call that started it. */
+	job_set_option(job, OPTION_APPROVE, "{}");
+	job_set_option(job, OPTION_APPROVE_NEW, "{}");
+	catalog_commit();
+}
+
+/*
+ * If a load has a plan that it cannot go on with, leave it without one.  "adds" says whether its
+ * purpose is LOAD_ADD.  Such a load has written nothing before its destination has records.
+ */
+void
+load_give_up_outdated_plan(Job *job, const DestinationRow *destination, bool adds)
+{
+	Preflight *preflight;
+	bool has_records;
+
+	if (!job->planned || option_value(job->options, OPTION_TABLES_VERSION) == NULL ||
+		!(adds || option_bool(job->options, OPTION_PLAN_IS_OUTDATED)))
+		return;
+	job->preflight = preflight = palloc0(sizeof(Preflight));
+	preflight->selection = palloc0(sizeof(Selection));
+	preflight->selection->whole = array_parse(option_value(job->options, "tables")) == NIL;
+	preflight->target = remote_connect_writer(job->target);
+	has_records = record_read_shapes(preflight->target, destination->token) != NIL;
+
+	if (!has_records || option_bool(job->options, OPTION_PLAN_IS_OUTDATED))
+	{
+		job_add_message(job, NOTICE,
+						psprintf("definitions have changed on node \"%s\", so the job starts over",
+								 job->source->name),
+						NULL);
+		if (has_records && job->ntasks > 0 &&
+			(adds || job_list_tables(job->id, JOB_TABLES_CREATED) != NIL))
+		{
+			copy_wind_up(job, destination->token);
+			follower_locate_objects(job_target_connection(job), destination->token);
+		}
+
+		/* From here on, a repeat finds nothing to wind up. */
+		job_delete_tasks(job);
+		if (has_records)
+			turn_into_resync(job, adds);
+		copy_discard_plan(job);
+	}
+	remote_close(preflight->target);
+	job->preflight = NULL;
+}
