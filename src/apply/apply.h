@@ -56,6 +56,9 @@
 #define PAST_TABLE META_SCHEMA ".stream_%s_past"		 /* likewise */
 #define BASELINE_TABLE META_SCHEMA ".stream_%s_baseline" /* see stream/common/baseline.c */
 
+/* Likewise, the name of an index while the destination builds it.  It needs no quotes. */
+#define BUILD_INDEX "pg_tandem_build_%.16s"
+
 /*
  * A condition on pg_class "c", for a table of that schema that another role may have made.  It
  * holds if reading the table runs no code of that role's.

@@ -262,14 +262,17 @@ void
 apply_progress_rename_tables(Remote *target, const char *token, List *renames)
 {
 	const char *statements[] = {
-		psprintf("old AS (DELETE FROM " STATES_TABLE " WHERE table_name IN (TABLE names) RETURNING *)"
-				 " INSERT INTO " STATES_TABLE " SELECT new_name, source_oid, epoch, routing, joined, " COUNTER_COLUMNS " FROM old JOIN renames ON old_name = table_name"
-				 " WHERE new_name IS NOT NULL ORDER BY (SELECT count(*) FROM old), 1",
+		psprintf("old AS (DELETE FROM " STATES_TABLE
+				 "  WHERE table_name IN (TABLE names) RETURNING *)"
+				 " INSERT INTO " STATES_TABLE
+				 " SELECT new_name, source_oid, epoch, routing, joined, " COUNTER_COLUMNS
+				 " FROM old JOIN renames ON old_name = table_name",
 				 token, token),
-		psprintf("old AS (DELETE FROM " FED_TABLE " WHERE source_table IN (TABLE names) RETURNING *)"
+		psprintf("old AS (DELETE FROM " FED_TABLE
+				 "  WHERE source_table IN (TABLE names) RETURNING *)"
 				 " INSERT INTO " FED_TABLE " SELECT new_name,"
 				 "  CASE WHEN is_mapped THEN target_table ELSE new_name END, publications"
-				 " FROM old JOIN renames ON old_name = source_table WHERE new_name IS NOT NULL ORDER BY (SELECT count(*) FROM old), 1",
+				 " FROM old JOIN renames ON old_name = source_table",
 				 token, token)};
 	List *old_names = NIL;
 	List *new_names = NIL;
@@ -288,7 +291,9 @@ apply_progress_rename_tables(Remote *target, const char *token, List *renames)
 		(void) remote_query(target,
 							psprintf("WITH renames(old_name, new_name, is_mapped) AS"
 									 " (SELECT * FROM unnest($1::text[], $2::text[], $3::bool[])),"
-									 " names AS (SELECT unnest($1 || $2)), %s",
+									 " names AS (SELECT unnest($1 || $2)), %s"
+									 " WHERE new_name IS NOT NULL"
+									 " ORDER BY (SELECT count(*) FROM old), 1",
 									 statements[i]),
 							3, array_of_texts(old_names), array_of_texts(new_names),
 							array_of_texts(mapped));
@@ -341,6 +346,20 @@ apply_progress_set_position(Remote *target, const char *token, XLogRecPtr lsn)
 	(void) remote_exec(target, psprintf("DELETE FROM " POSITION_TABLE "; %s", token, then));
 }
 
+/* Drop what a build that was cut short has left.  It would slow writers down, or refuse rows. */
+static void
+drop_unfinished_builds(Remote *target, const char *token)
+{
+	PGresult *indexes = remote_query(target,
+									 "SELECT oid::regclass FROM pg_class WHERE relname = $1"
+									 " AND relkind = 'i' AND pg_has_role(relowner, 'USAGE')",
+									 1, psprintf(BUILD_INDEX, token));
+
+	for (int row = 0; row < PQntuples(indexes); row++)
+		(void) remote_exec(
+			target, psprintf("DROP INDEX CONCURRENTLY IF EXISTS %s", PQgetvalue(indexes, row, 0)));
+}
+
 /* Drop all of a destination's records, and the schema too if nothing else is in it. */
 void
 apply_progress_drop(Remote *target, const char *token)
@@ -352,6 +371,7 @@ apply_progress_drop(Remote *target, const char *token)
 								", " BASELINE_TABLE ", " SHAPES_TABLE ", " PAST_TABLE,
 								token, token, token, token, token, token, token, token));
 	meta_drop_schema(target);
+	drop_unfinished_builds(target, token);
 }
 
 /*

@@ -92,8 +92,17 @@ $source->query(q{SELECT tandem.resync('s', 'one')});
 change();
 is_in_sync($source, $source, $one, 'a resync of all repairs a stopped destination');
 
+# An index is being built, and waits for an old snapshot until the destination has been dropped.
+my $reader = $one->session;
+
+$reader->query('BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1');
+$source->query('CREATE UNIQUE INDEX unfinished ON a (n, id)');
+$one->wait_for('SELECT count(*) FROM pg_index WHERE indisready AND NOT indisvalid', 1);
 $source->query(q{SELECT tandem.drop_destination('s', 'one')});
+$reader->finish;
 is(leftovers($one), '', 'a dropped destination keeps nothing of ours');
+is($one->query(q{SELECT indexname FROM pg_indexes WHERE tablename = 'a'}),
+	'a_pkey', 'not even an index that it was building');
 is($one->query('SELECT count(*) FROM a'), 100, 'but its rows');
 
 $one->query('TRUNCATE a, b; DROP TRIGGER blocker ON b');

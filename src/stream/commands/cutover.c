@@ -297,15 +297,16 @@ static void
 run_cutover(Cutover *cutover)
 {
 	const Stream *stream = cutover->stream;
+	bool definitions = !cutover->accept_definitions;
 	char *broken_reason;
 
 	/* Catch up once without the fence, so that it is held for as short a time as possible. */
-	stream_catch_up(stream, cutover->target, !cutover->accept_definitions, CATCH_UP_MS, NULL, NULL);
+	stream_catch_up(stream, cutover->target, definitions, CATCH_UP_MS, NULL, NULL);
 	prepare_cutover(cutover);
 	fence_acquire(&cutover->fence, cutover->preflight.source, tables_to_fence(cutover));
 	elog(DEBUG1, "pg_tandem cutover to node \"%s\" has locked %d tables of the source",
 		 cutover->target, list_length(cutover->fence.tables));
-	stream_catch_up(stream, cutover->target, !cutover->accept_definitions, CATCH_UP_MS, check_fence, cutover);
+	stream_catch_up(stream, cutover->target, definitions, CATCH_UP_MS, check_fence, cutover);
 	check_no_new_tables(cutover);
 	if (cutover->verify && cutover->streamed != NIL)
 		cutover_verify_streamed(cutover);
