@@ -10,7 +10,7 @@ use Test::More;
 use TandemTest;
 use TandemTest::Backups qw(on_cluster);
 use TandemTest::Jobs    qw(new_target);
-use TandemTest::Streams qw(new_host wait_for_state is_in_sync leftovers);
+use TandemTest::Streams qw(new_host catch_up wait_for_state is_in_sync leftovers);
 
 my %settings = (
 	wal_level => 'logical',
@@ -23,12 +23,16 @@ my ($old, $new) = sort { $a->pg_version->major <=> $b->pg_version->major } @clus
 my $host = new_host($old, 'shop', <<'SQL');
 CREATE TABLE item (n int, twice int GENERATED ALWAYS AS (2 * n) STORED);
 INSERT INTO item VALUES (1);
+CREATE VIEW items AS SELECT n FROM item;
+CREATE INDEX by_n ON item (n);
 CREATE ROLE planner;
 INSERT INTO tandem.durations (source, table_name, seconds, owner)
   VALUES ('local', 'item', 1, 'planner');
 SQL
-my $target = new_target($host, new_cluster('away'), 'mirror',
-	'CREATE TABLE item (n int, twice int GENERATED ALWAYS AS (2 * n) STORED)');
+my $target = new_target(
+	$host, new_cluster('away'), 'mirror',
+	'CREATE TABLE item (n int, twice int GENERATED ALWAYS AS (2 * n) STORED);
+	 CREATE INDEX by_n ON item (n)');
 my @bindirs = map {
 	new_database($_, 'postgres')->query(q{SELECT setting FROM pg_config WHERE name = 'BINDIR'})
 } $old, $new;
@@ -87,6 +91,17 @@ $host->query(q{SELECT tandem.adopt_stream('s')});
 wait_for_state($host, $target, 'needs_resync');
 $host->query(q{SELECT tandem.resync('s', 'mirror'); UPDATE item SET n = 4});
 is_in_sync($host, $host, $target, 'the stream goes on after adopt_stream and a resync');
+
+# The upgrade has given other OIDs to all but the tables and their types.
+$host->query(
+	'ALTER INDEX by_n RENAME TO renamed; ALTER TABLE item ADD extra int DEFAULT 1; DROP VIEW items'
+);
+catch_up($host);
+is( $target->query(
+		q{SELECT to_regclass('by_n'), to_regclass('renamed'), to_regclass('items'), extra FROM item}
+	),
+	'|renamed||1',
+	'... and follows changes of the objects from before the upgrade');
 
 # This is how pg_upgrade starts a server.
 $target->cluster->stop;

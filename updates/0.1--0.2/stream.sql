@@ -5,7 +5,7 @@ ALTER TABLE tandem.stream ADD problem_code text, ADD publication_version text,
 	ADD trust_owners boolean NOT NULL DEFAULT false;
 ALTER TABLE tandem.capture ADD error_code text;
 ALTER TABLE tandem.destination ADD error_code text, ADD shapes_lsn pg_lsn,
-	ADD definitions_lsn pg_lsn;
+	ADD definitions_lsn pg_lsn, ADD restored_at timestamptz;
 
 CREATE OR REPLACE VIEW tandem.stream_status AS
 SELECT s.stream_id, r.running,

@@ -135,6 +135,8 @@ CREATE TABLE tandem.destination (
 	shapes_lsn pg_lsn,
 	-- The same, for a change of any definition.
 	definitions_lsn pg_lsn,
+	-- When it last found that the source had been put back to an earlier state.
+	restored_at timestamptz,
 	UNIQUE (stream_id, target)
 );
 COMMENT ON TABLE tandem.destination IS 'internal: see the view destinations';

@@ -39,6 +39,21 @@ follow_read_carried_lsn(int64 destination_id)
 	return row_lsn(catalog_require_row(result, "destination"), "shapes_lsn");
 }
 
+/*
+ * Return a text that changes whenever a destination finds that its source was restored.  Such a
+ * source may be on the same timeline, but gives the OIDs that it has lost to other objects.
+ */
+char *
+follow_read_last_restore(int64 destination_id)
+{
+	CatalogResult *result = catalog_query(
+		"SELECT coalesce(extract(epoch FROM restored_at), 0) AS restore FROM tandem.destination"
+		" WHERE destination_id = $1::bigint",
+		1, int_text(destination_id));
+
+	return row_text(catalog_require_row(result, "destination"), "restore");
+}
+
 /* Add some SchemaChanges to a destination's.  What fails in both kinds of pass is shown once. */
 void
 schema_changes_add(int64 destination_id, List *changes)

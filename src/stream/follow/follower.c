@@ -28,7 +28,8 @@ follower_create(int64 destination_id, Remote *source, Remote *target)
 
 	follower->source = source;
 	follower->target = target;
-	follower->lineage = psprintf("%s/%s", source_wal_history(source), PQgetvalue(database, 0, 0));
+	follower->lineage = psprintf("%s/%s/%s", source_wal_history(source), PQgetvalue(database, 0, 0),
+								 follow_read_last_restore(destination_id));
 
 	/* If the settings change meanwhile, we are to record the older ones. */
 	follower->settings = follow_read_settings(destination_id);
@@ -97,7 +98,7 @@ shapes_oldest_owed(List *shapes)
 static char *
 build_name(const Follower *follower)
 {
-	return psprintf("pg_tandem_build_%.16s", follower->destination->token);
+	return psprintf(BUILD_INDEX, follower->destination->token);
 }
 
 /* Return the source's OIDs of the destination's tables that have other rows too, sorted. */

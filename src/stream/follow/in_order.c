@@ -75,6 +75,18 @@ add_oid(List *sorted, Oid oid)
 	return sorted_oids(lappend_oid(sorted, oid));
 }
 
+/* Do the records tell of WAL that the source does not have?  Then it has been restored. */
+static bool
+records_are_of_lost_wal(const InOrder *state)
+{
+	ListCell *cell;
+
+	foreach(cell, state->old_shapes)
+		if (((Shape *) lfirst(cell))->until > state->seen_lsn)
+			return true;
+	return false;
+}
+
 /* Would a pass under a job's snapshot undo what an earlier one has done? */
 static bool
 snapshot_is_outdated(const InOrder *state)
@@ -611,6 +623,8 @@ pass_under_snapshot(InOrder *state)
 		snapshot_begin(follower->source);
 	state->look = look_take(follower->source);
 	state->seen_lsn = source_wal_end(follower->source);
+	if (pass->snapshot != NULL && records_are_of_lost_wal(state))
+		state->knows_oids = false;
 	pass->is_outdated = pass->snapshot != NULL && snapshot_is_outdated(state);
 	if (!pass->is_outdated && has_work(state))
 	{

@@ -60,6 +60,7 @@ extern bool subset_may_be_at_fault(const Subset *subset, const StepFailure *fail
 
 /* follow_catalog.c */
 extern XLogRecPtr follow_read_carried_lsn(int64 destination_id);
+extern char *follow_read_last_restore(int64 destination_id);
 extern SchemaChange *change_for_resync(Oid table, const char *name);
 extern void destination_rename_tables(int64 destination_id, List *renames);
 extern void schema_changes_add(int64 destination_id, List *changes);

@@ -124,7 +124,12 @@ connect_to_slot(Capture *capture, WalSender *sender)
 	XLogRecPtr confirmed;
 
 	source_reject_synchronous_standby(source);
-	runtime.source_start_time = start_time = source_start_time(source);
+	start_time = source_start_time(source);
+
+	/* After a restore or a failover, the last look is of another history. */
+	if (runtime.source_start_time != 0 && runtime.source_start_time != start_time)
+		runtime_request_look();
+	runtime.source_start_time = start_time;
 	capture_slot_prepare(capture, source);
 	MemoryContextSwitchTo(caller);
 

@@ -17,17 +17,12 @@ const char *
 capture_slot_find_problem(const Capture *capture, Remote *source)
 {
 	XLogRecPtr furthest = InvalidXLogRecPtr;
-	const char *problem;
 	ListCell *cell;
 
 	if (!capture_has_history(capture, source_wal_history(source)))
 		return psprintf("The source is another cluster now, or on another timeline; "
 						"if the former one still runs, drop slot %s there",
 						capture->slot);
-	if (!slot_get_state(source, capture->slot).usable)
-		return psprintf("Slot %s was dropped or has lost its WAL", capture->slot);
-	if ((problem = publication_find_problem(source, runtime.stream)) != NULL)
-		return problem;
 
 	foreach(cell, runtime_destinations_of(capture))
 	{
@@ -36,7 +31,13 @@ capture_slot_find_problem(const Capture *capture, Remote *source)
 		if (!state_needs_resync(destination->cached.state))
 			furthest = Max(furthest, destination->position);
 	}
-	return furthest > source_wal_end(source) ? SOURCE_WAS_RESTORED : NULL;
+
+	/* A backup may lack the slot, so this comes first. */
+	if (furthest > source_wal_end(source))
+		return SOURCE_WAS_RESTORED;
+	if (!slot_get_state(source, capture->slot).usable)
+		return psprintf("Slot %s was dropped or has lost its WAL", capture->slot);
+	return publication_find_problem(source, runtime.stream);
 }
 
 /*
@@ -58,6 +59,8 @@ record_gap(const Capture *capture, bool whole_stream, const char *problem)
 		if (!XLogRecPtrIsInvalid(destination->position) &&
 			!state_needs_resync(destination->cached.state))
 			destination_lose_position(destination, problem);
+		else
+			destination_forget_lsns(destination, problem);
 	}
 	catalog_commit();
 	catalog_flush();

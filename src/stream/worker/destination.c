@@ -133,6 +133,22 @@ destination_end_session(Destination *destination, const char *reason)
 }
 
 /*
+ * Forget the LSNs up to which a destination has followed the schema, because the source's WAL may
+ * go on from an earlier one.  "reason" is as for destination_lose_position().
+ */
+void
+destination_forget_lsns(Destination *destination, const char *reason)
+{
+	FollowState *follow = &destination->follow;
+
+	follow->shapes_lsn = follow->reported_shapes_lsn = InvalidXLogRecPtr;
+	follow->owed_since = follow->reported_definitions_lsn = InvalidXLogRecPtr;
+	follow->pending_is_passed = true;
+	follow->retry_at = 0;
+	clear_destination_definitions(destination, strcmp(reason, SOURCE_WAS_RESTORED) == 0);
+}
+
+/*
  * The changes that follow the destination's position can no longer be had, so it needs a resync.
  * From now on it retains no WAL.  "reason" is a sentence for the user, without its period.
  */
@@ -142,7 +158,10 @@ destination_lose_position(Destination *destination, const char *reason)
 	StateCause cause = {
 		.text = error_sentence(reason, NULL, "Changes are missing there: call tandem.resync().")};
 
+	catalog_begin();
 	destination_report_event(destination, DEST_EVENT_POSITION_LOST, &cause);
+	destination_forget_lsns(destination, reason);
+	catalog_commit();
 	destination_restart(destination);
 }
 

@@ -221,6 +221,7 @@ extern void destination_report_event(Destination *destination, DestinationEvent 
 extern void destination_restart(Destination *destination);
 extern void destination_end_session(Destination *destination, const char *reason)
 	__attribute__((noreturn));
+extern void destination_forget_lsns(Destination *destination, const char *reason);
 extern void destination_lose_position(Destination *destination, const char *reason);
 extern void destination_raise_position_lost(Destination *destination, const char *reason)
 	__attribute__((noreturn));

@@ -316,6 +316,16 @@ find_outdated_table(const ShapeKeeper *keeper)
 	return InvalidOid;
 }
 
+/* Has the source run without a restart since the destination's position was verified? */
+static bool
+source_is_as_verified(const Destination *destination)
+{
+	TimestampTz start_time = source_start_time(shared_remote_acquire(runtime.source));
+
+	shared_remote_release(runtime.source);
+	return start_time == destination->verified_start_time;
+}
+
 /*
  * Have a routed destination always be in the source's present shapes.  Call this after its routing
  * has been loaded.  If the source changes after that, the router ends the session.
@@ -327,8 +337,11 @@ shape_keeper_keep_current(ShapeKeeper *keeper)
 
 	keeper->is_routed = true;
 
-	/* A job that holds the destination relies on the target as it is, until a change is due. */
-	if (keeper->destination->has_stop_lsn)
+	/*
+	 * A job that holds the destination relies on the target as it is, until a change is due.  And a
+	 * source that was restored must not take the target's columns back with it.
+	 */
+	if (keeper->destination->has_stop_lsn || !source_is_as_verified(keeper->destination))
 		return;
 	runtime_take_look();
 	if (OidIsValid(table = find_outdated_table(keeper)))

@@ -238,6 +238,17 @@ record_load_not_started(int64 destination_id, const StateCause *cause)
 						 3, int_text(destination_id), cause->text, sqlstate_text(cause->sqlstate));
 }
 
+/* Forget how far a destination has followed the schema, and note if the source was restored. */
+void
+clear_destination_definitions(const Destination *destination, bool was_restored)
+{
+	(void) catalog_query(
+		"UPDATE tandem.destination SET shapes_lsn = NULL, definitions_lsn = NULL,"
+		"  restored_at = CASE WHEN $2::bool THEN clock_timestamp() ELSE restored_at END"
+		" WHERE destination_id = $1::bigint",
+		2, int_text(destination->id), bool_text(was_restored));
+}
+
 /* Record before which LSNs a destination's target has all shapes, and all definitions. */
 void
 record_destination_definitions(const Destination *destination, XLogRecPtr definitions_lsn)
