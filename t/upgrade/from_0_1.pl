@@ -10,7 +10,7 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs qw(new_target start_copy job_state block_inserts wait_until_blocked unblock);
-use TandemTest::Streams qw(new_host);
+use TandemTest::Streams qw(new_host catch_up wait_for_state);
 use TandemTest::Release qw(same_catalog);
 use TandemTest::Roles   qw(create_roles admit);
 use TandemTest::Split   qw(wait_for_split wait_for_one_slot take_down bring_up);
@@ -168,6 +168,26 @@ CREATE TABLE old_card PARTITION OF card DEFAULT;
 INSERT INTO card VALUES (1, 'secret')
 SQL
 
+# Under 0.1: a plain stream whose target has missed some DDL, and has an index of its own.
+my $blog = new_host($plain, 'blog', <<'SQL');
+CREATE TABLE post (id int PRIMARY KEY, title text);
+CREATE TABLE label (id int PRIMARY KEY);
+INSERT INTO post VALUES (1, 'first');
+INSERT INTO label VALUES (1)
+SQL
+my $reader = new_target($blog, $targets, 'reader');
+
+$blog->query(<<'SQL');
+SELECT tandem.create_stream('s');
+SELECT tandem.add_destination('s', 'reader');
+CREATE INDEX missed ON post (title);
+ALTER INDEX label_pkey RENAME TO tag_pkey;
+ALTER TABLE label RENAME TO tag;
+INSERT INTO tag VALUES (2);
+SELECT tandem.catch_up('s')
+SQL
+$reader->query('CREATE INDEX own ON post (id, title)');
+
 my $busy = new_target($tenants, $targets, 'busy', $ACCOUNT);
 my $busy_blocker = block_inserts($busy, 'account', 'true');
 
@@ -227,6 +247,15 @@ is( $north->query(
 	2,
 	"the target's records have the new format");
 
+is($shop->query('SELECT ddl FROM tandem.streams'), 'stop', "the stream has ddl => 'stop'");
+is( $north->query(
+		q{SELECT format('SELECT count(*) FROM %s WHERE applied <> 0 AND source_oid <> 0',
+		      oid::regclass)
+		    FROM pg_class WHERE relname ~ '^stream_.*_shapes$' \gexec}
+	),
+	3,
+	'the target has a record of the shape of each table');
+
 is(job_state($shop, $copy), 'interrupted', 'the copy was interrupted');
 is($shop->query("SELECT state FROM tandem.resume($copy)"), 'done', '... and is resumed');
 same_data($shop, $spare, rows_only => 1, name => '... with each row once');
@@ -280,6 +309,42 @@ $tenants->fails(
 	'55000',
 	qr/by_store is missing/,
 	'... and its cutover compares the definitions');
+
+my $INDEXES = q{SELECT string_agg(indexname, ' ' ORDER BY indexname) FROM pg_indexes
+  WHERE tablename = 'post'};
+
+$jobs = $blog->query('SELECT count(*) FROM tandem.job');
+$blog->query("$UPDATE; INSERT INTO post VALUES (2, 'second'); INSERT INTO tag VALUES (3)");
+$blog->wait_for(q{SELECT pid IS NOT NULL FROM tandem.streams});
+catch_up($blog);
+is($reader->query('SELECT count(*) FROM post; SELECT count(*) FROM tag'),
+	"2\n3", 'a stream goes on although its target has missed DDL under 0.1');
+
+$blog->query(q{ALTER TABLE post ADD likes int DEFAULT 7; INSERT INTO post VALUES (3, 'third', 1)});
+wait_for_state($blog, $reader, 'stopped');
+like(
+	$blog->query('SELECT error FROM tandem.destinations'),
+	qr/column public\.post\.likes\..*ddl => 'follow'/,
+	'it stops at a new shape, and says how to follow');
+is($reader->query('TABLE post ORDER BY 1'), "1|first\n2|second", '... and alters nothing');
+
+$blog->query(
+	q{SELECT tandem.alter_stream('s', ddl => 'follow'); SELECT tandem.resume_stream('s');
+	  CREATE INDEX by_likes ON post (likes)}
+);
+catch_up($blog);
+is( $reader->query('TABLE post ORDER BY 1'),
+	"1|first|7\n2|second|7\n3|third|1",
+	"with ddl => 'follow' it follows that change");
+is( $reader->query($INDEXES),
+	'by_likes own post_pkey',
+	'... and later ones, but leaves what differed under 0.1 as it is');
+is($blog->query('SELECT count(*) FROM tandem.jobs'), $jobs, '... with no resync');
+$blog->fails(
+	q{SELECT tandem.cutover('s', 'reader')},
+	'55000',
+	qr/public\.missed is missing/,
+	'... and a cutover names what is lacking');
 
 $cards->query('ALTER TABLE card DETACH PARTITION old_card');
 $cards->query($UPDATE);
