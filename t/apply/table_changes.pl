@@ -12,26 +12,32 @@ use Test::More;
 my ($source, @targets) = new_stream(join '',
 	map { "CREATE TABLE $_ (id int PRIMARY KEY, v text);" } qw(items "Other.Items" bulk));
 
-write_backlog($source,
+write_backlog(
+	$source,
 	q{INSERT INTO items VALUES (1, 'a');
 	  ALTER TABLE items ADD extra int; INSERT INTO items VALUES (2, 'b', 2)}
 );
+catch_up($source);
+each_is(\@targets, 'TABLE items ORDER BY 1', "1|a|\n2|b|2", 'an added column arrives in order');
+
+on_each(\@targets, 'ALTER TABLE items RENAME extra TO hidden');
+$source->query('UPDATE items SET extra = 1 WHERE id = 1');
 like(
 	$_,
 	qr/public.items.*has no column "?extra.*resume_stream/,
-	'an added column stops it, with the cure') for wait_for_state($source, 'stopped');
-on_each(\@targets, 'ALTER TABLE items ADD extra int');
+	'a column that a target has lost stops it, with the cure'
+) for wait_for_state($source, 'stopped');
+on_each(\@targets, 'ALTER TABLE items RENAME hidden TO extra');
 $source->query(q{SELECT tandem.resume_stream('s')});
 catch_up($source);
 each_is(\@targets, 'TABLE items ORDER BY 1',
-	"1|a|\n2|b|2", 'it goes on once the target has the column');
+	"1|a|1\n2|b|2", 'it goes on once the target has the column');
 
 write_backlog($source,
 	q{UPDATE items SET v = 'first'; ALTER TABLE items DROP extra; UPDATE items SET v = 'second'});
 catch_up($source);
 each_is(\@targets, 'TABLE items ORDER BY 1',
-	"1|second|\n2|second|2", 'changes keep their order across a dropped column');
-on_each(\@targets, 'ALTER TABLE items DROP extra');
+	"1|second\n2|second", 'changes keep their order across a dropped column');
 
 $source->query(q{BEGIN; ALTER TABLE "Other.Items" RENAME TO away; INSERT INTO away VALUES (1); }
 	  . q{ALTER TABLE away RENAME TO "Other.Items"; COMMIT});
@@ -43,17 +49,16 @@ $source->query(
 	  ALTER TABLE "Other.Items" RENAME TO away; INSERT INTO away VALUES (2)}
 );
 catch_up($source);
-each_is(
-	\@targets, 'SELECT id FROM away ORDER BY 1',
-	"1\n2", 'a renamed table is loaded under its new name');
+each_is(\@targets, 'SELECT id FROM away ORDER BY 1', "1\n2", 'a table is renamed with its rows');
 $source->query(q{INSERT INTO away VALUES (3)});
 catch_up($source);
 $source->query(q{ALTER TABLE away RENAME TO "Other.Items"; INSERT INTO "Other.Items" VALUES (4)});
 catch_up($source);
 each_is(
 	\@targets, 'SELECT id FROM "Other.Items" ORDER BY 1',
-	"1\n2\n3\n4", 'under its old name again it gets what it had missed');
-on_each(\@targets, 'DROP TABLE away');
+	"1\n2\n3\n4", 'and so it is when it gets its old name back');
+each_is(\@targets, q{SELECT to_regclass('away')}, '', 'no table is left under the other name');
+is($source->query('SELECT count(*) FROM tandem.jobs'), 2, 'none of that has needed a resync');
 
 # One destination waits out a rule's delay while more goes by than the capture can keep for it.
 $targets[0]->query(q{ALTER TABLE items ADD CONSTRAINT picky CHECK (v <> 'bad')});

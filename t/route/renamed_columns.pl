@@ -31,8 +31,7 @@ sub swap
 {
 	my ($table, $one, $other) = @_;
 
-	return
-	  "ALTER TABLE $table RENAME $one TO x;
+	return "ALTER TABLE $table RENAME $one TO x;
 	   ALTER TABLE $table RENAME $other TO $one; ALTER TABLE $table RENAME x TO $other;";
 }
 
@@ -69,12 +68,12 @@ SQL
 	plain => 'SELECT id, note FROM plain');
 
 $source->query('ALTER TABLE plain ADD secret text');
-in_backlog(swap(qw(masked card note))
+in_backlog(
+		swap(qw(masked card note))
 	  . swap(qw(plain note secret))
 	  . q{INSERT INTO masked VALUES (2, 'LEAK3', 'ours');
 	      INSERT INTO plain VALUES (2, 'ours', 'LEAK4');}
-	  . swap(qw(masked card note))
-	  . swap(qw(plain note secret)));
+	  . swap(qw(masked card note)) . swap(qw(plain note secret)));
 check_rows('plain.secret', 'names that were swapped and swapped back mislead no mask');
 
 # The source describes the table afterwards exactly as it did before.
@@ -94,13 +93,12 @@ check_rows('excluded plain.secret',
 	'an excluded column under another name withholds its table, even if that is approved');
 
 $source->query(q{SELECT tandem.map_table('stores', 'excluded', exclude_columns => '{note}')});
-$queries{excluded} = q{SELECT id, CASE WHEN id < 3 THEN 'ours' END, card FROM excluded};
+$queries{excluded} = 'SELECT id, NULL, card FROM excluded';
 check_rows('plain.secret', 'until it is mapped again');
 
 in_backlog(q{INSERT INTO masked VALUES (3, 'LEAK7', 'ours'); ALTER TABLE masked DROP note});
-$store->query('UPDATE masked SET note = NULL');
-$queries{masked} = 'SELECT id, left(card, 1), NULL FROM masked';
-check_rows('plain.secret', 'a column that is dropped in a backlog stops nothing');
+$queries{masked} = 'SELECT id, left(card, 1) FROM masked';
+check_rows('plain.secret', 'a column that is dropped in a backlog is dropped on the node');
 
 start('routers', <<'SQL');
 CREATE TABLE client (id int PRIMARY KEY, old int, store int, note text);
@@ -121,8 +119,8 @@ SQL
 
 $source->query(q{UPDATE film SET note = note; UPDATE poster SET note = note});
 catch_up($source);
-$source->query(swap(qw(stock store old))
-	  . q{INSERT INTO film VALUES (3, 'ours'), (4, 'LEAK9');
+$source->query(
+	swap(qw(stock store old)) . q{INSERT INTO film VALUES (3, 'ours'), (4, 'LEAK9');
 	      INSERT INTO poster SELECT * FROM film WHERE id > 2}
 );
 check_rows(
@@ -143,7 +141,6 @@ in_backlog(swap(qw(client store old))
 	  . q{INSERT INTO client VALUES (4, 1, 2, 'LEAK11');}
 	  . swap(qw(client store old))
 	  . 'ALTER TABLE client DROP old, DROP note; ALTER TABLE client ADD old int, ADD note text');
-$queries{client} = 'SELECT id, old, store, note FROM client WHERE store = 1';
 check_rows('', 'nor if columns were dropped and added after that');
 
 is(arrived($store, 'LEAK\d+|ours'), 'ours', 'nothing hidden was ever written on the node');

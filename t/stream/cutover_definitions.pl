@@ -1,5 +1,6 @@
 # Test that a cutover refuses a target whose definitions differ, unless they did so when the
-# destination was added, and that the repair in its hint is the cure.
+# destination was added, and that the repair in its hint is the cure.  Most streams here have
+# ddl => 'stop', since they would otherwise leave the source's DDL no difference to make.
 
 use strict;
 use warnings;
@@ -8,7 +9,8 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs    qw(new_target);
-use TandemTest::Streams qw(new_host wait_for_state);
+use TandemTest::Streams qw(new_host wait_for_state leftovers);
+use TandemTest::Split   qw(take_down bring_up);
 
 my $cluster = new_cluster('main', wal_level => 'logical');
 my $TABLES = <<'SQL';
@@ -89,18 +91,21 @@ sub blocked_cutover
 	return ($call, $reader);
 }
 
-$source->query(q{SELECT tandem.create_stream('s', full_identity => true)});
+$source->query(q{SELECT tandem.create_stream('s', full_identity => true, ddl => 'stop')});
 
 # A deployment on the source.
 my $plain = new_target($source, $cluster, 'plain');
 my $accepting = new_target($source, $cluster, 'accepting');
+my $following = new_target($source, $cluster, 'following');
 
 add_destination($_) for $plain, $accepting;
+$source->query(q{SELECT tandem.create_stream('follows', full_identity => true)});
+add_destination($following, '', 'follows');
 $source->query(<<'SQL');
 CREATE UNIQUE INDEX account_email ON account (email);
-ALTER TABLE account ALTER id TYPE bigint, ENABLE ROW LEVEL SECURITY;
+ALTER TABLE account ALTER email SET NOT NULL, ENABLE ROW LEVEL SECURITY;
 GRANT SELECT ON account TO reporter;
-ALTER TYPE status ADD VALUE 'closed';
+CREATE VIEW emails AS SELECT email FROM account;
 CREATE SEQUENCE invoice_no;
 CREATE UNLOGGED TABLE scratch (id int PRIMARY KEY);
 CREATE TABLE later (id serial PRIMARY KEY, note text);
@@ -110,11 +115,15 @@ INSERT INTO account (email) VALUES ('bob');
 SELECT setval('invoice_no', 500), lo_from_bytea(7001, 'new');
 SQL
 
+passes($following, '', 'a stream that follows the deployment needs no repair', '', 'follows');
+$source->query(q{SELECT tandem.drop_stream('follows'); REFRESH MATERIALIZED VIEW tally});
+same_data($source, $following, definitions => 1, name => '... and its target is the source');
+
 my $error = refuses(
 	$plain,
 	'table public.account is changed; grant public.account to reporter is missing; '
-	  . 'column public.account.id is changed; index public.account_email is missing; '
-	  . 'sequence public.invoice_no is missing; and tandem.compare_schema() shows 2 more',
+	  . 'column public.account.email is changed; index public.account_email is missing; '
+	  . 'view public.emails is missing; and tandem.compare_schema() shows 2 more',
 	'DDL on the source refuses a cutover, even without verify');
 is( $plain->query(
 		'TABLE tally; SELECT last_value FROM account_id_seq;
@@ -177,7 +186,7 @@ $source = new_host($cluster, 'second', $TABLES . <<'SQL');
 CREATE INDEX by_email ON account (email);
 CREATE VIEW emails AS SELECT email FROM account;
 INSERT INTO account (email) VALUES ('ann');
-SELECT tandem.create_stream('s', full_identity => true);
+SELECT tandem.create_stream('s', full_identity => true, ddl => 'stop');
 SQL
 
 my $OWN = $TABLES . 'ALTER TABLE account ALTER email TYPE varchar(99); CREATE TABLE own ();';
@@ -281,16 +290,21 @@ like(
 
 $source->query(q{SELECT tandem.drop_destination('s', 'locked')});
 $holder = $locked->session;
-$holder->query('BEGIN; LOCK pg_ts_config');
-like(
-	$source->attempt(q{SELECT tandem.add_destination('s', 'locked', copy => false)})->{err},
-	qr/WARNING: .*could not record in which definitions/,
-	'definitions that cannot be read at all give a warning');
+$holder->query('BEGIN; LOCK pg_ts_dict');
+$source->fails(
+	q{SELECT tandem.add_destination('s', 'locked', copy => false)},
+	'40001',
+	qr/could not read the definitions/,
+	'a destination is not added while its definitions cannot be read at all');
 $holder->finish;
+is(leftovers($locked), '', '... and that leaves nothing');
+add_destination($locked, ', copy => false');
+take_down($locked);
 like(
-	$source->attempt(cutover_sql($locked))->{err},
-	qr/55000.*column public\.account\.email is changed/s,
-	'... and the destination streams, with none of its differences accepted');
+	$source->attempt(q{SELECT tandem.alter_stream('s', add_tables => '{log}')})->{err},
+	qr/WARNING: .*could not record in which definitions/,
+	'tables that are added while a target is down give a warning');
+bring_up($locked);
 $source->query(q{SELECT tandem.drop_stream('s')});
 
 # A stream of some tables of another node, for an ordinary role, which gains tables.
@@ -298,6 +312,7 @@ $source->query(q{CREATE ROLE mover LOGIN REPLICATION});
 
 my ($far, $part) =
   map { new_database($cluster, $_, 'OWNER mover')->with(user => 'mover') } qw(far part);
+my $EVENT_1 = 'CREATE TABLE event_1 PARTITION OF event FOR VALUES FROM (0) TO (10)';
 
 $far->query(<<'SQL');
 CREATE TABLE "it's" (id int PRIMARY KEY, secret text);
@@ -312,21 +327,24 @@ SQL
 $part->query('CREATE TABLE added (id int PRIMARY KEY, note text); CREATE TABLE own ()');
 $source->add_node(far => $far)->add_node(part => $part);
 $source->query(
-	q{SELECT tandem.create_stream('some', ARRAY['"it''s"', 'gone', 'event'], 'far', '{event_3}')});
+	q{SELECT tandem.create_stream('some', ARRAY['"it''s"', 'gone', 'event'], 'far', '{event_3}',
+	    ddl => 'stop')});
 add_destination($part, ', owners => false', 'some');
-$_->query('DROP TABLE gone') for $far, $part;
+$_->query('DROP TABLE gone, event_1') for $part, $far;
 $far->query(
-	q{CREATE INDEX odd ON "it's" (secret); GRANT SELECT ON event TO reporter; DROP TABLE event_1;
+	q{CREATE INDEX odd ON "it's" (secret); GRANT SELECT ON event TO reporter;
 	  CREATE VIEW outside AS SELECT 1}
 );
 $source->query(q{SELECT tandem.alter_stream('some', add_tables => ARRAY['added', '"it''s"'])});
+$source->query(q{SELECT tandem.catch_up('some')});
+$part->query($EVENT_1);
 $error = refuses(
 	$part,
 	'table public.event_1 is extra; index public.odd is missing',
 	'only a stream\'s tables count, and adding one again accepts nothing', 'some');
 $part->query('DROP TABLE event_1; CREATE INDEX odd ON "it\'s" (secret)');
 passes($part, 'column public.added.note is changed', 'an added table may differ', '', 'some');
-$part->query('CREATE TABLE event_1 PARTITION OF event FOR VALUES FROM (0) TO (10)');
+$part->query($EVENT_1);
 follow_hint($error);
 is( $part->query(
 		q{SELECT string_agg(relname, ' ' ORDER BY relname) FROM pg_class
@@ -341,7 +359,7 @@ $source->query(sprintf(<<'SQL', literal($masked->conninfo)));
 SELECT tandem.add_node('masked', %s, node_group => 'staging');
 SELECT tandem.map_table('staging', 'account', expressions => '{"email": "md5(email)"}',
   exclude_columns => '{status}');
-SELECT tandem.create_stream('s');
+SELECT tandem.create_stream('s', ddl => 'stop');
 SQL
 add_destination($masked);
 $far->query(<<'SQL');

@@ -73,7 +73,9 @@ SQL
 	return $lock_holder;
 }
 
-$host->query(q{SELECT tandem.create_stream('s', source => 'shop', split_after => '0')});
+# Only with ddl => 'stop' is a new table created by its load, from a dump.
+$host->query(
+	q{SELECT tandem.create_stream('s', source => 'shop', split_after => '0', ddl => 'stop')});
 
 my ($call, $dump) =
   hold_dump(sub { $host->background(q{SELECT tandem.add_destination('s', 'mirror')}) });
@@ -86,6 +88,7 @@ hold_dump(
 $shop->restart;
 unlink "$bindir/hold";
 is_in_sync($host, $source, $target, 'and a source that restarts under pg_dump');
+$host->query(q{SELECT tandem.alter_stream('s', ddl => 'follow')});
 
 # The job waits for the destination, while the session of its temporary slot holds the snapshot.
 my $blocker = block_inserts($target, 'item', 'true');
@@ -105,8 +108,7 @@ is_in_sync($host, $source, $target, 'so the stream goes on with that load');
 
 # The snapshot waits for a writer, and the stream's worker for the job that it has started again.
 my $writer = $source->session;
-my $RUNNING =
-  q{FROM tandem.job JOIN tandem.destination d USING (job_id)
+my $RUNNING = q{FROM tandem.job JOIN tandem.destination d USING (job_id)
       WHERE d.state = 'resyncing' AND pid IN (SELECT pid FROM pg_stat_activity)};
 
 $writer->query("BEGIN; $ADD_ROW");
@@ -138,7 +140,8 @@ for my $way (qw(by_itself by_hand))
 	}
 
 	# The job's sessions must end before the blocker's, or the job would go on.
-	$host->query("ALTER DATABASE $way ALLOW_CONNECTIONS false;"
+	$host->query(
+			"ALTER DATABASE $way ALLOW_CONNECTIONS false;"
 		  . "SELECT pg_terminate_backend(pid, 150000) FROM pg_stat_activity
 		       WHERE datname = '$way' AND application_name ~ '^pg_tandem'"
 	);
@@ -152,8 +155,7 @@ for my $way (qw(by_itself by_hand))
 	$source->query($ADD_ROW);
 	is_in_sync($host, $source, $far, "a first copy that passed max_retained comes back $way");
 
-	my $KEYS =
-	  q{SELECT pg_get_constraintdef(oid) FROM pg_constraint
+	my $KEYS = q{SELECT pg_get_constraintdef(oid) FROM pg_constraint
 	      WHERE connamespace = 'public'::regnamespace ORDER BY 1;}
 	  . q{SELECT indexdef FROM pg_indexes WHERE schemaname = 'public' ORDER BY 1};
 
@@ -166,7 +168,7 @@ my $grown = new_target($host, $home, 'grown');
 
 $blocker = block_ddl($grown, 'extra_n');
 $host->query(
-	q{SELECT tandem.alter_stream('s', max_retained => '0');
+	q{SELECT tandem.alter_stream('s', max_retained => '0', ddl => 'stop');
 	  SELECT tandem.add_destination('s', 'grown')}
 );
 $source->query('BEGIN; CREATE TABLE extra (id int PRIMARY KEY, n int); '
@@ -197,7 +199,7 @@ $standby->stop;
 $source->query("$ADD_ROW; SELECT pg_switch_wal()");
 $blocker = block_ddl($late, 'FOREIGN KEY');
 $host->query(
-	q{SELECT tandem.alter_stream('s', max_retained => '0');
+	q{SELECT tandem.alter_stream('s', max_retained => '0', ddl => 'follow');
 	  SELECT tandem.add_destination('s', 'late', wait => false)}
 );
 wait_until_blocked($late);

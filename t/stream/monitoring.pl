@@ -107,6 +107,8 @@ $watcher->fails($_, '42501', qr/denied|row-level/, "it may not $_")
 $host->with(user => 'stranger')
   ->fails('TABLE tandem.streams', '42501', qr/denied/, 'another role sees nothing');
 
+# With ddl => 'stop', a new table needs pg_dump.
+$host->query(q{SELECT tandem.alter_stream('s', ddl => 'stop')});
 $admin->query(
 	q{LOAD 'pg_tandem'; ALTER SYSTEM SET tandem.bindir = '/nowhere'; SELECT pg_reload_conf()});
 catch_up($host);

@@ -1,5 +1,5 @@
 # Test that a destination goes on, with the right rows, when repair_schema() changes its tables
-# while the source is being written to.
+# while the source is being written to.  The stream leaves all DDL to it.
 
 use strict;
 use warnings;
@@ -23,7 +23,9 @@ SQL
 my $target = new_target($source, $cluster, 'target');
 my $REPAIR = q{SELECT tandem.repair_schema('target', drop_extra => true)};
 
-$source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'target')});
+$source->query(
+	q{SELECT tandem.create_stream('s', ddl => 'stop'); SELECT tandem.add_destination('s', 'target')}
+);
 
 my $writer = $source->background(<<'SQL');
 DO $$
@@ -56,6 +58,8 @@ like(
 	qr/NOTICE: .* had stopped, and is resumed/,
 	'a repair that adds and moves columns resumes the destination');
 wait_for_new_rows();
+catch_up($source);
+is($source->query('SELECT count(*) FROM tandem.jobs'), 1, '... and needs no resync');
 
 $source->query('ALTER TABLE item ALTER n TYPE bigint, ALTER ratio TYPE float8');
 $source->query("$REPAIR; UPDATE item SET n = 1e12, ratio = 0.1234567890123 WHERE id = 1");
@@ -66,7 +70,9 @@ wait_for_state($source, $target, 'stopped');
 $source->query($REPAIR);
 wait_for_new_rows();
 catch_up($source);
-is($source->query('SELECT count(*) FROM tandem.jobs'), 1, 'none of that needs a resync');
+is( $source->query(q{SELECT object FROM tandem.schema_changes WHERE method = 'resync'}),
+	'table public.item',
+	'only the rewrite needs one, as it may have changed the values');
 
 # The backlog has changes of a column and of a partition that the repair drops.
 $source->query(<<'SQL');
