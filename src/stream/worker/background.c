@@ -11,6 +11,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "base/text.h"
 #include "stream/worker/fibers.h"
 
 /* So often do we look in a target's schema for dropped tables that have been kept long enough. */
@@ -31,6 +32,7 @@ static void
 note_slow_change(Follower *follower, Oid relation)
 {
 	state_of(follower)->slow_relation = relation;
+	state_of(follower)->slow_pid = follower->target->pid;
 	state_of(follower)->target_was_altered = true;
 }
 
@@ -98,6 +100,27 @@ background_main(void *arg)
 		follow->background_due =
 			TimestampTzPlusMilliseconds(GetCurrentTimestamp(), follow->background_delay);
 	}
+}
+
+/*
+ * The worker's long_wait_hook.  End a slow change that its destination's rows are waiting for, as a
+ * TRUNCATE does.  The background starts it again later.
+ */
+void
+background_give_way(void)
+{
+	Destination *destination = fiber_arg(fiber_current());
+	PGresult *result;
+
+	if (!list_member_ptr(runtime.destinations, destination) ||
+		!OidIsValid(destination->follow.slow_relation))
+		return;
+	result = remote_query(remote_connect_target(node_lookup_in_xact(destination->target)),
+						  "SELECT FROM pg_stat_activity WHERE $1::int = ANY (pg_blocking_pids(pid))"
+						  " AND application_name = current_setting('application_name')",
+						  1, int_text(destination->follow.slow_pid));
+	if (PQntuples(result) > 0 && OidIsValid(destination->follow.slow_relation))
+		fiber_interrupt(destination->follow.background);
 }
 
 /* Has a destination passed the window of any table that is owed something? */

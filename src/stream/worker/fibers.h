@@ -16,6 +16,7 @@ extern bool startup_claim_stream(int64 stream_id);
 extern void control_main(void *arg);
 extern void control_signal_handler(SIGNAL_ARGS);
 extern void background_supervise(Destination *destination);
+extern void background_give_way(void);
 extern void buffers_shrink_if_idle(void);
 
 /* A capture's fiber. */

@@ -116,6 +116,7 @@ tandem_stream_main(Datum unused)
 	remote_application_name = stream_application_name(runtime.stream);
 	SetConfigOption("application_name", remote_application_name, PGC_USERSET, PGC_S_OVERRIDE);
 	blockers_hook = session_report_blockers;
+	long_wait_hook = background_give_way;
 	ereport(DEBUG1,
 			(errmsg_internal("pg_tandem stream \"%s\": worker started", runtime.stream->name)));
 

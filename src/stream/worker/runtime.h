@@ -91,6 +91,7 @@ typedef struct FollowState
 	/* Its fiber for the background; see background.c. */
 	Fiber *background;		 /* NULL while it has none */
 	Oid slow_relation;		 /* the target's relation that the fiber keeps locked, if any */
+	int slow_pid;			 /* and then the target's process, which may lock others too */
 	bool target_was_altered; /* are the session's descriptions of tables out of date? */
 	TimestampTz background_due;
 	long background_delay;

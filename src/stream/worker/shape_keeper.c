@@ -20,6 +20,7 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
+#include "base/text.h"
 #include "stream/worker/shape_keeper.h"
 
 #define BACKGROUND_POLL_MS 10
@@ -91,16 +92,29 @@ read_shapes(ShapeKeeper *keeper)
 	fiber_wake(runtime.loader);
 }
 
+/* Is a slow change at work on one of some tables, or does it read one, as a refresh does? */
+static bool
+slow_change_locks(const FollowState *follow, Remote *target, List *tables)
+{
+	return list_member_oid(tables, follow->slow_relation) ||
+		   PQntuples(remote_query(
+			   target, "SELECT FROM pg_locks WHERE pid = $1::int AND relation = ANY ($2::oid[])", 2,
+			   int_text(follow->slow_pid), array_of_oids(tables))) > 0;
+}
+
 /* The Follower's before_locking.  The background starts its slow change again later. */
 static void
 end_slow_change(Follower *follower, List *tables)
 {
 	FollowState *follow = &((Destination *) fiber_arg(fiber_current()))->follow;
 
-	if (follow->background == NULL || !list_member_oid(tables, follow->slow_relation))
+	if (!OidIsValid(follow->slow_relation) || !slow_change_locks(follow, follower->target, tables))
 		return;
-	fiber_interrupt(follow->background);
-	while (follow->background != NULL)
+	if (OidIsValid(follow->slow_relation))
+		fiber_interrupt(follow->background);
+
+	/* Another fiber may start at once.  That one waits for our record_lock(), so we must not for it. */
+	while (OidIsValid(follow->slow_relation))
 		sleep_interruptibly(BACKGROUND_POLL_MS);
 }
 
