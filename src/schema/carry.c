@@ -88,7 +88,8 @@ make_plan(Carrier *carrier)
 	const CarryOptions *options = carrier->options;
 	PlanSchemaOptions plan_options = {.drop = DROP_ALL_EXTRAS,
 									  .drop_table_sql =
-										  options->keeps_dropped ? carry_keep_dropped_sql : NULL};
+										  options->keep_for != NULL ? carry_keep_dropped_sql : NULL,
+									  .keep_for = options->keep_for};
 
 	if (options->in_order)
 		carry_find_affected_tables(carrier);
@@ -220,6 +221,7 @@ schema_carry(SchemaDiff *diff, const CarryOptions *options)
 		result->refusal->step = plan_step_for(diff->refused, NULL);
 		result->refusal->sqlstate = error->sqlerrcode;
 		result->refusal->message = pnstrdup(error->detail, strlen(error->detail) - strlen("."));
+		result->refusal->needs_consent = error->sqlerrcode == ERRCODE_INSUFFICIENT_PRIVILEGE;
 		result->refusal->hint = error->hint;
 	}
 	PG_END_TRY();

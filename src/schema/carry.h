@@ -105,6 +105,6 @@ extern void carry_take_out_slow_steps(Carrier *carrier);
 extern void carry_require_trust(Carrier *carrier);
 
 /* carry_dropped.c */
-extern char *carry_keep_dropped_sql(const SchemaObject *table);
+extern char *carry_keep_dropped_sql(const SchemaObject *table, const char *token);
 
 #endif /* TANDEM_SCHEMA_CARRY_H */

@@ -203,7 +203,8 @@ drop_object(Planner *planner, Work *work)
 	if (!work->exists)
 		return;
 	if (planner->options.drop_table_sql != NULL && table_holds_rows(object))
-		plan_add(planner, work, "%s", planner->options.drop_table_sql(object));
+		plan_add(planner, work, "%s",
+				 planner->options.drop_table_sql(object, planner->options.keep_for));
 	else
 		plan_add(planner, work, "%s", drop_sql(object));
 	mark_gone(work);

@@ -97,6 +97,8 @@ plan_step_for(const SchemaObject *object, char *sql)
 	step->table = object_source_table(object);
 	if (source_side(object) != NULL)
 		step->subject = source_side(object)->address;
+	if (object_root(object)->work != NULL && object_root(object)->work->before != NULL)
+		step->altered = object_root(object)->work->before->address;
 	return step;
 }
 

@@ -174,7 +174,8 @@ typedef struct PlanSchemaOptions
 	bool replace_enums;
 
 	/* Unless NULL, this returns the statement to use in place of DROP TABLE for a table's rows. */
-	char *(*drop_table_sql)(const struct SchemaObject *table);
+	char *(*drop_table_sql)(const struct SchemaObject *table, const char *keep_for);
+	const char *keep_for;
 } PlanSchemaOptions;
 
 /* One statement of a plan. */
@@ -190,6 +191,8 @@ typedef struct SchemaStep
 	/* These are set only in a plan of schema_carry(), and are zero for the target's own objects. */
 	ObjectAddress subject; /* the address that its object has or had on the source */
 	Oid table;			   /* likewise for the table that this belongs to, if any */
+
+	ObjectAddress altered; /* the target's object that it is for, or for a part of; or zero */
 } SchemaStep;
 
 /* Why a step has failed, or cannot be taken. */
@@ -238,7 +241,7 @@ typedef struct CarryOptions
 	 */
 	bool in_order;
 	bool shapes_only;		/* is it only to tell whether the target has the tables' shapes? */
-	bool keeps_dropped;		/* are tables moved to DROPPED_SCHEMA, and not dropped? */
+	const char *keep_for;	/* unless NULL, tables go to DROPPED_SCHEMA under this token */
 	bool drops_early;		/* may those go before they are settled, as their names are needed? */
 	bool trust_owners;		/* see carry_trust.c */
 	const char *build_name; /* what an index is called while it is being built */
@@ -315,7 +318,7 @@ extern CarryPlan *schema_carry(SchemaDiff *diff, const CarryOptions *options);
 
 /* carry_dropped.c */
 extern bool dropped_tables_make_way(Remote *target, const StepFailure *failure);
-extern void dropped_tables_expire(Remote *target, int64 keep_ms);
+extern void dropped_tables_expire(Remote *target, const char *token, int64 keep_ms);
 
 /* past.c */
 extern List *schema_tables_in_scope(const SchemaDiff *diff);

@@ -135,7 +135,9 @@ CarryOptions
 follower_carry_options(const Follower *follower, const ApplyProgress *progress, List *shapes)
 {
 	CarryOptions options = {.shapes_only = !follower->stream->follows_ddl,
-							.keeps_dropped = follower->stream->keep_dropped_ms > 0,
+							.keep_for = follower->stream->keep_dropped_ms > 0
+											? follower->destination->token
+											: NULL,
 							.trust_owners = follower->stream->trust_owners,
 							.build_name = build_name(follower),
 							.shared = find_shared_tables(follower, progress)};

@@ -52,6 +52,7 @@ run_background(void *arg)
 	Destination *destination = runtime_find_destination(id);
 	int64 keep_ms = runtime.stream->keep_dropped_ms;
 	bool expires;
+	char *token;
 	Remote *target;
 	Follower *follower;
 
@@ -60,13 +61,18 @@ run_background(void *arg)
 	if ((expires = GetCurrentTimestamp() >= destination->follow.expiry_due))
 		destination->follow.expiry_due = TimestampTzPlusMilliseconds(
 			GetCurrentTimestamp(), Min(Max(keep_ms, next_schema_retry_delay(0)), EXPIRY_INTERVAL_MS));
+	token = pstrdup(destination->token);
 	target = remote_connect_writer(node_lookup_in_xact(destination->target));
 	if (expires)
-		dropped_tables_expire(target, keep_ms);
+		dropped_tables_expire(target, token, keep_ms);
 
 	destination = runtime_find_destination(id);
 	if (destination == NULL || XLogRecPtrIsInvalid(destination->follow.owed_since))
 		return;
+
+	/* If the user has just been given that role, a new trigger would fire for the session. */
+	if (target->replica_role && !destination->follow.has_replica_role)
+		destination_restart(destination);
 	follower =
 		follower_create(id, remote_connect(node_lookup_in_xact(runtime.source->node_name)), target);
 	follower->on_slow_change = note_slow_change;

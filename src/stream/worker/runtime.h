@@ -93,6 +93,7 @@ typedef struct FollowState
 	Oid slow_relation;		 /* the target's relation that the fiber keeps locked, if any */
 	int slow_pid;			 /* and then the target's process, which may lock others too */
 	bool target_was_altered; /* are the session's descriptions of tables out of date? */
+	bool has_replica_role;	 /* has the session? */
 	TimestampTz background_due;
 	long background_delay;
 	XLogRecPtr background_position; /* the destination's, when the last fiber began */

@@ -204,6 +204,7 @@ run_session(void *arg)
 
 	/* From here on the other fibers see that it has a session, and which tables it follows. */
 	destination->progress = progress;
+	destination->follow.has_replica_role = target->replica_role;
 	destination->position = progress->position.lsn;
 	destination->must_report = true;
 	destination_report_progress(destination);

@@ -19,7 +19,7 @@ our @EXPORT_OK = qw(differences same_data);
 my $SCRIPT = '../shared/tools/same-data';
 
 # These schemas belong to the tools, and are never copied.
-my @IGNORED_SCHEMAS = qw(tandem tandem_meta cron);
+my @IGNORED_SCHEMAS = qw(tandem tandem_meta tandem_dropped cron);
 
 # A database's own defaults must not change how a value is written.
 my $SETTINGS = <<'SQL';
