@@ -155,6 +155,7 @@ typedef struct TableRename
 	char *old_name;
 	char *new_name;
 	bool is_mapped; /* then the target's table keeps its name */
+	Oid source_oid;
 } TableRename;
 
 extern void apply_progress_create(Remote *target, const char *token);
@@ -219,6 +220,7 @@ typedef enum RuleAction
 typedef struct ApplyRule
 {
 	char *table_name; /* NULL for all tables */
+	Oid table_oid;	  /* on the source, if we know it */
 	char *event;	  /* a collision's name, an SQLSTATE or its class; empty for any error */
 	RuleAction action;
 	int max_retries; /* these two are for ACTION_RETRY */

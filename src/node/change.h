@@ -29,6 +29,7 @@ typedef struct ChangeTable
 
 	/* These come from the source's system catalogs, so they may be newer than the change. */
 	List *self_and_ancestors; /* its name, and those of its ancestors */
+	List *tree_oids;		  /* their OIDs; NIL if a router has made this description */
 	List *checks;			  /* what could refuse a row; see TABLE_CHECKS_SQL */
 	char *live_columns;		  /* for each attnum a "t", or an "f" if the column has been dropped */
 	int64 columns_version;	  /* changes whenever a column is added, dropped or altered */

@@ -124,6 +124,7 @@ rules_replace(const RuleSet *rules)
 	List *schemas = NIL;
 	List *names = NIL;
 	List *depths = NIL;
+	List *oids = NIL;
 	ListCell *cell;
 
 	foreach(cell, rules->tables)
@@ -133,6 +134,7 @@ rules_replace(const RuleSet *rules)
 		schemas = lappend(schemas, table->schema);
 		names = lappend(names, table->name);
 		depths = lappend(depths, int_text(table->depth));
+		oids = lappend_oid(oids, table->oid);
 	}
 
 	/* unnest() pads the shorter arrays with nulls, so this gives one row without a table's name. */
@@ -142,8 +144,8 @@ rules_replace(const RuleSet *rules)
 	/* "IS TRUE" makes the IN a hashed subplan, and not a join whose plan could be quadratic. */
 	(void) catalog_query(
 		"WITH given AS (SELECT quote_ident(schema) || '.' || quote_ident(name) AS table_name,"
-		"   depth, event, action"
-		"  FROM unnest($3::text[], $4::text[], $5::int[]) t(schema, name, depth),"
+		"   depth, oid, event, action"
+		"  FROM unnest($3::text[], $4::text[], $5::int[], $10::oid[]) t(schema, name, depth, oid),"
 		"   unnest($6::text[], $7::text[]) e(event, action)),"
 		" replaced AS (DELETE FROM tandem.stream_rule"
 		"  WHERE stream_id = $1::bigint AND destination_id IS NOT DISTINCT FROM $2::bigint"
@@ -152,13 +154,13 @@ rules_replace(const RuleSet *rules)
 		" INSERT INTO tandem.stream_rule"
 		" SELECT $1::bigint, $2::bigint, table_name, depth, event, action,"
 		"  CASE action WHEN 'retry' THEN $8::int END,"
-		"  CASE action WHEN 'retry' THEN $9::bigint * interval '1 ms' END"
+		"  CASE action WHEN 'retry' THEN $9::bigint * interval '1 ms' END, oid"
 		" FROM given",
-		9, int_text(rules->stream_id),
+		10, int_text(rules->stream_id),
 		rules->destination_id != 0 ? int_text(rules->destination_id) : NULL,
 		array_of_texts(schemas), array_of_texts(names), array_of_texts(depths),
 		array_of_texts(rules->events), array_of_texts(rules->actions),
-		int_text(rules->max_retries), int_text(rules->delay_ms));
+		int_text(rules->max_retries), int_text(rules->delay_ms), array_of_oids(oids));
 }
 
 /*

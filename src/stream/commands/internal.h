@@ -40,6 +40,7 @@ typedef struct BatchSettings
 /* A table of the source that a rule is for, together with all tables below it. */
 typedef struct RuleTable
 {
+	Oid oid;
 	char *schema;
 	char *name;
 	int depth; /* one more than the number of its ancestors; the deeper table's rule wins */

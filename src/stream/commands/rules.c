@@ -127,7 +127,7 @@ find_rule_tables(const Stream *stream, List *patterns)
 		" up(oid, ancestor) AS (SELECT oid, oid FROM chosen"
 		"   WHERE oid NOT IN (SELECT inhrelid FROM pg_inherits WHERE inhparent IN (TABLE chosen))"
 		"  UNION SELECT oid, inhparent FROM up JOIN pg_inherits ON inhrelid = ancestor)"
-		" SELECT nspname, relname, depth"
+		" SELECT nspname, relname, depth, c.oid"
 		" FROM (SELECT oid, count(*) AS depth FROM up GROUP BY oid) t"
 		"  JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace",
 		2, tables_oid_array(selection->tables), array_of_oids(selection->parents));
@@ -140,6 +140,7 @@ find_rule_tables(const Stream *stream, List *patterns)
 		table->schema = remote_text(result, row, 0);
 		table->name = remote_text(result, row, 1);
 		table->depth = (int) remote_int(result, row, 2);
+		table->oid = remote_int(result, row, 3);
 		tables = lappend(tables, table);
 	}
 	return tables;

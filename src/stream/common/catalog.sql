@@ -168,7 +168,10 @@ CREATE TABLE tandem.stream_rule (
 	event text NOT NULL,
 	action text NOT NULL,
 	max_retries integer,
-	delay interval
+	delay interval,
+	-- The source's table, so that the rule follows it to a new name.  While this is null, the rule
+	-- follows whichever table has its name.
+	source_oid oid
 );
 COMMENT ON TABLE tandem.stream_rule IS 'internal: see the view rules';
 

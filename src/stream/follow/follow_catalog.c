@@ -188,3 +188,37 @@ destination_rename_tables(int64 destination_id, List *renames)
 			" WHERE destination_id = $1::bigint AND table_name = ANY ($2::text[])",
 			3, int_text(destination_id), array_of_texts(names), array_of_texts(new_names));
 }
+
+/*
+ * Follow some TableRenames in a stream's rules.  Each destination comes here in its turn, and after
+ * a crash again, so a rule goes by its table's OID.  That of a dropped table stays with the name.
+ */
+void
+rules_follow_renames(int64 stream_id, List *renames, bool knows_oids)
+{
+	List *oids = NIL;
+	List *old_names = NIL;
+	List *new_names = NIL;
+	ListCell *cell;
+
+	foreach(cell, renames)
+	{
+		TableRename *rename = lfirst(cell);
+
+		oids = lappend_oid(oids, rename->source_oid);
+		old_names = lappend(old_names, rename->old_name);
+		new_names = lappend(new_names, rename->new_name != NULL ? rename->new_name : "");
+	}
+	if (!knows_oids)
+		(void) catalog_query(
+			"UPDATE tandem.stream_rule SET source_oid = NULL WHERE stream_id = $1::bigint", 1,
+			int_text(stream_id));
+	if (renames != NIL)
+		(void) catalog_query(
+			"UPDATE tandem.stream_rule SET table_name = coalesce(nullif(new_name, ''), table_name),"
+			"  source_oid = CASE WHEN new_name <> '' THEN r.oid END"
+			" FROM unnest($2::oid[], $3::text[], $4::text[]) r(oid, old_name, new_name)"
+			" WHERE stream_id = $1::bigint AND coalesce(source_oid = r.oid, table_name = old_name)",
+			4, int_text(stream_id), array_of_oids(oids), array_of_texts(old_names),
+			array_of_texts(new_names));
+}

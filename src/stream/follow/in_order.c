@@ -370,7 +370,8 @@ note_rename(Outcome *outcome, const Shape *old, const Shape *shape, bool is_mapp
 {
 	TableRename *rename = palloc(sizeof(TableRename));
 
-	*rename = (TableRename) {shape_name(old), shape != NULL ? shape_name(shape) : NULL, is_mapped};
+	*rename = (TableRename) {shape_name(old), shape != NULL ? shape_name(shape) : NULL, is_mapped,
+							 old->oid};
 	if (shape == NULL || strcmp(rename->old_name, rename->new_name) != 0)
 		outcome->renames = lappend(outcome->renames, rename);
 }
@@ -496,6 +497,7 @@ commit_plan(InOrder *state, const SchemaDiff *diff, const CarryPlan *carry)
 	if (outcome.unfollowed != NIL)
 		apply_progress_set_tables(target, state->token, outcome.unfollowed, false);
 	apply_progress_rename_tables(target, state->token, outcome.renames);
+	rules_follow_renames(follower->stream->id, outcome.renames, state->knows_oids);
 	(void) remote_exec(target, "COMMIT");
 
 	state->pass->has_altered |= carry->plan->steps != NIL || carry->plan->label_steps != NIL ||

@@ -62,6 +62,7 @@ extern bool subset_may_be_at_fault(const Subset *subset, const StepFailure *fail
 extern XLogRecPtr follow_read_carried_lsn(int64 destination_id);
 extern char *follow_read_last_restore(int64 destination_id);
 extern SchemaChange *change_for_resync(Oid table, const char *name);
+extern void rules_follow_renames(int64 stream_id, List *renames, bool knows_oids);
 extern void destination_rename_tables(int64 destination_id, List *renames);
 extern void schema_changes_add(int64 destination_id, List *changes);
 extern void schema_changes_replace_open(int64 destination_id, bool in_background, List *changes);

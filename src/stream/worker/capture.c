@@ -213,7 +213,7 @@ describe_source_table(ChangeTable *table)
 		source,
 		"WITH RECURSIVE a(oid) AS (SELECT $1::oid"
 		"  UNION SELECT inhparent FROM pg_inherits, a WHERE inhrelid = a.oid)"
-		" SELECT nspname, relname, " TABLE_CHECKS_SQL
+		" SELECT nspname, relname, " TABLE_CHECKS_SQL ", a.oid"
 		" FROM a LEFT JOIN (pg_class c JOIN pg_namespace n ON n.oid = relnamespace)"
 		"  ON c.oid = a.oid",
 		1, int_text(table->oid));
@@ -225,6 +225,9 @@ describe_source_table(ChangeTable *table)
 			table->self_and_ancestors =
 				lappend(table->self_and_ancestors,
 						canonical_name(PQgetvalue(result, row, 0), PQgetvalue(result, row, 1)));
+	table->tree_oids = NIL;
+	for (int row = 0; row < PQntuples(result); row++)
+		table->tree_oids = lappend_oid(table->tree_oids, remote_int(result, row, 3));
 	table->checks = array_parse(PQgetvalue(result, 0, 2));
 	restart_sessions_with_gap(table, publication_find_entry(source, runtime.stream, table->oid));
 	shared_remote_release(runtime.source);

@@ -109,6 +109,7 @@ tables_are_equal(const ChangeTable *a, const ChangeTable *b)
 			a->types[i] != b->types[i] || a->modifiers[i] != b->modifiers[i])
 			return false;
 	return text_lists_equal(a->self_and_ancestors, b->self_and_ancestors) &&
+		   equal(a->tree_oids, b->tree_oids) &&
 		   text_lists_equal(a->checks, b->checks);
 }
 
@@ -136,6 +137,7 @@ copy_table(Decoder *decoder, const ChangeTable *table)
 	}
 	copy->live_columns = pstrdup(table->live_columns);
 	copy->self_and_ancestors = copy_strings(table->self_and_ancestors);
+	copy->tree_oids = list_copy(table->tree_oids);
 	copy->checks = copy_strings(table->checks);
 	MemoryContextSwitchTo(caller);
 	return copy;

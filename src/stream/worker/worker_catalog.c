@@ -140,7 +140,7 @@ List *
 fetch_rules(const Destination *destination)
 {
 	CatalogResult *result = catalog_query(
-		"SELECT table_name, event, action, max_retries,"
+		"SELECT table_name, coalesce(source_oid, 0) AS source_oid, event, action, max_retries,"
 		"  (1000 * extract(epoch FROM delay))::bigint AS delay_ms"
 		" FROM tandem.stream_rule"
 		" WHERE stream_id = $1::bigint AND coalesce(destination_id = $2::bigint, true)"
@@ -155,6 +155,9 @@ fetch_rules(const Destination *destination)
 		ApplyRule *rule = palloc(sizeof(ApplyRule));
 
 		rule->table_name = row_text(row, "table_name");
+		rule->table_oid = row_int64(row, "source_oid");
+		if (shape_find(destination->follow.shapes, rule->table_oid) == NULL)
+			rule->table_oid = InvalidOid;
 		rule->event = row_text(row, "event");
 		rule->action = word_index(row_text(row, "action"), rule_action_names);
 		rule->max_retries = row_int64(row, "max_retries");
