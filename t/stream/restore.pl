@@ -103,8 +103,28 @@ all_need_resync(qr/put back/,
 restore_source('', "$WRITE;" . noise(1_000_000));
 all_need_resync(qr/put back/, 'so is one that has a transaction where a destination has passed');
 
-restore_source($WRITE, '');
-all_need_resync(qr/put back/, 'and one whose WAL ends before the position');
+restore_source(
+	"$WRITE; ALTER TABLE item ADD lost int DEFAULT 1;"
+	  . 'CREATE TABLE invoice (id int PRIMARY KEY, total int); INSERT INTO invoice VALUES (1, 9);'
+	  . noise(5_000_000),
+	"$WRITE; ALTER TABLE item ADD note text DEFAULT 'new';"
+	  . q{CREATE TABLE memo (title text PRIMARY KEY); INSERT INTO memo VALUES ('a')});
+for my $stream (@streams)
+{
+	$stream->[0]->wait_for('SELECT state FROM tandem.destinations', 'needs_resync');
+	is($stream->[1]->query('SELECT DISTINCT lost FROM item; TABLE invoice'),
+		"1\n1|9", "a target keeps the columns and tables that the source has lost ($stream->[2])");
+}
+all_need_resync(qr/put back/, 'a source whose WAL ends before the position is noticed');
+is($_->[0]->query(q{SELECT count(*) FROM tandem.schema_changes WHERE statement ~ 'RENAME'}),
+	0, "a table that has got the OID of a lost one is not taken for it ($_->[2])")
+  for @streams;
+
+$source->query('CREATE INDEX by_note ON item (note); COMMENT ON TABLE memo IS $$later$$');
+call('catch_up');
+is($_->[1]->query(q{SELECT to_regclass('by_note'), obj_description('memo'::regclass)}),
+	'by_note|later', "catch_up waits for DDL at LSNs that the lost WAL had passed ($_->[2])")
+  for @streams;
 
 $source->query($WRITE);
 call('catch_up');
