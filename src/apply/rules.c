@@ -26,6 +26,9 @@ const char *const rule_action_names[] = {"stop", "retry", "skip_change", "skip_t
 static bool
 rule_covers(const ApplyRule *rule, const ChangeTable *table)
 {
+	/* Around a rename, the name may be another table's. */
+	if (OidIsValid(rule->table_oid) && table != NULL && table->tree_oids != NIL)
+		return list_member_oid(table->tree_oids, rule->table_oid);
 	return rule->table_name == NULL ||
 		   (table != NULL && list_has_text(table->self_and_ancestors, rule->table_name));
 }
