@@ -1,5 +1,5 @@
-# Test copies, routed streams, splits and compares under random load and random faults.  "make
-# soak" sets the duration and the seed.  The parts are in t/lib/TandemTest/Soak.
+# Test copies, routed streams, splits, compares and cutovers under random load, DDL and faults.
+# "make soak" sets the duration and the seed.  The parts are in t/lib/TandemTest/Soak.
 
 use strict;
 use warnings;
@@ -42,7 +42,7 @@ sub soak
 
 sub show_tally
 {
-	for my $heading (qw(rounds faults checks outcomes))
+	for my $heading ('rounds', 'schema changes', 'faults', 'checks', 'outcomes')
 	{
 		my $counts = tally()->{$heading} // {};
 		my $total = $heading eq 'outcomes' ? '' : sum0(values %$counts) . ' ';

@@ -9,10 +9,11 @@ use warnings;
 use Carp     qw(croak);
 use Exporter qw(import);
 
-use TandemTest              qw(wait_until);
-use TandemTest::Soak::Setup qw(database count @DESTINATIONS);
+use TandemTest                qw(wait_until);
+use TandemTest::SchemaChanges qw(definition_differences unfinished_indexes);
+use TandemTest::Soak::Setup   qw(database count @DESTINATIONS);
 
-our @EXPORT_OK = qw(expect watch_checksums wait_for_streaming catch_up check_rows);
+our @EXPORT_OK = qw(expect watch_checksums wait_for_streaming catch_up check_destinations);
 
 sub expect
 {
@@ -64,19 +65,19 @@ sub rows_for
 {
 	my ($name) = @_;
 	my ($store) = $name =~ /^store(\d)$/;
-	my %rows = map { $_ => "TABLE $_" }
-	  qw(account archive bulletin checksum customer document entry product sale stock);
+	my %rows = map { $_ => "TABLE $_" } split /\n/, database('source')->query(
+		q{SELECT oid::regclass FROM pg_class WHERE relkind IN ('r', 'p') AND NOT relispartition
+		     AND relnamespace IN ('public'::regnamespace, 'app'::regnamespace)});
 
 	return \%rows if !$store;
 	return {
 		%rows,
+		'app.memo' => "SELECT * FROM app.memo WHERE store IN (0, $store)",
 		customer => "SELECT id, store, md5(email) FROM customer WHERE store IN (0, $store)",
 		entry => "SELECT * FROM entry WHERE store IN (0, $store)",
-		product =>
-		  "SELECT * FROM product
+		product => "SELECT * FROM product
 		     WHERE id IN (SELECT product FROM stock WHERE store IN (0, $store))",
-		sale =>
-		  "SELECT * FROM sale
+		sale => "SELECT * FROM sale
 		     WHERE customer IN (SELECT id FROM customer WHERE store IN (0, $store))"
 	};
 }
@@ -92,8 +93,9 @@ sub lines_of
 		map { "SELECT '$_', left(q::text, 50), md5(q::text) FROM ($rows->{$_}) q" } keys %$rows);
 }
 
-# Checks that each destination has exactly its rows.  The writers must have stopped.
-sub check_rows
+# Checks that each destination has exactly its rows and definitions.  The writers must have stopped.
+# A store lacks some foreign keys, so only its schema "app" is dumped.
+sub check_destinations
 {
 	catch_up();
 	for my $name (@DESTINATIONS)
@@ -107,6 +109,14 @@ sub check_rows
 			'a destination has exactly its rows',
 			join("\n",
 				map { "$name has $surplus{$_} of $_" } sort grep { $surplus{$_} } keys %surplus),
+			'');
+		expect(
+			"a destination has the source's definitions",
+			join(
+				"\n",
+				map { "$name: $_" } unfinished_indexes(database($name)),
+				definition_differences(
+					database('source'), database($name), $name eq 'whole' ? undef : 'app')),
 			'');
 	}
 	return;

@@ -50,9 +50,10 @@ sub stop_load
 	return;
 }
 
-# Starts new writers after a fault that may have taken the source's server down.
+# Starts new writers after a fault that may have taken the source's server down, if there were any.
 sub restart_load
 {
+	return if !@writers;
 	stop_load(server_was_down => 1);
 	return start_load();
 }

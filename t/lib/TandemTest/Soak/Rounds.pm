@@ -10,9 +10,12 @@ use Carp        qw(croak);
 use Exporter    qw(import);
 use Time::HiRes qw(sleep);
 
-use TandemTest::Soak::Checks qw(expect watch_checksums wait_for_streaming catch_up check_rows);
+use TandemTest qw(wait_until);
+use TandemTest::Soak::Checks
+  qw(expect watch_checksums wait_for_streaming catch_up check_destinations);
 use TandemTest::Soak::Faults qw(inject_fault);
 use TandemTest::Soak::Load   qw(start_load stop_load);
+use TandemTest::Soak::Schema qw(change_schema);
 use TandemTest::Soak::Setup
   qw(database renew_database pick one_of next_in_turn count start_call retry_call @DESTINATIONS);
 
@@ -25,6 +28,9 @@ my $CUT_SHORT = qr/$FAULT_ERROR|connection to server (?:was lost|on socket)/;
 
 # The worker may have made the move itself, and a destination may be retrying for a moment.
 my $MOVE_REFUSED = qr/ERROR:  55000: cannot (?:split|merge)/;
+
+# A cutover gives way to autovacuum, and to a writer's backend that has not ended yet.
+my $CUTOVER_REFUSED = qr/ERROR:  55006/;
 
 # Tables with rows that the writers leave alone, and a change to one of those.
 my %DRIFT = (
@@ -116,8 +122,7 @@ sub copy
 	job_with_fault(q{copy('copied', source => 'source', workers => 2)}, lasts => 1.5, %given);
 	watch_checksums(copied => 1);
 
-	my $shape =
-	  q{SELECT (SELECT count(*) FROM archive), count(*) FROM pg_index
+	my $shape = q{SELECT (SELECT count(*) FROM archive), count(*) FROM pg_index
 	      JOIN pg_class ON oid = indrelid WHERE relnamespace = 'public'::regnamespace};
 
 	return expect(
@@ -191,15 +196,92 @@ sub add_destination
 	return "SELECT tandem.add_destination('s', '$target', workers => 2)";
 }
 
+sub is_destination
+{
+	my ($target) = @_;
+
+	return host("SELECT count(*) FROM tandem.destinations WHERE target = '$target'");
+}
+
+sub add_anew
+{
+	my ($target) = @_;
+
+	renew_database($target);
+	load_with_fault(add_destination($target));
+	return is_destination($target) || host(add_destination($target));
+}
+
 sub add_again
 {
 	my ($target) = @_;
 
 	host("SELECT tandem.drop_destination('s', '$target')");
-	renew_database($target);
-	load_with_fault(add_destination($target));
-	return host("SELECT count(*) FROM tandem.destinations WHERE target = '$target'")
-	  || host(add_destination($target));
+	return add_anew($target);
+}
+
+# Stops the writers right after some DDL, cuts over, and adds the destination again.
+sub cut_over
+{
+	my ($target) = @_;
+	my $sql =
+	  "SELECT tandem.cutover('s', target) FROM tandem.destinations WHERE target = '$target'";
+
+	change_schema(1 + pick(3));
+	stop_load();
+	call_with_fault($sql, lasts => 2, or => $CUTOVER_REFUSED);
+	wait_for_streaming();
+	retry_call($sql, $CUTOVER_REFUSED);
+	expect('a cutover drops its destination', is_destination($target), 0);
+	check_destinations();
+	start_load();
+	return add_anew($target);
+}
+
+# Drops the stream's slots, until all destinations have noticed.  One may be in use again too soon.
+sub drop_slots
+{
+	return wait_until(
+		'all destinations to need a resync',
+		sub {
+			database('source')->attempt(<<'SQL');
+SELECT pg_terminate_backend(active_pid, 10000), pg_drop_replication_slot(slot_name)
+  FROM pg_replication_slots WHERE NOT temporary
+SQL
+			return host(q{SELECT bool_and(state = 'needs_resync') FROM tandem.destinations}) eq 't';
+		});
+}
+
+# Loses the slot, changes the schema while no stream sees that, and resyncs all destinations.
+sub lose_slot
+{
+	my ($first) = @_;
+
+	drop_slots();
+	count(faults => 'lost slot');
+	change_schema(pick(6));
+	call_with_fault("SELECT tandem.resync('s', '$first')", lasts => 1.5);
+	for my $target ($first, grep { $_ ne $first } @DESTINATIONS)
+	{
+		my $row = "FROM tandem.destinations WHERE target = '$target'";
+
+		database('host')->wait_for("SELECT state IN ('streaming', 'needs_resync', 'stopped') $row");
+		host("SELECT tandem.resync('s', target) $row AND state IN ('needs_resync', 'stopped')");
+	}
+	return;
+}
+
+# Has a fault arrive while the destinations follow each of several migrations.
+sub migrate
+{
+	for (0 .. 1 + pick(3))
+	{
+		change_schema(1 + pick(4));
+		sleep rand 1.5;
+		inject_fault();
+		watch_checksums(whole => 1 + pick(3));
+	}
+	return;
 }
 
 # Waits until the destination is split off, or is the last one on the first slot, which is never
@@ -208,11 +290,10 @@ sub wait_for_split
 {
 	my ($target) = @_;
 
-	return database('host')
-	  ->wait_for(
+	return database('host')->wait_for(
 		"SELECT bool_or(is_split AND target = '$target') OR bool_and(is_split OR target = '$target')
 		   FROM tandem.destinations"
-	  );
+	);
 }
 
 sub block_destination
@@ -232,6 +313,7 @@ sub pause
 
 	host("SELECT tandem.pause_stream('s', '$target')");
 	wait_for_split($target) if pick(2);
+	change_schema(pick(8));
 	several_faults();
 	expect('a pause lasts',
 		host("SELECT state FROM tandem.destinations WHERE target = '$target'"), 'paused');
@@ -270,6 +352,9 @@ SQL
 }
 
 my %ROUNDS = (
+	'migrations' => \&migrate,
+	'lost slot' => \&lose_slot,
+	'cutover' => \&cut_over,
 	'new partition' => \&partition,
 	'stream under faults' => \&several_faults,
 	'copy' => sub { copy() },
@@ -298,7 +383,7 @@ sub start_stream
 		qr/ERROR:  55P03/);
 	host(add_destination($_)) for @DESTINATIONS;
 	stop_load();
-	return check_rows();
+	return check_destinations();
 }
 
 sub play_round
@@ -308,8 +393,7 @@ sub play_round
 
 	count(rounds => $round);
 	host(
-		sprintf
-		  q{SELECT tandem.set_batching('s', '%s', mode => '%s',
+		sprintf q{SELECT tandem.set_batching('s', '%s', mode => '%s',
 		      max_changes => %d, max_bytes => '%s')},
 		$target,
 		one_of(qw(set set row)),
@@ -318,10 +402,11 @@ sub play_round
 	start_load();
 	$ROUNDS{$round}->($target);
 	wait_for_streaming();
+	change_schema(1 + pick(3));
 	several_faults() if pick(2);
 	watch_checksums(whole => 1 + pick(10));
 	stop_load();
-	check_rows();
+	check_destinations();
 	return merge_all();
 }
 

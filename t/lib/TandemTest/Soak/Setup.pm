@@ -84,7 +84,7 @@ SELECT tandem.alter_node(name, node_group => 'everything')
   FROM unnest('{whole,copied}'::text[]) name;
 SELECT tandem.alter_node('store' || n, external_id => n::text, node_group => 'stores')
   FROM generate_series(1, 2) n;
-SELECT tandem.route_by_column('stores', '{customer,entry}', 'store',
+SELECT tandem.route_by_column('stores', '{customer,entry,app.memo}', 'store',
   all_value => '0', source => 'source');
 SELECT tandem.route_by_parent('stores', '{sale}', 'customer', source => 'source');
 SELECT tandem.route_by_lookup('stores', '{product}', 'id', 'stock', 'product',

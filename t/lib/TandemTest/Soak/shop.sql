@@ -28,6 +28,14 @@ CREATE TABLE bulletin (month int, id int, body text, PRIMARY KEY (month, id))
   PARTITION BY LIST (month);
 CREATE TABLE bulletin_1 PARTITION OF bulletin FOR VALUES IN (1);
 
+-- The definitions in this schema keep changing, so it has no checksums either.  The writers name
+-- only the columns that are here from the start.
+CREATE SCHEMA app;
+CREATE TYPE app.mood AS ENUM ('label_0');
+CREATE TABLE app.memo (id int PRIMARY KEY, store int, body text, mood app.mood DEFAULT 'label_0');
+ALTER TABLE app.memo ALTER body SET STORAGE EXTERNAL;
+CREATE TABLE app.jotting (id int, body text);
+
 -- Its rows and its index are slow to make, so that faults find copies at work.
 CREATE FUNCTION dawdle(id int) RETURNS int IMMUTABLE
   LANGUAGE sql AS 'SELECT id FROM pg_sleep(0.02)';
@@ -82,7 +90,7 @@ DECLARE
   other int := 2 * pick(100) + writer;
   shop int := pick(4);
 BEGIN
-  CASE pick(CASE WHEN inserts_only THEN 10 ELSE 31 END)
+  CASE pick(CASE WHEN inserts_only THEN 10 ELSE 39 END)
     WHEN 0 THEN INSERT INTO entry
       VALUES (one, shop, NULL), (one, shop, NULL), (other, shop, prose());
     WHEN 1 THEN INSERT INTO document VALUES (one, other, 'new', prose());
@@ -115,6 +123,15 @@ BEGIN
         UPDATE document SET body = prose() WHERE id % 2 = writer AND id >= 0;
         UPDATE customer SET store = (store + 1) % 4 WHERE id % 2 = writer AND id >= 0;
       END IF;
+    WHEN 31, 32 THEN INSERT INTO app.memo (id, store, body) VALUES (one, shop, prose());
+    WHEN 33 THEN UPDATE app.memo SET store = shop WHERE id = one;
+    WHEN 34 THEN UPDATE app.memo SET id = other WHERE id = one;
+    WHEN 35 THEN DELETE FROM app.memo WHERE id = one;
+    WHEN 36 THEN INSERT INTO app.jotting (id, body)
+      VALUES (one, NULL), (one, NULL), (other, prose());
+    WHEN 37 THEN UPDATE app.jotting SET body = prose()
+      WHERE ctid = (SELECT min(ctid) FROM app.jotting WHERE id = one);
+    WHEN 38 THEN DELETE FROM app.jotting WHERE id = one;
   END CASE;
 EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
   NULL;
@@ -163,4 +180,6 @@ INSERT INTO customer SELECT n, 0, 'still' FROM generate_series(-20, -1) n;
 INSERT INTO sale SELECT n, n, prose() FROM generate_series(-20, -1) n;
 INSERT INTO product SELECT n, 'still' FROM generate_series(-20, -1) n;
 INSERT INTO stock SELECT n, 0, 1 FROM generate_series(-20, -1) n;
+INSERT INTO app.memo SELECT n, n % 4, prose() FROM generate_series(0, 199, 3) n;
+INSERT INTO app.jotting SELECT n / 2, 'first' FROM generate_series(0, 199) n;
 DO $$ BEGIN FOR step IN 1..600 LOOP CALL change(step % 2, true); END LOOP; END $$;
