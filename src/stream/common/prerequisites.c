@@ -61,7 +61,7 @@ static const SourceRequirement source_requirements[] = {
 static const char table_facts_sql[] =
 	"SELECT " HAS_IDENTITY_SQL ", pg_has_role(relowner, 'USAGE'), current_user,"
 	"  (SELECT amname FROM pg_am a WHERE a.oid = relam"
-	"   AND amhandler <> 'heap_tableam_handler'::regproc), " HAS_CITUS_SQL
+	"   AND amhandler <> 'heap_tableam_handler'::regproc), (SELECT " HAS_CITUS_SQL ")"
 	" FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) LEFT JOIN pg_class c USING (oid)"
 	" ORDER BY position";
 

@@ -304,7 +304,9 @@ publication_fingerprint(Remote *source, int *tables)
 	PGresult *result = remote_exec(
 		source,
 		psprintf("SELECT count(*), concat_ws(' ', sum(hashtext(concat_ws(' ', oid, relname,"
-				 "  relnamespace, relowner, relpersistence, relreplident, relnatts, relam))),"
+				 "  relnamespace, relowner, relpersistence, relreplident, relam%s))),"
+				 " (SELECT sum(hashtext(concat_ws(' ', attrelid, attnum, attgenerated)))"
+				 "  FROM pg_attribute WHERE attgenerated <> ''),"
 				 " (SELECT sum(hashtext(concat_ws(' ', indrelid, indkey, indisvalid, indimmediate,"
 				 "  indisprimary, indisreplident)))"
 				 "  FROM pg_index WHERE indisprimary OR indisreplident),"
@@ -313,6 +315,7 @@ publication_fingerprint(Remote *source, int *tables)
 				 " (SELECT sum(hashtext(oid || ' ' || xmin)) FROM pg_publication),"
 				 " (SELECT sum(oid::bigint) FROM pg_publication_rel)%s), " HAS_CITUS_SQL
 				 " FROM pg_class WHERE relkind IN ('r', 'p') AND relpersistence <> 't'",
+				 routing_exists_for_source(source->node->name) ? ", relnatts" : "",
 				 source->version >= 150000
 					 ? ", (SELECT sum(oid::bigint) FROM pg_publication_namespace)"
 					 : ""));

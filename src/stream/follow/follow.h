@@ -60,6 +60,15 @@ typedef struct Look
 	TableVersion tables[FLEXIBLE_ARRAY_MEMBER]; /* sorted by OID */
 } Look;
 
+/* The signs that a look may be worth taking. */
+typedef enum LookHint
+{
+	HINT_COMMITS,  /* a transaction has ended on the source's server */
+	HINT_TABLES,   /* a table has been created, renamed or dropped, or has gained a column */
+	HINT_ACTIVITY, /* DDL has run in the last seconds, if only on temporary tables */
+	NUM_LOOK_HINTS
+} LookHint;
+
 /* What may have happened to a column in its table's window.  The letters are stored. */
 typedef enum ColumnHistory
 {
@@ -170,7 +179,7 @@ typedef struct InOrderPass
 
 /* look.c */
 extern Look *look_take(Remote *source);
-extern char *look_hint(Remote *source);
+extern int64 look_hint(Remote *source, LookHint hint);
 extern Look *look_copy(const Look *look, MemoryContext context);
 extern const TableVersion *look_find(const Look *look, Oid table);
 extern int64 look_version(const Look *look, Oid table);

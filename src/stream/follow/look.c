@@ -18,35 +18,47 @@
 #define IS_WATCHED_SCHEMA \
 	"nspname !~ '^(pg_|(information_schema|" META_SCHEMA "|" DROPPED_SCHEMA ")$)'"
 
-/* The rows of a catalog that belong to the relation in one of its columns. */
-#define ROWS_OF_RELATION(catalog, column) \
-	" UNION ALL SELECT " column ", hashint8(xmin::text::bigint + hashoid(tableoid))" \
-	" FROM " catalog " WHERE " column " >= 16384"
+/* A role can be renamed without a change of the rows that refer to it. */
+#define XMIN_HASH "hashint8(xmin::text::bigint + hashoid(tableoid))::bigint"
+#define OWNED_HASH(owner, acl) "hashtext(concat_ws(' ', xmin, " owner "::regrole, " acl "))"
 
-/* The rows of a catalog that belong to no table. */
-#define OTHER_ROWS(catalog, condition) \
-	" UNION ALL SELECT 0, hashint8(xmin::text::bigint + hashoid(tableoid))" \
-	" FROM " catalog " WHERE " condition
+/* The hashes of a catalog's rows, for the relation in one of its columns or else for zero. */
+#define ROWS(relation, hash, catalog, condition) \
+	" UNION ALL SELECT " relation ", " hash ", NULL, NULL, NULL FROM " catalog " WHERE " condition
+#define ROWS_OF_RELATION(catalog, column) ROWS(column, XMIN_HASH, catalog, column " >= 16384")
+#define OTHER_ROWS(catalog, condition) ROWS("0", XMIN_HASH, catalog, condition)
 #define USER_ROWS(catalog) OTHER_ROWS(catalog, "oid >= 16384")
-#define ROWS_IN_SCHEMAS(catalog, column) \
-	OTHER_ROWS(catalog, "oid >= 16384 AND " column " IN (SELECT oid FROM schemas)")
 
-/* An index belongs to its table, and so does a sequence that a column owns. */
+/* The name of a schema, or null unless it is watched. */
+#define SCHEMA_NAME(oid) "((TABLE schemas) ->> " oid "::text)"
+
+/* The relation that owns the sequence or the TOAST table "c". */
+#define OWNING_RELATION \
+	"(SELECT refobjid FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid" \
+	" AND refclassid = classid AND deptype IN ('a', 'i') LIMIT 1)"
+
+/*
+ * The hashes are added up for each relation, then for each table with its indexes and sequences, and
+ * then for all the rest.  There is no join, because one could take quadratic time if the statistics
+ * of the catalogs are stale, as they are after thousands of tables have been created.
+ */
 static const char versions_sql[] =
-	"WITH schemas AS (SELECT oid, nspname FROM pg_namespace WHERE " IS_WATCHED_SCHEMA "),"
-	" relations AS (SELECT c.oid, relkind, relfilenode, hashtext(concat_ws(' ', nspname, relname,"
-	"   relowner, relacl, reloptions, relpersistence, relrowsecurity, relforcerowsecurity,"
-	"   relreplident, relam, reloftype, relispopulated)) AS hash"
-	"  FROM pg_class c JOIN schemas n ON n.oid = relnamespace),"
-	" owned AS (SELECT indexrelid AS oid, indrelid AS owner FROM pg_index WHERE indrelid >= 16384"
-	"  UNION ALL SELECT oid, (SELECT min(refobjid) FROM pg_depend WHERE objid = r.oid"
-	"    AND classid = 'pg_class'::regclass AND refclassid = classid AND deptype IN ('a', 'i'))"
-	"   FROM relations r WHERE relkind = 'S'),"
-	" hashes(oid, hash) AS (SELECT oid, hash FROM relations"
-	ROWS_OF_RELATION("pg_attribute", "attrelid") " AND attnum > 0"
+	"WITH schemas AS (SELECT jsonb_object_agg(oid, nspname) FROM pg_namespace"
+	"  WHERE " IS_WATCHED_SCHEMA "),"
+	" hashes(oid, hash, kind, filenode, owner) AS (SELECT oid,"
+	"   hashtext(concat_ws(' ', oid, " SCHEMA_NAME("relnamespace") ", relname, relowner::regrole,"
+	"    relacl, reloptions, relpersistence, relrowsecurity, relforcerowsecurity, relreplident,"
+	"    relam, reloftype, relispopulated)),"
+	"   ascii(relkind::text), CASE relkind WHEN 'r' THEN relfilenode END,"
+	"   CASE relkind WHEN 'S' THEN " OWNING_RELATION " END"
+	"  FROM pg_class c WHERE " SCHEMA_NAME("relnamespace") " IS NOT NULL"
+	" UNION ALL SELECT indexrelid, " XMIN_HASH ", NULL, NULL, indrelid FROM pg_index"
+	"  WHERE indrelid >= 16384"
+	ROWS(OWNING_RELATION, "hashtext(reloptions::text)", "pg_class c",
+		 "relkind = 't' AND reloptions IS NOT NULL")
+	ROWS("attrelid", "sum(" XMIN_HASH ")", "pg_attribute", "attrelid >= 16384 AND attnum > 0")
+	"  GROUP BY 1"
 	ROWS_OF_RELATION("pg_attrdef", "adrelid")
-	ROWS_OF_RELATION("pg_constraint", "conrelid")
-	ROWS_OF_RELATION("pg_index", "indrelid")
 	ROWS_OF_RELATION("pg_inherits", "inhrelid")
 	ROWS_OF_RELATION("pg_trigger", "tgrelid") " AND (NOT tgisinternal OR tgconstraint = 0)"
 	ROWS_OF_RELATION("pg_rewrite", "ev_class")
@@ -54,46 +66,60 @@ static const char versions_sql[] =
 	ROWS_OF_RELATION("pg_statistic_ext", "stxrelid")
 	ROWS_OF_RELATION("pg_sequence", "seqrelid")
 	ROWS_OF_RELATION("pg_foreign_table", "ftrelid")
-	ROWS_OF_RELATION("pg_description", "objoid") " AND classoid = 'pg_class'::regclass"
-	OTHER_ROWS("pg_description", "(objoid >= 16384 OR classoid = 'pg_namespace'::regclass)"
-			   " AND classoid NOT IN ('pg_class'::regclass, 'pg_publication'::regclass)"
-			   " AND objoid >= 2200")
-	OTHER_ROWS("pg_namespace", IS_WATCHED_SCHEMA)
-	OTHER_ROWS("pg_constraint", "contypid >= 16384")
-	ROWS_IN_SCHEMAS("pg_type", "typnamespace") " AND typcategory <> 'A' AND (typrelid = 0"
-	" OR typrelid IN (SELECT oid FROM relations WHERE relkind = 'c'))"
-	ROWS_IN_SCHEMAS("pg_type", "typnamespace") " AND typcategory = 'A' AND typtype = 'd'"
-	ROWS_IN_SCHEMAS("pg_proc", "pronamespace")
+	ROWS("conrelid", XMIN_HASH, "pg_constraint", "oid >= 16384")
+	ROWS("CASE WHEN classoid = 'pg_class'::regclass THEN objoid ELSE 0 END", XMIN_HASH,
+		 "pg_description", "(objoid >= 16384 OR objoid = 2200) AND classoid <> ALL"
+		 " ('{pg_largeobject, pg_publication, pg_subscription}'::regclass[]::oid[])")
+	ROWS("0", OWNED_HASH("nspowner", "nspacl"), "pg_namespace", IS_WATCHED_SCHEMA)
+	ROWS("0", OWNED_HASH("proowner", "proacl"), "pg_proc",
+		 "oid >= 16384 AND " SCHEMA_NAME("pronamespace") " IS NOT NULL")
+
+	/* This leaves out the arrays, and gives a row type to its relation, by its privileges alone. */
+	ROWS("typrelid", "CASE typrelid WHEN 0 THEN " OWNED_HASH("typowner", "typacl")
+		 " ELSE hashtext(typacl::text) END", "pg_type",
+		 "oid >= 16384 AND (typarray <> 0 OR NOT typisdefined)"
+		 " AND (typrelid = 0 OR typacl IS NOT NULL) AND " SCHEMA_NAME("typnamespace") " IS NOT NULL")
 	USER_ROWS("pg_enum") USER_ROWS("pg_extension") USER_ROWS("pg_default_acl")
 	USER_ROWS("pg_collation") USER_ROWS("pg_cast") USER_ROWS("pg_operator")
 	USER_ROWS("pg_opclass") USER_ROWS("pg_opfamily") USER_ROWS("pg_amop") USER_ROWS("pg_amproc")
 	USER_ROWS("pg_event_trigger") USER_ROWS("pg_foreign_data_wrapper") USER_ROWS("pg_language")
-	USER_ROWS("pg_ts_config") USER_ROWS("pg_ts_dict") USER_ROWS("pg_conversion")
+	USER_ROWS("pg_ts_config") USER_ROWS("pg_ts_dict") USER_ROWS("pg_ts_parser")
+	USER_ROWS("pg_ts_template") USER_ROWS("pg_conversion") USER_ROWS("pg_am")
+	USER_ROWS("pg_transform")
+	OTHER_ROWS("pg_depend", "refclassid = 'pg_extension'::regclass AND refobjid > 0")
 	OTHER_ROWS("pg_foreign_server", "srvfdw NOT IN"
-			   " (SELECT oid FROM pg_foreign_data_wrapper WHERE fdwname = 'tandem')")
-	OTHER_ROWS("pg_ts_config_map", "mapcfg >= 16384") OTHER_ROWS("pg_seclabel", "true") "),"
-	" sums AS (SELECT coalesce(owner, oid) AS oid, sum(hash) AS hash"
-	"  FROM (SELECT oid, sum(hash)::bigint AS hash FROM hashes GROUP BY 1) h"
-	"   LEFT JOIN owned USING (oid) GROUP BY 1)"
-	" SELECT CASE WHEN relkind IN ('r', 'p') THEN oid ELSE 0 END,"
-	"  max(CASE relkind WHEN 'r' THEN relfilenode ELSE 0 END), sum(s.hash)::bigint * 2 + 1"
-	" FROM sums s LEFT JOIN relations USING (oid) WHERE relkind IS NOT NULL OR oid = 0"
-	" GROUP BY 1 ORDER BY 1";
+			   " (SELECT oid FROM pg_foreign_data_wrapper WHERE fdwname = '" WRAPPER_NAME "')")
+	OTHER_ROWS("pg_ts_config_map", "mapcfg >= 16384")
+	OTHER_ROWS("pg_seclabel", "classoid <> 'pg_largeobject'::regclass") "),"
+	" relations AS (SELECT coalesce(max(owner), oid) AS oid, sum(hash)::bigint AS hash,"
+	"   CASE WHEN max(owner) IS NULL THEN max(kind) END AS kind, max(filenode) AS filenode"
+	"  FROM hashes GROUP BY hashes.oid HAVING max(kind) IS NOT NULL OR oid = 0),"
+	" wholes AS (SELECT CASE WHEN chr(max(kind)) IN ('r', 'p') THEN oid ELSE 0 END AS oid,"
+	"   max(filenode) AS filenode, sum(hash)::bigint AS hash"
+	"  FROM relations GROUP BY relations.oid)"
+	" SELECT oid, coalesce(max(filenode), 0), coalesce(sum(hash), 0)::bigint * 2 + 1"
+	" FROM (TABLE wholes UNION ALL SELECT 0, 0, 0) v GROUP BY 1 ORDER BY 1";
 
-/* This comes before the versions, so that those show at least as much as it says. */
+/*
+ * This comes before the versions, so that those show at least as much as it says.  It also keeps
+ * their query from writing temporary files.
+ */
 static const char moment_sql[] =
 	"SELECT pg_current_wal_flush_lsn(), pg_snapshot_xmax(s)::xid,"
-	" ARRAY(SELECT pg_snapshot_xip(s)::xid) FROM pg_current_snapshot() s";
+	" ARRAY(SELECT pg_snapshot_xip(s)::xid), set_config('work_mem', '32MB', true)"
+	" FROM pg_current_snapshot() s";
 
-/* The statistics lag, by up to ten seconds, so pg_class is read too. */
-static const char hint_sql[] =
-	"SELECT concat((SELECT sum(hashint8(xmin::text::bigint)) FROM pg_class"
-	"  WHERE relpersistence <> 't' AND relkind NOT IN ('t', 'i')), ' ',"
-	" sum(pg_stat_get_tuples_inserted(c) + pg_stat_get_tuples_updated(c)"
-	"  + pg_stat_get_tuples_deleted(c)))"
-	" FROM unnest('{pg_attribute, pg_depend, pg_shdepend, pg_constraint, pg_index, pg_type, pg_enum,"
-	"  pg_proc, pg_namespace, pg_trigger, pg_rewrite, pg_policy, pg_description,"
-	"  pg_sequence}'::regclass[]) c";
+static const char *const hint_sql[NUM_LOOK_HINTS] = {
+	[HINT_COMMITS] = "SELECT hashtextextended(pg_current_snapshot()::text, 0)",
+	[HINT_TABLES] =
+		"SELECT sum(hashint8(xmin::text::bigint)) FROM pg_class"
+		" WHERE relkind IN ('r', 'p') AND relpersistence <> 't'",
+	[HINT_ACTIVITY] =
+		"SELECT sum(pg_stat_get_tuples_inserted(c) + pg_stat_get_tuples_updated(c)"
+		"  + pg_stat_get_tuples_deleted(c))"
+		" FROM unnest('{pg_class, pg_attribute, pg_depend, pg_shdepend, pg_constraint, pg_index,"
+		"  pg_type, pg_enum, pg_proc, pg_namespace, pg_trigger, pg_rewrite, pg_policy,"
+		"  pg_description, pg_sequence}'::regclass[]) c"};
 /* clang-format on */
 
 static TransactionId *
@@ -135,11 +161,11 @@ look_take(Remote *source)
 	return look;
 }
 
-/* Return a text that most DDL changes soon.  It costs far less than a look. */
-char *
-look_hint(Remote *source)
+/* Return a number that changes as the hint says.  It costs far less than a look. */
+int64
+look_hint(Remote *source, LookHint hint)
 {
-	return remote_text(remote_exec(source, hint_sql), 0, 0);
+	return remote_int(remote_exec(source, hint_sql[hint]), 0, 0);
 }
 
 Look *

@@ -22,11 +22,12 @@
 #define POLL_INTERVAL_MS 1000
 
 /* The fingerprint is work for the source, so it is read one interval later for so many tables. */
-#define TABLES_PER_INTERVAL 1000
+#define TABLES_PER_INTERVAL 400
 
-/* After a look we wait so many times as long as it took, unless there is a hint; and if there is. */
+/* After a look we wait so many times as long as it took: without a hint, and with each kind. */
 #define LOOK_PAUSE_FACTOR 400
-#define HINTED_LOOK_PAUSE_FACTOR 4
+#define ACTIVITY_PAUSE_FACTOR 25
+#define TABLES_PAUSE_FACTOR 4
 
 /* One that has taken longer than this has waited for something. */
 #define LONGEST_LOOK_MICROSECONDS 500000
@@ -42,7 +43,7 @@ typedef struct CatalogWatcher
 	int64 fingerprint_changes; /* runtime.look_changes at that time */
 
 	/* Its last look. */
-	char *hint; /* as it was just before */
+	int64 hints[NUM_LOOK_HINTS]; /* as they were last read */
 	TimestampTz looked_at;
 	int64 look_microseconds;
 
@@ -132,25 +133,45 @@ sync_publication(CatalogWatcher *watcher, Remote *source)
 							 list_length(published))));
 }
 
+/* Has so many times the duration of the last look passed since it? */
+static bool
+has_paused(const CatalogWatcher *watcher, int factor)
+{
+	return GetCurrentTimestamp() >= watcher->looked_at + factor * watcher->look_microseconds;
+}
+
+/* Read a hint, and return whether it has changed. */
+static bool
+hint_has_changed(CatalogWatcher *watcher, LookHint hint)
+{
+	int64 before = watcher->hints[hint];
+
+	watcher->hints[hint] = look_hint(shared_remote_acquire(runtime.source), hint);
+	shared_remote_release(runtime.source);
+	return watcher->hints[hint] != before;
+}
+
 /* Take a look if somebody wants one, or if one is due. */
 static void
 look_if_due(CatalogWatcher *watcher)
 {
-	bool is_wanted = runtime.look_is_wanted;
-	char *hint = look_hint(shared_remote_acquire(runtime.source));
-	bool is_hinted = watcher->hint == NULL || strcmp(hint, watcher->hint) != 0;
-	int factor = is_hinted ? HINTED_LOOK_PAUSE_FACTOR : LOOK_PAUSE_FACTOR;
-	TimestampTz start = GetCurrentTimestamp();
+	bool is_due = runtime.look_is_wanted || has_paused(watcher, LOOK_PAUSE_FACTOR);
+	TimestampTz start;
 
-	shared_remote_release(runtime.source);
-	if (!is_wanted && start < watcher->looked_at + factor * watcher->look_microseconds)
+	/* This is also read before a look that is due anyway, or it would call for a second one. */
+	if ((is_due || has_paused(watcher, TABLES_PAUSE_FACTOR)) &&
+		hint_has_changed(watcher, HINT_COMMITS))
+		is_due |= hint_has_changed(watcher, HINT_TABLES);
+	if (!is_due && has_paused(watcher, ACTIVITY_PAUSE_FACTOR))
+		is_due = hint_has_changed(watcher, HINT_ACTIVITY);
+	if (!is_due)
 		return;
 
 	/* If the look fails, the next turn must take another. */
 	watcher->looked_at = watcher->look_microseconds = 0;
 	runtime.look_is_wanted = false;
+	start = GetCurrentTimestamp();
 	runtime_take_look();
-	set_text(&watcher->hint, hint);
 	watcher->looked_at = GetCurrentTimestamp();
 	watcher->look_microseconds = Min(watcher->looked_at - start, LONGEST_LOOK_MICROSECONDS);
 }
