@@ -102,6 +102,9 @@ is( $target->query(
 	q{the target's own view stays});
 reads(2, 'ALTER TABLE plain_6 RENAME TO early');
 
+# This reaches the foreign key of a table that has not changed, once its other end is in the stream.
+reads('all', 'ALTER TABLE secret RENAME TO known');
+
 # A pass that reads everything finds the records of the other tables as they were.
 my $CHANGES = 'SELECT count(*) FROM tandem.schema_changes';
 my $changes = $host->query($CHANGES);
@@ -110,9 +113,7 @@ reads('all', 'CREATE SCHEMA more');
 is($host->query($CHANGES), $changes + 1, '... and has nothing else to do');
 reads(2, 'ALTER TABLE plain_7 RENAME n TO m');
 
-$source->query('DROP TABLE secret CASCADE');
 $target->query('DROP VIEW own');
-catch_up($host);
 $target->query('DROP SCHEMA IF EXISTS tandem_dropped CASCADE');
 same_data($source, $target, definitions => 1);
 

@@ -34,8 +34,11 @@ typedef struct InOrder
 
 	/* The source, under one snapshot. */
 	Look *look;
-	List *new_shapes;	 /* of the tables whose versions are not the applied ones */
+	List *new_shapes;	 /* of the tables that are read and whose versions are not applied */
 	XLogRecPtr seen_lsn; /* all that the snapshot shows was committed before this */
+
+	const Subset *subset; /* NULL if all definitions are read */
+	bool reads_all;		  /* has one turned out to be too small? */
 
 	CarryOptions options;
 	List *rewritten; /* the sorted OIDs of the tables whose shapes show that they need a resync */
@@ -135,12 +138,16 @@ read_new_shapes(InOrder *state)
 
 	*options = follower_carry_options(state->follower, state->progress, state->old_shapes);
 	options->in_order = true;
+	state->subset = state->reads_all ? NULL
+									 : subset_choose(state->follower, state->old_shapes, look,
+													 options, state->pass->position);
 	for (int i = 0; i < look->ntables; i++)
 	{
 		Oid table = look->tables[i].oid;
 		const Shape *old = applied_shape(state, table);
 
-		if (OidIsValid(table) && (old == NULL || old->applied != look->tables[i].version))
+		if (OidIsValid(table) && (old == NULL || old->applied != look->tables[i].version) &&
+			(state->subset == NULL || sorted_has_oid(state->subset->nodes.source.relations, table)))
 			changed = lappend_oid(changed, table);
 		if (is_settled(state, table))
 			options->settled = lappend_oid(options->settled, table);
@@ -558,14 +565,13 @@ attempt_plan(InOrder *state, const SchemaDiff *diff, const CarryPlan *carry)
 	return failure;
 }
 
-/* Plan and run the pass until that commits.  Returns false if DDL has kept us from reading. */
+/* Plan and run the pass until that commits.  Returns false if the source is to be read again. */
 static bool
 carry_shapes(InOrder *state)
 {
 	MemoryContext context = CurrentMemoryContext;
 	MemoryContext attempt = AllocSetContextCreate(context, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);
-	const Subset *subset = subset_choose(state->follower, state->old_shapes, state->look,
-										 &state->options, state->pass->position);
+	const Subset *subset = state->subset;
 
 	state->pass->failures = NIL;
 	for (;; MemoryContextReset(attempt))
@@ -586,8 +592,9 @@ carry_shapes(InOrder *state)
 		MemoryContextSwitchTo(context);
 		if (!suffices || subset_may_be_at_fault(subset, failure))
 		{
-			subset = NULL;
-			continue;
+			MemoryContextDelete(attempt);
+			state->reads_all = true;
+			return false;
 		}
 		if (failure == NULL)
 		{
