@@ -134,7 +134,7 @@ my $job = $alice->query(
 	    rechecks => 0, workers => 1, definitions => true)}
 );
 $alice->query("SELECT tandem.repair($job)");
-$source->query('CREATE TABLE secret_later (id int PRIMARY KEY)');
+$source->query('CREATE TABLE secret_later (id int PRIMARY KEY); CREATE INDEX ON secret (note)');
 $alice->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
 my $router = $alice->query('SELECT router_id FROM tandem.routers');
 all_are(qr/^rows: \(/, 'a role has rows in every view', outcomes($alice, map { "TABLE $_" } @open));

@@ -8,14 +8,13 @@ use Test::More;
 use TandemTest;
 use TandemTest::Backups qw(new_standby wait_for_replay on_cluster);
 use TandemTest::Jobs    qw(new_target block_inserts wait_until_blocked unblock);
-use TandemTest::Streams qw(new_host state_of wait_for_state is_in_sync);
+use TandemTest::Streams qw(new_host catch_up state_of wait_for_state is_in_sync);
 
 my $host = new_host(new_cluster('home'), 'host', '');
 my $source = new_target($host, new_cluster('shop', wal_level => 'logical'),
 	'shop', 'CREATE TABLE entry (n int)');
 my $target = new_target($host, new_cluster('away'), 'mirror');
-my $WAITING =
-  q{SELECT pid FROM pg_stat_activity
+my $WAITING = q{SELECT pid FROM pg_stat_activity
       WHERE wait_event = 'SyncRep' AND backend_type = 'client backend'};
 
 sub make_synchronous
@@ -109,6 +108,17 @@ $standby = new_standby($source->cluster, 'shop_sync');
 make_synchronous($source, $standby);
 $standby->stop;
 
+# The standby has none of this.
+$source->query(
+	q{SET synchronous_commit = local; ALTER TABLE entry ADD lost int;
+	  CREATE INDEX lost ON entry (lost)}
+);
+catch_up($host);
+
+# The first change after DDL describes its table, and the stream waits until that one is visible.
+$source->query('SET synchronous_commit = local; INSERT INTO entry VALUES (0)');
+catch_up($host);
+
 my $writer = $source->background('INSERT INTO entry VALUES (6)');
 
 $source->wait_for("SELECT count(*) FROM ($WAITING AND query ~ '^INSERT') w", 1);
@@ -129,9 +139,18 @@ like(
 	qr/another timeline/,
 	'a promoted standby of the source is noticed');
 write_row(7);
+$source->query('CREATE TABLE memo (id int PRIMARY KEY); INSERT INTO memo VALUES (1)');
 $host->query(q{SELECT tandem.resync('s', 'mirror')});
 write_row(8);
 is_in_sync($host, $source, $target,
 	'a resync takes back what it never had, and the stream goes on from it');
+
+$source->query(
+	'ALTER TABLE entry RENAME n TO number; CREATE INDEX ON entry (number);
+	 INSERT INTO entry VALUES (9)'
+);
+catch_up($host);
+$target->query('DROP FUNCTION blocker CASCADE');
+same_data($source, $target, definitions => 1, name => 'and so do its schema changes');
 
 done_testing();
