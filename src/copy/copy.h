@@ -49,6 +49,15 @@
 #define OPTION_FOLLOWS_DDL "follows_ddl"
 #define OPTION_AWAITED "awaited"
 
+/* A condition on the table "c" of pg_class: does no other object depend on it or on its parts? */
+#define TABLE_IS_UNNEEDED_SQL                                                              \
+	"NOT c.relhassubclass AND NOT EXISTS (SELECT FROM pg_depend d WHERE deptype = 'n'"     \
+	" AND refclassid IN (c.tableoid, 'pg_type'::regclass) AND refobjid = ANY (ARRAY("      \
+	"  SELECT objid FROM pg_depend WHERE (refclassid, refobjid) = (c.tableoid, c.oid)"     \
+	"  UNION SELECT typarray FROM pg_type WHERE oid = c.reltype) || c.oid)"                \
+	" AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid) = (d.classid, d.objid)" \
+	"  AND refobjid = c.oid AND deptype IN ('a', 'i')))"
+
 /* What preflight works out for a new copy.  It is opaque outside this folder. */
 typedef struct CopyPlan CopyPlan;
 

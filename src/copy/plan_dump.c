@@ -33,26 +33,27 @@ typedef struct EntrySlot
 /*
  * The tables to hide from pg_dump, which locks every table that it describes.  A table that is not
  * among the selected ones, $1 and $2, must not stop the copy by being unreadable or locked.  With
- * $3, neither must one of the newest by being dropped, if nothing else needs it or its parts.
+ * $3, neither must one of the newest by being dropped, as work tables are.  Its sequences are
+ * hidden too, or pg_dump would describe it for their sake.
  */
 static const char hidden_sql[] =
-	"SELECT c.oid, nspname, relname FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
-	" WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$)'"
-	"  AND c.oid NOT IN (SELECT unnest($1::oid[] || $2::oid[]))"
-	"  AND c.oid NOT IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass"
-	"   AND deptype = 'e')"
-	"  AND (NOT has_schema_privilege(n.oid, 'USAGE') OR NOT has_table_privilege(c.oid, 'SELECT')"
-	"   OR ($3::bool AND NOT relhassubclass"
-	"    AND c.oid IN (SELECT oid FROM pg_class WHERE relkind = 'r' ORDER BY 1 DESC LIMIT 100)"
-	"    AND NOT EXISTS (SELECT FROM pg_depend d WHERE deptype = 'n'"
-	"     AND refclassid IN (c.tableoid, 'pg_type'::regclass) AND refobjid = ANY (ARRAY("
-	"      SELECT objid FROM pg_depend WHERE (refclassid, refobjid) = (c.tableoid, c.oid)"
-	"      UNION SELECT typarray FROM pg_type WHERE oid = c.reltype) || c.oid)"
-	"     AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid) = (d.classid, d.objid)"
-	"      AND refobjid = c.oid AND deptype IN ('a', 'i'))))"
-	"   OR (NOT relhassubclass AND c.oid IN (SELECT relation FROM pg_locks"
+	"WITH others AS (SELECT c.oid, relnamespace, relhassubclass,"
+	"   CASE WHEN $3::bool AND row_number() OVER (ORDER BY c.oid DESC) <= 100"
+	"    THEN " TABLE_IS_UNNEEDED_SQL " END AS is_unneeded"
+	"  FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
+	"  WHERE relkind IN ('r', 'p') AND nspname !~ '^(pg_|information_schema$)'"
+	"   AND c.oid NOT IN (SELECT unnest($1::oid[] || $2::oid[]))"
+	"   AND c.oid NOT IN (SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass"
+	"    AND deptype = 'e'))"
+	" SELECT c.oid, nspname, relname FROM (SELECT oid FROM others WHERE is_unneeded"
+	"   OR NOT has_schema_privilege(relnamespace, 'USAGE') OR NOT has_table_privilege(oid, 'SELECT')"
+	"   OR (NOT relhassubclass AND oid IN (SELECT relation FROM pg_locks"
 	"    WHERE mode = 'AccessExclusiveLock'"
-	"    AND database = (SELECT oid FROM pg_database WHERE datname = current_database()))))";
+	"    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())))"
+	"  UNION SELECT seqrelid FROM others o JOIN pg_depend ON refobjid = o.oid"
+	"   JOIN pg_sequence ON seqrelid = objid"
+	"  WHERE is_unneeded AND classid = 'pg_class'::regclass AND refclassid = classid) hidden"
+	" JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace";
 
 /*
  * Facts about the objects with the system catalogs $1 and the OIDs $2, in the columns that are
@@ -377,7 +378,7 @@ copy_plan_read_schema(CopyPlan *plan)
 	PGresult *hidden = remote_query(preflight->source, hidden_sql, 3,
 									tables_oid_array(preflight->selection->tables),
 									array_of_oids(preflight->selection->parents),
-									bool_text(option_bool(plan->options, "some")));
+									bool_text(option_value(plan->options, "stream") != NULL));
 	List *hidden_oids = NIL;
 	List *hidden_names = NIL;
 	List *catalogs = NIL;

@@ -26,9 +26,9 @@
 #include "job/catalog.h"
 #include "route/route.h"
 
-/* So often does a job run before DDL makes it fail.  The pause grows by this much each time. */
+/* So often does a job run before DDL makes it fail.  The pause grows with the square. */
 #define MAX_RUNS 10
-#define RUN_PAUSE_MS 20
+#define RUN_PAUSE_MS 50
 
 PGDLLEXPORT void tandem_coordinator_main(Datum segment_handle);
 
@@ -242,7 +242,7 @@ run_until_done(int64 id)
 		remote_application_name = pstrdup(remote_application_name);
 		job_enable_connection_checks(NULL);
 		MemoryContextReset(context);
-		sleep_interruptibly((long) run * RUN_PAUSE_MS);
+		sleep_interruptibly((long) run * run * RUN_PAUSE_MS);
 		catalog_begin();
 		(void) job_record_resumed(id);
 		catalog_commit();

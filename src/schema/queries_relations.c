@@ -33,6 +33,14 @@
 #define IS_USER_RELATION(oid) \
 	oid IS_IN_SUBSET " AND (" oid " IN (SELECT x.oid" FROM_RELATIONS ")) IS TRUE"
 
+/*
+ * Some functions read their object under the snapshot, and fail if a relation that it names has
+ * been dropped since.  This makes the call only if those still exist.  It ignores a zero.
+ */
+#define IF_PRESENT(oids, call) \
+	"CASE WHEN NOT EXISTS (SELECT FROM unnest(ARRAY[" oids "]) r" \
+	" WHERE r <> 0 AND pg_table_is_visible(r) IS NULL) THEN " call " END"
+
 #define STORAGE_COLUMNS \
 	"(SELECT quote_ident(amname) FROM pg_am a WHERE a.oid = relam AND amname <> 'heap')" \
 	"  AS access_method," \
@@ -172,7 +180,9 @@ static const char constraints_sql[] =
 	" CASE conrelid WHEN 0 THEN 'pg_type' ELSE 'pg_class' END::regclass::oid AS parent_catalog,"
 	" CASE conrelid WHEN 0 THEN contypid ELSE conrelid END AS parent,"
 	" regexp_replace(" PRINTED("CASE contype WHEN 'f' THEN 0 ELSE oid END",
-							   "pg_get_constraintdef(oid)") ", ' NOT VALID$', '') AS definition,"
+							   IF_PRESENT("conrelid, conindid, confrelid",
+										  "pg_get_constraintdef(oid)"))
+	", ' NOT VALID$', '') AS definition,"
 	" NOT convalidated AS invalid, array_remove(ARRAY[conparentid], 0) AS origins,"
 	" contype = 'c' AND coninhcount > 0 AS inherited,"
 	" contype = 'c' AND coninhcount > 0 AND conislocal AS also_local,"
@@ -214,7 +224,8 @@ static const char statistics_sql[] =
 static const char triggers_sql[] =
 	"SELECT oid, tgrelid AS parent, tgname AS name, " ENABLED_COLUMN("tgenabled") ","
 	" array_remove(ARRAY[tgparentid], 0) AS origins, "
-	PRINTED("oid", "pg_get_triggerdef(oid)") " AS definition, "
+	PRINTED("oid", IF_PRESENT("tgrelid, tgconstrrelid", "pg_get_triggerdef(oid)"))
+	" AS definition, "
 	VERSION_COLUMN("tgfoid, tgtype, tgattr, tgargs, tgqual, tgoldtable, tgnewtable")
 	" FROM pg_trigger x WHERE " IS_USER_RELATION("tgrelid")
 	/* On 14, a partition's copy of its parent's trigger is marked as internal. */
@@ -222,7 +233,8 @@ static const char triggers_sql[] =
 
 static const char rules_sql[] =
 	"SELECT oid, ev_class AS parent, rulename AS name, " ENABLED_COLUMN("ev_enabled") ", "
-	PRINTED("oid", "rtrim(pg_get_ruledef(oid), ';')") " AS definition, " VERSION_COLUMN("xmin")
+	PRINTED("oid", IF_PRESENT("ev_class", "rtrim(pg_get_ruledef(oid), ';')"))
+	" AS definition, " VERSION_COLUMN("xmin")
 	" FROM pg_rewrite x WHERE ev_type <> '1' AND " IS_USER_RELATION("ev_class");
 
 #define POLICY_EXPRESSION(column) \

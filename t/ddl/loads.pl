@@ -127,7 +127,7 @@ follows('the load of a new table is resumed');
 is(messages_of($host, $job), '', '... with its plan, and with no warning');
 
 for my $ddl (
-	'ALTER TABLE work RENAME a TO c; ALTER TABLE work RENAME b TO a;'
+	  'ALTER TABLE work RENAME a TO c; ALTER TABLE work RENAME b TO a;'
 	. ' ALTER TABLE work RENAME TO job',
 	'DROP TABLE work')
 {
@@ -146,6 +146,15 @@ for
 		'', "a resync outlasts DDL after its snapshot: $ddl");
 	follows('... and is right');
 }
+
+$target->query('CREATE VIEW in_the_way AS SELECT id FROM two');
+$source->query('ALTER TABLE two ALTER id TYPE numeric');
+like(
+	$host->attempt(sprintf $RESYNC, q{'{one, two}'})->{err},
+	qr/\A(?!.*ERROR).*WARNING.*table public\.two is left out/s,
+	'a resync goes on without a table whose change the target refuses');
+$target->query('DROP VIEW in_the_way');
+follows('... which is loaded once the target takes it');
 
 my $COMPARE = q{SELECT equal FROM tandem.compare('mirror', source => 'shop', definitions => false)};
 

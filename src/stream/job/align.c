@@ -332,9 +332,13 @@ was_overtaken(Job *job, const ErrorData *error)
 {
 	const Alignment *alignment = job->alignment;
 
+	if (alignment->loaded == NULL)
+		return false;
+	if (error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE)
+		return load_holds_up_source(job);
+
 	/* After any other error that may go away, the job keeps its plan until it is resumed. */
-	return alignment->loaded != NULL &&
-		   (!sqlstate_is_retryable(error->sqlerrcode) ||
+	return (!sqlstate_is_retryable(error->sqlerrcode) ||
 			error->sqlerrcode == ERRCODE_T_R_SERIALIZATION_FAILURE) &&
 		   load_was_overtaken(job);
 }

@@ -27,7 +27,8 @@ typedef struct Moment
 	const char *snapshot;
 	Remote *source; /* in no transaction */
 	Look *look;
-	List *tables; /* a TableInfo for each that the job selects */
+	List *tables;	/* a TableInfo for each that the job selects */
+	List *left_out; /* the names of those that have been taken out of that list */
 } Moment;
 
 /* Were a destination's shapes recorded for another source, or under other settings? */
@@ -104,6 +105,23 @@ make_pass(Job *job, Follower *follower, const Moment *moment, InOrderPass *pass)
 	return shapes;
 }
 
+/* Take the tables with some sorted OIDs out of a load.  The loader starts another if need be. */
+static void
+leave_out(Moment *moment, List *oids)
+{
+	ListCell *cell;
+
+	foreach(cell, moment->tables)
+	{
+		TableInfo *table = lfirst(cell);
+
+		if (!sorted_has_oid(oids, table->oid))
+			continue;
+		moment->left_out = lappend(moment->left_out, table->name);
+		moment->tables = foreach_delete_current(moment->tables, cell);
+	}
+}
+
 /* Return the failure that has kept a pass from a table.  It may be that of a parent or a type. */
 static const SchemaChange *
 find_failure(const InOrderPass *pass, Oid table)
@@ -118,12 +136,12 @@ find_failure(const InOrderPass *pass, Oid table)
 
 /*
  * Keep a job from writing to a table whose shape the pass has failed to give the target.  A load
- * goes on without it, and the loader starts another once a pass has succeeded.  Any other job
- * fails.  The tables that are left out are removed from moment->tables, and added to *left_out.
+ * goes on without it, and any other job fails.
  */
 static void
-avoid_held_tables(Job *job, Moment *moment, const InOrderPass *pass, List *shapes, List **left_out)
+avoid_held_tables(Job *job, Moment *moment, const InOrderPass *pass, List *shapes)
 {
+	List *held = NIL;
 	ListCell *cell;
 
 	foreach(cell, job->kind->writes && pass->failures != NIL ? moment->tables : NIL)
@@ -139,9 +157,9 @@ avoid_held_tables(Job *job, Moment *moment, const InOrderPass *pass, List *shape
 						psprintf("table %s is left out: its change could not be followed",
 								 table->name),
 						find_failure(pass, table->oid)->error);
-		*left_out = lappend(*left_out, table->name);
-		moment->tables = foreach_delete_current(moment->tables, cell);
+		held = lappend_oid(held, table->oid);
 	}
+	leave_out(moment, sorted_oids(held));
 }
 
 /*
@@ -149,25 +167,16 @@ avoid_held_tables(Job *job, Moment *moment, const InOrderPass *pass, List *shape
  * be read, and a source that keeps dropping tables would otherwise keep the others from loading.
  */
 static void
-avoid_dropped_tables(Moment *moment, List **left_out)
+avoid_dropped_tables(Moment *moment)
 {
 	PGresult *result = remote_query(
 		moment->source, "SELECT unnest($1::oid[]) EXCEPT SELECT oid FROM pg_class ORDER BY 1", 1,
 		tables_oid_array(moment->tables));
 	List *dropped = NIL;
-	ListCell *cell;
 
 	for (int row = 0; row < PQntuples(result); row++)
 		dropped = lappend_oid(dropped, remote_int(result, row, 0));
-	foreach(cell, moment->tables)
-	{
-		TableInfo *table = lfirst(cell);
-
-		if (!sorted_has_oid(dropped, table->oid))
-			continue;
-		*left_out = lappend(*left_out, table->name);
-		moment->tables = foreach_delete_current(moment->tables, cell);
-	}
+	leave_out(moment, dropped);
 }
 
 /* Return those of some OIDs whose tables the target has, and that are waiting for their rows. */
@@ -240,9 +249,9 @@ wait_for_loads(Job *job, const Follower *follower, const Moment *moment)
 	return true;
 }
 
-/* Do the work of align_shapes().  *left_out gets the names of the tables to exclude. */
+/* Make the passes of align_shapes(), and return its result. */
 static bool
-align_destinations(Job *job, Moment *moment, List **left_out)
+align_destinations(Job *job, Moment *moment)
 {
 	Alignment *alignment = job->alignment;
 	List *destinations = alignment->loaded ? list_make1(alignment->loaded) : alignment->held;
@@ -258,7 +267,7 @@ align_destinations(Job *job, Moment *moment, List **left_out)
 		alignment->has_altered |= pass.has_altered;
 		if (pass.is_outdated)
 			return false;
-		avoid_held_tables(job, moment, &pass, shapes, left_out);
+		avoid_held_tables(job, moment, &pass, shapes);
 		if (alignment->loaded == NULL && !alignment->has_waited_for_loads &&
 			wait_for_loads(job, follower, moment))
 		{
@@ -266,8 +275,8 @@ align_destinations(Job *job, Moment *moment, List **left_out)
 			return false;
 		}
 	}
-	if (alignment->loaded != NULL && !alignment->adds)
-		avoid_dropped_tables(moment, left_out);
+	if (alignment->loaded != NULL)
+		avoid_dropped_tables(moment);
 	return true;
 }
 
@@ -283,7 +292,6 @@ align_shapes(Job *job, const char *snapshot)
 	MemoryContext caller = CurrentMemoryContext;
 	MemoryContext work = AllocSetContextCreate(caller, "pg_tandem pass", ALLOCSET_DEFAULT_SIZES);
 	Moment moment = {.snapshot = snapshot};
-	List *left_out = NIL;
 	bool is_aligned;
 
 	MemoryContextSwitchTo(work);
@@ -293,6 +301,8 @@ align_shapes(Job *job, const char *snapshot)
 	moment.tables = tables_select_missing_ok(
 						moment.source, array_parse(option_value(job->options, "tables")), exclude)
 						->tables;
+	if (alignment->whole)
+		leave_out(&moment, load_find_newer_tables(job, moment.source, moment.tables));
 	snapshot_end_read(moment.source);
 
 	/* No pass may alter the tables of a plan that is outdated, which may have statements left. */
@@ -300,13 +310,14 @@ align_shapes(Job *job, const char *snapshot)
 	if (alignment->loaded != NULL && job->planned)
 		load_require_versions(job, moment.look);
 	MemoryContextSwitchTo(work);
-	is_aligned = align_destinations(job, &moment, &left_out);
+	is_aligned = align_destinations(job, &moment);
 
 	MemoryContextSwitchTo(caller);
 	if (is_aligned && alignment->loaded != NULL && !job->planned)
 		load_note_versions(job, moment.look, moment.tables);
-	if (is_aligned && left_out != NIL)
-		job->options = options_add_list(job->options, "exclude", list_concat(exclude, left_out));
+	if (is_aligned && moment.left_out != NIL)
+		job->options =
+			options_add_list(job->options, "exclude", list_concat(exclude, moment.left_out));
 	MemoryContextDelete(work);
 	return is_aligned;
 }

@@ -86,6 +86,8 @@ extern List *key_partners_find(Remote *target, const ApplyProgress *progress, Li
 /* load_restart.c */
 extern void load_note_versions(Job *job, const Look *look, List *tables);
 extern void load_require_versions(Job *job, const Look *look);
+extern List *load_find_newer_tables(const Job *job, Remote *source, List *tables);
+extern bool load_holds_up_source(const Job *job);
 extern bool load_was_overtaken(Job *job);
 extern void load_give_up_outdated_plan(Job *job, const DestinationRow *destination, bool adds);
 

@@ -65,6 +65,46 @@ load_require_versions(Job *job, const Look *look)
 					job->source->name)));
 }
 
+/*
+ * Return the sorted OIDs of those of some TableInfos that a load of all tables is to leave to later
+ * ones, since they are newer than its last plan.  They may be work tables, which would be dropped
+ * under this plan too.  "source" must be under the job's snapshot.
+ */
+List *
+load_find_newer_tables(const Job *job, Remote *source, List *tables)
+{
+	const char *earlier = option_value(job->options, OPTION_SOURCE_OIDS);
+	List *oids = NIL;
+	PGresult *result;
+
+	if (earlier == NULL)
+		return NIL;
+	result = remote_query(source,
+						  "SELECT oid FROM pg_class c"
+						  " WHERE oid IN (SELECT unnest($1::oid[]) EXCEPT SELECT unnest($2::oid[]))"
+						  "  AND " TABLE_IS_UNNEEDED_SQL " ORDER BY 1",
+						  2, tables_oid_array(tables), earlier);
+	for (int row = 0; row < PQntuples(result); row++)
+		oids = lappend_oid(oids, remote_int(result, row, 0));
+	return oids;
+}
+
+/*
+ * Is a statement on the source waiting for a job's locks?  The job's readers cannot get theirs
+ * behind it, so the job has to let it through.
+ */
+bool
+load_holds_up_source(const Job *job)
+{
+	PGresult *waiting = remote_query(
+		remote_connect(job->source),
+		"SELECT FROM pg_locks WHERE NOT granted AND pg_blocking_pids(pid) &&"
+		" ARRAY(SELECT pid FROM pg_stat_activity WHERE application_name = $1)",
+		1, job_application_name(job));
+
+	return PQntuples(waiting) > 0;
+}
+
 /* A load has failed.  Return whether DDL may be the cause, and if so mark its plan as outdated. */
 bool
 load_was_overtaken(Job *job)

@@ -9,6 +9,7 @@
 
 #include "utils/memutils.h"
 
+#include "base/text.h"
 #include "stream/job/internal.h"
 
 /*
@@ -39,6 +40,8 @@ load_shapes_record(Job *job)
 		Follower *follower =
 			follower_create(alignment->loaded->id, preflight->source, preflight->target);
 
+		/* The job may have left out tables, which must not be taken for given. */
+		follower->stream->exclude = array_parse(option_value(job->options, "exclude"));
 		follower->routing = preflight->routing;
 		follower_record_tables(follower, preflight->selection->tables);
 	}

@@ -54,12 +54,14 @@ unfollowed_tables(const Destination *destination)
 	foreach(cell, runtime.published)
 	{
 		const TableState *published = lfirst(cell);
-		const Shape *shape = shape_find(destination->follow.shapes, published->source_oid);
 		const TableState *state =
 			apply_progress_followed_table(destination->progress, published->source_oid);
+		const Shape *shape;
 
-		if ((state == NULL || state->publication_entry != published->publication_entry) &&
-			shape != NULL && !shape->is_held &&
+		if (state != NULL && state->publication_entry == published->publication_entry)
+			continue;
+		shape = shape_find(destination->follow.shapes, published->source_oid);
+		if (shape != NULL && !shape->is_held &&
 			(runtime.look == NULL || look_find(runtime.look, published->source_oid) != NULL))
 			names = lappend(names, pstrdup(published->name));
 	}
