@@ -24,8 +24,19 @@ show "SELECT tandem.add_destination('move', 'live')" -t
 show "SELECT tandem.catch_up('move')" -t
 show "SELECT target, state, lag, inserts, updates, error FROM tandem.destinations"
 
-echo "The destination compares as equal while the application writes:"
-show "SELECT * FROM tandem.compare('live', source => 'shop')"
+cat >"$sandbox/migration.sql" <<-'END'
+	ALTER TABLE orders ADD status text NOT NULL DEFAULT 'placed';
+	ALTER TABLE orders RENAME note TO delivery_note;
+	CREATE INDEX CONCURRENTLY orders_status_idx ON orders (status, placed_at);
+END
+printf '%s\n\n' "The team deploys a migration to the source, and tells the stream nothing:"
+sql "$(conninfo source shop)" --echo-queries -f "$sandbox/migration.sql"
+echo
+show "SELECT tandem.catch_up('move')" -t
+show "SELECT method, status, statement FROM tandem.schema_changes"
+
+echo "Rows and definitions compare as equal while the application writes:"
+show "SELECT * FROM tandem.compare('live', source => 'shop', definitions => true)"
 [[ $(ask "SELECT equal FROM tandem.comparisons ORDER BY job_id DESC LIMIT 1") == t ]] ||
 	die "the destination differs from its source"
 
@@ -34,7 +45,7 @@ if show "SELECT tandem.cutover('move', 'live')" -t 2>&1; then
 	die "the cutover did not notice the application"
 fi
 
-kill "$application"
+kill "$application" || die "a statement of the application failed"
 wait "$application" || true
 printf '\n%s\n' "The application is stopped."
 show "SELECT tandem.cutover('move', 'live')" -t
