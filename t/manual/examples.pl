@@ -209,6 +209,15 @@ sub schema_changes
 		'the view has the rows that the page shows');
 	same_data($source, $target, rows_only => 1, definitions => 1, name => 'the target follows');
 	is($reader->run_through(qr/status <> 'done'/), '', 'no change is left');
+
+	my $notices = $source->query('TABLE notice ORDER BY 1');
+
+	$reader->run_through(qr/CREATE TABLE notice/);
+	like($reader->run_shell(qr/tandem_dropped/), qr/Was public.notice/,
+		'a dropped table is listed');
+	is($source->query('TABLE notice ORDER BY 1'), $notices, '... and its rows can be had back');
+	$source->query(q{SELECT tandem.catch_up('move')});
+	is($target->query('TABLE notice ORDER BY 1'), $notices, '... also on the target');
 	return;
 }
 

@@ -9,10 +9,11 @@ use warnings;
 
 use Carp           qw(croak);
 use File::Basename qw(basename);
+use IPC::Run       ();
 use Test::More;
 
 use TandemTest;
-use TandemTest::Manual qw(statements);
+use TandemTest::Manual qw(code_blocks statements);
 
 my $HAS_CRON = has_extension('pg_cron');
 
@@ -109,6 +110,23 @@ sub run_through
 
 	$self->run_up_to($pattern);
 	return $self->_step;
+}
+
+# Runs the page's first sh block that matches, and returns its output.  Dies on an error.
+sub run_shell
+{
+	my ($self, $pattern) = @_;
+	my ($block) = grep { $_->[0] eq 'sh' && $_->[1] =~ $pattern } code_blocks($self->{page});
+	my $as_options = sub { return '-X -U admin -h ' . $_[0]->host . ' -p ' . $_[0]->port };
+
+	croak "$self->{page} has no sh block like $pattern" if !$block;
+	my $script =
+	  $block->[1] =~ s{(?<=psql )-h ([\w.-]+)}{$as_options->($self->host("$1")->cluster)}ger;
+	my ($output, $errors);
+
+	IPC::Run::run([ qw(bash -e -o pipefail -c), $script ], \undef, \$output, \$errors)
+	  or croak "the sh block of $self->{page} has failed: $errors";
+	return $output;
 }
 
 sub _quit
