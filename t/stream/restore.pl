@@ -12,7 +12,7 @@ use TandemTest::Jobs    qw(new_target);
 use TandemTest::Streams qw(new_host is_in_sync);
 
 # The source feeds one target by a stream of another host, and one by its own, which is restored
-# with it.
+# with it.  The latter is routed, so it follows schema changes without waiting for their rows.
 my $home = new_cluster('home');
 my $shop = new_cluster('shop', wal_level => 'logical', autovacuum => 'off');
 my $away = new_cluster('away');
@@ -57,6 +57,21 @@ sub all_need_resync
 	return all_in_sync('a resync repairs it');
 }
 
+# Tests what each target has when its destination has found that it needs a resync.
+sub all_keep
+{
+	my ($sql, $expected, $name) = @_;
+
+	for my $stream (@streams)
+	{
+		my ($its_host, $target, $which) = @$stream;
+
+		$its_host->wait_for('SELECT state FROM tandem.destinations', 'needs_resync');
+		is($target->query($sql), $expected, "$name ($which)");
+	}
+	return;
+}
+
 # WAL that no stream carries.
 sub noise
 {
@@ -89,14 +104,20 @@ $host->query(
 	q{SELECT tandem.create_stream('s', source => 'shop', full_identity => true);
 	  SELECT tandem.add_destination('s', 'mirror')}
 );
-$source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'own')});
+$source->query(<<'SQL');
+SELECT tandem.alter_node('own', node_group => 'all_rows');
+SELECT tandem.route_by_filter('all_rows', '{entry}', 'true'), tandem.set_group('all_rows', 'send');
+SELECT tandem.create_stream('s');
+SELECT tandem.add_destination('s', 'own')
+SQL
 $source->query($WRITE);
 call('catch_up');
 
 restore_source('', noise(1_000_000) . ";$WRITE");
 all_in_sync('a restored source that differs in no row needs no resync');
 
-restore_source($WRITE, noise(1_000_000));
+restore_source("$WRITE; ALTER TABLE item ADD gone int DEFAULT 1", noise(1_000_000));
+all_keep('SELECT DISTINCT gone FROM item', 1, 'a target keeps a column that the source has lost');
 all_need_resync(qr/put back/,
 	'one that has lost a transaction is noticed, though its WAL has passed the position');
 
@@ -109,15 +130,10 @@ restore_source(
 	  . noise(5_000_000),
 	"$WRITE; ALTER TABLE item ADD note text DEFAULT 'new';"
 	  . q{CREATE TABLE memo (title text PRIMARY KEY); INSERT INTO memo VALUES ('a')});
-for my $stream (@streams)
-{
-	$stream->[0]->wait_for('SELECT state FROM tandem.destinations', 'needs_resync');
-	is($stream->[1]->query('SELECT DISTINCT lost FROM item; TABLE invoice'),
-		"1\n1|9", "a target keeps the columns and tables that the source has lost ($stream->[2])");
-}
+all_keep('TABLE invoice', '1|9', 'a target keeps a table that the source has lost');
 all_need_resync(qr/put back/, 'a source whose WAL ends before the position is noticed');
-is($_->[0]->query(q{SELECT count(*) FROM tandem.schema_changes WHERE statement ~ 'RENAME'}),
-	0, "a table that has got the OID of a lost one is not taken for it ($_->[2])")
+is($_->[1]->query('TABLE tandem_dropped.invoice'),
+	'1|9', "the lost table is kept, and is not taken for the one that has its OID now ($_->[2])")
   for @streams;
 
 $source->query('CREATE INDEX by_note ON item (note); COMMENT ON TABLE memo IS $$later$$');
