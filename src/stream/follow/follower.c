@@ -355,12 +355,18 @@ try_to_record(Follower *follower, List *tables, List *shapes)
 {
 	const char *token = follower->destination->token;
 	Look *look = look_take(follower->source);
+	List *names = NIL;
 	SchemaDiff *diff;
 	List *recorded;
+	ListCell *cell;
 
-	if (shapes != NIL && list_unapplied(tables_oids(tables), shapes, look) == NIL)
+	/* The other tables may have changes that are still to be carried. */
+	foreach(cell, shapes != NIL ? tables : NIL)
+		if (list_unapplied(list_make1_oid(((TableInfo *) lfirst(cell))->oid), shapes, look) != NIL)
+			names = lappend(names, ((TableInfo *) lfirst(cell))->name);
+	if (shapes != NIL && names == NIL)
 		return true;
-	diff = follower_compare(follower, shapes != NIL ? tables_names(tables) : NIL, true, NULL);
+	diff = follower_compare(follower, names, true, NULL);
 	if (diff == NULL)
 		return false;
 	recorded = shapes_read(follower->source, look,
