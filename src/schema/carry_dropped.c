@@ -33,7 +33,7 @@
 /* The variables of a block: the table, and the names of the columns that are to become texts. */
 #define DECLARATIONS                                     \
 	"DECLARE kept regclass := %s; texts name[] := %s;\n" \
-	" origin text := kept; command text; item record; new_name text; tries int;\n"
+	" origin text := kept; command text; item record; new_name text; tries bigint;\n"
 
 /* clang-format off */
 
@@ -75,11 +75,18 @@ static const char detach_sql[] =
 
 /*
  * This drops the table's parts, and converts its columns.  A part that has an address here goes
- * only if it depends on a user's object or on such a column.  On 14, the dependencies of a
- * generation expression are recorded for its column.
+ * only if it depends on a user's object or on such a column.
+ *
+ * On 14, the dependencies of a generation expression are recorded for its column, and outlast the
+ * expression.  Such a column cannot be converted, so a new one gets its values and its name.
  */
 static const char strip_sql[] =
-	"FOR command IN SELECT statement FROM (\n"
+	"FOR command IN WITH converted AS (SELECT attname,\n"
+	"  format('CASE WHEN num_nulls(%1$I) = 0 THEN concat(%1$I) END', attname) AS value,\n"
+	"  EXISTS (SELECT FROM pg_depend WHERE refobjid NOT IN (attrelid, atttypid, attcollation)\n"
+	"   AND (classid, objid, objsubid) = ('pg_class'::regclass, attrelid, attnum)) AS is_stuck\n"
+	" FROM pg_attribute WHERE attrelid = kept AND attname = ANY (texts))\n"
+	"SELECT statement FROM (\n"
 	" SELECT 1, NULL::oid, NULL::oid, 0, format('DROP TRIGGER %I ON %s', tgname, kept)\n"
 	"  FROM pg_trigger WHERE tgrelid = kept AND NOT tgisinternal\n"
 	" UNION ALL SELECT 1, NULL, NULL, 0, format('DROP RULE %I ON %s', rulename, kept)\n"
@@ -106,10 +113,14 @@ static const char strip_sql[] =
 	"   LATERAL (SELECT d.tableoid, d.oid, 0 UNION ALL\n"
 	"    SELECT 'pg_class'::regclass, adrelid, adnum WHERE attgenerated <> '') a\n"
 	"  WHERE adrelid = kept\n"
-	" UNION ALL SELECT 5, NULL, NULL, 0, format('ALTER TABLE %s ', kept) || string_agg(format(\n"
-	"   'ALTER %1$I TYPE text USING CASE WHEN num_nulls(%1$I) = 0 THEN concat(%1$I) END',\n"
-	"   t), ', ')\n"
-	"  FROM unnest(texts) t HAVING count(*) > 0\n"
+	" UNION ALL SELECT 5, NULL, NULL, 0, format('ALTER TABLE %s ', kept)\n"
+	"   || string_agg(format('ALTER %I TYPE text USING %s', attname, value), ', ')\n"
+	"  FROM converted WHERE NOT is_stuck HAVING count(*) > 0\n"
+	" UNION ALL SELECT 6, NULL, NULL, 0, format('ALTER TABLE %s ADD pg_tandem_kept text;'\n"
+	"   || 'ALTER TABLE %1$s ALTER pg_tandem_kept TYPE text USING %2$s;'\n"
+	"   || 'ALTER TABLE %1$s DROP %3$I;'\n"
+	"   || 'ALTER TABLE %1$s RENAME pg_tandem_kept TO %3$I', kept, value, attname)\n"
+	"  FROM converted WHERE is_stuck\n"
 	" ) p(turn, class, part, subid, statement)\n"
 	" WHERE class IS NULL OR EXISTS (SELECT FROM pg_depend\n"
 	"  WHERE (classid, objid, objsubid) = (class, part, subid) AND refobjid >= 16384\n"
@@ -124,6 +135,8 @@ static const char strip_sql[] =
  * names may be taken.  So all travel under temporary names, and then get their own or, failing
  * that, one with a number.  Only a rename makes PostgreSQL move an array type's name out of the
  * way.
+ *
+ * A work table may be dropped thousands of times, so the numbers go on from its OID after 9.
  */
 static const char move_sql[] =
 	"FOR item IN SELECT oid::regclass AS relation, relname, turn\n"
@@ -144,7 +157,7 @@ static const char move_sql[] =
 	"  OR EXISTS (SELECT FROM pg_constraint\n"
 	"   WHERE (conrelid, conname) = (kept, new_name::name) AND contype = 'c' AND tries > 1))\n"
 	" LOOP\n"
-	"  tries := tries + 1;\n"
+	"  tries := CASE tries WHEN 9 THEN kept::oid::bigint ELSE tries + 1 END;\n"
 	"  new_name := item.relname;\n"
 	"  WHILE octet_length(new_name || '_' || tries) > 63 LOOP\n"
 	"   new_name := left(new_name, -1);\n"

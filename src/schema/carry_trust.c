@@ -48,7 +48,7 @@ static const char source_facts_sql[] =
 	"   OR ((provolatile = 'v'"
 	"     OR (provolatile = 's' AND proname ~ '^pg_|_to_xml|^current_setting$'))"
 	"    AND prorettype <> 'trigger'::regtype AND NOT (prolang IN (12, 13) AND proname ~"
-	"     '^(nextval|clock_timestamp|timeofday|random.*|gen_random_.*|uuidv.|uuid_generate_.*"
+	"     '^(clock_timestamp|timeofday|random.*|gen_random_.*|uuidv.|uuid_generate_.*"
 	"|pg_typeof|pg_column_size)$')))";
 
 typedef struct Trust
@@ -343,6 +343,23 @@ require_trusted_calls(const Trust *trust, const SchemaObject *object)
 			require_trusted_controller(trust, object, final_object(lfirst(cell)));
 }
 
+/* Is it a default that only takes the next value of a sequence which has the same author? */
+static bool
+is_serial_default(const Trust *trust, const SchemaObject *hook)
+{
+	ListCell *cell;
+
+	foreach(cell, hook->kind == KIND_DEFAULT ? hook->dependencies : NIL)
+	{
+		const SchemaObject *used = lfirst(cell);
+		char *call = psprintf("nextval(%s::regclass)", sql_literal(object_sql(used)));
+
+		if (used->kind == KIND_SEQUENCE && strcmp(code_of(hook), call) == 0)
+			return texts_equal(lesser_author(trust, used), lesser_author(trust, hook));
+	}
+	return false;
+}
+
 /* Refuse a hook that is new or redefined, if a lesser role has a say in what it runs. */
 static void
 check_hook(const Trust *trust, const SchemaObject *hook)
@@ -357,7 +374,8 @@ check_hook(const Trust *trust, const SchemaObject *hook)
 		require_trusted_controller(trust, hook, hook);
 
 	/* Any role that owns one of its types may have made a cast. */
-	if (code == NULL || (lesser_author(trust, hook) == NULL && !object_is(hook, "CAST")))
+	if (code == NULL || is_serial_default(trust, hook) ||
+		(lesser_author(trust, hook) == NULL && !object_is(hook, "CAST")))
 		return;
 	foreach(cell, trust->powerful_functions)
 		if (mentions(code, lfirst(cell), true))

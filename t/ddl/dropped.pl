@@ -230,4 +230,7 @@ $target->query('ALTER SCHEMA tandem_dropped OWNER TO pg_database_owner');
 catch_up($source);
 is(kept('orders'), 'orders', '... until that has another owner');
 
+$source->query(q{SELECT tandem.cutover('s', 'mirror')});
+is(kept('orders'), 'orders', 'a cutover takes no notice of kept tables, and leaves them');
+
 done_testing();

@@ -7,7 +7,7 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Routes  qw(routing_cluster new_store has_rows);
+use TandemTest::Routes  qw(routing_cluster new_store);
 use TandemTest::Streams qw(new_host catch_up is_in_sync);
 
 my $cluster = routing_cluster();
@@ -21,6 +21,7 @@ CREATE FUNCTION by_name(int) RETURNS int LANGUAGE plpgsql IMMUTABLE
   AS 'BEGIN RETURN public.apps($1); END';
 CREATE FUNCTION closed(int) RETURNS int LANGUAGE sql IMMUTABLE RETURN $1;
 REVOKE ALL ON FUNCTION closed FROM PUBLIC;
+CREATE SEQUENCE admins_sequence;
 SET ROLE app;
 CREATE FUNCTION apps(int) RETURNS int LANGUAGE plpgsql IMMUTABLE AS 'BEGIN RETURN $1; END';
 CREATE FUNCTION old(int) RETURNS int LANGUAGE sql IMMUTABLE RETURN $1;
@@ -80,7 +81,8 @@ ALTER TABLE t ADD CONSTRAINT direct CHECK (apps(n) >= 0),
   ADD CONSTRAINT wrapped CHECK (wrapper(n) >= 0), ADD CONSTRAINT named CHECK (by_name(n) >= 0),
   ADD CONSTRAINT excluding EXCLUDE (apps(id) WITH =), ENABLE ALWAYS TRIGGER enabled;
 ALTER TABLE idle ADD CONSTRAINT runs_sql CHECK (query_to_xml('SELECT 1', true, true, '') IS NULL),
-  ADD CONSTRAINT has_effect CHECK (set_config('work_mem', '1MB', true) <> '');
+  ADD CONSTRAINT has_effect CHECK (set_config('work_mem', '1MB', true) <> ''),
+  ADD CONSTRAINT counts CHECK (nextval('admins_sequence') > 0);
 CREATE RULE always AS ON DELETE TO idle DO ALSO NOTIFY idle;
 ALTER TABLE idle ENABLE REPLICA RULE always;
 CREATE INDEX expression ON t (apps(n));
@@ -88,6 +90,8 @@ CREATE INDEX predicate ON t (n) WHERE apps(n) > 0;
 CREATE STATISTICS stats ON (apps(n)) FROM t;
 ALTER TABLE grown ADD g int GENERATED ALWAYS AS (apps(id)) STORED;
 CREATE TABLE keyed (id int) PARTITION BY RANGE (apps(id));
+CREATE TABLE keyed_part PARTITION OF keyed (PRIMARY KEY (id)) DEFAULT;
+CREATE TABLE born (id int PRIMARY KEY, g int GENERATED ALWAYS AS (apps(id)) STORED);
 CREATE TABLE fresh (id int PRIMARY KEY CONSTRAINT checked CHECK (apps(id) > 0));
 ALTER DOMAIN d ADD CONSTRAINT checked CHECK (apps(VALUE) > 0);
 ALTER DOMAIN d SET DEFAULT apps(1);
@@ -104,12 +108,14 @@ ALTER TABLE t ADD harmless int DEFAULT 7;
 CREATE INDEX harmless ON t (harmless);
 INSERT INTO t VALUES (2, 2);
 INSERT INTO fresh VALUES (1);
+INSERT INTO born VALUES (1);
+INSERT INTO grown VALUES (1);
 COMMIT;
 SQL
 
 my @waiting = (
 	(map { "constraint t.$_" } qw(direct wrapped named excluding)),
-	(map { "constraint idle.$_" } qw(not_public runs_sql has_effect)),
+	(map { "constraint idle.$_" } qw(not_public runs_sql has_effect counts)),
 	(map { "index $_" } qw(expression predicate)),
 	(map { "function $_(integer)" } qw(native given old)),
 	'constraint fresh.checked',
@@ -119,6 +125,7 @@ my @waiting = (
 	'rule idle.always',
 	'statistics stats',
 	'column grown.g',
+	'column born.g',
 	'table keyed',
 	'cast (e AS text)',
 	'operator !!!(NONE, integer)',
@@ -157,6 +164,9 @@ unlike($target->query(q{SELECT pg_get_functiondef('given'::regproc)}),
 	qr/\+ 0/, 'a function that has been given away cannot be replaced');
 
 $target->query('ALTER TABLE t ADD CONSTRAINT direct CHECK (apps(n) >= 0)');
+are_waiting(
+	[ grep { $_ ne 'constraint t.direct' } @waiting ],
+	'a change that the user has made on the target is done');
 $source->query(q{SELECT tandem.alter_stream('s', trust_owners => true)});
 is_in_sync($source, $source, $target, 'with trust_owners, all is followed');
 is($source->query(q{SELECT count(*) FROM tandem.compare_schema('mirror')}), 0, '... in full');
@@ -166,12 +176,11 @@ $source->query(q{SELECT tandem.drop_stream('s')});
 $source = new_host($cluster, 'office', <<'SQL');
 GRANT CREATE ON SCHEMA public TO app;
 SET ROLE app;
-CREATE TABLE t (id int PRIMARY KEY, unsent int);
-CREATE TABLE log (id int PRIMARY KEY);
+CREATE TABLE t (id int PRIMARY KEY, unsent int, counted int);
 SQL
 $target = new_store($source, 'branch', 'branch');
 $source->query(<<'SQL');
-SELECT tandem.map_table('stores', 't', exclude_columns => '{unsent}');
+SELECT tandem.map_table('stores', 't', exclude_columns => '{unsent,counted}');
 SELECT tandem.create_stream('s');
 SQL
 $source->query(q{SELECT tandem.add_destination('s', 'branch', owners => false, workers => 1)});
@@ -185,6 +194,8 @@ CREATE VIEW v AS SELECT 1;
 CREATE MATERIALIZED VIEW m AS SELECT 1;
 CREATE RULE r AS ON DELETE TO t DO ALSO NOTIFY t;
 ALTER TABLE t ADD CONSTRAINT checked CHECK (id >= invoker()), ALTER unsent SET DEFAULT invoker();
+CREATE SEQUENCE apps_sequence;
+ALTER TABLE t ALTER counted SET DEFAULT nextval('apps_sequence');
 COMMIT;
 SQL
 are_waiting(
@@ -197,7 +208,8 @@ are_waiting(
 		'column t.unsent'
 	],
 	'what would become the superuser\'s waits, and so does the default of an unsent column');
-$target->wait_for('SELECT invoker() = 1 FROM admins');
+$target->wait_for('SELECT invoker() = 1 AND EXISTS (TABLE pg_attrdef) FROM admins');
+pass('the rest is followed');
 $source->query(q{SELECT tandem.drop_stream('s')});
 
 # A user who is no superuser needs no trust, but may lack the replica role.
