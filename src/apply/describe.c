@@ -168,8 +168,9 @@ map_columns(Applier *applier, ApplyTable *table, const PGresult *properties)
 					(errcode(ERRCODE_UNDEFINED_COLUMN),
 					 errmsg("table %s on node \"%s\" has no column %s", source->name,
 							applier->target->node->name, sql_name(source->columns[i])),
-					 errhint("Call tandem.repair_schema(), or add the column there yourself and "
-							 "call tandem.resume_stream().")));
+					 errhint("If it was renamed there, give it its name back and call "
+							 "tandem.resume_stream(). Otherwise call tandem.repair_schema(), "
+							 "and then tandem.resync() for the table.")));
 		}
 		table->columns[i] = column;
 		table->types[i] = list_nth(types, column - table->target->columns);

@@ -204,8 +204,9 @@ check_columns(const Routing *routing, Remote *target, const char *token, List *t
 						(errcode(ERRCODE_UNDEFINED_COLUMN),
 						 errmsg("table %s on node \"%s\" has no column %s", table->name,
 								target->node->name, column->sql),
-						 errhint("Call tandem.repair_schema(), or add the column there yourself "
-								 "and call tandem.resume_stream().")));
+						 errhint("If it was renamed there, give it its name back and call "
+								 "tandem.resume_stream(). Otherwise call tandem.repair_schema(), "
+								 "and then tandem.resync() for the table.")));
 		}
 	}
 }
@@ -270,7 +271,7 @@ raise_halted(const Stream *stream, const LaggingDestination *lagging)
 			 errmsg("destination \"%s\" of stream \"%s\" cannot catch up: its state is \"%s\"",
 					lagging->target, stream->name, lagging->state),
 			 lagging->error ? errdetail_internal("%s", lagging->error) : 0,
-			 errhint("Use tandem.resume_stream(), or tandem.resync() if it needs that.")));
+			 errhint("%s", strcmp(lagging->state, "needs_resync") == 0 ? "Use tandem.resync()." : "Use tandem.resume_stream(), once any cause has been removed.")));
 }
 
 /* End the wait if a schema change has been tried again since it began, and has failed. */

@@ -377,10 +377,11 @@ examine_table(ShapeKeeper *keeper, KnownTable *known, bool in_window)
 	/* Is the shape at least as new as the changes? */
 	if (!is_covered && (keeper->is_routed || !can_wait))
 	{
+		int64 look_number = runtime.look_number;
 		int64 version;
 
 		runtime_await_look(table->described_in);
-		if (look_version(runtime.look, table->oid) != shape->applied)
+		if (runtime.look_number == look_number && look_version(runtime.look, table->oid) != shape->applied)
 			runtime_take_look();
 		version = look_version(runtime.look, table->oid);
 
