@@ -44,6 +44,18 @@ note_owed(Follower *follower, XLogRecPtr since)
 	fiber_wake(runtime.control);
 }
 
+/* Is it time to look for dropped tables that have expired?  A keep_dropped of zero adds none. */
+static bool
+expiry_is_due(const FollowState *follow)
+{
+	int64 keep_ms = runtime.stream->keep_dropped_ms;
+	int64 interval_ms = keep_ms > 0 ? Max(keep_ms, next_schema_retry_delay(0)) : PG_INT64_MAX;
+
+	return keep_ms != follow->expired_keep_ms ||
+		   TimestampDifferenceExceeds(follow->expired_at, GetCurrentTimestamp(),
+									  Min(interval_ms, EXPIRY_INTERVAL_MS));
+}
+
 /* Make one pass for the destination with an id, under run_guarded(). */
 static void
 run_background(void *arg)
@@ -58,9 +70,11 @@ run_background(void *arg)
 
 	if (destination == NULL)
 		return;
-	if ((expires = GetCurrentTimestamp() >= destination->follow.expiry_due))
-		destination->follow.expiry_due = TimestampTzPlusMilliseconds(
-			GetCurrentTimestamp(), Min(Max(keep_ms, next_schema_retry_delay(0)), EXPIRY_INTERVAL_MS));
+	if ((expires = expiry_is_due(&destination->follow)))
+	{
+		destination->follow.expired_at = GetCurrentTimestamp();
+		destination->follow.expired_keep_ms = keep_ms;
+	}
 	token = pstrdup(destination->token);
 	target = remote_connect_writer(node_lookup_in_xact(destination->target));
 	if (expires)
@@ -164,7 +178,7 @@ background_supervise(Destination *destination)
 		fiber_interrupt(follow->background);
 	if (follow->background != NULL || !is_wanted || !destination_has_session(destination))
 		return;
-	if (now < follow->expiry_due &&
+	if (!expiry_is_due(follow) &&
 		!(is_owed && (has_passed_window(destination) || now >= follow->background_due)))
 		return;
 

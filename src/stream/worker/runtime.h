@@ -97,7 +97,8 @@ typedef struct FollowState
 	TimestampTz background_due;
 	long background_delay;
 	XLogRecPtr background_position; /* the destination's, when the last fiber began */
-	TimestampTz expiry_due;
+	TimestampTz expired_at; /* when it last looked for expired tables ... */
+	int64 expired_keep_ms;	/* ... and under which keep_dropped */
 
 	/* What the catalog was last told. */
 	XLogRecPtr reported_shapes_lsn;
