@@ -27,6 +27,7 @@ typedef struct NameEntry
 	List *parents;				 /* names, including the former ones of a detached table */
 	List *children;				 /* names */
 	List *detached;				 /* names of the tables that were once under this name */
+	int ncovered;				 /* how many tables have been under it, dropped ones too */
 	List *routes;				 /* its routes, as positions in the routing's list */
 	List *input_of;				 /* likewise, the routes whose input_table it is */
 	List *mappings;				 /* Mapping */
@@ -55,13 +56,13 @@ index_detached_tables(Routing *routing)
 	{
 		CoveredTable *covered = lfirst(cell);
 		SourceTable *found = source_table_by_oid(routing->schema, covered->oid);
+		NameEntry *former = enter_name(routing, covered->covering_name);
 		NameEntry *table;
-		NameEntry *former;
 
+		former->ncovered++;
 		if (found == NULL)
 			continue;
 		table = enter_name(routing, found->name);
-		former = enter_name(routing, covered->covering_name);
 		if (list_has_text(routing_table_and_ancestors(routing, table->name), former->name))
 			continue;
 		table->parents = lappend(table->parents, former->name);
@@ -181,6 +182,23 @@ routing_detached_tables(const Routing *routing, const char *table)
 	NameEntry *entry = hash_search(routing->name_index, table, HASH_FIND, NULL);
 
 	return entry != NULL ? entry->detached : NIL;
+}
+
+/* Has a table left a name, or a parent of that name, whose definitions it keeps? */
+bool
+routing_table_has_left(const Routing *routing, const char *table, const char *name)
+{
+	return list_has_text(routing_detached_tables(routing, name), table);
+}
+
+/* Is a table the only one that has ever been under a name, which it has left? */
+bool
+routing_table_was_renamed_from(const Routing *routing, const char *table, const char *name)
+{
+	NameEntry *entry = hash_search(routing->name_index, name, HASH_FIND, NULL);
+
+	return routing_table_has_left(routing, table, name) && entry->ncovered == 1 &&
+		   source_table_by_name(routing->schema, name) == NULL;
 }
 
 /*

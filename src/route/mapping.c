@@ -8,16 +8,6 @@
 #include "base/text.h"
 #include "route/routing.h"
 
-/* Is a table the only one that has left a name, which no table has now? */
-static bool
-was_renamed_from(const Routing *routing, const char *table, const char *name)
-{
-	List *detached = routing_detached_tables(routing, name);
-
-	return list_length(detached) == 1 && strcmp(linitial(detached), table) == 0 &&
-		   source_table_by_name(routing->schema, name) == NULL;
-}
-
 /*
  * Merge the mappings of a table and its ancestors, given as routing_table_and_ancestors() returns
  * them.  Returns NULL if none of them has a mapping.
@@ -25,7 +15,7 @@ was_renamed_from(const Routing *routing, const char *table, const char *name)
  * A table's own mapping must not reveal what an ancestor's hides.  So a column is sent only if
  * every mapping sends it, and the masks and exclusions add up.  The nearest mask of a column and
  * the nearest named key win.  Only the table's own mapping can rename it, or that of its former
- * name while no other table could claim that.
+ * name if no other table has had that.
  */
 Mapping *
 mapping_merge_inherited(const Routing *routing, List *ancestors)
@@ -47,7 +37,7 @@ mapping_merge_inherited(const Routing *routing, List *ancestors)
 			merged = palloc(sizeof(Mapping));
 			*merged = *mapping;
 			if (foreach_current_index(name) > 0 &&
-				!was_renamed_from(routing, linitial(ancestors), lfirst(name)))
+				!routing_table_was_renamed_from(routing, linitial(ancestors), lfirst(name)))
 				merged->target_name = merged->target_schema = NULL;
 			continue;
 		}

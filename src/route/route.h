@@ -160,6 +160,7 @@ extern void routing_record_covered_tables(Remote *source);
 
 /* inheritance.c */
 extern List *routing_table_and_ancestors(const Routing *routing, const char *table);
+extern bool routing_table_has_left(const Routing *routing, const char *table, const char *name);
 extern List *routing_routes_with_input(const Routing *routing, List *tables);
 
 /* routing.c */

@@ -111,6 +111,8 @@ extern Routing *routing_load_group(const char *source, const char *group, Source
 extern void routing_build_index(Routing *routing);
 extern List *routing_table_and_descendants(const Routing *routing, const char *table);
 extern List *routing_detached_tables(const Routing *routing, const char *table);
+extern bool routing_table_was_renamed_from(const Routing *routing, const char *table,
+										   const char *name);
 extern List *routing_routes_of_tables(const Routing *routing, List *tables);
 extern const Route *routing_route_below(const Routing *routing, const Route *route);
 extern List *routing_own_mappings(const Routing *routing, const char *table);

@@ -87,6 +87,7 @@ extern void carry_unpair(SchemaObject *source);
 extern void carry_disown(SchemaObject *target);
 extern void carry_postpone(SchemaObject *object);
 extern void carry_hold(SchemaObject *object);
+extern bool carry_default_is_unfilled(const Carrier *carrier, const SchemaObject *partition);
 extern void carry_find_pending(Carrier *carrier);
 
 /* carry_in_order.c */

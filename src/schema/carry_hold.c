@@ -101,14 +101,19 @@ carry_postpone(SchemaObject *object)
 		carry_postpone(lfirst(cell));
 }
 
+/* Hold those of some objects that are pending; with "only_gone", not those that are to stay. */
 static void
-hold_if_pending(List *objects)
+hold_if_pending(List *objects, bool only_gone)
 {
 	ListCell *cell;
 
 	foreach(cell, objects)
-		if (((SchemaObject *) lfirst(cell))->pending)
-			carry_hold(lfirst(cell));
+	{
+		SchemaObject *object = lfirst(cell);
+
+		if (object->pending && !(only_gone && object->match != NULL))
+			carry_hold(object);
+	}
 }
 
 /* Keep the plan away from an object, and from all changes that cannot be made without its own. */
@@ -131,18 +136,50 @@ carry_hold(SchemaObject *object)
 	if (!object->pending)
 		return;
 
-	/* A statement on a parent reaches its children, unless they are yet to be created. */
-	hold_if_pending(object->heirs);
-	if (object->kind != KIND_TABLE &&
-		(!object->is_source || object_root(object)->match != NULL))
-		hold_if_pending(object->origins);
-	hold_if_pending(object->is_source ? object->dependents : object->dependencies);
+	/* A statement on a parent reaches its children, unless either is yet to come or go. */
+	if (object->parent == NULL || !object_is_gone(object_root(object)))
+		hold_if_pending(object->heirs, !object->is_source);
+	if (object->kind != KIND_TABLE && object_root(object)->match != NULL)
+		hold_if_pending(object->origins, !object->is_source);
+	hold_if_pending(object->is_source ? object->dependents : object->dependencies,
+					!object->is_source);
 
 	/* A table or a type changes as a whole, though it can keep a column that is not needed. */
 	if (object->parent != NULL &&
 		(object_is_implicit(object) ||
 		 (object->is_source ? object->kind == KIND_COLUMN : object_is_gone(object->parent))))
 		carry_hold(object->parent);
+}
+
+/* Has the target a table, or a descendant of it, whose rows are waiting for a load? */
+static bool
+has_unfilled_rows(const Carrier *carrier, const SchemaObject *table)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	foreach(cell, table->heirs)
+		if (has_unfilled_rows(carrier, lfirst(cell)))
+			return true;
+	return table->match != NULL && (table->held || !table->ignored) && table_holds_rows(table) &&
+		   !sorted_has_oid(carrier->options->filled, table->address.objectId);
+}
+
+/* Could the target's default partition still have rows that now belong in another partition? */
+bool
+carry_default_is_unfilled(const Carrier *carrier, const SchemaObject *partition)
+{
+	const SchemaObject *parent = partition->origins != NIL ? linitial(partition->origins) : NULL;
+	ListCell *cell;
+
+	foreach(cell, parent != NULL && parent->match != NULL ? parent->match->heirs : NIL)
+	{
+		const SchemaObject *sibling = lfirst(cell);
+
+		if (texts_equal(object_get(sibling, PROP_BOUND), "DEFAULT") && sibling->match != NULL)
+			return has_unfilled_rows(carrier, sibling->match);
+	}
+	return false;
 }
 
 /* Does a type's list of labels or attributes differ because of a change on the source? */
@@ -164,10 +201,60 @@ members_have_changed(const SchemaObject *type)
 	return type->past == NULL || type->past->address.objectId != type->address.objectId;
 }
 
+/*
+ * Has an object been defined anew, so that the same names in its SQL now mean other objects?  The
+ * planner would make one that has lost what it needs again at once, which is too early for some.
+ */
+static bool
+has_other_dependencies(const SchemaObject *source)
+{
+	const SchemaObject *past = source->past;
+	ListCell *cell;
+
+	if (past == NULL || source->unreadable || object_root(source)->mapped ||
+		(past->address.objectId == source->address.objectId && past->version == source->version))
+		return false;
+	foreach(cell, source->match->dependencies)
+	{
+		const SchemaObject *needed = lfirst(cell);
+
+		if (needed->match == NULL)
+		{
+			if ((source->kind == KIND_CONSTRAINT || source->kind == KIND_INDEX ||
+				 source->kind == KIND_VIEW) &&
+				(object_is_gone(needed) || object_is_gone(object_root(needed))))
+				return true;
+		}
+		else if (needed->kind != KIND_SCHEMA && !object_root(needed->match)->mapped &&
+				 !list_member_ptr(source->dependencies, needed->match))
+			return true;
+	}
+	return false;
+}
+
+/* Have an object count as redefined, in the first of its properties that can name others. */
+static void
+mark_redefined(SchemaObject *source)
+{
+	static const Property naming[] = {PROP_DEFINITION, PROP_USING, PROP_WITH_CHECK, PROP_GENERATED,
+									  PROP_TYPE};
+
+	for (int i = 0; i < (int) lengthof(naming); i++)
+		if (object_has(source, naming[i]))
+		{
+			source->changed |= PROPERTY_BIT(naming[i]);
+			source->differing |= PROPERTY_BIT(naming[i]);
+			return;
+		}
+}
+
 /* Narrow the differences of a pair down to those that a change on the source has made. */
 static void
 examine_pair(SchemaObject *source)
 {
+	if (source->kind != KIND_SEQUENCE && !object_is_implicit(source) &&
+		has_other_dependencies(source))
+		mark_redefined(source);
 	if (!acl_texts_equal(source, source->match))
 		source->differing |= PROPERTY_BIT(PROP_ACL);
 	if (object_has(source, PROP_POPULATED) && !object_has(source->match, PROP_POPULATED))
@@ -243,6 +330,21 @@ carry_name_alone(SchemaObject *table)
 		table->differing = target->differing = PROPERTY_BIT(PROP_NAME);
 }
 
+/* Let a withheld table lose what the source has dropped of it, where that is in the way. */
+static void
+release_gone_parts(SchemaObject *target, bool is_gone)
+{
+	ListCell *cell;
+
+	if (is_gone)
+	{
+		target->ignored = false;
+		target->postponed = true;
+	}
+	foreach(cell, target->parts)
+		release_gone_parts(lfirst(cell), is_gone || object_is_gone(lfirst(cell)));
+}
+
 /* Set "pending" in all objects, and have the plan leave every other difference as it is. */
 void
 carry_find_pending(Carrier *carrier)
@@ -262,9 +364,12 @@ carry_find_pending(Carrier *carrier)
 		SchemaObject *object = lfirst(cell);
 
 		CHECK_FOR_INTERRUPTS();
-		if (object->withheld && object->match != NULL && object->past != NULL && !object->mapped &&
-			carrier->options->in_order && object_has_changed(object, PROP_NAME))
-			carry_name_alone(object);
+		if (object->withheld && object->match != NULL && object->past != NULL && !object->mapped)
+		{
+			release_gone_parts(object->match, false);
+			if (carrier->options->in_order && object_has_changed(object, PROP_NAME))
+				carry_name_alone(object);
+		}
 		if (object->ignored)
 			continue;
 		if (object->is_source)

@@ -116,6 +116,19 @@ needed_properties(const Carrier *carrier, const SchemaObject *source)
 	}
 }
 
+/* Has a matched table the right rows for its new parents, and are those ready for it? */
+static bool
+can_be_linked(const Carrier *carrier, const SchemaObject *table)
+{
+	ListCell *cell;
+
+	foreach(cell, table->origins)
+		if (((SchemaObject *) lfirst(cell))->match == NULL && !is_settled(carrier, lfirst(cell)))
+			return false;
+	return is_settled(carrier, table) && !carry_default_is_unfilled(carrier, table) &&
+		   sorted_has_oid(carrier->options->filled, table->address.objectId);
+}
+
 /* Cut a table off from its parents for now, if it has any.  It gets the wanted ones later. */
 static void
 put_off_linking(SchemaObject *table)
@@ -123,21 +136,24 @@ put_off_linking(SchemaObject *table)
 	table->owed |= LINK_PROPERTIES;
 	implied_forget_origins(table);
 	property_set(&table->properties, PROP_BOUND, NULL);
-	if (table->match->origins == NIL)
+	if (table->match != NULL && table->match->origins == NIL)
 		table->match->differing = table->differing &= ~LINK_PROPERTIES;
 }
 
-/* Does an object need a key or an index that is yet to be built? */
+/* Does a constraint or a view need a key, an index or a view that is yet to be made? */
 static bool
-needs_missing_key(const SchemaObject *source)
+needs_what_is_missing(const SchemaObject *source)
 {
 	ListCell *cell;
 
+	if (source->kind != KIND_CONSTRAINT && source->kind != KIND_VIEW)
+		return false;
 	foreach(cell, source->dependencies)
 	{
 		const SchemaObject *needed = lfirst(cell);
 
-		if (needed->match == NULL && (needed->kind == KIND_CONSTRAINT || needed->kind == KIND_INDEX))
+		if (needed->match == NULL && (needed->kind == KIND_CONSTRAINT || needed->kind == KIND_INDEX ||
+									  object_root(needed)->kind == KIND_VIEW))
 			return true;
 	}
 	return false;
@@ -170,24 +186,25 @@ is_redefined(const SchemaObject *source)
 		   (source->kind == KIND_CONSTRAINT && object_differs(source, PROP_ENABLED));
 }
 
-/* Unpair all that is redefined, and then what rests on a key that this takes away. */
+/* Unpair all that is redefined, and all that rests on what this takes away. */
 static void
 unpair_redefined(const Carrier *carrier)
 {
-	for (int round = 0; round < 2; round++)
+	for (bool again = true; again;)
 	{
 		ListCell *cell;
 
+		again = false;
 		foreach(cell, carrier->diff->source->objects)
 		{
 			SchemaObject *source = lfirst(cell);
 
-			if (source->match != NULL && !source->ignored &&
-				!sorted_has_oid(carrier->options->shared, object_source_table(source)) &&
-				(round == 0 ? is_redefined(source)
-							: (source->kind == KIND_CONSTRAINT || source->kind == KIND_VIEW) &&
-								  needs_missing_key(source)))
-				carry_unpair(source);
+			if (source->match == NULL || source->ignored ||
+				sorted_has_oid(carrier->options->shared, object_source_table(source)) ||
+				!(is_redefined(source) || needs_what_is_missing(source)))
+				continue;
+			carry_unpair(source);
+			again = true;
 		}
 	}
 }
@@ -259,6 +276,8 @@ narrow_missing(const Carrier *carrier, SchemaObject *source)
 		scope_set_ignored(source, true);
 	else if (!is_settled(carrier, source))
 		carry_hold(source);
+	else if (carry_default_is_unfilled(carrier, source))
+		put_off_linking(source);
 }
 
 /* Decide whether an object that the source has dropped is dropped now. */
@@ -296,6 +315,16 @@ carry_narrow_to_rows(Carrier *carrier)
 	ListCell *cell;
 
 	unpair_redefined(carrier);
+
+	/* This comes first, so that no table is held for the sake of a parent that is yet to come. */
+	foreach(cell, diff->source->objects)
+	{
+		SchemaObject *table = lfirst(cell);
+
+		if (object_is_streamed_table(table) && !table->ignored && table->match != NULL &&
+			is_being_linked(table) && !can_be_linked(carrier, table))
+			put_off_linking(table);
+	}
 	foreach(cell, list_concat_copy(diff->source->objects, diff->target->objects))
 	{
 		SchemaObject *object = lfirst(cell);
@@ -305,13 +334,7 @@ carry_narrow_to_rows(Carrier *carrier)
 		if (object_is_only_privileges(object))
 			carry_hold(object);
 		else if (object->is_source && object->match != NULL)
-		{
-			if (object_is_streamed_table(object) && is_being_linked(object) &&
-				!(is_settled(carrier, object) &&
-				  sorted_has_oid(carrier->options->filled, object->address.objectId)))
-				put_off_linking(object);
 			carry_undo(object, ~needed_properties(carrier, object));
-		}
 		else if (object->is_source)
 			narrow_missing(carrier, object);
 		else if (object->match == NULL)

@@ -81,7 +81,10 @@ carry_hold_unready(Carrier *carrier)
 		if (object->parent != NULL || (object->ignored && !object->held))
 			continue;
 		if (!sorted_has_oid(options->settled, table) ||
-			(object_is_streamed_table(object) && object->match == NULL))
+			(object_is_streamed_table(object) &&
+			 (object->match == NULL ||
+			  (object->is_source && object_differs(object, PROP_ORIGINS) &&
+			   carry_default_is_unfilled(carrier, object)))))
 			carry_hold(object);
 		if (object->is_source && object_is_streamed_table(object) &&
 			(object->held || !sorted_has_oid(options->filled, table)))

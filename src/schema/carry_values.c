@@ -61,6 +61,10 @@ changes_text_of_values(const SchemaObject *part)
 static bool
 was_loosened(const SchemaObject *object)
 {
+	/* Nothing shows whether these have had other attributes, or have allowed nulls. */
+	if (object->kind == KIND_COMPOSITE ||
+		(object->kind == KIND_DOMAIN && object_has(object, PROP_NOT_NULL)))
+		return true;
 	if (object->kind != KIND_CONSTRAINT && object->kind != KIND_ROUTINE &&
 		object->kind != KIND_DOMAIN && !object_has(object, PROP_UNIQUE))
 		return false;
@@ -220,6 +224,33 @@ given_value(const SchemaObject *column)
 	return column->initial_value;
 }
 
+/* Might a column that is added without a default get that of its domain? */
+static bool
+takes_domain_default(const SchemaObject *column)
+{
+	ListCell *cell;
+
+	foreach(cell, column->dependencies)
+	{
+		const SchemaObject *type = lfirst(cell);
+
+		if (type->kind == KIND_DOMAIN &&
+			object_part(type->match != NULL ? type->match : type, KIND_DEFAULT) != NULL)
+			return true;
+	}
+	return false;
+}
+
+/* Does the plan give the old rows the source's value in a column that it adds? */
+static bool
+gets_missing_value(const SchemaObject *column)
+{
+	const char *value = given_value(column);
+
+	return texts_equal(value, object_get(column, PROP_MISSING_VALUE)) &&
+		   (value != NULL || !takes_domain_default(column));
+}
+
 /* Have the target look for a row in which a column that it had already lacks the source's value. */
 static void
 add_value_check(CarryPlan *result, const SchemaObject *column)
@@ -251,10 +282,11 @@ carry_check_new_columns(Carrier *carrier)
 
 		if (column->kind != KIND_COLUMN || column->ignored || column->optional ||
 			table->match == NULL || !table_holds_rows(table) || object_has(column, PROP_GENERATED) ||
-			(column->past != NULL && !is_added))
+			(column->past != NULL && !is_added) ||
+			(table->routing != NULL && !mapping_sends_column(table->routing->mapping, column->name)))
 			continue;
 		if (column->past != NULL || !column_is_sent_as_it_is(column) ||
-			(is_added && !texts_equal(given_value(column), object_get(column, PROP_MISSING_VALUE))))
+			(is_added && !gets_missing_value(column)))
 			result->rewritten = lappend_oid(result->rewritten, table->address.objectId);
 		else if (!is_added && !sorted_has_oid(carrier->options->shared, table->address.objectId))
 			add_value_check(result, column);

@@ -217,12 +217,9 @@ relax_unsent_column(const SchemaDiff *diff, SchemaObject *column, bool withheld)
 {
 	SchemaObject *default_value = object_part(column, KIND_DEFAULT);
 	SchemaObject *identity = object_part(column, KIND_SEQUENCE);
-	ListCell *cell;
-
-	/* A stream adds a new generated column as a copy would, since the target computes it. */
 	bool is_wanted = diff->options.unsent_columns ||
-					 (diff->past != NULL && column->past == NULL && !withheld &&
-					  object_has(column, PROP_GENERATED));
+					 (diff->options.new_unsent_columns && column->past == NULL);
+	ListCell *cell;
 
 	column->optional = column->parent->match != NULL && (column->parent->mapped || !is_wanted);
 	if (withheld && default_value != NULL)
@@ -234,6 +231,12 @@ relax_unsent_column(const SchemaDiff *diff, SchemaObject *column, bool withheld)
 	}
 	if (!object_has(column, PROP_IDENTITY))
 		adopt_absence(column, PROP_NOT_NULL);
+
+	/* What is not remembered counts as a change once the column is sent. */
+	if (column->seen != NULL && !object_has(column, PROP_IDENTITY))
+		property_set(&column->seen->properties, PROP_IDENTITY, NULL);
+	if (column->seen != NULL && !object_has(column, PROP_NOT_NULL))
+		property_set(&column->seen->properties, PROP_NOT_NULL, NULL);
 	foreach(cell, column->dependents)
 	{
 		SchemaObject *dependent = lfirst(cell);

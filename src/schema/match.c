@@ -139,6 +139,21 @@ match_by_clue(SchemaDiff *diff, SchemaObject *source, List *targets, Clue clue)
 	match_pair(diff, source, target);
 }
 
+/* Has the user dropped a table or a column and made another of its name, on both nodes alike? */
+static bool
+is_made_anew(const SchemaDiff *diff, SchemaObject *target, const SchemaObject *past, List *sources)
+{
+	const ObjectAddress *was = &past->target_address;
+	bool is_other = target->kind == KIND_COLUMN
+						? target->address.objectId == was->objectId &&
+							  target->address.objectSubId != was->objectSubId
+						: target->kind == KIND_TABLE && diff->options.past->is_followed_by_hand &&
+							  OidIsValid(was->objectId) &&
+							  target->address.objectId != was->objectId;
+
+	return is_other && find_namesake(unmatched_by_name(sources), target) != NULL;
+}
+
 /*
  * Pair the objects that have a past, and mark those of the target that the source has dropped.  The
  * user may have made a change on the target first, even one that makes objects trade their names.
@@ -162,7 +177,7 @@ match_by_past(SchemaDiff *diff, List *sources, List *targets, List *pasts)
 		SchemaObject *past = lfirst(cell);
 		SchemaObject *target = past->match == NULL ? find_namesake(targets, past) : NULL;
 
-		if (target == NULL)
+		if (target == NULL || is_made_anew(diff, target, past, sources))
 			continue;
 		target->past = past;
 		past->past = target;

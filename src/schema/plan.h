@@ -91,7 +91,7 @@ typedef struct Work
 
 	/* For a column */
 	char *old_name;				   /* the name under which it waits to be moved */
-	const char *inherited_default; /* what it has got from a parent, or NULL */
+	const char *inherited_default; /* what it has from a parent or for the old rows, or NULL */
 
 	/* For a sequence: the number of the setting that has its position, or zero */
 	int saved;

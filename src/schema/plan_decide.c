@@ -125,7 +125,8 @@ choose_dependencies(Planner *planner, const Work *work)
 			needed == sequence_owning_column(object))
 			continue;
 		if (root->before != NULL || needed->held || (needed->ignored && needed->kind == KIND_EXTENSION))
-			plan_refuse(planner, object, ERRCODE_UNDEFINED_OBJECT,
+			plan_refuse(planner, object,
+						needed->held ? ERRCODE_T_R_SERIALIZATION_FAILURE : ERRCODE_UNDEFINED_OBJECT,
 						psprintf("It needs %s, which the target lacks%s.", object_label(needed),
 								 planner->diff->past == NULL ? " and this call leaves out" : ""),
 						"Create that first, or select its table too.");
@@ -481,7 +482,12 @@ static bool
 can_drop_last(const Work *work)
 {
 	const SchemaObject *root = object_root(work->before);
+	ListCell *cell;
 
+	/* Only taking it down gets rid of what is postponed. */
+	foreach(cell, root->dependents)
+		if (((SchemaObject *) lfirst(cell))->postponed)
+			return false;
 	return root->work->wanted == NULL && root->work->successor == NULL &&
 		   (object_is_type(root) || root->kind == KIND_SCHEMA || root->kind == KIND_EXTENSION ||
 			object_is(root, "COLLATION"));

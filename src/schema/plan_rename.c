@@ -106,7 +106,12 @@ rename_objects(Planner *planner, List *works)
 		work->before->arguments = work->wanted->arguments;
 		if (strcmp(work->before->name, work->wanted->name) != 0 &&
 			(changes_schema(work) || sorted_has_text(new_names, work->before->name)))
-			set_name(planner, work, plan_temporary_name(planner));
+		{
+			/* No schema's name may begin with "pg_". */
+			size_t skipped = work->before->kind == KIND_SCHEMA ? strlen("pg_") : 0;
+
+			set_name(planner, work, plan_temporary_name(planner) + skipped);
+		}
 	}
 	foreach(cell, works)
 	{

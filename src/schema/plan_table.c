@@ -163,8 +163,6 @@ add_column(TableChange *change, Work *column)
 		flush_conversions(change);
 	plan_add(planner, column, "%s ADD COLUMN %s", change->alter,
 			 column_definition_sql(planner, column, change->table->before->heirs == NIL));
-	if (object->initial_value != NULL && work_parts(column, KIND_DEFAULT) == NIL)
-		plan_add(planner, column, "%s ALTER COLUMN %s DROP DEFAULT", change->alter, name);
 	if (column->old_name != NULL)
 		plan_check_rows(planner, column,
 						psprintf("%s IS NULL OR %s::text IS NOT DISTINCT FROM %s::text",

@@ -72,6 +72,9 @@ typedef struct SchemaPast
 {
 	List *records;		  /* PastRecord */
 	bool has_source_oids; /* false if the source has been restored or upgraded since */
+
+	/* Is it the user who changes the target's tables? */
+	bool is_followed_by_hand;
 } SchemaPast;
 
 /* Some of a node's tables, views, sequences and composite types, by sorted OIDs from pg_class. */
@@ -117,9 +120,10 @@ typedef struct SchemaOptions
 	/* The routing to the target, if the caller has loaded it; else NULL. */
 	struct Routing *routing;
 
-	bool without_positions; /* are the positions of sequences left unread? */
-	bool unsent_columns;	/* must the target have the columns that it is not sent? */
-	bool for_stream;		/* does the target count as a destination, even if it is none yet? */
+	bool without_positions;	 /* are the positions of sequences left unread? */
+	bool unsent_columns;	 /* must the target have the columns that it is not sent? */
+	bool new_unsent_columns; /* or only those of them that the past lacks? */
+	bool for_stream;		 /* does the target count as a destination, even if it is none yet? */
 } SchemaOptions;
 
 struct SchemaObject;

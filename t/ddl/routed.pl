@@ -5,11 +5,13 @@
 use strict;
 use warnings;
 
+use Carp qw(croak);
 use Test::More;
 
 use TandemTest;
-use TandemTest::Routes  qw(routing_cluster has_rows withheld arrived);
-use TandemTest::Streams qw(new_host catch_up);
+use TandemTest::RandomDdl qw(stream_faults stream_history);
+use TandemTest::Routes    qw(routing_cluster has_rows withheld arrived);
+use TandemTest::Streams   qw(new_host);
 
 my $source = new_host(routing_cluster(), 'shop', <<'SQL');
 CREATE TABLE person (id int PRIMARY KEY, spare int, store text, nick text, email text, card text);
@@ -57,7 +59,11 @@ sub deploy
 	my ($sql) = @_;
 
 	$source->query("$sql;");
-	return catch_up($source);
+
+	my $faults = stream_faults($source);
+
+	croak($faults, stream_history($source)) if $faults;
+	return;
 }
 
 # The same, but the stream sees none of them before the last has run.
@@ -159,8 +165,7 @@ INSERT INTO person (id, store) VALUES (7, 'north');
 INSERT INTO sale VALUES (3, 'north', 3, 'paid')
 SQL
 is(withheld($source), 'item.price person.pin sale.state', 'new columns are withheld');
-is(columns_of('sale'), 'id store total', '... and are not created');
-holds('sale', '*', "SELECT id, store, total FROM sale $OURS", '... while their tables go on');
+holds('sale', '*', "SELECT id, store, total, NULL FROM sale $OURS", '... and are null meanwhile');
 deploy(<<'SQL');
 ALTER TABLE person ALTER pin DROP DEFAULT;
 SELECT tandem.approve('stores', '{sale, item}');
@@ -220,7 +225,8 @@ has_rows(
 	},
 	'their old names release them');
 
-# Partitions
+# Partitions, with a column that is withheld
+deploy(q{ALTER TABLE event ADD token text NOT NULL DEFAULT 'SECRET'});
 backlog(<<'SQL');
 CREATE TABLE event_2 PARTITION OF event FOR VALUES FROM (100) TO (200);
 CREATE TABLE event_3 (LIKE event INCLUDING ALL);
@@ -231,15 +237,62 @@ DROP TABLE event_1
 SQL
 holds(
 	'event', '*',
-	"SELECT id, store, alias, md5(ip) FROM event $OURS",
+	"SELECT id, store, alias, md5(ip), NULL FROM event $OURS",
 	'new partitions are routed and masked, and an old one goes');
+
+# A table is rebuilt beside the old one, and takes its place.
+deploy(<<'SQL');
+CREATE TABLE person_new (LIKE person INCLUDING ALL);
+INSERT INTO person_new TABLE person;
+UPDATE person_new SET alias = 'rebuilt';
+BEGIN;
+SELECT tandem.map_table('stores', 'person', exclude_columns => '{old}',
+	expressions => '{"mail": "md5(mail)"}');
+ALTER TABLE person RENAME TO person_old;
+COMMIT
+SQL
+deploy('ALTER TABLE person_new RENAME TO person');
+holds(
+	$_,
+	'id, alias, mail, old',
+	"SELECT id, alias, md5(mail), NULL FROM $_ $OURS",
+	"after a swap, $_ has the router and the masks") for qw(person person_old);
+
+# What a withheld table has on the target is dropped if it is in the way.
+deploy(<<'SQL');
+CREATE TYPE size AS ENUM ('big');
+ALTER TABLE person_old ADD size size, ADD tag int REFERENCES tag;
+SELECT tandem.approve('stores', '{person_old}')
+SQL
+deploy('ALTER TABLE person_old DROP store');
+deploy('DROP TYPE size CASCADE; DROP TABLE tag CASCADE');
+is($north->query(q{SELECT to_regtype('size'), to_regclass('tag')}),
+	'|', 'a withheld table holds on to no type or table');
 
 # Tables with a mapping
 deploy(q{ALTER TABLE item RENAME TO article; INSERT INTO article VALUES (2, 'ink', 7)});
 holds('product', '*', 'TABLE article', 'a renamed table keeps the name that it is mapped to');
 is(columns_of('article'), '', '... and is not created under its own');
 
-deploy(q{DROP TABLE article, person; INSERT INTO sale VALUES (6, 'north', 6)});
+deploy(<<'SQL');
+CREATE TABLE item (LIKE article INCLUDING ALL);
+INSERT INTO item VALUES (2, 'new ink', 8), (3, 'pad', 9)
+SQL
+has_rows(
+	$source, $north,
+	{ product => 'TABLE item', article => 'TABLE article' },
+	'until another table takes its old name');
+
+deploy(<<'SQL');
+BEGIN;
+DROP TABLE item;
+CREATE TABLE item (LIKE article INCLUDING ALL);
+INSERT INTO item VALUES (4, 'clip', 1), (5, 'tape', 2);
+COMMIT
+SQL
+holds('product', '*', 'TABLE item', 'a mapped table can be dropped and made again');
+
+deploy(q{DROP TABLE item, person; INSERT INTO sale VALUES (6, 'north', 6)});
 is($north->query('SELECT count(*) FROM product'), 2, 'the target of a mapping outlives its table');
 is(columns_of('person'), '', 'a masked table goes the way of any other');
 holds('sale', '*', "SELECT * FROM sale $OURS", '... and the destination goes on');

@@ -65,12 +65,14 @@ follower_compare(Follower *follower, List *names, bool has_source_oids, const Su
 							 .subset = subset != NULL ? &subset->nodes : NULL,
 							 .routing = follower->routing,
 							 .without_positions = true,
+							 .new_unsent_columns = follower->stream->follows_ddl,
 							 .for_stream = true};
 
 	past->records = subset != NULL
 						? subset->records
 						: record_read_past(follower->target, follower->destination->token);
 	past->has_source_oids = has_source_oids;
+	past->is_followed_by_hand = !follower->stream->follows_ddl;
 	elog(DEBUG1, "pg_tandem compares %s relations of nodes \"%s\" and \"%s\"",
 		 subset != NULL ? int_text(list_length(subset->nodes.source.relations)) : "all",
 		 follower->source->node->name, follower->target->node->name);

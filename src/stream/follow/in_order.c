@@ -240,6 +240,10 @@ find_leeway(InOrder *state, const CarryPlan *carry, const StepFailure *failure)
 	if (!OidIsValid(table) || !is_caused_by_rows(sqlstate))
 		return false;
 
+	/* Perhaps they are the rows of a table that is only waiting to be dropped. */
+	if (!options->drops_early && carry->undropped != NIL)
+		return options->drops_early = true;
+
 	/* Perhaps it is not ready to be attached. */
 	if (sorted_has_oid(options->filled, table))
 	{
@@ -325,6 +329,8 @@ decide_shape(const InOrder *state, const CarryPlan *carry, const CarriedTable *t
 		shape = unapplied_shape(state, table->oid);
 		if (table->takes_name && old != NULL && present != NULL)
 		{
+			/* It has no version now.  The old one may come back with the old name. */
+			shape->applied = ~shape->version;
 			shape->schema = present->schema;
 			shape->relname = present->relname;
 		}

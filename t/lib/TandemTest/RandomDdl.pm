@@ -103,7 +103,9 @@ sub follower_faults
 {
 	my ($source, $target) = @_;
 
-	return join "\n", TandemTest::SameData::differences($source, $target, rows_only => 1),
+	return join "\n",
+	  grep { !/\Atandem_dropped[.]/ }
+	  TandemTest::SameData::differences($source, $target, rows_only => 1),
 	  TandemTest::SameData::compare_lines('definitions', map { followed_dump($_) } $source,
 		$target);
 }
@@ -116,7 +118,7 @@ sub followed_dump
 	return [
 		map    { s/CONSTRAINT (?:\w+|"(?:[^"]|"")+") (?=NOT NULL)//gr }
 		  map  { s/ALTER TABLE ONLY [^;]* REPLICA IDENTITY FULL;? //r }
-		  grep { !/\A(?:Name: |.*; Schema: )tandem_dropped;/ }
+		  grep { !/\A(?:Name: (?:SCHEMA )?|.*?; Schema: )tandem_dropped;/ }
 		  @{ TandemTest::SameData::definitions($database) }
 	];
 }
