@@ -16,6 +16,15 @@
 	" JOIN pg_class c ON c.oid = prrelid JOIN pg_namespace n ON n.oid = relnamespace" \
 	" WHERE pubname = $1"
 
+/*
+ * An aggregate of the OIDs "t.oid", as ALTER PUBLICATION takes tables.  A cast to regclass would
+ * print the number of one that has just been dropped, and the statement would have a syntax error.
+ */
+#define TABLE_LIST_SQL                                                             \
+	"string_agg((SELECT 'ONLY ' || (SELECT quote_ident(nspname) FROM pg_namespace" \
+	" WHERE oid = relnamespace) || '.' || quote_ident(relname) FROM pg_class"      \
+	" WHERE oid = t.oid), ', ')"
+
 /* Citus lists in this table all that it keeps in shards, including reference and local tables. */
 #define HAS_CITUS_SQL "to_regclass('pg_catalog.pg_dist_partition') IS NOT NULL"
 

@@ -188,12 +188,11 @@ shrink_publication(Remote *source, const char *publication, DdlAttempts *attempt
 	{
 		PGresult *part = remote_query(
 			source,
-			"SELECT string_agg('ONLY ' || oid::regclass, ', ')"
-			" FROM (SELECT c.oid " FROM_PUBLISHED_TABLES_SQL
+			"SELECT " TABLE_LIST_SQL " FROM (SELECT c.oid " FROM_PUBLISHED_TABLES_SQL
 			"  AND c.oid NOT IN (SELECT relation FROM pg_locks WHERE locktype = 'relation'"
 			"   AND mode !~ '^(AccessShare|Row|SIRead)' AND database ="
 			"    (SELECT oid FROM pg_database WHERE datname = current_database()))"
-			" OFFSET " TABLES_PER_DROP " LIMIT " TABLES_PER_DROP ") part",
+			" OFFSET " TABLES_PER_DROP " LIMIT " TABLES_PER_DROP ") t",
 			1, publication);
 
 		if (PQgetisnull(part, 0, 0))

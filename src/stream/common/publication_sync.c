@@ -112,8 +112,8 @@ plan_alterations(Alterations *plan, Remote *source, const char *publication, Lis
 				 " added AS (SELECT oid FROM unnest($2::oid[]) WITH ORDINALITY w(oid, position)"
 				 "  JOIN pg_class USING (oid) WHERE $4::bool AND oid NOT IN (TABLE kept)"
 				 "  ORDER BY position)"
-				 " SELECT (SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM dropped),"
-				 "  (SELECT string_agg('ONLY ' || oid::regclass, ', ') FROM added), %s,"
+				 " SELECT (SELECT " TABLE_LIST_SQL " FROM dropped t),"
+				 "  (SELECT " TABLE_LIST_SQL " FROM added t), %s,"
 				 "  ARRAY(TABLE dropped UNION TABLE added),"
 				 "  2 * (SELECT count(*) FROM dropped) + (SELECT count(*) FROM added)",
 				 has_filters ? "prqual IS NULL AND prattrs IS NULL" : "true",
