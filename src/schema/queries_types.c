@@ -19,7 +19,13 @@
 #define TYPE_COLUMNS \
 	"SELECT x.oid, nspname AS schema, typname AS name, " \
 	OWNER_AND_ACL_COLUMNS("typowner", "typacl", "T")
-#define FROM_TYPES " FROM pg_type x" JOIN_SCHEMA("typnamespace") " WHERE " IS_STANDALONE("pg_type")
+
+/* Most types are tables' row types and their arrays, so IS_STANDALONE() would read far more. */
+#define FROM_TYPES \
+	" FROM pg_type x" JOIN_SCHEMA("typnamespace") " WHERE x.oid >= 16384" \
+	" AND (typarray <> 0 OR typelem = 0) AND typrelid" IS_IN_SUBSET \
+	" AND (SELECT 1 FROM pg_depend WHERE (classid, objid) = (x.tableoid, x.oid)" \
+	"  AND deptype IN ('e', 'i') LIMIT 1) IS NULL"
 
 static const char schemas_sql[] =
 	"SELECT oid, nspname AS name, " OWNER_AND_ACL_COLUMNS("nspowner", "nspacl", "n") ","

@@ -50,7 +50,8 @@ static const char comments_sql[] =
 	" WHERE (objoid >= 16384 OR classoid = 'pg_namespace'::regclass)";
 
 /* clang-format off */
-#define PARTS_IN(catalog, column) " UNION ALL SELECT oid FROM " catalog " WHERE " column IS_IN_SUBSET
+#define PARTS_IN(catalog, column) \
+	" UNION ALL SELECT oid FROM " catalog " WHERE " column IS_IN_SUBSET
 
 /* A condition on an address: does it belong to no relation, or to one of the subset? */
 #define BELONGS_TO_SUBSET(catalog, oid) \

@@ -287,7 +287,7 @@ scope_complete(SchemaDiff *diff)
 			include_dependencies(diff, lfirst(cell));
 }
 
-/* Has one of a node's objects outside the focus a change to be carried, or does the plan alter it? */
+/* Is one of a node's objects outside the focus pending, or does the plan alter it? */
 static bool
 is_touched_outside(const NodeSchema *node, const NodeSubset *subset)
 {

@@ -23,7 +23,7 @@ my $host = new_host($cluster, 'host',
 my $source = new_target($host, $cluster, 'source')->run_files('t/schema/data/app.sql');
 my $target = new_target($host, $cluster, 'target');
 
-# An IN list of varchars is printed differently once it has been restored, so the dumps would differ.
+# An IN list of varchars is printed differently once it is restored, so the dumps would differ.
 $source->query(<<'SQL');
 ALTER TABLE users DROP CONSTRAINT users_role_check, ALTER role TYPE text,
   ADD CONSTRAINT users_role_check CHECK (role <> '');

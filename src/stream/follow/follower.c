@@ -251,7 +251,8 @@ hint_for(const StepFailure *failure)
 		return failure->hint;
 	if (sqlstate_is_retryable(failure->sqlstate))
 		return "It is tried again.";
-	if (failure->sqlstate == ERRCODE_UNDEFINED_OBJECT || failure->sqlstate == ERRCODE_UNDEFINED_FILE ||
+	if (failure->sqlstate == ERRCODE_UNDEFINED_OBJECT ||
+		failure->sqlstate == ERRCODE_UNDEFINED_FILE ||
 		failure->sqlstate == ERRCODE_FEATURE_NOT_SUPPORTED)
 		return "Create or install what is lacking on the target's server. It is tried again.";
 	if (failure->sqlstate == ERRCODE_INSUFFICIENT_PRIVILEGE)
@@ -334,7 +335,7 @@ list_left_out(const Follower *follower, const Look *look, List *recorded)
 	return shapes;
 }
 
-/* Return those of some tables whose shapes, as a look shows them, the target is not known to have. */
+/* Return those of some tables whose shapes, as a look shows them, the target may lack. */
 static List *
 list_unapplied(List *oids, List *shapes, const Look *look)
 {

@@ -38,9 +38,9 @@
 	" AND refclassid = classid AND deptype IN ('a', 'i') LIMIT 1)"
 
 /*
- * The hashes are added up for each relation, then for each table with its indexes and sequences, and
- * then for all the rest.  There is no join, because one could take quadratic time if the statistics
- * of the catalogs are stale, as they are after thousands of tables have been created.
+ * The hashes are added up for each relation, then for each table with its indexes and sequences,
+ * and then for all the rest.  There is no join, because one could take quadratic time if the
+ * statistics of the catalogs are stale, as they are after thousands of tables have been created.
  */
 static const char versions_sql[] =
 	"WITH schemas AS (SELECT jsonb_object_agg(oid, nspname) FROM pg_namespace"
@@ -78,7 +78,8 @@ static const char versions_sql[] =
 	ROWS("typrelid", "CASE typrelid WHEN 0 THEN " OWNED_HASH("typowner", "typacl")
 		 " ELSE hashtext(typacl::text) END", "pg_type",
 		 "oid >= 16384 AND (typarray <> 0 OR NOT typisdefined)"
-		 " AND (typrelid = 0 OR typacl IS NOT NULL) AND " SCHEMA_NAME("typnamespace") " IS NOT NULL")
+		 " AND (typrelid = 0 OR typacl IS NOT NULL)"
+		 " AND " SCHEMA_NAME("typnamespace") " IS NOT NULL")
 	USER_ROWS("pg_enum") USER_ROWS("pg_extension") USER_ROWS("pg_default_acl")
 	USER_ROWS("pg_collation") USER_ROWS("pg_cast") USER_ROWS("pg_operator")
 	USER_ROWS("pg_opclass") USER_ROWS("pg_opfamily") USER_ROWS("pg_amop") USER_ROWS("pg_amproc")
@@ -154,8 +155,9 @@ look_take(Remote *source)
 	look->nrunning = list_length(running);
 	look->ntables = PQntuples(versions);
 	for (int row = 0; row < look->ntables; row++)
-		look->tables[row] = (TableVersion) {
-			remote_int(versions, row, 0), remote_int(versions, row, 1), remote_int(versions, row, 2)};
+		look->tables[row] = (TableVersion) {.oid = remote_int(versions, row, 0),
+											.filenode = remote_int(versions, row, 1),
+											.version = remote_int(versions, row, 2)};
 	for (int i = 0; i < look->nrunning; i++)
 		running_xids(look)[i] = text_to_int(list_nth(running, i));
 	return look;

@@ -39,8 +39,8 @@ record_create(Remote *target, const char *token)
 		target,
 		psprintf("CREATE TABLE IF NOT EXISTS " SHAPES_TABLE " (source_oid oid PRIMARY KEY,"
 				 " version bigint NOT NULL, applied bigint NOT NULL, is_held boolean NOT NULL,"
-				 " owed_since pg_lsn NOT NULL, until pg_lsn NOT NULL, was_loosened boolean NOT NULL,"
-				 " filenode oid NOT NULL, shape text[]);"
+				 " owed_since pg_lsn NOT NULL, until pg_lsn NOT NULL,"
+				 " was_loosened boolean NOT NULL, filenode oid NOT NULL, shape text[]);"
 				 "CREATE TABLE IF NOT EXISTS " PAST_TABLE " (catalog oid, source_oid oid,"
 				 " name text, objects text NOT NULL, PRIMARY KEY (source_oid, catalog));"
 				 "COMMIT",
@@ -102,8 +102,8 @@ record_write_shapes(Remote *target, const char *token, List *shapes, List *remov
 	for (int i = 0; i < NUM_SHAPE_COLUMNS; i++)
 		params[i] = array_of_texts(columns[i]);
 	(void) remote_query(
-		target, psprintf("DELETE FROM " SHAPES_TABLE " WHERE source_oid = ANY ($1::oid[])", token), 1,
-		array_of_oids(removed));
+		target, psprintf("DELETE FROM " SHAPES_TABLE " WHERE source_oid = ANY ($1::oid[])", token),
+		1, array_of_oids(removed));
 	(void) remote_query_array(
 		target,
 		psprintf("INSERT INTO " SHAPES_TABLE " SELECT unnest($1::oid[]), unnest($2::bigint[]),"

@@ -6,10 +6,11 @@
  * plan has nothing to do for such a table, unless the change of another object reaches it.
  *
  * The "focus" has the tables that are not at rest, and all that depends on them at any depth: their
- * descendants, views and the users of their row types.  The subset also has the tables whose foreign
- * keys refer to the focus, and all that any of these needs, such as ancestors.  So each object is
- * compared as it would be in a comparison of everything.  But only in the focus do we know what else
- * a statement would affect, and schema_subset_suffices() rejects a plan that goes beyond it.
+ * descendants, views and the users of their row types.  The subset also has the tables whose
+ * foreign keys refer to the focus, and all that any of these needs, such as ancestors.  So each
+ * object is compared as it would be in a comparison of everything.  But only in the focus do we
+ * know what else a statement would affect, and schema_subset_suffices() rejects a plan that goes
+ * beyond it.
  *
  * The source's objects are matched with the past by OID, and with the target's by name.  So we go
  * round the three, until none of them has an OID or a name to add.
@@ -58,9 +59,10 @@ typedef struct Relations
  * This returns a node's relations of the subset, and whether each is in the focus.  Every step is a
  * lookup in an index, whatever the statistics say.
  *
- * "affected" goes from an object to its dependents, and from a part to the whole.  "needed" goes the
- * other way.  That also starts from the objects which are no relations, since all of those are read.
- * It passes over the copies of a foreign key, which would lead to each partition at the other end.
+ * "affected" goes from an object to its dependents, and from a part to the whole.  "needed" goes
+ * the other way.  That also starts from the objects which are no relations, since all of those are
+ * read.  It passes over the copies of a foreign key, which would lead to each partition at the
+ * other end.
  */
 static const char relatives_sql[] =
 	"WITH RECURSIVE affected(class, id) AS (" GIVEN("$1", "$2")
@@ -82,7 +84,8 @@ static const char relatives_sql[] =
 	"    WHERE oid = relnamespace), relname] FROM pg_class"
 	"   WHERE oid = id AND relkind NOT IN ('i', 'I', 't')) AS name, bool_or(in_focus)"
 	"  FROM (SELECT *, true AS in_focus FROM affected UNION ALL SELECT *, false FROM needed) x"
-	"  WHERE class = 'pg_class'::regclass GROUP BY id OFFSET 0) x WHERE name IS NOT NULL ORDER BY 1";
+	"  WHERE class = 'pg_class'::regclass GROUP BY id OFFSET 0) x"
+	" WHERE name IS NOT NULL ORDER BY 1";
 
 /* clang-format on */
 

@@ -260,7 +260,8 @@ catalog_watcher_main(void *arg)
 		if (error == NULL)
 		{
 			delay = 0;
-			(void) wait_for_event(PGINVALID_SOCKET, 0, runtime.look_is_wanted ? 0 : POLL_INTERVAL_MS);
+			(void) wait_for_event(PGINVALID_SOCKET, 0,
+								  runtime.look_is_wanted ? 0 : POLL_INTERVAL_MS);
 		}
 		else
 		{
