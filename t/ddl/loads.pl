@@ -9,7 +9,7 @@ use Test::More;
 use TandemTest;
 use TandemTest::Jobs
   qw(new_target last_job messages_of block_inserts block_tasks wait_until_blocked unblock);
-use TandemTest::Streams qw(new_host catch_up state_of wait_for_state);
+use TandemTest::Streams qw(new_host catch_up wait_for_state);
 
 # A snapshot waits for all writers of its cluster, and so would wait for a blocked target.
 my $home = new_cluster('home', max_worker_processes => 16);
@@ -147,13 +147,14 @@ for
 	follows('... and is right');
 }
 
-$target->query('CREATE VIEW in_the_way AS SELECT id FROM two');
+# A table's row type cannot change while another table stores it.
+$target->query('CREATE TABLE in_the_way (stored two)');
 $source->query('ALTER TABLE two ALTER id TYPE numeric');
 like(
 	$host->attempt(sprintf $RESYNC, q{'{one, two}'})->{err},
 	qr/\A(?!.*ERROR).*WARNING.*table public\.two is left out/s,
 	'a resync goes on without a table whose change the target refuses');
-$target->query('DROP VIEW in_the_way');
+$target->query('DROP TABLE in_the_way');
 follows('... which is loaded once the target takes it');
 
 my $COMPARE = q{SELECT equal FROM tandem.compare('mirror', source => 'shop', definitions => false)};
@@ -215,6 +216,20 @@ $target->query('DROP TABLE work');
 follows(q{with ddl => 'stop', a table is dropped between two runs of its load});
 $host->query(q{SELECT tandem.drop_stream('s')});
 
+# Once the rows are in, a first load has only its keys and views left to create.
+$target = new_target($host, $home, 'late');
+$host->query(q{SELECT tandem.create_stream('s', source => 'shop', keep_dropped => '0')});
+
+my $blocker = block_tasks($host, q{NEW.state = 'running' AND NEW.phase = 'constraints'});
+
+$host->query(q{SELECT tandem.add_destination('s', 'late', wait => false)});
+wait_until_blocked($host);
+$source->query($TRADE_COLUMNS . $WRITES);
+$host->query(q{SELECT pg_terminate_backend(pid, 150000) FROM tandem.job WHERE state = 'running'});
+unblock($blocker);
+follows('a first load that has all its rows crashes, and columns trade their names');
+$host->query(q{SELECT tandem.drop_stream('s')});
+
 # This user has no replica role, so the target checks the foreign key for the stream's rows.
 $host->query('CREATE ROLE mover LOGIN');
 $target = new_database($home, 'plain', 'OWNER mover');
@@ -233,6 +248,7 @@ my $ROWS = 'SELECT * FROM item JOIN part ON item_id = item.id ORDER BY uid';
 is( $target->query($ROWS),
 	$source->query($ROWS),
 	'without the replica role, the tables that a key ties are resynced together');
-is(state_of($host, $target), 'streaming', '... and the destination goes on');
+is($host->query('SELECT count(*) FROM tandem.job_tables WHERE job_id = ' . last_job($host)),
+	2, '... by one job');
 
 done_testing();

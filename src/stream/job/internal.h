@@ -57,7 +57,7 @@ typedef struct EndedLoad
 	int64 destination_id;
 	bool has_position; /* does the destination have one? */
 	bool planned;	   /* did the job pass preflight, and store its tasks? */
-	bool adds;		   /* was its purpose LOAD_ADD? */
+	bool adds;		   /* is it the LOAD_ADD of a job that has never given up a plan? */
 } EndedLoad;
 
 /* The exceptions that a replay deals with. */
@@ -89,7 +89,7 @@ extern void load_require_versions(Job *job, const Look *look);
 extern List *load_find_newer_tables(const Job *job, Remote *source, List *tables);
 extern bool load_holds_up_source(const Job *job);
 extern bool load_was_overtaken(Job *job);
-extern void load_give_up_outdated_plan(Job *job, const DestinationRow *destination, bool adds);
+extern void load_give_up_outdated_plan(Job *job, const Alignment *alignment, const char *purpose);
 
 /* load_shapes.c */
 extern void load_shapes_record(Job *job);

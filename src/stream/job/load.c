@@ -320,7 +320,9 @@ load_prepare(Job *job, Alignment *alignment)
 	claim_destination(job, alignment);
 	elog(DEBUG1, "pg_tandem job " INT64_FORMAT " loads %s tables of stream \"%s\" to node \"%s\"",
 		 job->id, alignment->whole ? "all" : "some", stream->name, job->target->name);
-	load_give_up_outdated_plan(job, alignment->loaded, has_purpose(job, LOAD_ADD));
+	alignment->adds = has_purpose(job, LOAD_ADD);
+	load_give_up_outdated_plan(
+		job, alignment, load_purpose_names[has_purpose(job, LOAD_JOIN) ? LOAD_JOIN : LOAD_RESYNC]);
 	alignment->adds = has_purpose(job, LOAD_ADD);
 	if (stream->follows_ddl && !alignment->adds)
 		job->options = options_add(job->options, OPTION_FOLLOWS_DDL, "true");

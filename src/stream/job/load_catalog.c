@@ -80,7 +80,8 @@ EndedLoad *
 ended_load_find(int64 job_id)
 {
 	const CatalogRow *row = catalog_first_row(catalog_query(
-		"SELECT destination_id, position, planned, options ->> 'purpose' = 'add' AS adds"
+		"SELECT destination_id, position, planned,"
+		"  options ->> 'purpose' = 'add' AND options ->> '" OPTION_REPLANNED "' IS NULL AS adds"
 		" FROM tandem.destination d JOIN tandem.job USING (job_id)"
 		" WHERE job_id = $1::bigint AND d.state IN ('copying', 'resyncing', 'stopped')",
 		1, int_text(job_id)));

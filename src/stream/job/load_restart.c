@@ -123,13 +123,11 @@ load_was_overtaken(Job *job)
 
 /* Make a load one that resyncs whatever its earlier runs have left on the target. */
 static void
-turn_into_resync(Job *job, bool adds)
+turn_into_resync(Job *job, const char *purpose)
 {
 	catalog_begin();
-	if (adds)
-		job_set_option(job, "purpose", load_purpose_names[LOAD_RESYNC]);
+	job_set_option(job, "purpose", purpose);
 	job_set_option(job, "if_exists", if_exists_words[IF_EXISTS_ERROR]);
-	job_set_option(job, OPTION_REPLANNED, "true");
 
 	/* It must not approve what has been withheld since the call that started it. */
 	job_set_option(job, OPTION_APPROVE, "{}");
@@ -138,12 +136,15 @@ turn_into_resync(Job *job, bool adds)
 }
 
 /*
- * If a load has a plan that it cannot go on with, leave it without one.  "adds" says whether its
- * purpose is LOAD_ADD.  Such a load has written nothing before its destination has records.
+ * If a load has a plan that it cannot go on with, leave it without one, and give it a "purpose".
+ * A load that adds its destination has written no table before that has records, and then keeps
+ * its own purpose.
  */
 void
-load_give_up_outdated_plan(Job *job, const DestinationRow *destination, bool adds)
+load_give_up_outdated_plan(Job *job, const Alignment *alignment, const char *purpose)
 {
+	const DestinationRow *destination = alignment->loaded;
+	bool adds = alignment->adds;
 	Preflight *preflight;
 	bool has_records;
 
@@ -171,8 +172,9 @@ load_give_up_outdated_plan(Job *job, const DestinationRow *destination, bool add
 
 		/* From here on, a repeat finds nothing to wind up. */
 		job_delete_tasks(job);
+		job_set_option(job, OPTION_REPLANNED, "true");
 		if (has_records)
-			turn_into_resync(job, adds);
+			turn_into_resync(job, purpose);
 		copy_discard_plan(job);
 	}
 	remote_close(preflight->target);
