@@ -41,6 +41,23 @@ refuse_converging(Preflight *preflight, const TablePair *pair)
 							"its own, or leave it out of the stream.");
 }
 
+/* Was the target of a mapping fed by a table that has since left its name to this one? */
+static bool
+succeeds_fed_table(const Preflight *preflight, const TablePair *pair, List *fed)
+{
+	ListCell *cell;
+
+	foreach(cell, preflight->routing != NULL && pair->target != NULL ? fed : NIL)
+	{
+		const FedTable *table = lfirst(cell);
+
+		if (strcmp(table->target_name, pair->target->name) == 0 &&
+			routing_table_has_left(preflight->routing, table->source_name, pair->source->name))
+			return true;
+	}
+	return false;
+}
+
 /*
  * Return the source's names of those tables of a preflight that the destination has loaded or
  * followed before.  A table that is now mapped to another table of the target does not count.
@@ -71,7 +88,8 @@ find_known_tables(Preflight *preflight, int64 destination_id, const ApplyProgres
 			known = pair->target == NULL || strcmp(fed_name, pair->target->name) == 0;
 		else
 			known = sorted_has_text(recorded, pair->source->name) ||
-					sorted_has_oid(oids, pair->source->oid);
+					sorted_has_oid(oids, pair->source->oid) ||
+					succeeds_fed_table(preflight, pair, fed);
 		if (known)
 			names = lappend(names, pair->source->name);
 	}
