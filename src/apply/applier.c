@@ -87,8 +87,9 @@ applier_table(Applier *applier, const ChangeTable *source)
 	table = hash_search(applier->tables, &source, HASH_ENTER, &found);
 	if (!found)
 	{
-		*table = (ApplyTable) {.source = source,
-							   .state = apply_progress_followed_table(applier->progress, source->oid)};
+		*table =
+			(ApplyTable) {.source = source,
+						  .state = apply_progress_followed_table(applier->progress, source->oid)};
 		if (table->state != NULL)
 		{
 			MemoryContext caller = MemoryContextSwitchTo(applier->tables_context);

@@ -59,6 +59,9 @@
 /* Likewise, the name of an index while the destination builds it.  It needs no quotes. */
 #define BUILD_INDEX "pg_tandem_build_%.16s"
 
+/* A lookup index is named by this, the source's OID of its table, and a hash of its columns. */
+#define LOOKUP_INDEX_PREFIX "pg_tandem_key_%.16s_"
+
 /*
  * A condition on pg_class "c", for a table of that schema that another role may have made.  It
  * holds if reading the table runs no code of that role's.
@@ -164,6 +167,7 @@ extern void apply_progress_lock(Remote *target, const char *token);
 extern void apply_progress_await_standby(Remote *target, const char *token);
 extern ApplyProgress *apply_progress_read(Remote *target, const char *token);
 extern TableState *apply_progress_find_table(const ApplyProgress *progress, const char *name);
+extern int table_state_compare_oids(const ListCell *a, const ListCell *b);
 extern TableState *apply_progress_followed_table(const ApplyProgress *progress, Oid source_oid);
 extern void apply_progress_rename_tables(Remote *target, const char *token, List *renames);
 extern void apply_progress_set_format(Remote *target, const char *token);

@@ -130,8 +130,9 @@ compare_table_names(const ListCell *a, const ListCell *b)
 	return strcmp(((TableState *) lfirst(a))->name, ((TableState *) lfirst(b))->name);
 }
 
-static int
-compare_source_oids(const ListCell *a, const ListCell *b)
+/* Order TableStates by the source's OIDs. */
+int
+table_state_compare_oids(const ListCell *a, const ListCell *b)
 {
 	Oid left = ((TableState *) lfirst(a))->source_oid;
 	Oid right = ((TableState *) lfirst(b))->source_oid;
@@ -218,7 +219,7 @@ apply_progress_read(Remote *target, const char *token)
 		progress->position = read_position(target, token);
 		progress->tables = read_table_states(target, token);
 		progress->by_oid = list_copy(progress->tables);
-		list_sort(progress->by_oid, compare_source_oids);
+		list_sort(progress->by_oid, table_state_compare_oids);
 	}
 	return progress;
 }
@@ -239,7 +240,7 @@ TableState *
 apply_progress_followed_table(const ApplyProgress *progress, Oid source_oid)
 {
 	ListCell key = {.ptr_value = &(TableState) {.source_oid = source_oid}};
-	int first = sorted_position(progress->by_oid, &key, compare_source_oids);
+	int first = sorted_position(progress->by_oid, &key, table_state_compare_oids);
 	ListCell *cell;
 
 	for_each_from(cell, progress->by_oid, first)
@@ -346,14 +347,15 @@ apply_progress_set_position(Remote *target, const char *token, XLogRecPtr lsn)
 	(void) remote_exec(target, psprintf("DELETE FROM " POSITION_TABLE "; %s", token, then));
 }
 
-/* Drop what a build that was cut short has left.  It would slow writers down, or refuse rows. */
+/* Drop the indexes that were not meant to stay.  They would slow writers down, or refuse rows. */
 static void
-drop_unfinished_builds(Remote *target, const char *token)
+drop_passing_indexes(Remote *target, const char *token)
 {
-	PGresult *indexes = remote_query(target,
-									 "SELECT oid::regclass FROM pg_class WHERE relname = $1"
-									 " AND relkind = 'i' AND pg_has_role(relowner, 'USAGE')",
-									 1, psprintf(BUILD_INDEX, token));
+	PGresult *indexes = remote_query(
+		target,
+		"SELECT oid::regclass FROM pg_class WHERE (relname = $1 OR starts_with(relname, $2))"
+		" AND relkind = 'i' AND pg_has_role(relowner, 'USAGE')",
+		2, psprintf(BUILD_INDEX, token), psprintf(LOOKUP_INDEX_PREFIX, token));
 
 	for (int row = 0; row < PQntuples(indexes); row++)
 		(void) remote_exec(
@@ -371,7 +373,7 @@ apply_progress_drop(Remote *target, const char *token)
 								", " BASELINE_TABLE ", " SHAPES_TABLE ", " PAST_TABLE,
 								token, token, token, token, token, token, token, token));
 	meta_drop_schema(target);
-	drop_unfinished_builds(target, token);
+	drop_passing_indexes(target, token);
 }
 
 /*

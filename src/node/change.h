@@ -24,7 +24,7 @@ typedef struct ChangeTable
 	int ncolumns;
 	char **columns;	   /* the names of the columns that changes have, in their order */
 	bool *in_identity; /* for each of them, whether it is part of the identity */
-	Oid *types;		   /* likewise its type and that one's modifier; only a decoder sets these two */
+	Oid *types;		   /* its type and that one's modifier; only a decoder sets these two */
 	int32 *modifiers;
 
 	/* These come from the source's system catalogs, so they may be newer than the change. */

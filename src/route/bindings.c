@@ -281,8 +281,8 @@ check_input(const KnownTable *record, const SourceTable *table)
 	if (table == NULL)
 		return record->columns == NIL
 				   ? NULL
-				   : psprintf("table %s has been renamed or dropped since %s was made", record->name,
-							  definition_label(record->definition));
+				   : psprintf("table %s has been renamed or dropped since %s was made",
+							  record->name, definition_label(record->definition));
 	return check_record(record, table,
 						&(Definition) {.id = record->definition, .read = record->inputs});
 }

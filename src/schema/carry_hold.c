@@ -354,9 +354,9 @@ carry_find_pending(Carrier *carrier)
 
 	/* Whether such a table may take the source's rows is for a load to find out. */
 	foreach(cell, diff->source->objects)
-		if (is_namesake(lfirst(cell)) ||
-			(object_is_only_privileges(lfirst(cell)) && ((SchemaObject *) lfirst(cell))->past == NULL &&
-			 ((SchemaObject *) lfirst(cell))->seen == NULL))
+		if (is_namesake(lfirst(cell)) || (object_is_only_privileges(lfirst(cell)) &&
+										  ((SchemaObject *) lfirst(cell))->past == NULL &&
+										  ((SchemaObject *) lfirst(cell))->seen == NULL))
 			scope_set_ignored(lfirst(cell), true);
 
 	foreach(cell, list_concat_copy(diff->source->objects, diff->target->objects))

@@ -102,7 +102,7 @@ needed_properties(const Carrier *carrier, const SchemaObject *source)
 				return name | PROPERTY_BIT(PROP_DEFINITION);
 			return other_name;
 		case KIND_SEQUENCE:
-			/* A load sets the sequences of its tables, so they must reach as far as the source's. */
+			/* A load sets its tables' sequences, so they must reach as far as the source's. */
 			return carrier->options->shapes_only
 					   ? 0
 					   : name | PROPERTY_BIT(PROP_TYPE) | PROPERTY_BIT(PROP_DEFINITION);
@@ -152,8 +152,9 @@ needs_what_is_missing(const SchemaObject *source)
 	{
 		const SchemaObject *needed = lfirst(cell);
 
-		if (needed->match == NULL && (needed->kind == KIND_CONSTRAINT || needed->kind == KIND_INDEX ||
-									  object_root(needed)->kind == KIND_VIEW))
+		if (needed->match == NULL &&
+			(needed->kind == KIND_CONSTRAINT || needed->kind == KIND_INDEX ||
+			 object_root(needed)->kind == KIND_VIEW))
 			return true;
 	}
 	return false;
@@ -218,7 +219,7 @@ is_needed_part(const SchemaObject *part)
 	if (part->kind == KIND_COLUMN || object_is_implicit(part))
 		return true;
 
-	/* A column that is added with a value for the old rows needs a statement on its default anyway. */
+	/* A new column with a value for the old rows needs a statement on its default anyway. */
 	if (part->kind == KIND_DEFAULT)
 		return part->parent->initial_value != NULL && part->parent->heirs == NIL &&
 			   part->parent->origins == NIL && part->dependencies == NIL;

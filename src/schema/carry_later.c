@@ -26,7 +26,8 @@ hold_readers(const SchemaObject *relation)
 
 	check_stack_depth();
 	foreach(cell, relation->parts)
-		dependents = list_concat_unique_ptr(dependents, ((SchemaObject *) lfirst(cell))->dependents);
+		dependents =
+			list_concat_unique_ptr(dependents, ((SchemaObject *) lfirst(cell))->dependents);
 	foreach(cell, dependents)
 	{
 		SchemaObject *reader = lfirst(cell);
@@ -34,7 +35,8 @@ hold_readers(const SchemaObject *relation)
 		if (reader->pending && (object_is_constraint(reader, CONSTRAINT_FOREIGN) ||
 								object_is(reader, "MATERIALIZED VIEW")))
 			carry_hold(reader);
-		else if (reader->kind == KIND_VIEW && relation->address.objectId != reader->address.objectId)
+		else if (reader->kind == KIND_VIEW &&
+				 relation->address.objectId != reader->address.objectId)
 			hold_readers(reader);
 	}
 	foreach(cell, relation->kind == KIND_TABLE ? relation->origins : NIL)

@@ -70,9 +70,9 @@ was_loosened(const SchemaObject *object)
 		return false;
 	if (!object->is_source)
 		return object_is_gone(object);
-	return object->past != NULL &&
-		   (object->past->address.objectId != object->address.objectId ||
-			object_has_changed(object, PROP_DEFINITION) || object_has_changed(object, PROP_NOT_NULL));
+	return object->past != NULL && (object->past->address.objectId != object->address.objectId ||
+									object_has_changed(object, PROP_DEFINITION) ||
+									object_has_changed(object, PROP_NOT_NULL));
 }
 
 /* Find the tables that the changes of other objects affect.  No object may have been edited yet. */
@@ -124,6 +124,20 @@ find_initial_value(const SchemaObject *column)
 	return NULL;
 }
 
+/* Say what a new column is to have in the old rows.  A domain's default would fill it unasked. */
+static void
+prepare_new_column(const Carrier *carrier, SchemaObject *column)
+{
+	ListCell *cell;
+
+	column->initial_value = find_initial_value(column);
+	if (column->initial_value != NULL || object_has(column, PROP_GENERATED) ||
+		sorted_has_oid(carrier->options->resynced, column->parent->address.objectId))
+		return;
+	foreach(cell, column->dependencies)
+		column->starts_null |= ((SchemaObject *) lfirst(cell))->kind == KIND_DOMAIN;
+}
+
 /* Take down the foreign keys on a column.  The background adds them again, after the resync. */
 static void
 unpair_foreign_keys(const SchemaObject *column)
@@ -139,7 +153,7 @@ unpair_foreign_keys(const SchemaObject *column)
 	}
 }
 
-/* May a column be converted by this plan?  One whose type is replaced shows no difference itself. */
+/* May this plan convert a column?  One whose type is replaced shows no difference itself. */
 static bool
 may_be_converted(const SchemaObject *column)
 {
@@ -206,7 +220,7 @@ carry_prepare_values(Carrier *carrier)
 		if (object == root)
 			object->discards_values = sorted_has_oid(options->emptied, table);
 		else if (object->kind == KIND_COLUMN && object->match == NULL)
-			object->initial_value = find_initial_value(object);
+			prepare_new_column(carrier, object);
 		else if (object->kind == KIND_COLUMN && sorted_has_oid(options->resynced, table))
 			prepare_resynced_column(carrier, object);
 	}
@@ -281,9 +295,10 @@ carry_check_new_columns(Carrier *carrier)
 		bool is_added = column->match == NULL;
 
 		if (column->kind != KIND_COLUMN || column->ignored || column->optional ||
-			table->match == NULL || !table_holds_rows(table) || object_has(column, PROP_GENERATED) ||
-			(column->past != NULL && !is_added) ||
-			(table->routing != NULL && !mapping_sends_column(table->routing->mapping, column->name)))
+			table->match == NULL || !table_holds_rows(table) ||
+			object_has(column, PROP_GENERATED) || (column->past != NULL && !is_added) ||
+			(table->routing != NULL &&
+			 !mapping_sends_column(table->routing->mapping, column->name)))
 			continue;
 		if (column->past != NULL || !column_is_sent_as_it_is(column) ||
 			(is_added && !gets_missing_value(column)))

@@ -63,14 +63,15 @@ match_pair(SchemaDiff *diff, SchemaObject *source, SchemaObject *target)
 {
 	source->match = target;
 	target->match = source;
-	match_lists(diff, source->parts, target->parts, source->past != NULL ? source->past->parts : NIL);
+	match_lists(diff, source->parts, target->parts,
+				source->past != NULL ? source->past->parts : NIL);
 }
 
 /* Can an object be the same as one with its OID that has another name? */
 static bool
 can_be_renamed(const SchemaObject *object)
 {
-	/* REINDEX CONCURRENTLY renames the old index, and gives its name to the one that replaces it. */
+	/* REINDEX CONCURRENTLY renames the old index, and gives its name to the new one. */
 	if (object->kind == KIND_INDEX && object_has(object, PROP_INVALID) && object->heirs == NIL)
 		return false;
 	return object->name != NULL && object->kind != KIND_DEFAULT_PRIVILEGES &&
@@ -125,7 +126,7 @@ typedef enum Clue
 	CLUE_PAST_NAME
 } Clue;
 
-/* Pair a source's object that has a past with one of some sorted targets, if a clue leads to one. */
+/* Pair a source's object that has a past with one of some sorted targets, if a clue fits. */
 static void
 match_by_clue(SchemaDiff *diff, SchemaObject *source, List *targets, Clue clue)
 {
@@ -186,8 +187,8 @@ match_by_past(SchemaDiff *diff, List *sources, List *targets, List *pasts)
 }
 
 /*
- * Pair the objects of two lists, which are the parts of a pair or else have no parents.  "pasts" has
- * their remembered counterparts, if there are any.
+ * Pair the objects of two lists, which are the parts of a pair or else have no parents.  "pasts"
+ * has their remembered counterparts, if there are any.
  */
 static void
 match_lists(SchemaDiff *diff, List *sources, List *targets, List *pasts)

@@ -197,7 +197,7 @@ typedef struct SchemaObject
 	bool keeps_owner;			  /* is the owner of its match as good as its own? */
 
 	/* These are for a comparison with a past; see carry.h. */
-	struct SchemaObject *past;	  /* its remembered self; for one of the past, the target's object */
+	struct SchemaObject *past;	  /* its remembered self; for one of the past, the target's */
 	struct SchemaObject *seen;	  /* what is to be remembered of it now */
 	ObjectAddress target_address; /* for one of the past, where the target had it, if we know */
 	uint64 changed;				  /* the properties that are not as remembered */
@@ -207,6 +207,7 @@ typedef struct SchemaObject
 	bool held;
 	bool discards_values;	   /* may a table lose its rows, or a converted column its values? */
 	const char *initial_value; /* what a new column is to have in the rows that are there */
+	bool starts_null;		   /* is that null, whatever the default of its domain? */
 
 	struct Work *work; /* see plan.h */
 } SchemaObject;

@@ -304,8 +304,9 @@ leaves_by_renaming(const SchemaDiff *diff, const SchemaObject *table)
 }
 
 /*
- * Give each of the source's objects its "seen", its "past" and its "changed".  This must come before
- * anything edits them.  An object of the past keeps a "match" unless it is gone from the source.
+ * Give each of the source's objects its "seen", its "past" and its "changed".  This must come
+ * before anything edits them.  An object of the past keeps a "match" unless it is gone from the
+ * source.
  */
 void
 past_attach(SchemaDiff *diff)

@@ -187,7 +187,8 @@ alter_owner(Planner *planner, Work *work)
 	const SchemaObject *column = object->kind != KIND_SEQUENCE ? NULL
 								 : object->parent != NULL	   ? object->parent
 															   : sequence_owning_column(object);
-	const char *owner = object->keeps_owner || work_stays_private(work) ? NULL : object_get(object, PROP_OWNER);
+	const char *owner =
+		object->keeps_owner || work_stays_private(work) ? NULL : object_get(object, PROP_OWNER);
 	bool follows = object->kind == KIND_SEQUENCE && (object->parent != NULL || work->linked);
 
 	if (column != NULL && column->work->exists)

@@ -112,9 +112,11 @@ column_definition_sql(Planner *planner, Work *column, bool with_identity)
 		clauses = lappend(clauses, psprintf("GENERATED ALWAYS AS (%s) %s",
 											exact_sql(object, PROP_GENERATED),
 											object_get(object, PROP_GENERATION)));
-	if (object->initial_value != NULL && !gives_initial_value(default_value))
+	if (object->starts_null ||
+		(object->initial_value != NULL && !gives_initial_value(default_value)))
 	{
-		column->inherited_default = sql_literal(object->initial_value);
+		column->inherited_default =
+			object->starts_null ? "NULL" : sql_literal(object->initial_value);
 		clauses = lappend(clauses, psprintf("DEFAULT %s", column->inherited_default));
 	}
 	else if (default_value != NULL && dependencies_exist(default_value->wanted))

@@ -124,7 +124,8 @@ choose_dependencies(Planner *planner, const Work *work)
 		if (needed->work->before != NULL || needed->work->create ||
 			needed == sequence_owning_column(object))
 			continue;
-		if (root->before != NULL || needed->held || (needed->ignored && needed->kind == KIND_EXTENSION))
+		if (root->before != NULL || needed->held ||
+			(needed->ignored && needed->kind == KIND_EXTENSION))
 			plan_refuse(planner, object,
 						needed->held ? ERRCODE_T_R_SERIALIZATION_FAILURE : ERRCODE_UNDEFINED_OBJECT,
 						psprintf("It needs %s, which the target lacks%s.", object_label(needed),
@@ -247,7 +248,9 @@ clear_names(Planner *planner)
 	{
 		const SchemaObject *object = lfirst(cell);
 
-		foreach(key, object_is_one_sided(object) || (object->postponed && !object->ignored) ? name_keys(object) : NIL)
+		foreach(key, object_is_one_sided(object) || (object->postponed && !object->ignored)
+						 ? name_keys(object)
+						 : NIL)
 		{
 			ListCell wanted = {.ptr_value = &(NameClaim) {lfirst(key), NULL}};
 			int at = sorted_position(claims, &wanted, claim_cmp);

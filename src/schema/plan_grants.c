@@ -240,7 +240,8 @@ plan_grants(Planner *planner, Work *work)
 		 (holder == work || holder->revoked == NIL)))
 		return;
 	change.initial = acl_of(diff, object, PROP_INITIAL_ACL);
-	wanted = under_present_owner(&change, acl_of(diff, object, work_stays_private(work) ? PROP_INITIAL_ACL : PROP_ACL));
+	wanted = under_present_owner(
+		&change, acl_of(diff, object, work_stays_private(work) ? PROP_INITIAL_ACL : PROP_ACL));
 	if (work->before != NULL)
 		before = under_present_owner(&change, acl_of(diff, work->before, PROP_ACL));
 
@@ -250,7 +251,8 @@ plan_grants(Planner *planner, Work *work)
 
 	/* Nor is one that the source has had. */
 	if (object->past != NULL && acl_owner(object->past) != NULL)
-		kept = acl_subtract(kept, under_present_owner(&change, acl_of(diff, object->past, PROP_ACL)));
+		kept =
+			acl_subtract(kept, under_present_owner(&change, acl_of(diff, object->past, PROP_ACL)));
 	if (work->is_new)
 		present = privileges_of_new(&change);
 	else

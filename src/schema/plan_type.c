@@ -36,7 +36,8 @@ type_can_be_altered(const Planner *planner, const Work *type)
 	if (object->kind == KIND_DOMAIN)
 		return !work_differs(type, PROP_TYPE) && !work_differs(type, PROP_COLLATION);
 	foreach(cell, object_parts(type->before, KIND_ENUM_LABEL))
-		if (((SchemaObject *) lfirst(cell))->match == NULL && !((SchemaObject *) lfirst(cell))->ignored)
+		if (((SchemaObject *) lfirst(cell))->match == NULL &&
+			!((SchemaObject *) lfirst(cell))->ignored)
 			return false;
 	foreach(cell, object_parts(object, member_kind(object)))
 	{
@@ -155,7 +156,8 @@ plan_check_renamed_labels(Planner *planner)
 {
 	ListCell *cell;
 
-	foreach(cell, planner->diff->options.by_oid || planner->diff->past != NULL ? NIL : planner->works)
+	foreach(cell,
+			planner->diff->options.by_oid || planner->diff->past != NULL ? NIL : planner->works)
 	{
 		const Work *work = lfirst(cell);
 

@@ -240,8 +240,8 @@ typedef struct SchemaPlan
 typedef struct CarryOptions
 {
 	/*
-	 * Is the plan to have only what rows may need, and to run between two batches?  Otherwise it has
-	 * the rest, and runs in the background.
+	 * Is the plan to have only what rows may need, and to run between two batches?  Otherwise it
+	 * has the rest, and runs in the background.
 	 */
 	bool in_order;
 	bool shapes_only;		/* is it only to tell whether the target has the tables' shapes? */
@@ -329,7 +329,7 @@ extern List *schema_tables_in_scope(const SchemaDiff *diff);
 extern List *schema_past_changes(const SchemaDiff *diff);
 extern List *schema_past_locate(Remote *target, List *records);
 
-/* Whoever changes a target's definitions holds this lock there, so as not to plan what another does. */
+/* Whoever changes a target's definitions holds this lock there, so that no two plan the same. */
 #define DEFINITIONS_LOCK_KEY "hashtext('pg_tandem definitions'), 0"
 
 /* commands.c: this is called once tandem.repair_schema() has committed its statements. */
@@ -349,7 +349,8 @@ extern SchemaPlan *schema_plan(SchemaDiff *diff, const PlanSchemaOptions *option
 
 /* steps.c */
 extern List *schema_steps_sql(const Remote *target, List *steps);
-extern StepFailure *schema_step_failure(Remote *target, const SchemaStep *step, const PGresult *result);
+extern StepFailure *schema_step_failure(Remote *target, const SchemaStep *step,
+										const PGresult *result);
 extern StepFailure *schema_steps_run(Remote *target, List *steps);
 
 #endif /* TANDEM_SCHEMA_SCHEMA_H */

@@ -271,7 +271,9 @@ raise_halted(const Stream *stream, const LaggingDestination *lagging)
 			 errmsg("destination \"%s\" of stream \"%s\" cannot catch up: its state is \"%s\"",
 					lagging->target, stream->name, lagging->state),
 			 lagging->error ? errdetail_internal("%s", lagging->error) : 0,
-			 errhint("%s", strcmp(lagging->state, "needs_resync") == 0 ? "Use tandem.resync()." : "Use tandem.resume_stream(), once any cause has been removed.")));
+			 strcmp(lagging->state, "needs_resync") == 0
+					 ? errhint("Use tandem.resync().")
+					 : errhint("Use tandem.resume_stream(), once any cause has been removed.")));
 }
 
 /* End the wait if a schema change has been tried again since it began, and has failed. */
@@ -285,7 +287,8 @@ require_no_failed_change(const CatchUp *wait, TimestampTz since)
 	if (failure != NULL)
 		ereport(ERROR,
 				(errcode(failure->sqlstate),
-				 errmsg("destination \"%s\" of stream \"%s\" could not follow a change of %s", target,
+				 errmsg("destination \"%s\" of stream \"%s\" could not follow a change of %s",
+						target,
 						wait->stream->name, failure->object),
 				 errdetail_internal("%s", failure->error),
 				 errhint("The view tandem.schema_changes shows all that is not done.")));
@@ -387,6 +390,7 @@ tandem_catch_up(PG_FUNCTION_ARGS)
 
 	/* An unknown target must be an error, and not a wait for nothing. */
 	(void) destination_lookup_id(stream, target);
-	stream_catch_up(stream, target, arg_bool(fcinfo, 3, "definitions"), arg_milliseconds(fcinfo, 2, "timeout"), NULL, NULL);
+	stream_catch_up(stream, target, arg_bool(fcinfo, 3, "definitions"),
+					arg_milliseconds(fcinfo, 2, "timeout"), NULL, NULL);
 	PG_RETURN_VOID();
 }

@@ -125,7 +125,8 @@ start_from_now(const Stream *stream, const DestinationRow *destination, Prefligh
 	ApplyProgress *progress;
 
 	fed_tables_add(preflight, token, stream->name, stream->publication);
-	follower_record_tables(follower_create(destination->id, preflight->source, preflight->target), NIL);
+	follower_record_tables(follower_create(destination->id, preflight->source, preflight->target),
+						   NIL);
 	position = source_emit_marker(preflight->source);
 	baseline_store(preflight->target, token, baseline, false);
 	apply_progress_create(preflight->target, token);

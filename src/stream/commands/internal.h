@@ -111,8 +111,8 @@ extern int64 command_int_setting(List *options, const char *name);
 extern int command_bool_setting(List *options, const char *name);
 
 /* catch_up.c */
-extern void stream_catch_up(const Stream *stream, const char *target, bool definitions, int64 timeout_ms,
-							void (*on_poll)(void *arg), void *arg);
+extern void stream_catch_up(const Stream *stream, const char *target, bool definitions,
+							int64 timeout_ms, void (*on_poll)(void *arg), void *arg);
 
 /* drop.c */
 extern void destination_drop(const Stream *stream, const char *target);

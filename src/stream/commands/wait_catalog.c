@@ -33,8 +33,8 @@ process_is_blocked_by_us(int pid)
  * is not NULL, only that one is considered.  "since" is when the wait began.
  *
  * To have caught up, a destination must be streaming, be at the goal's LSN or beyond, follow the
- * goal's tables and its schema changes, and have been checked against the present routers.  Of several that have not, one
- * that would end the wait with an error is returned first.
+ * goal's tables and its schema changes, and have been checked against the present routers.  Of
+ * several that have not, one that would end the wait with an error is returned first.
  */
 LaggingDestination *
 destination_find_lagging(int64 stream_id, const char *target, const CatchUpGoal *goal,
@@ -50,7 +50,8 @@ destination_find_lagging(int64 stream_id, const char *target, const CatchUpGoal 
 		"   (pg_backend_pid() = ANY (d.blocker_pids) AND d.blocked_at > since)"
 		"    OR (pg_backend_pid() = ANY (j.blocker_pids) AND j.blocked_at > since)"
 		"    AS blocked_by_us,"
-		"   coalesce(CASE WHEN $9::bool THEN definitions_lsn ELSE shapes_lsn END < $3::pg_lsn, true)"
+		"   coalesce(CASE WHEN $9::bool THEN definitions_lsn ELSE shapes_lsn END"
+		"    < $3::pg_lsn, true)"
 		"    AS lacks_changes,"
 		"   t.state IN ('paused', 'stopped', 'needs_resync') AS halted,"
 		"   d.routing_version <> (SELECT version FROM tandem.destination_routing r"

@@ -2,8 +2,8 @@
  * background.c
  *	  Give the target the changes that no row needs, while rows are being applied.
  *
- * A pass is made of rounds.  A round commits one plan, and then makes that plan's slow changes one by
- * one.  It holds record_lock() only for the former, so an in-order pass never waits for a build.
+ * A pass is made of rounds.  A round commits one plan, and then makes that plan's slow changes one
+ * by one.  It holds record_lock() only for the former, so an in-order pass never waits for a build.
  *
  * A round deals only with the tables whose present version an in-order pass has applied, and whose
  * window has ended.  No row that the target still has to apply can then be refused by what it adds,
@@ -99,7 +99,8 @@ update_owed(List *shapes, const CarryOptions *options, const CarryPlan *carry)
 	foreach(cell, shapes)
 	{
 		Shape *shape = lfirst(cell);
-		bool is_owed = sorted_has_oid(carry->unfinished, shape->oid) || sorted_has_oid(options->untouched, shape->oid);
+		bool is_owed = sorted_has_oid(carry->unfinished, shape->oid) ||
+					   sorted_has_oid(options->untouched, shape->oid);
 
 		if (!sorted_has_oid(options->settled, shape->oid) ||
 			is_owed != XLogRecPtrIsInvalid(shape->owed_since))
@@ -121,7 +122,8 @@ list_unfinished(List *shapes, const CarryOptions *options, const CarryPlan *carr
 	{
 		const Shape *shape = lfirst(cell);
 
-		if (!XLogRecPtrIsInvalid(shape->owed_since) && !sorted_has_oid(options->settled, shape->oid))
+		if (!XLogRecPtrIsInvalid(shape->owed_since) &&
+			!sorted_has_oid(options->settled, shape->oid))
 			oids = lappend_oid(oids, shape->oid);
 	}
 	return sorted_oids(oids);
@@ -138,7 +140,8 @@ run_plan(Background *state, const SchemaDiff *diff, const CarryPlan *carry, List
 	List *changes = NIL;
 	ListCell *cell;
 
-	steps = list_concat(lookup_index_drop_steps(follower, list_unfinished(shapes, options, carry)), steps);
+	steps = list_concat(lookup_index_drop_steps(follower, list_unfinished(shapes, options, carry)),
+						steps);
 	if ((failure = follower_run_steps(follower, steps, carry->plan->locked_tables)) != NULL)
 		return failure;
 	record_write_past(follower->target, state->token, schema_past_changes(diff));
@@ -255,7 +258,8 @@ make_round(Background *state, int *failed_reads)
 	options = follower_carry_options(follower, progress, shapes);
 	options.blocked = state->blocked;
 	options.untouched = state->untouched;
-	if (!follower_knows_oids(follower, shapes) || !has_work(shapes, &options, progress->position.lsn))
+	if (!follower_knows_oids(follower, shapes) ||
+		!has_work(shapes, &options, progress->position.lsn))
 	{
 		follower->on_owed(follower, shapes_oldest_owed(shapes));
 		record_unlock(follower->target);
@@ -282,7 +286,8 @@ make_round(Background *state, int *failed_reads)
 		record_unlock(follower->target);
 		return state->reads_all = true;
 	}
-	failure = carry->refusal != NULL ? carry->refusal : run_plan(state, diff, carry, shapes, &options);
+	failure = carry->refusal != NULL ? carry->refusal
+									 : run_plan(state, diff, carry, shapes, &options);
 	follower->on_owed(follower, shapes_oldest_owed(shapes));
 	record_unlock(follower->target);
 

@@ -2,10 +2,10 @@
  * column_map.c
  *	  Translate the changes that were made under an older shape than the target's.
  *
- * A Relation message lists a table's columns in the order of their attnums, but does not have those.
- * Nor can its names be trusted: two columns may have traded them, and traded them back.  What we
- * know is which columns have been added, dropped or altered in the table's window.  So we try all
- * ways in which the message can be laid over the attnums, and translate only if they agree.
+ * A Relation message lists a table's columns in the order of their attnums, but does not have
+ * those.  Nor can its names be trusted: two columns may have traded them, and traded them back.
+ * What we know is which columns have been added, dropped or altered in the table's window.  So we
+ * try all ways in which the message can be laid over the attnums, and translate only if they agree.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -78,7 +78,7 @@ find_places(const Shape *shape, const ChangeTable *table)
 	int width = table->ncolumns + 1;
 	int *places = palloc(width * sizeof(int));
 
-	/* Element [s * width + m] is about the shape's columns from s on, and the message's from m on. */
+	/* Element [s * width + m] is for the shape's columns from s on, and the message's from m. */
 	bool *fits = palloc0((Size) (shape->ncolumns + 1) * width);
 	bool *reached = palloc0((Size) (shape->ncolumns + 1) * width);
 	bool agree;
@@ -154,8 +154,9 @@ make_map(const Shape *shape, const ChangeTable *table, const int *places)
 }
 
 /*
- * Return how a table's changes are translated to a shape, or NULL if that cannot be told.  The shape
- * must not be older than they are.  The map's table is the given one if they need no translation.
+ * Return how a table's changes are translated to a shape, or NULL if that cannot be told.  The
+ * shape must not be older than they are.  The map's table is the given one if they need no
+ * translation.
  */
 ColumnMap *
 column_map_create(const Shape *shape, const ChangeTable *table, bool in_window)
@@ -168,7 +169,7 @@ column_map_create(const Shape *shape, const ChangeTable *table, bool in_window)
 		return NULL;
 	for (int m = 0; in_window && m < table->ncolumns; m++)
 	{
-		/* Rows that differ in nothing but a dropped column are now alike, so any of them will do. */
+		/* Rows that differ only in a dropped column are now alike, so any of them will do. */
 		if (places[m] == DISCARDED && table->in_identity[m] && !table->full_identity)
 			return NULL;
 		is_exact &= places[m] != DISCARDED;

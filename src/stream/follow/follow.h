@@ -205,6 +205,8 @@ extern void record_unlock(Remote *target);
 
 /* follower.c */
 extern Follower *follower_create(int64 destination_id, Remote *source, Remote *target);
+extern bool follower_keeps_premises(const Follower *follower, List *shapes);
+extern bool follower_lacks_changes(const Follower *follower, List *shapes, const Look *look);
 extern void follower_record_tables(Follower *follower, List *tables);
 extern void follower_locate_objects(Remote *target, const char *token);
 extern void follow_raise_failure(const SchemaChange *failure) __attribute__((noreturn));
@@ -217,7 +219,8 @@ extern void follow_in_order(Follower *follower, InOrderPass *pass);
 extern void follow_in_background(Follower *follower);
 
 /* lookup_index.c */
-extern char *lookup_index_sql(Remote *target, const char *token, const Shape *shape, const ChangeTable *table);
+extern char *lookup_index_sql(Remote *target, const char *token, const Shape *shape,
+							  const ChangeTable *table);
 extern void lookup_index_create(Follower *follower, Oid table, char *sql, XLogRecPtr carried_lsn);
 
 /* follow_catalog.c */

@@ -73,12 +73,15 @@ schema_changes_add(int64 destination_id, List *changes)
 			" SELECT destination_id, $2, $3, $4, $5, $6, $7, $8::oid, coalesce(timestamptz"
 			"  '2000-01-01 UTC' + nullif($9::bigint, 0) * interval '1 us', clock_timestamp())"
 			" FROM tandem.destination d WHERE destination_id = $1::bigint"
-			"  AND NOT ($4 = 'background' AND $5 <> 'done' AND EXISTS (SELECT FROM tandem.schema_change"
-			"   WHERE destination_id = d.destination_id AND status <> 'done' AND method = 'in_order'"
+			"  AND NOT ($4 = 'background' AND $5 <> 'done' AND EXISTS ("
+			"   SELECT FROM tandem.schema_change"
+			"   WHERE destination_id = d.destination_id AND status <> 'done'"
+			"    AND method = 'in_order'"
 			"    AND object = $2)) FOR KEY SHARE",
 			9, int_text(destination_id), change->object, change->statement, change->method,
 			change->status, change->error,
-			change->sqlstate != 0 ? sqlstate_text(change->sqlstate) : NULL, int_text(change->table), int_text(change->tried_at));
+			change->sqlstate != 0 ? sqlstate_text(change->sqlstate) : NULL, int_text(change->table),
+			int_text(change->tried_at));
 	}
 	(void) catalog_query(
 		"DELETE FROM tandem.schema_change WHERE destination_id = $1::bigint AND status = 'done'"
@@ -118,7 +121,8 @@ change_for_resync(Oid table, const char *name)
 void
 schema_changes_add_resync(int64 destination_id, const TableState *table)
 {
-	schema_changes_add(destination_id, list_make1(change_for_resync(table->source_oid, table->name)));
+	schema_changes_add(destination_id,
+					   list_make1(change_for_resync(table->source_oid, table->name)));
 }
 
 /* Show that the source's tables with some OIDs need no resync any more. */

@@ -49,6 +49,32 @@ follower_knows_oids(const Follower *follower, List *shapes)
 	return rest == NULL || strcmp(rest->schema, follower->lineage) == 0;
 }
 
+/* Were a destination's shapes, which are not NIL, recorded for this source and these settings? */
+bool
+follower_keeps_premises(const Follower *follower, List *shapes)
+{
+	return follower_knows_oids(follower, shapes) &&
+		   strcmp(shape_find(shapes, InvalidOid)->relname, follower->settings) == 0;
+}
+
+/* Would an in-order pass that sees a look have anything to do? */
+bool
+follower_lacks_changes(const Follower *follower, List *shapes, const Look *look)
+{
+	ListCell *cell;
+
+	if (shapes == NIL)
+		return false;
+	foreach(cell, shapes)
+	{
+		const Shape *shape = lfirst(cell);
+
+		if (shape->is_held || shape->version != look_version(look, shape->oid))
+			return true;
+	}
+	return list_length(shapes) != look->ntables || !follower_keeps_premises(follower, shapes);
+}
+
 /*
  * Compare the nodes with the destination's past, for the tables with some names or, given NIL, for
  * all that the stream has.  "subset" may be NULL.  Returns NULL if DDL has got in the way.

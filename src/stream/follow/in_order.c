@@ -107,26 +107,6 @@ snapshot_is_outdated(const InOrder *state)
 	return false;
 }
 
-/* Has anything changed that a pass has not dealt with? */
-static bool
-has_work(const InOrder *state)
-{
-	const Shape *rest = shape_find(state->old_shapes, InvalidOid);
-	ListCell *cell;
-
-	if (!state->knows_oids || list_length(state->old_shapes) != state->look->ntables ||
-		strcmp(rest->relname, state->follower->settings) != 0)
-		return true;
-	foreach(cell, state->old_shapes)
-	{
-		const Shape *shape = lfirst(cell);
-
-		if (shape->is_held || shape->version != look_version(state->look, shape->oid))
-			return true;
-	}
-	return false;
-}
-
 /* Read the shapes that have changed, and work out what the plan must know of the tables. */
 static void
 read_new_shapes(InOrder *state)
@@ -183,7 +163,8 @@ read_tree(const InOrder *state, Oid table)
 	PGresult *result = remote_query(
 		state->follower->source,
 		"WITH RECURSIVE tree(oid) AS (SELECT $1::oid"
-		" UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = oid) TABLE tree ORDER BY 1",
+		" UNION SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = oid)"
+		" TABLE tree ORDER BY 1",
 		1, int_text(table));
 	List *oids = NIL;
 
@@ -253,7 +234,7 @@ find_leeway(InOrder *state, const CarryPlan *carry, const StepFailure *failure)
 	return give_up_values(state, carry, table);
 }
 
-/* Return the target's OIDs of the tables on which an index that is being built would be in the way. */
+/* Return the target's OIDs of the tables on which an index build would be in the way. */
 static List *
 tables_in_the_way(const InOrder *state, const CarryPlan *carry)
 {
@@ -391,8 +372,8 @@ note_rename(Outcome *outcome, const Shape *old, const Shape *shape, bool is_mapp
 
 /* Add to the outcome all that concerns one of the source's tables. */
 static void
-note_table(const InOrder *state, const CarryPlan *carry, Outcome *outcome, const CarriedTable *table,
-		   List *rewritten)
+note_table(const InOrder *state, const CarryPlan *carry, Outcome *outcome,
+		   const CarriedTable *table, List *rewritten)
 {
 	const Shape *old = applied_shape(state, table->oid);
 	Shape *shape = decide_shape(state, carry, table);
@@ -445,7 +426,8 @@ decide_outcome(const InOrder *state, const CarryPlan *carry)
 	planned = sorted_oids(planned);
 	foreach(cell, state->new_shapes)
 		if (!sorted_has_oid(planned, ((Shape *) lfirst(cell))->oid))
-			note_shape(state, carry, &outcome, unapplied_shape(state, ((Shape *) lfirst(cell))->oid));
+			note_shape(state, carry, &outcome,
+					   unapplied_shape(state, ((Shape *) lfirst(cell))->oid));
 
 	foreach(cell, state->old_shapes)
 	{
@@ -482,17 +464,19 @@ list_changes(const InOrder *state, const CarryPlan *carry, const Outcome *outcom
 	{
 		const SchemaStep *step = lfirst(cell);
 
-		changes = lappend(changes, change_from_step(step, sorted_has_oid(state->rewritten, step->table)
-															  ? METHOD_RESYNC
-															  : METHOD_IN_ORDER));
+		changes =
+			lappend(changes, change_from_step(step, sorted_has_oid(state->rewritten, step->table)
+														? METHOD_RESYNC
+														: METHOD_IN_ORDER));
 	}
 	foreach(cell, outcome->unfollowed)
 	{
 		const TableState *table = lfirst(cell);
 		const Shape *shape = shape_find(state->new_shapes, table->source_oid);
 
-		changes = lappend(changes, change_for_resync(table->source_oid,
-													 shape != NULL ? shape_name(shape) : table->name));
+		changes = lappend(
+			changes,
+			change_for_resync(table->source_oid, shape != NULL ? shape_name(shape) : table->name));
 	}
 	return changes;
 }
@@ -544,8 +528,8 @@ raise_lacking_shape(const InOrder *state, List *steps)
 					follower->target->node->name, follower->source->node->name, first->object),
 			 errdetail("The stream has ddl => 'stop'. The view tandem.schema_changes has the "
 					   "statements that the target lacks."),
-			 errhint("Make the change there, or call tandem.alter_stream(ddl => 'follow'). Then call "
-					 "tandem.resume_stream().")));
+			 errhint("Make the change there, or call tandem.alter_stream(ddl => 'follow'). Then "
+					 "call tandem.resume_stream().")));
 }
 
 /* Run a plan.  Returns NULL once it has committed. */
@@ -576,7 +560,8 @@ static bool
 carry_shapes(InOrder *state)
 {
 	MemoryContext context = CurrentMemoryContext;
-	MemoryContext attempt = AllocSetContextCreate(context, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext attempt =
+		AllocSetContextCreate(context, "pg_tandem plan", ALLOCSET_DEFAULT_SIZES);
 	const Subset *subset = state->subset;
 
 	state->pass->failures = NIL;
@@ -641,7 +626,8 @@ pass_under_snapshot(InOrder *state)
 	if (pass->snapshot != NULL && records_are_of_lost_wal(state))
 		state->knows_oids = false;
 	pass->is_outdated = pass->snapshot != NULL && snapshot_is_outdated(state);
-	if (!pass->is_outdated && has_work(state))
+	if (!pass->is_outdated &&
+		(!state->knows_oids || follower_lacks_changes(follower, state->old_shapes, state->look)))
 	{
 		read_new_shapes(state);
 		done = carry_shapes(state);

@@ -41,7 +41,8 @@ extern void record_write_past(Remote *target, const char *token, List *records);
 extern bool follower_knows_oids(const Follower *follower, List *shapes);
 extern SchemaDiff *follower_compare(Follower *follower, List *names, bool has_source_oids,
 									const Subset *subset);
-extern CarryOptions follower_carry_options(const Follower *follower, const ApplyProgress *progress, List *shapes);
+extern CarryOptions follower_carry_options(const Follower *follower, const ApplyProgress *progress,
+										   List *shapes);
 extern void follower_pause_before_reading(const Follower *follower, int failures);
 extern StepFailure *follower_run_steps(Follower *follower, List *steps, List *locked_tables);
 extern bool follower_block(CarryOptions *options, const StepFailure *failure);

@@ -4,8 +4,8 @@
  *
  * An in-order pass drops the old key, and the new one can be built only once the destination has
  * passed the change.  Until then each update and delete would read the whole table, and in a large
- * one the destination would never get there.  So such a table gets a plain index for the time being.
- * The background pass that finishes the table drops it.
+ * one the destination would never get there.  So such a table gets a plain index for the time
+ * being.  The background pass that finishes the table drops it.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -19,12 +19,9 @@
 /* A table of up to this many bytes is cheap enough to read for each change. */
 #define SMALL_TABLE_BYTES "524288"
 
-/* An index is named by this, the source's OID of its table, and a hash of its columns. */
-#define NAME_PREFIX "pg_tandem_key_%.16s_"
-
 /*
- * Return the statement that creates the index for the changes of a table, which have been translated
- * to its shape; or NULL if they need none.  The target may be in a batch's transaction.
+ * Return the statement that creates the index for the changes of a table, which have been
+ * translated to its shape; or NULL if they need none.  The target may be in a batch's transaction.
  */
 char *
 lookup_index_sql(Remote *target, const char *token, const Shape *shape, const ChangeTable *table)
@@ -62,21 +59,22 @@ lookup_index_sql(Remote *target, const char *token, const Shape *shape, const Ch
 		return NULL;
 
 	columns = join_text(quoted, ", ");
-	return psprintf("CREATE INDEX " NAME_PREFIX "%u_%x ON %s (%s)", token, shape->oid,
+	return psprintf("CREATE INDEX " LOOKUP_INDEX_PREFIX "%u_%x ON %s (%s)", token, shape->oid,
 					hash_bytes((const unsigned char *) columns, (int) strlen(columns)),
 					PQgetvalue(lacking, 0, 0), columns);
 }
 
 /*
- * Run a statement of lookup_index_sql(), and leave the table to the background.  The caller must hold
- * record_lock().  If the target refuses, the changes have to do without.
+ * Run a statement of lookup_index_sql(), and leave the table to the background.  The caller must
+ * hold record_lock().  If the target refuses, the changes have to do without.
  */
 void
 lookup_index_create(Follower *follower, Oid table, char *sql, XLogRecPtr carried_lsn)
 {
 	const char *token = follower->destination->token;
 	Shape *shape = shape_find(record_read_shapes(follower->target, token), table);
-	SchemaStep step = {.sql = sql, .object = psprintf("table %s", shape_name(shape)), .table = table};
+	SchemaStep step = {
+		.sql = sql, .object = psprintf("table %s", shape_name(shape)), .table = table};
 
 	if (follower_run_steps(follower, list_make1(&step), NIL) != NULL)
 		return;
@@ -84,7 +82,8 @@ lookup_index_create(Follower *follower, Oid table, char *sql, XLogRecPtr carried
 		shape->owed_since = Max(carried_lsn, 1);
 	record_write_shapes(follower->target, token, list_make1(shape), NIL);
 	(void) remote_exec(follower->target, "COMMIT");
-	schema_changes_add(follower->destination->id, list_make1(change_from_step(&step, METHOD_IN_ORDER)));
+	schema_changes_add(follower->destination->id,
+					   list_make1(change_from_step(&step, METHOD_IN_ORDER)));
 }
 
 /* Return the steps that drop the indexes of all tables but those with some sorted OIDs. */
@@ -95,7 +94,7 @@ lookup_index_drop_steps(const Follower *follower, List *unfinished)
 		follower->target,
 		"SELECT oid::regclass, split_part(substr(relname, length($1) + 1), '_', 1) FROM pg_class"
 		" WHERE relname >= $1::name AND relname < ($1 || 'a')::name AND relkind = 'i'",
-		1, psprintf(NAME_PREFIX, follower->destination->token));
+		1, psprintf(LOOKUP_INDEX_PREFIX, follower->destination->token));
 	List *steps = NIL;
 
 	for (int row = 0; row < PQntuples(indexes); row++)

@@ -2,8 +2,8 @@
  * shape.c
  *	  Read the shapes of the source's tables, and say what a new shape does to a table's rows.
  *
- * A shape is written as an array of texts: NUM_TABLE_FIELDS of the table, and then NUM_COLUMN_FIELDS
- * of each column.  The source's query returns that form, and targets store it.
+ * A shape is written as an array of texts: NUM_TABLE_FIELDS of the table, and then
+ * NUM_COLUMN_FIELDS of each column.  The source's query returns that form, and targets store it.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -205,8 +205,8 @@ is_string_type(Oid type)
  * May a column that both shapes have hold other values now, or print them differently?
  *
  * A conversion that leaves the type as it was shows only in a new filenode, together with a new row
- * in pg_attribute.  A rename and a VACUUM FULL look the same.  One without a rewrite can still change
- * the values' text, as that of timestamp to timestamptz does.
+ * in pg_attribute.  A rename and a VACUUM FULL look the same.  One without a rewrite can still
+ * change the values' text, as that of timestamp to timestamptz does.
  */
 static bool
 values_may_differ(const ShapeColumn *column, const ShapeColumn *old, bool is_rewritten)

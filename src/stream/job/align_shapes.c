@@ -31,34 +31,6 @@ typedef struct Moment
 	List *left_out; /* the names of those that have been taken out of that list */
 } Moment;
 
-/* Were a destination's shapes recorded for another source, or under other settings? */
-static bool
-has_other_premises(const Follower *follower, List *shapes)
-{
-	const Shape *rest = shape_find(shapes, InvalidOid);
-
-	return strcmp(rest->schema, follower->lineage) != 0 ||
-		   strcmp(rest->relname, follower->settings) != 0;
-}
-
-/* Would a pass that sees a look have anything to do? */
-bool
-follower_lacks_changes(const Follower *follower, List *shapes, const Look *look)
-{
-	ListCell *cell;
-
-	if (shapes == NIL)
-		return false;
-	foreach(cell, shapes)
-	{
-		const Shape *shape = lfirst(cell);
-
-		if (shape->is_held || shape->version != look_version(look, shape->oid))
-			return true;
-	}
-	return list_length(shapes) != look->ntables || has_other_premises(follower, shapes);
-}
-
 /* Has the target been given all that the rows of the job's tables depend on? */
 static bool
 has_selected_shapes(const Follower *follower, List *shapes, const Moment *moment)
@@ -73,7 +45,7 @@ has_selected_shapes(const Follower *follower, List *shapes, const Moment *moment
 			shape->applied != look_version(moment->look, shape->oid))
 			return false;
 	}
-	return moment->tables != NIL && !has_other_premises(follower, shapes);
+	return moment->tables != NIL && follower_keeps_premises(follower, shapes);
 }
 
 /*

@@ -37,9 +37,6 @@ typedef enum LoadPurpose
 /* align.c */
 extern const JobStreamHooks stream_job_hooks;
 
-/* align_shapes.c */
-extern bool follower_lacks_changes(const Follower *follower, List *shapes, const Look *look);
-
 /* key_partners.c */
 extern void key_partners_unfollow(Remote *target, ApplyProgress *progress, List *shapes,
 								  List *published);

@@ -528,15 +528,6 @@ require_same_history(Job *job, const Alignment *alignment)
 	remote_close(source);
 }
 
-static int
-compare_source_oids(const ListCell *a, const ListCell *b)
-{
-	Oid left = ((TableState *) lfirst(a))->source_oid;
-	Oid right = ((TableState *) lfirst(b))->source_oid;
-
-	return (left > right) - (left < right);
-}
-
 /*
  * Record on the target, in one transaction, that the destination follows the loaded tables from the
  * snapshot on.  Returns the TableStates that the target then has.
@@ -557,7 +548,7 @@ record_load_on_target(Job *job, const Alignment *alignment)
 	 * same, so that its next load knows that the rows are ours, and resyncs it.  One that was
 	 * may have had another name then.
 	 */
-	list_sort(published, compare_source_oids);
+	list_sort(published, table_state_compare_oids);
 	foreach(cell, tables)
 	{
 		TableInfo *table = lfirst(cell);
@@ -567,7 +558,7 @@ record_load_on_target(Job *job, const Alignment *alignment)
 
 		state->name = table->name;
 		state->source_oid = table->oid;
-		at = sorted_position(published, &(ListCell) {.ptr_value = state}, compare_source_oids);
+		at = sorted_position(published, &(ListCell) {.ptr_value = state}, table_state_compare_oids);
 		entry = at < list_length(published) ? list_nth(published, at) : NULL;
 		if (entry != NULL && entry->source_oid == table->oid)
 		{

@@ -291,8 +291,8 @@ translate_change(ApplyLoop *loop, Batch *batch, const Change *change)
 {
 	MemoryContext caller = MemoryContextSwitchTo(batch->chunk_context);
 	Oid table;
-	ShapeVerdict verdict = shape_keeper_translate(loop->keeper, &change,
-												  loop->reader.place.transaction.commit_lsn, &table);
+	ShapeVerdict verdict = shape_keeper_translate(
+		loop->keeper, &change, loop->reader.place.transaction.commit_lsn, &table);
 
 	MemoryContextSwitchTo(caller);
 	if (verdict == SHAPE_IS_LOST)
@@ -389,7 +389,7 @@ commit_batch(ApplyLoop *loop, Batch *batch)
 	return NULL;
 }
 
-/* A batch was cut off by a change that needs a pass.  The transactions before that one come first. */
+/* A batch was cut off by a change that needs a pass.  The earlier transactions come first. */
 static void
 make_awaited_pass(ApplyLoop *loop, const Batch *batch)
 {
@@ -403,13 +403,14 @@ make_awaited_pass(ApplyLoop *loop, const Batch *batch)
 	reset_tables(loop);
 }
 
-/* The target has refused a batch.  See whether a schema change explains that, before any rule does. */
+/* The target has refused a batch.  See if a schema change explains that, before a rule does. */
 static void
 consider_schema_changes(ApplyLoop *loop, const Batch *batch, const ApplyFailure *failure)
 {
 	List *loosened;
 
-	if (shape_keeper_after_refusal(loop->keeper, batch, loop->reader.place.transaction.xid, failure))
+	if (shape_keeper_after_refusal(loop->keeper, batch, loop->reader.place.transaction.xid,
+								   failure))
 		loop->described_at = 0;
 	if ((loosened = shape_keeper_loosened_tables(loop->keeper, batch, failure)) != NIL)
 		resync_for_schema_change(loop, loosened, "a table has had other constraints for a while");
@@ -497,7 +498,8 @@ run_batch(ApplyLoop *loop, Batch *batch)
 	ApplyFailure *failure;
 	bool cut_off;
 
-	if (shape_keeper_between_batches(loop->keeper) || loop->destination->follow.target_was_altered ||
+	if (shape_keeper_between_batches(loop->keeper) ||
+		loop->destination->follow.target_was_altered ||
 		TimestampDifferenceExceeds(loop->described_at, GetCurrentTimestamp(),
 								   intervals * DESCRIBE_INTERVAL_MS))
 		reset_tables(loop);

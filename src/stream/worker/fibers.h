@@ -27,8 +27,8 @@ extern void capture_slot_prepare(Capture *capture, Remote *source);
 /* A destination's fiber. */
 extern void session_main(void *arg);
 extern void session_report_blockers(const Remote *remote, const char *who, List *local_pids);
-extern void apply_loop_run(Destination *destination, Remote *target, Routing *routing, ShapeKeeper *keeper)
-	__attribute__((noreturn));
+extern void apply_loop_run(Destination *destination, Remote *target, Routing *routing,
+						   ShapeKeeper *keeper) __attribute__((noreturn));
 
 /* The others, of which a worker has one each. */
 extern void catalog_watcher_main(void *arg);

@@ -150,7 +150,8 @@ copy_table(Decoder *decoder, const ChangeTable *table)
 static void
 read_relation(Decoder *decoder, StringInfo in)
 {
-	ChangeTable table = {.oid = pq_getmsgint(in, 4), .live_columns = "", .described_in = decoder->transaction.xid};
+	ChangeTable table = {
+		.oid = pq_getmsgint(in, 4), .live_columns = "", .described_in = decoder->transaction.xid};
 	RelationEntry *entry;
 
 	table.schema = unconstify(char *, pq_getmsgrawstring(in));

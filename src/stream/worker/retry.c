@@ -221,7 +221,8 @@ retry_after_error(Destination *destination, const ErrorData *error)
 	StateCause cause = cause_from_error(error);
 
 	/* Our own changes in the background can make the target repeat a batch, which is no trouble. */
-	if (error->sqlerrcode == ERRCODE_T_R_SERIALIZATION_FAILURE && batch != NULL && batch->nchanges > 0 &&
+	if (error->sqlerrcode == ERRCODE_T_R_SERIALIZATION_FAILURE && batch != NULL &&
+		batch->nchanges > 0 &&
 		(destination->follow.target_was_altered || destination->follow.background != NULL))
 		return false;
 

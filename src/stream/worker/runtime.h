@@ -97,8 +97,8 @@ typedef struct FollowState
 	TimestampTz background_due;
 	long background_delay;
 	XLogRecPtr background_position; /* the destination's, when the last fiber began */
-	TimestampTz expired_at; /* when it last looked for expired tables ... */
-	int64 expired_keep_ms;	/* ... and under which keep_dropped */
+	TimestampTz expired_at;			/* when it last looked for expired tables ... */
+	int64 expired_keep_ms;			/* ... and under which keep_dropped */
 
 	/* What the catalog was last told. */
 	XLogRecPtr reported_shapes_lsn;
@@ -112,7 +112,7 @@ typedef struct Destination
 	char *token;
 	Fiber *fiber;		  /* NULL until the control fiber has started it */
 	bool dropped;		  /* its fiber is to end, and to free this struct */
-	bool was_restarted;	  /* has its last session ended on purpose, so that the next is due at once? */
+	bool was_restarted;	  /* was its last session ended on purpose?  The next is due at once. */
 	bool restart_pending; /* its session is to end, and its fiber has yet to notice */
 
 	/* Its row in the catalog, as refresh.c last read it. */

@@ -40,7 +40,7 @@ struct ShapeKeeper
 	Remote *target;
 	ApplyProgress *progress;
 	bool is_routed;
-	bool is_current; /* has a routed one been compared with a look that is newer than its routing? */
+	bool is_current; /* has a routed one been compared with a look newer than its routing? */
 
 	MemoryContext shapes_context;
 	List *shapes;
@@ -113,7 +113,7 @@ end_slow_change(Follower *follower, List *tables)
 	if (OidIsValid(follow->slow_relation))
 		fiber_interrupt(follow->background);
 
-	/* Another fiber may start at once.  That one waits for our record_lock(), so we must not for it. */
+	/* Its next fiber may start at once and wait for our record_lock(), so do not wait for that. */
 	while (OidIsValid(follow->slow_relation))
 		sleep_interruptibly(BACKGROUND_POLL_MS);
 }
@@ -122,17 +122,17 @@ end_slow_change(Follower *follower, List *tables)
 static Follower *
 create_follower(const ShapeKeeper *keeper)
 {
-	Follower *follower =
-		follower_create(keeper->destination->id,
-						remote_connect(node_lookup_in_xact(runtime.source->node_name)), keeper->target);
+	Follower *follower = follower_create(
+		keeper->destination->id, remote_connect(node_lookup_in_xact(runtime.source->node_name)),
+		keeper->target);
 
 	follower->before_locking = end_slow_change;
 	return follower;
 }
 
 /*
- * Give a destination of version 0.1 its first records.  That version left a table under its old name
- * when it was renamed, so such a table has to be loaded.
+ * Give a destination of version 0.1 its first records.  That version left a table under its old
+ * name when it was renamed, so such a table has to be loaded.
  */
 static void
 record_for_first_time(ShapeKeeper *keeper)
@@ -174,9 +174,9 @@ shape_keeper_create(Destination *destination, Remote *target, ApplyProgress *pro
 	keeper->tables_context =
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem maps", ALLOCSET_DEFAULT_SIZES);
 
-	/* The loader reads the shapes until the destination's fiber has cleaned up after the session. */
-	keeper->shapes_context =
-		AllocSetContextCreate(destination->fiber_context, "pg_tandem shapes", ALLOCSET_DEFAULT_SIZES);
+	/* The loader reads the shapes until the destination's fiber cleans up after the session. */
+	keeper->shapes_context = AllocSetContextCreate(destination->fiber_context, "pg_tandem shapes",
+												   ALLOCSET_DEFAULT_SIZES);
 	shape_keeper_reset_tables(keeper);
 	read_shapes(keeper);
 	if (keeper->shapes == NIL)
@@ -227,7 +227,8 @@ run_pass(ShapeKeeper *keeper, InOrderPass *pass)
 	if (pass->passed != NULL)
 	{
 		follow->pending_is_passed = true;
-		follow->retry_delay = pass->failures != NIL ? next_schema_retry_delay(follow->retry_delay) : 0;
+		follow->retry_delay = pass->failures != NIL ? next_schema_retry_delay(follow->retry_delay)
+													: 0;
 		if (follow->retry_at == DT_NOEND)
 			follow->retry_at = TimestampTzPlusMilliseconds(
 				GetCurrentTimestamp(), Max(follow->retry_delay, next_schema_retry_delay(0)));
@@ -381,7 +382,8 @@ examine_table(ShapeKeeper *keeper, KnownTable *known, bool in_window)
 		int64 version;
 
 		runtime_await_look(table->described_in);
-		if (runtime.look_number == look_number && look_version(runtime.look, table->oid) != shape->applied)
+		if (runtime.look_number == look_number &&
+			look_version(runtime.look, table->oid) != shape->applied)
 			runtime_take_look();
 		version = look_version(runtime.look, table->oid);
 
@@ -448,7 +450,8 @@ lacks_index(ShapeKeeper *keeper, const ColumnMap *map, XLogRecPtr commit_lsn)
 	if (known->has_lookups)
 		return false;
 	known->has_lookups = true;
-	if (!runtime.stream->follows_ddl || (XLogRecPtrIsInvalid(shape->owed_since) && commit_lsn >= shape->until))
+	if (!runtime.stream->follows_ddl ||
+		(XLogRecPtrIsInvalid(shape->owed_since) && commit_lsn >= shape->until))
 		return false;
 	sql = lookup_index_sql(keeper->target, keeper->destination->token, shape, map->table);
 	if (sql == NULL || (keeper->tried_index != NULL && strcmp(sql, keeper->tried_index) == 0))
@@ -458,11 +461,12 @@ lacks_index(ShapeKeeper *keeper, const ColumnMap *map, XLogRecPtr commit_lsn)
 }
 
 /*
- * Translate a change of the transaction that commits at an LSN, in the current memory context.  With
- * any verdict but SHAPE_FITS, *table gets the OID of the table that it is about.
+ * Translate a change of the transaction that commits at an LSN, in the current memory context.
+ * With any verdict but SHAPE_FITS, *table gets the OID of the table that it is about.
  */
 ShapeVerdict
-shape_keeper_translate(ShapeKeeper *keeper, const Change **change, XLogRecPtr commit_lsn, Oid *table)
+shape_keeper_translate(ShapeKeeper *keeper, const Change **change, XLogRecPtr commit_lsn,
+					   Oid *table)
 {
 	const Change *original = *change;
 	Change *truncate = NULL;
@@ -490,7 +494,8 @@ shape_keeper_translate(ShapeKeeper *keeper, const Change **change, XLogRecPtr co
 			return verdict;
 		if (truncate != NULL)
 			truncate->tables[i] = map != NULL ? map->table : original->tables[i];
-		else if (map != NULL && original->kind != CHANGE_INSERT && lacks_index(keeper, map, commit_lsn))
+		else if (map != NULL && original->kind != CHANGE_INSERT &&
+				 lacks_index(keeper, map, commit_lsn))
 			return SHAPE_NEEDS_PASS;
 		else if (map != NULL)
 			*change = column_map_translate(map, original);
@@ -544,7 +549,8 @@ shape_keeper_loosened_tables(const ShapeKeeper *keeper, const Batch *batch,
 	for (int i = 0; i < batch->nsource_tables; i++)
 	{
 		const Shape *shape = shape_find(keeper->shapes, batch->source_tables[i]);
-		TableState *state = apply_progress_followed_table(keeper->progress, batch->source_tables[i]);
+		TableState *state =
+			apply_progress_followed_table(keeper->progress, batch->source_tables[i]);
 
 		if (shape == NULL || state == NULL || state->shared)
 			continue;
@@ -558,8 +564,9 @@ shape_keeper_loosened_tables(const ShapeKeeper *keeper, const Batch *batch,
 }
 
 /*
- * Does the latest look show anything that calls for a pass?  If it does not, record the new filenodes
- * of the tables that have been truncated or vacuumed, so that those are not taken for a conversion.
+ * Does the latest look show anything that calls for a pass?  If it does not, record the new
+ * filenodes of the tables that have been truncated or vacuumed, so that those are not taken for a
+ * conversion.
  */
 static bool
 look_calls_for_pass(ShapeKeeper *keeper)
@@ -641,7 +648,8 @@ shape_keeper_between_batches(ShapeKeeper *keeper)
 	MemoryContext work;
 	MemoryContext caller;
 
-	if (follow->retry_delay > 0 && follow->retry_at != 0 && GetCurrentTimestamp() >= follow->retry_at)
+	if (follow->retry_delay > 0 && follow->retry_at != 0 &&
+		GetCurrentTimestamp() >= follow->retry_at)
 	{
 		follow->retry_at = 0;
 		runtime_request_look();

@@ -56,7 +56,8 @@ extern List *fetch_destination_settings(void);
 extern List *fetch_rules(const Destination *destination);
 extern bool destination_routing_has_changed(const Destination *destination);
 extern void record_destination_routing(const Destination *destination);
-extern void record_destination_definitions(const Destination *destination, XLogRecPtr definitions_lsn);
+extern void record_destination_definitions(const Destination *destination,
+										   XLogRecPtr definitions_lsn);
 extern void clear_destination_definitions(const Destination *destination, bool was_restored);
 extern bool record_destination_position(const Destination *destination);
 extern void record_destination_blockers(const Destination *destination, const char *message,

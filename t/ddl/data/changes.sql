@@ -22,6 +22,15 @@ ALTER TABLE t ALTER f DROP DEFAULT;
 UPDATE t SET id = 9 WHERE id = 6;
 INSERT INTO t VALUES (10);
 
+-- case domain_default (cheap): the default of a domain does not fill a column that started null
+CREATE DOMAIN seven AS int DEFAULT 7;
+-- then
+ALTER TABLE t ADD c seven DEFAULT NULL, ADD d seven;
+CREATE DOMAIN later AS text;
+ALTER TABLE t ADD e later;
+ALTER DOMAIN later SET DEFAULT 'x';
+INSERT INTO t VALUES (6);
+
 -- case full_identity (cheap): rows without a key are found under each shape
 CREATE TABLE u AS SELECT n % 3 AS a, n % 2 AS b, 'x' AS c FROM generate_series(1, 24) n;
 -- then
