@@ -188,9 +188,10 @@ describe_present_columns(ChangeTable *table)
 	{
 		result = remote_query(
 			shared_remote_acquire(runtime.source),
-			"SELECT coalesce(string_agg(left((NOT attisdropped)::text, 1), '' ORDER BY attnum), ''),"
-			" sum(xmin::text::bigint * attnum), (SELECT age($2::xid) <= age(pg_snapshot_xmax(s)::xid)"
-			"  OR $2::xid = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) FROM pg_current_snapshot() s)"
+			"SELECT coalesce(string_agg(left((NOT attisdropped)::text, 1), ''"
+			"  ORDER BY attnum), ''), sum(xmin::text::bigint * attnum),"
+			" (SELECT age($2::xid) <= age(pg_snapshot_xmax(s)::xid) OR"
+			"  $2::xid = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) FROM pg_current_snapshot() s)"
 			" FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0",
 			2, int_text(table->oid), int_text(table->described_in));
 		shared_remote_release(runtime.source);
