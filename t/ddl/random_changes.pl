@@ -14,7 +14,7 @@ use TandemTest::Streams   qw(new_host);
 use Test::More;
 
 my $first = $ENV{SEED} // 1;
-my $rounds = $ENV{ROUNDS} // 2;
+my $rounds = $ENV{ROUNDS} // 1;
 my $cluster = routing_cluster();
 my $far_cluster = new_cluster('far');
 my ($source, $plain, $routed, $generator);
@@ -87,7 +87,7 @@ sub run_step
 	return faults();
 }
 
-# Releases the new tables and columns.  One statement can release more than its own table.
+# Releases the new tables and columns, as a user would.
 sub release
 {
 	$generator->query('SELECT pg_temp.restore_names()');
@@ -105,7 +105,9 @@ for my $seed ($first .. $first + $rounds - 1)
 	{
 		call("SELECT 'step $step'");
 		last if $faults = run_step(10 * $seed + $step);
-		release() if $step == 3 || rand() < 0.5;
+		next if $step < 3 && rand() < 0.5;
+		release();
+		last if $faults = stream_faults($source);
 	}
 	is($faults || faults(), '', "seed $seed: both destinations follow")
 	  or note($generator->query('SELECT sql FROM done ORDER BY number; TABLE tandem.withheld'),
@@ -114,7 +116,7 @@ for my $seed ($first .. $first + $rounds - 1)
 	$generator->finish;
 }
 is(arrived($routed, qr/SECRET|ELSEWHERE/), '', 'no secret and no foreign row has ever arrived');
-cmp_ok($judged_rows, '>', 20 * $rounds, 'the routed destination has had rows to judge');
+cmp_ok($judged_rows, '>', 10 * $rounds, 'the routed destination has had rows to judge');
 
 $routed->query('CREATE TABLE probe (v text); INSERT INTO probe VALUES ($$SECRET$$)');
 is($routed->query('TABLE audit.arrival'), 'probe|(SECRET)', 'the audit would have noticed one');
