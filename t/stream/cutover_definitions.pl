@@ -290,7 +290,9 @@ like(
 
 $source->query(q{SELECT tandem.drop_destination('s', 'locked')});
 $holder = $locked->session;
-$holder->query('BEGIN; LOCK pg_ts_dict');
+
+# This catalog has no cache, so its lock never holds up a new connection.
+$holder->query('BEGIN; LOCK pg_policy');
 $source->fails(
 	q{SELECT tandem.add_destination('s', 'locked', copy => false)},
 	'40001',
