@@ -57,7 +57,8 @@ DELETE FROM u WHERE c = 'y';
 CREATE TABLE u (id int PRIMARY KEY, gone int, body text, n int);
 ALTER TABLE u ALTER body SET STORAGE EXTERNAL;
 INSERT INTO u SELECT n, n, repeat(md5(n::text), 300), n FROM generate_series(1, 4) n;
-CREATE TABLE whole (LIKE u INCLUDING STORAGE);
+CREATE TABLE whole (id int, gone int, body text, n int);
+ALTER TABLE whole ALTER body SET STORAGE EXTERNAL;
 INSERT INTO whole TABLE u;
 -- then
 UPDATE u SET n = 0 WHERE id < 3;
@@ -334,7 +335,7 @@ CREATE UNIQUE INDEX ON t (a);
 ALTER TABLE old ADD FOREIGN KEY (id) REFERENCES t;
 
 -- case partitions (cheap): partitions are attached, detached and dropped
-CREATE TABLE p (LIKE t INCLUDING ALL) PARTITION BY RANGE (id);
+CREATE TABLE p (id int PRIMARY KEY, a int, b int) PARTITION BY RANGE (id);
 CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (10) TO (20);
 CREATE TABLE p2 PARTITION OF p FOR VALUES FROM (20) TO (30);
 CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (30) TO (40);
@@ -354,7 +355,7 @@ ALTER TABLE p ADD c int DEFAULT 5;
 INSERT INTO p VALUES (7), (32);
 
 -- case heirs (cheap): a table becomes a child, and gets its parent's new column
-CREATE TABLE child (LIKE t INCLUDING ALL);
+CREATE TABLE child (id int PRIMARY KEY, a int, b int);
 -- then
 INSERT INTO child VALUES (6, 1, 1);
 ALTER TABLE child INHERIT t;

@@ -34,11 +34,11 @@ sub wait_for_target
 	return $result->{ok} ? () : $result->{err};
 }
 
-# Returns what the pg_dump of a database's own version says of it.
+# Returns what the pg_dump of a cluster's version says of a database, or of one schema in it.
 sub dumped_definitions
 {
-	my ($database, $schema) = @_;
-	my $pg_dump = $database->cluster->installed_command('pg_dump');
+	my ($cluster, $database, $schema) = @_;
+	my $pg_dump = $cluster->installed_command('pg_dump');
 
 	local $ENV{PATH} = ($pg_dump =~ m{/} ? dirname($pg_dump) . ':' : '') . $ENV{PATH};
 	my $ignored_name = qr/(?:SCHEMA |FOREIGN DATA WRAPPER )?$IGNORED|stall_\w+/;
@@ -50,32 +50,56 @@ sub dumped_definitions
 	];
 }
 
-# Returns how the dumps of two databases, or of one schema in them, differ, or nothing.
+# Returns the entries that only one of two dumps has.
+sub unmatched_entries
+{
+	my ($expected, $found) = @_;
+	my %surplus;
+
+	$surplus{$_}-- for @$expected;
+	$surplus{$_}++ for @$found;
+	return map { ($surplus{$_} < 0 ? 'only on the source: ' : 'only on the target: ') . $_ }
+	  grep { $surplus{$_} } sort keys %surplus;
+}
+
+# Returns a dump without what an upgrade does not keep.  The schema "public" has other defaults from
+# 15 on.  From 18 on, a NOT NULL has a name, which stays when its column or table is renamed.
+sub across_versions
+{
+	my ($entries) = @_;
+
+	return [
+		map  { s/ CONSTRAINT "?\w+_not_null\d*"?(?= NOT NULL)//gr }
+		grep { !/\AName: (?:SCHEMA )?public;/ } @$entries
+	];
+}
+
+# Returns how the dumps of two databases, or of one schema in them, differ.
 #
 # Some expressions are printed differently once they have been dumped and restored, and so is much
-# else by another version.  So the target may also agree with a restored dump of the source.
+# else by another version.  So an object may also be as in a restored dump of the source.
 sub definition_differences
 {
 	my ($source, $target, $schema) = @_;
-	my $is_upgrade = $source->cluster->pg_version->major != $target->cluster->pg_version->major;
-	my $found = dumped_definitions($target, $schema);
+	my $cluster = $target->cluster;
+	my $is_upgrade = $source->cluster->pg_version->major != $cluster->pg_version->major;
+	my $dump = sub {
+		my $entries = dumped_definitions($cluster, @_, $schema);
 
-	return
-	  if !$is_upgrade
-	  && !TandemTest::SameData::compare_lines('', dumped_definitions($source, $schema), $found);
+		return $is_upgrade ? across_versions($entries) : $entries;
+	};
+	my $heading = qr/(Name: .*?; Schema: .*?;)/;
+	my $found = $dump->($target);
+	my %differs = map { /$heading/ ? ($1 => 1) : () } unmatched_entries($dump->($source), $found);
 
-	new_database($target->cluster, 'postgres')->query('DROP DATABASE IF EXISTS restored');
+	return if !%differs;
+	new_database($cluster, 'postgres')->query('DROP DATABASE IF EXISTS restored');
 
-	my $restored = new_database($target->cluster, 'restored');
+	my $restored = new_database($cluster, 'restored');
 
 	dump_and_restore($source, $restored,
 		qw(--schema-only --no-publications --exclude-schema=tandem));
-
-	my $expected = dumped_definitions($restored, $schema);
-
-	# Only from 18 on has a NOT NULL a name, which stays when its column or table is renamed.
-	s/ CONSTRAINT \w+_not_null\d*(?= NOT NULL)//g for $is_upgrade ? (@$expected, @$found) : ();
-	return TandemTest::SameData::compare_lines('definitions', $expected, $found);
+	return grep { /$heading/ && $differs{$1} } unmatched_entries($dump->($restored), $found);
 }
 
 # Lets a destination catch up, and returns a line for each way in which it then differs.
