@@ -157,6 +157,16 @@ describe_table(const SchemaObject *source)
 	return table;
 }
 
+/* Is a table that the target loses the old copy of one that the plan creates? */
+static bool
+is_made_again(const SchemaDiff *diff, const SchemaObject *gone)
+{
+	const SchemaObject *source =
+		object_find(diff->source, gone->address.classId, object_source_table(gone), 0);
+
+	return source != NULL && source->work->is_new;
+}
+
 /* Fill in the rest of the result, from the planner's decisions. */
 static void
 describe_outcome(const Carrier *carrier)
@@ -180,7 +190,7 @@ describe_outcome(const Carrier *carrier)
 			result->tables = lappend(result->tables, describe_table(object));
 		else if (object_is_gone(object) && object->held)
 			result->undropped = lappend_oid(result->undropped, object_source_table(object));
-		else if (object_is_gone(object) && !object->work->exists)
+		else if (object_is_gone(object) && !object->work->exists && !is_made_again(diff, object))
 			result->dropped = lappend_oid(result->dropped, object_source_table(object));
 	}
 	result->dropped = sorted_oids(result->dropped);

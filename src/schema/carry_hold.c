@@ -8,7 +8,9 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/builtins.h"
 
+#include "apply/apply.h"
 #include "base/sorted.h"
 #include "schema/acl.h"
 #include "schema/carry.h"
@@ -311,6 +313,64 @@ is_namesake(const SchemaObject *source)
 		   (source->mapped || (source->match != NULL && table_holds_rows(source)));
 }
 
+/* Does a pair differ in anything, or has the target's object a column that the source's lacks? */
+static bool
+pair_differs(const SchemaObject *source)
+{
+	ListCell *cell;
+
+	if (source->match == NULL || (source->differing & ~DERIVED_PROPERTIES) != 0)
+		return true;
+	foreach(cell, source->parts)
+		if (!((SchemaObject *) lfirst(cell))->ignored && pair_differs(lfirst(cell)))
+			return true;
+	return list_length(object_parts(source, KIND_COLUMN)) !=
+		   list_length(object_parts(source->match, KIND_COLUMN));
+}
+
+/* Return the table of the target that has the name of a source's, if we do not remember it. */
+static SchemaObject *
+find_forgotten_table(const SchemaDiff *diff, const SchemaObject *source)
+{
+	ListCell *cell;
+
+	if (source->past == NULL)
+		return source->match;
+	foreach(cell, diff->target->objects)
+	{
+		SchemaObject *target = lfirst(cell);
+
+		if (object_is_streamed_table(target) && target->match == NULL && target->past == NULL &&
+			strcmp(target->name, source->name) == 0 && strcmp(target->schema, source->schema) == 0)
+			return target;
+	}
+	return NULL;
+}
+
+/*
+ * A table that is renamed out of the scope leaves its copy behind, under the old name.  If one of
+ * the source's tables now takes that name, treat the copy as if its table had been dropped.
+ */
+static void
+displace_leftover(const Carrier *carrier, SchemaObject *source)
+{
+	const CarryOptions *options = carrier->options;
+	const TableState *state = apply_progress_find_table(
+		options->progress, quote_qualified_identifier(source->schema, source->name));
+	SchemaObject *target = state != NULL ? find_forgotten_table(carrier->diff, source) : NULL;
+
+	if (target == NULL || !table_holds_rows(target) ||
+		sorted_has_oid(options->shared, state->source_oid) ||
+		(state->source_oid == source->address.objectId && !pair_differs(source)))
+		return;
+	if (source->match == target)
+		carry_unpair(source);
+	target->past = palloc(sizeof(SchemaObject));
+	*target->past = *source->seen;
+	target->past->address.objectId = state->source_oid;
+	target->past->past = target;
+}
+
 /*
  * A withheld table stays as it is on the target, but must take its new name there.  The source may
  * have given the old one to another table.
@@ -351,6 +411,17 @@ carry_find_pending(Carrier *carrier)
 {
 	const SchemaDiff *diff = carrier->diff;
 	ListCell *cell;
+
+	foreach(cell, carrier->options->in_order && !carrier->options->shapes_only
+					  ? diff->source->objects
+					  : NIL)
+	{
+		SchemaObject *source = lfirst(cell);
+
+		if (object_is_streamed_table(source) && !source->ignored && !source->mapped &&
+			object_has_changed(source, PROP_NAME))
+			displace_leftover(carrier, source);
+	}
 
 	/* Whether such a table may take the source's rows is for a load to find out. */
 	foreach(cell, diff->source->objects)

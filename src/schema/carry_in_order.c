@@ -160,6 +160,22 @@ needs_what_is_missing(const SchemaObject *source)
 	return false;
 }
 
+/* Is it a constraint or an index on a column that is yet to be added, and so to get its values? */
+static bool
+is_on_new_column(const SchemaObject *source)
+{
+	ListCell *cell;
+
+	if ((source->kind != KIND_CONSTRAINT && source->kind != KIND_INDEX) ||
+		object_is_implicit(source))
+		return false;
+	foreach(cell, source->dependencies)
+		if (((SchemaObject *) lfirst(cell))->kind == KIND_COLUMN &&
+			((SchemaObject *) lfirst(cell))->match == NULL)
+			return true;
+	return false;
+}
+
 /* Is an object that would have to be created anew better dropped, or left, until the background? */
 static bool
 is_redefined(const SchemaObject *source)
@@ -202,7 +218,8 @@ unpair_redefined(const Carrier *carrier)
 
 			if (source->match == NULL || source->ignored ||
 				sorted_has_oid(carrier->options->shared, object_source_table(source)) ||
-				!(is_redefined(source) || needs_what_is_missing(source)))
+				!(is_redefined(source) || is_on_new_column(source) ||
+				  needs_what_is_missing(source)))
 				continue;
 			carry_unpair(source);
 			again = true;

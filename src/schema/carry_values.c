@@ -132,7 +132,7 @@ prepare_new_column(const Carrier *carrier, SchemaObject *column)
 
 	column->initial_value = find_initial_value(column);
 	if (column->initial_value != NULL || object_has(column, PROP_GENERATED) ||
-		sorted_has_oid(carrier->options->resynced, column->parent->address.objectId))
+		sorted_has_oid(carrier->options->nulled, column->parent->address.objectId))
 		return;
 	foreach(cell, column->dependencies)
 		column->starts_null |= ((SchemaObject *) lfirst(cell))->kind == KIND_DOMAIN;
@@ -238,33 +238,6 @@ given_value(const SchemaObject *column)
 	return column->initial_value;
 }
 
-/* Might a column that is added without a default get that of its domain? */
-static bool
-takes_domain_default(const SchemaObject *column)
-{
-	ListCell *cell;
-
-	foreach(cell, column->dependencies)
-	{
-		const SchemaObject *type = lfirst(cell);
-
-		if (type->kind == KIND_DOMAIN &&
-			object_part(type->match != NULL ? type->match : type, KIND_DEFAULT) != NULL)
-			return true;
-	}
-	return false;
-}
-
-/* Does the plan give the old rows the source's value in a column that it adds? */
-static bool
-gets_missing_value(const SchemaObject *column)
-{
-	const char *value = given_value(column);
-
-	return texts_equal(value, object_get(column, PROP_MISSING_VALUE)) &&
-		   (value != NULL || !takes_domain_default(column));
-}
-
 /* Have the target look for a row in which a column that it had already lacks the source's value. */
 static void
 add_value_check(CarryPlan *result, const SchemaObject *column)
@@ -301,7 +274,7 @@ carry_check_new_columns(Carrier *carrier)
 			 !mapping_sends_column(table->routing->mapping, column->name)))
 			continue;
 		if (column->past != NULL || !column_is_sent_as_it_is(column) ||
-			(is_added && !gets_missing_value(column)))
+			(is_added && !texts_equal(given_value(column), object_get(column, PROP_MISSING_VALUE))))
 			result->rewritten = lappend_oid(result->rewritten, table->address.objectId);
 		else if (!is_added && !sorted_has_oid(carrier->options->shared, table->address.objectId))
 			add_value_check(result, column);

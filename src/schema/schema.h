@@ -250,6 +250,8 @@ typedef struct CarryOptions
 	bool trust_owners;		/* see carry_trust.c */
 	const char *build_name; /* what an index is called while it is being built */
 
+	const struct ApplyProgress *progress; /* tells which of the target's tables hold our rows */
+
 	List *settled;	 /* the target has all rows that were written before their last change */
 	List *filled;	 /* the target's rows are the source's, and not waiting for a load */
 	List *shared;	 /* they also have other rows on the target */

@@ -168,6 +168,7 @@ follower_carry_options(const Follower *follower, const ApplyProgress *progress, 
 											: NULL,
 							.trust_owners = follower->stream->trust_owners,
 							.build_name = build_name(follower),
+							.progress = progress,
 							.shared = find_shared_tables(follower, progress)};
 	ListCell *cell;
 

@@ -370,6 +370,13 @@ note_rename(Outcome *outcome, const Shape *old, const Shape *shape, bool is_mapp
 		outcome->renames = lappend(outcome->renames, rename);
 }
 
+/* Does a plan take a table off the target?  The source may still have it, outside the stream. */
+static bool
+is_dropped(const InOrder *state, const CarryPlan *carry, Oid table)
+{
+	return state->knows_oids && sorted_has_oid(carry->dropped, table);
+}
+
 /* Add to the outcome all that concerns one of the source's tables. */
 static void
 note_table(const InOrder *state, const CarryPlan *carry, Outcome *outcome,
@@ -380,7 +387,7 @@ note_table(const InOrder *state, const CarryPlan *carry, Outcome *outcome,
 	TableState *followed = apply_progress_followed_table(state->progress, table->oid);
 	ListCell *cell;
 
-	if (shape == NULL)
+	if (shape == NULL || is_dropped(state, carry, table->oid))
 		return;
 
 	/* The shape is stored on the target, and a missing value is that of many rows. */
@@ -440,7 +447,7 @@ decide_outcome(const InOrder *state, const CarryPlan *carry)
 		if (state->knows_oids && sorted_has_oid(carry->undropped, old->oid))
 			continue;
 		outcome.removed = lappend_oid(outcome.removed, old->oid);
-		if (state->knows_oids && sorted_has_oid(carry->dropped, old->oid) && old->applied != 0)
+		if (is_dropped(state, carry, old->oid) && old->applied != 0)
 			note_rename(&outcome, old, NULL, false);
 	}
 

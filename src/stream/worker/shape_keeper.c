@@ -252,22 +252,27 @@ pass_for_rows(ShapeKeeper *keeper, Oid table, const Batch *refused)
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem pass", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(work);
 	InOrderPass pass = {.after_refusal = refused != NULL};
+	const Shape *shape;
 	ListCell *cell;
 
 	run_pass(keeper, &pass);
+	shape = refused == NULL ? shape_find(keeper->shapes, table) : NULL;
 	foreach(cell, pass.failures)
 	{
 		const SchemaChange *failure = lfirst(cell);
-		const Shape *shape = shape_find(keeper->shapes, table);
 
 		/* A table may be held for the sake of its parent, or of a type. */
 		if (failure_concerns(failure, table, refused) ||
-			(refused == NULL && shape != NULL && shape->applied != shape->version))
+			(shape != NULL && shape->applied != shape->version))
 		{
 			keeper->destination->failed_to_apply = true;
 			follow_raise_failure(failure);
 		}
 	}
+	if (shape != NULL && shape->is_held && shape->applied != shape->version)
+		follow_raise_failure(&(SchemaChange) {
+			.object = psprintf("table %s", shape_name(shape)),
+			.error = "It needs a change of another table that the destination has not reached."});
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
 }

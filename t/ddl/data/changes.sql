@@ -291,6 +291,28 @@ ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (a);
 UPDATE t SET id = 1;
 DELETE FROM t WHERE a = 30;
 
+-- case wider_key (any): a key moves to a new column, which takes the old one's name
+CREATE TABLE u (id serial PRIMARY KEY, code int UNIQUE CHECK (code IS NOT NULL));
+CREATE TABLE v (id int PRIMARY KEY, u int REFERENCES u);
+INSERT INTO u (code) VALUES (1), (2);
+INSERT INTO v VALUES (1, 2);
+-- then
+ALTER TABLE u ADD id2 bigint, ADD code2 int DEFAULT 0;
+UPDATE u SET id2 = id, code2 = code;
+CREATE UNIQUE INDEX u_id2 ON u (id2);
+BEGIN;
+ALTER SEQUENCE u_id_seq AS bigint OWNED BY u.id2;
+ALTER TABLE u ALTER id2 SET DEFAULT nextval('u_id_seq'), DROP CONSTRAINT u_pkey CASCADE,
+  ADD CONSTRAINT u_pkey PRIMARY KEY USING INDEX u_id2;
+ALTER TABLE u DROP id, DROP code;
+ALTER TABLE u RENAME id2 TO id;
+ALTER TABLE u RENAME code2 TO code;
+ALTER TABLE u ADD UNIQUE (code), ADD CHECK (code IS NOT NULL);
+ALTER TABLE v ADD FOREIGN KEY (u) REFERENCES u;
+COMMIT;
+INSERT INTO u (code) VALUES (3);
+UPDATE u SET code = code + 10;
+
 -- case truncated (cheap): a table is truncated under an older name and shape
 -- then
 INSERT INTO t VALUES (6, 1, 1);
