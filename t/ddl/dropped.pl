@@ -91,10 +91,15 @@ sub kept
 # The last rows are still in the backlog when the table is dropped.
 $target->query('CREATE PUBLICATION onward FOR TABLE orders');
 $source->query(q{SELECT tandem.pause_stream('s')});
-$source->query('INSERT INTO orders (customer, n) VALUES (1, 51); UPDATE orders SET note = n');
+$source->query(<<'SQL');
+INSERT INTO orders (customer, n) VALUES (1, 51);
+ALTER TABLE orders ADD late int;
+UPDATE orders SET note = n, late = 1;
+SQL
 
-my $orders = $source->query('TABLE orders ORDER BY id');
+my $orders = $source->query('SELECT id, customer, n, note, twice FROM orders ORDER BY id');
 
+$source->query('ALTER TABLE orders RENAME note TO remark; UPDATE orders SET late = 2');
 $source->query('DROP TABLE orders');
 follow(q{SELECT tandem.resume_stream('s')});
 is($target->query('TABLE tandem_dropped.orders ORDER BY id'),

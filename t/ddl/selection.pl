@@ -80,6 +80,12 @@ SQL
 			q{SELECT count(*) FROM pg_tables WHERE schemaname = 'tandem_dropped'}),
 		$mode eq 'live' ? 3 : 2,
 		"$mode: the copies that had to make way are kept");
+
+	$source->query('ALTER TABLE returned.t SET SCHEMA away');
+	like(
+		$source->attempt(q{SELECT tandem.catch_up('s')})->{err},
+		qr/WARNING: .*table returned\.t has left stream "s".*now away\.t,/s,
+		"$mode: catch_up warns of a table that has left");
 	$source->query(q{SELECT tandem.drop_stream('s')});
 }
 

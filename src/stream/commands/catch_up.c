@@ -211,6 +211,32 @@ check_columns(const Routing *routing, Remote *target, const char *token, List *t
 	}
 }
 
+/* Warn of those among some tables that have left the stream because they were renamed. */
+static void
+warn_of_renamed_tables(const CatchUp *wait, Remote *target, const char *token, List *names)
+{
+	ApplyProgress *progress = apply_progress_read(target, token);
+	ListCell *cell;
+
+	foreach(cell, names)
+	{
+		const TableState *state = apply_progress_find_table(progress, lfirst(cell));
+		const TableInfo *table =
+			state != NULL
+				? linitial(tables_describe(wait->source, list_make1_oid(state->source_oid)))
+				: NULL;
+
+		if (table != NULL && strcmp(table->name, state->name) != 0)
+			ereport(WARNING,
+					(errmsg("table %s has left stream \"%s\"", state->name, wait->stream->name),
+					 errdetail("It is now %s, which the stream does not select. Its copy on node "
+							   "\"%s\" gets no more changes.",
+							   table->name, target->node->name),
+					 errhint("To stream it under its new name, call "
+							 "tandem.alter_stream(add_tables => ...).")));
+	}
+}
+
 /*
  * Remove from a destination's list of fed tables those that have left the stream, so that other
  * jobs and streams may write to them.  The destination has caught up, so it has applied their last
@@ -220,6 +246,7 @@ static void
 release_dropped_tables(const CatchUp *wait, Remote *target, const char *token)
 {
 	List *published;
+	List *left;
 	ListCell *cell;
 
 	if (fed_tables_except(target, token, wait->goal.names) == NIL)
@@ -227,7 +254,9 @@ release_dropped_tables(const CatchUp *wait, Remote *target, const char *token)
 	published = list_copy(wait->goal.names);
 	foreach(cell, publication_list_tables(wait->source, wait->stream))
 		published = lappend(published, ((TableState *) lfirst(cell))->name);
-	fed_tables_remove(target, token, fed_tables_except(target, token, published));
+	left = fed_tables_except(target, token, published);
+	warn_of_renamed_tables(wait, target, token, left);
+	fed_tables_remove(target, token, left);
 }
 
 /*
@@ -288,8 +317,7 @@ require_no_failed_change(const CatchUp *wait, TimestampTz since)
 		ereport(ERROR,
 				(errcode(failure->sqlstate),
 				 errmsg("destination \"%s\" of stream \"%s\" could not follow a change of %s",
-						target,
-						wait->stream->name, failure->object),
+						target, wait->stream->name, failure->object),
 				 errdetail_internal("%s", failure->error),
 				 errhint("The view tandem.schema_changes shows all that is not done.")));
 }

@@ -182,6 +182,33 @@ column_map_create(const Shape *shape, const ChangeTable *table, bool in_window)
 	return map;
 }
 
+/*
+ * Likewise for a table that has been dropped, so that nothing tells any more what became of its
+ * columns.  The changes must begin with the shape's columns, and the values of any others are lost.
+ */
+ColumnMap *
+column_map_create_by_name(const Shape *shape, const ChangeTable *table)
+{
+	int *places = palloc(table->ncolumns * sizeof(int));
+	int m = 0;
+
+	for (int s = 0; s < shape->ncolumns; s++)
+	{
+		if (!shape->columns[s].is_sent)
+			continue;
+		if (m == table->ncolumns || strcmp(shape->columns[s].name, table->columns[m]) != 0)
+			return NULL;
+		places[m++] = s;
+	}
+	for (; m < table->ncolumns; m++)
+	{
+		if (table->in_identity[m] && !table->full_identity)
+			return NULL;
+		places[m] = DISCARDED;
+	}
+	return make_map(shape, table, places);
+}
+
 static RowValue *
 translate_row(const ColumnMap *map, const RowValue *row)
 {

@@ -195,6 +195,7 @@ extern int64 shape_columns_version(const Shape *shape);
 extern bool shape_fits_exactly(const Shape *shape, const ChangeTable *table);
 extern bool shape_may_be_mistaken(const Shape *shape, const ChangeTable *table);
 extern ColumnMap *column_map_create(const Shape *shape, const ChangeTable *table, bool in_window);
+extern ColumnMap *column_map_create_by_name(const Shape *shape, const ChangeTable *table);
 extern const Change *column_map_translate(const ColumnMap *map, const Change *change);
 
 /* record.c */

@@ -295,7 +295,9 @@ translate_change(ApplyLoop *loop, Batch *batch, const Change *change)
 		loop->keeper, &change, loop->reader.place.transaction.commit_lsn, &table);
 
 	MemoryContextSwitchTo(caller);
-	if (verdict == SHAPE_IS_LOST)
+
+	/* If the table has been dropped, its copy is to keep the changes of earlier transactions. */
+	if (verdict == SHAPE_IS_LOST && batch->ntransactions <= 1)
 		resync_for_schema_change(
 			loop, list_make1(apply_progress_followed_table(loop->destination->progress, table)),
 			"the columns of a change cannot be told");

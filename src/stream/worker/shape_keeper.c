@@ -378,6 +378,7 @@ examine_table(ShapeKeeper *keeper, KnownTable *known, bool in_window)
 	bool is_covered = table->columns_version == shape_columns_version(shape);
 	bool can_wait = !in_window && shape_fits_exactly(shape, table) &&
 					!shape_may_be_mistaken(shape, table);
+	bool by_name = false;
 	MemoryContext caller;
 
 	/* Is the shape at least as new as the changes? */
@@ -395,13 +396,15 @@ examine_table(ShapeKeeper *keeper, KnownTable *known, bool in_window)
 		if (version != 0 && version != shape->applied)
 			return needs_pass(keeper, table->oid) ? SHAPE_NEEDS_PASS : SHAPE_IS_LOST;
 
-		/* Nothing tells any more what became of the columns of a table that has been dropped. */
-		if (version == 0 && !shape_fits_exactly(shape, table))
+		/* Names are good enough for the copy of a dropped table, unless they guard a secret. */
+		by_name = version == 0 && !shape_fits_exactly(shape, table);
+		if (by_name && keeper->is_routed)
 			return SHAPE_IS_LOST;
 	}
 
 	caller = MemoryContextSwitchTo(keeper->tables_context);
-	known->maps[in_window] = column_map_create(shape, table, in_window);
+	known->maps[in_window] = by_name ? column_map_create_by_name(shape, table)
+									 : column_map_create(shape, table, in_window);
 	MemoryContextSwitchTo(caller);
 	return known->maps[in_window] != NULL ? SHAPE_FITS : SHAPE_IS_LOST;
 }
