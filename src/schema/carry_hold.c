@@ -213,6 +213,9 @@ has_other_dependencies(const SchemaObject *source)
 	const SchemaObject *past = source->past;
 	ListCell *cell;
 
+	/* A column that is no longer generated has fewer dependencies, but no other type. */
+	if (source->kind == KIND_COLUMN && object_differs(source, PROP_GENERATED))
+		return false;
 	if (past == NULL || source->unreadable || object_root(source)->mapped ||
 		(past->address.objectId == source->address.objectId && past->version == source->version))
 		return false;
@@ -252,10 +255,10 @@ mark_redefined(SchemaObject *source)
 
 /* Narrow the differences of a pair down to those that a change on the source has made. */
 static void
-examine_pair(SchemaObject *source)
+examine_pair(const Carrier *carrier, SchemaObject *source)
 {
-	if (source->kind != KIND_SEQUENCE && !object_is_implicit(source) &&
-		has_other_dependencies(source))
+	if (carrier->diff->options.past->has_source_oids && source->kind != KIND_SEQUENCE &&
+		!object_is_implicit(source) && has_other_dependencies(source))
 		mark_redefined(source);
 	if (!acl_texts_equal(source, source->match))
 		source->differing |= PROPERTY_BIT(PROP_ACL);
@@ -443,8 +446,10 @@ carry_find_pending(Carrier *carrier)
 		}
 		if (object->ignored)
 			continue;
-		if (object->is_source)
-			(object->match != NULL ? examine_pair : examine_missing)(object);
+		if (object->is_source && object->match != NULL)
+			examine_pair(carrier, object);
+		else if (object->is_source)
+			examine_missing(object);
 		else if (object->match == NULL)
 			examine_extra(carrier, object);
 	}

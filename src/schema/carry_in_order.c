@@ -63,6 +63,19 @@ is_being_linked(const SchemaObject *table)
 	return table->origins != NIL && (table->differing & LINK_PROPERTIES) != 0;
 }
 
+/* Does a column need its NOT NULL at once, for a new parent of its table or of an ancestor? */
+static bool
+needs_not_null(const SchemaObject *column)
+{
+	ListCell *cell;
+
+	check_stack_depth();
+	foreach(cell, column->origins)
+		if (object_has(lfirst(cell), PROP_NOT_NULL) && needs_not_null(lfirst(cell)))
+			return true;
+	return is_being_linked(column->parent);
+}
+
 /* Return the bits of the properties of a matched object that rows may need. */
 static uint64
 needed_properties(const Carrier *carrier, const SchemaObject *source)
@@ -85,7 +98,7 @@ needed_properties(const Carrier *carrier, const SchemaObject *source)
 				   (carrier->options->shapes_only ? 0 : PROPERTY_BIT(PROP_UNLOGGED));
 		case KIND_COLUMN:
 			return name | TYPE_PROPERTIES | GENERATION_PROPERTIES |
-				   (is_being_linked(root) ? PROPERTY_BIT(PROP_NOT_NULL) : not_null) |
+				   (needs_not_null(source) ? PROPERTY_BIT(PROP_NOT_NULL) : not_null) |
 				   (carrier->options->shapes_only ? 0 : PROPERTY_BIT(PROP_ALSO_LOCAL));
 		case KIND_ENUM:
 		case KIND_COMPOSITE:
@@ -271,7 +284,7 @@ strip_new_object(SchemaObject *source)
 		source->owed |= PROPERTY_BIT(PROP_OWNER) | PROPERTY_BIT(PROP_ACL);
 
 	if (source->kind == KIND_COLUMN && root->match != NULL && object_has(source, PROP_NOT_NULL) &&
-		!is_being_linked(root))
+		!needs_not_null(source))
 	{
 		source->owed |= PROPERTY_BIT(PROP_NOT_NULL) | PROPERTY_BIT(PROP_NOT_NULL_NAME);
 		property_set(&source->properties, PROP_NOT_NULL, NULL);

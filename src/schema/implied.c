@@ -207,6 +207,18 @@ adopt_mapped_table(SchemaDiff *diff, SchemaObject *table)
 	}
 }
 
+/* Might a column's type refuse the nulls that it holds if it is excluded? */
+static bool
+may_refuse_nulls(const SchemaObject *column)
+{
+	ListCell *cell;
+
+	foreach(cell, column->dependencies)
+		if (((SchemaObject *) lfirst(cell))->kind == KIND_DOMAIN)
+			return !object_has(column, PROP_GENERATED);
+	return false;
+}
+
 /*
  * A column that is not sent may be absent.  If it is there it holds nulls, so it may lack its NOT
  * NULL and the constraints that nulls would break.  The ancestors' columns must then allow nulls
@@ -218,7 +230,8 @@ relax_unsent_column(const SchemaDiff *diff, SchemaObject *column, bool withheld)
 	SchemaObject *default_value = object_part(column, KIND_DEFAULT);
 	SchemaObject *identity = object_part(column, KIND_SEQUENCE);
 	bool is_wanted = diff->options.unsent_columns ||
-					 (diff->options.new_unsent_columns && column->past == NULL);
+					 (diff->options.new_unsent_columns && column->past == NULL &&
+					  (withheld || !may_refuse_nulls(column)));
 	ListCell *cell;
 
 	column->optional = column->parent->match != NULL && (column->parent->mapped || !is_wanted);

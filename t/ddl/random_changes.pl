@@ -119,6 +119,7 @@ is(arrived($routed, qr/SECRET|ELSEWHERE/), '', 'no secret and no foreign row has
 cmp_ok($judged_rows, '>', 10 * $rounds, 'the routed destination has had rows to judge');
 
 $routed->query('CREATE TABLE probe (v text); INSERT INTO probe VALUES ($$SECRET$$)');
-is($routed->query('TABLE audit.arrival'), 'probe|(SECRET)', 'the audit would have noticed one');
+is($routed->query(q{SELECT * FROM audit.arrival WHERE name = 'probe'}),
+	'probe|(SECRET)', 'the audit would have noticed one');
 
 done_testing();

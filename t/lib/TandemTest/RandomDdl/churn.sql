@@ -271,9 +271,11 @@ $$;
 
 -- Returns the statements by which a user releases the new tables and columns that are withheld.
 CREATE FUNCTION pg_temp.releases() RETURNS SETOF text LANGUAGE sql AS $$
-	SELECT format(CASE WHEN pg_temp.named(tab, 'store') IS NULL THEN ''
-		WHEN bool_or(column_name IS NULL) THEN 'SELECT pg_temp.guard(%1$L); '
-		WHEN bool_or(column_name = 'pin') THEN 'SELECT pg_temp.mask(%1$L); ' ELSE '' END
+	SELECT format(CASE WHEN pg_temp.named(tab, 'secret|pin') IS NULL THEN ''
+		WHEN bool_and(column_name IS NOT NULL AND column_name <> 'pin') THEN ''
+		WHEN bool_or(column_name IS NULL) AND pg_temp.named(tab, 'store') IS NOT NULL
+			THEN 'SELECT pg_temp.guard(%1$L); '
+		ELSE 'SELECT pg_temp.mask(%1$L); ' END
 		|| 'SELECT tandem.approve(''stores'', ARRAY[%1$L]);', tab)
 	FROM tandem.withheld, to_regclass(table_name) tab WHERE reason = 'it is new'
 	GROUP BY tab ORDER BY tab::text
