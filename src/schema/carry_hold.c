@@ -50,6 +50,9 @@ carry_undo(SchemaObject *source, uint64 properties)
 {
 	uint64 undone = source->differing & properties & ~DERIVED_PROPERTIES;
 
+	/* How the values of the old type were stored may not suit the new one. */
+	if ((source->differing & ~undone & PROPERTY_BIT(PROP_TYPE)) != 0)
+		undone &= ~(PROPERTY_BIT(PROP_STORAGE) | PROPERTY_BIT(PROP_COMPRESSION));
 	for (Property property = 0; property < NUM_PROPERTIES; property++)
 		if ((undone & PROPERTY_BIT(property)) != 0)
 			undo_property(source, property);

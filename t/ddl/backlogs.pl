@@ -462,6 +462,14 @@ CREATE OR REPLACE FUNCTION f(int) RETURNS bool LANGUAGE sql IMMUTABLE RETURN $1 
 INSERT INTO t VALUES (7, 7)
 SQL
 
+add_case('a column whose storage does not suit its new type', <<'START', <<'SQL');
+CREATE TABLE t (id int PRIMARY KEY, a text COMPRESSION pglz);
+ALTER TABLE t ALTER a SET STORAGE EXTERNAL;
+INSERT INTO t VALUES (1, 'one');
+START
+ALTER TABLE t ALTER a TYPE int USING length(a)
+SQL
+
 my $backlogs = 0;
 
 run_backlog(++$backlogs, splice @cases, 0, $CASES_PER_BACKLOG) while @cases;

@@ -68,6 +68,7 @@ SQL
 	plain => 'SELECT id, note FROM plain');
 
 $source->query('ALTER TABLE plain ADD secret text');
+$queries{plain} = 'SELECT id, note, NULL FROM plain';
 in_backlog(
 		swap(qw(masked card note))
 	  . swap(qw(plain note secret))

@@ -122,7 +122,7 @@ INSERT INTO price VALUES (12, 'ours', 'LEAK10'), (21, 'ours', 'LEAK11');
 SQL
 $queries{film} = 'SELECT id, title, NULL FROM film';
 $queries{price} = 'SELECT id, note, NULL FROM price';
-$queries{genre} = 'SELECT id, name FROM genre';
+$queries{genre} = 'SELECT id, name, NULL FROM genre';
 check_rows('film.cost genre.secret price.margin price_0.margin price_1.margin price_2.margin',
 	'new columns are withheld, in a new partition too');
 $source->fails(
@@ -132,6 +132,7 @@ $source->fails(
 	'a cutover refuses for a column');
 
 $source->query('ALTER TABLE genre DROP secret');
+$queries{genre} = 'TABLE genre';
 $source->query(
 	q{SELECT tandem.approve('stores', '{film}');
 	  SELECT tandem.map_table('stores', 'price', exclude_columns => '{margin}')}
