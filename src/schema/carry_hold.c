@@ -8,10 +8,10 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "utils/builtins.h"
 
 #include "apply/apply.h"
 #include "base/sorted.h"
+#include "base/text.h"
 #include "schema/acl.h"
 #include "schema/carry.h"
 
@@ -334,47 +334,63 @@ pair_differs(const SchemaObject *source)
 		   list_length(object_parts(source->match, KIND_COLUMN));
 }
 
-/* Return the table of the target that has the name of a source's, if we do not remember it. */
+/* Return the target's table that has the name of a TableState, if we do not remember it. */
 static SchemaObject *
-find_forgotten_table(const SchemaDiff *diff, const SchemaObject *source)
+find_forgotten_table(const SchemaDiff *diff, const TableState *state)
 {
 	ListCell *cell;
 
-	if (source->past == NULL)
-		return source->match;
 	foreach(cell, diff->target->objects)
 	{
 		SchemaObject *target = lfirst(cell);
 
-		if (object_is_streamed_table(target) && target->match == NULL && target->past == NULL &&
-			strcmp(target->name, source->name) == 0 && strcmp(target->schema, source->schema) == 0)
+		if (table_holds_rows(target) && target->past == NULL &&
+			(target->match == NULL || (target->match->past == NULL && !target->match->mapped)) &&
+			strcmp(canonical_name(target->schema, target->name), state->name) == 0)
 			return target;
 	}
 	return NULL;
 }
 
-/*
- * A table that is renamed out of the scope leaves its copy behind, under the old name.  If one of
- * the source's tables now takes that name, treat the copy as if its table had been dropped.
- */
+/* Treat the copy that a TableState is about as if its table had been dropped. */
 static void
-displace_leftover(const Carrier *carrier, SchemaObject *source)
+displace_leftover(const Carrier *carrier, const TableState *state, const SchemaObject *source)
 {
-	const CarryOptions *options = carrier->options;
-	const TableState *state = apply_progress_find_table(
-		options->progress, quote_qualified_identifier(source->schema, source->name));
-	SchemaObject *target = state != NULL ? find_forgotten_table(carrier->diff, source) : NULL;
+	SchemaObject *target = find_forgotten_table(carrier->diff, state);
 
-	if (target == NULL || !table_holds_rows(target) ||
-		sorted_has_oid(options->shared, state->source_oid) ||
-		(state->source_oid == source->address.objectId && !pair_differs(source)))
+	if (target == NULL || sorted_has_oid(carrier->options->shared, state->source_oid))
 		return;
-	if (source->match == target)
-		carry_unpair(source);
+	if (target->match == source && state->source_oid == source->address.objectId &&
+		(state->followed || !pair_differs(source)))
+		return;
+	if (target->match != NULL)
+		carry_unpair(target->match);
+	scope_set_ignored(target, false);
 	target->past = palloc(sizeof(SchemaObject));
 	*target->past = *source->seen;
 	target->past->address.objectId = state->source_oid;
 	target->past->past = target;
+}
+
+/*
+ * A table that is renamed out of the scope leaves its copy behind, under the old name.  That has to
+ * make way for a table that takes the name, and for its own table if that comes back.
+ */
+static void
+displace_leftovers(const Carrier *carrier, const SchemaObject *source)
+{
+	char *name = canonical_name(source->schema, source->name);
+	bool may_be_back = source->past == NULL && carrier->diff->options.past->has_source_oids;
+	ListCell *cell;
+
+	foreach(cell, carrier->options->progress->tables)
+	{
+		const TableState *state = lfirst(cell);
+
+		if ((may_be_back && state->source_oid == source->address.objectId) ||
+			strcmp(state->name, name) == 0)
+			displace_leftover(carrier, state, source);
+	}
 }
 
 /*
@@ -426,7 +442,7 @@ carry_find_pending(Carrier *carrier)
 
 		if (object_is_streamed_table(source) && !source->ignored && !source->mapped &&
 			object_has_changed(source, PROP_NAME))
-			displace_leftover(carrier, source);
+			displace_leftovers(carrier, source);
 	}
 
 	/* Whether such a table may take the source's rows is for a load to find out. */

@@ -311,11 +311,26 @@ narrow_missing(const Carrier *carrier, SchemaObject *source)
 		put_off_linking(source);
 }
 
+/* Could a gone object, which is no streamed table, be in the way of rows or act on them? */
+static bool
+is_dropped_in_order(const SchemaObject *target, bool shapes_only)
+{
+	const SchemaObject *root = object_root(target);
+
+	if (root->kind == KIND_TABLE && !object_is_streamed_table(root))
+		return false;
+	if (target->kind == KIND_COLUMN || refuses_rows(target) ||
+		(object_is_implicit(target) && object_is_type(root)))
+		return true;
+	return !shapes_only && object_is_streamed_table(root) &&
+		   (target->kind == KIND_TRIGGER || target->kind == KIND_RULE ||
+			target->kind == KIND_SEQUENCE);
+}
+
 /* Decide whether an object that the source has dropped is dropped now. */
 static void
 narrow_gone(const Carrier *carrier, SchemaObject *target)
 {
-	const SchemaObject *root = object_root(target);
 	bool shapes_only = carrier->options->shapes_only;
 
 	if (target->parent != NULL && target->parent->match == NULL)
@@ -327,14 +342,7 @@ narrow_gone(const Carrier *carrier, SchemaObject *target)
 		else if (!carrier->options->drops_early && !is_settled(carrier, target))
 			carry_hold(target);
 	}
-	else if (root->kind == KIND_TABLE && !object_is_streamed_table(root))
-		carry_postpone(target);
-	else if (target->kind == KIND_COLUMN || refuses_rows(target) ||
-			 (object_is_implicit(target) && object_is_type(root)))
-		return;
-	else if (shapes_only || !object_is_streamed_table(root) ||
-			 (target->kind != KIND_TRIGGER && target->kind != KIND_RULE &&
-			  target->kind != KIND_SEQUENCE))
+	else if (!is_dropped_in_order(target, shapes_only))
 		carry_postpone(target);
 }
 

@@ -7,7 +7,8 @@
  * a table on the source could become one.  Such a change waits until the stream has trust_owners.
  *
  * Without the replica role, ordinary triggers, rules and the actions of foreign keys fire for our
- * writes, although their effects are streamed as well.  A new one of those waits too.
+ * writes, although their effects are streamed as well.  A new one of those waits too.  So does row
+ * security that would keep us from writing.
  *
  * We look at the objects as the plan leaves them.  What the target has already is the user's
  * choice.
@@ -558,6 +559,37 @@ require_no_double_effects(Carrier *carrier, List *changed)
 	}
 }
 
+/* Do a table's policies apply to its owner? */
+static bool
+binds_owner(const SchemaObject *table)
+{
+	return table != NULL && object_has(table, PROP_ROW_SECURITY) &&
+		   object_has(table, PROP_FORCE_ROW_SECURITY);
+}
+
+/* Refuse the first change that would subject our user to a table's policies. */
+static void
+require_no_lockout(Carrier *carrier)
+{
+	Remote *target = carrier->diff->target->remote;
+	ListCell *cell;
+
+	foreach(cell, carrier->diff->source->objects)
+	{
+		const SchemaObject *table = lfirst(cell);
+
+		if (!table_holds_rows(table) || table->ignored || !table->work->exists ||
+			!binds_owner(table) || binds_owner(table->match))
+			continue;
+		if (PQntuples(remote_exec(target, "SELECT FROM pg_roles"
+										  " WHERE rolname = current_user AND rolbypassrls")) > 0)
+			return;
+		diff_refuse(carrier->diff, table, ERRCODE_INSUFFICIENT_PRIVILEGE,
+					"Its row security would then keep the stream from writing to it.",
+					"Give the target's user BYPASSRLS.");
+	}
+}
+
 /* Return the Work of all that gets new code, and of each callable with a new name or owner. */
 static List *
 list_changed(const Carrier *carrier)
@@ -603,4 +635,6 @@ carry_require_trust(Carrier *carrier)
 		require_no_new_power(carrier, changed);
 	if (!target->remote->replica_role)
 		require_no_double_effects(carrier, changed);
+	if (!target->is_superuser)
+		require_no_lockout(carrier);
 }

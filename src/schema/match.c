@@ -156,6 +156,25 @@ is_made_anew(const SchemaDiff *diff, SchemaObject *target, const SchemaObject *p
 }
 
 /*
+ * Has the source replaced a child's column while the child was apart from its parent?  The target
+ * cannot drop an inherited column, so it has to stand for the new one.
+ */
+static bool
+is_still_inherited(SchemaObject *target, List *sources)
+{
+	const SchemaObject *source = target->kind == KIND_COLUMN && target->origins != NIL
+									 ? find_namesake(unmatched_by_name(sources), target)
+									 : NULL;
+	const SchemaObject *origin = source;
+
+	if (source == NULL || source->past != NULL)
+		return false;
+	while (origin->past == NULL && origin->origins != NIL)
+		origin = linitial(origin->origins);
+	return origin->past != NULL && strcmp(origin->past->name, target->name) == 0;
+}
+
+/*
  * Pair the objects that have a past, and mark those of the target that the source has dropped.  The
  * user may have made a change on the target first, even one that makes objects trade their names.
  */
@@ -178,7 +197,8 @@ match_by_past(SchemaDiff *diff, List *sources, List *targets, List *pasts)
 		SchemaObject *past = lfirst(cell);
 		SchemaObject *target = past->match == NULL ? find_namesake(targets, past) : NULL;
 
-		if (target == NULL || is_made_anew(diff, target, past, sources))
+		if (target == NULL || is_made_anew(diff, target, past, sources) ||
+			is_still_inherited(target, sources))
 			continue;
 		target->past = past;
 		past->past = target;

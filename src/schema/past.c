@@ -462,7 +462,7 @@ append_record(List *records, const SchemaObject *root, char *objects)
 {
 	PastRecord *record = palloc(sizeof(PastRecord));
 
-	*record = (PastRecord) {root->address.classId, root->address.objectId, objects};
+	*record = (PastRecord) {root->address.classId, root->address.objectId, objects, NULL};
 	if (record->catalog == RelationRelationId && root->name != NULL)
 		record->name = array_of_texts(
 			list_make2(unconstify(char *, root->schema), unconstify(char *, root->name)));

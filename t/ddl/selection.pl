@@ -81,11 +81,14 @@ SQL
 		$mode eq 'live' ? 3 : 2,
 		"$mode: the copies that had to make way are kept");
 
-	$source->query('ALTER TABLE returned.t SET SCHEMA away');
+	$source->query('ALTER TABLE returned.t RENAME TO u; ALTER TABLE returned.u SET SCHEMA away');
 	like(
 		$source->attempt(q{SELECT tandem.catch_up('s')})->{err},
-		qr/WARNING: .*table returned\.t has left stream "s".*now away\.t,/s,
+		qr/WARNING: .*table returned\.t has left stream "s".*now away\.u,/s,
 		"$mode: catch_up warns of a table that has left");
+	$source->query(q{SELECT tandem.alter_stream('s', add_tables => '{away.u}')});
+	is_deeply([ wait_for_target($source, $target) ], [], '... which can be added again');
+	is(describe_table($target, 'away.u'), describe_table($source, 'away.u'), '... as it is now');
 	$source->query(q{SELECT tandem.drop_stream('s')});
 }
 

@@ -244,4 +244,17 @@ catch_up($source);
 $source->query('INSERT INTO t VALUES (2); UPDATE t SET id = 3 WHERE id = 2');
 is_in_sync($source, $source, $target, 'with the replica role, their effects arrive once');
 
+$source->query('ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY');
+$source->fails(
+	q{SELECT tandem.catch_up('s')},
+	'42501',
+	qr/BYPASSRLS/,
+	'row security that would bind our user waits');
+$source->query('INSERT INTO t VALUES (4)');
+$target->wait_for('SELECT count(*) = 1 FROM t WHERE id = 4');
+$target->query('ALTER ROLE mover BYPASSRLS');
+catch_up($source);
+is($target->query(q{SELECT relforcerowsecurity FROM pg_class WHERE oid = 't'::regclass}),
+	't', '... until that user may bypass it, and rows arrive meanwhile');
+
 done_testing();

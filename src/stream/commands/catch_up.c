@@ -301,8 +301,8 @@ raise_halted(const Stream *stream, const LaggingDestination *lagging)
 					lagging->target, stream->name, lagging->state),
 			 lagging->error ? errdetail_internal("%s", lagging->error) : 0,
 			 strcmp(lagging->state, "needs_resync") == 0
-					 ? errhint("Use tandem.resync().")
-					 : errhint("Use tandem.resume_stream(), once any cause has been removed.")));
+				 ? errhint("Use tandem.resync().")
+				 : errhint("Use tandem.resume_stream(), once any cause has been removed.")));
 }
 
 /* End the wait if a schema change has been tried again since it began, and has failed. */

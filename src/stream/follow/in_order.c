@@ -301,7 +301,9 @@ decide_shape(const InOrder *state, const CarryPlan *carry, const CarriedTable *t
 	Shape *shape = shape_find(state->new_shapes, table->oid);
 	bool is_loosened = sorted_has_oid(carry->loosened, table->oid);
 
-	if (table->outcome == TABLE_HELD && old == NULL && !is_settled(state, table->oid))
+	/* A table that is newer than all that we have passed may be gone before its turn comes. */
+	if (table->outcome == TABLE_HELD && old == NULL && !is_settled(state, table->oid) &&
+		(state->pass->passed == NULL || look_find(state->pass->passed, table->oid) == NULL))
 		return NULL;
 	if (table->outcome == TABLE_HELD || table->outcome == TABLE_LEFT_OUT)
 	{
@@ -318,15 +320,18 @@ decide_shape(const InOrder *state, const CarryPlan *carry, const CarriedTable *t
 		shape->is_held = table->outcome == TABLE_HELD;
 		if (!shape->is_held)
 			shape->owed_since = InvalidXLogRecPtr;
+		else if (XLogRecPtrIsInvalid(shape->owed_since) && !state->options.shapes_only)
+			shape->owed_since = state->pass->carried_lsn;
 		return shape;
 	}
 
-	if (shape != NULL && old != NULL)
+	if (shape != NULL)
 	{
-		shape->owed_since = old->owed_since;
-		shape->until = is_settled(state, table->oid) ? old->until : state->seen_lsn;
+		shape->owed_since = unapplied_shape(state, table->oid)->owed_since;
+		if (old != NULL)
+			shape->until = is_settled(state, table->oid) ? old->until : state->seen_lsn;
 	}
-	else if (shape == NULL)
+	else
 	{
 		shape = unapplied_shape(state, table->oid);
 		if (is_loosened && !is_settled(state, InvalidOid))

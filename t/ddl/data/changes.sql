@@ -376,6 +376,21 @@ DROP TABLE p1;
 ALTER TABLE p ADD c int DEFAULT 5;
 INSERT INTO p VALUES (7), (32);
 
+-- case apart (any): a partition's column is replaced while it is detached
+CREATE TABLE p (id int PRIMARY KEY, a int) PARTITION BY RANGE (id);
+CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
+INSERT INTO p VALUES (1, 1);
+-- then
+BEGIN;
+ALTER TABLE p DETACH PARTITION p1;
+ALTER TABLE p1 ADD a2 int;
+UPDATE p1 SET a2 = a + 1;
+ALTER TABLE p1 DROP a;
+ALTER TABLE p1 RENAME a2 TO a;
+ALTER TABLE p ATTACH PARTITION p1 FOR VALUES FROM (0) TO (10);
+COMMIT;
+INSERT INTO p VALUES (3);
+
 -- case heirs (cheap): a table becomes a child, and gets its parent's new column
 CREATE TABLE child (id int PRIMARY KEY, a int, b int);
 -- then
