@@ -93,6 +93,8 @@ make_plan(Carrier *carrier)
 
 	if (options->in_order)
 		carry_find_affected_tables(carrier);
+	if (options->in_order && !options->shapes_only)
+		carry_displace_leftovers(carrier);
 	carry_find_pending(carrier);
 	if (!options->in_order)
 		carry_hold_unready(carrier);

@@ -21,6 +21,7 @@
  *	  match.c            matches the target's objects with it
  *	  carry.c            schema_carry(), which calls the rest in order
  *	  carry_hold.c       finds what is pending, and holds what cannot be carried now
+ *	  carry_leftover.c   gets the copies of tables that have left the stream out of the way
  *	  carry_in_order.c   narrows a plan down to what the rows need
  *	  carry_values.c     works out what the changes do to the values in the tables
  *	  carry_later.c      takes the slow statements out of a plan for the background
@@ -38,6 +39,9 @@
 /* The past does not tell whether these have changed, so any difference in them is carried. */
 #define UNRECORDED_PROPERTIES \
 	(PROPERTY_BIT(PROP_OWNED_BY) | PROPERTY_BIT(PROP_PARTS) | PROPERTY_BIT(PROP_POPULATED))
+
+/* These bits of "differing" need no statement of their own. */
+#define DERIVED_PROPERTIES (PROPERTY_BIT(PROP_DEFAULT) | PROPERTY_BIT(PROP_COLUMN_ORDER))
 
 /* The state of one call of schema_carry(). */
 typedef struct Carrier
@@ -89,6 +93,9 @@ extern void carry_postpone(SchemaObject *object);
 extern void carry_hold(SchemaObject *object);
 extern bool carry_default_is_unfilled(const Carrier *carrier, const SchemaObject *partition);
 extern void carry_find_pending(Carrier *carrier);
+
+/* carry_leftover.c */
+extern void carry_displace_leftovers(Carrier *carrier);
 
 /* carry_in_order.c */
 extern void carry_narrow_to_rows(Carrier *carrier);

@@ -9,14 +9,9 @@
 
 #include "miscadmin.h"
 
-#include "apply/apply.h"
 #include "base/sorted.h"
-#include "base/text.h"
 #include "schema/acl.h"
 #include "schema/carry.h"
-
-/* These bits of "differing" need no statement of their own. */
-#define DERIVED_PROPERTIES (PROPERTY_BIT(PROP_DEFAULT) | PROPERTY_BIT(PROP_COLUMN_ORDER))
 
 /* A change of one of these makes an object another one, which the user has not chosen to drop. */
 #define DEFINING_PROPERTIES                                                                 \
@@ -319,80 +314,6 @@ is_namesake(const SchemaObject *source)
 		   (source->mapped || (source->match != NULL && table_holds_rows(source)));
 }
 
-/* Does a pair differ in anything, or has the target's object a column that the source's lacks? */
-static bool
-pair_differs(const SchemaObject *source)
-{
-	ListCell *cell;
-
-	if (source->match == NULL || (source->differing & ~DERIVED_PROPERTIES) != 0)
-		return true;
-	foreach(cell, source->parts)
-		if (!((SchemaObject *) lfirst(cell))->ignored && pair_differs(lfirst(cell)))
-			return true;
-	return list_length(object_parts(source, KIND_COLUMN)) !=
-		   list_length(object_parts(source->match, KIND_COLUMN));
-}
-
-/* Return the target's table that has the name of a TableState, if we do not remember it. */
-static SchemaObject *
-find_forgotten_table(const SchemaDiff *diff, const TableState *state)
-{
-	ListCell *cell;
-
-	foreach(cell, diff->target->objects)
-	{
-		SchemaObject *target = lfirst(cell);
-
-		if (table_holds_rows(target) && target->past == NULL &&
-			(target->match == NULL || (target->match->past == NULL && !target->match->mapped)) &&
-			strcmp(canonical_name(target->schema, target->name), state->name) == 0)
-			return target;
-	}
-	return NULL;
-}
-
-/* Treat the copy that a TableState is about as if its table had been dropped. */
-static void
-displace_leftover(const Carrier *carrier, const TableState *state, const SchemaObject *source)
-{
-	SchemaObject *target = find_forgotten_table(carrier->diff, state);
-
-	if (target == NULL || sorted_has_oid(carrier->options->shared, state->source_oid))
-		return;
-	if (target->match == source && state->source_oid == source->address.objectId &&
-		(state->followed || !pair_differs(source)))
-		return;
-	if (target->match != NULL)
-		carry_unpair(target->match);
-	scope_set_ignored(target, false);
-	target->past = palloc(sizeof(SchemaObject));
-	*target->past = *source->seen;
-	target->past->address.objectId = state->source_oid;
-	target->past->past = target;
-}
-
-/*
- * A table that is renamed out of the scope leaves its copy behind, under the old name.  That has to
- * make way for a table that takes the name, and for its own table if that comes back.
- */
-static void
-displace_leftovers(const Carrier *carrier, const SchemaObject *source)
-{
-	char *name = canonical_name(source->schema, source->name);
-	bool may_be_back = source->past == NULL && carrier->diff->options.past->has_source_oids;
-	ListCell *cell;
-
-	foreach(cell, carrier->options->progress->tables)
-	{
-		const TableState *state = lfirst(cell);
-
-		if ((may_be_back && state->source_oid == source->address.objectId) ||
-			strcmp(state->name, name) == 0)
-			displace_leftover(carrier, state, source);
-	}
-}
-
 /*
  * A withheld table stays as it is on the target, but must take its new name there.  The source may
  * have given the old one to another table.
@@ -433,17 +354,6 @@ carry_find_pending(Carrier *carrier)
 {
 	const SchemaDiff *diff = carrier->diff;
 	ListCell *cell;
-
-	foreach(cell, carrier->options->in_order && !carrier->options->shapes_only
-					  ? diff->source->objects
-					  : NIL)
-	{
-		SchemaObject *source = lfirst(cell);
-
-		if (object_is_streamed_table(source) && !source->ignored && !source->mapped &&
-			object_has_changed(source, PROP_NAME))
-			displace_leftovers(carrier, source);
-	}
 
 	/* Whether such a table may take the source's rows is for a load to find out. */
 	foreach(cell, diff->source->objects)

@@ -120,4 +120,27 @@ is_followed($host, $source, $target, '... and the index is built all the same');
 is($host->query('SELECT count(*) FROM tandem.exceptions'), 0, 'no row has been blamed');
 is(last_job($host), $first_job, 'no table has been resynced');
 
+# The pass for a new table waits for its lock while the table is altered, and so has to put it off.
+my $PASS_LOCK = q{hashtext('pg_tandem definitions'), 0};
+
+$holder = stall_at($target);
+$holder->query("SELECT pg_advisory_lock($PASS_LOCK)");
+
+my $created = $source->query(<<'SQL');
+BEGIN;
+CREATE TABLE late (n int PRIMARY KEY);
+INSERT INTO late VALUES (-1);
+CREATE INDEX ON late (stall_on(n));
+SELECT pg_current_wal_insert_lsn();
+COMMIT;
+SQL
+$target->wait_for(q{SELECT count(*) > 0 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted});
+$source->query(q{COMMENT ON TABLE late IS 'altered'});
+$holder->query("SELECT pg_advisory_unlock($PASS_LOCK)");
+wait_until_blocked($target);
+is($host->query("SELECT definitions_lsn < '$created' FROM tandem.destination"),
+	't', 'catch_up would wait for the index of a new table that a pass has put off');
+release($holder);
+is_followed($host, $source, $target, '... which is built');
+
 done_testing();

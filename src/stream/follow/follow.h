@@ -27,6 +27,7 @@
  *	follower.c			what all passes use, and the first record of a destination
  *	subset.c			chooses the tables that a pass reads
  *	in_order.c			an in-order pass
+ *	in_order_commit.c	records what that has done
  *	background.c		a background pass
  *	lookup_index.c		keeps rows easy to find while their key is being replaced
  *	follow_catalog.c	the settings, and the rows of tandem.schema_changes

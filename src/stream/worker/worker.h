@@ -19,7 +19,8 @@
  *	pgoutput.c			decodes it
  *	queue.c				holds it until every destination has applied it
  *	batch_reader.c		hands it to a destination, and decides where a batch ends
- *	shape_keeper.c		makes sure that it fits its table on the target, or has that altered
+ *	translate.c			makes sure that it fits its table on the target
+ *	shape_keeper.c		has that table altered if it does not
  *	apply_loop.c		adds it to a batch, has it routed, and has it applied
  *	apply/apply.h		writes it and commits
  *
