@@ -361,6 +361,18 @@ is_serial_default(const Trust *trust, const SchemaObject *hook)
 	return false;
 }
 
+/* A cast has no owner.  Any role may have made it, unless both of its types are built in. */
+static bool
+is_cast_of_user_type(const SchemaObject *hook)
+{
+	ListCell *cell;
+
+	foreach(cell, object_is(hook, "CAST") ? hook->dependencies : NIL)
+		if (((SchemaObject *) lfirst(cell))->kind != KIND_ROUTINE)
+			return true;
+	return false;
+}
+
 /* Refuse a hook that is new or redefined, if a lesser role has a say in what it runs. */
 static void
 check_hook(const Trust *trust, const SchemaObject *hook)
@@ -374,9 +386,8 @@ check_hook(const Trust *trust, const SchemaObject *hook)
 	if (hook->kind == KIND_RULE || hook->kind == KIND_TRIGGER)
 		require_trusted_controller(trust, hook, hook);
 
-	/* Any role that owns one of its types may have made a cast. */
 	if (code == NULL || is_serial_default(trust, hook) ||
-		(lesser_author(trust, hook) == NULL && !object_is(hook, "CAST")))
+		(lesser_author(trust, hook) == NULL && !is_cast_of_user_type(hook)))
 		return;
 	foreach(cell, trust->powerful_functions)
 		if (mentions(code, lfirst(cell), true))

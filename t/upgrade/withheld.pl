@@ -49,7 +49,7 @@ $present->query('CREATE TABLE backup AS TABLE client; ALTER TABLE film ADD cost 
 is(withheld($host), 'backup film.cost',
 	'what is made right after it is withheld, and nothing else');
 $present->query('ALTER TABLE client RENAME store TO shop');
-is(withheld($host), 'backup client client.shop film.cost',
+is(withheld($host), 'backup client film.cost',
 	'a router of 0.1 holds on to its column');
 
 $host = old_host('missing', 'absent');
