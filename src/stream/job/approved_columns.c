@@ -2,10 +2,10 @@
  * approved_columns.c
  *	  Add to a target's tables the columns that are no longer withheld from it.
  *
- * A destination runs without a withheld column, so nothing has made the user add
- * it on the target.  Once the column is approved, the table must be loaded again.
- * Just before the stream's worker starts that load, it calls this file to add the
- * column, nullable and without a default.
+ * With ddl => 'stop', a destination runs without a withheld column, so nothing has made the user
+ * add it on the target.  Once the column is approved, the table must be loaded again.  Just before
+ * the stream's worker starts that load, it calls this file to add the column, nullable and without
+ * a default.
  *
  * Where that could be wrong, or if the target refuses, the table is left as it is.
  * The load's preflight then names the missing column.

@@ -114,18 +114,23 @@ load_is_still_needed(const Load *load, const DestinationRow *row)
 		   load->job_id == row->job_id;
 }
 
-/* Take the withheld tables out of a load, and add the columns that were approved to the others. */
+/*
+ * Take the withheld tables out of a load, and add the columns that were approved to the others.  If
+ * the stream follows DDL, the load's pass adds those: a name that the target lacks may be that of a
+ * column which is yet to be renamed.
+ */
 static void
 prepare_routed_load(Load *load)
 {
 	NodeInfo *target = node_lookup_in_xact(load->target);
 	Remote *source = shared_remote_acquire(runtime.source);
 	Routing *routing = routing_load_unchecked(source, target);
-	List *with_new_columns;
+	List *with_new_columns = NIL;
 
 	load->tables = withheld_cache_filter(load->destination_id, load->routing_version, routing,
 										 load->tables);
-	with_new_columns = approved_columns_find_tables(routing, source, load->tables);
+	if (!runtime.stream->follows_ddl)
+		with_new_columns = approved_columns_find_tables(routing, source, load->tables);
 	shared_remote_release(runtime.source);
 	approved_columns_add(routing, with_new_columns);
 }
