@@ -396,6 +396,10 @@ entry_as_it_was(const SchemaObject *source)
 	*entry = *source->past;
 	entry->address = source->address;
 	entry->parts = NIL;
+
+	/* It has been made again, which its address is about to show no more. */
+	if (source->address.objectId != source->past->address.objectId)
+		entry->version = 0;
 	return locate(entry, source->match);
 }
 

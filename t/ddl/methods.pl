@@ -120,6 +120,30 @@ is_followed($host, $source, $target, '... and the index is built all the same');
 is($host->query('SELECT count(*) FROM tandem.exceptions'), 0, 'no row has been blamed');
 is(last_job($host), $first_job, 'no table has been resynced');
 
+# The background reads a table whose check was suspended, while the rows of that time are waiting.
+my $row_blocker = $target->session;
+
+$source->query('ALTER TABLE item ADD CONSTRAINT plus CHECK (code > 0)');
+wait_for_target($host, $target);
+$holder = stall_at($target, start => 'VALIDATE');
+$source->query('ALTER TABLE item ADD CONSTRAINT small CHECK (n < 9)');
+wait_until_blocked($target);
+$row_blocker->query('BEGIN; LOCK kind IN SHARE MODE');
+$source->query('INSERT INTO kind VALUES (DEFAULT)');
+$target->wait_for(q{SELECT count(*) > 0 FROM pg_locks WHERE locktype = 'relation' AND NOT granted});
+$source->query(<<'SQL');
+BEGIN;
+ALTER TABLE item DROP CONSTRAINT plus;
+UPDATE item SET code = -1;
+COMMIT;
+UPDATE item SET code = 1;
+ALTER TABLE item ADD CONSTRAINT plus CHECK (code > 0)
+SQL
+release($holder);
+$host->wait_for(q{SELECT count(*) = 0 FROM tandem.schema_changes WHERE status <> 'done'});
+release($row_blocker);
+is_followed($host, $source, $target, 'the background does not hide that a check was suspended');
+
 # The pass for a new table waits for its lock while the table is altered, and so has to put it off.
 my $PASS_LOCK = q{hashtext('pg_tandem definitions'), 0};
 
