@@ -3,7 +3,7 @@ ALTER TABLE tandem.stream ADD problem_code text, ADD publication_version text,
 	ADD ddl text NOT NULL DEFAULT 'stop' CHECK (ddl IN ('follow', 'stop')),
 	ADD keep_dropped interval NOT NULL DEFAULT '7 days',
 	ADD trust_owners boolean NOT NULL DEFAULT false;
-ALTER TABLE tandem.capture ADD error_code text;
+ALTER TABLE tandem.capture ADD error_code text, ADD failover_ready boolean;
 ALTER TABLE tandem.stream_rule ADD source_oid oid;
 ALTER TABLE tandem.destination ADD error_code text, ADD shapes_lsn pg_lsn,
 	ADD definitions_lsn pg_lsn, ADD restored_at timestamptz;

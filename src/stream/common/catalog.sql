@@ -75,7 +75,9 @@ CREATE TABLE tandem.capture (
 	restart_lsn pg_lsn,
 	-- Why the worker cannot read the slot, and the SQLSTATE for that.
 	error text,
-	error_code text
+	error_code text,
+	-- Would the slot survive a failover of the source?  Null if the worker cannot tell.
+	failover_ready boolean
 );
 COMMENT ON TABLE tandem.capture IS 'internal: the replication slots of each stream';
 
