@@ -7,7 +7,8 @@ DATA_built = pg_tandem--0.2.sql pg_tandem--0.1--0.2.sql
 
 # A folder includes only those before it, and its SQL is installed after theirs.
 FOLDERS = base node plan route job apply schema compare copy \
-	stream/common stream/follow stream/job stream/worker stream/launcher stream/commands guard
+	stream/common stream/follow stream/job stream/worker stream/launcher stream/commands \
+	stream/cutover guard
 in_folders = $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/$(1))))
 
 SOURCES = $(call in_folders,*.c) src/pg_tandem.c

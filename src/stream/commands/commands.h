@@ -18,7 +18,6 @@
  *	rules.c				on_collision(), on_error() and set_batching()
  *	split.c				split() and merge()
  *	catch_up.c			catch_up()
- *	cutover.c			cutover(), with cutover_*.c and fence.c
  *	adopt.c				adopt_stream()
  *	drop.c				drop_destination() and drop_stream()
  *	event_trigger.c		react to the user's DDL on a source that has the extension
@@ -28,7 +27,20 @@
 #ifndef TANDEM_STREAM_COMMANDS_COMMANDS_H
 #define TANDEM_STREAM_COMMANDS_COMMANDS_H
 
-#include "job/job.h"
+#include "stream/common/common.h"
+
+/* autonomous.c */
+extern void autonomous_run(const char *function, List *options);
+extern List *command_options(FunctionCallInfo fcinfo, int target_argument);
+extern Stream *command_stream(List *options);
+extern int64 command_destination_id(List *options);
+
+/* catch_up.c */
+extern void stream_catch_up(const Stream *stream, const char *target, bool definitions,
+							int64 timeout_ms, void (*on_poll)(void *arg), void *arg);
+
+/* drop.c */
+extern void destination_drop(const Stream *stream, const char *target);
 
 /* destination.c */
 extern void destinations_after_schema_repair(Remote *source, Remote *target);

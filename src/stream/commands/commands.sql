@@ -100,10 +100,3 @@ COMMENT ON FUNCTION tandem.split IS 'moves a destination to a capture of its own
 CREATE FUNCTION tandem.merge(stream text, target text, dry_run boolean DEFAULT false)
 RETURNS SETOF text AS 'MODULE_PATHNAME', 'tandem_merge' LANGUAGE C ROWS 5;
 COMMENT ON FUNCTION tandem.merge IS 'moves a destination back to its stream''s first capture';
-
-CREATE FUNCTION tandem.cutover(
-	stream text, target text, verify boolean DEFAULT true,
-	accept_definitions boolean DEFAULT false)
-RETURNS void AS 'MODULE_PATHNAME', 'tandem_cutover' LANGUAGE C;
-COMMENT ON FUNCTION tandem.cutover IS
-	'makes a destination equal to a source that has no writers left, verifies it, and detaches it';

@@ -8,6 +8,7 @@
 
 #include "datatype/timestamp.h"
 
+#include "stream/commands/commands.h"
 #include "stream/follow/follow.h"
 
 /* The second half of a command.  Its arguments are a list as options_add() makes it. */
@@ -103,19 +104,8 @@ typedef struct PendingMove
 } PendingMove;
 
 /* autonomous.c */
-extern void autonomous_run(const char *function, List *options);
-extern List *command_options(FunctionCallInfo fcinfo, int target_argument);
-extern Stream *command_stream(List *options);
-extern int64 command_destination_id(List *options);
 extern int64 command_int_setting(List *options, const char *name);
 extern int command_bool_setting(List *options, const char *name);
-
-/* catch_up.c */
-extern void stream_catch_up(const Stream *stream, const char *target, bool definitions,
-							int64 timeout_ms, void (*on_poll)(void *arg), void *arg);
-
-/* drop.c */
-extern void destination_drop(const Stream *stream, const char *target);
 
 /* split.c */
 extern void stream_wait_for_clone_cleanup(const Stream *stream);

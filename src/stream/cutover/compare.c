@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
- * cutover_compare.c
- *	  The compare and repair jobs that a cutover runs while its fence (fence.h) holds.
+ * compare.c
+ *	  The compare and repair jobs that a cutover or a switchover runs.
  *
  * The tables that the stream carries are only compared: a difference there refuses
  * the cutover.  The tables that the stream cannot carry are expected to differ, and
@@ -14,7 +14,7 @@
 #include "base/sorted.h"
 #include "base/text.h"
 #include "compare/compare.h"
-#include "stream/commands/cutover.h"
+#include "stream/cutover/internal.h"
 
 #define POLL_MS 20
 
@@ -42,30 +42,30 @@ table_patterns(List *tables)
 }
 
 /*
- * Run a job from the source to the target, and wait for its end.  Raises an error if the fence is
- * broken meanwhile, but not if the job fails.  The job's id is left in cutover->job_id.
+ * Run a job from the source to the target, and wait for its end.  Raises an error if the cutover's
+ * locks are lost meanwhile, but not if the job fails.  The job's id is left in cutover->job_id.
  */
 static void
 run_job(Cutover *cutover, const char *kind, List *options)
 {
 	/*
 	 * The job begins by creating a slot, which waits for every open transaction that has written,
-	 * and job_start() waits with it.  Do that waiting here first, where we watch the fence.
+	 * and job_start() waits with it.  Do that waiting here first, where we watch the locks.
 	 */
-	fence_run(&cutover->fence, cutover->preflight.source,
-			  "SELECT pg_drop_replication_slot(slot_name)"
-			  " FROM pg_create_logical_replication_slot('pg_tandem_align_' || pg_backend_pid(), "
-			  "'pgoutput', true)");
+	share_locks_run(&cutover->locks, cutover->preflight.source,
+					"SELECT pg_drop_replication_slot(slot_name)"
+					" FROM pg_create_logical_replication_slot('pg_tandem_align_' || pg_backend_pid(), "
+					"'pgoutput', true)");
 	options = options_add(options, "workers", int_text(tandem_workers));
 	options = options_add(options, "mode", "rows");
 	cutover->job_id = job_start(kind, cutover->stream->source, cutover->target, options, false);
 	cutover->job_pid = job_read_pid(cutover->job_id);
 	for (; job_is_alive(cutover->job_id); sleep_interruptibly(POLL_MS))
-		fence_check(&cutover->fence);
+		share_locks_check(&cutover->locks);
 	cutover->job_pid = 0;
 
 	/* If a writer has got in, report that and not the differences that it caused. */
-	fence_check(&cutover->fence);
+	share_locks_check(&cutover->locks);
 }
 
 /*
@@ -73,7 +73,7 @@ run_job(Cutover *cutover, const char *kind, List *options)
  *
  * We name the tables, because the target may have others.  A name selects the table's children too,
  * so we exclude the children that are not wanted, unless that would exclude a grandchild that is.
- * Nothing is being written, so there is no need for rechecks.
+ * The job holds the destination at its snapshot, so there is no need for rechecks.
  */
 static CompareVerdict
 compare_tables(Cutover *cutover, List *tables)
@@ -106,7 +106,7 @@ raise_not_equal(Cutover *cutover, const CompareVerdict *verdict, const char *rem
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_DATA_EXCEPTION),
-			 errmsg("cannot cut over: node \"%s\" %s node \"%s\"", cutover->target,
+			 errmsg("cannot %s: node \"%s\" %s node \"%s\"", cutover->verb, cutover->target,
 					verdict->differs ? "differs from" : "could not be compared with",
 					cutover->stream->source),
 			 errdetail_internal("%s", verdict->description),
@@ -194,9 +194,9 @@ repair_tables(Cutover *cutover)
 	if (status->state != JOB_DONE)
 		ereport(ERROR,
 				(errcode(ERRCODE_DATA_EXCEPTION),
-				 errmsg("cannot cut over: the tables that no stream carries could not be repaired "
+				 errmsg("cannot %s: the tables that no stream carries could not be repaired "
 						"on node \"%s\"",
-						cutover->target),
+						cutover->verb, cutover->target),
 				 errdetail("Repair job %s ended as \"%s\"%s%s.",
 						   int_text(cutover->job_id), job_state_names[status->state],
 						   status->error ? ": " : "", status->error ? status->error : ""),

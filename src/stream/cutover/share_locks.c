@@ -1,5 +1,5 @@
 /*-------------------------------------------------------------------------
- * fence.c
+ * share_locks.c
  *	  Make sure that nobody writes to some tables, without ever blocking a writer for long.
  *
  * The session that holds the SHARE locks runs a DO block, the "guard", which polls
@@ -7,7 +7,7 @@
  * and releases the locks.  The guard runs on the source, so the application is not
  * kept waiting whatever becomes of this backend or of the network in between.
  *
- * The guard never returns otherwise.  So the fence holds for as long as its
+ * The guard never returns otherwise.  So the locks are held for as long as its
  * connection is busy.
  *-------------------------------------------------------------------------
  */
@@ -21,7 +21,7 @@
 #include "base/fiber.h"
 #include "base/text.h"
 #include "node/blockers.h"
-#include "stream/commands/fence.h"
+#include "stream/cutover/share_locks.h"
 
 #define POLL_MS 10
 #define BLOCKERS_CHECK_MS 1500
@@ -74,19 +74,19 @@ enum
 	" PERFORM pg_sleep(%d / 1000.0); END LOOP; END $guard$"
 
 static char *
-conflicts_sql(const Fence *fence, const char *condition)
+conflicts_sql(const ShareLocks *locks, const char *condition)
 {
-	return psprintf(CONFLICTS_SQL, tables_oid_array(fence->tables), condition);
+	return psprintf(CONFLICTS_SQL, tables_oid_array(locks->tables), condition);
 }
 
 /* Give up the cutover.  "detail" is a sentence that says who is in the way. */
 static void
-raise_tables_in_use(const Fence *fence, const char *detail)
+raise_tables_in_use(const ShareLocks *locks, const char *detail)
 {
 	ereport(ERROR,
 			(errcode(ERRCODE_OBJECT_IN_USE),
 			 errmsg("cannot cut over while the stream's tables on node \"%s\" are in use",
-					fence->observer->node->name),
+					locks->observer->node->name),
 			 errdetail_internal("%s", detail),
 			 errhint("Stop whatever writes to them, and call again. The stream goes on.")));
 }
@@ -98,11 +98,11 @@ is_busy(const Remote *remote)
 	return PQconsumeInput(remote->conn) && PQisBusy(remote->conn);
 }
 
-/* Does the fence's node turn out to be the server that this backend runs on? */
+/* Does the node turn out to be the server that this backend runs on? */
 static bool
-is_this_server(const Fence *fence)
+is_this_server(const ShareLocks *locks)
 {
-	return remote_bool(remote_exec(fence->observer, psprintf("SELECT %s", this_server_sql())), 0,
+	return remote_bool(remote_exec(locks->observer, psprintf("SELECT %s", this_server_sql())), 0,
 					   0);
 }
 
@@ -112,20 +112,20 @@ is_this_server(const Fence *fence)
  * holder is the caller's own transaction.
  */
 static void
-check_can_keep_waiting(const Fence *fence, TimestampTz since)
+check_can_keep_waiting(const ShareLocks *locks, TimestampTz since)
 {
-	PGresult *locks = remote_exec(fence->observer, conflicts_sql(fence, "granted OR writes"));
+	PGresult *held = remote_exec(locks->observer, conflicts_sql(locks, "granted OR writes"));
 
-	for (int row = 0; row < PQntuples(locks); row++)
+	for (int row = 0; row < PQntuples(held); row++)
 	{
-		bool writes = remote_bool(locks, row, CONFLICT_WRITES);
+		bool writes = remote_bool(held, row, CONFLICT_WRITES);
 		int timeout = writes ? WRITER_TIMEOUT_MS : VACUUM_TIMEOUT_MS;
 
-		if (remote_int(locks, row, CONFLICT_PID) == MyProcPid && is_this_server(fence))
+		if (remote_int(held, row, CONFLICT_PID) == MyProcPid && is_this_server(locks))
 			blockers_raise_self_deadlock("the cutover");
-		if (!remote_bool(locks, row, CONFLICT_GRANTED) ||
+		if (!remote_bool(held, row, CONFLICT_GRANTED) ||
 			TimestampDifferenceExceeds(since, GetCurrentTimestamp(), timeout))
-			raise_tables_in_use(fence, sanitize_text(PQgetvalue(locks, row, CONFLICT_DESCRIPTION)));
+			raise_tables_in_use(locks, sanitize_text(PQgetvalue(held, row, CONFLICT_DESCRIPTION)));
 	}
 }
 
@@ -134,7 +134,7 @@ check_can_keep_waiting(const Fence *fence, TimestampTz since)
  * backstop, for the case that this backend stops watching.
  */
 static void
-lock_tables(Fence *fence)
+lock_tables(ShareLocks *locks)
 {
 	MemoryContext poll =
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
@@ -143,56 +143,56 @@ lock_tables(Fence *fence)
 	List *names = NIL;
 	ListCell *cell;
 
-	foreach(cell, fence->tables)
+	foreach(cell, locks->tables)
 		names = lappend(names, ((TableInfo *) lfirst(cell))->only);
-	remote_send(fence->locker, psprintf("SET LOCAL lock_timeout = %d; LOCK TABLE %s IN SHARE MODE",
+	remote_send(locks->locker, psprintf("SET LOCAL lock_timeout = %d; LOCK TABLE %s IN SHARE MODE",
 										2 * VACUUM_TIMEOUT_MS, join_text(names, ", ")));
 	for (;; MemoryContextReset(poll))
 	{
-		(void) wait_for_event(PQsocket(fence->locker->conn), WL_SOCKET_READABLE, POLL_MS);
-		if (!is_busy(fence->locker))
+		(void) wait_for_event(PQsocket(locks->locker->conn), WL_SOCKET_READABLE, POLL_MS);
+		if (!is_busy(locks->locker))
 			break;
-		check_can_keep_waiting(fence, since);
+		check_can_keep_waiting(locks, since);
 	}
-	(void) remote_finish(fence->locker);
+	(void) remote_finish(locks->locker);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(poll);
 }
 
 /*
  * Lock some tables of the observer's node and start the guard, or raise an error that says who is
- * in the way.  The caller must call fence_release() in either case.
+ * in the way.  The caller must call share_locks_release() in either case.
  */
 void
-fence_acquire(Fence *fence, Remote *observer, List *tables)
+share_locks_acquire(ShareLocks *locks, Remote *observer, List *tables)
 {
 	int pause = GUARD_PAUSE_MS * Max(list_length(tables) / TABLES_PER_GUARD_PAUSE, 1);
 
-	fence->observer = observer;
-	fence->tables = tables;
-	fence->locker = remote_connect(observer->node);
+	locks->observer = observer;
+	locks->tables = tables;
+	locks->locker = remote_connect(observer->node);
 
 	/* The guard should end if we crash.  Not every platform has this setting, so it may fail. */
-	(void) remote_try(fence->locker, "SET client_connection_check_interval = '1s'");
-	(void) remote_exec(fence->locker, "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
+	(void) remote_try(locks->locker, "SET client_connection_check_interval = '1s'");
+	(void) remote_exec(locks->locker, "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
 	if (tables != NIL)
-		lock_tables(fence);
-	remote_send(fence->locker, psprintf(GUARD_SQL, conflicts_sql(fence, "writes"), pause));
+		lock_tables(locks);
+	remote_send(locks->locker, psprintf(GUARD_SQL, conflicts_sql(locks, "writes"), pause));
 }
 
 /*
- * Return a sentence that says why the fence is broken, or NULL if we have not heard that it is.
+ * Return a sentence that says why the locks are lost, or NULL if we have not heard that they are.
  * This consumes the guard's result, so the reason can be had only once.
  */
 char *
-fence_broken_reason(Fence *fence)
+share_locks_broken_reason(ShareLocks *locks)
 {
 	PGresult *result;
 	const char *message;
 
-	if (is_busy(fence->locker))
+	if (locks->locker == NULL || is_busy(locks->locker))
 		return NULL;
-	result = remote_try_finish(fence->locker);
+	result = remote_try_finish(locks->locker);
 	message = sanitize_text(PQresultErrorField(result, PG_DIAG_MESSAGE_PRIMARY));
 	if (remote_sqlstate(result) == ERRCODE_RAISE_EXCEPTION)
 		return pstrdup(message);
@@ -200,26 +200,26 @@ fence_broken_reason(Fence *fence)
 					message != NULL ? message : "connection lost");
 }
 
-/* Raise an error if we have heard that the fence is broken.  This costs no round trip. */
+/* Raise an error if we have heard that the locks are lost.  This costs no round trip. */
 void
-fence_check(Fence *fence)
+share_locks_check(ShareLocks *locks)
 {
-	char *reason = fence_broken_reason(fence);
+	char *reason = share_locks_broken_reason(locks);
 
 	if (reason != NULL)
-		raise_tables_in_use(fence, reason);
+		raise_tables_in_use(locks, reason);
 }
 
-/* Run SQL that may take long, on any node, and raise an error as soon as the fence is broken. */
+/* Run SQL that may take long, on any node, and raise an error as soon as the locks are lost. */
 void
-fence_run(Fence *fence, Remote *remote, const char *sql)
+share_locks_run(ShareLocks *locks, Remote *remote, const char *sql)
 {
 	TimestampTz checked_at = GetCurrentTimestamp();
 
 	remote_send(remote, sql);
 	while (is_busy(remote))
 	{
-		fence_check(fence);
+		share_locks_check(locks);
 		if (TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), BLOCKERS_CHECK_MS))
 		{
 			(void) blockers_report(remote);
@@ -232,33 +232,33 @@ fence_run(Fence *fence, Remote *remote, const char *sql)
 
 /*
  * Raise an error unless the node itself says that our locks are still held and that no writer
- * waits.  Use this before a step that cannot be undone.  fence_check() is not enough there, because
+ * waits.  Use this before a step that cannot be undone.  share_locks_check() is not enough there, because
  * the guard's error may not have reached us.
  */
 void
-fence_confirm(Fence *fence)
+share_locks_confirm(ShareLocks *locks)
 {
-	PGresult *writers = remote_exec(fence->observer, conflicts_sql(fence, "writes"));
+	PGresult *writers = remote_exec(locks->observer, conflicts_sql(locks, "writes"));
 	PGresult *held = remote_query(
-		fence->observer,
+		locks->observer,
 		"SELECT count(*) FROM pg_locks"
 		" WHERE pid = $1::int AND mode = 'ShareLock' AND locktype = 'relation'",
-		1, int_text(fence->locker->pid));
+		1, int_text(locks->locker->pid));
 
 	if (PQntuples(writers) > 0)
-		raise_tables_in_use(fence, sanitize_text(PQgetvalue(writers, 0, CONFLICT_DESCRIPTION)));
-	fence_check(fence);
-	if (remote_int(held, 0, 0) < list_length(fence->tables))
-		raise_tables_in_use(fence, "The session that kept writers out has lost its locks.");
+		raise_tables_in_use(locks, sanitize_text(PQgetvalue(writers, 0, CONFLICT_DESCRIPTION)));
+	share_locks_check(locks);
+	if (remote_int(held, 0, 0) < list_length(locks->tables))
+		raise_tables_in_use(locks, "The session that kept writers out has lost its locks.");
 }
 
 /*
- * Release the locks by closing their connection.  This may be called on a zeroed Fence, or twice.
+ * Release the locks by closing their connection.  This may be called twice.
  */
 void
-fence_release(Fence *fence)
+share_locks_release(ShareLocks *locks)
 {
-	if (fence->locker != NULL)
-		remote_close(fence->locker);
-	fence->locker = NULL;
+	if (locks->locker != NULL)
+		remote_close(locks->locker);
+	locks->locker = NULL;
 }

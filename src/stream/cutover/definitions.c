@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
- * cutover_definitions.c
- *	  Refuse a cutover to a target that lacks the source's definitions.
+ * definitions.c
+ *	  Refuse a cutover or a switchover to a target that lacks the source's definitions.
  *
  * A difference is "tolerated", and gets only a warning, if it is in the destination's
  * baseline (stream/common/baseline.c), if it is an extra index that enforces nothing,
@@ -11,7 +11,7 @@
 
 #include "base/sorted.h"
 #include "base/text.h"
-#include "stream/commands/cutover.h"
+#include "stream/cutover/internal.h"
 
 /* How many differences an error names, and how many get a warning each. */
 #define MAX_NAMED 5
@@ -176,11 +176,13 @@ raise_definitions_differ(Cutover *cutover, List *refused, List *tolerated)
 										count - MAX_NAMED));
 	ereport(ERROR,
 			(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			 errmsg("cannot cut over: the definitions of node \"%s\" differ from those of node "
-					"\"%s\"",
-					cutover->target, cutover->stream->source),
+			 errmsg("cannot %s: the definitions of node \"%s\" differ from those of node \"%s\"",
+					cutover->verb, cutover->target, cutover->stream->source),
 			 errdetail("On the target, %s. The stream goes on.", join_text(named, "; ")),
-			 errhint("%s To cut over as it is, pass accept_definitions => true.", cure)));
+			 errhint("%s To %s, pass accept_definitions => true%s.", cure,
+					 cutover->is_live ? "move as it is, with the application stopped"
+									  : "cut over as it is",
+					 cutover->is_live ? " to tandem.cutover()" : "")));
 }
 
 /* Add a warning for each of the first differences, and one for all the rest. */

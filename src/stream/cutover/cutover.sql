@@ -1,0 +1,12 @@
+/*-------------------------------------------------------------------------
+ * cutover.sql
+ *	  The functions that move an application from a stream's source to a destination.
+ *-------------------------------------------------------------------------
+ */
+
+CREATE FUNCTION tandem.cutover(
+	stream text, target text, verify boolean DEFAULT true,
+	accept_definitions boolean DEFAULT false)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_cutover' LANGUAGE C;
+COMMENT ON FUNCTION tandem.cutover IS
+	'makes a destination equal to a source that has no writers left, verifies it, and detaches it';
