@@ -4,59 +4,25 @@
 use strict;
 use warnings;
 
-use IPC::Run                ();
-use PostgreSQL::Test::Utils ();
 use TandemTest;
-use TandemTest::Compare qw(verdict);
-use TandemTest::Jobs    qw(is_untouched);
-use TandemTest::Streams qw(new_host);
-use TandemTest::Psql    qw(wait_until);
+use TandemTest::Compare   qw(verdict);
+use TandemTest::Jobs      qw(is_untouched);
+use TandemTest::PgBouncer qw(skip_without_pgbouncer);
+use TandemTest::Streams   qw(new_host);
 use Test::More;
 
-my ($program) = grep { -x } map { "$_/pgbouncer" } split(/:/, $ENV{PATH}), '/usr/sbin';
-plan skip_all => 'PgBouncer is not installed' if !$program;
+skip_without_pgbouncer();
 
 my $cluster = new_cluster('main', wal_level => 'logical', max_worker_processes => 16);
 my $source =
   new_host($cluster, 'source', 'CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t VALUES (1)');
 my $target = new_database($cluster, 'target');
-my $folder = PostgreSQL::Test::Utils::tempdir();
-my $port = PostgreSQL::Test::Cluster::get_free_port();
-my $server = 'host=' . $cluster->host . ' port=' . $cluster->port . ' dbname=target';
-
-# Returns what start() of IPC::Run does.  No pool has a reset query.
-sub start_pooler
-{
-	my ($round_robin) = @_;
-	my $file = "$folder/$round_robin.ini";
-
-	PostgreSQL::Test::Utils::append_to_file("$folder/users", qq{"postgres" ""\n});
-	PostgreSQL::Test::Utils::append_to_file($file, <<"INI");
-[databases]
-transaction = $server pool_mode=transaction
-statement = $server pool_mode=statement
-session = $server pool_mode=session
-single = $server pool_mode=session pool_size=1
-[pgbouncer]
-listen_addr =
-listen_port = $port
-unix_socket_dir = @{[ $cluster->host ]}
-auth_type = trust
-auth_file = $folder/users
-server_reset_query =
-server_round_robin = $round_robin
-INI
-	my $pooler = IPC::Run::start([ $program, '-q', $file ]);
-	wait_until('the pooler', sub { pool('transaction')->attempt('SELECT')->{ok} });
-	return $pooler;
-}
-
-sub pool
-{
-	my ($mode) = @_;
-
-	return $target->with(port => $port, dbname => $mode);
-}
+my $pooler = TandemTest::PgBouncer->new(
+	databases => {
+		(map { $_ => [ $target, "pool_mode=$_" ] } qw(transaction statement session)),
+		single => [ $target, 'pool_mode=session pool_size=1' ]
+	},
+	server_reset_query => '');
 
 my $settings = q{SELECT string_agg(name || '=' || setting, ' ' ORDER BY name) FROM pg_settings}
   . q{ WHERE source = 'session' AND name NOT IN ('application_name', 'transaction_isolation')};
@@ -65,7 +31,7 @@ my $settings = q{SELECT string_agg(name || '=' || setting, ' ' ORDER BY name) FR
 sub settings_left
 {
 	my ($mode, $count) = @_;
-	my @clients = map { pool($mode)->session } 1 .. $count;
+	my @clients = map { $pooler->pool($mode)->session } 1 .. $count;
 	my $found = join '',
 	  map { $_->query(($mode eq 'statement' ? '' : 'BEGIN;') . $settings) } @clients;
 
@@ -74,14 +40,12 @@ sub settings_left
 	return $found;
 }
 
-my $pooler;
-END { local $? = $?; $pooler->kill_kill if $pooler }
-
-$source->add_node($_ => pool($_)) for qw(transaction statement session single);
+$source->add_node($_ => $pooler->pool($_)) for qw(transaction statement session single);
 for my $round_robin (1, 0)
 {
-	$pooler->kill_kill if $pooler;
-	$pooler = start_pooler($round_robin);
+	$pooler->crash;
+	$pooler->start->console->query("SET server_round_robin = $round_robin");
+
 	my $before = settings_left('transaction', 2);
 
 	for my $mode (qw(transaction statement))
