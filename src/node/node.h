@@ -20,6 +20,7 @@
  *	preflight.h			the checks that every job makes, and the pairs of tables it works on
  *	hash_tree.h			partitioned tables that divide their rows differently on two nodes
  *	deferrable.h		enforce deferrable constraints under the replica role
+ *	fence_objects.h		recognize the triggers of fences, and add them to new tables
  *	change.h			a change to a row
  *-------------------------------------------------------------------------
  */
