@@ -3,7 +3,8 @@
 -- What members of pg_monitor may do.  This ends the install script.
 --
 
--- They may read the views jobs, streams and destinations, which call these functions.
+-- They may read the views metrics, jobs, streams and destinations.  A view's functions are called
+-- with the privileges of its reader.  These three tell no more than the views do.
 GRANT USAGE ON SCHEMA tandem TO pg_monitor;
 GRANT EXECUTE ON FUNCTION tandem.job_state, tandem.stream_is_running, tandem.is_preloaded
 TO pg_monitor;

@@ -125,7 +125,7 @@ FROM tandem.jobs j JOIN tandem.job r USING (job_id),
 			coalesce(sum(changed), 0)::bigint AS changed,
 			coalesce(sum(unsettled), 0)::bigint AS unsettled
 		FROM tandem.job_table t WHERE t.job_id = j.job_id) t
-WHERE j.kind = 'compare';
+WHERE j.kind = 'compare' AND pg_has_role(r.owner, 'USAGE');
 COMMENT ON VIEW tandem.comparisons IS 'the verdict of each compare, as tandem.compare() returns it';
 COMMENT ON COLUMN tandem.comparisons.job_id IS 'what tandem.repair() takes';
 COMMENT ON COLUMN tandem.comparisons.state IS 'running, done, failed, cancelled or interrupted';
@@ -171,12 +171,12 @@ COMMENT ON COLUMN tandem.last_comparisons.started_at IS 'when it began';
 -- A repair keeps its counts in the columns of job_table that a compare uses for what it found.
 CREATE VIEW tandem.repairs WITH (security_barrier) AS
 SELECT j.job_id, j.state, t.inserted, t.updated, t.deleted, j.elapsed
-FROM tandem.jobs j,
+FROM tandem.jobs j JOIN tandem.job r USING (job_id),
 	LATERAL (SELECT coalesce(sum(missing), 0)::bigint AS inserted,
 			coalesce(sum(changed), 0)::bigint AS updated,
 			coalesce(sum(extra), 0)::bigint AS deleted
 		FROM tandem.job_table t WHERE t.job_id = j.job_id) t
-WHERE j.kind = 'repair';
+WHERE j.kind = 'repair' AND pg_has_role(r.owner, 'USAGE');
 COMMENT ON VIEW tandem.repairs IS 'the outcome of each repair, as tandem.repair() returns it';
 COMMENT ON COLUMN tandem.repairs.job_id IS 'the job';
 COMMENT ON COLUMN tandem.repairs.state IS 'running, done, failed, cancelled or interrupted';

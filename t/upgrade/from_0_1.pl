@@ -184,7 +184,8 @@ CREATE INDEX missed ON post (title);
 ALTER INDEX label_pkey RENAME TO tag_pkey;
 ALTER TABLE label RENAME TO tag;
 INSERT INTO tag VALUES (2);
-SELECT tandem.catch_up('s')
+SELECT tandem.catch_up('s');
+SELECT tandem.pause_stream('s')
 SQL
 $reader->query('CREATE INDEX own ON post (id, title)');
 
@@ -314,8 +315,16 @@ my $INDEXES = q{SELECT string_agg(indexname, ' ' ORDER BY indexname) FROM pg_ind
   WHERE tablename = 'post'};
 
 $jobs = $blog->query('SELECT count(*) FROM tandem.job');
+
+my $updated_at = literal($blog->query('SELECT now()'));
+
 $blog->query("$UPDATE; INSERT INTO post VALUES (2, 'second'); INSERT INTO tag VALUES (3)");
 $blog->wait_for(q{SELECT pid IS NOT NULL FROM tandem.streams});
+is( $blog->query(
+		"SELECT state, state_since BETWEEN $updated_at AND now() FROM tandem.destinations"),
+	'paused|t',
+	'a state that began under 0.1 counts from the update');
+$blog->query(q{SELECT tandem.resume_stream('s')});
 catch_up($blog);
 is($reader->query('SELECT count(*) FROM post; SELECT count(*) FROM tag'),
 	"2\n3", 'a stream goes on although its target has missed DDL under 0.1');

@@ -45,7 +45,7 @@ FROM tandem.jobs j JOIN tandem.job r USING (job_id),
 			coalesce(sum(changed), 0)::bigint AS changed,
 			coalesce(sum(unsettled), 0)::bigint AS unsettled
 		FROM tandem.job_table t WHERE t.job_id = j.job_id) t
-WHERE j.kind = 'compare';
+WHERE j.kind = 'compare' AND pg_has_role(r.owner, 'USAGE');
 COMMENT ON COLUMN tandem.comparisons.equal IS
 	'false if a row or a definition differs, or a table failed;'
 	' else null while unfinished, or if rows are unsettled';
@@ -96,3 +96,13 @@ CREATE FUNCTION tandem.compare(
 RETURNS SETOF tandem.comparisons AS 'MODULE_PATHNAME', 'tandem_compare' LANGUAGE C ROWS 1;
 COMMENT ON FUNCTION tandem.compare IS
 	'finds the rows, and if asked the definitions, in which two databases differ';
+
+-- The view jobs shows pg_monitor the jobs of all roles, and this one must not.
+CREATE OR REPLACE VIEW tandem.repairs WITH (security_barrier) AS
+SELECT j.job_id, j.state, t.inserted, t.updated, t.deleted, j.elapsed
+FROM tandem.jobs j JOIN tandem.job r USING (job_id),
+	LATERAL (SELECT coalesce(sum(missing), 0)::bigint AS inserted,
+			coalesce(sum(changed), 0)::bigint AS updated,
+			coalesce(sum(extra), 0)::bigint AS deleted
+		FROM tandem.job_table t WHERE t.job_id = j.job_id) t
+WHERE j.kind = 'repair' AND pg_has_role(r.owner, 'USAGE');

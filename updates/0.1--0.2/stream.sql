@@ -2,11 +2,14 @@
 ALTER TABLE tandem.stream ADD problem_code text, ADD publication_version text,
 	ADD ddl text NOT NULL DEFAULT 'stop' CHECK (ddl IN ('follow', 'stop')),
 	ADD keep_dropped interval NOT NULL DEFAULT '7 days',
-	ADD trust_owners boolean NOT NULL DEFAULT false;
-ALTER TABLE tandem.capture ADD error_code text, ADD failover_ready boolean;
+	ADD trust_owners boolean NOT NULL DEFAULT false,
+	ADD reported_at timestamptz;
+ALTER TABLE tandem.capture ADD error_code text, ADD failover_ready boolean,
+	ADD error_at timestamptz;
 ALTER TABLE tandem.stream_rule ADD source_oid oid;
 ALTER TABLE tandem.destination ADD error_code text, ADD shapes_lsn pg_lsn,
-	ADD definitions_lsn pg_lsn, ADD restored_at timestamptz;
+	ADD definitions_lsn pg_lsn, ADD restored_at timestamptz,
+	ADD state_since timestamptz NOT NULL DEFAULT now(), ADD verified_at timestamptz;
 
 CREATE OR REPLACE VIEW tandem.stream_status AS
 SELECT s.stream_id, r.running,
@@ -14,6 +17,9 @@ SELECT s.stream_id, r.running,
 			THEN 'The stream belongs to the database that this one was restored from,'
 				' or was a standby of. If that is gone, tandem.adopt_stream() takes it over.'
 				' tandem.drop_stream() forgets it here.'
+		WHEN pg_is_in_recovery()
+			THEN 'This server is a standby, and streams run only on the primary.'
+				' Read their state there.'
 		WHEN NOT s.ready
 			THEN 'The stream is being created or dropped.'
 				' If that was cut short, call tandem.drop_stream().'
@@ -42,7 +48,7 @@ SELECT s.name AS stream, s.source, s.tables, s.exclude, s.split_after, s.merge_w
 		WHEN t.halt IS NOT NULL THEN '55000'
 		WHEN c.error IS NOT NULL THEN coalesce(c.error_code, '55000')
 		WHEN s.problem IS NOT NULL THEN coalesce(s.problem_code, '55000') END AS error,
-	s.ddl, s.keep_dropped, s.trust_owners
+	s.ddl, s.keep_dropped, s.trust_owners, s.owner
 FROM tandem.stream s JOIN tandem.stream_status t USING (stream_id)
 	LEFT JOIN LATERAL (SELECT error, error_code FROM tandem.capture
 		WHERE stream_id = s.stream_id ORDER BY error LIMIT 1) c ON true
@@ -58,6 +64,20 @@ COMMENT ON COLUMN tandem.streams.keep_dropped IS
 	'for how long a target keeps a table that the source has dropped';
 COMMENT ON COLUMN tandem.streams.trust_owners IS
 	'whether a schema change may make a superuser on a target run a lesser role''s function';
+COMMENT ON COLUMN tandem.streams.owner IS 'the role that it runs as; each role has its own names';
+
+-- What a worker has recorded of the source is current only while it keeps reporting, which it does
+-- every few seconds.  An error on the slot may mean that the source is gone, so it takes a later
+-- report to show otherwise.
+CREATE VIEW tandem.capture_status AS
+SELECT c.capture_id,
+	coalesce(r.running AND s.reported_at > greatest(s.started_at,
+		clock_timestamp() - interval '15 s', CASE WHEN c.error IS NOT NULL THEN c.error_at END),
+		false) AS is_current
+FROM tandem.stream s JOIN tandem.capture c USING (stream_id),
+	LATERAL tandem.stream_is_running(s.stream_id) r(running);
+COMMENT ON VIEW tandem.capture_status IS
+	'internal: whether the positions that are recorded for each slot can be trusted';
 
 CREATE OR REPLACE VIEW tandem.destination_status AS
 SELECT d.destination_id,
@@ -69,7 +89,12 @@ SELECT d.destination_id,
 		c.error, s.problem) AS error,
 	coalesce(CASE WHEN t.halt IS NOT NULL THEN NULL WHEN d.error IS NOT NULL THEN d.error_code
 		WHEN d.waiting IS NOT NULL THEN '53400' WHEN NOT t.running THEN NULL
-		WHEN c.error IS NOT NULL THEN c.error_code ELSE s.problem_code END, '55000') AS error_code
+		WHEN c.error IS NOT NULL THEN c.error_code ELSE s.problem_code END, '55000') AS error_code,
+	CASE WHEN d.state IN ('streaming', 'retrying') AND t.halt IS NOT NULL
+			THEN greatest(d.state_since, s.reported_at, pg_postmaster_start_time())
+		WHEN d.state = 'streaming' AND c.error IS NULL AND NOT t.running
+			THEN greatest(d.state_since, s.reported_at)
+		ELSE d.state_since END AS state_since
 FROM tandem.destination d JOIN tandem.stream s USING (stream_id)
 	JOIN tandem.stream_status t USING (stream_id) JOIN tandem.capture c USING (capture_id),
 	LATERAL (SELECT CASE WHEN t.halt IS NOT NULL THEN 'stopped'
@@ -79,15 +104,16 @@ CREATE OR REPLACE VIEW tandem.destinations WITH (security_barrier) AS
 SELECT s.name AS stream, d.target, t.state, c.slot AS capture, c.is_clone AS is_split,
 	CASE WHEN d.position IS NOT NULL
 		THEN greatest(s.source_lsn - d.position, 0)::bigint END AS lag_bytes,
-	greatest(clock_timestamp() - d.behind_since, '0') AS lag,
+	CASE WHEN d.behind_since IS NOT NULL OR k.is_current
+		THEN greatest(clock_timestamp() - d.behind_since, '0') END AS lag,
 	CASE WHEN d.state = 'needs_resync' THEN 0
 		ELSE greatest(s.source_lsn - c.restart_lsn, 0)::bigint END AS retained_bytes,
 	d.position AS applied_lsn, n.inserts, n.updates, n.deletes, n.collisions, n.skipped,
 	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN t.error
 		WHEN t.error IS NOT NULL THEN t.error_code END AS error,
-	d.job_id
+	d.job_id, t.state_since, s.owner
 FROM tandem.stream s JOIN tandem.destination d USING (stream_id)
-	JOIN tandem.capture c USING (capture_id)
+	JOIN tandem.capture c USING (capture_id) JOIN tandem.capture_status k USING (capture_id)
 	JOIN tandem.destination_status t USING (destination_id),
 	LATERAL (SELECT coalesce(sum(counts[1]), 0)::bigint AS inserts,
 			coalesce(sum(counts[2]), 0)::bigint AS updates,
@@ -96,6 +122,10 @@ FROM tandem.stream s JOIN tandem.destination d USING (stream_id)
 			coalesce(sum(counts[7]), 0)::bigint AS skipped
 		FROM tandem.destination_table m WHERE m.destination_id = d.destination_id) n
 WHERE pg_has_role(s.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
+COMMENT ON COLUMN tandem.destinations.lag IS
+	'for how long it has been behind; zero if it is not, and null if that is not known';
+COMMENT ON COLUMN tandem.destinations.state_since IS 'when the present state began';
+COMMENT ON COLUMN tandem.destinations.owner IS 'the role that owns the stream';
 COMMENT ON COLUMN tandem.destinations.error IS
 	'what holds it up, and what to do about it; of another role''s, the SQLSTATE';
 

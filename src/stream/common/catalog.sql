@@ -59,6 +59,8 @@ CREATE TABLE tandem.stream (
 	ddl text NOT NULL DEFAULT 'stop' CHECK (ddl IN ('follow', 'stop')),
 	keep_dropped interval NOT NULL DEFAULT '7 days',
 	trust_owners boolean NOT NULL DEFAULT false,
+	-- When a worker last recorded what it had read of the source's WAL, whether or not that moved.
+	reported_at timestamptz,
 	UNIQUE (owner, name)
 );
 COMMENT ON TABLE tandem.stream IS 'internal: see the view streams';
@@ -77,7 +79,9 @@ CREATE TABLE tandem.capture (
 	error text,
 	error_code text,
 	-- Would the slot survive a failover of the source?  Null if the worker cannot tell.
-	failover_ready boolean
+	failover_ready boolean,
+	-- When "error" last changed.
+	error_at timestamptz
 );
 COMMENT ON TABLE tandem.capture IS 'internal: the replication slots of each stream';
 
@@ -107,7 +111,7 @@ CREATE TABLE tandem.destination (
 	-- Every commit up to here is applied; the target's own record may be further.  While this is
 	-- null, the destination's slot is not advanced.
 	position pg_lsn,
-	-- Since when it has had changes to apply, or null if it has applied all that have arrived.
+	-- Since when it has been behind the source, or null if it is not.
 	behind_since timestamptz,
 	-- The version in tandem.destination_routing that its tables were last checked against.
 	routing_version text NOT NULL DEFAULT '',
@@ -139,6 +143,11 @@ CREATE TABLE tandem.destination (
 	definitions_lsn pg_lsn,
 	-- When it last found that the source had been put back to an earlier state.
 	restored_at timestamptz,
+	-- When the state that users see last changed; see state_catalog.c.  Version 0.1 did not record
+	-- that, so its rows count from the update or the restore.
+	state_since timestamptz NOT NULL DEFAULT now(),
+	-- The start of the last compare that found all of its tables equal.
+	verified_at timestamptz,
 	UNIQUE (stream_id, target)
 );
 COMMENT ON TABLE tandem.destination IS 'internal: see the view destinations';

@@ -1,6 +1,7 @@
 /*-------------------------------------------------------------------------
  * state_catalog.c
- *	  Store a destination's state, and send a NOTIFY when the state that users see changes.
+ *	  Store a destination's state.  When the state that users see changes, note the
+ *	  time and send a NOTIFY.
  *
  * What users see depends on the destination's row, on its capture's, and on
  * whether the worker runs.  So whoever changes one of those reads the view
@@ -19,11 +20,12 @@
 	" FROM tandem.stream s JOIN tandem.destination d USING (stream_id)"                  \
 	"  JOIN tandem.destination_status t USING (destination_id)"
 
-/* The states that some destinations showed, as two array literals. */
+/* The states that some destinations showed, and since when, as array literals. */
 struct StateWatch
 {
 	char *destination_ids;
 	char *states;
+	char *times;
 };
 
 /* Returns false if the destination has been dropped.  The caller has locked its row. */
@@ -83,18 +85,30 @@ state_watch_begin(int64 stream_id, int64 destination_id)
 		" ORDER BY 1 FOR NO KEY UPDATE) AS locked",
 		2, int_text(stream_id), int_text(destination_id)));
 	row = catalog_first_row(catalog_query(
-		"SELECT array_agg(destination_id) AS ids, array_agg(state) AS states"
+		"SELECT array_agg(destination_id) AS ids, array_agg(state) AS states,"
+		"  array_agg(state_since) AS times"
 		" FROM tandem.destination_status WHERE destination_id = ANY ($1::bigint[])",
 		1, row_text(row, "locked")));
 	watch->destination_ids = row_text(row, "ids");
 	watch->states = row_text(row, "states");
+	watch->times = row_text(row, "times");
 	return watch;
 }
 
-/* Notify of each watched destination that now shows another state, and commit. */
+/*
+ * Notify of each watched destination that now shows another state, and commit.  One that shows the
+ * same state for another reason keeps its time, which the view may only have worked out so far.
+ */
 void
 state_watch_commit(const StateWatch *watch)
 {
+	(void) catalog_query(
+		"UPDATE tandem.destination d"
+		" SET state_since = CASE WHEN t.state = was.state THEN was.since ELSE clock_timestamp() END"
+		" FROM unnest($1::bigint[], $2::text[], $3::timestamptz[]) was(id, state, since)"
+		"  JOIN tandem.destination_status t ON t.destination_id = was.id"
+		" WHERE d.destination_id = was.id AND (t.state, t.state_since) <> (was.state, was.since)",
+		3, watch->destination_ids, watch->states, watch->times);
 	(void) catalog_query(NOTIFY_SQL
 						 " JOIN unnest($1::bigint[], $2::text[]) was(destination_id, state)"
 						 "  USING (destination_id) WHERE t.state <> was.state",

@@ -18,7 +18,7 @@ SELECT s.name AS stream, s.source, s.tables, s.exclude, s.split_after, s.merge_w
 		WHEN t.halt IS NOT NULL THEN '55000'
 		WHEN c.error IS NOT NULL THEN coalesce(c.error_code, '55000')
 		WHEN s.problem IS NOT NULL THEN coalesce(s.problem_code, '55000') END AS error,
-	s.ddl, s.keep_dropped, s.trust_owners
+	s.ddl, s.keep_dropped, s.trust_owners, s.owner
 FROM tandem.stream s JOIN tandem.stream_status t USING (stream_id)
 	LEFT JOIN LATERAL (SELECT error, error_code FROM tandem.capture
 		WHERE stream_id = s.stream_id ORDER BY error LIMIT 1) c ON true
@@ -47,6 +47,7 @@ COMMENT ON COLUMN tandem.streams.keep_dropped IS
 	'for how long a target keeps a table that the source has dropped';
 COMMENT ON COLUMN tandem.streams.trust_owners IS
 	'whether a schema change may make a superuser on a target run a lesser role''s function';
+COMMENT ON COLUMN tandem.streams.owner IS 'the role that it runs as; each role has its own names';
 
 -- A destination's rows depend on the routers of its source, and on its node's group and external
 -- id.  The worker checks the destination's tables again whenever this hash of those changes.
@@ -64,15 +65,16 @@ CREATE VIEW tandem.destinations WITH (security_barrier) AS
 SELECT s.name AS stream, d.target, t.state, c.slot AS capture, c.is_clone AS is_split,
 	CASE WHEN d.position IS NOT NULL
 		THEN greatest(s.source_lsn - d.position, 0)::bigint END AS lag_bytes,
-	greatest(clock_timestamp() - d.behind_since, '0') AS lag,
+	CASE WHEN d.behind_since IS NOT NULL OR k.is_current
+		THEN greatest(clock_timestamp() - d.behind_since, '0') END AS lag,
 	CASE WHEN d.state = 'needs_resync' THEN 0
 		ELSE greatest(s.source_lsn - c.restart_lsn, 0)::bigint END AS retained_bytes,
 	d.position AS applied_lsn, n.inserts, n.updates, n.deletes, n.collisions, n.skipped,
 	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN t.error
 		WHEN t.error IS NOT NULL THEN t.error_code END AS error,
-	d.job_id
+	d.job_id, t.state_since, s.owner
 FROM tandem.stream s JOIN tandem.destination d USING (stream_id)
-	JOIN tandem.capture c USING (capture_id)
+	JOIN tandem.capture c USING (capture_id) JOIN tandem.capture_status k USING (capture_id)
 	JOIN tandem.destination_status t USING (destination_id),
 	LATERAL (SELECT coalesce(sum(counts[1]), 0)::bigint AS inserts,
 			coalesce(sum(counts[2]), 0)::bigint AS updates,
@@ -91,7 +93,7 @@ COMMENT ON COLUMN tandem.destinations.is_split IS
 	'whether that is a clone of the stream''s first slot';
 COMMENT ON COLUMN tandem.destinations.lag_bytes IS 'bytes of the source''s WAL beyond applied_lsn';
 COMMENT ON COLUMN tandem.destinations.lag IS
-	'for how long it has been behind; zero when it has applied all that has arrived';
+	'for how long it has been behind; zero if it is not, and null if that is not known';
 COMMENT ON COLUMN tandem.destinations.retained_bytes IS
 	'bytes of WAL that its slot keeps on the source';
 COMMENT ON COLUMN tandem.destinations.applied_lsn IS 'every commit up to here is applied';
@@ -103,6 +105,8 @@ COMMENT ON COLUMN tandem.destinations.skipped IS 'changes that a rule has skippe
 COMMENT ON COLUMN tandem.destinations.error IS
 	'what holds it up, and what to do about it; of another role''s, the SQLSTATE';
 COMMENT ON COLUMN tandem.destinations.job_id IS 'the job that is loading its tables';
+COMMENT ON COLUMN tandem.destinations.state_since IS 'when the present state began';
+COMMENT ON COLUMN tandem.destinations.owner IS 'the role that owns the stream';
 
 CREATE VIEW tandem.stream_tables WITH (security_barrier) AS
 SELECT s.name AS stream, d.target, m.table_name,

@@ -324,6 +324,8 @@ job_ended(int64 job_id, const ErrorData *error, bool cancelled)
 	destinations_release(job_id);
 	if (error != NULL)
 		load_handle_failure(job_id, error, cancelled);
+	else
+		destinations_note_verified(job_id);
 }
 
 /* An aligned job has failed.  Return whether it is a load that DDL may have made fail. */

@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * align_catalog.c
- *	  Hold a destination at a stop LSN, and watch it get there.
+ *	  Hold a destination at a stop LSN, watch it get there, and note a compare's verdict.
  *
  * In tandem.destination, gate_job is the job that holds the destination and gate
  * is the stop LSN.  The worker obeys them only while that job is alive, so a job
@@ -80,5 +80,30 @@ destinations_release(int64 job_id)
 {
 	(void) catalog_query(
 		"UPDATE tandem.destination SET gate_job = NULL, gate = NULL WHERE gate_job = $1::bigint",
+		1, int_text(job_id));
+}
+
+/*
+ * If a job that has just ended is a compare that found all rows equal, note that for each of its
+ * owner's destinations between its nodes whose tables it covered.  It did if its patterns select at
+ * least what the stream's do, or if it has every table that the destination follows.
+ *
+ * The time is that of the job's start, since no part of the verdict is older.
+ */
+void
+destinations_note_verified(int64 job_id)
+{
+	(void) catalog_query(
+		"UPDATE tandem.destination d SET verified_at = greatest(verified_at, j.started_at)"
+		" FROM tandem.job j JOIN tandem.stream s USING (owner, source)"
+		" WHERE j.job_id = $1::bigint AND j.kind = 'compare' AND j.options ->> 'mode' = 'rows'"
+		"  AND d.stream_id = s.stream_id AND d.target = j.target AND s.home = (TABLE tandem.home)"
+		"  AND (SELECT equal FROM tandem.comparisons WHERE job_id = $1::bigint)"
+		"  AND ((j.options ->> 'tables' IS NULL OR (j.options ->> 'tables')::text[] @> s.tables)"
+		"    AND coalesce(j.options ->> 'exclude', '{}')::text[] <@ coalesce(s.exclude, '{}')"
+		"   OR d.job_id IS NULL AND d.position IS NOT NULL AND NOT EXISTS ("
+		"    SELECT table_name FROM tandem.destination_table"
+		"    WHERE destination_id = d.destination_id AND joined"
+		"    EXCEPT SELECT table_name FROM tandem.job_table WHERE job_id = $1::bigint))",
 		1, int_text(job_id));
 }

@@ -105,6 +105,7 @@ extern bool destination_poll_status(int64 id, int64 job_id, DestinationStatus *s
 extern bool destination_try_hold(int64 id, int64 job_id, int64 previous_job_id);
 extern void destination_set_stop_lsn(int64 id, int64 job_id, XLogRecPtr lsn, const char *snapshot);
 extern void destinations_release(int64 job_id);
+extern void destinations_note_verified(int64 job_id);
 
 /* load_catalog.c */
 extern void destination_begin_load(int64 id, int64 job_id, bool whole);

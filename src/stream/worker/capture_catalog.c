@@ -105,7 +105,8 @@ record_capture_error(const Capture *capture, const StateCause *cause)
 	if (differs->rows == NIL)
 		return;
 	watch = state_watch_begin(runtime.stream_id, 0);
-	(void) catalog_query("UPDATE tandem.capture SET error = $2, error_code = $3"
+	(void) catalog_query("UPDATE tandem.capture"
+						 " SET error = $2, error_code = $3, error_at = clock_timestamp()"
 						 " WHERE capture_id = $1::bigint",
 						 3, int_text(capture->id), cause->text, sqlstate_text(cause->sqlstate));
 	state_watch_commit(watch);

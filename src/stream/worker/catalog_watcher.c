@@ -16,6 +16,7 @@
 #include "utils/timestamp.h"
 
 #include "base/text.h"
+#include "stream/worker/clone.h"
 #include "stream/worker/fibers.h"
 #include "stream/worker/worker_catalog.h"
 
@@ -75,6 +76,11 @@ read_wal_positions(Remote *source)
 		1, runtime.stream->publication);
 
 	runtime.source_lsn = text_to_lsn(PQgetvalue(result, 0, 0));
+	lag_check_source(GetCurrentTimestamp());
+
+	/* The control fiber is about to end the worker for this, and a write might come first. */
+	if (stream_endangers_subscribers())
+		return;
 	record_wal_positions(runtime.source_lsn, array_parse(remote_text(result, 0, 1)),
 						 array_parse(remote_text(result, 0, 2)));
 }

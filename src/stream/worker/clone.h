@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * clone.h
- *	  What the balancer uses: the lag between destinations, and moves between captures.
+ *	  The lag of destinations, and their moves between captures.
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_STREAM_WORKER_CLONE_H
@@ -12,6 +12,7 @@
 extern XLogRecPtr lag_read_lsn(const Destination *destination);
 extern bool lag_is_reference(const Destination *destination);
 extern void lag_take_sample(TimestampTz now);
+extern void lag_check_source(TimestampTz now);
 extern int64 lag_behind_others_ms(const Destination *destination, TimestampTz now);
 
 /* clone.c */

@@ -83,9 +83,11 @@ report_definitions(Destination *destination)
 void
 destination_report_progress(Destination *destination)
 {
+	TimestampTz behind_since = destination_behind_since(destination);
+
 	report_definitions(destination);
 	if (destination->position == destination->reported_position &&
-		destination->behind_since == destination->reported_behind_since &&
+		behind_since == destination->reported_behind_since &&
 		!destination->must_report)
 		return;
 	catalog_begin();
@@ -93,7 +95,7 @@ destination_report_progress(Destination *destination)
 		destination_save_table_states(destination->id, destination->progress->tables);
 	catalog_commit();
 	destination->reported_position = destination->position;
-	destination->reported_behind_since = destination->behind_since;
+	destination->reported_behind_since = behind_since;
 	destination->must_report = false;
 }
 

@@ -1,9 +1,9 @@
 /*-------------------------------------------------------------------------
  * lag.c
- *	  Measure how far a destination is behind the others.
+ *	  Measure how far a destination is behind the others, and behind the source.
  *
  * The balancer does not go by the lag behind the source, since a backlog that all
- * destinations have in common is no reason to split one off.  The lag here is the
+ * destinations have in common is no reason to split one off.  Its lag is the
  * time since the foremost destination of the first capture passed the same LSN.
  *-------------------------------------------------------------------------
  */
@@ -14,6 +14,9 @@
 #include "stream/worker/clone.h"
 
 #define MAX_SAMPLES 512
+
+/* A destination that reaches the end of the source's WAL within this time is not behind. */
+#define GOAL_INTERVAL_MS 1000
 
 /* How far the foremost destination had got at some time. */
 typedef struct LagSample
@@ -85,4 +88,44 @@ lag_behind_others_ms(const Destination *destination, TimestampTz now)
 		if (samples[i].lsn > lag_read_lsn(destination))
 			return TimestampDifferenceMilliseconds(samples[i].time, now);
 	return 0;
+}
+
+/*
+ * Find the destinations that are behind the source although they know of no change to apply.  The
+ * changes may be held up on their way: the walsender is slow or silent, or another destination
+ * keeps the queue full.  The catalog watcher calls this once it has read the end of the WAL.
+ *
+ * Each destination gets that LSN as a goal, and no other until it is there.  If that takes longer
+ * than one interval, it is overdue from the last time of which it is known to have every commit.
+ */
+void
+lag_check_source(TimestampTz now)
+{
+	static TimestampTz checked_at = 0;
+	ListCell *cell;
+
+	if (!TimestampDifferenceExceeds(checked_at, now, GOAL_INTERVAL_MS))
+		return;
+	foreach(cell, runtime.destinations)
+	{
+		Destination *destination = lfirst(cell);
+		XLogRecPtr lsn = lag_read_lsn(destination);
+
+		/* A goal beyond the end of the WAL is of a source that has been restored since. */
+		if (lsn >= destination->goal_lsn || destination->goal_lsn > runtime.source_lsn)
+		{
+			bool is_prompt = destination->goal_set_at == checked_at || lsn >= runtime.source_lsn;
+
+			destination->overdue_since = is_prompt ? 0 : destination->goal_set_at;
+			destination->goal_lsn = runtime.source_lsn;
+			destination->goal_set_at = now;
+		}
+		else if (destination->overdue_since == 0)
+			destination->overdue_since = destination->goal_set_at;
+
+		if (destination->overdue_since != 0)
+			destination->overdue_since =
+				Max(destination->overdue_since, destination->read_position.last_commit_time);
+	}
+	checked_at = now;
 }

@@ -147,6 +147,11 @@ typedef struct Destination
 	XLogRecPtr awaited_lsn; /* it is waiting for a queue that has everything from here */
 	bool flush_position;	/* somebody is waiting for its position to be written */
 
+	/* An end of the source's WAL that it has yet to be seen to reach; see lag_check_source(). */
+	XLogRecPtr goal_lsn;
+	TimestampTz goal_set_at;
+	TimestampTz overdue_since; /* zero if it reaches its goals promptly */
+
 	/* Its session.  These outlast the session's memory, so that they survive its error. */
 	MemoryContext fiber_context;
 	ApplyProgress *progress; /* NULL without a session */
@@ -198,6 +203,13 @@ typedef struct Runtime
 } Runtime;
 
 extern Runtime runtime;
+
+/* Since when has a destination been behind the source?  Returns zero if it is not. */
+static inline TimestampTz
+destination_behind_since(const Destination *destination)
+{
+	return destination->behind_since != 0 ? destination->behind_since : destination->overdue_since;
+}
 
 /* runtime.c */
 extern Capture *runtime_first_capture(void);

@@ -34,7 +34,7 @@
  *	retry.c				decides how a batch that has failed is tried again
  *	capture_slot.c		notices that a slot is lost, and replaces it
  *	restore_check.c		notices that the source was restored from a backup
- *	lag.c, clone.c		measure and move destinations, for the balancer
+ *	lag.c, clone.c		measure the lag of destinations, and move them for the balancer
  *	withheld_cache.c	remembers withheld tables, for the loader
  *	buffers.c			gives back the memory that large values have taken
  *	*_catalog.c			the statements on the extension's catalog

@@ -45,20 +45,23 @@ record_stream_problem(const StateCause *problem)
 /*
  * Record the end of the source's WAL and the slots' restart_lsn, from which the views work out the
  * lag.  The first is written only once it has moved by some kilobytes.  If the source is this
- * server, each write would otherwise cause the next.
+ * server, each write would otherwise cause the next.  The time of the report is written every few
+ * seconds in any case, so that tandem.capture_status can tell an idle stream from a stuck one.
  */
 void
 record_wal_positions(XLogRecPtr source_lsn, List *slots, List *restart_lsns)
 {
-	(void) catalog_query("WITH slots AS (UPDATE tandem.capture c SET restart_lsn = s.lsn"
-						 "  FROM unnest($3::text[], $4::pg_lsn[]) s(slot, lsn)"
-						 "  WHERE stream_id = $1::bigint AND c.slot = s.slot"
-						 "   AND restart_lsn IS DISTINCT FROM s.lsn)"
-						 " UPDATE tandem.stream SET source_lsn = $2::pg_lsn"
-						 " WHERE stream_id = $1::bigint"
-						 "  AND (source_lsn IS NULL OR abs($2::pg_lsn - source_lsn) > 4096)",
-						 4, int_text(runtime.stream_id), lsn_text(source_lsn),
-						 array_of_texts(slots), array_of_texts(restart_lsns));
+	(void) catalog_query(
+		"WITH slots AS (UPDATE tandem.capture c SET restart_lsn = s.lsn"
+		"  FROM unnest($3::text[], $4::pg_lsn[]) s(slot, lsn)"
+		"  WHERE stream_id = $1::bigint AND c.slot = s.slot AND restart_lsn IS DISTINCT FROM s.lsn)"
+		" UPDATE tandem.stream SET reported_at = clock_timestamp(), source_lsn ="
+		"  CASE WHEN abs($2::pg_lsn - source_lsn) <= 4096 THEN source_lsn ELSE $2::pg_lsn END"
+		" WHERE stream_id = $1::bigint AND (abs($2::pg_lsn - source_lsn) <= 4096"
+		"  AND reported_at BETWEEN greatest(started_at, now() - interval '2 s') AND now())"
+		"  IS NOT TRUE",
+		4, int_text(runtime.stream_id), lsn_text(source_lsn), array_of_texts(slots),
+		array_of_texts(restart_lsns));
 }
 
 /* Return a text that changes with the source's routers and mappings.  It is empty without any. */
@@ -198,7 +201,7 @@ record_destination_position(const Destination *destination)
 		"   + nullif($4::bigint, 0) * interval '1 microsecond'"
 		" WHERE destination_id = $1::bigint AND generation = $2::bigint",
 		4, int_text(destination->id), int_text(destination->cached.generation),
-		lsn_text(destination->position), int_text(destination->behind_since));
+		lsn_text(destination->position), int_text(destination_behind_since(destination)));
 
 	return result->processed > 0;
 }
