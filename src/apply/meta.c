@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "apply/apply_internal.h"
+#include "node/dialect.h"
 
 /* Keeps one session from dropping the schema while another is about to use it. */
 #define BEGIN_AND_LOCK_SQL "BEGIN;SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
@@ -24,7 +25,7 @@ meta_check_owner(Remote *target)
 		target,
 		"SELECT nspowner::regrole FROM pg_namespace WHERE nspname = '" META_SCHEMA "'"
 		" AND NOT pg_has_role(nspowner, current_user, 'MEMBER')"
-		" AND NOT pg_has_role(nspowner, 'pg_database_owner', 'MEMBER')"
+		" AND NOT pg_has_role(nspowner, " DATABASE_OWNER_SQL ", 'MEMBER')"
 		" AND (current_setting('is_superuser')::bool OR NOT pg_has_role(nspowner, 'USAGE'))");
 
 	if (PQntuples(untrusted) > 0)

@@ -285,7 +285,7 @@ digest_rows_sql(const Comparison *comparison, const TableInfo *table, const char
 	}
 	values = psprintf("%s, tableoid, ctid", row_hash_sql(comparison));
 	return psprintf("SELECT * FROM (%s OFFSET 0) r(hash, relation, place)"
-					" WHERE get_bit(%s, hash & " UINT64_FORMAT ") = 1",
+					" WHERE get_bit(%s, (hash & " UINT64_FORMAT ")::int) = 1",
 					select_sql(values, table, range), bitmap, groups->ngroups - 1);
 }
 

@@ -110,7 +110,7 @@ fetch_leader_position(Remote *leader)
 	PGresult *result = remote_exec(leader,
 								   "SELECT CASE WHEN pg_is_in_recovery()"
 								   " THEN pg_last_wal_replay_lsn()"
-								   " WHEN pg_current_xact_id() IS NOT NULL"
+								   " WHEN txid_current() IS NOT NULL"
 								   " THEN pg_current_wal_insert_lsn() END - '0/0'");
 
 	return remote_int(result, 0, 0);
@@ -138,7 +138,7 @@ fetch_follower_position(const FollowerLink *link, Remote *leader, Remote *follow
 
 	state = remote_query(follower, subscription_state_sql, 1, link->slots);
 	slots = remote_query(leader,
-						 "SELECT min(confirmed_flush_lsn) - '0/0' FROM pg_replication_slots"
+						 "SELECT min(confirmed_flush_lsn - '0/0') FROM pg_replication_slots"
 						 " WHERE slot_name = ANY ($1::name[])",
 						 1, link->slots);
 

@@ -16,6 +16,7 @@
 #include "base/sorted.h"
 #include "base/text.h"
 #include "compare/parents.h"
+#include "node/dialect.h"
 #include "node/hash_tree.h"
 #include "route/route.h"
 
@@ -55,13 +56,16 @@ enum
 	TARGET
 };
 
+#define IS_PENDING_SQL NEWER_COLUMN("i", "inhdetachpending", "false")
+
 /* The links above the tables $1, by their positions in that array.  $2 has the excluded tables. */
 static const char links_sql[] =
 	"WITH RECURSIVE up(position, depth, child, parent, pending) AS ("
-	"  SELECT position, 0, inhrelid, inhparent, inhdetachpending"
-	"  FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position) JOIN pg_inherits ON inhrelid = oid"
-	"  UNION SELECT position, depth + 1, inhrelid, inhparent, inhdetachpending"
-	"  FROM up JOIN pg_inherits ON inhrelid = parent WHERE NOT pending)"
+	"  SELECT position, 0, inhrelid, inhparent, " IS_PENDING_SQL
+	"  FROM unnest($1::oid[]) WITH ORDINALITY w(oid, position)"
+	"  JOIN pg_inherits i ON inhrelid = oid"
+	"  UNION SELECT position, depth + 1, inhrelid, inhparent, " IS_PENDING_SQL
+	"  FROM up JOIN pg_inherits i ON inhrelid = parent WHERE NOT pending)"
 	" SELECT position, cn.nspname, c.relname, pn.nspname, p.relname,"
 	"  pg_get_expr(c.relpartbound, 0), pending,"
 	"  parent IN (SELECT inhparent FROM pg_inherits JOIN unnest($2::oid[]) x ON inhrelid = x)"

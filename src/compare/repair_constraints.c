@@ -16,6 +16,9 @@
 #include "base/text.h"
 #include "compare/repair.h"
 #include "node/deferrable.h"
+#include "node/dialect.h"
+
+/* clang-format off */
 
 /*
  * Return the valid foreign keys from and to table $1, its ancestors and its partitions, with the
@@ -40,7 +43,7 @@ static const char foreign_keys_sql[] =
 	"   array_agg(concat('::' || nullif(format_type(oprleft, -1), format_type(p.atttypid, -1)),"
 	"    ' OPERATOR(', oprnamespace::regnamespace, '.', oprname, ') (c.', quote_ident(c.attname),"
 	"    ' COLLATE ' || CASE WHEN p.attcollation <> 0 AND c.attcollation NOT IN (0, p.attcollation)"
-	"     THEN p.attcollation::regcollation END,"
+	"     THEN " COLLATION_NAME_SQL("p.attcollation") " END,"
 	"    ')', '::' || nullif(format_type(oprright, -1), format_type(c.atttypid, -1))) ORDER BY n)"
 	"  FROM unnest(conkey, confkey, conpfeqop) WITH ORDINALITY u(child, parent, equality, n)"
 	"   JOIN pg_attribute c ON (c.attrelid, c.attnum) = (conrelid, child)"
@@ -51,6 +54,8 @@ static const char foreign_keys_sql[] =
 	"  AND NOT EXISTS (SELECT FROM pg_constraint above WHERE above.oid = k.conparentid"
 	"   AND (above.convalidated OR above.conrelid = k.conrelid))"
 	" ORDER BY k.oid";
+
+/* clang-format on */
 
 enum
 {

@@ -71,7 +71,8 @@ check_collations(CopyPlan *plan)
 		return;
 	result = remote_query(preflight->target,
 						  "SELECT name FROM unnest($1::text[]) name"
-						  "  WHERE to_regcollation(name) IS NULL",
+						  " WHERE NOT EXISTS (SELECT FROM pg_collation"
+						  "  WHERE quote_ident(collname) = name AND pg_collation_is_visible(oid))",
 						  1, PQgetvalue(result, 0, 0));
 	for (int row = 0; row < PQntuples(result); row++)
 		preflight_add_error(preflight, ERRCODE_UNDEFINED_OBJECT, remote_text(result, row, 0),

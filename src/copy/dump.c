@@ -17,6 +17,7 @@
 #include "copy/dump.h"
 #include "copy/dump_program.h"
 #include "node/blockers.h"
+#include "node/dialect.h"
 #include "node/snapshot.h"
 
 /* How long pg_dump waits for the lock of a table, in milliseconds. */
@@ -32,9 +33,8 @@
  * partition bounds are printed.  A pooler refuses or ignores such options, so a dump must be usable
  * without them; see dump_script.c, and check_money() in check_schema.c.
  */
-#define PINNED_OPTIONS                                                   \
-	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC" \
-	" -c bytea_output=hex -c idle_session_timeout=0"                     \
+#define PINNED_OPTIONS                                                                       \
+	"-c standard_conforming_strings=on -c lc_monetary=C -c TimeZone=UTC -c bytea_output=hex" \
 	" -c statement_timeout=0 -c jit=off -c default_transaction_isolation=read\\ committed"
 
 /* A temporary file that is closed, and so removed, with a memory context. */
@@ -148,8 +148,10 @@ conninfo_for_program(Remote *source, List **environment)
 	conninfo_append(&conninfo, "hostaddr", PQhostaddr(source->conn));
 	conninfo_append(&conninfo, "port", PQport(source->conn));
 	conninfo_append(&conninfo, "application_name", psprintf(DUMP_APPLICATION_NAME, source->pid));
-	conninfo_append(&conninfo, "options",
-					source->is_pooled ? own_options : psprintf("%s " PINNED_OPTIONS, own_options));
+	if (!source->is_pooled)
+		own_options = psprintf("%s " PINNED_OPTIONS "%s", own_options,
+							   remote_watches_sessions(source) ? " -c idle_session_timeout=0" : "");
+	conninfo_append(&conninfo, "options", own_options);
 	if (secrets.len > 0)
 	{
 		char *service_file = create_scratch_file(psprintf("[node]\n%s", secrets.data));
@@ -163,8 +165,9 @@ conninfo_for_program(Remote *source, List **environment)
 /* Returns a row if a relation of the snapshot has since been dropped or renamed. */
 static const char vanished_relations_sql[] =
 	"SELECT FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace"
-	" WHERE relpersistence <> 't' AND CASE WHEN c.xmax <> 0 THEN"
-	"  (pg_identify_object_as_address(c.tableoid, c.oid, 0)).object_names"
+	" WHERE relpersistence <> 't' AND CASE WHEN c.xmax = 0 THEN false"
+	"  WHEN pg_table_is_visible(c.oid) IS NULL THEN true"
+	"  ELSE (pg_identify_object_as_address(c.tableoid, c.oid, 0)).object_names"
 	"   IS DISTINCT FROM ARRAY[nspname, relname]::text[] END LIMIT 1";
 
 /*

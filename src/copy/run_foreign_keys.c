@@ -12,6 +12,9 @@
 #include "copy/copy.h"
 #include "copy/foreign_keys.h"
 #include "copy/run.h"
+#include "node/dialect.h"
+
+/* clang-format off */
 
 /*
  * Builds the query that looks for an orphan under the key $1, comparing as the key does.  The last
@@ -28,7 +31,8 @@ static const char orphan_query_sql[] =
 	"  ON p.oid = confrelid,"
 	" LATERAL (SELECT string_agg(format('c.%I', a.attname), ', '),"
 	"   string_agg(format('p.%I OPERATOR(%s.%s) c.%I%s', b.attname, oprnamespace::regnamespace,"
-	"    oprname, a.attname, ' COLLATE ' || nullif(b.attcollation, 0)::regcollation), ' AND '),"
+	"    oprname, a.attname, ' COLLATE ' || " COLLATION_NAME_SQL("b.attcollation") "),"
+	"    ' AND '),"
 	"   min(format(' HAVING c.%I <@ range_agg(p.%I)', a.attname, b.attname))"
 	"    FILTER (WHERE place = cardinality(conkey))"
 	"  FROM unnest(conkey, confkey, conpfeqop) WITH ORDINALITY u(own, referenced, operator, place)"
@@ -36,6 +40,8 @@ static const char orphan_query_sql[] =
 	"   JOIN pg_attribute b ON (b.attrelid, b.attnum) = (confrelid, referenced)"
 	"   JOIN pg_operator o ON o.oid = operator) q(columns, matches, covers)"
 	" WHERE k.oid = $1::oid";
+
+/* clang-format on */
 
 /*
  * Builds the statements that make the key $1 NOT VALID.  $2 says that the server is 18 or later.

@@ -11,6 +11,9 @@
 
 #include "base/text.h"
 #include "node/deferrable.h"
+#include "node/dialect.h"
+
+/* clang-format off */
 
 /*
  * This finds the deferrable keys of the tables $1 and of their partitions.  For each key column
@@ -28,7 +31,7 @@ static const char keys_sql[] =
 	" bool_and(num_nulls(e, op) = 0)"
 	"  FROM generate_series(1, i.indnkeyatts) p, LATERAL (SELECT"
 	"   '(' || pg_get_indexdef(i.indexrelid, p, false) || ')'"
-	"    || coalesce(' COLLATE ' || nullif(i.indcollation[p - 1], 0)::regcollation, ''),"
+	"    || coalesce(' COLLATE ' || " COLLATION_NAME_SQL("i.indcollation[p - 1]") ", ''),"
 	"   (SELECT format('OPERATOR(%s.%s)', oprnamespace::regnamespace, oprname) FROM pg_operator"
 	"    WHERE oid = coalesce(c.conexclop[p], (SELECT amopopr FROM pg_opclass o JOIN pg_amop"
 	"     ON (amopfamily, amoplefttype, amoprighttype, amopstrategy)"
@@ -37,6 +40,8 @@ static const char keys_sql[] =
 	" WHERE c.condeferrable AND c.contype IN ('p', 'u', 'x') AND r.relkind = 'r' AND c.conrelid IN"
 	"  (SELECT unnest($1::oid[]) UNION SELECT relid FROM unnest($1::oid[]) w, pg_partition_tree(w))"
 	" ORDER BY c.oid";
+
+/* clang-format on */
 
 /* The columns of keys_sql. */
 enum

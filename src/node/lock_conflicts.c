@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "node/blockers.h"
+#include "node/dialect.h"
 #include "node/remote_internal.h"
 
 /*
@@ -46,7 +47,7 @@ blockers_describe_waiter(Remote *remote)
 		"SELECT pg_stat_clear_snapshot();"
 		"SELECT format('%s is waiting to lock %s', " DESCRIBE_PROCESS_SQL ", relation::regclass)"
 		" FROM pg_locks p WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))"
-		" AND relation IS NOT NULL ORDER BY waitstart LIMIT 1");
+		" AND relation IS NOT NULL ORDER BY " NEWER_COLUMN("p", "waitstart", "0") " LIMIT 1");
 
 	return PQntuples(result) == 0 ? NULL : remote_text(result, 0, 0);
 }

@@ -10,6 +10,8 @@
 
 #include "mb/pg_wchar.h"
 
+#include "node/dialect.h"
+#include "node/fence_objects.h"
 #include "node/remote_internal.h"
 
 /*
@@ -54,7 +56,6 @@ script_settings_sql(void)
 static const char pinned_settings[] =
 	"SET lock_timeout = 0;"
 	"SET idle_in_transaction_session_timeout = 0;"
-	"SET idle_session_timeout = 0;"
 	"SET quote_all_identifiers = off;"
 	"SET transform_null_equals = off;"
 	"SET gin_fuzzy_search_limit = 0;"
@@ -67,15 +68,20 @@ static const char pinned_settings[] =
 	/* If we vanish, the node must notice and give up our locks. */
 	"SET tcp_keepalives_idle = 30;"
 	"SET tcp_keepalives_interval = 10;"
-	"SET tcp_keepalives_count = 3;"
+	"SET tcp_keepalives_count = 3;";
+
+/* The same, for a node that has these. */
+static const char watch_settings[] =
+	"SET idle_session_timeout = 0;"
 	"SELECT set_config('client_connection_check_interval', '1s', false) WHERE version() ~ 'linux';";
 
 /*
  * A writer creates functions before the objects that they use, as pg_dump's scripts do.  Its
- * commits must be on the node's disk before we count them as done.
+ * commits must be on the node's disk before we count them as done.  A fence lets it pass.
  */
 static const char writer_settings[] =
 	"SET check_function_bodies = off;"
+	"SET " WRITER_SETTING " = on;"
 	"SELECT set_config('synchronous_commit', 'local', false)"
 	" WHERE current_setting('synchronous_commit') = 'off';";
 
@@ -99,6 +105,49 @@ refuse_binary_upgrade(Remote *remote)
 }
 
 /*
+ * Run statements that have no semicolon inside, each in a round trip of its own, and return the
+ * results of those that are queries.
+ */
+static List *
+run_one_by_one(Remote *remote, char *statements)
+{
+	List *results = NIL;
+	char *rest;
+
+	for (char *sql = strtok_r(statements, ";", &rest); sql; sql = strtok_r(NULL, ";", &rest))
+	{
+		remote_send(remote, sql);
+		results = list_concat(results, remote_finish_all(remote));
+	}
+	return results;
+}
+
+/*
+ * Run the statements that pin the settings, and return the results of the queries among them.  The
+ * first query is the test for a pooler, and has no result here.  If that fails, which rolls back
+ * the SETs before it, this returns NIL.
+ */
+static List *
+run_pinning(Remote *remote, char *statements)
+{
+	PGresult *result;
+
+	if (option_value(remote->node->options, "replication") != NULL &&
+		!remote_walsender_takes_scripts(remote))
+		return list_delete_first(run_one_by_one(remote, statements));
+
+	remote_send(remote, statements);
+	do
+		result = remote_try_next(remote);
+	while (PQresultStatus(result) == PGRES_COMMAND_OK);
+	if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_DIVISION_BY_ZERO)
+		return NIL;
+	if (remote_failed(result))
+		remote_raise(remote, result);
+	return remote_finish_all(remote);
+}
+
+/*
  * Pin a new connection's settings, and fill in what the Remote knows of its session, all in one
  * round trip.  With "check_for_pooler", it returns false and has changed nothing if there is a
  * pooler in between.  Otherwise it returns true.
@@ -107,14 +156,14 @@ bool
 pin_session_settings(Remote *remote, bool writes, bool check_for_pooler)
 {
 	StringInfoData sql;
-	PGresult *result;
 	List *results;
 
 	initStringInfo(&sql);
-	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; %s; %s%s%s",
+	appendStringInfo(&sql, FIRST_SETTINGS "%s%s; %s; %s%s%s%s",
 					 remote->version >= 170000 ? "SET transaction_timeout = 0;" : "",
 					 check_for_pooler ? pooler_guard_sql(remote) : "SELECT",
 					 default_settings_query(), value_settings, pinned_settings,
+					 remote_watches_sessions(remote) ? watch_settings : "",
 					 writes ? writer_settings : "");
 
 	/* With no encoding of our own, text still needs one to get between two nodes. */
@@ -128,17 +177,8 @@ pin_session_settings(Remote *remote, bool writes, bool check_for_pooler)
 								 " current_setting('unix_socket_permissions') = '0700'"
 								 " AND current_setting('listen_addresses') = ''");
 
-	/* The first query is the test for a pooler, whose failure rolls back the SETs before it. */
-	remote_send(remote, sql.data);
-	do
-		result = remote_try_next(remote);
-	while (PQresultStatus(result) == PGRES_COMMAND_OK);
-	if (remote_failed(result) && remote_sqlstate(result) == ERRCODE_DIVISION_BY_ZERO)
+	if ((results = run_pinning(remote, sql.data)) == NIL)
 		return false;
-	if (remote_failed(result))
-		remote_raise(remote, result);
-
-	results = remote_finish_all(remote);
 	default_settings_remember(remote, linitial(results));
 	remote->pid = remote_int(llast(results), 0, 0);
 	remote->is_standby = remote_bool(llast(results), 0, 1);

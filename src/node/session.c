@@ -9,6 +9,7 @@
 #include "utils/timestamp.h"
 
 #include "base/text.h"
+#include "node/dialect.h"
 #include "node/remote_internal.h"
 
 /* For how long a node that refused the replica role on connecting is not asked for it again. */
@@ -134,16 +135,15 @@ prepare_session(Remote *remote, bool writes)
 {
 	const NodeInfo *node = remote->node;
 
-	if (pooler_is_evident(remote) || !pin_session_settings(remote, writes, true))
+	/* No pooler shares a WAL sender. */
+	if (option_value(node->options, "replication") != NULL)
+		(void) pin_session_settings(remote, writes, false);
+	else if (pooler_is_evident(remote) || !pin_session_settings(remote, writes, true))
 	{
-		/* No pooler shares a WAL sender. */
-		if (option_value(node->options, "replication") == NULL)
-		{
-			Remote *other = connect_to_any_host(node_at_endpoint(node, remote->endpoint),
-												remote->began_as_replica);
+		Remote *other = connect_to_any_host(node_at_endpoint(node, remote->endpoint),
+											remote->began_as_replica);
 
-			pooler_require_session_mode(remote, other);
-		}
+		pooler_require_session_mode(remote, other);
 		(void) pin_session_settings(remote, writes, false);
 	}
 	if (writes && !remote->replica_role)
@@ -172,11 +172,11 @@ open_session(const NodeInfo *node, bool is_target, bool writes)
 									  "a trusted connection.");
 
 	remote->version = PQserverVersion(remote->conn);
-	if (remote->version < 140000)
+	if (remote->version < OLDEST_NODE_VERSION)
 		ereport(ERROR,
 				(errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				 errmsg("node \"%s\" runs PostgreSQL %d", node->name, remote->version / 10000),
-				 errhint("pg_tandem needs PostgreSQL 14 or later on every node.")));
+				 errhint("pg_tandem needs PostgreSQL 12 or later on every node.")));
 
 	prepare_session(remote, writes);
 	ereport(DEBUG1,

@@ -6,13 +6,15 @@
 #ifndef TANDEM_TYPES_H
 #define TANDEM_TYPES_H
 
+#include "node/dialect.h"
 #include "node/table.h"
 
 /* A FROM item that gives, as "part", the types that the pg_type row "t" is directly made of. */
 #define TYPE_PARTS_SQL                                                                      \
 	"LATERAL (VALUES (typbasetype), (typelem)"                                              \
 	" UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0" \
-	" UNION ALL SELECT rngsubtype FROM pg_range WHERE t.oid IN (rngtypid, rngmultitypid)) p(part)"
+	" UNION ALL SELECT rngsubtype FROM pg_range r"                                          \
+	"  WHERE t.oid IN (rngtypid, " NEWER_COLUMN("r", "rngmultitypid", "0::oid") ")) p(part)"
 
 /*
  * A table's "types version" is an array that describes the enums and composite types in its

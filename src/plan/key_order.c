@@ -50,7 +50,7 @@ static const char *const order_query =
 	"    i.oid = t.oid"
 	"    OR i.oid = CASE WHEN t.typtype = 'e' THEN 'anyenum' WHEN t.typtype = 'c' THEN 'record'"
 	"      WHEN t.typtype = 'r' THEN 'anyrange' WHEN t.typtype = 'm' THEN 'anymultirange'"
-	"      WHEN t.typsubscript = 'array_subscript_handler'::regproc THEN 'anyarray' END::regtype"
+	"      WHEN t.typelem <> 0 AND t.typlen = -1 THEN 'anyarray' END::regtype"
 	"    OR i.oid IN (SELECT casttarget FROM pg_cast"
 	"      WHERE castsource = t.oid AND castmethod = 'b' AND castcontext = 'i'))"
 	"  ORDER BY i.oid = t.oid DESC, i.typispreferred DESC LIMIT 1) class ON true "

@@ -10,6 +10,7 @@
 #include "utils/memutils.h"
 
 #include "base/text.h"
+#include "node/dialect.h"
 #include "route/change_router.h"
 
 #define FIRST_POLL_MS 2
@@ -17,9 +18,8 @@
 
 /* This returns a row if any of the committed transactions in $1 is not yet visible. */
 static const char invisible_sql[] =
-	"SELECT FROM unnest($1::xid[]) x, pg_current_snapshot() s"
-	" WHERE age(x) <= age(pg_snapshot_xmax(s)::xid)"
-	"  OR x = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) LIMIT 1";
+	"SELECT FROM unnest($1::xid[]) x, " SNAPSHOT_SQL
+	" WHERE age(x) <= age(s.xmax) OR x = ANY (s.xip) LIMIT 1";
 
 /*
  * Run some statements on the open connection, and then set read_through to the source's WAL

@@ -15,6 +15,7 @@
 
 #include "base/text.h"
 #include "node/default_settings.h"
+#include "node/dialect.h"
 #include "node/preflight.h"
 #include "route/expression.h"
 #include "route/placeholders.h"
@@ -65,6 +66,8 @@ static const char inputs_sql[] = DEPENDENCIES_SQL
 	" JOIN pg_class c ON c.oid = attrelid JOIN pg_namespace n ON n.oid = relnamespace"
 	" WHERE attnum > 0 AND relkind IN ('r', 'p') GROUP BY 1, 2";
 
+/* clang-format off */
+
 /*
  * This has a row for each user-defined function in LANGUAGE sql whose body the planner would parse
  * in order to inline it, or one row of nulls if there is none. $3 is the first OID that is not
@@ -76,7 +79,8 @@ static const char inputs_sql[] = DEPENDENCIES_SQL
 static const char settings_sql[] = DEPENDENCIES_SQL
 	", called AS (SELECT DISTINCT p.oid, provolatile, proargtypes, pronargs,"
 	"   prolang = (SELECT oid FROM pg_language WHERE lanname = 'sql')"
-	"    AND prosqlbody IS NULL AND proconfig IS NULL AND NOT prosecdef AS inlined"
+	"    AND " NEWER_COLUMN("p", "prosqlbody", "NULL") " IS NULL"
+	"    AND proconfig IS NULL AND NOT prosecdef AS inlined"
 	"  FROM w, regexp_matches(ev_action::text, ':(?:op)?funcid (\\d+)', 'g') m"
 	"  JOIN pg_proc p ON p.oid = m[1]::oid"
 	"  WHERE p.oid <> 'current_setting(text)'::regprocedure)"
@@ -88,6 +92,8 @@ static const char settings_sql[] = DEPENDENCIES_SQL
 	"    <= $2::int,"
 	"  called.oid::regprocedure, called.oid::regproc, oidvectortypes(proargtypes), pronargs"
 	" FROM w LEFT JOIN called ON inlined AND called.oid >= $3::oid";
+
+/* clang-format on */
 
 /* The columns of settings_sql. */
 enum

@@ -19,6 +19,7 @@
 
 #include "base/text.h"
 #include "node/ddl.h"
+#include "node/dialect.h"
 #include "schema/carry.h"
 
 /* Keeps one session from dropping the schema, or taking a name, that another is about to use. */
@@ -50,7 +51,7 @@ static const char open_schema_sql[] =
 	"END IF;\n"
 	"FOR item IN SELECT nspname, nspowner::regrole FROM pg_namespace\n"
 	" WHERE nspname = '" DROPPED_SCHEMA "' AND NOT pg_has_role(nspowner, current_user, 'MEMBER')\n"
-	"  AND NOT pg_has_role(nspowner, 'pg_database_owner', 'MEMBER')\n"
+	"  AND NOT pg_has_role(nspowner, " DATABASE_OWNER_SQL ", 'MEMBER')\n"
 	"  AND (current_setting('is_superuser')::bool OR NOT pg_has_role(nspowner, 'USAGE'))\n"
 	"LOOP RAISE object_not_in_prerequisite_state USING\n"
 	" MESSAGE = format('schema %s belongs to role %s', item.nspname, item.nspowner),\n"

@@ -520,6 +520,24 @@ adopt_uncopied(const SchemaDiff *diff, SchemaObject *object)
 	}
 }
 
+/* Take the name of the multirange out of the range types among some objects. */
+static void
+omit_multiranges(List *objects)
+{
+	ListCell *cell;
+
+	foreach(cell, objects)
+	{
+		SchemaObject *type = lfirst(cell);
+		const char *sql = type->kind == KIND_TYPE ? object_get(type, PROP_DEFINITION) : NULL;
+		const char *option = sql != NULL ? sql_find_keyword(sql, "MULTIRANGE_TYPE_NAME") : NULL;
+
+		if (option != NULL)
+			property_set(&type->properties, PROP_DEFINITION,
+						 psprintf("%.*s)", (int) (option - sql - strlen(", ")), sql));
+	}
+}
+
 /* Edit the source's objects.  They must have been matched, and the tables selected. */
 void
 implied_apply(SchemaDiff *diff)
@@ -528,6 +546,8 @@ implied_apply(SchemaDiff *diff)
 
 	if (diff->routing != NULL)
 		apply_routing(diff);
+	if (diff_spans_version(diff, 140000))
+		omit_multiranges(list_concat_copy(diff->source->objects, diff->target->objects));
 	foreach(cell, diff->source->objects)
 	{
 		SchemaObject *object = lfirst(cell);

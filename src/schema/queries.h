@@ -11,13 +11,14 @@
  *	  position, version                      see struct SchemaObject
  *	  origins                                an array of OIDs in its own catalog
  *
- * Every other column is a property, named as in property_info.  The queries run on 14 to 18 alike,
+ * Every other column is a property, named as in property_info.  The queries run on 12 to 18 alike,
  * under quote_all_identifiers.  The main row of each is called "x".
  *-------------------------------------------------------------------------
  */
 #ifndef TANDEM_SCHEMA_QUERIES_H
 #define TANDEM_SCHEMA_QUERIES_H
 
+#include "node/dialect.h"
 #include "schema/object.h"
 
 typedef struct ObjectQuery

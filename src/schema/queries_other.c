@@ -25,6 +25,7 @@
 #include "catalog/pg_ts_parser.h"
 #include "catalog/pg_ts_template.h"
 
+#include "node/fence_objects.h"
 #include "schema/queries.h"
 
 /* clang-format off */
@@ -73,10 +74,11 @@ static const char casts_sql[] =
 static const char operators_sql[] =
 	"SELECT x.oid, nspname AS schema, " OWNER_COLUMN("oprowner") ","
 	" format('%s(%s, %s)', oprname, coalesce(format_type(nullif(oprleft, 0), NULL), 'NONE'),"
-	"  oprright::regtype) AS arguments,"
+	"  coalesce(format_type(nullif(oprright, 0), NULL), 'NONE')) AS arguments,"
 	" format('CREATE OPERATOR %I.%s (%s)', nspname, oprname, concat_ws(', ',"
 	"  'FUNCTION = ' || " FUNCTION_NAME("x.oprcode") ","
-	"  'LEFTARG = ' || nullif(oprleft, 0)::regtype, 'RIGHTARG = ' || oprright::regtype,"
+	"  'LEFTARG = ' || nullif(oprleft, 0)::regtype,"
+	"  'RIGHTARG = ' || nullif(oprright, 0)::regtype,"
 	"  'COMMUTATOR = ' || " OPERATOR_NAME("x.oprcom") ","
 	"  'NEGATOR = ' || " OPERATOR_NAME("x.oprnegate") ","
 	"  'RESTRICT = ' || " FUNCTION_NAME("x.oprrest") ","
@@ -177,7 +179,7 @@ static const char event_triggers_sql[] =
 	" format('CREATE EVENT TRIGGER %I ON %I%s EXECUTE FUNCTION %s()', evtname, evtevent,"
 	"  (SELECT ' WHEN TAG IN (' || string_agg(quote_literal(tag), ', ') || ')'"
 	"   FROM unnest(evttags) tag), " FUNCTION_NAME("evtfoid") ") AS definition"
-	FROM_DATABASE("pg_event_trigger");
+	FROM_DATABASE("pg_event_trigger") " AND NOT " IS_FENCE_EVENT_TRIGGER_SQL;
 
 /* Those for a schema are added to the role's general ones, which replace the built-in ones. */
 static const char default_privileges_sql[] =

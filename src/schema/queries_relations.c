@@ -17,6 +17,7 @@
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 
+#include "node/fence_objects.h"
 #include "schema/queries.h"
 
 /* clang-format off */
@@ -91,12 +92,14 @@ static const char views_sql[] =
 #define COLUMN_COLUMNS \
 	"SELECT attrelid AS oid, attnum AS subid, attname AS name, attnum AS position," \
 	" format_type(atttypid, atttypmod) AS type," \
-	" nullif(attcollation, typcollation)::regcollation AS collation," \
+	" CASE WHEN attcollation <> typcollation THEN " COLLATION_NAME_SQL("attcollation") " END" \
+	"  AS collation," \
 	" CASE WHEN attoptions IS NOT NULL THEN ARRAY(SELECT o FROM unnest(attoptions) o" \
 	"  WHERE NOT starts_with(o, 'pg_attver=')) END AS options," \
 	" attacl AS acl, nullif(attstattarget, -1) AS statistics, " \
 	STORAGE_WORD("attstorage") " AS storage, " STORAGE_WORD("typstorage") " AS type_storage," \
-	" CASE attcompression WHEN 'p' THEN 'pglz' WHEN 'l' THEN 'lz4' END AS compression, "
+	" CASE " NEWER_COLUMN("x", "attcompression", "NULL") \
+	"  WHEN 'p' THEN 'pglz' WHEN 'l' THEN 'lz4' END AS compression, "
 #define FROM_COLUMNS \
 	" FROM pg_attribute x JOIN pg_class c ON c.oid = attrelid JOIN pg_type t ON t.oid = atttypid"
 #define WHERE_COLUMNS(relkinds) \
@@ -183,7 +186,7 @@ static const char constraints_sql[] =
 							   IF_PRESENT("conrelid, conindid, confrelid",
 										  "pg_get_constraintdef(oid)"))
 	", ' NOT VALID$', '') AS definition,"
-	" NOT convalidated AS invalid, array_remove(ARRAY[conparentid], 0) AS origins,"
+	" NOT convalidated AS invalid, array_remove(ARRAY[conparentid], 0::oid) AS origins,"
 	" contype = 'c' AND coninhcount > 0 AS inherited,"
 	" contype = 'c' AND coninhcount > 0 AND conislocal AS also_local,"
 	" CASE contype WHEN 'f' THEN (SELECT 'DISABLE TRIGGER ALL' FROM pg_trigger"
@@ -217,19 +220,24 @@ static const char indexes_sql[] =
 
 static const char statistics_sql[] =
 	"SELECT x.oid, stxrelid AS parent, nspname AS schema, stxname AS name, "
-	OWNER_COLUMN("stxowner") ", nullif(stxstattarget, -1) AS statistics, "
+	OWNER_COLUMN("stxowner") ","
+	" nullif(" NEWER_COLUMN("x", "stxstattarget", "-1") ", -1) AS statistics, "
 	PRINTED("x.oid", "pg_get_statisticsobjdef(x.oid)") " AS definition, " VERSION_COLUMN("x.oid")
 	" FROM pg_statistic_ext x" JOIN_SCHEMA("stxnamespace") " WHERE " IS_USER_RELATION("stxrelid");
 
+/* The trigger of which a partition's is a copy.  Version 12 has no column tgparentid. */
+#define PARENT_TRIGGER \
+	"SELECT refobjid FROM pg_depend WHERE (classid, objid) = (x.tableoid, x.oid) AND deptype = 'P'"
+
 static const char triggers_sql[] =
 	"SELECT oid, tgrelid AS parent, tgname AS name, " ENABLED_COLUMN("tgenabled") ","
-	" array_remove(ARRAY[tgparentid], 0) AS origins, "
+	" ARRAY(" PARENT_TRIGGER ") AS origins, "
 	PRINTED("oid", IF_PRESENT("tgrelid, tgconstrrelid", "pg_get_triggerdef(oid)"))
 	" AS definition, "
 	VERSION_COLUMN("tgfoid, tgtype, tgattr, tgargs, tgqual, tgoldtable, tgnewtable")
-	" FROM pg_trigger x WHERE " IS_USER_RELATION("tgrelid")
-	/* On 14, a partition's copy of its parent's trigger is marked as internal. */
-	"  AND (NOT tgisinternal OR (tgparentid <> 0 AND tgconstrindid = 0))";
+	" FROM pg_trigger x WHERE " IS_USER_RELATION("tgrelid") " AND NOT " IS_FENCE_TRIGGER_SQL
+	/* Before 15, a partition's copy of its parent's trigger is marked as internal. */
+	"  AND (NOT tgisinternal OR (tgconstrindid = 0 AND EXISTS (" PARENT_TRIGGER ")))";
 
 static const char rules_sql[] =
 	"SELECT oid, ev_class AS parent, rulename AS name, " ENABLED_COLUMN("ev_enabled") ", "

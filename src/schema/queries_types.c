@@ -27,9 +27,14 @@
 	" AND (SELECT 1 FROM pg_depend WHERE (classid, objid) = (x.tableoid, x.oid)" \
 	"  AND deptype IN ('e', 'i') LIMIT 1) IS NULL"
 
+/* The name of a collation, or null if it is that of the given type. */
+#define OWN_COLLATION(collation, type) \
+	COLLATION_NAME_SQL("nullif(" collation "," \
+					   " (SELECT b.typcollation FROM pg_type b WHERE b.oid = " type "))")
+
 static const char schemas_sql[] =
 	"SELECT oid, nspname AS name, " OWNER_AND_ACL_COLUMNS("nspowner", "nspacl", "n") ","
-	" nspowner IN (10, 'pg_database_owner'::regrole) AS initial_owner"
+	" nspowner IN (10, coalesce(to_regrole('pg_database_owner')::oid, 10)) AS initial_owner"
 	" FROM pg_namespace x WHERE " IS_USER_SCHEMA " AND " IS_NO_MEMBER("pg_namespace");
 
 /* The owner does not count, since a dump does not carry it. */
@@ -68,8 +73,7 @@ static const char enum_labels_sql[] =
 
 static const char domains_sql[] =
 	TYPE_COLUMNS ", format_type(typbasetype, typtypmod) AS type,"
-	" nullif(typcollation, (SELECT b.typcollation FROM pg_type b WHERE b.oid = x.typbasetype))"
-	"  ::regcollation AS collation,"
+	OWN_COLLATION("x.typcollation", "x.typbasetype") " AS collation,"
 	" CASE WHEN typnotnull THEN 'NOT NULL' END AS not_null, "
 	VERSION_COLUMN("typbasetype, typtypmod, typcollation")
 	FROM_TYPES " AND typtype = 'd'";
@@ -82,17 +86,20 @@ static const char domain_defaults_sql[] =
 
 static const char composites_sql[] = TYPE_COLUMNS FROM_TYPES " AND typtype = 'c'";
 
-/* A canonical function needs a shell type first, and is written in C. */
+/*
+ * A canonical function needs a shell type first, and is written in C.  implied.c needs
+ * the name of the multirange to come last.
+ */
 static const char ranges_sql[] =
 	TYPE_COLUMNS ", (SELECT format('CREATE TYPE %I.%I AS RANGE (%s)', nspname, typname,"
 	"  concat_ws(', ', 'SUBTYPE = ' || format_type(rngsubtype, NULL),"
-	"   'MULTIRANGE_TYPE_NAME = ' || format_type(rngmultitypid, NULL),"
 	"   'SUBTYPE_OPCLASS = ' || " NAME_OF("pg_opclass", "opc", "rngsubopc AND NOT opcdefault") ","
-	"   'COLLATION = ' || nullif(rngcollation,"
-	"    (SELECT s.typcollation FROM pg_type s WHERE s.oid = rngsubtype))::regcollation,"
+	"   'COLLATION = ' || " OWN_COLLATION("rngcollation", "rngsubtype") ","
 	"   'CANONICAL = ' || " FUNCTION_NAME("rngcanonical") ","
-	"   'SUBTYPE_DIFF = ' || " FUNCTION_NAME("rngsubdiff") "))"
-	"  FROM pg_range WHERE rngtypid = x.oid) AS definition,"
+	"   'SUBTYPE_DIFF = ' || " FUNCTION_NAME("rngsubdiff") ","
+	"   'MULTIRANGE_TYPE_NAME = ' ||"
+	"    format_type(" NEWER_COLUMN("r", "rngmultitypid", "NULL::oid") ", NULL)))"
+	"  FROM pg_range r WHERE rngtypid = x.oid) AS definition,"
 	" (SELECT rngcanonical::oid <> 0 FROM pg_range WHERE rngtypid = x.oid) AS manual, "
 	VERSION_COLUMN("x.oid")
 	FROM_TYPES " AND typtype = 'r'";
@@ -105,7 +112,7 @@ static const char base_types_sql[] =
 	"  'TYPMOD_IN = ' || " FUNCTION_NAME("typmodin") ","
 	"  'TYPMOD_OUT = ' || " FUNCTION_NAME("typmodout") ","
 	"  'ANALYZE = ' || " FUNCTION_NAME("typanalyze") ","
-	"  'SUBSCRIPT = ' || " FUNCTION_NAME("typsubscript") ","
+	"  'SUBSCRIPT = ' || " FUNCTION_NAME(NEWER_COLUMN("x", "typsubscript", "0::oid")) ","
 	"  format('INTERNALLENGTH = %s, ALIGNMENT = %s, STORAGE = %s, CATEGORY = %L, DELIMITER = %L',"
 	"   typlen, typalign, typstorage, typcategory, typdelim),"
 	"  CASE WHEN typbyval THEN 'PASSEDBYVALUE' END, CASE WHEN typispreferred THEN 'PREFERRED' END,"

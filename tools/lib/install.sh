@@ -5,14 +5,18 @@
 
 : "${checkout:?common.sh comes first}"
 
-# Sets pg_config and pg_major, from PG_CONFIG or else the PATH.
+# find_postgres [OLDEST]
+#
+# Sets pg_config and pg_major, from PG_CONFIG or else the PATH.  By default, the version must be one
+# that the extension runs on.
+# shellcheck disable=SC2120
 find_postgres()
 {
-	local version
+	local version oldest=${1-14}
 
 	pg_config=$(command -v "${PG_CONFIG:-pg_config}") ||
 		die "cannot find ${PG_CONFIG:-pg_config}" \
-			"Set PG_CONFIG to the pg_config of PostgreSQL 14 or later."
+			"Set PG_CONFIG to the pg_config of PostgreSQL $oldest or later."
 	pg_config=$(realpath -s "$pg_config")
 
 	# A sandbox on the PATH has no headers.  It stands for what it was made from.
@@ -22,8 +26,8 @@ find_postgres()
 	version=$("$pg_config" --version)
 	[[ $version =~ ^PostgreSQL\ ([0-9]+) ]] || die "$pg_config is not a pg_config"
 	pg_major=${BASH_REMATCH[1]}
-	((pg_major >= 14)) ||
-		die "$version is too old" "Set PG_CONFIG to the pg_config of PostgreSQL 14 or later."
+	((pg_major >= oldest)) ||
+		die "$version is too old" "Set PG_CONFIG to the pg_config of PostgreSQL $oldest or later."
 }
 
 # Sets build_dir and make_options.  Each installation and each value of COPT

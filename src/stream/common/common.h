@@ -175,6 +175,8 @@ extern void stream_launch_worker_or_error(const Stream *stream);
 extern void stream_wait_for_worker(int64 id);
 extern void stream_start_worker_or_error(const Stream *stream);
 extern void stream_wake_worker(int64 id);
+extern void stream_announce_marker(TransactionId xid);
+extern bool stream_marker_is_announced(TransactionId xid);
 extern void stream_wake_worker_and_wait(int64 id);
 extern void stream_stop(int64 id);
 

@@ -91,8 +91,9 @@ read_version(Remote *source, const char *publication)
 		"   string_agg(pubowner::text, ' ' ORDER BY pubname) AS owners,"
 		"   string_agg(xmin::text, ' ' ORDER BY pubname) AS xmins,"
 		"   min(obj_description(oid, 'pg_publication')) FILTER (WHERE pubname = $1) AS note,"
-		"   bool_and(pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT pubviaroot"
-		"    AND NOT puballtables AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's') AS as_made"
+		"   bool_and(pubinsert AND pubupdate AND pubdelete AND pubtruncate AND NOT puballtables"
+		"    AND coalesce(to_jsonb(p) ->> 'pubviaroot', 'false') = 'false'"
+		"    AND coalesce(to_jsonb(p) ->> 'pubgencols', 's') = 's') AS as_made"
 		"  FROM pg_publication p"
 		"  WHERE pubname IN ($1::text, $1::text || '" INPUTS_PUBLICATION_SUFFIX "')"
 		"  HAVING count(*) = 2) v",

@@ -30,6 +30,9 @@ PG_FUNCTION_INFO_V1(tandem_stream_is_running);
 /* The last field of the command lock's tag.  It follows the values in job/liveness.c. */
 #define COMMAND_LOCK 0x7466
 
+/* The same for the lock that announces a marker. */
+#define MARKER_LOCK 0x7470
+
 /* The stream that this process is the worker of, if any.  A probe would not find our own lock. */
 static int64 own_stream_id = PG_INT64_MAX;
 
@@ -189,6 +192,40 @@ stream_wake_worker(int64 id)
 
 	if (pid > 0 && stream_is_running(id) && BackendPidGetProc(pid) != NULL)
 		(void) kill(pid, SIGUSR2);
+}
+
+static LOCKTAG
+marker_lock_tag(TransactionId xid)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, 0, xid, MARKER_LOCK);
+	return tag;
+}
+
+/*
+ * Let the workers know, until our own transaction ends, that a source's transaction is a marker.
+ * This is for a source that does not send the message in it, and must precede the commit there.  If
+ * another source has an empty transaction with that xid, its worker merely takes a needless look.
+ */
+void
+stream_announce_marker(TransactionId xid)
+{
+	LOCKTAG tag = marker_lock_tag(xid);
+
+	(void) LockAcquire(&tag, RowExclusiveLock, false, false);
+}
+
+/* Has some process announced this xid?  The lock that asks does not conflict with itself. */
+bool
+stream_marker_is_announced(TransactionId xid)
+{
+	LOCKTAG tag = marker_lock_tag(xid);
+
+	if (LockAcquire(&tag, ShareLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
+		return true;
+	(void) LockRelease(&tag, ShareLock, true);
+	return false;
 }
 
 /*

@@ -12,6 +12,7 @@
 #include "access/transam.h"
 
 #include "base/text.h"
+#include "node/dialect.h"
 #include "stream/follow/internal.h"
 
 /* clang-format off */
@@ -106,12 +107,11 @@ static const char versions_sql[] =
  * their query from writing temporary files.
  */
 static const char moment_sql[] =
-	"SELECT pg_current_wal_flush_lsn(), pg_snapshot_xmax(s)::xid,"
-	" ARRAY(SELECT pg_snapshot_xip(s)::xid), set_config('work_mem', '32MB', true)"
-	" FROM pg_current_snapshot() s";
+	"SELECT pg_current_wal_flush_lsn(), s.xmax, s.xip, set_config('work_mem', '32MB', true)"
+	" FROM " SNAPSHOT_SQL;
 
 static const char *const hint_sql[NUM_LOOK_HINTS] = {
-	[HINT_COMMITS] = "SELECT hashtextextended(pg_current_snapshot()::text, 0)",
+	[HINT_COMMITS] = "SELECT hashtextextended(txid_current_snapshot()::text, 0)",
 	[HINT_TABLES] =
 		"SELECT sum(hashint8(xmin::text::bigint)) FROM pg_class"
 		" WHERE relkind IN ('r', 'p') AND relpersistence <> 't'",

@@ -128,7 +128,7 @@ transaction_fits(const BatchReader *reader, const Batch *batch, const SourceTran
 
 	if (batch->nchanges == 0)
 		return true;
-	return next->nchanges > 0 && batch->nsource_tables < BATCH_MAX_TABLES &&
+	return next->end_offset > 0 && batch->nsource_tables < BATCH_MAX_TABLES &&
 		   retry_may_share_batch(destination, batch->last_commit, next->commit_lsn) &&
 		   batch->nchanges + next->nchanges <= retry_max_changes(destination) &&
 		   next->end_offset - reader->batch_offset <= (uint64) destination->max_bytes;

@@ -13,6 +13,7 @@
 #include "utils/timestamp.h"
 
 #include "base/text.h"
+#include "node/dialect.h"
 #include "stream/worker/fibers.h"
 #include "stream/worker/walsender.h"
 #include "stream/worker/worker_catalog.h"
@@ -190,8 +191,7 @@ describe_present_columns(ChangeTable *table)
 			shared_remote_acquire(runtime.source),
 			"SELECT coalesce(string_agg(left((NOT attisdropped)::text, 1), ''"
 			"  ORDER BY attnum), ''), sum(xmin::text::bigint * attnum),"
-			" (SELECT age($2::xid) <= age(pg_snapshot_xmax(s)::xid) OR"
-			"  $2::xid = ANY (ARRAY(SELECT pg_snapshot_xip(s)::xid)) FROM pg_current_snapshot() s)"
+			" (SELECT age($2::xid) <= age(s.xmax) OR $2::xid = ANY (s.xip) FROM " SNAPSHOT_SQL ")"
 			" FROM pg_attribute WHERE attrelid = $1::oid AND attnum > 0",
 			2, int_text(table->oid), int_text(table->described_in));
 		shared_remote_release(runtime.source);
@@ -306,6 +306,8 @@ run_capture(void *arg)
 	connect_to_slot(capture, &sender);
 	sender.decoder = decoder_create(capture->queue, describe_source_table,
 									runtime.stream->publication);
+	if (!remote_sends_messages(sender.remote))
+		decoder_expect_no_messages(sender.decoder, stream_marker_is_announced);
 	if (!capture->failed_while_reading)
 		clear_error(capture);
 

@@ -32,7 +32,8 @@ struct Decoder
 	HTAB *relations; /* RelationEntry */
 	DescribeTableCallback describe;
 	char *message_prefix;
-	bool has_marker; /* see decoder_take_marker() */
+	bool has_marker;			/* see decoder_take_marker() */
+	IsMarkerCallback is_marker; /* NULL if the source sends messages */
 
 	/* The transaction that is being read. */
 	bool in_transaction;
@@ -69,6 +70,17 @@ decoder_create(ChangeQueue *queue, DescribeTableCallback describe, const char *m
 	decoder->relations = hash_create("pg_tandem source tables", 64, &control,
 									 HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	return decoder;
+}
+
+/*
+ * Tell a decoder that its source sends no logical decoding messages, but only the transactions that
+ * they were in.  Any empty transaction may then be one of ours, so all of them are queued.  The
+ * callback says which of them are markers.
+ */
+void
+decoder_expect_no_messages(Decoder *decoder, IsMarkerCallback is_marker)
+{
+	decoder->is_marker = is_marker;
 }
 
 bool
@@ -373,6 +385,11 @@ read_commit(Decoder *decoder, StringInfo in)
 	end_lsn = pq_getmsgint64(in);
 	decoder->in_transaction = false;
 	queue->received_lsn = Max(queue->received_lsn, end_lsn);
+	if (decoder->begin == NULL && decoder->is_marker != NULL)
+	{
+		queue_transaction(decoder);
+		decoder->has_marker |= decoder->is_marker(decoder->transaction.xid);
+	}
 	if (decoder->begin == NULL)
 		return;
 

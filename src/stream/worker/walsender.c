@@ -13,6 +13,7 @@
 #include "utils/timestamp.h"
 
 #include "base/text.h"
+#include "node/dialect.h"
 #include "stream/worker/walsender.h"
 
 /* The walsender's wal_sender_timeout, unless the node's options set a limit on silence. */
@@ -41,9 +42,10 @@ walsender_start_replication(WalSender *sender, XLogRecPtr start_lsn)
 	(void) remote_exec(sender->remote, psprintf("SET wal_sender_timeout = %d", sender->timeout_ms));
 	(void) remote_exec(sender->remote,
 					   psprintf("START_REPLICATION SLOT %s LOGICAL %s"
-								" (proto_version '1', messages 'true',"
+								" (proto_version '1',%s"
 								" publication_names '%s,%s" INPUTS_PUBLICATION_SUFFIX "')",
 								sender->capture->slot, lsn_text(start_lsn),
+								remote_sends_messages(sender->remote) ? " messages 'true'," : "",
 								runtime.stream->publication, runtime.stream->publication));
 	sender->remote->is_streaming = true;
 	silence_reset(&sender->silence);
