@@ -22,6 +22,11 @@ WITH streams AS (
 		extract(epoch FROM clock_timestamp() - s.reported_at) AS seconds_since_report
 	FROM streams s JOIN tandem.capture c USING (stream_id)
 		JOIN tandem.capture_status k USING (capture_id)
+), exceptions AS MATERIALIZED (
+	-- If one destination has most rows, a count for each would scan the whole table each time.
+	SELECT destination_id, count(*) FROM tandem.exception GROUP BY 1
+), failures AS MATERIALIZED (
+	SELECT destination_id, count(*) FROM tandem.schema_change WHERE status = 'failed' GROUP BY 1
 )
 SELECT m.metric, c.name AS stream, NULL::text AS target, m.value, c.owner
 FROM slots c, LATERAL (VALUES
@@ -36,7 +41,8 @@ WHERE NOT c.is_clone AND (m.metric = 'stream_up'
 UNION ALL
 SELECT m.metric, c.name, d.target, m.value, c.owner
 FROM slots c JOIN tandem.destination d USING (capture_id)
-	JOIN tandem.destination_status t USING (destination_id),
+	JOIN tandem.destination_status t USING (destination_id)
+	LEFT JOIN exceptions e USING (destination_id) LEFT JOIN failures f USING (destination_id),
 	-- A position says nothing of tables that are being loaded, or that have missed changes.
 	LATERAL (SELECT c.is_current AND d.position IS NOT NULL AND d.job_id IS NULL
 		AND d.state <> 'needs_resync') l(lag_is_known),
@@ -51,10 +57,8 @@ FROM slots c JOIN tandem.destination d USING (capture_id)
 	('lag_bytes', CASE WHEN l.lag_is_known THEN greatest(c.source_lsn - d.position, 0) END),
 	('retained_bytes',
 		CASE WHEN c.is_current AND d.state = 'needs_resync' THEN 0 ELSE c.retained_bytes END),
-	('exceptions',
-		(SELECT count(*) FROM tandem.exception e WHERE e.destination_id = d.destination_id)),
-	('failed_schema_changes', (SELECT count(*) FROM tandem.schema_change h
-		WHERE h.destination_id = d.destination_id AND h.status = 'failed')),
+	('exceptions', coalesce(e.count, 0)),
+	('failed_schema_changes', coalesce(f.count, 0)),
 	('seconds_since_report', c.seconds_since_report),
 	('seconds_since_verified', extract(epoch FROM clock_timestamp() - d.verified_at)),
 	('failover_ready', c.failover_ready)) m(metric, value);
