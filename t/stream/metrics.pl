@@ -228,6 +228,7 @@ my $other = $host->with(user => 'other');
 
 $other->query(qq{CREATE USER MAPPING FOR other SERVER $_ OPTIONS (user 'postgres')})
   for qw(shop mirror);
+ok(!verifies('', 't', $other), "another role's compare does not verify a destination");
 $target->query('ALTER TABLE aside ADD CHECK (id <> 987654321)');
 $other->query(
 	q{SELECT tandem.create_stream('s', '{aside}', 'shop');
