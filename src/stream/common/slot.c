@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "base/text.h"
+#include "node/dialect.h"
 #include "stream/common/internal.h"
 
 #define TERMINATE_ATTEMPTS 100
@@ -24,10 +25,11 @@
 SlotState
 slot_get_state(Remote *source, const char *slot)
 {
-	/* Older servers lack the column invalidation_reason, so it is read through to_jsonb(). */
+	/* Older servers lack some columns, so those are read through to_jsonb(). */
 	PGresult *result = remote_query(
 		source,
-		"SELECT confirmed_flush_lsn, restart_lsn, wal_status <> 'lost'"
+		"SELECT confirmed_flush_lsn, restart_lsn,"
+		" restart_lsn IS NOT NULL AND to_jsonb(s) ->> 'wal_status' IS DISTINCT FROM 'lost'"
 		" AND to_jsonb(s) ->> 'invalidation_reason' IS NULL " FROM_SLOT_SQL
 		" AND database = current_database()",
 		1, slot);
@@ -125,9 +127,11 @@ emit_message(Remote *source, const char *prefix)
 {
 	PGresult *emitted = remote_exec(
 		source, psprintf("BEGIN READ WRITE; SET LOCAL synchronous_commit = local;"
-						 "SELECT pg_logical_emit_message(true, '%s', '')",
-						 prefix));
+						 "SELECT pg_logical_emit_message(true, '%s', ''), %s",
+						 prefix, XID_SQL("txid_current()")));
 
+	if (!remote_sends_messages(source) && strcmp(prefix, MARKER_PREFIX) == 0)
+		stream_announce_marker(remote_int(emitted, 0, 1));
 	(void) remote_exec(source, "COMMIT");
 	return text_to_lsn(remote_text(emitted, 0, 0));
 }
