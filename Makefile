@@ -7,8 +7,8 @@ DATA_built = pg_tandem--0.2.sql pg_tandem--0.1--0.2.sql
 
 # A folder includes only those before it, and its SQL is installed after theirs.
 FOLDERS = base node plan route job apply schema compare copy \
-	stream/common stream/follow stream/job stream/worker stream/launcher stream/commands \
-	stream/cutover guard
+	stream/common stream/fence stream/follow stream/job stream/worker stream/launcher \
+	stream/commands stream/cutover guard
 in_folders = $(foreach folder,$(FOLDERS),$(sort $(wildcard src/$(folder)/$(1))))
 
 SOURCES = $(call in_folders,*.c) src/pg_tandem.c
@@ -42,6 +42,7 @@ $(shlib): src/exports.map
 pg_tandem--0.2.sql: $(call in_folders,*.sql) src/metrics.sql src/privileges.sql src/monitor.sql
 pg_tandem--0.1--0.2.sql: $(patsubst %,updates/0.1--0.2/%.sql,base route job) \
 	src/schema/schema.sql $(patsubst %,updates/0.1--0.2/%.sql,compare stream) \
+	src/stream/fence/fence.sql src/stream/commands/unfence.sql \
 	src/stream/follow/schema_changes.sql updates/0.1--0.2/guard.sql \
 	updates/0.1--0.2/shared_tables.sql src/metrics.sql \
 	src/privileges.sql updates/0.1--0.2/grants.sql

@@ -19,12 +19,20 @@
 #include "route/route.h"
 #include "stream/common/common.h"
 #include "stream/commands/commands.h"
+#include "stream/fence/fence.h"
 #include "stream/job/job.h"
 #include "stream/launcher/launcher.h"
 
 PG_MODULE_MAGIC;
 
 PGDLLEXPORT void _PG_init(void);
+
+static void
+before_node_is_dropped(const char *name)
+{
+	job_cleanup_dropped_node(name);
+	fence_forget_node(name);
+}
 
 /* Runs in every process that loads the library, which need not be preloaded. */
 void
@@ -35,7 +43,7 @@ _PG_init(void)
 	/* Jobs and streams keep their nodes from being dropped, and jobs clean up after one. */
 	node_register_usage_callback(job_using_node);
 	node_register_usage_callback(stream_using_node);
-	node_drop_hook = job_cleanup_dropped_node;
+	node_drop_hook = before_node_is_dropped;
 
 	/* Routers and mappings apply to every preflight, and need to know what was sent earlier. */
 	preflight_routing_hook = routing_apply_to_preflight;

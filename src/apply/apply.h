@@ -75,6 +75,7 @@
 extern void meta_check_owner(Remote *target);
 extern void meta_check_publications(Preflight *preflight);
 extern void meta_begin(Remote *target);
+extern void meta_provide_schema(Remote *target);
 extern void meta_drop_schema(Remote *target);
 
 /*
@@ -186,6 +187,7 @@ typedef struct FedTable
 
 extern List *streamable_pairs(List *pairs);
 extern void fed_tables_check_unclaimed(Preflight *preflight, List *own_tokens);
+extern char *fed_tables_find_stream(Remote *target, char **list);
 extern List *fed_tables_of_others(Remote *target, const char *token);
 extern void fed_tables_check_loop(Preflight *preflight);
 extern void fed_tables_add(const Preflight *preflight, const char *token, const char *stream,

@@ -9,6 +9,7 @@
 #include "apply/apply.h"
 #include "node/default_settings.h"
 #include "node/deferrable.h"
+#include "node/fence_objects.h"
 #include "plan/plan.h"
 
 /* Finds the publications that would send our records to the target's own subscribers. */
@@ -21,7 +22,8 @@
 	"concat((SELECT ROW(relnamespace, relname, row_security_active(oid)) FROM pg_class"       \
 	"   WHERE oid = " table "),"                                                              \
 	" ARRAY(SELECT xmin FROM pg_attribute WHERE attrelid = " table " ORDER BY attnum),"       \
-	" ARRAY(SELECT (oid, tgenabled) FROM pg_trigger WHERE tgrelid = " table " ORDER BY 1),"   \
+	" ARRAY(SELECT (oid, tgenabled) FROM pg_trigger WHERE tgrelid = " table                   \
+	"   AND NOT " IS_FENCE_TRIGGER_SQL " ORDER BY 1),"                                        \
 	" ARRAY(SELECT (oid, ev_enabled) FROM pg_rewrite WHERE ev_class = " table " ORDER BY 1)," \
 	" ARRAY(SELECT oid FROM pg_constraint WHERE conrelid = " table " ORDER BY 1),"            \
 	" ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = " table " AND indisunique"       \

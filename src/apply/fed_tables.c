@@ -104,6 +104,18 @@ fed_tables_check_unclaimed(Preflight *preflight, List *own_tokens)
 	}
 }
 
+/* Return the words that name some stream that feeds a node, and the name of its list; or NULL. */
+char *
+fed_tables_find_stream(Remote *target, char **list)
+{
+	PGresult *lists = find_lists(target, NIL);
+
+	if (PQntuples(lists) == 0)
+		return NULL;
+	*list = remote_text(lists, 0, 0);
+	return sanitize_text(PQgetvalue(lists, 0, 1));
+}
+
 /* Return the target's names of the tables that destinations other than this one feed. */
 List *
 fed_tables_of_others(Remote *target, const char *token)

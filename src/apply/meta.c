@@ -11,7 +11,7 @@
 #include "node/dialect.h"
 
 /* Keeps one session from dropping the schema while another is about to use it. */
-#define BEGIN_AND_LOCK_SQL "BEGIN;SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
+#define LOCK_SCHEMA_SQL "SELECT pg_advisory_xact_lock(hashtext('pg_tandem schema'), 0);"
 
 /*
  * Raise an error if the schema belongs to a role that we cannot trust.  A schema's owner can swap
@@ -68,15 +68,15 @@ meta_require_unpublished(Remote *target)
 	preflight_raise_if_errors(&preflight);
 }
 
-/* Begin a transaction in which the schema exists and can be trusted.  The caller commits it. */
-void
-meta_begin(Remote *target)
+/* Run "begin_sql", and then make sure that the schema exists and can be trusted. */
+static void
+provide_schema(Remote *target, const char *begin_sql)
 {
-	PGresult *schema;
+	PGresult *schema =
+		remote_exec(target, psprintf("%s" LOCK_SCHEMA_SQL
+									 "SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "'",
+									 begin_sql));
 
-	meta_require_unpublished(target);
-	schema = remote_exec(target, BEGIN_AND_LOCK_SQL
-						 "SELECT FROM pg_namespace WHERE nspname = '" META_SCHEMA "'");
 	if (PQntuples(schema) > 0)
 		meta_check_owner(target);
 	else
@@ -87,6 +87,21 @@ meta_begin(Remote *target)
 	}
 }
 
+/* Begin a transaction in which the schema exists and can be trusted.  The caller commits it. */
+void
+meta_begin(Remote *target)
+{
+	meta_require_unpublished(target);
+	provide_schema(target, "BEGIN;");
+}
+
+/* The same, in the connection's open transaction, for objects that no publication sends. */
+void
+meta_provide_schema(Remote *target)
+{
+	provide_schema(target, "");
+}
+
 /*
  * Drop the schema if it is empty and ours, and ignore any error.  We look first, because an attempt
  * that fails would show in the node's log.
@@ -95,10 +110,10 @@ void
 meta_drop_schema(Remote *target)
 {
 	PGresult *unused = remote_try(
-		target, BEGIN_AND_LOCK_SQL
-		"SELECT FROM pg_namespace n WHERE nspname = '" META_SCHEMA "'"
-		" AND pg_has_role(nspowner, 'USAGE') AND NOT EXISTS (SELECT FROM pg_depend"
-		"  WHERE refclassid = n.tableoid AND refobjid = n.oid AND deptype = 'n')");
+		target, "BEGIN READ WRITE;" LOCK_SCHEMA_SQL
+				"SELECT FROM pg_namespace n WHERE nspname = '" META_SCHEMA "'"
+				" AND pg_has_role(nspowner, 'USAGE') AND NOT EXISTS (SELECT FROM pg_depend"
+				"  WHERE refclassid = n.tableoid AND refobjid = n.oid AND deptype = 'n')");
 
 	if (PQntuples(unused) > 0)
 		(void) remote_try(target, "DROP SCHEMA " META_SCHEMA);

@@ -15,6 +15,7 @@
 #include "compare/follower.h"
 #include "compare/repair.h"
 #include "compare/table_checks.h"
+#include "node/fence_objects.h"
 #include "node/snapshot.h"
 #include "route/route.h"
 
@@ -75,7 +76,7 @@ warn_of_triggers(Preflight *preflight)
 	PGresult *result = remote_query(
 		target,
 		"SELECT tgrelid::regclass, quote_ident(tgname) FROM pg_trigger"
-		" WHERE tgrelid = ANY ($1::oid[]) AND NOT tgisinternal"
+		" WHERE tgrelid = ANY ($1::oid[]) AND NOT tgisinternal AND NOT " IS_FENCE_TRIGGER_SQL
 		" AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\")",
 		2, tables_oid_array(pairs_tables(preflight->pairs, true)), bool_text(target->replica_role));
 

@@ -16,6 +16,7 @@
 
 #include "base/text.h"
 #include "copy/check.h"
+#include "node/fence_objects.h"
 
 /*
  * The parts of the tables $1, including their grants if $2.  Each row has the table's position in
@@ -33,7 +34,7 @@
 	"   SELECT FROM pg_constraint"                                                               \
 	"   WHERE conrelid = relid AND conindid = indexrelid AND contype <> 'f')"                    \
 	" UNION ALL SELECT format('trigger %I', tgname), NULL FROM pg_trigger"                       \
-	"  WHERE tgrelid = relid AND NOT tgisinternal"                                               \
+	"  WHERE tgrelid = relid AND NOT tgisinternal AND NOT " IS_FENCE_TRIGGER_SQL                 \
 	" UNION ALL SELECT format('policy %I', polname), NULL FROM pg_policy WHERE polrelid = relid" \
 	" UNION ALL SELECT format('rule %I', rulename), NULL FROM pg_rewrite WHERE ev_class = relid" \
 	" UNION ALL SELECT format('statistics %I', stxname), NULL FROM pg_statistic_ext"             \

@@ -16,6 +16,7 @@
 #include "copy/check.h"
 #include "copy/options.h"
 #include "copy/target_tables.h"
+#include "node/fence_objects.h"
 #include "route/route.h"
 
 /*
@@ -28,6 +29,7 @@ static const char acting_triggers_sql[] =
 	"   AND NOT $2::bool"
 	" UNION ALL SELECT tgrelid::regclass, quote_ident(tgname), false FROM pg_trigger"
 	"  WHERE tgrelid = ANY ($1::oid[]) AND NOT tgisinternal AND tgtype & 4 <> 0"
+	"   AND NOT " IS_FENCE_TRIGGER_SQL
 	"   AND tgenabled IN ('A', CASE WHEN $2::bool THEN 'R' ELSE 'O' END::\"char\")";
 
 /*

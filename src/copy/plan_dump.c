@@ -10,11 +10,15 @@
 #include "postgres.h"
 
 #include "catalog/pg_class.h"
+#include "catalog/pg_event_trigger.h"
+#include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "utils/hsearch.h"
 
+#include "base/sorted.h"
 #include "base/text.h"
 #include "copy/plan.h"
+#include "node/fence_objects.h"
 #include "node/snapshot.h"
 
 /* plan->by_oid has each entry under its dump id, and each object under its OID too. */
@@ -191,6 +195,29 @@ index_entry(CopyPlan *plan, Oid catalog, Oid oid, DumpEntry *entry)
 	EntryKey key = {catalog, oid};
 
 	((EntrySlot *) hash_search(plan->by_oid, &key, HASH_ENTER, NULL))->entry = entry;
+}
+
+/* Remove the entries for the triggers of the source's fences, whose functions are not dumped. */
+static void
+remove_fence_entries(CopyPlan *plan)
+{
+	PGresult *result = remote_exec(
+		plan->preflight->source,
+		"SELECT oid FROM pg_trigger WHERE " IS_FENCE_TRIGGER_SQL
+		" UNION SELECT oid FROM pg_event_trigger WHERE " IS_FENCE_EVENT_TRIGGER_SQL " ORDER BY 1");
+	List *oids = NIL;
+	ListCell *cell;
+
+	for (int row = 0; row < PQntuples(result); row++)
+		oids = lappend_oid(oids, remote_int(result, row, 0));
+	foreach(cell, plan->entries)
+	{
+		DumpEntry *entry = lfirst(cell);
+
+		if ((entry->catalog == TriggerRelationId || entry->catalog == EventTriggerRelationId) &&
+			sorted_has_oid(oids, entry->oid) && strstr(entry->heading, FENCE_PREFIX) != NULL)
+			plan->entries = foreach_delete_current(plan->entries, cell);
+	}
 }
 
 /*
@@ -396,6 +423,7 @@ copy_plan_read_schema(CopyPlan *plan)
 	if (snapshot_is_unshared(preflight->snapshot))
 		snapshot_check_definitions(preflight->source, preflight->selection);
 
+	remove_fence_entries(plan);
 	objects = link_entries(plan);
 	foreach(cell, objects)
 		catalogs = lappend_oid(catalogs, ((DumpEntry *) lfirst(cell))->catalog);

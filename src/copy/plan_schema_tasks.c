@@ -97,7 +97,7 @@ flush_entries(TaskBuilder *builder)
 			marker_created_sql(builder->job, builder->job->ntasks + 1, builder->relations));
 	if (builder->entries > 0)
 		add_statement_task(builder, builder->stage <= STAGE_SCHEMA ? "schema" : "constraints",
-						   builder->sql.data, builder->entries, NULL);
+						   psprintf("%s%s", builder->sql.data, builder->fencing_sql), builder->entries, NULL);
 	resetStringInfo(&builder->sql);
 	builder->relations = NIL;
 	builder->entries = 0;
@@ -224,8 +224,8 @@ tasks_add_schema(TaskBuilder *builder, int workers)
 	begin_stage(builder, STAGE_HEAD);
 	if (plan->replacing != NIL)
 		add_statement_task(builder, PHASE_TRUNCATE,
-						   psprintf("%s\n%s", plan->empty_sql != NULL ? plan->empty_sql : "",
-									join_text(plan->replacing, "\n")),
+						   psprintf("%s\n%s%s", plan->empty_sql != NULL ? plan->empty_sql : "",
+									join_text(plan->replacing, "\n"), builder->fencing_sql),
 						   list_length(plan->replacing), NULL);
 	add_parallel_table_tasks(builder, workers);
 	begin_stage(builder, STAGE_SCHEMA);

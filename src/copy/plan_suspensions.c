@@ -12,6 +12,7 @@
 
 #include "base/text.h"
 #include "copy/plan.h"
+#include "node/fence_objects.h"
 
 /*
  * What must be suspended while the tables $1 and $2 are loaded, as far as the role owns it: its
@@ -53,7 +54,7 @@ static const char suspensions_sql[] =
 	"  WHERE tgrelid = ANY ($1::oid[]) AND tgtype & 4 <> 0 AND pg_has_role(relowner, 'USAGE')"
 	"   AND tgenabled::text IN ('A', CASE WHEN $3 THEN 'R' ELSE 'O' END)"
 	"   AND (NOT tgisinternal OR (tgconstraint = 0 AND current_setting('is_superuser')::bool))"
-	" ORDER BY 1";
+	"   AND NOT " IS_FENCE_TRIGGER_SQL " ORDER BY 1";
 
 /*
  * Return a SchemaStep for each thing that must be suspended on the target as it is now, and set

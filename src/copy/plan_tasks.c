@@ -13,6 +13,7 @@
 #include "base/catalog.h"
 #include "base/text.h"
 #include "copy/plan_tasks.h"
+#include "node/fence_objects.h"
 #include "plan/plan.h"
 
 /*
@@ -22,7 +23,7 @@
 void
 copy_store_tasks(Job *job, CopyPlan *plan)
 {
-	TaskBuilder builder = {.job = job, .plan = plan};
+	TaskBuilder builder = {.job = job, .plan = plan, .fencing_sql = fence_new_tables_sql(plan->preflight->target)};
 	PlanOptions options = {.workers = text_to_int(option_value(job->options, "workers")),
 						   .build_indexes = true,
 						   .history_node = job->source->name};

@@ -36,6 +36,7 @@ typedef struct TaskBuilder
 {
 	Job *job;
 	CopyPlan *plan;
+	const char *fencing_sql; /* see fence_new_tables_sql() */
 	int ntables;
 	TableWork *tables; /* by table_no - 1 */
 

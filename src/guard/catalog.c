@@ -160,6 +160,7 @@ guard_delete_rows_of_role(Oid role)
 		" relations AS (DELETE FROM tandem.routed_relation WHERE owner = $1::oid),"
 		" groups AS (DELETE FROM tandem.route_group WHERE owner = $1::oid),"
 		" boundaries AS (DELETE FROM tandem.boundary_sets WHERE owner = $1::oid),"
+		" fences AS (DELETE FROM tandem.fence WHERE owner = $1::oid),"
 		" durations AS (DELETE FROM tandem.durations WHERE owner = $1::oid)"
 		" DELETE FROM tandem.stream WHERE owner = $1::oid",
 		1, int_text(role));

@@ -79,8 +79,8 @@ find_lock_holder(Remote *remote, const char *tables, bool exclusive, LockHolder 
  *
  * Returns false if the table stayed locked, as it does in a vacuum that prevents wraparound.
  */
-static bool
-wait_out_autovacuum(Remote *remote, const char *table)
+bool
+ddl_wait_out_autovacuum(Remote *remote, const char *table)
 {
 	PGresult *result = remote_try(
 		remote, psprintf("BEGIN READ WRITE; %s LOCK TABLE ONLY %s IN SHARE UPDATE EXCLUSIVE MODE",
@@ -125,7 +125,7 @@ ddl_wait_before_retry(Remote *remote, const char *tables, bool exclusive, DdlAtt
 		bool held = find_lock_holder(remote, tables, exclusive, &holder);
 
 		if (held && holder.is_autovacuum && attempts->vacuum_waits++ < MAX_VACUUM_WAITS &&
-			wait_out_autovacuum(remote, holder.table))
+			ddl_wait_out_autovacuum(remote, holder.table))
 			return;
 		if (holder.is_caller || GetCurrentTimestamp() >= attempts->deadline)
 			raise_lock_timeout(attempts, held ? &holder : NULL);

@@ -24,6 +24,7 @@ typedef struct DdlAttempts
 
 extern bool ddl_try(Remote *remote, const char *sql, const char *tables, DdlAttempts *attempts);
 extern void ddl_begin_exclusive(Remote *remote, const char *sql, Oid table, const char *purpose);
+extern bool ddl_wait_out_autovacuum(Remote *remote, const char *table);
 
 /*
  * A caller that runs the statements itself begins each attempt's transaction with the first of

@@ -15,18 +15,18 @@
 	"  AND pg_get_userbyid(proowner) = current_user AND has_schema_privilege(n.oid, 'USAGE')"
 
 /*
- * Return the statement that fences the tables which its transaction has created or altered, or NULL
- * if the target has no fence of ours.  It must run under the pinned search path, or one that begins
- * with pg_catalog.  It does nothing if the fences have been removed by then.
+ * Return the statement that fences the tables which its transaction has created or altered, with
+ * its semicolon, or "" if the target has no fence of ours.  The search path must begin with
+ * pg_catalog.  The statement does nothing if the fences have been removed by then.
  */
 const char *
 fence_new_tables_sql(Remote *target)
 {
 	if (PQntuples(remote_exec(target, COVER_FUNCTIONS_SQL)) == 0)
-		return NULL;
+		return "";
 	return "DO $$DECLARE cover text; BEGIN FOR cover IN " COVER_FUNCTIONS_SQL " LOOP"
 		   " EXECUTE format('SELECT %s($1)', cover) USING ARRAY(SELECT relation FROM pg_locks"
 		   "  WHERE pid = pg_backend_pid() AND locktype = 'relation'"
-		   "   AND mode = 'AccessExclusiveLock');"
-		   " END LOOP; END$$";
+		   "   AND mode IN ('AccessExclusiveLock', 'ShareRowExclusiveLock'));"
+		   " END LOOP; END$$;\n";
 }

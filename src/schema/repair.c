@@ -15,6 +15,7 @@
 #include "base/text.h"
 #include "job/job.h"
 #include "node/ddl.h"
+#include "node/fence_objects.h"
 #include "node/lock_capacity.h"
 #include "schema/repair.h"
 
@@ -235,7 +236,10 @@ attempt_repair(RepairRun *run)
 		locked = run_steps(run, plan->steps, &statements) &&
 				 (plan->steps == NIL || repair_remainder(run, &statements)) &&
 				 run_steps(run, plan->position_steps, &statements);
-		(void) remote_exec(run->target, locked ? "COMMIT" : "ROLLBACK");
+		if (locked)
+			(void) remote_exec(run->target, psprintf("%sCOMMIT", fence_new_tables_sql(run->target)));
+		else
+			(void) remote_exec(run->target, "ROLLBACK");
 	}
 	run->done = list_concat_copy(run->labels, statements);
 	return locked;

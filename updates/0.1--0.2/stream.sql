@@ -162,7 +162,7 @@ COMMENT ON FUNCTION tandem.catch_up IS
 DROP FUNCTION tandem.cutover;
 CREATE FUNCTION tandem.cutover(
 	stream text, target text, verify boolean DEFAULT true,
-	accept_definitions boolean DEFAULT false)
+	accept_definitions boolean DEFAULT false, fence boolean DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_cutover' LANGUAGE C;
 COMMENT ON FUNCTION tandem.cutover IS
 	'makes a destination equal to a source that has no writers left, verifies it, and detaches it';

@@ -20,6 +20,7 @@
  *	catch_up.c			catch_up()
  *	adopt.c				adopt_stream()
  *	drop.c				drop_destination() and drop_stream()
+ *	unfence.c			unfence()
  *	event_trigger.c		react to the user's DDL on a source that has the extension
  *	*_catalog.c			their statements on the extension's catalog
  *-------------------------------------------------------------------------

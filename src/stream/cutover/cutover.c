@@ -12,24 +12,48 @@
  * refuse the cutover before we change the target.  After that, only a writer or a
  * failure can end it, or DDL: the locks stop only some of that, so the definitions
  * are compared both before the locks and at the end.
+ *
+ * The source's fence is installed before the locks are taken, since its triggers
+ * need stronger ones, and is closed while they are still held.  So no write comes
+ * in between.  Only then is the target let out of any fence of its own, and from
+ * there on an error leaves the source fenced.  Until the destination is dropped,
+ * the call can be repeated.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include <signal.h>
 
+#include "access/xact.h"
 #include "storage/ipc.h"
 #include "utils/memutils.h"
+#include "utils/resowner.h"
 
 #include "base/call.h"
 #include "base/sorted.h"
 #include "base/text.h"
 #include "copy/copy.h"
 #include "node/lock_capacity.h"
-#include "stream/cutover/internal.h"
 #include "stream/commands/commands.h"
+#include "stream/cutover/cutover_fence.h"
 
 PG_FUNCTION_INFO_V1(tandem_cutover);
+
+/* What an error must do about the source's fence. */
+typedef enum FenceStage
+{
+	FENCE_NOT_MADE,
+	FENCE_TO_REMOVE,
+	FENCE_TO_KEEP /* it is closed, and the target may be taking writes */
+} FenceStage;
+
+typedef struct CutoverCall
+{
+	Cutover cutover;
+	FenceWish wish;
+	FenceStage stage;
+	char *unfenced_reason; /* why the source gets no fence, if that deserves a warning */
+} CutoverCall;
 
 /* Connect to both nodes and find out what there is to do.  Raises an error for what would fail. */
 static void
@@ -101,17 +125,76 @@ copy_unstreamed_data(Cutover *cutover)
 	(void) remote_exec(cutover->preflight.target, "COMMIT");
 }
 
+/* Give the source its fence, open, if it is to have one. */
+static void
+prepare_fence(CutoverCall *call)
+{
+	Cutover *cutover = &call->cutover;
+
+	if (call->wish == FENCE_NEVER ||
+		(call->unfenced_reason = cutover_reason_not_to_fence(cutover, call->wish)) != NULL)
+		return;
+
+	/* If the application has not been stopped, say so before we alter its tables. */
+	share_locks_acquire(&cutover->locks, cutover->preflight.source, tables_to_lock(cutover));
+	share_locks_release(&cutover->locks);
+
+	call->stage = cutover_source_is_fenced(cutover) ? FENCE_TO_KEEP : FENCE_TO_REMOVE;
+	cutover_install_fence(cutover);
+}
+
+/* Close the source's fence, open the target and drop the destination. */
+static void
+finish_with_fence(CutoverCall *call)
+{
+	Cutover *cutover = &call->cutover;
+
+	cutover_close_fence(cutover);
+	check_no_new_tables(cutover);
+	share_locks_confirm(&cutover->locks);
+	share_locks_release(&cutover->locks);
+	call->stage = FENCE_TO_KEEP;
+	cutover_open_target(cutover);
+	destination_drop(cutover->stream, cutover->target);
+}
+
+/* The same without a fence.  There is no way back, so a writer that comes now gets a warning. */
+static void
+finish_without_fence(CutoverCall *call)
+{
+	Cutover *cutover = &call->cutover;
+	const char *source = cutover->stream->source;
+	char *broken_reason;
+
+	share_locks_confirm(&cutover->locks);
+	cutover_open_target(cutover);
+	destination_drop(cutover->stream, cutover->target);
+	if ((broken_reason = share_locks_broken_reason(&cutover->locks)) != NULL)
+		ereport(WARNING,
+				(errmsg("node \"%s\" may have been written to just after the cutover", source),
+				 errdetail_internal("%s", broken_reason),
+				 errhint("That change does not reach node \"%s\". tandem.compare() finds it.",
+						 cutover->target)));
+	if (call->unfenced_reason != NULL)
+		ereport(WARNING,
+				(errmsg("node \"%s\" is not fenced, and a write to it will not reach node \"%s\"",
+						source, cutover->target),
+				 errdetail_internal("%s", call->unfenced_reason),
+				 errhint("Pass fence => true or fence => false to decide that yourself.")));
+}
+
 /* Take all the steps of a cutover. */
 static void
-run_cutover(Cutover *cutover)
+run_cutover(CutoverCall *call)
 {
+	Cutover *cutover = &call->cutover;
 	const Stream *stream = cutover->stream;
 	bool definitions = !cutover->accept_definitions;
-	char *broken_reason;
 
 	/* Catch up once without the locks, so that they are held for as short a time as possible. */
 	stream_catch_up(stream, cutover->target, definitions, CATCH_UP_MS, NULL, NULL);
 	prepare_cutover(cutover);
+	prepare_fence(call);
 	share_locks_acquire(&cutover->locks, cutover->preflight.source, tables_to_lock(cutover));
 	elog(DEBUG1, "pg_tandem cutover to node \"%s\" has locked %d tables of the source",
 		 cutover->target, list_length(cutover->locks.tables));
@@ -129,17 +212,10 @@ run_cutover(Cutover *cutover)
 				   cutover->verify ? TARGET_ROWS_EQUAL : TARGET_ROWS_UNVERIFIED, "{}");
 	cutover_report_findings(cutover);
 	check_no_new_tables(cutover);
-	share_locks_confirm(&cutover->locks);
-
-	/* There is no way back from here, so a writer that comes now gets only a warning. */
-	destination_drop(stream, cutover->target);
-	if ((broken_reason = share_locks_broken_reason(&cutover->locks)) != NULL)
-		ereport(WARNING,
-				(errmsg("node \"%s\" may have been written to just after the cutover",
-						stream->source),
-				 errdetail_internal("%s", broken_reason),
-				 errhint("That change does not reach node \"%s\". tandem.compare() finds it.",
-						 cutover->target)));
+	if (call->stage != FENCE_NOT_MADE)
+		finish_with_fence(call);
+	else
+		finish_without_fence(call);
 }
 
 /*
@@ -158,14 +234,79 @@ cleanup_after_error(int code, Datum arg)
 		(void) kill(cutover->job_pid, SIGINT);
 }
 
-/* tandem.cutover(stream, target, verify, accept_definitions) */
+static void
+run_with_cleanup(CutoverCall *call)
+{
+	PG_ENSURE_ERROR_CLEANUP(cleanup_after_error, PointerGetDatum(&call->cutover));
+	{
+		run_cutover(call);
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(cleanup_after_error, PointerGetDatum(&call->cutover));
+}
+
+static void
+remove_fence(CutoverCall *call)
+{
+	cutover_remove_fence(&call->cutover);
+}
+
+/* Run a step in a subtransaction, so that we can go on after its error.  Returns that, or NULL. */
+static ErrorData *
+try_step(void (*step)(CutoverCall *call), CutoverCall *call)
+{
+	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	ErrorData *volatile error = NULL;
+
+	BeginInternalSubTransaction(NULL);
+	MemoryContextSwitchTo(context);
+	PG_TRY();
+	{
+		step(call);
+		ReleaseCurrentSubTransaction();
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(context);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(context);
+	CurrentResourceOwner = owner;
+	return error;
+}
+
+/* The cutover has failed.  Remove the source's fence, or else tell the user that it is there. */
+static void
+settle_fence(CutoverCall *call)
+{
+	const char *source = call->cutover.stream->source;
+	ErrorData *error;
+
+	if (call->stage == FENCE_TO_KEEP)
+		ereport(WARNING,
+				(errmsg("node \"%s\" stays fenced", source),
+				 errhint("Call again to finish the cutover. To go back to that node instead, "
+						 "use tandem.unfence().")));
+	else if (call->stage == FENCE_TO_REMOVE && (error = try_step(remove_fence, call)) != NULL)
+		ereport(WARNING,
+				(errmsg("a fence may stay on node \"%s\": %s", source, error->message),
+				 errhint("The view tandem.fences shows it if it refuses writes. "
+						 "tandem.unfence() removes it.")));
+}
+
+/* tandem.cutover(stream, target, verify, accept_definitions, fence) */
 Datum
 tandem_cutover(PG_FUNCTION_ARGS)
 {
 	MemoryContext work =
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem cutover", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(work);
-	Cutover *cutover = palloc0(sizeof(Cutover));
+	CutoverCall *call = palloc0(sizeof(CutoverCall));
+	Cutover *cutover = &call->cutover;
+	ErrorData *error;
 
 	/* This comes first, as it fails if the function is still declared as version 0.1 had it. */
 	cutover->stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
@@ -173,15 +314,17 @@ tandem_cutover(PG_FUNCTION_ARGS)
 	cutover->target = arg_text(fcinfo, 1, "target");
 	cutover->verify = arg_bool(fcinfo, 2, "verify");
 	cutover->accept_definitions = arg_bool(fcinfo, 3, "accept_definitions");
+	if (!PG_ARGISNULL(4))
+		call->wish = PG_GETARG_BOOL(4) ? FENCE_ALWAYS : FENCE_NEVER;
 	cutover->destination =
 		destination_read_or_error(destination_lookup_id(cutover->stream, cutover->target));
 	job_check_can_start(cutover->stream->source, cutover->target);
 
-	PG_ENSURE_ERROR_CLEANUP(cleanup_after_error, PointerGetDatum(cutover));
+	if ((error = try_step(run_with_cleanup, call)) != NULL)
 	{
-		run_cutover(cutover);
+		settle_fence(call);
+		ReThrowError(error);
 	}
-	PG_END_ENSURE_ERROR_CLEANUP(cleanup_after_error, PointerGetDatum(cutover));
 
 	/* This closes the connections, and so releases the locks. */
 	MemoryContextSwitchTo(caller);

@@ -8,6 +8,7 @@
 #include "base/sorted.h"
 #include "base/text.h"
 #include "node/ddl.h"
+#include "node/fence_objects.h"
 #include "node/snapshot.h"
 #include "stream/follow/internal.h"
 
@@ -200,7 +201,8 @@ follower_run_steps(Follower *follower, List *steps, List *locked_tables)
 		(void) remote_exec(target, psprintf("BEGIN; %s", ddl_lock_timeout_sql));
 		if ((failure = schema_steps_run(target, steps)) == NULL)
 		{
-			(void) remote_exec(target, "SET LOCAL lock_timeout = 0");
+			(void) remote_exec(target, psprintf("%sSET LOCAL lock_timeout = 0",
+												steps != NIL ? fence_new_tables_sql(target) : ""));
 			return NULL;
 		}
 		(void) remote_exec(target, "ROLLBACK");

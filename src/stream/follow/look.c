@@ -13,6 +13,7 @@
 
 #include "base/text.h"
 #include "node/dialect.h"
+#include "node/fence_objects.h"
 #include "stream/follow/internal.h"
 
 /* clang-format off */
@@ -62,6 +63,7 @@ static const char versions_sql[] =
 	ROWS_OF_RELATION("pg_attrdef", "adrelid")
 	ROWS_OF_RELATION("pg_inherits", "inhrelid")
 	ROWS_OF_RELATION("pg_trigger", "tgrelid") " AND (NOT tgisinternal OR tgconstraint = 0)"
+	"  AND NOT " IS_FENCE_TRIGGER_SQL
 	ROWS_OF_RELATION("pg_rewrite", "ev_class")
 	ROWS_OF_RELATION("pg_policy", "polrelid")
 	ROWS_OF_RELATION("pg_statistic_ext", "stxrelid")
@@ -84,7 +86,8 @@ static const char versions_sql[] =
 	USER_ROWS("pg_enum") USER_ROWS("pg_extension") USER_ROWS("pg_default_acl")
 	USER_ROWS("pg_collation") USER_ROWS("pg_cast") USER_ROWS("pg_operator")
 	USER_ROWS("pg_opclass") USER_ROWS("pg_opfamily") USER_ROWS("pg_amop") USER_ROWS("pg_amproc")
-	USER_ROWS("pg_event_trigger") USER_ROWS("pg_foreign_data_wrapper") USER_ROWS("pg_language")
+	USER_ROWS("pg_event_trigger") " AND NOT " IS_FENCE_EVENT_TRIGGER_SQL
+	USER_ROWS("pg_foreign_data_wrapper") USER_ROWS("pg_language")
 	USER_ROWS("pg_ts_config") USER_ROWS("pg_ts_dict") USER_ROWS("pg_ts_parser")
 	USER_ROWS("pg_ts_template") USER_ROWS("pg_conversion") USER_ROWS("pg_am")
 	USER_ROWS("pg_transform")

@@ -34,5 +34,6 @@ extern void apply_loop_run(Destination *destination, Remote *target, Routing *ro
 extern void catalog_watcher_main(void *arg);
 extern void loader_main(void *arg);
 extern void balancer_main(void *arg);
+extern void fence_keeper_main(void *arg);
 
 #endif /* TANDEM_STREAM_WORKER_FIBERS_H */

@@ -125,5 +125,6 @@ tandem_stream_main(Datum unused)
 	runtime.catalog_watcher = fiber_start(catalog_watcher_main, NULL);
 	runtime.loader = fiber_start(loader_main, NULL);
 	runtime.balancer = fiber_start(balancer_main, NULL);
+	(void) fiber_start(fence_keeper_main, NULL);
 	fiber_run_scheduler();
 }

@@ -12,6 +12,7 @@
  *	catalog_watcher.c	keeps the publication up with the source's tables, and notices DDL
  *	loader.c			starts a job for tables that a destination lacks
  *	balancer.c			splits destinations off to a copy of the slot, and back
+ *	fence_keeper.c		fences the tables that others make on a fenced target
  *
  * A change passes through these files, in this order:
  *
