@@ -104,6 +104,7 @@ read_options(FunctionCallInfo fcinfo)
 	options = options_add(options, "definitions", bool_text(arg_bool(fcinfo, 11, "definitions")));
 	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 12, "owners")));
 	options = options_add(options, "sequences", bool_text(arg_bool(fcinfo, 13, "sequences")));
+	options = options_add_max_rate(options, fcinfo, 14);
 	return options_add(options, OPTION_PARENTS, "true");
 }
 

@@ -109,3 +109,20 @@ comparison_make(const TablePair *pair, List *options)
 		comparison->columns = table_all_columns(table);
 	return comparison;
 }
+
+/* Are all of a row's values read, and so those in TOAST too? */
+bool
+comparison_reads_toast(const Comparison *comparison)
+{
+	return comparison->mode == COMPARE_ROWS ||
+		   (comparison->mode == COMPARE_KEYS && !comparison->keyed);
+}
+
+/* Return a Slicer for hashing or counting a range of the source's table.  See slicer_create(). */
+Slicer *
+comparison_slicer(const Comparison *comparison, Remote *source, const char *range,
+				  int64 range_bytes)
+{
+	return slicer_create(source, comparison->pair->source, range, range_bytes,
+						 comparison_reads_toast(comparison));
+}

@@ -40,5 +40,8 @@ extern const char *const compare_mode_words[];
 extern CompareMode compare_mode_option(List *options);
 extern DigestMethod digest_method_option(List *options);
 extern Comparison *comparison_make(const TablePair *pair, List *options);
+extern bool comparison_reads_toast(const Comparison *comparison);
+extern Slicer *comparison_slicer(const Comparison *comparison, Remote *source, const char *range,
+								 int64 range_bytes);
 
 #endif /* TANDEM_COMPARE_COMPARISON_H */

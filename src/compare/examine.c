@@ -99,13 +99,19 @@ digests_agree(Examiner *examiner)
 	Remote *target = examiner->worker->target;
 	const int bits = MIN_GROUP_BITS;
 	uint64 sums[1 << MIN_GROUP_BITS] = {0};
-	int64 surplus;
+	int64 surplus = 0;
+	Slicer *slicer;
 
 	if (examiner->digests_known)
 		return examiner->digests_agree;
-	remote_send(source, digest_sums_sql(comparison, comparison->pair->source, NULL, bits));
 	remote_send(target, digest_sums_sql(comparison, comparison->pair->target, NULL, bits));
-	surplus = digest_add_sums(comparison, remote_finish(source), sums, bits, 1);
+	for (slicer = comparison_slicer(comparison, source, NULL, 0); !slicer->is_last;)
+	{
+		char *sql = digest_sums_sql(comparison, comparison->pair->source,
+									slicer_await_next(slicer), bits);
+
+		surplus += digest_add_sums(comparison, remote_exec(source, sql), sums, bits, 1);
+	}
 	surplus -= digest_add_sums(comparison, remote_finish(target), sums, bits, -1);
 
 	examiner->digests_known = true;

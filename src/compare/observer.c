@@ -11,7 +11,8 @@
  * - In count mode the one candidate is the table itself, and its rows are counted.
  *
  * Rows are fetched by the tableoid and ctid that a lookup has found, so both must happen under
- * the same snapshot.
+ * the same snapshot.  So only the lookup counts towards the job's max_rate: the fetch finds the
+ * same pages in memory.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -26,6 +27,9 @@
  * so no column of the table can hide it.
  */
 #define GIVEN "\"pg_tandem given\""
+
+/* The rows of a table that has TOAST and no statistics are taken to be this long in its heap. */
+#define SHORT_ROW_BYTES 64
 
 #define CURSOR_NAME "candidates"
 #define FETCH_HASHES "FETCH 5000 FROM " CURSOR_NAME
@@ -198,6 +202,52 @@ lookup_by_key_sql(Observer *observer, const CandidateBatch *batch)
 					table_where_sql(observer->table, join_text(conditions, " AND ")));
 }
 
+static bool
+observes_source(const Observer *observer)
+{
+	return observer->table == observer->comparison->pair->source;
+}
+
+/* Return the query that counts the rows which meet a condition, or all for NULL. */
+static char *
+count_sql(const TableInfo *table, const char *condition)
+{
+	return psprintf("SELECT count(*) FROM %s%s", table_from_sql(table),
+					table_where_sql(table, condition));
+}
+
+/* Count the source's rows.  This is done a slice at a time, so it cannot be sent ahead. */
+static int64
+count_source_rows(const Observer *observer)
+{
+	Slicer *slicer = comparison_slicer(observer->comparison, observer->remote, NULL, 0);
+	int64 count = 0;
+
+	while (!slicer->is_last)
+	{
+		char *sql = count_sql(observer->table, slicer_await_next(slicer));
+
+		count += remote_int(remote_exec(observer->remote, sql), 0, 0);
+	}
+	return count;
+}
+
+/* Open the cursor, and ask for its first rows.  It sorts, so it reads the whole table at once. */
+static void
+send_declare_cursor(const Observer *observer)
+{
+	const Comparison *comparison = observer->comparison;
+	const TableInfo *table = observer->table;
+
+	if (observes_source(observer))
+		(void) throttle_wait(table->heap_bytes + table->toast_bytes);
+	remote_send(observer->remote,
+				psprintf("DECLARE " CURSOR_NAME " NO SCROLL CURSOR FOR"
+						 " SELECT DISTINCT ON (hash) hash, count(*) OVER (PARTITION BY hash),"
+						 " relation, place FROM (%s) r ORDER BY hash;" FETCH_HASHES,
+						 digest_rows_sql(comparison, table, NULL, observer->groups)));
+}
+
 /*
  * Start the lookup of a batch, without waiting for it, so that both nodes can work at once.  The
  * connection is busy until observer_finish_lookup().
@@ -206,19 +256,13 @@ void
 observer_send_lookup(Observer *observer, const CandidateBatch *batch)
 {
 	const Comparison *comparison = observer->comparison;
-	const TableInfo *table = observer->table;
 
 	if (comparison->keyed)
 		remote_send(observer->remote, lookup_by_key_sql(observer, batch));
-	else if (comparison->mode == COMPARE_COUNT)
-		remote_send(observer->remote, psprintf("SELECT count(*) FROM %s%s", table_from_sql(table),
-											   table_where_sql(table, NULL)));
-	else if (observer->fetched == NULL)
-		remote_send(observer->remote,
-					psprintf("DECLARE " CURSOR_NAME " NO SCROLL CURSOR FOR"
-							 " SELECT DISTINCT ON (hash) hash, count(*) OVER (PARTITION BY hash),"
-							 " relation, place FROM (%s) r ORDER BY hash;" FETCH_HASHES,
-							 digest_rows_sql(comparison, table, NULL, observer->groups)));
+	else if (comparison->mode != COMPARE_COUNT && observer->fetched == NULL)
+		send_declare_cursor(observer);
+	else if (comparison->mode == COMPARE_COUNT && !observes_source(observer))
+		remote_send(observer->remote, count_sql(observer->table, NULL));
 }
 
 /* Get the cursor's next rows.  The first FETCH has been sent together with its declaration. */
@@ -261,6 +305,31 @@ seek_hash(Observer *observer, int64 hash)
 	return (Observation) {0};
 }
 
+/*
+ * Keep to the job's max_rate after the source has found some rows by their keys.  They count with
+ * their pages, of which neighbours share one, and with an average row's part of the TOAST.
+ */
+static void
+pace_lookup(const Observer *observer, const PGresult *result)
+{
+	const TableInfo *table = observer->table;
+	double rows = table->tuples > 0 ? table->tuples : (double) table->heap_bytes / SHORT_ROW_BYTES;
+	double bytes = 0;
+	int64 previous = -1;
+
+	for (int row = 0; row < PQntuples(result); row++)
+	{
+		int64 page = strtoll(PQgetvalue(result, row, FIELD_CTID) + strlen("("), NULL, 10);
+
+		if (page != previous)
+			bytes += BLCKSZ;
+		previous = page;
+	}
+	if (comparison_reads_toast(observer->comparison))
+		bytes += (double) table->toast_bytes * Min(PQntuples(result) / Max(rows, 1), 1);
+	(void) throttle_wait((int64) bytes);
+}
+
 /* Wait for the lookup of a batch, and return an array with an Observation for each candidate. */
 Observation *
 observer_finish_lookup(Observer *observer, const CandidateBatch *batch)
@@ -273,9 +342,13 @@ observer_finish_lookup(Observer *observer, const CandidateBatch *batch)
 
 		for (int row = 0; row < PQntuples(result); row++)
 			found[remote_int(result, row, FIELD_POSITION) - 1] = read_observation(result, row);
+		if (observes_source(observer))
+			pace_lookup(observer, result);
 	}
 	else if (observer->comparison->mode == COMPARE_COUNT)
-		found->copies = found->version = remote_int(remote_finish(observer->remote), 0, 0);
+		found->copies = found->version = observes_source(observer)
+											 ? count_source_rows(observer)
+											 : remote_int(remote_finish(observer->remote), 0, 0);
 	else
 	{
 		if (observer->fetched == NULL)

@@ -58,6 +58,7 @@ typedef struct Division
 	List *pieces;	 /* the planner's TablePiece for each range; their segments count from 1 */
 	int group_bits;
 
+	bool may_sample;		/* a sample cannot be paced, so a job with a max_rate takes none */
 	bool refresh_keys;		/* must a task sample the table's boundary keys? */
 	bool refresh_in_digest; /* if so, does its only digest task do that? */
 
@@ -87,6 +88,8 @@ ranges_run_boundaries_task(Worker *worker, Task *task)
 	List *columns;
 	int wanted;
 
+	if (throttle_rate() != 0)
+		return;
 	snapshot_begin_read(source, worker->job->snapshot, table);
 	columns = boundaries_stored_columns(source->node->name, table, &wanted);
 	(void) sample_and_save_keys(source, key_order_make(source, table, columns, KEYS_PORTABLE),
@@ -174,7 +177,7 @@ choose_keys(Job *job, Division *division)
 	division->order = key_order_make(source, table, NIL, KEYS_PORTABLE);
 	if (boundaries_stored_columns(source->node->name, table, &wanted) != NIL)
 		division->keys = boundaries_load(source, division->order);
-	else
+	else if (division->may_sample)
 	{
 		wanted = Min(Max(wanted, 4 * segments), MAX_BOUNDARY_KEYS);
 		division->keys = sample_and_save_keys(source, division->order, wanted);
@@ -326,18 +329,19 @@ divide_table(Job *job, Division *division)
 {
 	const TableInfo *source = division->pair->source;
 	int segments = list_length(division->pieces);
+	bool uses_keys;
 
 	/*
 	 * A table that is read through a router or a mask does without boundary keys.  They are of the
 	 * whole table and unmasked, so they say nothing of the subset, and must not reach its node.
 	 */
-	division->refresh_keys = strcmp(job->kind->name, JOB_KIND_COMPARE) == 0 && source->nkeys > 0 &&
-							 source->subset == NULL && source->relkind == RELKIND_RELATION;
+	uses_keys = strcmp(job->kind->name, JOB_KIND_COMPARE) == 0 && source->nkeys > 0 &&
+				source->subset == NULL && source->relkind == RELKIND_RELATION;
+	division->refresh_keys = uses_keys && division->may_sample;
 	division->refresh_in_digest = division->refresh_keys && segments == 1 &&
 								  boundaries_table_is_small(source);
 
-	if (segments > 1 && division->refresh_keys &&
-		heaps_are_in_key_order(job->preflight, division->pair))
+	if (segments > 1 && uses_keys && heaps_are_in_key_order(job->preflight, division->pair))
 		choose_keys(job, division);
 	if (division->keys != NIL)
 		cut_at_keys(job, division);
@@ -375,6 +379,7 @@ ranges_add_digest_tasks(Job *job, List *table_numbers)
 	int count = list_length(table_numbers);
 	Division *divisions = palloc0(count * sizeof(Division));
 	PlanOptions options = {.workers = text_to_int(option_value(job->options, "workers"))};
+	bool may_sample = job_read_max_rate(job->id) == 0;
 	List *sizes = NIL;
 	List *pieces;
 	int previous_bucket = 0;
@@ -385,6 +390,7 @@ ranges_add_digest_tasks(Job *job, List *table_numbers)
 		divisions[i].table_no = list_nth_int(table_numbers, i);
 		divisions[i].pair = list_nth(job->pairs, divisions[i].table_no - 1);
 		divisions[i].size = size_for_planner(divisions[i].pair, compare_mode_option(job->options));
+		divisions[i].may_sample = may_sample;
 		sizes = lappend(sizes, divisions[i].size);
 	}
 	pieces = plan_tables(sizes, &options);

@@ -131,7 +131,8 @@ add_narrow_tasks(Job *job, int table_no, List *ranges, const uint64 *total, uint
 								   .predicate = range->predicate,
 								   .sql = array_of_texts(arguments),
 								   .label = int_text(part_bits),
-								   .work = range->work / 8});
+								   .work = range->work / 8,
+								   .expected_bytes = range->work});
 	}
 }
 

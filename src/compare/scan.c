@@ -6,7 +6,8 @@
  * do the surpluses of listed hashes, so it is enough that each node's ranges divide its own table.
  *
  * Either task takes one round trip.  Both nodes are sent the snapshot, the lock, the query and the
- * end of the transaction at once, and work at the same time.
+ * end of the transaction at once, and work at the same time.  Only if the range is large, or the
+ * job has a max_rate, does the source read it in several slices (job/slices.c), a trip for each.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -84,6 +85,24 @@ scan_end_reading(Worker *worker)
 }
 
 /*
+ * Start the source's SQL for the slice that a Slicer has just moved on to.  The first slice begins
+ * the transactions and starts the target's SQL too, and the last ends the source's transaction.
+ */
+static void
+start_slice(Worker *worker, const Task *task, const Slicer *slicer, const char *source_sql,
+			const char *target_sql)
+{
+	if (slicer->is_last)
+		source_sql = psprintf("%s; %s", source_sql, snapshot_end_read_sql(worker->source));
+	if (slicer->count > 1)
+		remote_send(worker->source, source_sql);
+	else
+		start_queries(worker, task, source_sql,
+					  psprintf("%s%s; %s", throttle_settings_sql(), target_sql,
+							   snapshot_end_read_sql(worker_target(worker))));
+}
+
+/*
  * Run a digest task: get both nodes' digests of a range, and store their difference unless it is
  * all zeros.  If the task's flag is set the table is small, and its boundary keys are refreshed
  * in the same round trip.
@@ -101,32 +120,40 @@ scan_run_digest_task(Worker *worker, Task *task)
 	uint64 any_bits = 0;
 	KeyOrder *order = NULL;
 	int wanted_keys = 0;
-	char *source_sql;
-	char *target_sql;
+	char *target_sql = digest_sums_sql(comparison, task->pair->target, lsecond(ranges), group_bits);
+	Slicer *slicer = comparison_slicer(comparison, worker_source(worker), linitial(ranges),
+									   task->expected_bytes);
+	MemoryContext per_slice =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem slice", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller;
 	List *source_results;
 	List *target_results;
 	int64 target_rows;
 
 	if (task->flag)
 		order = key_order_from_names(table, boundaries_stored_columns(node, table, &wanted_keys));
-	target_sql = psprintf("%s; %s",
-						  digest_sums_sql(comparison, task->pair->target, lsecond(ranges),
-										  group_bits),
-						  snapshot_end_read_sql(worker_target(worker)));
-	source_sql = psprintf("%s; %s; %s",
-						  digest_sums_sql(comparison, table, linitial(ranges), group_bits),
-						  order != NULL ? boundaries_exact_sql(order, wanted_keys) : "",
-						  snapshot_end_read_sql(worker_source(worker)));
-	start_queries(worker, task, source_sql, target_sql);
+	caller = MemoryContextSwitchTo(per_slice);
+	do
+	{
+		char *sql;
 
-	source_results = remote_finish_all(worker->source);
-	task->rows = digest_add_sums(comparison, linitial(source_results), difference + 1, group_bits,
-								 1);
+		MemoryContextReset(per_slice);
+		sql = digest_sums_sql(comparison, table, slicer_await_next(slicer), group_bits);
+		if (order != NULL && slicer->is_last)
+			sql = psprintf("%s; %s", sql, boundaries_exact_sql(order, wanted_keys));
+		start_slice(worker, task, slicer, sql, target_sql);
+		source_results = remote_finish_all(worker->source);
+		task->rows += digest_add_sums(comparison, linitial(source_results), difference + 1,
+									  group_bits, 1);
+		task->bytes = (int64) ((double) task->expected_bytes * slicer->share);
+		worker_report_progress(worker, task);
+	} while (!slicer->is_last);
+	MemoryContextSwitchTo(caller);
+
 	target_results = remote_finish_all(worker->target);
 	target_rows = digest_add_sums(comparison, linitial(target_results), difference + 1, group_bits,
 								  -1);
 	difference[0] = task->rows - target_rows;
-	task->bytes = task->expected_bytes;
 	if (order != NULL)
 		(void) boundaries_save(node, order, boundaries_from_result(order, lsecond(source_results)),
 							   wanted_keys);
@@ -242,14 +269,13 @@ receive_hashes(HashBuffer *buffer, Remote *remote, int surplus)
 	(void) remote_finish(remote);
 }
 
-/* Return the SQL that has a node send what receive_hashes() reads, and end its transaction. */
+/* Return the SQL that has a node send what receive_hashes() reads. */
 static char *
-copy_hashes_sql(const Comparison *comparison, const Remote *remote, const TableInfo *table,
-				const char *range, const GroupSet *groups)
+copy_hashes_sql(const Comparison *comparison, const TableInfo *table, const char *range,
+				const GroupSet *groups)
 {
-	return psprintf("SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary); %s",
-					digest_rows_sql(comparison, table, range, groups),
-					snapshot_end_read_sql(remote));
+	return psprintf("SET LOCAL work_mem = '32MB'; COPY (%s) TO STDOUT (FORMAT binary)",
+					digest_rows_sql(comparison, table, range, groups));
 }
 
 /* Run a narrow task: have both nodes list some hash groups of a range, and store the hashes. */
@@ -262,21 +288,33 @@ scan_run_narrow_task(Worker *worker, Task *task)
 						 .part_bits = text_to_int(task->label),
 						 .entries = palloc(BUFFER_ENTRIES * sizeof(ListedHash))};
 	List *arguments = array_parse(task->sql);
+	Slicer *slicer = comparison_slicer(comparison, worker_source(worker), linitial(arguments),
+									   task->expected_bytes);
+	MemoryContext per_slice =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem slice", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller;
 	GroupSet groups;
 	Size size;
-	char *source_sql;
 	char *target_sql;
 
 	groups.bits = hex_to_bytes(lthird(arguments), &size);
 	groups.ngroups = size * 8;
 	scratch_clear_task(worker->job->id, task);
 
-	target_sql = copy_hashes_sql(comparison, worker_target(worker), task->pair->target,
-								 lsecond(arguments), &groups);
-	source_sql = copy_hashes_sql(comparison, worker_source(worker), task->pair->source,
-								 linitial(arguments), &groups);
-	start_queries(worker, task, source_sql, target_sql);
-	receive_hashes(&buffer, worker->source, 1);
+	target_sql = copy_hashes_sql(comparison, task->pair->target, lsecond(arguments), &groups);
+	caller = MemoryContextSwitchTo(per_slice);
+	do
+	{
+		char *sql = copy_hashes_sql(comparison, task->pair->source, slicer_await_next(slicer),
+									&groups);
+
+		start_slice(worker, task, slicer, sql, target_sql);
+		receive_hashes(&buffer, worker->source, 1);
+		task->share = slicer->share;
+		worker_report_progress(worker, task);
+		MemoryContextReset(per_slice);
+	} while (!slicer->is_last);
+	MemoryContextSwitchTo(caller);
 	receive_hashes(&buffer, worker->target, -1);
 	flush_buffer(&buffer);
 }

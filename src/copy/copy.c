@@ -48,6 +48,7 @@ tandem_copy(PG_FUNCTION_ARGS)
 	options = options_add(options, "if_exists",
 						  if_exists_words[arg_word(fcinfo, 5, "if_exists", if_exists_words)]);
 	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 6, "owners")));
+	options = options_add_max_rate(options, fcinfo, 8);
 	id = job_start(copy_kind.name, source, target, options, arg_bool(fcinfo, 7, "wait"));
 
 	srf_begin(fcinfo);

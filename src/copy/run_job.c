@@ -184,13 +184,19 @@ create_schema(Job *job)
 	preflight->findings = NIL;
 }
 
-/* Record how long each table took, so that later plans can balance the work better. */
+/*
+ * Record how long each table took, so that later plans can balance the work better.  The times of a
+ * job that has had a max_rate say nothing of the work.
+ */
 static void
 save_durations(Job *job)
 {
-	List *durations = job_list_table_durations(job->id, STAGE_ROWS);
+	List *durations;
 	ListCell *cell;
 
+	if (job_read_option(job->id, OPTION_MAX_RATE) != NULL)
+		return;
+	durations = job_list_table_durations(job->id, STAGE_ROWS);
 	catalog_begin();
 	foreach(cell, durations)
 	{

@@ -51,6 +51,7 @@ copy_run_large_objects(Worker *worker, Task *task)
 	{
 		task->bytes += bytes;
 		worker_report_progress(worker, task);
+		(void) throttle_wait(bytes);
 	}
 	MemoryContextSwitchTo(caller);
 

@@ -3,10 +3,13 @@
  *	  Run a task that copies a table, or a range of its pages, from the source to the target.
  *
  * The worker connects a COPY TO on the source with a COPY FROM on the target.  The rows pass
- * through a small buffer, and are never parsed.
+ * through a small buffer, and are never parsed.  The source may send them in several slices
+ * (job/slices.c), which the target gets as one COPY.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
+
+#include "utils/memutils.h"
 
 #include "base/text.h"
 #include "copy/markers.h"
@@ -34,6 +37,40 @@
 static const char binary_header[] = "PGCOPY\n\377\r\n\0\0\0\0\0\0\0\0\0";
 static const char binary_trailer[] = "\377\377";
 
+#define HEADER_BYTES ((int) sizeof(binary_header) - 1)
+#define TRAILER_BYTES ((int) sizeof(binary_trailer) - 1)
+
+/* About so much more does a row take in its page than in a COPY. */
+#define ROW_OVERHEAD_BYTES 24
+
+/* The way of a task's rows from the source to the target. */
+typedef struct Relay
+{
+	Worker *worker;
+	Task *task;
+	List *columns;
+	bool binary;
+	const char *encoding; /* that of the source */
+	const char *copy_in;
+	Slicer *slicer;
+
+	char *buffer; /* with room for BUFFER_BYTES */
+	int used;
+	int64 restart_at; /* the task's bytes at which the target's COPY is begun again */
+	int64 written;	  /* the rows that the target took in COPYs that have ended */
+
+	/* These are for the present slice. */
+	int64 slice_rows;
+	int64 slice_bytes;
+	int64 paced_bytes; /* what throttle_wait() has been told */
+} Relay;
+
+static const char *
+copy_format(const Relay *relay)
+{
+	return relay->binary ? "binary" : "text";
+}
+
 /*
  * Wrap a COPY statement so that its data is in the given encoding.
  *
@@ -52,15 +89,14 @@ wrap_in_encoding(Remote *remote, const char *encoding, const char *copy)
 }
 
 /*
- * Return the COPY that reads the task's rows.  It has a query unless all rows are wanted, and COPY
+ * Return the COPY that reads a slice's rows.  It has a query unless all rows are wanted, and COPY
  * accepts the list of columns, which must not be empty or have a generated one.
  */
 static char *
-copy_out_sql(const Task *task, List *columns, const char *format)
+copy_out_sql(const TableInfo *table, const char *slice, List *columns, const char *format)
 {
-	const TableInfo *table = task->pair->source;
-	bool plain = columns != NIL && task->predicate == NULL && table->predicate == NULL &&
-				 table->subset == NULL;
+	bool plain =
+		columns != NIL && slice == NULL && table->predicate == NULL && table->subset == NULL;
 	ListCell *cell;
 
 	foreach(cell, columns)
@@ -70,7 +106,20 @@ copy_out_sql(const Task *task, List *columns, const char *format)
 						table->sql, column_list_sql(columns), format);
 	return psprintf("COPY (SELECT %s FROM %s%s) TO STDOUT (FORMAT %s)",
 					column_list_sql(columns), table_from_sql(table),
-					table_where_sql(table, task->predicate), format);
+					table_where_sql(table, slice), format);
+}
+
+/* Move on to the next slice, and return the SQL that sends it.  The last ends the transaction. */
+static char *
+next_slice_sql(const Relay *relay)
+{
+	Remote *source = relay->worker->source;
+	char *copy_out = copy_out_sql(relay->task->pair->source, slicer_next(relay->slicer),
+								  relay->columns, copy_format(relay));
+
+	return psprintf("%s%s; %s", throttle_settings_sql(),
+					wrap_in_encoding(source, relay->encoding, copy_out),
+					relay->slicer->is_last ? snapshot_end_read_sql(source) : "");
 }
 
 /*
@@ -120,69 +169,154 @@ finish_copy(Remote *remote)
 	return rows;
 }
 
-/* End the target's COPY between two rows, and begin another.  Return the row count of the first. */
-static int64
-restart_copy(Remote *target, const char *copy_in, bool binary)
+/* Wait until the job may have read so many bytes for the present slice. */
+static void
+pace_slice(Relay *relay, int64 bytes)
 {
-	int64 rows;
-
-	if (binary)
-		remote_copy_write(target, binary_trailer, sizeof(binary_trailer) - 1);
-	remote_copy_end(target);
-	rows = finish_copy(target);
-	(void) remote_exec(target, copy_in);
-	if (binary)
-		remote_copy_write(target, binary_header, sizeof(binary_header) - 1);
-	return rows;
+	worker_report_progress(relay->worker, relay->task);
+	(void) throttle_wait(bytes - relay->paced_bytes);
+	relay->paced_bytes = bytes;
 }
 
 /*
- * Pass all of the source's rows on to the target, and report progress on the way.
- *
- * The target's last COPY is left open.  The result is the number of rows that it took in earlier
- * ones; see STATEMENT_BYTES.
+ * A slice counts with the pages that the source reads or with the bytes that it sends, whichever is
+ * more.  Return that for what has arrived so far, for which the pages can only be estimated.
  */
 static int64
-relay_rows(Worker *worker, Task *task, const char *copy_in, bool binary)
+slice_bytes_read(const Relay *relay)
 {
-	char *buffer = palloc(BUFFER_BYTES);
-	int64 restart_at = STATEMENT_BYTES;
-	int64 written = 0;
-	int used = 0;
+	int64 in_pages = relay->slice_bytes + relay->slice_rows * ROW_OVERHEAD_BYTES;
+
+	return Max(relay->slice_bytes, Min(in_pages, relay->slicer->bytes));
+}
+
+/* Add data for the target to the buffer, and send that whenever it is full. */
+static void
+relay_data(Relay *relay, const char *data, int length)
+{
+	/* A row can be far larger than the buffer. */
+	for (int at = 0; at < length;)
+	{
+		int part = Min(length - at, BUFFER_BYTES - relay->used);
+
+		memcpy(relay->buffer + relay->used, data + at, part);
+		at += part;
+		relay->used += part;
+		relay->slice_bytes += part;
+		relay->task->bytes += part;
+		if (relay->used < BUFFER_BYTES)
+			continue;
+		remote_copy_write(relay->worker->target, relay->buffer, relay->used);
+		relay->used = 0;
+		pace_slice(relay, slice_bytes_read(relay));
+	}
+}
+
+/* Begin the data of a COPY that the target has started. */
+static void
+begin_target_copy(Relay *relay)
+{
+	relay->restart_at = relay->task->bytes + STATEMENT_BYTES;
+	if (relay->binary)
+		relay_data(relay, binary_header, HEADER_BYTES);
+}
+
+/* End the target's COPY, and count the rows that it took. */
+static void
+end_target_copy(Relay *relay)
+{
+	Remote *target = relay->worker->target;
+
+	if (relay->binary)
+		relay_data(relay, binary_trailer, TRAILER_BYTES);
+	remote_copy_write(target, relay->buffer, relay->used);
+	relay->used = 0;
+	remote_copy_end(target);
+	relay->written += finish_copy(target);
+}
+
+/*
+ * Pass the rows of the slice that the source has been asked for on to the target, whose COPY is
+ * left open.  Return how many rows the source says that it has sent.
+ */
+static int64
+relay_slice(Relay *relay)
+{
+	Remote *source = relay->worker->source;
+	int header = relay->binary ? HEADER_BYTES : 0;
+	int64 rows;
 	char *row;
 	int length;
 
-	while ((length = remote_copy_read(worker->source, &row)) >= 0)
+	/* Wait for the source's COPY to start.  Its header arrives together with the first row. */
+	(void) remote_finish(source);
+	for (; (length = remote_copy_read(source, &row)) >= 0; header = 0)
 	{
-		if (task->bytes >= restart_at)
+		if (length < header)
+			elog(ERROR, "node \"%s\" has sent an incomplete COPY header", source->node->name);
+		if (relay->binary && length - header == TRAILER_BYTES &&
+			memcmp(row + header, binary_trailer, TRAILER_BYTES) == 0)
+			continue;
+		if (relay->task->bytes >= relay->restart_at)
 		{
-			remote_copy_write(worker->target, buffer, used);
-			task->bytes += used;
-			used = 0;
-			written += restart_copy(worker->target, copy_in, binary);
-			restart_at = task->bytes + STATEMENT_BYTES;
+			end_target_copy(relay);
+			(void) remote_exec(relay->worker->target, relay->copy_in);
+			begin_target_copy(relay);
 		}
-
-		/* A row can be far larger than the buffer. */
-		for (int at = 0; at < length;)
-		{
-			int part = Min(length - at, BUFFER_BYTES - used);
-
-			memcpy(buffer + used, row + at, part);
-			at += part;
-			used += part;
-			if (used < BUFFER_BYTES)
-				continue;
-			remote_copy_write(worker->target, buffer, used);
-			task->bytes += used;
-			used = 0;
-			worker_report_progress(worker, task);
-		}
-		task->rows++;
+		relay_data(relay, row + header, length - header);
+		relay->slice_rows++;
+		relay->task->rows++;
 	}
-	remote_copy_write(worker->target, buffer, used);
-	task->bytes += used;
-	return written;
+
+	/* An error also ends the source's rows, so check the source before the target's COPY ends. */
+	rows = finish_copy(source);
+	pace_slice(relay, Max(relay->slice_bytes, relay->slicer->bytes));
+	relay->task->share = relay->slicer->share;
+	relay->slice_rows = relay->slice_bytes = relay->paced_bytes = 0;
+	return rows;
+}
+
+/* Relay the first slice, which the source has been asked for, and the rest.  Return the rows. */
+static int64
+relay_slices(Relay *relay)
+{
+	MemoryContext per_slice =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem slice", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(per_slice);
+	int64 rows = relay_slice(relay);
+
+	while (!relay->slicer->is_last)
+	{
+		MemoryContextReset(per_slice);
+		remote_send(relay->worker->source, next_slice_sql(relay));
+		rows += relay_slice(relay);
+	}
+	MemoryContextSwitchTo(caller);
+	return rows;
+}
+
+/* Return the Relay for a task.  The worker must have both of its connections. */
+static Relay *
+relay_create(Worker *worker, Task *task)
+{
+	Relay *relay = palloc0(sizeof(Relay));
+	char *copy_in;
+
+	relay->worker = worker;
+	relay->task = task;
+	relay->columns = pair_written_columns(task->pair);
+	relay->binary = pair_allows_binary(task->pair);
+	relay->encoding = pstrdup(PQparameterStatus(worker->source->conn, "server_encoding"));
+	copy_in = wrap_in_encoding(worker->target, relay->encoding,
+							   copy_in_sql(task, relay->columns, copy_format(relay)));
+	relay->copy_in =
+		wrap_in_default_settings(worker->target, task->pair->target, relay->binary, copy_in);
+
+	/* What the source reads of TOAST, it also sends. */
+	relay->slicer = slicer_create(worker->source, task->pair->source, task->predicate,
+								  task->expected_bytes, false);
+	relay->buffer = palloc(BUFFER_BYTES);
+	return relay;
 }
 
 /*
@@ -196,28 +330,21 @@ copy_run_rows(Worker *worker, Task *task)
 {
 	Remote *source = worker_source(worker);
 	Remote *target = worker_target(worker);
-	List *columns = pair_written_columns(task->pair);
-	bool binary = pair_allows_binary(task->pair);
-	const char *format = binary ? "binary" : "text";
-	const char *encoding = pstrdup(PQparameterStatus(source->conn, "server_encoding"));
-	const char *copy_in = wrap_in_default_settings(
-		target, task->pair->target, binary,
-		wrap_in_encoding(target, encoding, copy_in_sql(task, columns, format)));
-	const char *copy_out = wrap_in_encoding(source, encoding, copy_out_sql(task, columns, format));
+	Relay *relay = relay_create(worker, task);
+	const char *first_slice = next_slice_sql(relay);
 	const char *types_sql = types_version_sql(task->pair->source);
 	const char *types;
 	const char *altered;
-	int64 written;
 
 	/* Start both nodes before waiting for either, which saves a round trip. */
 	marker_begin(worker, task,
 				 should_freeze(task)
-					 ? psprintf("TRUNCATE %s; %s", task->pair->target->only, copy_in)
-					 : copy_in);
+					 ? psprintf("TRUNCATE %s; %s", task->pair->target->only, relay->copy_in)
+					 : relay->copy_in);
 	snapshot_await_locks(
 		snapshot_send_begin_read(source, worker->job->snapshot, task->pair->source,
-								 psprintf("%s; %s; %s", types_sql != NULL ? types_sql : "",
-										  copy_out, snapshot_end_read_sql(source))));
+								 psprintf("%s; %s", types_sql != NULL ? types_sql : "",
+										  first_slice)));
 	if (!marker_is_new(worker, task, remote_try_finish(target)))
 	{
 		/* The task was done before.  The source is sending rows, so drop that connection. */
@@ -226,26 +353,20 @@ copy_run_rows(Worker *worker, Task *task)
 	}
 
 	types = types_sql != NULL ? remote_text(remote_next(source), 0, 0) : NULL;
-
-	/* Wait for the source's COPY to start. */
-	(void) remote_finish(source);
-	written = relay_rows(worker, task, copy_in, binary);
-
-	/* An error also ends the source's rows, so check the source before the target's COPY ends. */
-	task->rows = finish_copy(source);
+	begin_target_copy(relay);
+	task->rows = relay_slices(relay);
 	altered = types_find_altered(worker_source_without_snapshot(worker), task->pair->source, types);
 	if (altered != NULL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				 errmsg_internal("%s", altered),
 				 errhint("Make the same change on the target, and resume the job.")));
-	remote_copy_end(target);
-	written += finish_copy(target);
-	if (written != task->rows)
+	end_target_copy(relay);
+	if (relay->written != task->rows)
 		ereport(ERROR,
 				(errcode(ERRCODE_TRIGGERED_ACTION_EXCEPTION),
 				 errmsg("node \"%s\" took " INT64_FORMAT " of " INT64_FORMAT " rows",
-						target->node->name, written, task->rows),
+						target->node->name, relay->written, task->rows),
 				 errhint("Disable the trigger that skips rows of the table, and resume the job.")));
 	marker_commit(worker, task,
 				  psprintf("%s;\n%s", default_settings_sql(target, KEEP_FOR_DUMP), task->sql));

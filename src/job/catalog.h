@@ -107,6 +107,7 @@ extern bool job_is_recorded_running(int64 job_id);
 extern int job_read_running_pid(int64 job_id);
 extern JobIdArray job_list_recorded_running(const char *node);
 extern JobOwnership job_read_ownership(int64 job_id);
+extern void job_record_max_rate(int64 job_id, int64 rate);
 extern JobOutcome *job_read_outcome(int64 job_id);
 extern char *job_read_progress_notice(int64 job_id);
 extern int64 job_read_last_message_number(void);

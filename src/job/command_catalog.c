@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * command_catalog.c
- *	  The statements with which a user's session waits for, resumes and purges jobs.
+ *	  The statements with which a user's session waits for, alters, resumes and purges jobs.
  *
  * Every statement takes a new snapshot, so it sees what the job's processes have committed,
  * whatever the session's isolation level.
@@ -59,7 +59,7 @@ job_read_view_row(int64 job_id)
 	/* These must be all of the view's columns, in its order. */
 	static const char *const columns[] = {
 		"job_id", "kind", "source", "target", "state", "phase", "percent", "rows", "bytes",
-		"bytes_per_second", "eta", "started_at", "finished_at", "error", "elapsed"};
+		"bytes_per_second", "eta", "started_at", "finished_at", "error", "elapsed", "max_rate"};
 	const CatalogRow *row = catalog_first_row(
 		catalog_query("SELECT * FROM tandem.jobs WHERE job_id = $1::bigint", 1, int_text(job_id)));
 	char **values;
@@ -121,6 +121,19 @@ job_read_ownership(int64 job_id)
 	ownership.owner = row_oid(row, "owner_oid");
 	ownership.owner_name = row_text(row, "owner");
 	return ownership;
+}
+
+/* Store a job's max_rate, and have its time to go estimated from its progress after this moment. */
+void
+job_record_max_rate(int64 job_id, int64 rate)
+{
+	(void) catalog_query(
+		"UPDATE tandem.job j"
+		" SET options = options || jsonb_build_object('" OPTION_MAX_RATE "', $2),"
+		"  altered_after = v.elapsed, altered_share = v.percent / 100"
+		" FROM tandem.jobs v WHERE j.job_id = $1::bigint AND v.job_id = $1::bigint"
+		"  AND coalesce(v.max_rate, 0) <> $2::bigint",
+		2, int_text(job_id), int_text(rate));
 }
 
 /* Return a job's state and its error, or NULL if the job has been purged. */
@@ -203,7 +216,7 @@ job_list_messages(int64 job_id, int64 after)
 /*
  * Is the job waiting for a lock of this session?  Either the coordinator itself is, or one of the
  * job's connections to this server has been seen waiting for it after "since".  "job_id" is zero
- * if the job has not been recorded yet.
+ * if the job has not been recorded yet, or to ask only about a process.
  */
 bool
 job_is_blocked_by_session(int64 job_id, int coordinator_pid, TimestampTz since)

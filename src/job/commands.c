@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * commands.c
- *	  The SQL functions that wait for, cancel, resume and purge jobs.
+ *	  The SQL functions that wait for, cancel, resume, alter and purge jobs.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -19,6 +19,7 @@
 PG_FUNCTION_INFO_V1(tandem_wait);
 PG_FUNCTION_INFO_V1(tandem_cancel);
 PG_FUNCTION_INFO_V1(tandem_resume);
+PG_FUNCTION_INFO_V1(tandem_alter_job);
 PG_FUNCTION_INFO_V1(tandem_purge);
 
 /* Testing a job's lock is cheap, so that is done more often than reading its rows. */
@@ -153,6 +154,24 @@ tandem_resume(PG_FUNCTION_ARGS)
 						 TimestampTzPlusMilliseconds(GetCurrentTimestamp(), COORDINATOR_EXIT_MS));
 
 	job_resume(id, wait_for_end);
+	return return_job(fcinfo, id);
+}
+
+/*
+ * tandem.alter_job(job_id, max_rate): change the rate of a job that is running or may be resumed.
+ * The caller cannot know that a job will not end first, so that is no error.
+ */
+Datum
+tandem_alter_job(PG_FUNCTION_ARGS)
+{
+	int64 id = arg_job_id(fcinfo, 0);
+	int64 rate = arg_max_rate(fcinfo, 1);
+
+	PreventCommandDuringRecovery("tandem.alter_job()");
+	if (job_read_ownership(id).recorded_state == JOB_DONE)
+		ereport(NOTICE, (errmsg("job %s is done, and is left as it is", int_text(id))));
+	else
+		job_set_max_rate(id, rate);
 	return return_job(fcinfo, id);
 }
 

@@ -88,6 +88,9 @@ extern bool job_was_cancelled(void);
 extern List *job_kinds(void);
 extern const JobKind *job_find_kind(const char *name);
 
+/* launch.c */
+extern bool role_can_login(Oid role);
+
 /* log.c */
 extern void job_log_begin(int64 job_id, int worker);
 extern void job_log_set_task(const Task *task);

@@ -12,7 +12,9 @@
  * In the calling session:
  *	launch.c			  starts a coordinator
  *	wait.c				  relays a job's progress, messages and error
- *	commands.c			  tandem.wait(), cancel(), resume() and purge()
+ *	commands.c			  tandem.wait(), cancel(), resume(), alter_job() and purge()
+ *	alter.c				  reads and changes a job's max_rate
+ *	autonomous.c		  runs part of a command in a transaction of its own
  *	preflight_command.c	  tandem.preflight()
  *	cleanup.c			  removes what unfinished jobs have left on their targets
  *	report*.c			  tandem.report()
@@ -22,6 +24,8 @@
  *	dispatch.c			  starts and supervises the workers
  *	queue.c				  the task queue
  *	worker.c			  runs tasks, and retries them
+ *	throttle.c			  keeps the job within its max_rate
+ *	slices.c			  cuts a task's range into statements that can be paced
  *	log.c				  names the job and the task in the server log
  * In either:
  *	kinds.c				  the registered kinds of job
@@ -46,6 +50,9 @@ typedef struct Job Job;
 
 /* The job option that has the coordinator run all tasks itself.  It need not be stored. */
 #define OPTION_ALONE "alone"
+
+/* The job option for the bytes a second that it may read.  It is absent if it never had a limit. */
+#define OPTION_MAX_RATE "max_rate"
 
 /* Task.step must be less than this. */
 #define MAX_TASK_STEPS 4
@@ -80,6 +87,7 @@ typedef struct Task
 	TablePair *pair; /* see worker_pair() */
 	int64 rows;
 	int64 bytes;
+	double share;			 /* the part of its range that it has read, if it can tell */
 	TimestampTz reported_at; /* when its row was last updated */
 } Task;
 
@@ -219,6 +227,11 @@ extern void job_resume(int64 id, bool wait);
 /* commands.c */
 extern int64 arg_job_id(FunctionCallInfo fcinfo, int n);
 
+/* alter.c */
+extern int64 arg_max_rate(FunctionCallInfo fcinfo, int n);
+extern List *options_add_max_rate(List *options, FunctionCallInfo fcinfo, int n);
+extern void job_set_max_rate(int64 id, int64 rate);
+
 /* liveness.c */
 extern bool job_try_lock(int64 id);
 extern bool job_is_alive(int64 id);
@@ -265,6 +278,46 @@ extern void job_set_phase(Job *job, const char *phase);
 extern void job_fail_table(Job *job, int table_no, const char *error);
 extern void job_add_message(Job *job, int level, const char *message, const char *hint);
 extern void job_add_preflight_warnings(Job *job, const Preflight *preflight);
+
+/*
+ * Pacing what a task reads from the source
+ */
+
+/* Cuts a range into slices.  A position is a page number, with a fraction for a row within it. */
+typedef struct Slicer
+{
+	/* These describe the present slice. */
+	int count; /* its number, from 1 */
+	bool is_last;
+	const char *condition;
+	int64 bytes;  /* how much the source reads for it */
+	double share; /* the part of the range that is done after it */
+
+	/* The rest is private to slices.c. */
+	Remote *source;
+	const TableInfo *table;
+	const char *range;
+	double page_bytes; /* what a page counts for */
+	bool cuts_pages;   /* may a slice be less than a page? */
+	double start;	   /* the positions of the range */
+	double end;
+	double position;	/* where the next slice starts */
+	double wanted_step; /* of a filtered table: the pages for which the next two were chosen */
+	double step;		/* the pages of a slice */
+	double cost;		/* of the rest of the range, as the node estimated it then */
+} Slicer;
+
+/* slices.c */
+extern Slicer *slicer_create(Remote *source, const TableInfo *table, const char *range,
+							 int64 range_bytes, bool reads_toast);
+extern const char *slicer_next(Slicer *slicer);
+extern const char *slicer_await_next(Slicer *slicer);
+
+/* throttle.c.  Outside a task, only the first of these knows of any limit. */
+extern int64 job_read_max_rate(int64 job_id);
+extern int64 throttle_rate(void);
+extern bool throttle_wait(int64 bytes);
+extern const char *throttle_settings_sql(void);
 
 /*
  * The progress of a job (progress_catalog.c)
@@ -410,6 +463,10 @@ extern dsm_segment *bgworker_attach_segment(Datum handle);
 extern void bgworker_connect(Oid database, Oid role);
 extern ErrorData *bgworker_catch_error(MemoryContext context);
 extern void wait_for_latch(long milliseconds);
+
+/* autonomous.c */
+extern void autonomous_run(const char *function, List *options);
+extern bool autonomous_try_run(const char *function, List *options);
 
 /*
  * A kind's own section of the HTML report

@@ -36,7 +36,11 @@ CREATE TABLE tandem.job (
 	blocker_pids integer[],
 	blocked_at timestamptz,
 	-- A compare sets this once it has compared definitions; see the view comparisons.
-	differing_definitions bigint
+	differing_definitions bigint,
+	-- These are its elapsed time, and the share of its work that was done, when
+	-- max_rate last changed.
+	altered_after interval NOT NULL DEFAULT '0',
+	altered_share numeric NOT NULL DEFAULT 0
 );
 COMMENT ON TABLE tandem.job IS 'internal: see the view jobs';
 
@@ -83,6 +87,7 @@ CREATE TABLE tandem.job_task (
 	bytes bigint NOT NULL DEFAULT 0,
 	started_at timestamptz,
 	finished_at timestamptz,
+	share numeric NOT NULL DEFAULT 0,
 	PRIMARY KEY (job_id, task_no)
 );
 COMMENT ON TABLE tandem.job_task IS 'internal: see the view job_tasks';
@@ -112,9 +117,11 @@ AS 'MODULE_PATHNAME', 'tandem_job_state' LANGUAGE C STRICT;
 COMMENT ON FUNCTION tandem.job_state IS
 	'internal: the recorded state, or "interrupted" if the job''s processes died';
 
--- "share" is the fraction of the planned work that is done.  A running task counts by its bytes,
--- but never as complete.  "elapsed" is the time that the job has run.  An interrupted job has
--- recorded no end, so the last start or end of a task ("last_sign") stands in for it.
+-- "share" is the fraction of the planned work that is done.  A running task counts by its bytes or
+-- by the part of its range that it has read, but never as complete.  "elapsed" is the time that the
+-- job has run.  An interrupted job has recorded no end, so the last start or end of a task
+-- ("last_sign") stands in for it.  "eta" goes by the speed since max_rate last changed, but is no
+-- less than "bytes_left" takes at that rate.
 --
 -- Members of pg_monitor see every job, but only the SQLSTATE of another role's error, because a
 -- message may quote data.
@@ -123,24 +130,30 @@ SELECT j.job_id, j.kind, j.source, j.target, s.state, j.phase,
 	CASE WHEN s.state = 'done' THEN 100.0 ELSE least(round(100 * t.share, 1), 99.9) END AS percent,
 	t.rows, t.bytes,
 	(t.bytes / nullif(extract(epoch FROM e.elapsed), 0))::bigint AS bytes_per_second,
-	CASE WHEN s.state = 'running' AND t.share > 0.001
-		THEN make_interval(secs => ceil(extract(epoch FROM e.elapsed) * (1 - t.share) / t.share))
+	CASE WHEN s.state = 'running' THEN make_interval(secs => ceil(greatest(
+		CASE WHEN t.share > j.altered_share + 0.001
+			THEN extract(epoch FROM e.elapsed - j.altered_after)
+				* (1 - t.share) / (t.share - j.altered_share) END,
+		nullif(t.bytes_left, 0) / r.max_rate)))
 	END AS eta,
 	j.started_at, j.finished_at,
 	CASE WHEN pg_has_role(j.owner, 'USAGE') THEN j.error ELSE j.error_code END AS error,
-	e.elapsed
+	e.elapsed, r.max_rate
 FROM tandem.job j,
+	LATERAL (SELECT nullif((j.options ->> 'max_rate')::bigint, 0) AS max_rate) r,
 	LATERAL (SELECT tandem.job_state(j.job_id, j.state) AS state) s,
 	LATERAL (
 		SELECT coalesce(sum(k.rows), 0)::bigint AS rows, coalesce(sum(k.bytes), 0)::bigint AS bytes,
 			max(greatest(k.started_at, k.finished_at)) AS last_sign,
-			coalesce(sum(k.work * CASE k.state
-					WHEN 'done' THEN 1
-					WHEN 'running'
-						THEN least(k.bytes::numeric / greatest(k.expected_bytes, 1), 0.95)
-					ELSE 0 END)
-				/ nullif(sum(k.work), 0), 0) AS share
-		FROM tandem.job_task k WHERE k.job_id = j.job_id) t,
+			sum(k.expected_bytes * (1 - p.share)) AS bytes_left,
+			coalesce(sum(k.work * p.share) / nullif(sum(k.work), 0), 0) AS share
+		FROM tandem.job_task k,
+			LATERAL (SELECT CASE k.state
+				WHEN 'done' THEN 1
+				WHEN 'running' THEN least(0.95,
+					greatest(k.share, k.bytes::numeric / greatest(k.expected_bytes, 1)))
+				ELSE 0 END AS share) p
+		WHERE k.job_id = j.job_id) t,
 	LATERAL (
 		SELECT greatest(CASE s.state WHEN 'running' THEN clock_timestamp()
 			ELSE coalesce(j.finished_at, t.last_sign) END - j.started_at - j.paused, '0') AS elapsed
@@ -163,6 +176,7 @@ COMMENT ON COLUMN tandem.jobs.started_at IS 'when its first run began';
 COMMENT ON COLUMN tandem.jobs.finished_at IS 'when it ended, if it could record that';
 COMMENT ON COLUMN tandem.jobs.error IS 'why it failed; of another role''s, the SQLSTATE';
 COMMENT ON COLUMN tandem.jobs.elapsed IS 'how long it has run, without the time between runs';
+COMMENT ON COLUMN tandem.jobs.max_rate IS 'bytes that it may read a second; null if unlimited';
 
 -- A table that was begun and is unfinished has the state of its job.  If the job failed because of
 -- another table, this one counts as cancelled.
@@ -252,6 +266,12 @@ CREATE FUNCTION tandem.resume(job_id bigint, wait boolean DEFAULT true)
 RETURNS SETOF tandem.jobs
 AS 'MODULE_PATHNAME', 'tandem_resume' LANGUAGE C ROWS 1;
 COMMENT ON FUNCTION tandem.resume IS 'goes on with a failed, cancelled or interrupted job';
+
+CREATE FUNCTION tandem.alter_job(job_id bigint, max_rate text)
+RETURNS SETOF tandem.jobs
+AS 'MODULE_PATHNAME', 'tandem_alter_job' LANGUAGE C ROWS 1;
+COMMENT ON FUNCTION tandem.alter_job IS
+	'changes how many bytes of the source a job may read a second; ''0'' lifts the limit';
 
 CREATE FUNCTION tandem.purge(older_than interval DEFAULT '30 days') RETURNS bigint
 AS 'MODULE_PATHNAME', 'tandem_purge' LANGUAGE C;

@@ -50,7 +50,8 @@ extension_is_uncommitted(void)
 		   TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(tuple->t_data));
 }
 
-static bool
+/* May the role log in?  A background worker can run as no other. */
+bool
 role_can_login(Oid role)
 {
 	HeapTuple tuple = SearchSysCacheCopy1(AUTHOID, ObjectIdGetDatum(role));

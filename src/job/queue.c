@@ -70,6 +70,7 @@ typedef struct QueueHeader
 	pg_atomic_flag failing;					 /* whoever sets this may write "error" */
 	SharedError error;
 	ConditionVariable progress; /* broadcast when another chain may be ready */
+	Throttle throttle;
 } QueueHeader;
 
 struct Queue
@@ -207,6 +208,7 @@ init_header(QueueHeader *header, const Job *job, int nentries)
 	pg_atomic_init_u32(&header->releases, 0);
 	pg_atomic_init_flag(&header->failing);
 	ConditionVariableInit(&header->progress);
+	throttle_init(&header->throttle, job->id);
 }
 
 /*
@@ -264,6 +266,12 @@ dsm_segment *
 queue_segment(const Queue *queue)
 {
 	return queue->segment;
+}
+
+Throttle *
+queue_throttle(const Queue *queue)
+{
+	return &queue->header->throttle;
 }
 
 int64

@@ -6,7 +6,7 @@
 #ifndef TANDEM_JOB_QUEUE_H
 #define TANDEM_JOB_QUEUE_H
 
-#include "job/internal.h"
+#include "job/throttle.h"
 
 /* One process's view of a queue. */
 typedef struct Queue Queue;
@@ -27,6 +27,7 @@ extern Job *queue_connect_and_load_job(Queue *queue);
 extern int queue_next_task(Queue *queue, int worker);
 extern void queue_finish_task(Queue *queue);
 extern void queue_report_failure(Queue *queue, const ErrorData *error);
+extern Throttle *queue_throttle(const Queue *queue);
 extern TablePair *queue_pair(const Queue *queue, int table_no);
 
 /* worker.c */

@@ -53,6 +53,7 @@ job_record_resumed(int64 job_id)
 		"UPDATE tandem.job j SET state = 'running', pid = pg_backend_pid(), finished_at = NULL,"
 		"  paused = clock_timestamp() - started_at"
 		"   - (SELECT elapsed FROM tandem.jobs v WHERE v.job_id = j.job_id),"
+		"  altered_after = DEFAULT, altered_share = DEFAULT,"
 		"  error = NULL, error_code = NULL, error_detail = NULL, error_hint = NULL"
 		" WHERE job_id = $1::bigint AND state <> 'done'",
 		1, id);
@@ -170,7 +171,7 @@ task_record_start(int64 job_id, int number, int worker)
 {
 	CatalogResult *result = catalog_query(
 		"UPDATE tandem.job_task SET state = 'running', worker = $3::int,"
-		"  started_at = clock_timestamp(), finished_at = NULL, rows = 0, bytes = 0"
+		"  started_at = clock_timestamp(), finished_at = NULL, rows = 0, bytes = 0, share = 0"
 		" WHERE job_id = $1::bigint AND task_no = $2::int"
 		" RETURNING stage, step, phase, table_no, predicate, sql, label, flag, expected_bytes",
 		3, int_text(job_id), int_text(number), int_text(worker));
@@ -190,14 +191,14 @@ task_record_start(int64 job_id, int number, int worker)
 	return task;
 }
 
-/* Record a task's state with its rows and bytes.  Any state but TASK_RUNNING ends the task. */
+/* Record a task's state with its progress.  Any state but TASK_RUNNING ends the task. */
 void
 task_record_state(int64 job_id, const Task *task, TaskState state)
 {
 	(void) catalog_query(
 		"UPDATE tandem.job_task SET state = $3, rows = $4::bigint, bytes = $5::bigint,"
-		"  finished_at = CASE WHEN $3 <> 'running' THEN clock_timestamp() END"
+		"  share = $6::numeric, finished_at = CASE WHEN $3 <> 'running' THEN clock_timestamp() END"
 		" WHERE job_id = $1::bigint AND task_no = $2::int",
-		5, int_text(job_id), int_text(task->number), task_state_names[state],
-		int_text(task->rows), int_text(task->bytes));
+		6, int_text(job_id), int_text(task->number), task_state_names[state],
+		int_text(task->rows), int_text(task->bytes), psprintf("%.6f", task->share));
 }

@@ -197,6 +197,8 @@ attempt_task(Worker *worker, Task *task)
 	ErrorData *volatile error = NULL;
 
 	task->rows = task->bytes = 0;
+	task->share = 0;
+	throttle_attach(queue_throttle(worker->queue));
 	PG_TRY();
 	{
 		MemoryContextSwitchTo(attempt);
@@ -207,6 +209,7 @@ attempt_task(Worker *worker, Task *task)
 		error = bgworker_catch_error(caller);
 	}
 	PG_END_TRY();
+	throttle_attach(NULL);
 	if (error != NULL && job_was_cancelled())
 		ReThrowError(error);
 

@@ -92,7 +92,8 @@ CREATE FUNCTION tandem.compare(
 	wait boolean DEFAULT true,
 	definitions boolean DEFAULT false,
 	owners boolean DEFAULT true,
-	sequences boolean DEFAULT true)
+	sequences boolean DEFAULT true,
+	max_rate text DEFAULT NULL)
 RETURNS SETOF tandem.comparisons AS 'MODULE_PATHNAME', 'tandem_compare' LANGUAGE C ROWS 1;
 COMMENT ON FUNCTION tandem.compare IS
 	'finds the rows, and if asked the definitions, in which two databases differ';

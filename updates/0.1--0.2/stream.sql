@@ -129,6 +129,20 @@ COMMENT ON COLUMN tandem.destinations.owner IS 'the role that owns the stream';
 COMMENT ON COLUMN tandem.destinations.error IS
 	'what holds it up, and what to do about it; of another role''s, the SQLSTATE';
 
+DROP FUNCTION tandem.add_destination;
+CREATE FUNCTION tandem.add_destination(
+	stream text, target text, copy boolean DEFAULT true, if_exists text DEFAULT 'error',
+	owners boolean DEFAULT true, workers integer DEFAULT NULL, wait boolean DEFAULT true,
+	max_rate text DEFAULT NULL)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_add_destination' LANGUAGE C;
+COMMENT ON FUNCTION tandem.add_destination IS
+	'copies a stream''s tables to a node, which then follows from exactly that point';
+
+DROP FUNCTION tandem.resync;
+CREATE FUNCTION tandem.resync(
+	stream text, target text, tables text[] DEFAULT NULL, wait boolean DEFAULT true,
+	max_rate text DEFAULT NULL)
+RETURNS void AS 'MODULE_PATHNAME', 'tandem_resync' LANGUAGE C;
 COMMENT ON FUNCTION tandem.resync IS 'compares and repairs a destination, which then streams on';
 
 DROP FUNCTION tandem.create_stream;

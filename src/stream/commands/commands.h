@@ -10,7 +10,7 @@
  * That half looks the stream up again, changes the catalog, and waits until the
  * stream's worker has seen the change.
  *
- *	autonomous.c		run a function in an autonomous transaction
+ *	options.c			what the first half passes to the second
  *	stream.c			create_stream() and alter_stream()
  *	preflight.c			preflight(purpose => 'stream')
  *	destination.c		add_destination(), pause_stream() and resume_stream()
@@ -30,8 +30,7 @@
 
 #include "stream/common/common.h"
 
-/* autonomous.c */
-extern void autonomous_run(const char *function, List *options);
+/* options.c */
 extern List *command_options(FunctionCallInfo fcinfo, int target_argument);
 extern Stream *command_stream(List *options);
 extern int64 command_destination_id(List *options);

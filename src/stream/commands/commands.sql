@@ -31,7 +31,8 @@ COMMENT ON FUNCTION tandem.drop_stream IS
 
 CREATE FUNCTION tandem.add_destination(
 	stream text, target text, copy boolean DEFAULT true, if_exists text DEFAULT 'error',
-	owners boolean DEFAULT true, workers integer DEFAULT NULL, wait boolean DEFAULT true)
+	owners boolean DEFAULT true, workers integer DEFAULT NULL, wait boolean DEFAULT true,
+	max_rate text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_add_destination' LANGUAGE C;
 COMMENT ON FUNCTION tandem.add_destination IS
 	'copies a stream''s tables to a node, which then follows from exactly that point';
@@ -55,7 +56,8 @@ COMMENT ON FUNCTION tandem.adopt_stream IS
 	'takes a stream over on a promoted standby or in a restored dump, once its original is gone';
 
 CREATE FUNCTION tandem.resync(
-	stream text, target text, tables text[] DEFAULT NULL, wait boolean DEFAULT true)
+	stream text, target text, tables text[] DEFAULT NULL, wait boolean DEFAULT true,
+	max_rate text DEFAULT NULL)
 RETURNS void AS 'MODULE_PATHNAME', 'tandem_resync' LANGUAGE C;
 COMMENT ON FUNCTION tandem.resync IS 'compares and repairs a destination, which then streams on';
 

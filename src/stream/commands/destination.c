@@ -44,7 +44,7 @@ raise_already_destination(const Stream *stream, const char *target)
 	pg_unreachable();
 }
 
-/* tandem.add_destination(stream, target, copy, if_exists, owners, workers, wait) */
+/* tandem.add_destination(stream, target, copy, if_exists, owners, workers, wait, max_rate) */
 Datum
 tandem_add_destination(PG_FUNCTION_ARGS)
 {
@@ -59,6 +59,7 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	options = options_add(options, "if_exists", if_exists_words[if_exists]);
 	options = options_add(options, "owners", bool_text(arg_bool(fcinfo, 4, "owners")));
 	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 5)));
+	options = options_add_max_rate(options, fcinfo, 7);
 	if (destination_list(stream->id, target) != NIL)
 		raise_already_destination(stream, target);
 	if (list_length(destination_list(stream->id, NULL)) >= MAX_DESTINATIONS)

@@ -11,9 +11,6 @@
 #include "stream/commands/commands.h"
 #include "stream/follow/follow.h"
 
-/* The second half of a command.  Its arguments are a list as options_add() makes it. */
-typedef void (*AutonomousFunction)(List *options);
-
 /* A numeric or boolean setting that a command was not given, and so leaves as it is. */
 #define NOT_GIVEN (-1)
 
@@ -103,7 +100,7 @@ typedef struct PendingMove
 	bool blocked_by_caller; /* is it waiting for a lock of the session that ran the command? */
 } PendingMove;
 
-/* autonomous.c */
+/* options.c */
 extern int64 command_int_setting(List *options, const char *name);
 extern int command_bool_setting(List *options, const char *name);
 
@@ -121,7 +118,6 @@ extern void rules_replace(const RuleSet *rules);
 extern void batching_update(int64 stream_id, int64 destination_id, const BatchSettings *settings);
 
 /* wait_catalog.c */
-extern bool process_is_blocked_by_us(int pid);
 extern LaggingDestination *destination_find_lagging(int64 stream_id, const char *target,
 													const CatchUpGoal *goal, TimestampTz since);
 extern DestinationSlot destination_read_slot(int64 id);

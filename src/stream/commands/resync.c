@@ -128,7 +128,7 @@ try_to_check_resync(ResyncCheck *check)
 		ReThrowError(error);
 }
 
-/* tandem.resync(stream, target, tables, wait) */
+/* tandem.resync(stream, target, tables, wait, max_rate) */
 Datum
 tandem_resync(PG_FUNCTION_ARGS)
 {
@@ -150,6 +150,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 	options = options_add(options, "workers", int_text(destination->workers));
 	options = options_add_list(options, "named", names);
 	options = options_add_list(options, OPTION_APPROVE, patterns);
+	options = options_add_max_rate(options, fcinfo, 4);
 	stream_start_worker_or_error(stream);
 
 	/*
@@ -158,6 +159,8 @@ tandem_resync(PG_FUNCTION_ARGS)
 	 */
 	if (unfinished != 0 && !job_is_alive(unfinished))
 	{
+		if (!PG_ARGISNULL(4))
+			job_set_max_rate(unfinished, arg_max_rate(fcinfo, 4));
 		job_resume(unfinished, wait);
 		if (wait)
 			stream_catch_up(stream, target, false, PG_INT32_MAX, NULL, NULL);

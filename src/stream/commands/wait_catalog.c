@@ -18,16 +18,6 @@
 /* A FROM item with the column "since", from a first parameter that is int_text(a TimestampTz). */
 #define SINCE_SQL "(SELECT timestamptz '2000-01-01 UTC' + $1::bigint * interval '1 us') w(since)"
 
-/* Is a process of this server waiting for a lock that this backend holds? */
-bool
-process_is_blocked_by_us(int pid)
-{
-	CatalogResult *result = catalog_query(
-		"SELECT WHERE pg_backend_pid() = ANY (pg_blocking_pids($1::int))", 1, int_text(pid));
-
-	return result->count > 0;
-}
-
 /*
  * Find a destination of a stream that has not caught up, or return NULL if all have.  If "target"
  * is not NULL, only that one is considered.  "since" is when the wait began.

@@ -25,19 +25,24 @@
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 
-#include "base/call.h"
 #include "base/compat.h"
 #include "base/text.h"
+#include "job/catalog.h"
 #include "node/blockers.h"
-#include "stream/commands/internal.h"
 
 PGDLLEXPORT void tandem_autonomous_main(Datum segment_handle);
+
+#define ENTRY_POINT "tandem_autonomous_main"
+#define PROCESS_TYPE "pg_tandem call"
 
 #define QUEUE_BYTES 16384
 #define LOCK_CHECK_MS 1000
 
 /* The type of the last message, which says that the function has returned. */
 #define MESSAGE_DONE 'Z'
+
+/* The second half of a command.  Its arguments are a list as options_add() makes it. */
+typedef void (*AutonomousFunction)(List *options);
 
 /* What the background process is to do.  This follows the queue in the segment. */
 typedef struct AutonomousRequest
@@ -137,18 +142,15 @@ wait_for_completion(shm_mq_handle *queue, BackgroundWorkerHandle *handle)
 		if (result != SHM_MQ_WOULD_BLOCK)
 			continue;
 		wait_for_latch(LOCK_CHECK_MS);
-		if (GetBackgroundWorkerPid(handle, &pid) == BGWH_STARTED && process_is_blocked_by_us(pid))
+		if (GetBackgroundWorkerPid(handle, &pid) == BGWH_STARTED &&
+			job_is_blocked_by_session(0, pid, DT_NOEND))
 			blockers_raise_self_deadlock("the call");
 	}
 }
 
-/*
- * Call the exported AutonomousFunction of this name in a background process, and wait for it.  Its
- * error, if any, is raised here.  If this backend is cancelled or fails meanwhile, that process is
- * cancelled too, but whatever it has committed stays.
- */
-void
-autonomous_run(const char *function, List *options)
+/* Do what autonomous_run() does.  If "needs_slot" is not set, return false if none is free. */
+static bool
+run_in_background(const char *function, List *options, bool needs_slot)
 {
 	char *text = options_text(options);
 	Size text_size = strlen(text) + 1;
@@ -164,7 +166,13 @@ autonomous_run(const char *function, List *options)
 	memcpy(request->options, text, text_size);
 	shm_mq_set_receiver(queue, MyProc);
 
-	handle = bgworker_launch_or_error("tandem_autonomous_main", "pg_tandem call", segment);
+	handle = needs_slot ? bgworker_launch_or_error(ENTRY_POINT, PROCESS_TYPE, segment)
+						: bgworker_launch(ENTRY_POINT, PROCESS_TYPE, PROCESS_TYPE, segment, 0);
+	if (handle == NULL)
+	{
+		dsm_detach(segment);
+		return false;
+	}
 	PG_ENSURE_ERROR_CLEANUP(bgworker_cancel_callback, PointerGetDatum(handle));
 	{
 		wait_for_completion(shm_mq_attach(queue, segment, handle), handle);
@@ -172,49 +180,23 @@ autonomous_run(const char *function, List *options)
 	PG_END_ENSURE_ERROR_CLEANUP(bgworker_cancel_callback, PointerGetDatum(handle));
 	bgworker_wait_for_stop(handle);
 	dsm_detach(segment);
+	return true;
 }
 
 /*
- * Start the options for a command whose first argument is a stream's name, and whose argument
- * number "target_argument" is one of its targets, or null for all.  Raises an error if either is
- * unknown.  The second half reads them with command_stream() and command_destination_id().
+ * Call the exported AutonomousFunction of this name in a background process, and wait for it.  Its
+ * error, if any, is raised here.  If this backend is cancelled or fails meanwhile, that process is
+ * cancelled too, but whatever it has committed stays.
  */
-List *
-command_options(FunctionCallInfo fcinfo, int target_argument)
+void
+autonomous_run(const char *function, List *options)
 {
-	Stream *stream = stream_lookup(arg_text(fcinfo, 0, "stream"), true);
-	int64 id = destination_lookup_id(stream, arg_text_or_null(fcinfo, target_argument));
-	List *options = options_add(NIL, "stream", stream->name);
-
-	return id != 0 ? options_add(options, "destination", int_text(id)) : options;
+	(void) run_in_background(function, options, true);
 }
 
-/* Look up the stream that the option "stream" names, and raise an error if it cannot run. */
-Stream *
-command_stream(List *options)
+/* Like autonomous_run(), but return false if the server has no background worker slot free. */
+bool
+autonomous_try_run(const char *function, List *options)
 {
-	return stream_lookup(option_value(options, "stream"), true);
-}
-
-/* Return the id of the destination that a command is for, or zero if it is for all. */
-int64
-command_destination_id(List *options)
-{
-	return text_to_int(option_value(options, "destination"));
-}
-
-/* Return the value of a numeric option, or NOT_GIVEN if it is missing. */
-int64
-command_int_setting(List *options, const char *name)
-{
-	const char *value = option_value(options, name);
-
-	return value != NULL ? text_to_int(value) : NOT_GIVEN;
-}
-
-/* Return the value of a boolean option, or NOT_GIVEN if it is missing. */
-int
-command_bool_setting(List *options, const char *name)
-{
-	return option_value(options, name) != NULL ? option_bool(options, name) : NOT_GIVEN;
+	return run_in_background(function, options, false);
 }
