@@ -229,7 +229,7 @@ change_and_check(3, 'a merge and a resync work');
 $source->query('REFRESH MATERIALIZED VIEW sales.total');
 $mover->query(q{SELECT tandem.cutover('s', 'new')});
 same_data($source, $target, name => 'a cutover works');
-$mover->query(q{SELECT tandem.drop_stream('s')});
+$mover->query(q{SELECT tandem.drop_stream('s'); SELECT tandem.unfence('old')});
 is(join('', map { leftovers($_) } $source, $target, $store), '', 'the stream goes without a trace');
 
 make_certificate("$keys/server-of-another", '127.0.0.1');

@@ -174,7 +174,7 @@ $source->query($cutover);
 same_data($source, $target, name => 'without writers, all ends in sync');
 for my $sql (
 	q{SELECT schemaname, sequencename, last_value FROM pg_sequences
-	    WHERE schemaname <> 'tandem' ORDER BY 1, 2},
+	    WHERE schemaname !~ '^tandem' ORDER BY 1, 2},
 	q{SELECT oid, md5(lo_get(oid)), obj_description(oid, 'pg_largeobject')
 	    FROM pg_largeobject_metadata ORDER BY 1},
 	'SELECT * FROM materialized_views.a_summary a ORDER BY a')
@@ -183,7 +183,7 @@ for my $sql (
 }
 is($target->query($version), $untouched, 'an object that was the same did not travel');
 is($source->query('SELECT count(*) FROM tandem.destinations'), 0, 'the destination is detached');
-$source->query(q{SELECT tandem.drop_stream('move')});
+$source->query(q{SELECT tandem.drop_stream('move'); SELECT tandem.unfence('local')});
 
 my $part = new_database($new, 'part');
 $part->query(q{CREATE TABLE own (id int); SELECT lo_from_bytea(700001, 'mine')});
@@ -195,7 +195,7 @@ SELECT tandem.create_stream('some', '{family}', exclude => '{outcast}');
 SELECT tandem.add_destination('some', 'part');
 INSERT INTO family DEFAULT VALUES;
 INSERT INTO outcast DEFAULT VALUES;
-SELECT tandem.cutover('some', 'part');
+SELECT tandem.cutover('some', 'part', fence => false);
 SQL
 is( $part->query(
 		q{SELECT id, nextval('family_id_seq'), encode(lo_get(700001), 'escape') FROM family}),

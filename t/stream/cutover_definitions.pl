@@ -24,12 +24,16 @@ INSERT INTO account (email) VALUES ('ann');
 CREATE MATERIALIZED VIEW tally AS SELECT count(*) FROM account;
 SQL
 
+# The source goes on being changed, and its dump is compared, so it gets no fence.
 sub cutover_sql
 {
 	my ($target, $more, $stream) = @_;
 
-	return
-	  sprintf(q{SELECT tandem.cutover('%s', '%s'%s)}, $stream // 's', $target->name, $more // '');
+	return sprintf(
+		q{SELECT tandem.cutover('%s', '%s', fence => false%s)},
+		$stream // 's',
+		$target->name,
+		$more // '');
 }
 
 # Tests that a cutover is refused for exactly these differences, and returns its error.
@@ -150,7 +154,7 @@ like(
 	'so does an object that cannot be read');
 $holder->finish;
 
-# The fence stops none of this DDL.
+# The SHARE locks stop none of this DDL.
 for my $case ([ $source, 'missing' ], [ $plain, 'extra' ])
 {
 	my ($node, $kind) = @$case;

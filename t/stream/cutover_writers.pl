@@ -23,8 +23,8 @@ my $target = new_target($source, $cluster, 'new', $TABLES);
 my $ADD = q{SELECT tandem.add_destination('s', 'new', copy => false)};
 my $ROWS = 'SELECT ARRAY(TABLE item ORDER BY 1), ARRAY(TABLE late ORDER BY 1)';
 
-# A compare would catch up for it.
-my $CUTOVER = q{SELECT tandem.cutover('s', 'new', verify => false)};
+# A compare would catch up for it.  The source is written to again afterwards.
+my $CUTOVER = q{SELECT tandem.cutover('s', 'new', verify => false, fence => false)};
 
 $source->query("SELECT tandem.create_stream('s'); $ADD");
 $source->query("SET synchronous_commit = off; INSERT INTO item VALUES (1); $CUTOVER");

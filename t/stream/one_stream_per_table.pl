@@ -98,7 +98,7 @@ is( join(' ', map { $_->query($ROWS) } $east, $west, $south),
 	join(' ', ('{1,2,3,4}|{2}') x 3),
 	'a chain is not, and each row is there once');
 
-$east->query(q{SELECT tandem.cutover('t', 'west')});
+$east->query(q{SELECT tandem.cutover('t', 'west', fence => false)});
 $east->query(<<'SQL');
 CREATE FUNCTION refuse() RETURNS event_trigger
   LANGUAGE plpgsql AS $$BEGIN ASSERT current_query() !~ 'only_row', 'no progress table'; END$$;

@@ -91,7 +91,7 @@ wait_for_new_rows();
 
 $source->query(q{SELECT nextval('stop')});
 ok($writer->finish->{ok}, 'the application has not noticed');
-$source->query(q{SELECT tandem.cutover('s', 'target', verify => false)});
+$source->query(q{SELECT tandem.cutover('s', 'target', verify => false, fence => false)});
 same_data($source, $target, definitions => 1, name => 'the target has the source\'s rows');
 
 done_testing();

@@ -70,6 +70,7 @@ $host->query(
 run_scripts($source, 'changes');
 $host->query(q{SELECT tandem.cutover('up', 'moved'); SELECT tandem.drop_stream('up')});
 same_data($source, $moved, name => 'a stream and its cutover bring the changes');
+$host->query(q{SELECT tandem.unfence('old')});
 is(leftovers($source), '', '... and leave no slot or publication');
 
 done_testing();

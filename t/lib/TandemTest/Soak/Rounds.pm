@@ -225,7 +225,8 @@ sub cut_over
 {
 	my ($target) = @_;
 	my $sql =
-	  "SELECT tandem.cutover('s', target) FROM tandem.destinations WHERE target = '$target'";
+		"SELECT tandem.cutover('s', target, fence => false)"
+	  . " FROM tandem.destinations WHERE target = '$target'";
 
 	change_schema(1 + pick(3));
 	stop_load();
