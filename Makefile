@@ -42,8 +42,9 @@ $(shlib): src/exports.map
 pg_tandem--0.2.sql: $(call in_folders,*.sql) src/metrics.sql src/privileges.sql src/monitor.sql
 pg_tandem--0.1--0.2.sql: $(patsubst %,updates/0.1--0.2/%.sql,base route job) \
 	src/schema/schema.sql $(patsubst %,updates/0.1--0.2/%.sql,compare copy stream) \
-	src/stream/fence/fence.sql src/stream/commands/unfence.sql \
-	src/stream/follow/schema_changes.sql updates/0.1--0.2/guard.sql \
+	src/stream/common/switchover.sql src/stream/fence/fence.sql \
+	src/stream/follow/schema_changes.sql src/stream/commands/unfence.sql \
+	src/stream/cutover/switchover.sql updates/0.1--0.2/guard.sql \
 	updates/0.1--0.2/shared_tables.sql src/metrics.sql \
 	src/privileges.sql updates/0.1--0.2/grants.sql
 

@@ -19,9 +19,11 @@
 #include "route/route.h"
 #include "stream/common/common.h"
 #include "stream/commands/commands.h"
+#include "stream/cutover/cutover.h"
 #include "stream/fence/fence.h"
 #include "stream/job/job.h"
 #include "stream/launcher/launcher.h"
+#include "stream/worker/worker.h"
 
 PG_MODULE_MAGIC;
 
@@ -43,6 +45,7 @@ _PG_init(void)
 	/* Jobs and streams keep their nodes from being dropped, and jobs clean up after one. */
 	node_register_usage_callback(job_using_node);
 	node_register_usage_callback(stream_using_node);
+	node_register_usage_callback(switchover_using_node);
 	node_drop_hook = before_node_is_dropped;
 
 	/* Routers and mappings apply to every preflight, and need to know what was sent earlier. */
@@ -60,6 +63,9 @@ _PG_init(void)
 
 	/* A database whose streams are being started or adopted may have been through pg_upgrade. */
 	database_found_hook = guard_restore_owner_dependencies;
+
+	/* A switchover that the server's stop has cut short goes on when its stream does. */
+	stream_worker_started_hook = switchover_launch_settler_if_needed;
 
 	/* These two do nothing unless the library is in shared_preload_libraries. */
 	launcher_register();

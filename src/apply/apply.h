@@ -165,6 +165,7 @@ typedef struct TableRename
 extern void apply_progress_create(Remote *target, const char *token);
 extern void apply_progress_drop(Remote *target, const char *token);
 extern void apply_progress_lock(Remote *target, const char *token);
+extern void apply_progress_await_unlock(Remote *target, const char *token);
 extern void apply_progress_await_standby(Remote *target, const char *token);
 extern ApplyProgress *apply_progress_read(Remote *target, const char *token);
 extern TableState *apply_progress_find_table(const ApplyProgress *progress, const char *name);

@@ -112,6 +112,13 @@ apply_progress_lock(Remote *target, const char *token)
 	(void) remote_query(target, "SELECT pg_advisory_lock(" LOCK_KEY ")", 1, token);
 }
 
+/* Wait until the session that applies a destination's changes has ended, if there is one. */
+void
+apply_progress_await_unlock(Remote *target, const char *token)
+{
+	(void) remote_query(target, "SELECT pg_advisory_xact_lock(" LOCK_KEY ")", 1, token);
+}
+
 /*
  * Wait until the target's synchronous standby has the position that we have read.  A commit becomes
  * visible when its session ends, even if that was still waiting for the standby.  So make another

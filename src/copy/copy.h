@@ -115,11 +115,14 @@ extern void large_object_sync_prepare(LargeObjectSync *sync);
 extern void large_object_sync_apply(LargeObjectSync *sync);
 
 /* run_sequences.c */
-extern void copy_sequences(Preflight *preflight, TargetRows rows, const char *created);
+extern void copy_sequences(Preflight *preflight, List *sequences, TargetRows rows);
 
 /* run_wind_up.c */
 extern void copy_wind_up(Job *job, const char *token);
 extern void copy_discard_plan(Job *job);
+
+/* sequences.c */
+extern List *sequences_list(Preflight *preflight, const char *created);
 
 /* target_tables.c */
 extern List *copy_pairs_maybe_with_rows(Remote *target, List *pairs);

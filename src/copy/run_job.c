@@ -216,9 +216,8 @@ finish_with_source(Job *job)
 {
 	job->after_first_steps = NULL;
 	job_set_phase(job, "sequences");
-	copy_sequences(job->preflight,
-				   copy_appends(job->options) ? TARGET_ROWS_APPENDED : TARGET_ROWS_EQUAL,
-				   markers_created_sequences(job));
+	copy_sequences(job->preflight, sequences_list(job->preflight, markers_created_sequences(job)),
+				   copy_appends(job->options) ? TARGET_ROWS_APPENDED : TARGET_ROWS_EQUAL);
 
 	/* A stream that follows DDL creates a new table's sequences later.  A cutover sets them. */
 	if (option_bool(job->options, OPTION_FOLLOWS_DDL))

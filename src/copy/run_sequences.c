@@ -182,15 +182,12 @@ set_positions(Remote *target, List *sequences, TargetRows rows)
 
 /*
  * Set the target's sequences from the source's, and add a warning for each that the target lacks.
- * No rollback undoes this.
- *
- * "rows" says what is known of the target's rows.  "created" is an array literal of the OIDs of the
- * sequences that the job created on the target.
+ * No rollback undoes this.  "sequences" is from sequences_list(), and "rows" says what is known of
+ * the target's rows.
  */
 void
-copy_sequences(Preflight *preflight, TargetRows rows, const char *created)
+copy_sequences(Preflight *preflight, List *sequences, TargetRows rows)
 {
-	List *sequences = sequences_list(preflight, created);
 	List *batch = NIL;
 	ListCell *cell;
 

@@ -6,7 +6,7 @@
 #ifndef TANDEM_COPY_SEQUENCES_H
 #define TANDEM_COPY_SEQUENCES_H
 
-#include "node/preflight.h"
+#include "copy/copy.h"
 
 /*
  * Each sequence with the columns that own it ("owns"), or that take values from it by a default or
@@ -48,7 +48,6 @@ typedef struct SequencePair
 	bool exclusive; /* is it known to serve only tables that get the source's rows? */
 } SequencePair;
 
-extern List *sequences_list(Preflight *preflight, const char *created);
 extern void sequences_read_positions(Remote *source, List *sequences);
 
 #endif /* TANDEM_COPY_SEQUENCES_H */

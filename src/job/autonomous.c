@@ -38,6 +38,9 @@ PGDLLEXPORT void tandem_autonomous_main(Datum segment_handle);
 #define QUEUE_BYTES 16384
 #define LOCK_CHECK_MS 1000
 
+/* The type of the message that has the function's result. */
+#define MESSAGE_RESULT 'D'
+
 /* The type of the last message, which says that the function has returned. */
 #define MESSAGE_DONE 'Z'
 
@@ -96,12 +99,19 @@ tandem_autonomous_main(Datum segment_handle)
 	pq_putemptymessage(MESSAGE_DONE);
 }
 
+/* In the background process, give autonomous_run_for_result() a string to return. */
+void
+autonomous_return(const char *result)
+{
+	pq_puttextmessage(MESSAGE_RESULT, result);
+}
+
 /*
- * Raise a notice or an error of the background process in this backend.  Returns false if the
- * message is the last one.
+ * Raise a notice or an error of the background process in this backend, or store its result.
+ * Returns false if the message is the last one.
  */
 static bool
-relay_message(const char *data, Size length)
+relay_message(const char *data, Size length, char **returned)
 {
 	StringInfoData message;
 	ErrorData report;
@@ -115,6 +125,8 @@ relay_message(const char *data, Size length)
 		report.elevel = Min(report.elevel, ERROR);
 		ThrowErrorData(&report);
 	}
+	else if (*data == MESSAGE_RESULT)
+		*returned = message.data;
 	return *data != MESSAGE_DONE;
 }
 
@@ -123,7 +135,7 @@ relay_message(const char *data, Size length)
  * own transaction holds, the server sees no deadlock, so we check for that and raise an error.
  */
 static void
-wait_for_completion(shm_mq_handle *queue, BackgroundWorkerHandle *handle)
+wait_for_completion(shm_mq_handle *queue, BackgroundWorkerHandle *handle, char **returned)
 {
 	for (;;)
 	{
@@ -132,7 +144,7 @@ wait_for_completion(shm_mq_handle *queue, BackgroundWorkerHandle *handle)
 		pid_t pid;
 		shm_mq_result result = shm_mq_receive(queue, &length, &data, true);
 
-		if (result == SHM_MQ_SUCCESS && !relay_message(data, length))
+		if (result == SHM_MQ_SUCCESS && !relay_message(data, length, returned))
 			return;
 		if (result == SHM_MQ_DETACHED)
 			ereport(ERROR,
@@ -150,7 +162,7 @@ wait_for_completion(shm_mq_handle *queue, BackgroundWorkerHandle *handle)
 
 /* Do what autonomous_run() does.  If "needs_slot" is not set, return false if none is free. */
 static bool
-run_in_background(const char *function, List *options, bool needs_slot)
+run_in_background(const char *function, List *options, bool needs_slot, char **returned)
 {
 	char *text = options_text(options);
 	Size text_size = strlen(text) + 1;
@@ -175,7 +187,7 @@ run_in_background(const char *function, List *options, bool needs_slot)
 	}
 	PG_ENSURE_ERROR_CLEANUP(bgworker_cancel_callback, PointerGetDatum(handle));
 	{
-		wait_for_completion(shm_mq_attach(queue, segment, handle), handle);
+		wait_for_completion(shm_mq_attach(queue, segment, handle), handle, returned);
 	}
 	PG_END_ENSURE_ERROR_CLEANUP(bgworker_cancel_callback, PointerGetDatum(handle));
 	bgworker_wait_for_stop(handle);
@@ -191,12 +203,24 @@ run_in_background(const char *function, List *options, bool needs_slot)
 void
 autonomous_run(const char *function, List *options)
 {
-	(void) run_in_background(function, options, true);
+	(void) autonomous_run_for_result(function, options);
+}
+
+/* Likewise, and return what the function has given to autonomous_return(), or NULL. */
+char *
+autonomous_run_for_result(const char *function, List *options)
+{
+	char *returned = NULL;
+
+	(void) run_in_background(function, options, true, &returned);
+	return returned;
 }
 
 /* Like autonomous_run(), but return false if the server has no background worker slot free. */
 bool
 autonomous_try_run(const char *function, List *options)
 {
-	return run_in_background(function, options, false);
+	char *returned;
+
+	return run_in_background(function, options, false, &returned);
 }

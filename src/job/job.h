@@ -465,7 +465,9 @@ extern ErrorData *bgworker_catch_error(MemoryContext context);
 extern void wait_for_latch(long milliseconds);
 
 /* autonomous.c */
+extern void autonomous_return(const char *result);
 extern void autonomous_run(const char *function, List *options);
+extern char *autonomous_run_for_result(const char *function, List *options);
 extern bool autonomous_try_run(const char *function, List *options);
 
 /*

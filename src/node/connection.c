@@ -44,7 +44,8 @@ remote_close(Remote *remote)
 {
 	if (remote->conn == NULL)
 		return;
-	if (PQtransactionStatus(remote->conn) == PQTRANS_ACTIVE && !remote->is_streaming)
+	if (PQtransactionStatus(remote->conn) == PQTRANS_ACTIVE && !remote->is_streaming &&
+		!remote->is_console)
 		remote_cancel(remote);
 	if (remote->is_pooled)
 		reset_pooled_session(remote);

@@ -70,8 +70,8 @@ node_at_endpoint(const NodeInfo *node, const char *endpoint)
  * Split one of libpq's lists at its commas.  An item may be empty, which stands for the
  * default.  So the result has at least one item, even for NULL.
  */
-static List *
-split_items(const char *list)
+List *
+conninfo_split_list(const char *list)
 {
 	List *items = NIL;
 
@@ -103,7 +103,7 @@ node_without_host(const NodeInfo *node, PGconn *conn)
 		return NULL;
 	for (PQconninfoOption *option = options; option->keyword != NULL; option++)
 		if (word_index(option->keyword, endpoint_keywords) >= 0)
-			lists[word_index(option->keyword, endpoint_keywords)] = split_items(option->val);
+			lists[word_index(option->keyword, endpoint_keywords)] = conninfo_split_list(option->val);
 	PQconninfoFree(options);
 
 	/* libpq has seen to it that each list has an item for every host, or one for all. */

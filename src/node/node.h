@@ -7,6 +7,7 @@
  *
  *	node.h				look up a node (node.c); add, alter and drop one (node_commands.c)
  *	remote.h			connect, and run statements
+ *	pgbouncer.h			pause and redirect a PgBouncer through its admin console
  *	shared_remote.h		share one connection among fibers
  *	blockers.h			name the sessions that block a connection
  *	silence.h			give up a connection that has gone silent

@@ -28,9 +28,9 @@
  * the connection is lost or the node takes too long.
  */
 static bool
-wait_for_answer(Remote *probe)
+wait_for_answer(Remote *probe, int64 timeout_ms)
 {
-	TimestampTz end = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), PROBE_ANSWER_TIMEOUT_MS);
+	TimestampTz end = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), timeout_ms);
 
 	for (;;)
 	{
@@ -55,12 +55,19 @@ wait_for_answer(Remote *probe)
 PGresult *
 probe_try(Remote *probe, const char *sql)
 {
+	return probe_try_within(probe, sql, PROBE_ANSWER_TIMEOUT_MS);
+}
+
+/* Likewise, with another timeout.  This serves any connection whose waits cannot be looked into. */
+PGresult *
+probe_try_within(Remote *probe, const char *sql, int64 timeout_ms)
+{
 	PGresult *kept = NULL;
 
 	remote_begin_statement(probe, sql);
 	if (!PQsendQuery(probe->conn, sql))
 		return remote_connection_failure(probe);
-	while (wait_for_answer(probe))
+	while (wait_for_answer(probe, timeout_ms))
 	{
 		PGresult *result = remote_take_result(probe);
 

@@ -55,6 +55,7 @@ typedef struct Remote
 
 	bool is_reading_holder; /* is it a snapshot's holder that serves as a reader for now? */
 	bool is_streaming;		/* is it streaming WAL?  Then closing it needs no cancel request. */
+	bool is_console;		/* does it lead to a pooler's console?  Then it needs none either. */
 	bool is_silent;			/* did we give up waiting for it? */
 	int silent_seconds;		/* if so, after how long */
 	char *copy_row;			/* the last COPY row that was read, which libpq allocated */

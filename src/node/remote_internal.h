@@ -25,6 +25,9 @@
 	" ELSE format('process %s (%s)', p.pid, (SELECT concat_ws(', ', 'role ' || usename," \
 	"  nullif(application_name, ''), state) FROM pg_stat_activity a WHERE a.pid = p.pid)) END"
 
+/* session.c */
+extern Remote *session_log_in(const NodeInfo *node, bool is_target);
+
 /* pinned_settings.c */
 extern bool pin_session_settings(Remote *remote, bool writes, bool check_for_pooler);
 extern void pin_replica_role(Remote *remote);
@@ -40,6 +43,7 @@ extern void pooler_require_session_mode(Remote *remote, Remote *other);
 
 /* probe.c */
 extern PGresult *probe_try(Remote *probe, const char *sql);
+extern PGresult *probe_try_within(Remote *probe, const char *sql, int64 timeout_ms);
 
 /* connection.c */
 extern Remote *connection_start(const NodeInfo *node);
@@ -50,6 +54,7 @@ extern NodeInfo *node_as_replica(const NodeInfo *node);
 
 /* hosts.c */
 extern char *connection_endpoint(const PGconn *conn);
+extern List *conninfo_split_list(const char *list);
 extern NodeInfo *node_without_host(const NodeInfo *node, PGconn *conn);
 
 /* cancel.c */

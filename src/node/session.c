@@ -151,12 +151,12 @@ prepare_session(Remote *remote, bool writes)
 }
 
 /*
- * Connect to a node, check that we may and can use the session, and prepare it.  As in
- * postgres_fdw, a role that is not a superuser must log in by a password of its own, so that it
- * cannot act with the identity of the server's operating system account.
+ * Connect to a node, and check that we may use the session.  As in postgres_fdw, a role that is not
+ * a superuser must log in by a password of its own, so that it cannot act with the identity of the
+ * server's operating system account.
  */
-static Remote *
-open_session(const NodeInfo *node, bool is_target, bool writes)
+Remote *
+session_log_in(const NodeInfo *node, bool is_target)
 {
 	const char *password = option_value(node->options, "password");
 	Remote *remote;
@@ -170,6 +170,14 @@ open_session(const NodeInfo *node, bool is_target, bool writes)
 	if (node->password_required && !PQconnectionUsedPassword(remote->conn))
 		raise_password_required(node, "The node did not ask for one, and only a superuser may use "
 									  "a trusted connection.");
+	return remote;
+}
+
+/* Log in to a node, check that we can use the session, and prepare it. */
+static Remote *
+open_session(const NodeInfo *node, bool is_target, bool writes)
+{
+	Remote *remote = session_log_in(node, is_target);
 
 	remote->version = PQserverVersion(remote->conn);
 	if (remote->version < OLDEST_NODE_VERSION)

@@ -39,8 +39,9 @@ PG_FUNCTION_INFO_V1(tandem_catch_up);
 #define RECHECK_TABLES_MS 2000
 
 /* The state of one wait. */
-typedef struct CatchUp
+struct CatchUp
 {
+	MemoryContext context;
 	const Stream *stream;
 	const char *target; /* NULL for all destinations */
 	Remote *source;
@@ -53,7 +54,7 @@ typedef struct CatchUp
 
 	int source_tables;		/* how many tables the source's database has */
 	TimestampTz checked_at; /* when we last looked at them */
-} CatchUp;
+};
 
 /* Work out which of a goal's tables are withheld from which destination. */
 static void
@@ -75,7 +76,7 @@ find_withheld(const CatchUp *wait, CatchUpGoal *goal)
 
 		/* A routing is large if there are many tables, so keep only one at a time. */
 		MemoryContextSwitchTo(scratch);
-		routing = routing_load_unchecked(wait->source, node_lookup(target));
+		routing = routing_load_unchecked(wait->source, node_lookup_in_xact(target));
 		names = withholding_filter_tables(routing, goal->names);
 		MemoryContextSwitchTo(caller);
 		foreach(cell, names)
@@ -278,7 +279,7 @@ finish_targets(const CatchUp *wait)
 
 		if (!state_is_streaming(destination->state))
 			continue;
-		target = remote_connect_target(node_lookup(destination->target));
+		target = remote_connect_target(node_lookup_in_xact(destination->target));
 		routing = routing_load(wait->source, target->node);
 		check_columns(routing, target, destination->token, wait->selected);
 		if (routing != NULL && !list_has_text(warned_groups, target->node->node_group))
@@ -346,65 +347,105 @@ raise_timeout(const Stream *stream, const LaggingDestination *lagging)
 }
 
 /*
- * Wait until a stream's destination on "target", or all of them if that is NULL, has applied all
- * that is now committed on the source.  Raises an error if one of them is halted or is blocked by
- * the caller's transaction, if a schema change fails, or after the timeout.  Without "definitions",
- * the schema changes that are made in the background do not count.
- *
- * Unless "on_poll" is NULL, it is called with "arg" at every poll, and may raise an error.
+ * Make it the goal of a stream's destination on "target", or of all if that is NULL, to apply all
+ * that is now committed on the source.  Without "definitions", the schema changes that are made in
+ * the background do not count.  The result belongs to the current memory context.
  */
-void
-stream_catch_up(const Stream *stream, const char *target, bool definitions, int64 timeout_ms,
-				void (*on_poll)(void *arg), void *arg)
+CatchUp *
+catch_up_begin(const Stream *stream, const char *target, bool definitions)
 {
-	TimestampTz since = GetCurrentTimestamp();
-	TimestampTz deadline = TimestampTzPlusMilliseconds(since, timeout_ms);
-	MemoryContext work =
-		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem catch up", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext poll = AllocSetContextCreate(work, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(work);
-	CatchUp wait = {.stream = stream, .target = target, .goal.definitions = definitions};
-	LaggingDestination *lagging;
-	long pause = FIRST_POLL_MS;
+	CatchUp *wait = palloc(sizeof(CatchUp));
 
-	wait.source = remote_connect(node_lookup(stream->source));
-	wait.goal.lsn = source_emit_marker(wait.source);
+	*wait = (CatchUp) {.context = CurrentMemoryContext,
+					   .stream = stream,
+					   .target = target,
+					   .goal.definitions = definitions};
+	wait->source = remote_connect(node_lookup_in_xact(stream->source));
 	if (routing_has_uncommitted_changes())
 		ereport(ERROR,
 				(errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
 				 errmsg("cannot wait for a stream in the transaction that changed a router "
 						"or a mapping"),
 				 errhint("COMMIT first.")));
+	catch_up_advance(wait);
+	read_goal_tables(wait);
+	return wait;
+}
+
+/* Move the goal on to the present.  This is quick, as it leaves out tables that are new since. */
+void
+catch_up_advance(CatchUp *wait)
+{
+	wait->goal.lsn = source_emit_marker(wait->source);
 	elog(DEBUG1, "pg_tandem is waiting for stream \"%s\" to reach %s",
-		 stream->name, lsn_text(wait.goal.lsn));
+		 wait->stream->name, lsn_text(wait->goal.lsn));
+	stream_wake_worker(wait->stream->id);
+}
 
-	stream_wake_worker(stream->id);
-	read_goal_tables(&wait);
+/*
+ * Wait until the goal is reached.  Raises an error if a destination is halted or is blocked by the
+ * caller's transaction, if a schema change fails, or after the timeout.
+ *
+ * Unless "on_poll" is NULL, it is called with "arg" at every poll, and may raise an error.
+ */
+static void
+await_goal(CatchUp *wait, TimestampTz since, int64 timeout_ms, void (*on_poll)(void *arg),
+		   void *arg)
+{
+	const Stream *stream = wait->stream;
+	TimestampTz deadline = TimestampTzPlusMilliseconds(since, timeout_ms);
+	MemoryContext poll =
+		AllocSetContextCreate(wait->context, "pg_tandem poll", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(poll);
+	LaggingDestination *lagging;
+	long pause = FIRST_POLL_MS;
 
-	MemoryContextSwitchTo(poll);
-	while ((lagging = destination_find_lagging(stream->id, target, &wait.goal, since)) != NULL)
+	while ((lagging = destination_find_lagging(stream->id, wait->target, &wait->goal, since)))
 	{
 		if (lagging->blocked_by_us)
 			blockers_raise_self_deadlock(psprintf("destination \"%s\"", lagging->target));
 		if (lagging->halted)
 			raise_halted(stream, lagging);
-		require_no_failed_change(&wait, since);
+		require_no_failed_change(wait, since);
 		if (GetCurrentTimestamp() >= deadline)
 			raise_timeout(stream, lagging);
 		if (on_poll != NULL)
 			on_poll(arg);
-		if (lagging->missing_table != NULL && goal_is_out_of_date(&wait))
+		if (lagging->missing_table != NULL && goal_is_out_of_date(wait))
 		{
-			MemoryContextSwitchTo(work);
-			read_goal_tables(&wait);
+			MemoryContextSwitchTo(wait->context);
+			read_goal_tables(wait);
 			MemoryContextSwitchTo(poll);
 		}
 		stream_wake_worker(stream->id);
-		sleep_interruptibly(pause * (1 + list_length(wait.goal.names) / TABLES_PER_POLL));
+		sleep_interruptibly(pause * (1 + list_length(wait->goal.names) / TABLES_PER_POLL));
 		pause = Min(pause + 1, LONGEST_POLL_MS);
 		MemoryContextReset(poll);
 	}
-	finish_targets(&wait);
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(poll);
+}
+
+/* Wait until the goal is reached, or raise an error as await_goal() does. */
+void
+catch_up_wait(CatchUp *wait, int64 timeout_ms)
+{
+	await_goal(wait, GetCurrentTimestamp(), timeout_ms, NULL, NULL);
+}
+
+/* Do all that tandem.catch_up() does.  The arguments are catch_up_begin()'s and await_goal()'s. */
+void
+stream_catch_up(const Stream *stream, const char *target, bool definitions, int64 timeout_ms,
+				void (*on_poll)(void *arg), void *arg)
+{
+	TimestampTz since = GetCurrentTimestamp();
+	MemoryContext work =
+		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem catch up", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(work);
+	CatchUp *wait = catch_up_begin(stream, target, definitions);
+
+	await_goal(wait, since, timeout_ms, on_poll, arg);
+	finish_targets(wait);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(work);
 }

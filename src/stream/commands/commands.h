@@ -14,6 +14,7 @@
  *	stream.c			create_stream() and alter_stream()
  *	preflight.c			preflight(purpose => 'stream')
  *	destination.c		add_destination(), pause_stream() and resume_stream()
+ *	attach.c			add a destination without a copy
  *	resync.c			resync() and replay_exceptions()
  *	rules.c				on_collision(), on_error() and set_batching()
  *	split.c				split() and merge()
@@ -30,12 +31,24 @@
 
 #include "stream/common/common.h"
 
+/* A wait for destinations to catch up. */
+typedef struct CatchUp CatchUp;
+
+/* attach.c */
+extern Preflight *attach_check(const Stream *stream, const char *target);
+extern void attach_prepare(const Stream *stream, const DestinationRow *destination,
+						   Preflight *preflight);
+extern void attach_at(const DestinationRow *destination, Remote *target, XLogRecPtr position);
+
 /* options.c */
 extern List *command_options(FunctionCallInfo fcinfo, int target_argument);
 extern Stream *command_stream(List *options);
 extern int64 command_destination_id(List *options);
 
 /* catch_up.c */
+extern CatchUp *catch_up_begin(const Stream *stream, const char *target, bool definitions);
+extern void catch_up_advance(CatchUp *wait);
+extern void catch_up_wait(CatchUp *wait, int64 timeout_ms);
 extern void stream_catch_up(const Stream *stream, const char *target, bool definitions,
 							int64 timeout_ms, void (*on_poll)(void *arg), void *arg);
 
@@ -47,5 +60,11 @@ extern void destinations_after_schema_repair(Remote *source, Remote *target);
 
 /* preflight.c */
 extern const JobKind stream_preflight_kind;
+
+/* stream.c */
+extern void stream_check_new(Preflight *preflight, const Stream *values,
+							 const Selection *selection);
+extern Stream *stream_record_like(const Stream *values);
+extern void stream_set_up(const Stream *stream, Remote *source);
 
 #endif /* TANDEM_STREAM_COMMANDS_COMMANDS_H */

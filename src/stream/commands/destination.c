@@ -3,8 +3,7 @@
  *	  tandem.add_destination(), tandem.pause_stream() and tandem.resume_stream().
  *
  * A destination is usually added by a load (stream/job/load.c), which creates its
- * row itself.  With copy => false it is "attached" here instead: the user vouches
- * for the target's rows, and it follows the source from the present moment.
+ * row itself.  With copy => false it is attached instead (attach.c).
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -26,23 +25,8 @@ PG_FUNCTION_INFO_V1(tandem_add_destination);
 PG_FUNCTION_INFO_V1(tandem_pause_stream);
 PG_FUNCTION_INFO_V1(tandem_resume_stream);
 
-PGDLLEXPORT void tandem_autonomous_attach_destination(List *options);
 PGDLLEXPORT void tandem_autonomous_pause_stream(List *options);
 PGDLLEXPORT void tandem_autonomous_resume_stream(List *options);
-
-static void raise_already_destination(const Stream *stream, const char *target)
-	__attribute__((noreturn));
-
-static void
-raise_already_destination(const Stream *stream, const char *target)
-{
-	ereport(ERROR,
-			(errcode(ERRCODE_DUPLICATE_OBJECT),
-			 errmsg("node \"%s\" is already a destination of stream \"%s\"", target, stream->name),
-			 errhint("Use tandem.resume_stream() or tandem.resync(), "
-					 "or tandem.drop_destination() first.")));
-	pg_unreachable();
-}
 
 /* tandem.add_destination(stream, target, copy, if_exists, owners, workers, wait, max_rate) */
 Datum
@@ -61,7 +45,7 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 	options = options_add(options, "workers", int_text(arg_workers(fcinfo, 5)));
 	options = options_add_max_rate(options, fcinfo, 7);
 	if (destination_list(stream->id, target) != NIL)
-		raise_already_destination(stream, target);
+		destination_raise_exists(stream, target);
 	if (list_length(destination_list(stream->id, NULL)) >= MAX_DESTINATIONS)
 		ereport(ERROR,
 				(errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
@@ -80,125 +64,6 @@ tandem_add_destination(PG_FUNCTION_ARGS)
 		autonomous_run("tandem_autonomous_attach_destination", options);
 	}
 	PG_RETURN_VOID();
-}
-
-/*
- * Raise an error unless a target can be attached.  It must have the stream's tables with their
- * columns, and no other stream may feed them.  *shared gets the target's names of the tables that
- * turn out to be shared.  The result has connections to both nodes.
- */
-static Preflight *
-check_attach(const Stream *stream, const char *target, List **shared)
-{
-	Preflight *preflight =
-		preflight_begin_extended(node_lookup_in_xact(stream->source), node_lookup_in_xact(target),
-								 stream->tables, stream->exclude, true, NULL, true);
-
-	routing_admit_named_tables(preflight,
-							   options_add_list(NIL, OPTION_APPROVE_NEW, stream->tables));
-
-	/* Nothing is copied, so we need neither the preflight's snapshot nor its locks. */
-	(void) remote_exec(preflight->source, "COMMIT");
-	preflight_check_target_privilege(preflight, "INSERT");
-	copy_check_pairs(preflight, streamable_pairs(preflight->pairs));
-	copy_check_generated_columns(preflight);
-	fed_tables_check_loop(preflight);
-	fed_tables_check_unclaimed(preflight, NIL);
-	meta_check_publications(preflight);
-	preflight_raise_if_errors(preflight);
-
-	/* This may read whole tables, so it comes only after the other checks have passed. */
-	*shared = ownership_check_attach(preflight);
-	preflight_raise_if_errors(preflight);
-	return preflight;
-}
-
-/*
- * Give a new destination the source's present position, and have it follow the published tables
- * from there.  The target is written first, and our catalog last.
- */
-static void
-start_from_now(const Stream *stream, const DestinationRow *destination, Preflight *preflight,
-			   List *published, List *baseline)
-{
-	const char *token = destination->token;
-	XLogRecPtr position;
-	ApplyProgress *progress;
-
-	fed_tables_add(preflight, token, stream->name, stream->publication);
-	follower_record_tables(follower_create(destination->id, preflight->source, preflight->target),
-						   NIL);
-	position = source_emit_marker(preflight->source);
-	baseline_store(preflight->target, token, baseline, false);
-	apply_progress_create(preflight->target, token);
-	apply_progress_set_tables(preflight->target, token, published, true);
-	apply_progress_set_position(preflight->target, token, position);
-	progress = apply_progress_read(preflight->target, token);
-
-	/* The row is visible already, so another session may have dropped it or begun a resync. */
-	catalog_begin();
-	if (!destination_transition(destination->id, DEST_EVENT_ATTACHED, NULL, NULL))
-		ereport(ERROR,
-				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("destination \"%s\" was dropped or changed while it was being added",
-						destination->target),
-				 errhint("Add it again.")));
-	destination_set_first_position(destination->id, position);
-	destination_save_table_states(destination->id, progress->tables);
-	catalog_commit();
-}
-
-/*
- * The second half of add_destination(copy => false).
- *
- * The destination's row is committed before its position is chosen.  While it has none, the slot
- * stays where it is, and so cannot pass that position.  If this process dies, the row remains as a
- * stopped destination whose error says what to do.
- */
-void
-tandem_autonomous_attach_destination(List *options)
-{
-	MemoryContext context = CurrentMemoryContext;
-	Stream *stream = stream_lookup(option_value(options, "name"), true);
-	DestinationRow values = {
-		.stream_id = stream->id,
-		.target = pstrdup(option_value(options, "target")),
-		.owners = option_bool(options, "owners"),
-		.workers = (int) text_to_int(option_value(options, "workers")),
-		.state = destination_state_to_attach,
-		.error = "It was never fully added. Drop it, and add it again."};
-	List *shared;
-	Preflight *preflight = check_attach(stream, values.target, &shared);
-	DestinationRow *destination;
-	Preflight report = {0};
-	List *published;
-	List *baseline;
-
-	routing_record_job_sending(preflight);
-	(void) publication_sync(preflight->source, stream);
-	shared_tables_add(preflight->target, shared);
-	baseline = baseline_take(stream, &values, NULL, &report);
-	published = publication_list_tables(preflight->source, stream);
-
-	if ((destination = destination_insert(&values)) == NULL)
-		raise_already_destination(stream, values.target);
-	table_states_set_routing(published, preflight->routing);
-	PG_TRY();
-	{
-		start_from_now(stream, destination, preflight, published, baseline);
-	}
-	PG_CATCH();
-	{
-		ErrorData *error = bgworker_catch_error(context);
-
-		destination_delete(destination->id);
-		remote_close(preflight->target);
-		destination_clear_target(stream, destination->target, destination->token);
-		ReThrowError(error);
-	}
-	PG_END_TRY();
-	preflight_print_warnings(&report);
-	stream_wake_worker_and_wait(stream->id);
 }
 
 /* tandem.pause_stream(stream, target) */

@@ -45,6 +45,8 @@ tandem_autonomous_drop_destination(List *options)
 	Stream *stream = command_stream(options);
 	const char *target = option_value(options, "target");
 
+	stream_refuse_if_switching(stream);
+
 	/* Both lookups are made only for the errors that they raise. */
 	(void) destination_lookup_id(stream, target);
 	if (stream_disable_if_running_elsewhere(stream))
@@ -140,6 +142,8 @@ tandem_autonomous_drop_stream(List *options)
 	}
 	else
 	{
+		stream_refuse_if_switching(stream);
+
 		/* If the source is down, fail before we have stopped the stream. */
 		check_source_reachable(stream);
 		stream_stop(stream->id);

@@ -100,6 +100,10 @@ typedef struct PendingMove
 	bool blocked_by_caller; /* is it waiting for a lock of the session that ran the command? */
 } PendingMove;
 
+/* attach.c */
+extern void destination_raise_exists(const Stream *stream, const char *target)
+	__attribute__((noreturn));
+
 /* options.c */
 extern int64 command_int_setting(List *options, const char *name);
 extern int command_bool_setting(List *options, const char *name);

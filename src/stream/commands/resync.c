@@ -141,6 +141,7 @@ tandem_resync(PG_FUNCTION_ARGS)
 	List *names = NIL;
 	List *options;
 
+	stream_refuse_if_switching(stream);
 	if (state_needs_resync(destination->state))
 		unfinished = destination_find_unfinished_load(destination->id);
 	if (patterns != NIL)

@@ -63,20 +63,17 @@ add_ddl_settings(List *options, FunctionCallInfo fcinfo, int n)
 	return options;
 }
 
-/* Store those of a stream's settings that are among a command's options. */
-static void
-store_settings(int64 id, List *options)
+/* Return those of a stream's settings that are among a command's options. */
+static StreamSettings
+given_settings(List *options)
 {
-	StreamSettings settings = {
-		.split_after_ms = command_int_setting(options, "split_after"),
-		.merge_within_ms = command_int_setting(options, "merge_within"),
-		.max_retained = command_int_setting(options, "max_retained"),
-		.full_identity = command_bool_setting(options, "full_identity"),
-		.ddl = option_value(options, "ddl"),
-		.keep_dropped_ms = command_int_setting(options, "keep_dropped"),
-		.trust_owners = command_bool_setting(options, "trust_owners")};
-
-	stream_update_settings(id, &settings);
+	return (StreamSettings) {.split_after_ms = command_int_setting(options, "split_after"),
+							 .merge_within_ms = command_int_setting(options, "merge_within"),
+							 .max_retained = command_int_setting(options, "max_retained"),
+							 .full_identity = command_bool_setting(options, "full_identity"),
+							 .ddl = option_value(options, "ddl"),
+							 .keep_dropped_ms = command_int_setting(options, "keep_dropped"),
+							 .trust_owners = command_bool_setting(options, "trust_owners")};
 }
 
 /*
@@ -111,8 +108,8 @@ tandem_create_stream(PG_FUNCTION_ARGS)
 }
 
 /* Raise an error unless the source can have a stream of the selected tables. */
-static void
-check_new_stream(Preflight *preflight, const Selection *selection, List *options)
+void
+stream_check_new(Preflight *preflight, const Stream *values, const Selection *selection)
 {
 	List *need_full_identity;
 	List *inputs;
@@ -120,13 +117,12 @@ check_new_stream(Preflight *preflight, const Selection *selection, List *options
 
 	prerequisites_check_source(preflight);
 	prerequisites_warn_of_foreign_tables(preflight, selection);
-	tables = prerequisites_check_tables(preflight, selection->tables,
-										option_bool(options, "full_identity"),
+	tables = prerequisites_check_tables(preflight, selection->tables, values->full_identity,
 										&need_full_identity, &inputs);
 	preflight_raise_if_errors(preflight);
 	lock_capacity_require(
 		preflight->source, NIL, list_length(tables) + list_length(inputs),
-		psprintf("publish the tables of stream \"%s\"", option_value(options, "stream")));
+		psprintf("publish the tables of stream \"%s\"", values->name));
 }
 
 /*
@@ -135,32 +131,44 @@ check_new_stream(Preflight *preflight, const Selection *selection, List *options
  * take the stream for an abandoned one.
  */
 static Stream *
-record_stream(List *options, List *tables, List *exclude)
+record_stream(const Stream *values, const StreamSettings *settings)
 {
-	const char *name = option_value(options, "stream");
 	int64 id;
 
 	catalog_begin();
-	id = stream_insert(name, option_value(options, "source"), tables, exclude);
+	id = stream_insert(values->name, values->source, values->tables, values->exclude);
 	if (id == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_DUPLICATE_OBJECT),
-				 errmsg("stream \"%s\" already exists", name),
+				 errmsg("stream \"%s\" already exists", values->name),
 				 errhint("Use tandem.alter_stream() to change it, "
 						 "or tandem.drop_stream() first.")));
 	stream_lock_for_command(id);
-	store_settings(id, options);
+	stream_update_settings(id, settings);
 	catalog_commit();
 	catalog_flush();
 	return stream_find_by_id(id);
+}
+
+/* Likewise for a stream that has the settings of "values" too. */
+Stream *
+stream_record_like(const Stream *values)
+{
+	return record_stream(values, &(StreamSettings) {.split_after_ms = values->split_after_ms,
+													.merge_within_ms = values->merge_within_ms,
+													.max_retained = values->max_retained,
+													.full_identity = values->full_identity,
+													.ddl = values->follows_ddl ? "follow" : "stop",
+													.keep_dropped_ms = values->keep_dropped_ms,
+													.trust_owners = values->trust_owners});
 }
 
 /*
  * Create a recorded stream's publications and its slot, and let its worker run.  The publications
  * must be committed before the slot is created, or decoding would not find them.
  */
-static void
-set_up_stream(const Stream *stream, Remote *source)
+void
+stream_set_up(const Stream *stream, Remote *source)
 {
 	stream_launch_worker_or_error(stream);
 	publication_create(source, stream);
@@ -175,19 +183,23 @@ void
 tandem_autonomous_create_stream(List *options)
 {
 	MemoryContext context = CurrentMemoryContext;
-	List *tables = array_parse(option_value(options, "tables"));
-	List *exclude = array_parse(option_value(options, "exclude"));
-	Remote *source = remote_connect(node_lookup_in_xact(option_value(options, "source")));
+	Stream values = {.name = pstrdup(option_value(options, "stream")),
+					 .source = pstrdup(option_value(options, "source")),
+					 .tables = array_parse(option_value(options, "tables")),
+					 .exclude = array_parse(option_value(options, "exclude")),
+					 .full_identity = option_bool(options, "full_identity")};
+	StreamSettings settings = given_settings(options);
+	Remote *source = remote_connect(node_lookup_in_xact(values.source));
 	Preflight preflight = {.source = source};
 	Stream *stream;
 
-	check_new_stream(&preflight, tables_select(source, tables, exclude), options);
-	stream = record_stream(options, tables, exclude);
+	stream_check_new(&preflight, &values, tables_select(source, values.tables, values.exclude));
+	stream = record_stream(&values, &settings);
 	preflight_print_warnings(&preflight);
 
 	PG_TRY();
 	{
-		set_up_stream(stream, source);
+		stream_set_up(stream, source);
 	}
 	PG_CATCH();
 	{
@@ -299,8 +311,10 @@ tandem_autonomous_alter_stream(List *options)
 	List *drop = array_parse(option_value(options, "drop"));
 	List *tables = stream->tables;
 	List *exclude = stream->exclude;
+	StreamSettings settings = given_settings(options);
 	Remote *source = NULL;
 
+	stream_refuse_if_switching(stream);
 	if (add != NIL || drop != NIL)
 		source = remote_connect(node_lookup_in_xact(stream->source));
 	if (drop != NIL)
@@ -327,7 +341,7 @@ tandem_autonomous_alter_stream(List *options)
 				(errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				 errmsg("stream \"%s\" was just altered by another session", stream->name),
 				 errhint("Call again.")));
-	store_settings(stream->id, options);
+	stream_update_settings(stream->id, &settings);
 	catalog_commit();
 
 	withholding_approve(source, stream->id, add);

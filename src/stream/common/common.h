@@ -146,9 +146,12 @@ extern bool database_has_extension(void);
 
 /* stream_catalog.c */
 extern Stream *stream_find_by_id(int64 id);
+extern Stream *stream_find_by_name(const char *name);
 extern void stream_delete(int64 id);
 extern bool stream_endangers_subscribers(void);
 extern char *stream_using_node(const char *node);
+extern char *switchover_using_node(const char *node);
+extern void stream_refuse_if_switching(const Stream *stream);
 
 /* destination_catalog.c */
 extern DestinationRow *destination_read(int64 id);
@@ -170,6 +173,8 @@ extern void stream_start_successor(int64 id);
 extern void stream_lock_for_command(int64 id);
 extern bool stream_try_block_commands(int64 id);
 extern void stream_unblock_commands(int64 id);
+extern bool stream_process_launch(const char *function, const char *type, int64 id, Oid owner);
+extern int64 stream_process_connect(void);
 extern bool stream_launch_worker(int64 id, Oid owner);
 extern void stream_launch_worker_or_error(const Stream *stream);
 extern void stream_wait_for_worker(int64 id);

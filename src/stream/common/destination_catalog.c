@@ -133,13 +133,14 @@ destination_insert(const DestinationRow *values)
 {
 	return destination_from_row(catalog_first_row(catalog_query(
 		"INSERT INTO tandem.destination AS d"
-		"  (stream_id, target, capture_id, owners, workers, state, error, job_id)"
-		" SELECT stream_id, $2, capture_id, $3::bool, $4::int, $5, $6, nullif($7::bigint, 0)"
+		"  (stream_id, target, capture_id, owners, workers, state, error, job_id, token)"
+		" SELECT stream_id, $2, capture_id, $3::bool, $4::int, $5, $6, nullif($7::bigint, 0),"
+		"  coalesce($8, replace(gen_random_uuid()::text, '-', ''))"
 		" FROM tandem.capture WHERE stream_id = $1::bigint AND NOT is_clone"
 		" ON CONFLICT DO NOTHING RETURNING " DESTINATION_COLUMNS,
-		7, int_text(values->stream_id), values->target, bool_text(values->owners),
+		8, int_text(values->stream_id), values->target, bool_text(values->owners),
 		int_text(values->workers), destination_state_name(values->state), values->error,
-		int_text(values->job_id))));
+		int_text(values->job_id), values->token)));
 }
 
 /* Delete a destination from the extension's catalog.  This does not touch its target. */

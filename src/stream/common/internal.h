@@ -57,7 +57,6 @@ typedef enum RowsOutside
 } RowsOutside;
 
 /* stream_catalog.c */
-extern Stream *stream_find_by_name(const char *name);
 extern bool stream_belongs_here(int64 id);
 extern int stream_get_worker_pid(int64 id);
 extern int64 stream_advance_version(int64 id);

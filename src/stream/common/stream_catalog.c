@@ -224,3 +224,36 @@ stream_using_node(const char *node)
 
 	return row != NULL ? psprintf("stream \"%s\"", row_text(row, "name")) : NULL;
 }
+
+/* A NodeUsageCallback.  Name an unsettled switchover that involves the node, or return NULL. */
+char *
+switchover_using_node(const char *node)
+{
+	const CatalogRow *row = catalog_first_row(catalog_query(
+		"SELECT name FROM tandem.switchover JOIN tandem.stream USING (stream_id)"
+		" WHERE ($1 <> 'local' OR owner = $2::oid) AND $1 IN (source, target, pooler)",
+		2, node, catalog_owner()));
+
+	return row != NULL ? psprintf("the switchover of stream \"%s\"", row_text(row, "name")) : NULL;
+}
+
+/* Raise an error if a switchover is not settled whose stream, or reverse stream, this is. */
+void
+stream_refuse_if_switching(const Stream *stream)
+{
+	const CatalogRow *row = catalog_first_row(catalog_query(
+		"SELECT name, target, step, error FROM tandem.switchover JOIN tandem.stream"
+		" USING (stream_id) WHERE $1::bigint IN (stream_id, reverse_id)",
+		1, int_text(stream->id)));
+
+	if (row != NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_IN_USE),
+				 errmsg("stream \"%s\" is in use by a switchover", stream->name),
+				 errdetail("That of stream \"%s\" to node \"%s\" is at step \"%s\".%s%s",
+						   row_text(row, "name"), row_text(row, "target"), row_text(row, "step"),
+						   row_is_null(row, "error") ? "" : " ",
+						   row_is_null(row, "error") ? "" : row_text(row, "error")),
+				 errhint("Wait until it has left the view tandem.switchovers. If a node is gone "
+						 "for good, use tandem.drop_stream(force => true).")));
+}

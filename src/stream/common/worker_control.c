@@ -16,9 +16,11 @@
 
 #include "miscadmin.h"
 #include "postmaster/bgworker.h"
+#include "storage/ipc.h"
 #include "storage/lock.h"
 #include "storage/procarray.h"
 
+#include "base/text.h"
 #include "stream/common/internal.h"
 
 PG_FUNCTION_INFO_V1(tandem_stream_is_running);
@@ -115,28 +117,62 @@ stream_unblock_commands(int64 id)
 }
 
 /*
- * Ask the postmaster to start the stream's worker as the role "owner", unless one is running.  The
- * postmaster starts it again whenever it dies, until it exits with status zero.  This does not
- * wait.  Returns false if the server has no background worker slot free.
+ * Ask the postmaster to start a process for a stream, as the role "owner", which runs "function" of
+ * this library.  The postmaster starts it again whenever it dies, until it exits with status zero.
+ * This does not wait.  Returns false if the server has no background worker slot free.
  */
 bool
-stream_launch_worker(int64 id, Oid owner)
+stream_process_launch(const char *function, const char *type, int64 id, Oid owner)
 {
 	BackgroundWorker worker = {
 		.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_BACKEND_DATABASE_CONNECTION,
 		.bgw_start_time = BgWorkerStart_RecoveryFinished,
 		.bgw_restart_time = RESTART_SECONDS,
-		.bgw_type = "pg_tandem capture",
-		.bgw_library_name = "pg_tandem",
-		.bgw_function_name = "tandem_stream_main"};
+		.bgw_library_name = "pg_tandem"};
 	BackgroundWorkerHandle *handle;
 
-	if (stream_is_running(id))
-		return true;
-	elog(DEBUG1, "pg_tandem is launching the worker of stream " INT64_FORMAT, id);
-	snprintf(worker.bgw_name, BGW_MAXLEN, "pg_tandem capture of stream " INT64_FORMAT, id);
+	elog(DEBUG1, "pg_tandem is launching a process \"%s\" for stream " INT64_FORMAT, type, id);
+	strlcpy(worker.bgw_function_name, function, BGW_MAXLEN);
+	strlcpy(worker.bgw_type, type, BGW_MAXLEN);
+	snprintf(worker.bgw_name, BGW_MAXLEN, "%s of stream " INT64_FORMAT, type, id);
 	snprintf(worker.bgw_extra, BGW_EXTRALEN, "%u %u " INT64_FORMAT, MyDatabaseId, owner, id);
 	return RegisterDynamicBackgroundWorker(&worker, &handle);
+}
+
+/*
+ * An emit_log_hook for the time that we connect.  If the database or the role is gone, exit with
+ * code 0, or the postmaster would start us again for ever.
+ */
+static void
+exit_if_database_is_gone(ErrorData *error)
+{
+	if (error->elevel == FATAL &&
+		(error->sqlerrcode == ERRCODE_UNDEFINED_DATABASE ||
+		 error->sqlerrcode == ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION))
+		proc_exit(0);
+}
+
+/* In a process that stream_process_launch() has started, connect, and return the stream's id. */
+int64
+stream_process_connect(void)
+{
+	emit_log_hook_type previous_hook = emit_log_hook;
+	char *rest;
+	Oid database = strtoul(MyBgworkerEntry->bgw_extra, &rest, 10);
+	Oid role = strtoul(rest, &rest, 10);
+
+	emit_log_hook = exit_if_database_is_gone;
+	bgworker_connect(database, role);
+	emit_log_hook = previous_hook;
+	return text_to_int(rest);
+}
+
+/* Launch the stream's worker, unless one is running.  Returns false if no slot is free. */
+bool
+stream_launch_worker(int64 id, Oid owner)
+{
+	return stream_is_running(id) ||
+		   stream_process_launch("tandem_stream_main", "pg_tandem capture", id, owner);
 }
 
 /* Launch the worker of one of the calling role's streams, and raise an error if no slot is free. */

@@ -208,8 +208,8 @@ run_cutover(CutoverCall *call)
 	copy_unstreamed_data(cutover);
 
 	/* No lock stops a sequence and no rollback undoes setval(), so sequences come last of all. */
-	copy_sequences(&cutover->preflight,
-				   cutover->verify ? TARGET_ROWS_EQUAL : TARGET_ROWS_UNVERIFIED, "{}");
+	copy_sequences(&cutover->preflight, sequences_list(&cutover->preflight, "{}"),
+				   cutover->verify ? TARGET_ROWS_EQUAL : TARGET_ROWS_UNVERIFIED);
 	cutover_report_findings(cutover);
 	check_no_new_tables(cutover);
 	if (call->stage != FENCE_NOT_MADE)
@@ -318,6 +318,7 @@ tandem_cutover(PG_FUNCTION_ARGS)
 		call->wish = PG_GETARG_BOOL(4) ? FENCE_ALWAYS : FENCE_NEVER;
 	cutover->destination =
 		destination_read_or_error(destination_lookup_id(cutover->stream, cutover->target));
+	stream_refuse_if_switching(cutover->stream);
 	job_check_can_start(cutover->stream->source, cutover->target);
 
 	if ((error = try_step(run_with_cleanup, call)) != NULL)

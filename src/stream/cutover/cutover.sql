@@ -1,6 +1,6 @@
 /*-------------------------------------------------------------------------
  * cutover.sql
- *	  The functions that move an application from a stream's source to a destination.
+ *	  The function that moves an application that has been stopped.
  *-------------------------------------------------------------------------
  */
 

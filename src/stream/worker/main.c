@@ -30,18 +30,7 @@
 #define OUTLAST_DROP_MS 10000
 #define OUTLAST_POLL_MS 20
 
-/*
- * An emit_log_hook for the time that we connect.  If the database or the role is gone, exit with
- * code 0, or the postmaster would start us again for ever.
- */
-static void
-exit_if_database_is_gone(ErrorData *error)
-{
-	if (error->elevel == FATAL &&
-		(error->sqlerrcode == ERRCODE_UNDEFINED_DATABASE ||
-		 error->sqlerrcode == ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION))
-		proc_exit(0);
-}
+void (*stream_worker_started_hook)(int64 stream_id) = NULL;
 
 /*
  * An exit callback that makes DROP DATABASE WITH (FORCE) fail, since that would leave the stream's
@@ -76,21 +65,6 @@ outlast_drop_database(int code, Datum arg)
 	}
 }
 
-/* Connect to the database as the stream's owner.  bgw_extra has their OIDs and the stream's id. */
-static void
-connect_to_database(void)
-{
-	emit_log_hook_type previous_hook = emit_log_hook;
-	char *rest;
-	Oid database = strtoul(MyBgworkerEntry->bgw_extra, &rest, 10);
-	Oid role = strtoul(rest, &rest, 10);
-
-	runtime.stream_id = text_to_int(rest);
-	emit_log_hook = exit_if_database_is_gone;
-	bgworker_connect(database, role);
-	emit_log_hook = previous_hook;
-}
-
 /* The entry point that stream_launch_worker() registers. */
 void
 tandem_stream_main(Datum unused)
@@ -99,7 +73,7 @@ tandem_stream_main(Datum unused)
 	pqsignal(SIGTERM, die);
 	pqsignal(SIGUSR2, control_signal_handler);
 	BackgroundWorkerUnblockSignals();
-	connect_to_database();
+	runtime.stream_id = stream_process_connect();
 
 	before_shmem_exit(outlast_drop_database, 0);
 	if (!startup_claim_stream(runtime.stream_id) ||
@@ -112,6 +86,7 @@ tandem_stream_main(Datum unused)
 	/* The catalog mostly mirrors the targets.  What must last is followed by catalog_flush(). */
 	SetConfigOption("synchronous_commit", "off", PGC_SUSET, PGC_S_OVERRIDE);
 
+	stream_worker_started_hook(runtime.stream_id);
 	record_worker_started();
 	remote_application_name = stream_application_name(runtime.stream);
 	SetConfigOption("application_name", remote_application_name, PGC_USERSET, PGC_S_OVERRIDE);

@@ -47,6 +47,9 @@
 #ifndef TANDEM_STREAM_WORKER_WORKER_H
 #define TANDEM_STREAM_WORKER_WORKER_H
 
+/* A worker calls this once it has claimed its stream. */
+extern void (*stream_worker_started_hook)(int64 stream_id);
+
 extern PGDLLEXPORT void tandem_stream_main(Datum unused);
 
 #endif /* TANDEM_STREAM_WORKER_WORKER_H */
