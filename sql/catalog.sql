@@ -59,7 +59,7 @@ WHERE relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND NOT relrowsecu
 	AND has_table_privilege('public', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE');
 
 -- Tables whose rows pg_dump would lose.  routed_relation holds only OIDs, which mean nothing after
--- a restore.
+-- a restore, and an unsettled switchover says nothing of the nodes at that time.
 SELECT c.oid::regclass FROM pg_class c, pg_extension
 WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace
 	AND relkind = 'r' AND c.oid <> ALL (extconfig)
