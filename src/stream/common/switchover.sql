@@ -29,13 +29,18 @@ CREATE TABLE tandem.switchover (
 );
 COMMENT ON TABLE tandem.switchover IS 'internal: see the view switchovers';
 
+-- Members of pg_monitor see every switchover, but not another role's error, which may quote a row.
 CREATE VIEW tandem.switchovers WITH (security_barrier) AS
-SELECT s.name AS stream, w.target, w.step, w.step_since, w.error
+SELECT s.name AS stream, w.target, w.step, w.step_since,
+	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN w.error END AS error, s.owner
 FROM tandem.stream s JOIN tandem.switchover w USING (stream_id)
-WHERE pg_has_role(s.owner, 'USAGE');
-COMMENT ON VIEW tandem.switchovers IS 'the switchovers that are neither finished nor undone yet';
+WHERE pg_has_role(s.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
+COMMENT ON VIEW tandem.switchovers IS
+	'the current role''s switchovers that are not settled yet; for pg_monitor, those of all roles';
 COMMENT ON COLUMN tandem.switchovers.stream IS 'the stream''s name';
 COMMENT ON COLUMN tandem.switchovers.target IS 'the node that the application is moving to';
 COMMENT ON COLUMN tandem.switchovers.step IS 'the step that has begun';
 COMMENT ON COLUMN tandem.switchovers.step_since IS 'when it began';
-COMMENT ON COLUMN tandem.switchovers.error IS 'why the last attempt at it has failed';
+COMMENT ON COLUMN tandem.switchovers.error IS
+	'why the last attempt at it has failed; of another role''s, null';
+COMMENT ON COLUMN tandem.switchovers.owner IS 'the role that owns the stream';
