@@ -134,9 +134,11 @@ extern const char *remote_application_name;
 
 extern bool remote_is_usable(Remote *remote);
 extern void remote_close(Remote *remote);
+extern NodeInfo *node_with_option(const NodeInfo *node, const char *keyword, const char *value);
 
 /* hosts.c */
 extern NodeInfo *node_at_endpoint(const NodeInfo *node, const char *endpoint);
+extern NodeInfo *node_without_host(const NodeInfo *node, PGconn *conn);
 
 /* result.c */
 extern char *remote_text(const PGresult *result, int row, int column);

@@ -49,13 +49,11 @@ extern PGresult *probe_try_within(Remote *probe, const char *sql, int64 timeout_
 extern Remote *connection_start(const NodeInfo *node);
 extern const char *connection_complete(Remote *remote, int timeout_s);
 extern int node_connect_timeout(const NodeInfo *node);
-extern NodeInfo *node_with_option(const NodeInfo *node, const char *keyword, const char *value);
 extern NodeInfo *node_as_replica(const NodeInfo *node);
 
 /* hosts.c */
 extern char *connection_endpoint(const PGconn *conn);
 extern List *conninfo_split_list(const char *list);
-extern NodeInfo *node_without_host(const NodeInfo *node, PGconn *conn);
 
 /* cancel.c */
 extern void remote_cancel(Remote *remote);

@@ -108,6 +108,7 @@ typedef struct DestinationRow
 typedef struct SlotState
 {
 	bool usable;		  /* is it fully created, and does the source still have its WAL? */
+	bool failover;		  /* is it a failover slot, which standbys can synchronize? */
 	XLogRecPtr confirmed; /* confirmed_flush_lsn */
 	XLogRecPtr restart;	  /* restart_lsn */
 } SlotState;
@@ -196,11 +197,16 @@ extern void stream_remove_destinations(const Stream *stream, const char *target)
 extern void stream_remove(const Stream *stream);
 
 /* slot.c */
+#define source_has_failover_slots(source) ((source)->version >= 170000)
+
 extern SlotState slot_get_state(Remote *source, const char *slot);
 extern void slot_create(Remote *source, const char *slot);
+extern void slot_enable_failover(Remote *source, const char *slot);
 extern void slot_terminate_holder(Remote *source, const char *slot);
 extern void slot_drop(Remote *source, const char *slot);
 extern char *source_wal_history(Remote *source);
+extern XLogRecPtr source_find_fork(Remote *source, const char *earlier);
+extern List *source_list_standby_slots(Remote *source, bool absent_only);
 extern XLogRecPtr source_wal_end(Remote *source);
 extern TimestampTz source_start_time(Remote *source);
 extern XLogRecPtr source_emit_marker(Remote *source);

@@ -210,6 +210,8 @@ extern Follower *follower_create(int64 destination_id, Remote *source, Remote *t
 extern bool follower_keeps_premises(const Follower *follower, List *shapes);
 extern bool follower_lacks_changes(const Follower *follower, List *shapes, const Look *look);
 extern void follower_record_tables(Follower *follower, List *tables);
+extern char *shapes_history(List *shapes);
+extern void follower_record_history(Remote *target, const char *token, const char *history);
 extern void follower_locate_objects(Remote *target, const char *token);
 extern void follow_raise_failure(const SchemaChange *failure) __attribute__((noreturn));
 extern XLogRecPtr shapes_oldest_owed(List *shapes);

@@ -50,6 +50,39 @@ follower_knows_oids(const Follower *follower, List *shapes)
 	return rest == NULL || strcmp(rest->schema, follower->lineage) == 0;
 }
 
+/* Return the source_wal_history() that a destination's shapes, which are not NIL, belong to. */
+char *
+shapes_history(List *shapes)
+{
+	const char *lineage = shape_find(shapes, InvalidOid)->schema;
+
+	/* It is the first two parts of the lineage. */
+	return pnstrdup(lineage, strchr(strchr(lineage, '/') + 1, '/') - lineage);
+}
+
+/*
+ * Record that a destination's shapes belong to another source_wal_history(), in which their OIDs
+ * and LSNs mean the same.  The target must not be in a transaction.
+ */
+void
+follower_record_history(Remote *target, const char *token, const char *history)
+{
+	List *shapes;
+
+	record_lock(target);
+	shapes = record_read_shapes(target, token);
+	if (shapes != NIL && strcmp(shapes_history(shapes), history) != 0)
+	{
+		Shape *rest = shape_find(shapes, InvalidOid);
+
+		rest->schema = psprintf("%s%s", history, rest->schema + strlen(shapes_history(shapes)));
+		(void) remote_exec(target, "BEGIN");
+		record_write_shapes(target, token, list_make1(rest), NIL);
+		(void) remote_exec(target, "COMMIT");
+	}
+	record_unlock(target);
+}
+
 /* Were a destination's shapes, which are not NIL, recorded for this source and these settings? */
 bool
 follower_keeps_premises(const Follower *follower, List *shapes)

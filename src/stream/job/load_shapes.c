@@ -62,6 +62,10 @@ load_shapes_finish(Job *job)
 	if (alignment->whole || job_list_tables(job->id, JOB_TABLES_CREATED) != NIL ||
 		!alignment->stream->follows_ddl)
 		follower_locate_objects(target, alignment->loaded->token);
+
+	/* A first load that is resumed after a failover still has the records of its first run. */
+	if (alignment->whole)
+		follower_record_history(target, alignment->loaded->token, alignment->history);
 	schema_changes_finish_resyncs(alignment->loaded->id,
 								  tables_oids(job->preflight->selection->tables));
 	MemoryContextSwitchTo(caller);

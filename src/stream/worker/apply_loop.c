@@ -18,6 +18,7 @@
 #include "base/catalog.h"
 #include "base/text.h"
 #include "stream/worker/batch_reader.h"
+#include "stream/worker/failover_check.h"
 #include "stream/worker/fibers.h"
 #include "stream/worker/retry.h"
 #include "stream/worker/worker_catalog.h"
@@ -70,6 +71,7 @@ attach_reader(ApplyLoop *loop)
 {
 	reset_tables(loop);
 	batch_reader_attach(&loop->reader);
+	failover_check(loop->destination, loop->target);
 }
 
 /*

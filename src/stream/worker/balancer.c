@@ -182,7 +182,10 @@ enforce_max_retained(Destination *destination, TimestampTz now)
 	/* Inside a large transaction, only the cursor moves. */
 	uint64 mark = lag_read_lsn(destination) +
 				  (cursor->queue != NULL ? cursor->last_read->offset : 0);
-	bool progressing = mark != state->progress_mark || load_is_progressing(destination);
+
+	/* While the source waits for a standby, no resync would let the slot advance. */
+	bool progressing = mark != state->progress_mark || load_is_progressing(destination) ||
+					   (runtime.awaits_standby && destination_has_session(destination));
 	int64 stalled_ms = time_condition(&state->stalled_since, !progressing, now);
 	bool may_be_busy = destination_has_session(destination) && !destination->shows_error;
 

@@ -61,7 +61,7 @@ should_read(const Capture *capture)
 	return !wal_is_needed || capture->may_confirm > capture->confirmed_flush;
 }
 
-/* Wait until there is a reason to read the slot, or until the slot must be replaced. */
+/* Wait until there is a reason to read the slot, or until the slot must be seen to. */
 static void
 wait_until_needed(Capture *capture)
 {
@@ -69,15 +69,14 @@ wait_until_needed(Capture *capture)
 											   ALLOCSET_SMALL_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(turn);
 	TimestampTz checked_at = GetCurrentTimestamp();
-	bool slot_is_lost = false;
+	bool must_prepare = false;
 
-	while (!slot_is_lost && !should_read(capture))
+	while (!must_prepare && !should_read(capture))
 	{
 		(void) wait_for_event(PGINVALID_SOCKET, 0, IDLE_WAIT_MS);
 		if (!TimestampDifferenceExceeds(checked_at, GetCurrentTimestamp(), SLOT_CHECK_MS))
 			continue;
-		slot_is_lost =
-			capture_slot_find_problem(capture, shared_remote_acquire(runtime.source)) != NULL;
+		must_prepare = capture_slot_needs_preparing(capture, shared_remote_acquire(runtime.source));
 		shared_remote_release(runtime.source);
 		checked_at = GetCurrentTimestamp();
 		clear_error(capture);
@@ -121,6 +120,7 @@ connect_to_slot(Capture *capture, WalSender *sender)
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	Remote *source = remote_connect(node);
 	TimestampTz start_time;
+	char *history;
 	XLogRecPtr start_lsn;
 	XLogRecPtr confirmed;
 
@@ -132,6 +132,7 @@ connect_to_slot(Capture *capture, WalSender *sender)
 		runtime_request_look();
 	runtime.source_start_time = start_time;
 	capture_slot_prepare(capture, source);
+	history = MemoryContextStrdup(caller, source_wal_history(source));
 	MemoryContextSwitchTo(caller);
 
 	sender->remote = remote_connect_walsender(node);
@@ -146,6 +147,7 @@ connect_to_slot(Capture *capture, WalSender *sender)
 
 	capture->queue = change_queue_create(Max(start_lsn, capture->confirmed_flush));
 	capture->queue->source_start_time = start_time;
+	strlcpy(capture->queue->source_history, history, NAMEDATALEN);
 	ereport(DEBUG1,
 			(errmsg_internal("pg_tandem stream \"%s\" reads slot %s from %s", runtime.stream->name,
 							 capture->slot, lsn_text(capture->queue->start_lsn))));

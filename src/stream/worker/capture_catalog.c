@@ -3,7 +3,7 @@
  *	  The worker's statements on tandem.capture and tandem.split_event.
  *
  * A capture's "history" is the system identifier and timeline that its slot was
- * made on (see source_wal_history()).  LSNs of another history mean nothing.
+ * made on, or that it has failed over to (see source_wal_history()).
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -52,14 +52,15 @@ fetch_captures(bool in_use)
 	return captures;
 }
 
-bool
-capture_has_history(const Capture *capture, const char *history)
+/* Return a capture's history, or an empty string if it has none. */
+char *
+fetch_capture_history(const Capture *capture)
 {
-	CatalogResult *result = catalog_query("SELECT FROM tandem.capture"
-										  " WHERE capture_id = $1::bigint AND history = $2",
-										  2, int_text(capture->id), history);
+	const CatalogRow *row = catalog_first_row(catalog_query(
+		"SELECT history FROM tandem.capture WHERE capture_id = $1::bigint AND history IS NOT NULL",
+		1, int_text(capture->id)));
 
-	return result->rows != NIL;
+	return row != NULL ? row_text(row, "history") : "";
 }
 
 /* Does a slot belong to one of the stream's captures, whether or not that is in use? */
@@ -110,6 +111,23 @@ record_capture_error(const Capture *capture, const StateCause *cause)
 						 " WHERE capture_id = $1::bigint",
 						 3, int_text(capture->id), cause->text, sqlstate_text(cause->sqlstate));
 	state_watch_commit(watch);
+}
+
+/*
+ * Record which of the stream's slots would survive a failover.  The others would not if
+ * "rest_is_known", and otherwise that is unknown.
+ */
+void
+record_failover_ready(List *ready_slots, bool rest_is_known)
+{
+	(void) catalog_query("UPDATE tandem.capture c SET failover_ready = n.ready"
+						 " FROM (SELECT capture_id, CASE WHEN slot = ANY ($2::text[]) THEN true"
+						 "   WHEN $3::bool THEN false END AS ready"
+						 "  FROM tandem.capture WHERE stream_id = $1::bigint) n"
+						 " WHERE c.capture_id = n.capture_id"
+						 "  AND c.failover_ready IS DISTINCT FROM n.ready",
+						 3, int_text(runtime.stream_id), array_of_texts(ready_slots),
+						 bool_text(rest_is_known));
 }
 
 /* Add a row for a clone of a capture.  Its slot is named after the first capture's and its id. */

@@ -26,6 +26,9 @@
 /* The source is asked for the stream's slots at least this often. */
 #define SLOT_CHECK_MS 5000
 
+/* A standby looks for new failover slots at least every 30 seconds.  This leaves a margin. */
+#define STANDBY_SYNC_MS 45000
+
 /*
  * Have a destination follow another capture, and record that as a split or a merge unless "reason"
  * is NULL.  Returns false if a command has just changed the destination.  This does not wait, but
@@ -118,6 +121,27 @@ source_has_free_slot(void)
 }
 
 /*
+ * Keep a capture's slot from being advanced until the source's standbys have its new clone.
+ *
+ * A standby can synchronize a slot only if it still keeps the catalog rows that the slot needs.
+ * For a clone, it is the standby's copy of the original that keeps them.  Once that has moved on,
+ * the clone would have to catch up first, and that of a halted destination never would.  This
+ * retains no WAL that the clone does not.  standby_watcher.c ends the hold early if it can.
+ */
+static void
+hold_for_standbys(int64 capture_id, const CaptureRow *clone, Remote *source)
+{
+	Capture *capture;
+
+	if (source_list_standby_slots(source, false) == NIL ||
+		(capture = runtime_find_capture(capture_id)) == NULL)
+		return;
+	capture->held_for_clone = clone->id;
+	capture->held_until = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), STANDBY_SYNC_MS);
+	capture->may_confirm = capture->confirmed_flush;
+}
+
+/*
  * Copy a destination's slot, and move the destination to the copy.  Returns whether it was moved.
  * It keeps its slot from being advanced meanwhile, so the copy is at or before its position.
  */
@@ -126,13 +150,18 @@ split_to_new_clone(Destination *destination, const MoveReason *reason)
 {
 	int64 id = destination->id;
 	int64 generation = destination->cached.generation;
+	int64 original_id = destination->capture->id;
 	char *original_slot = pstrdup(destination->capture->slot);
 	CaptureRow *clone = insert_clone(destination->capture);
+	Remote *source;
 	PGresult *copied;
 
 	catalog_flush();
-	copied = remote_query(shared_remote_acquire(runtime.source),
-						  "SELECT lsn FROM pg_copy_logical_replication_slot($1, $2)", 2,
+	source = shared_remote_acquire(runtime.source);
+	hold_for_standbys(original_id, clone, source);
+
+	/* The clone's capture makes the copy a failover slot; see capture_slot_prepare(). */
+	copied = remote_query(source, "SELECT lsn FROM pg_copy_logical_replication_slot($1, $2)", 2,
 						  original_slot, clone->slot);
 	shared_remote_release(runtime.source);
 

@@ -79,7 +79,7 @@ set_confirmable_lsn(Capture *capture)
 		if (!state_needs_resync(destination->cached.state))
 			oldest = Min(oldest, destination_oldest_needed_lsn(destination));
 	}
-	if (capture->hold_slot)
+	if (capture->hold_slot || GetCurrentTimestamp() < capture->held_until)
 		capture->may_confirm = capture->confirmed_flush;
 	else
 		capture->may_confirm = Max(oldest, capture->confirmed_flush);

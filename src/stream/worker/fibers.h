@@ -21,7 +21,7 @@ extern void buffers_shrink_if_idle(void);
 
 /* A capture's fiber. */
 extern void capture_main(void *arg);
-extern const char *capture_slot_find_problem(const Capture *capture, Remote *source);
+extern bool capture_slot_needs_preparing(const Capture *capture, Remote *source);
 extern void capture_slot_prepare(Capture *capture, Remote *source);
 
 /* A destination's fiber. */
@@ -35,5 +35,6 @@ extern void catalog_watcher_main(void *arg);
 extern void loader_main(void *arg);
 extern void balancer_main(void *arg);
 extern void fence_keeper_main(void *arg);
+extern void standby_watcher_main(void *arg);
 
 #endif /* TANDEM_STREAM_WORKER_FIBERS_H */

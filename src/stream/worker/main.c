@@ -101,5 +101,6 @@ tandem_stream_main(Datum unused)
 	runtime.loader = fiber_start(loader_main, NULL);
 	runtime.balancer = fiber_start(balancer_main, NULL);
 	(void) fiber_start(fence_keeper_main, NULL);
+	(void) fiber_start(standby_watcher_main, NULL);
 	fiber_run_scheduler();
 }

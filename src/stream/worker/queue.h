@@ -62,7 +62,8 @@ typedef struct ChangeQueue
 	XLogRecPtr received_lsn; /* ... up to here */
 	bool closed;			 /* nothing more will be appended */
 
-	TimestampTz source_start_time; /* of the source's postmaster that sent these changes */
+	TimestampTz source_start_time;	  /* of the source's postmaster that sent these changes */
+	char source_history[NAMEDATALEN]; /* and its source_wal_history() */
 
 	List *cursors;
 	Fiber *producer; /* the capture's; NULL once it is closed */

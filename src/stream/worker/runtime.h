@@ -29,6 +29,10 @@ typedef struct Capture
 	bool must_reconnect;		/* for instance to read again what the queue no longer has */
 	bool failed_while_reading;	/* then a new connection is not enough to clear its error */
 	bool has_large_buffers;		/* see buffers.c */
+
+	/* Nor is the slot advanced while standbys may still need it to synchronize its latest clone. */
+	int64 held_for_clone;
+	TimestampTz held_until;
 } Capture;
 
 /*
@@ -200,6 +204,7 @@ typedef struct Runtime
 	bool look_is_wanted;
 	XLogRecPtr source_lsn;
 	TimestampTz source_start_time;
+	bool awaits_standby; /* does it send nothing, because one of its standbys is absent? */
 } Runtime;
 
 extern Runtime runtime;

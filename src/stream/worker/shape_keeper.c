@@ -78,6 +78,15 @@ create_follower(const ShapeKeeper *keeper)
 		keeper->destination->id, remote_connect(node_lookup_in_xact(runtime.source->node_name)),
 		keeper->target);
 
+	/* A pass would record the new history, and so keep failover_check() from ever seeing it. */
+	if (keeper->shapes != NIL &&
+		strcmp(shapes_history(keeper->shapes), source_wal_history(follower->source)) != 0)
+	{
+		keeper->destination->capture->must_reconnect = true;
+		ereport(ERROR,
+				(errcode(ERRCODE_CONNECTION_FAILURE),
+				 errmsg("node \"%s\" leads to another server now", runtime.source->node_name)));
+	}
 	follower->before_locking = end_slow_change;
 	return follower;
 }

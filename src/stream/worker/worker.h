@@ -13,6 +13,7 @@
  *	loader.c			starts a job for tables that a destination lacks
  *	balancer.c			splits destinations off to a copy of the slot, and back
  *	fence_keeper.c		fences the tables that others make on a fenced target
+ *	standby_watcher.c	finds out whether the source's standbys have the slots
  *
  * A change passes through these files, in this order:
  *
@@ -35,6 +36,7 @@
  *	retry.c				decides how a batch that has failed is tried again
  *	capture_slot.c		notices that a slot is lost, and replaces it
  *	restore_check.c		notices that the source was restored from a backup
+ *	failover_check.c	decides whether a destination can go on after a failover of the source
  *	lag.c, clone.c		measure the lag of destinations, and move them for the balancer
  *	withheld_cache.c	remembers withheld tables, for the loader
  *	buffers.c			gives back the memory that large values have taken

@@ -67,11 +67,12 @@ extern void record_load_not_started(int64 destination_id, const StateCause *caus
 
 /* capture_catalog.c: tandem.capture, and the moves of destinations between captures. */
 extern List *fetch_captures(bool in_use);
-extern bool capture_has_history(const Capture *capture, const char *history);
+extern char *fetch_capture_history(const Capture *capture);
 extern bool stream_has_slot(const char *slot);
 extern void record_capture_history(const Capture *capture, const char *history);
 extern void clear_capture_history(const Capture *capture, bool whole_stream);
 extern void record_capture_error(const Capture *capture, const StateCause *cause);
+extern void record_failover_ready(List *ready_slots, bool rest_is_known);
 extern CaptureRow *insert_clone(const Capture *original);
 extern void delete_clone(int64 capture_id);
 
