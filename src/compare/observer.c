@@ -239,8 +239,8 @@ send_declare_cursor(const Observer *observer)
 	const Comparison *comparison = observer->comparison;
 	const TableInfo *table = observer->table;
 
-	if (observes_source(observer))
-		(void) throttle_wait(table->heap_bytes + table->toast_bytes);
+	for (bool may_read = !observes_source(observer); !may_read;)
+		may_read = throttle_wait(table->heap_bytes + table->toast_bytes);
 	remote_send(observer->remote,
 				psprintf("DECLARE " CURSOR_NAME " NO SCROLL CURSOR FOR"
 						 " SELECT DISTINCT ON (hash) hash, count(*) OVER (PARTITION BY hash),"

@@ -24,6 +24,9 @@
 #define BUFFER_ENTRIES (256 * 1024)
 #define CHUNK_ENTRIES (BUFFER_ENTRIES / 8)
 
+/* A slice is at least this large for each hash group, so that its sums are much smaller than it. */
+#define SLICE_BYTES_PER_GROUP 64
+
 /* Sizes in a binary COPY: its header, what precedes a row and a field, and (bigint, oid, tid). */
 #define COPY_HEADER_BYTES 19
 #define COPY_FIELD_COUNT_BYTES 2
@@ -132,6 +135,7 @@ scan_run_digest_task(Worker *worker, Task *task)
 
 	if (task->flag)
 		order = key_order_from_names(table, boundaries_stored_columns(node, table, &wanted_keys));
+	slicer->min_bytes = (int64) SLICE_BYTES_PER_GROUP << group_bits;
 	caller = MemoryContextSwitchTo(per_slice);
 	do
 	{

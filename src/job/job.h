@@ -286,6 +286,8 @@ extern void job_add_preflight_warnings(Job *job, const Preflight *preflight);
 /* Cuts a range into slices.  A position is a page number, with a fraction for a row within it. */
 typedef struct Slicer
 {
+	int64 min_bytes; /* the caller may set this, if each slice costs it something */
+
 	/* These describe the present slice. */
 	int count; /* its number, from 1 */
 	bool is_last;

@@ -185,7 +185,7 @@ choose_slice(Slicer *slicer, bool is_silent)
 	const TableInfo *table = slicer->table;
 	int64 rate = throttle_rate();
 	double bytes = rate != 0 ? (double) rate * SLICE_SECONDS : MAX_SLICE_BYTES;
-	double step = Min(bytes, MAX_SLICE_BYTES) / slicer->page_bytes;
+	double step = Min(Max(bytes, (double) slicer->min_bytes), MAX_SLICE_BYTES) / slicer->page_bytes;
 	double left = slicer->end - slicer->position;
 	bool is_listed = false;
 	double to;

@@ -56,14 +56,19 @@ sub slow_down_and_unblock
 	return unblock($blocker);
 }
 
-# A copy, on nodes whose own timeouts would end any session that waits for its turn.
+# A copy, with timeouts of the nodes and for silent connections that are shorter than its waits.
 my $target = new_database($cluster, 'target');
-my $timeouts = '-c idle_in_transaction_session_timeout=100 -c statement_timeout=500';
-$source->add_node(target => $target->with(options => $timeouts));
-$source->add_node(impatient => $source->with(options => $timeouts));
+my %timeouts = (
+	options => '-c idle_in_transaction_session_timeout=100 -c statement_timeout=2000',
+	map { ("keepalives_$_" => 1) } qw(idle interval count));
+$source->add_node(target => $target->with(%timeouts));
+$source->add_node(impatient => $source->with(%timeouts));
 my $job = start_copy($source, $target, q{source => 'impatient'}, $slowly);
 
 is(column_of($job, 'max_rate'), 1024, 'jobs shows the rate');
+$source->wait_for(
+	q{SELECT clock_timestamp() - started_at > '3 s' FROM tandem.job_tasks
+                     WHERE phase = 'rows'});
 $source->query("SELECT tandem.alter_job($job, '8 kB')");
 $source->wait_for("SELECT rows > 0 FROM tandem.jobs WHERE job_id = $job");
 is(column_of($job, 'state, max_rate'), 'running|8192', '... and a change of it');
@@ -71,7 +76,7 @@ is(column_of($job, 'bytes < 65536 + 8192 * extract(epoch FROM elapsed)'),
 	't', '... which the job has not exceeded');
 is(column_of($job, q{eta > '4 min'}), 't', '... and a time to go that allows for it');
 is($source->query(q{SELECT count(*) FROM tandem.job_messages WHERE message ~ 'again'}),
-	0, 'the timeouts of the nodes have ended no session');
+	0, 'no timeout has ended a session');
 
 $source->query("SELECT tandem.alter_job($job, '1 kB')");
 is($source->query("SELECT state FROM tandem.cancel($job)"), 'cancelled', 'it can be cancelled');
@@ -159,6 +164,16 @@ for my $phase (qw(narrow examine recheck repair))
 	is_held_until_lifted($job, $phase, "the round \"$phase\"");
 }
 same_data($source, $target);
+
+# A table without a key is read whole for each recheck.
+$_->query('CREATE TABLE keyless AS TABLE items') for $source, $target;
+$target->query('DELETE FROM keyless WHERE id = 1');
+$blocker = block_tasks($source, q{NEW.phase = 'recheck'});
+$job = $source->query(q{SELECT job_id FROM tandem.compare('target', rechecks => 1, wait => false)});
+wait_until_blocked($source);
+slow_down_and_unblock($job, $blocker);
+is_held_until_lifted($job, 'recheck', 'a recheck without a key');
+$source->query('DROP TABLE keyless');
 
 # A destination's load and its resync.
 my $follower = new_target($source, $cluster, 'follower');
