@@ -46,7 +46,8 @@ drop_claimed_triggers(Remote *node, const char *token, const Claim *claim)
 			" SELECT tgrelid, format('LOCK TABLE ONLY %%s;', tgrelid::regclass) ||"
 			"  string_agg(format('DROP TRIGGER %%I ON %%s;', tgname, tgrelid::regclass), '')"
 			" FROM pg_trigger WHERE tgfoid = " FENCE_FUNCTION_SQL " AND (tgrelid IN (TABLE selected)"
-			"  OR (tgrelid IN (TABLE above) AND tgname = '" FENCE_PREFIX "%s')) GROUP BY 1",
+			"  OR (tgrelid IN (SELECT DISTINCT oid FROM above)"
+"   AND tgname = '" FENCE_PREFIX "%s')) GROUP BY 1",
 			claim->selection, token, token),
 		.exclusive = true,
 		.patience_ms = FENCE_PATIENCE_MS};

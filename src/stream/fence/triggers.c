@@ -31,9 +31,9 @@
 	"WITH RECURSIVE rules AS (SELECT key AS fence, r.* FROM jsonb_each(%s)," \
 	"  jsonb_to_recordset(value)" \
 	"   r(excludes bool, schemas name[], schema_regex text, name name, name_regex text))," \
-	" family(oid) AS (SELECT unnest(%s) UNION SELECT relative FROM family, LATERAL (" \
-	"  SELECT inhparent FROM pg_inherits WHERE inhrelid = family.oid UNION ALL" \
-	"  SELECT inhrelid FROM pg_inherits WHERE inhparent = family.oid OFFSET 0) r(relative))," \
+	" links(oid, relative) AS MATERIALIZED (SELECT inhrelid, inhparent FROM pg_inherits" \
+	"  UNION ALL SELECT inhparent, inhrelid FROM pg_inherits)," \
+	" family(oid) AS (SELECT unnest(%s) UNION SELECT relative FROM family JOIN links USING (oid))," \
 	" tables AS (SELECT c.oid, nspname, relname, relkind, relpersistence, relowner, relnamespace" \
 	"  FROM (SELECT * FROM pg_class WHERE %s IS NULL" \
 	"   UNION ALL SELECT * FROM pg_class WHERE oid = ANY (ARRAY(TABLE family))) c" \
@@ -60,11 +60,13 @@
  * selected, "guarded" if it has the statement trigger, and "exposed" if a statement on one that has
  * none can reach its rows.  The row trigger fires after the row, because one that fires before it
  * would lock each row, and keep COPY from inserting many at once.
+ *
+ * DISTINCT lowers the estimate for a recursive query, or the planner might not hash its rows.
  */
 #define MISSING_SQL \
 	", mixed(oid) AS (SELECT oid FROM tables WHERE oid NOT IN (TABLE selected)" \
 	"  UNION SELECT inhparent FROM mixed JOIN pg_inherits ON inhrelid = oid)," \
-	" fenced AS (SELECT *, oid NOT IN (TABLE mixed) AS is_guarded FROM tables" \
+	" fenced AS (SELECT *, oid NOT IN (SELECT DISTINCT oid FROM mixed) AS is_guarded FROM tables" \
 	"  WHERE oid IN (TABLE selected) IS TRUE AND (relkind = 'p' OR relpersistence = 'p'))," \
 	" exposed(oid) AS (SELECT inhrelid FROM pg_inherits" \
 	"   WHERE inhparent NOT IN (SELECT oid FROM fenced WHERE is_guarded)" \
@@ -74,7 +76,7 @@
 	"  UNION ALL SELECT *, '_truncate', 'BEFORE TRUNCATE', 'STATEMENT' FROM fenced" \
 	"   WHERE relkind = 'r' AND NOT is_guarded" \
 	"  UNION ALL SELECT *, '_rows', 'AFTER INSERT OR UPDATE OR DELETE', 'ROW' FROM fenced" \
-	"   WHERE relkind = 'r' AND (NOT is_guarded OR oid IN (TABLE exposed)))," \
+	"   WHERE relkind = 'r' AND (NOT is_guarded OR oid IN (SELECT DISTINCT oid FROM exposed)))," \
 	" found AS MATERIALIZED (SELECT w.*, fence, (SELECT tgenabled FROM pg_trigger" \
 	"   WHERE tgrelid = w.oid AND tgname = (fence || suffix)::name) AS enabled" \
 	"  FROM wanted w, CAST('" FENCE_PREFIX "%s' AS text) fence)" \
