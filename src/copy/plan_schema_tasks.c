@@ -97,7 +97,8 @@ flush_entries(TaskBuilder *builder)
 			marker_created_sql(builder->job, builder->job->ntasks + 1, builder->relations));
 	if (builder->entries > 0)
 		add_statement_task(builder, builder->stage <= STAGE_SCHEMA ? "schema" : "constraints",
-						   psprintf("%s%s", builder->sql.data, builder->fencing_sql), builder->entries, NULL);
+						   psprintf("%s%s", builder->sql.data, builder->fencing_sql),
+						   builder->entries, NULL);
 	resetStringInfo(&builder->sql);
 	builder->relations = NIL;
 	builder->entries = 0;

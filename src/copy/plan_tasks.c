@@ -23,13 +23,14 @@
 void
 copy_store_tasks(Job *job, CopyPlan *plan)
 {
-	TaskBuilder builder = {.job = job, .plan = plan, .fencing_sql = fence_new_tables_sql(plan->preflight->target)};
+	TaskBuilder builder = {.job = job, .plan = plan};
 	PlanOptions options = {.workers = text_to_int(option_value(job->options, "workers")),
 						   .build_indexes = true,
 						   .history_node = job->source->name};
 	List *pieces = plan_tables(plan->preflight->selection->tables, &options);
 
 	initStringInfo(&builder.sql);
+	builder.fencing_sql = fence_new_tables_sql(plan->preflight->target);
 	table_work_gather(&builder);
 	pieces = tasks_pieces_to_load(&builder, pieces);
 

@@ -237,7 +237,8 @@ attempt_repair(RepairRun *run)
 				 (plan->steps == NIL || repair_remainder(run, &statements)) &&
 				 run_steps(run, plan->position_steps, &statements);
 		if (locked)
-			(void) remote_exec(run->target, psprintf("%sCOMMIT", fence_new_tables_sql(run->target)));
+			(void) remote_exec(run->target,
+							   psprintf("%sCOMMIT", fence_new_tables_sql(run->target)));
 		else
 			(void) remote_exec(run->target, "ROLLBACK");
 	}

@@ -116,9 +116,10 @@ SQL
 catch_up($host);
 same_data($new, $old, name => 'the stream writes through the fence');
 is( $old->query(
-		q{SELECT count(*) FROM pg_trigger t JOIN pg_depend d ON (classid, objid) = (t.tableoid, t.oid)
+		q{SELECT count(*) FROM pg_trigger t
+		    JOIN pg_depend d ON (classid, objid, refobjid) = (t.tableoid, t.oid, tgrelid)
 		    JOIN pg_class c ON c.oid = tgrelid JOIN pg_type y ON y.oid = reltype
-		  WHERE relname IN ('high', 'followed') AND refobjid = c.oid AND age(d.xmin) >= age(y.xmin)}),
+		  WHERE relname IN ('high', 'followed') AND age(d.xmin) >= age(y.xmin)}),
 	2,
 	'a new table gets its trigger in the transaction that creates it');
 is_fenced($old_app, "DELETE FROM $_", 'new', "... so $_ is fenced") for qw(high followed);

@@ -45,6 +45,9 @@ tandem_autonomous_unfence(List *options)
 	char *list;
 	Remote *node;
 
+	if ((user = switchover_using_node(name)) != NULL)
+		raise_in_use(name, psprintf("It is in use by %s.", user),
+					 "The view tandem.switchovers shows what that is waiting for.");
 	if ((user = fence_find_feeding_stream(name)) != NULL)
 		raise_in_use(name, psprintf("Stream \"%s\" writes to it.", user),
 					 "Use tandem.switchover() to move the application there, or else "

@@ -198,7 +198,8 @@ run_cutover(CutoverCall *call)
 	share_locks_acquire(&cutover->locks, cutover->preflight.source, tables_to_lock(cutover));
 	elog(DEBUG1, "pg_tandem cutover to node \"%s\" has locked %d tables of the source",
 		 cutover->target, list_length(cutover->locks.tables));
-	stream_catch_up(stream, cutover->target, definitions, CATCH_UP_MS, cutover_check_locks, cutover);
+	stream_catch_up(stream, cutover->target, definitions, CATCH_UP_MS, cutover_check_locks,
+					cutover);
 	check_no_new_tables(cutover);
 	if (cutover->verify && cutover->streamed != NIL)
 		cutover_verify_streamed(cutover);

@@ -140,6 +140,7 @@ cutover_open_target(const Cutover *cutover)
 {
 	List *tables = cutover->stream->tables;
 	List *exclude = cutover->stream->exclude;
+	List *options = options_add(NIL, "node", cutover->target);
 	ListCell *cell;
 
 	if (!fence_exists(cutover->preflight.target))
@@ -155,7 +156,7 @@ cutover_open_target(const Cutover *cutover)
 			return;
 	}
 	autonomous_run("tandem_autonomous_release_tables",
-				   add_patterns(options_add(NIL, "node", cutover->target), cutover, tables, exclude));
+				   add_patterns(options, cutover, tables, exclude));
 }
 
 void

@@ -32,9 +32,9 @@ fence_new_token(void)
 static void
 check_ownership(Preflight *findings, Remote *node, const char *token, const char *rules)
 {
-	PGresult *tables =
-		remote_exec(node, psprintf("SELECT DISTINCT name FROM (%s) m WHERE NOT may_alter ORDER BY 1",
-								   fence_missing_triggers_sql(token, rules, NULL)));
+	char *missing = fence_missing_triggers_sql(token, rules, NULL);
+	PGresult *tables = remote_exec(
+		node, psprintf("SELECT DISTINCT name FROM (%s) m WHERE NOT may_alter ORDER BY 1", missing));
 
 	for (int row = 0; row < PQntuples(tables); row++)
 		preflight_add_error(
@@ -85,8 +85,9 @@ create_flag(Remote *node, const char *token, FenceState state)
 	char *name = psprintf(FENCE_NAME, token);
 	PGresult *grantees = remote_exec(
 		node, psprintf("CREATE SEQUENCE %s MAXVALUE %d; SELECT setval('%s', %d);"
-					   " SELECT concat_ws(', ', 'PUBLIC', string_agg(DISTINCT grantee::regrole::text,"
-					   "  ', ')) FROM pg_class c, aclexplode(relacl)"
+					   " SELECT concat_ws(', ', 'PUBLIC',"
+					   "  string_agg(DISTINCT grantee::regrole::text, ', '))"
+					   " FROM pg_class c, aclexplode(relacl)"
 					   " WHERE c.oid = '%s'::regclass AND grantee NOT IN (0, relowner)",
 					   name, FENCE_LIFTED, name, state, name));
 
@@ -104,15 +105,23 @@ create_objects(Remote *node, const Fence *fence, FenceState state)
 
 	(void) remote_exec(node, BEGIN_FENCING_SQL);
 	meta_provide_schema(node);
-	session = remote_exec(node, psprintf("SELECT session_user, current_setting('is_superuser')::bool,"
-										 " EXISTS (SELECT" FROM_FLAG_SQL ")",
-										 fence->token));
+	session = remote_exec(
+		node, psprintf("SELECT session_user, current_setting('is_superuser')::bool,"
+					   " EXISTS (SELECT" FROM_FLAG_SQL ")",
+					   fence->token));
 	if (!remote_bool(session, 0, 2))
 		create_flag(node, fence->token, state);
 	(void) remote_exec(node, fence_functions_sql(fence, rules, PQgetvalue(session, 0, 0)));
 	if (remote_bool(session, 0, 1))
 		(void) remote_exec(node, fence_event_trigger_sql(fence, PQgetvalue(session, 0, 0)));
 	(void) remote_exec(node, "COMMIT");
+}
+
+/* Return the query for the triggers that an installed fence lacks. */
+static char *
+missing_triggers_sql(const char *token)
+{
+	return fence_missing_triggers_sql(token, psprintf(FENCE_RULES, token), NULL);
 }
 
 static void
@@ -138,8 +147,7 @@ fence_add_triggers(Remote *node, const char *token, int max_wait_ms)
 						  "  || string_agg(concat(creation, enabling), '')"
 						  " FROM (%s) m WHERE may_alter"
 						  "  AND pg_sequence_last_value('" FENCE_NAME "') < %d GROUP BY oid",
-						  token, fence_missing_triggers_sql(token, psprintf(FENCE_RULES, token), NULL),
-						  token, FENCE_LIFTED),
+						  token, missing_triggers_sql(token), token, FENCE_LIFTED),
 		.patience_ms = FENCE_PATIENCE_MS,
 		.max_wait_ms = max_wait_ms};
 	char *obstacle = fence_alter_tables(node, &alteration);
@@ -156,8 +164,7 @@ static char *
 drop_lifted_fence(Remote *node, const char *token, int patience_ms)
 {
 	Alteration triggers = {
-		.query = psprintf("SELECT c.oid, format('LOCK TABLE ONLY %%s;', c.oid::regclass) ||"
-						  "  string_agg(format('DROP TRIGGER %%I ON %%s;', tgname, c.oid::regclass), '')"
+		.query = psprintf("SELECT tgrelid, " DROP_TRIGGERS_SQL
 						  " FROM pg_trigger JOIN pg_class c ON c.oid = tgrelid"
 						  " WHERE tgfoid = " FENCE_FUNCTION_SQL " AND " MAY_ALTER_SQL " GROUP BY 1",
 						  token),
@@ -173,9 +180,9 @@ drop_lifted_fence(Remote *node, const char *token, int patience_ms)
 	char *obstacle;
 
 	/* This goes first, so that no command of the application is still in it when the rest does. */
-	(void) remote_exec(node, psprintf(BEGIN_FENCING_SQL " DROP EVENT TRIGGER IF EXISTS " FENCE_PREFIX
-														"%s; COMMIT",
-									  token));
+	(void) remote_exec(
+		node, psprintf(BEGIN_FENCING_SQL "DROP EVENT TRIGGER IF EXISTS " FENCE_PREFIX "%s; COMMIT",
+					   token));
 	if ((obstacle = fence_alter_tables(node, &triggers)) != NULL ||
 		(obstacle = fence_alter_tables(node, &rest)) != NULL)
 		return obstacle;
@@ -239,10 +246,8 @@ fence_require_whole(Remote *node, const char *token)
 
 	if (fence_read_state(node, token) == FENCE_CLOSED)
 	{
-		PGresult *missing =
-			remote_exec(node, psprintf("SELECT name FROM (%s) m LIMIT 1",
-									   fence_missing_triggers_sql(
-										   token, psprintf(FENCE_RULES, token), NULL)));
+		PGresult *missing = remote_exec(
+			node, psprintf("SELECT name FROM (%s) m LIMIT 1", missing_triggers_sql(token)));
 
 		if (PQntuples(missing) == 0)
 			return;
@@ -269,13 +274,12 @@ fence_extend_all(Remote *node)
 	foreach(cell, fence_list_installed(node))
 	{
 		const InstalledFence *fence = lfirst(cell);
-		char *rules = psprintf(FENCE_RULES, fence->token);
 
 		if (!fence->is_ours || fence_read_state(node, fence->token) == FENCE_LIFTED ||
-			PQntuples(remote_exec(node, fence_missing_triggers_sql(fence->token, rules, NULL))) == 0)
+			PQntuples(remote_exec(node, missing_triggers_sql(fence->token))) == 0)
 			continue;
 		fence_add_triggers(node, fence->token, 0);
-		check_ownership(&findings, node, fence->token, rules);
+		check_ownership(&findings, node, fence->token, psprintf(FENCE_RULES, fence->token));
 	}
 	preflight_raise_if_errors(&findings);
 }

@@ -4,8 +4,8 @@
  *
  * A fence is a trigger on each of its tables, and a "flag" that those read.  The flag is a
  * sequence, so that a change is seen at once by every session, whatever its snapshot, and takes no
- * lock on any table.  Putting the triggers in place is slow, and is done beforehand.  From then on the
- * flag only moves forward, from OPEN to CLOSED to LIFTED, so a statement that is late does no harm.
+ * lock on any table.  Putting the triggers in place is slow, and is done beforehand.  From then on
+ * the flag only moves forward, from OPEN to CLOSED to LIFTED, so a late statement does no harm.
  *
  * A fence needs nothing of the host once it is installed.  Its objects are in tandem_meta, and are
  * named by its token; see node/fence_objects.h.  A node may have several fences.

@@ -30,7 +30,16 @@
 	" AND pronamespace = to_regnamespace('" META_SCHEMA "')::oid LIMIT 1)"
 
 /* A condition on a row of pg_class: may the role add triggers to the table, and drop them? */
-#define MAY_ALTER_SQL "(pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'USAGE'))"
+#define MAY_ALTER_SQL \
+	"(pg_has_role(relowner, 'USAGE') AND has_schema_privilege(relnamespace, 'USAGE'))"
+
+/*
+ * A format for the statements that drop a table's triggers, as an aggregate over their rows.  DROP
+ * TRIGGER would begin with a weaker lock, and we must not wait while we hold one.
+ */
+#define DROP_TRIGGERS_SQL                               \
+	"format('LOCK TABLE ONLY %%s;', tgrelid::regclass)" \
+	" || string_agg(format('DROP TRIGGER %%I ON %%s;', tgname, tgrelid::regclass), '')"
 
 /* While this setting is "on", the event triggers of fences do nothing. */
 #define FENCING_SETTING "pg_tandem.fencing"

@@ -43,11 +43,10 @@ drop_claimed_triggers(Remote *node, const char *token, const Claim *claim)
 		.query = psprintf(
 			"%s, above(oid) AS (TABLE selected"
 			"  UNION SELECT inhparent FROM above JOIN pg_inherits ON inhrelid = oid)"
-			" SELECT tgrelid, format('LOCK TABLE ONLY %%s;', tgrelid::regclass) ||"
-			"  string_agg(format('DROP TRIGGER %%I ON %%s;', tgname, tgrelid::regclass), '')"
-			" FROM pg_trigger WHERE tgfoid = " FENCE_FUNCTION_SQL " AND (tgrelid IN (TABLE selected)"
-			"  OR (tgrelid IN (SELECT DISTINCT oid FROM above)"
-"   AND tgname = '" FENCE_PREFIX "%s')) GROUP BY 1",
+			" SELECT tgrelid, " DROP_TRIGGERS_SQL " FROM pg_trigger"
+			" WHERE tgfoid = " FENCE_FUNCTION_SQL " AND (tgrelid IN (TABLE selected)"
+			"  OR (tgrelid IN (SELECT DISTINCT oid FROM above) AND tgname = '" FENCE_PREFIX "%s'))"
+			" GROUP BY 1",
 			claim->selection, token, token),
 		.exclusive = true,
 		.patience_ms = FENCE_PATIENCE_MS};

@@ -33,7 +33,8 @@
 	"   r(excludes bool, schemas name[], schema_regex text, name name, name_regex text))," \
 	" links(oid, relative) AS MATERIALIZED (SELECT inhrelid, inhparent FROM pg_inherits" \
 	"  UNION ALL SELECT inhparent, inhrelid FROM pg_inherits)," \
-	" family(oid) AS (SELECT unnest(%s) UNION SELECT relative FROM family JOIN links USING (oid))," \
+	" family(oid) AS (SELECT unnest(%s)" \
+	"  UNION SELECT relative FROM family JOIN links USING (oid))," \
 	" tables AS (SELECT c.oid, nspname, relname, relkind, relpersistence, relowner, relnamespace" \
 	"  FROM (SELECT * FROM pg_class WHERE %s IS NULL" \
 	"   UNION ALL SELECT * FROM pg_class WHERE oid = ANY (ARRAY(TABLE family))) c" \
@@ -71,8 +72,9 @@
 	" exposed(oid) AS (SELECT inhrelid FROM pg_inherits" \
 	"   WHERE inhparent NOT IN (SELECT oid FROM fenced WHERE is_guarded)" \
 	"  UNION SELECT inhrelid FROM exposed JOIN pg_inherits ON inhparent = oid)," \
-	" wanted AS (SELECT *, '' AS suffix, 'BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE' AS event," \
-	"    'STATEMENT' AS level FROM fenced WHERE is_guarded" \
+	" wanted AS (SELECT *, '' AS suffix," \
+	"    'BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE' AS event, 'STATEMENT' AS level" \
+	"   FROM fenced WHERE is_guarded" \
 	"  UNION ALL SELECT *, '_truncate', 'BEFORE TRUNCATE', 'STATEMENT' FROM fenced" \
 	"   WHERE relkind = 'r' AND NOT is_guarded" \
 	"  UNION ALL SELECT *, '_rows', 'AFTER INSERT OR UPDATE OR DELETE', 'ROW' FROM fenced" \

@@ -38,7 +38,8 @@ FenceWriters *
 fence_find_writers(Remote *node, const char *token)
 {
 	FenceWriters *writers = palloc(sizeof(FenceWriters));
-	char *sql = psprintf("SELECT array_agg(DISTINCT virtualtransaction)" FROM_WRITE_LOCKS_SQL, token);
+	char *sql =
+		psprintf("SELECT array_agg(DISTINCT virtualtransaction)" FROM_WRITE_LOCKS_SQL, token);
 
 	writers->node = node;
 	writers->token = token;

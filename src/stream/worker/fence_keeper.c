@@ -18,7 +18,7 @@
 
 #define POLL_INTERVAL_MS 1000
 
-/* A visit is work for the target, so we then wait so many times as long as it took, up to a limit. */
+/* A visit is work for the target, so we then wait so many times as long as it took. */
 #define PAUSE_FACTOR 50
 #define MAX_PAUSE_MS 10000
 

@@ -36,7 +36,8 @@ sub fence_objects
 	return $database->query(<<'SQL');
 SELECT string_agg(DISTINCT kind, ' ' ORDER BY kind) FROM (
   SELECT 'event', evtname FROM pg_event_trigger UNION ALL SELECT 'flag', relname FROM pg_class
-  UNION ALL SELECT 'function', proname FROM pg_proc UNION ALL SELECT 'trigger', tgname FROM pg_trigger
+  UNION ALL SELECT 'function', proname FROM pg_proc
+  UNION ALL SELECT 'trigger', tgname FROM pg_trigger
 ) o(kind, name) WHERE name ~ '^pg_tandem_fence_'
 SQL
 }
