@@ -14,10 +14,11 @@ cat >"${sandbox:?}/application.sql" <<-'END'
 	UPDATE orders SET total = total + 1 WHERE id = :id;
 	COMMIT;
 END
-pgbench -n -c 2 -R 200 -T 3600 -f "$sandbox/application.sql" "$(conninfo source shop)" &>/dev/null &
-application=$!
-printf '%s %s\n\n' 'An application now takes 200 orders a second.' \
-	'Another empty database is the node "live".'
+start_pooler source shop
+ask "SELECT tandem.add_node('pooler', '$(conninfo pooler pgbouncer)')" >/dev/null
+start_pgbench -c 2 -R 200 -f "$sandbox/application.sql" -l --log-prefix="$sandbox/acknowledged"
+printf '%s\n' 'An application now takes 200 orders a second, through PgBouncer.' \
+	'The node "pooler" is its admin console, and another empty database is the node "live".' ''
 
 show "SELECT tandem.create_stream('move', source => 'shop')" -t
 show "SELECT tandem.add_destination('move', 'live')" -t
@@ -40,20 +41,41 @@ show "SELECT * FROM tandem.compare('live', source => 'shop', definitions => true
 [[ $(ask "SELECT equal FROM tandem.comparisons ORDER BY job_id DESC LIMIT 1") == t ]] ||
 	die "the destination differs from its source"
 
-echo "A cutover is refused for as long as it does:"
-if show "SELECT tandem.cutover('move', 'live')" -t 2>&1; then
-	die "the cutover did not notice the application"
+# switch_over STREAM NODE CLUSTER: the node's database has the node's name.
+switch_over()
+{
+	point_pooler "$3" "$2"
+	printf '%s\n' "PgBouncer's file is edited, but not reloaded:" "$(pooler_entry "$3" "$2")" ''
+	show "SELECT * FROM tandem.switchover('$1', '$2',
+    pooler => 'pooler', pooler_database => 'shop')"
+}
+
+heading "The switchover"
+switch_over move live target
+
+echo "The application is on \"live\". A straggler that still writes to the old database is refused:"
+if sql "$(conninfo source shop)" -e -c 'DELETE FROM orders WHERE id = 1;' 2>&1; then
+	die "the old database still takes writes"
 fi
 
-kill "$application" || die "a statement of the application failed"
-wait "$application" || true
-printf '\n%s\n' "The application is stopped."
-show "SELECT tandem.cutover('move', 'live')" -t
-show "SELECT tandem.drop_stream('move')" -t
+printf '\n%s\n\n' "The next migration goes through PgBouncer, and reaches the old database too:"
+sql "$(conninfo pooler shop)" -e -c 'ALTER TABLE orders ADD gift_wrap boolean;'
+echo
+show "SELECT tandem.catch_up('move_reverse')" -t
+show "SELECT stream, target, status, statement FROM tandem.schema_changes"
 
-last_order="SELECT format('%s orders, and the sequence at %s', count(*),
-    (SELECT last_value FROM order_numbers)) FROM orders"
-on_source=$(sql "$(conninfo source shop)" -c "$last_order")
-[[ $(sql "$(conninfo target live)" -c "$last_order") == "$on_source" ]] ||
-	die "the cutover left the databases different"
-echo "Both databases have $on_source. The application can start on the new one."
+heading "The way back"
+switch_over move_reverse shop source
+stop_pgbench
+ask "SELECT tandem.catch_up('move')" >/dev/null
+
+acknowledged=$(cat "$sandbox"/acknowledged.* | wc -l)
+new_orders='SELECT count(*) FROM orders WHERE id >= 1000000000000 AND gift_wrap IS NULL'
+for database in "$(conninfo source shop)" "$(conninfo target live)"; do
+	[[ $(sql "$database" -c "$new_orders") == "$acknowledged" ]] ||
+		die "a database does not have the $acknowledged orders that were acknowledged"
+done
+printf '%s\n' "The application is stopped. It saw no error, and placed $acknowledged orders." \
+	'Both databases have them all.' ''
+show "SELECT tandem.drop_stream('move')" -t
+show "SELECT tandem.unfence('live')" -t

@@ -96,6 +96,9 @@ remove_sandbox()
 	local pid_file
 
 	trap '' INT TERM HUP
+	if [[ -s $sandbox/pooler/pid ]]; then
+		kill -KILL "$(<"$sandbox/pooler/pid")" 2>/dev/null || true
+	fi
 	while IFS= read -rd '' pid_file; do
 		run_as_server "$sandbox/bin/pg_ctl" -D "${pid_file%/*}" -m immediate -w stop \
 			&>/dev/null || true
