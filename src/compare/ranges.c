@@ -10,6 +10,9 @@
  * So where both heaps are in the order of the key, each is instead cut at the pages where it has
  * the table's boundary keys.  The two nodes' ranges then hold much the same rows, however bloated
  * one of them is, and only the ranges with real differences are read again.
+ *
+ * A node that cannot read a range of pages is cut by keys of its own (plan/key_cuts.c).  If its
+ * table cannot be, it reads all of that for the first range, and nothing for the others.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
@@ -25,9 +28,6 @@
 #include "compare/rounds.h"
 #include "node/snapshot.h"
 #include "plan/plan.h"
-
-/* A heap counts as being in key order if pg_stats.correlation is above this. */
-#define MIN_CORRELATION "0.95"
 
 /* A ctid that is after every row. */
 #define END_OF_HEAP "(4294967294,0)"
@@ -67,6 +67,10 @@ typedef struct Division
 	List *keys;
 	PGresult *source_cuts; /* for each node, the ctids at which its segments meet */
 	PGresult *target_cuts;
+
+	/* These are for a node that cannot read a range of pages, if there are several pieces. */
+	KeyCuts *source_keys;
+	KeyCuts *target_keys;
 } Division;
 
 /* Sample up to "wanted" boundary keys on the source, store them, and return them. */
@@ -280,14 +284,22 @@ segment_condition(const PGresult *cuts, int segment)
 					PQgetvalue(cuts, segment - 1, 0));
 }
 
+/* Return one node's range for a piece of a table that is not cut at its boundary keys. */
+static char *
+range_on_node(const KeyCuts *own_keys, const TablePiece *piece)
+{
+	if (own_keys != NULL)
+		return key_cuts_predicate(own_keys, piece->from, piece->to);
+	return piece->predicate != NULL ? piece->predicate : "true";
+}
+
 /* Return a digest task's sql: an array of its range on the source and its range on the target. */
 static char *
 ranges_of_piece(const Division *division, const TablePiece *piece)
 {
-	char *same = piece->predicate != NULL ? piece->predicate : "true";
-
 	if (division->keys == NIL)
-		return array_of_texts(list_make2(same, same));
+		return array_of_texts(list_make2(range_on_node(division->source_keys, piece),
+										 range_on_node(division->target_keys, piece)));
 	return array_of_texts(list_make2(segment_condition(division->source_cuts, piece->segment),
 									 segment_condition(division->target_cuts, piece->segment)));
 }
@@ -341,7 +353,14 @@ divide_table(Job *job, Division *division)
 	division->refresh_in_digest = division->refresh_keys && segments == 1 &&
 								  boundaries_table_is_small(source);
 
-	if (segments > 1 && uses_keys && heaps_are_in_key_order(job->preflight, division->pair))
+	if (segments > 1)
+	{
+		division->source_keys = key_cuts_find(job->preflight->source, source, segments);
+		division->target_keys =
+			key_cuts_find(job->preflight->target, division->pair->target, segments);
+	}
+	if (segments > 1 && uses_keys && division->source_keys == NULL &&
+		division->target_keys == NULL && heaps_are_in_key_order(job->preflight, division->pair))
 		choose_keys(job, division);
 	if (division->keys != NIL)
 		cut_at_keys(job, division);
@@ -393,6 +412,10 @@ ranges_add_digest_tasks(Job *job, List *table_numbers)
 		divisions[i].may_sample = may_sample;
 		sizes = lappend(sizes, divisions[i].size);
 	}
+
+	/* A range of keys cannot be read slowly, so under a max_rate an old source has no cuts. */
+	if (!may_sample)
+		options.key_cuts = key_cuts_choose(job->preflight->source, sizes, 1);
 	pieces = plan_tables(sizes, &options);
 	foreach(cell, pieces)
 	{

@@ -27,8 +27,11 @@ copy_store_tasks(Job *job, CopyPlan *plan)
 	PlanOptions options = {.workers = text_to_int(option_value(job->options, "workers")),
 						   .build_indexes = true,
 						   .history_node = job->source->name};
-	List *pieces = plan_tables(plan->preflight->selection->tables, &options);
+	List *tables = plan->preflight->selection->tables;
+	List *pieces;
 
+	options.key_cuts = key_cuts_choose(plan->preflight->source, tables, options.workers);
+	pieces = plan_tables(tables, &options);
 	initStringInfo(&builder.sql);
 	builder.fencing_sql = fence_new_tables_sql(plan->preflight->target);
 	table_work_gather(&builder);

@@ -23,6 +23,7 @@ extern char *key_array_text(const KeyOrder *order, char *const *key);
 
 /* plan.c */
 extern Schedule *plan_schedule(List *tables, const PlanOptions *options, int *with_history);
-extern char *piece_predicate(const Piece *piece, const TableInfo *table);
+extern char *piece_predicate(const Piece *piece, const TableInfo *table,
+							 const PlanOptions *options);
 
 #endif /* TANDEM_PLAN_INTERNAL_H */

@@ -56,10 +56,13 @@ ctid_at(const TableInfo *table, double fraction)
  * first and the last range are open-ended, so a wrong estimate of the size cannot lose a row.
  */
 char *
-piece_predicate(const Piece *piece, const TableInfo *table)
+piece_predicate(const Piece *piece, const TableInfo *table, const PlanOptions *options)
 {
 	if (piece->segments == 1)
 		return NULL;
+	if (options->key_cuts != NIL)
+		return key_cuts_predicate(list_nth(options->key_cuts, piece->table), piece->from,
+								  piece->to);
 	if (piece->segment == 1)
 		return psprintf("ctid < %s", ctid_at(table, piece->to));
 	if (piece->segment == piece->segments)
@@ -135,6 +138,9 @@ plan_schedule(List *tables, const PlanOptions *options, int *with_history)
 		double cut_points = (double) Max(table->pages * cut_points_per_page(table), 1);
 		double bytes = (double) Max(table->heap_bytes + table->toast_bytes, 1);
 
+		if (options->key_cuts != NIL)
+			cut_points = list_length(((KeyCuts *) list_nth(options->key_cuts, i))->keys) + 1;
+
 		/*
 		 * A duration can make a small table a lot of work, but its segments must still have
 		 * MIN_SEGMENT real bytes.
@@ -149,7 +155,7 @@ plan_schedule(List *tables, const PlanOptions *options, int *with_history)
 /*
  * Plan the work on a list of TableInfo, which must have been through tables_measure().  Returns a
  * list of TablePiece in bucket order.  The predicates of a table's pieces are disjoint, and
- * together cover every possible ctid.
+ * together cover every possible row.
  */
 List *
 plan_tables(List *tables, const PlanOptions *options)
@@ -168,7 +174,9 @@ plan_tables(List *tables, const PlanOptions *options)
 		piece->segment = planned->segment;
 		piece->segments = planned->segments;
 		piece->share = planned->to - planned->from;
-		piece->predicate = piece_predicate(planned, list_nth(tables, planned->table));
+		piece->from = planned->from;
+		piece->to = planned->to;
+		piece->predicate = piece_predicate(planned, list_nth(tables, planned->table), options);
 		pieces = lappend(pieces, piece);
 	}
 	return pieces;

@@ -18,6 +18,7 @@
  *	key_order.c			  finds out how a node sorts a table by some of its columns
  *	key_sample.c		  chooses boundary keys from a sample of a table
  *	key_range.c			  writes the condition for the rows between two keys
+ *	key_cuts.c			  cuts the tables of a node that cannot read a range of pages
  *	boundaries.c		  stores boundary keys, and loads those that are still valid
  *	boundary_commands.c	  tandem.create_boundaries() and predicates()
  *
@@ -33,15 +34,17 @@
  * Plans
  */
 
-/* A whole table, or a range of its ctids. */
+/* A whole table, or a range of its rows. */
 typedef struct TablePiece
 {
-	int table;		 /* index into the list that was planned */
-	int bucket;		 /* from 1; an idle worker takes the next bucket */
-	int segment;	 /* its number among its table's pieces, from 1 */
-	int segments;	 /* how many pieces its table has */
-	double share;	 /* its part of the table's rows, between 0 and 1 */
-	char *predicate; /* on ctid; NULL for a whole table */
+	int table;	  /* index into the list that was planned */
+	int bucket;	  /* from 1; an idle worker takes the next bucket */
+	int segment;  /* its number among its table's pieces, from 1 */
+	int segments; /* how many pieces its table has */
+	double share; /* its part of the table's rows, between 0 and 1 */
+	double from;  /* where that part begins and ends */
+	double to;
+	char *predicate; /* on ctid, or on the key; NULL for a whole table */
 } TablePiece;
 
 typedef struct PlanOptions
@@ -49,6 +52,7 @@ typedef struct PlanOptions
 	int workers;
 	bool build_indexes;		  /* does each table's work include its indexes? */
 	const char *history_node; /* the node whose measured durations replace sizes, or NULL */
+	List *key_cuts;			  /* from key_cuts_choose(); NIL to cut all tables by ctid */
 } PlanOptions;
 
 /* plan.c */
@@ -64,6 +68,9 @@ extern void durations_save(const char *node, const char *table_name, double seco
  * as a connection with our pinned settings prints it, or NULL.  Lists of keys are strictly
  * ascending.
  */
+
+/* A heap counts as being in key order if pg_stats.correlation is above this. */
+#define MIN_CORRELATION "0.95"
 
 #define DEFAULT_BOUNDARY_KEYS 63
 #define MAX_BOUNDARY_KEYS 10000
@@ -102,6 +109,13 @@ typedef struct KeyOrder
 	OrderColumn columns[INDEX_MAX_KEYS];
 } KeyOrder;
 
+/* Where a table of a node without ranges of pages may be cut.  Without keys, it stays whole. */
+typedef struct KeyCuts
+{
+	KeyOrder *order;
+	List *keys;
+} KeyCuts;
+
 /* How the predicates of a KeyOrder are written. */
 typedef enum KeyStyle
 {
@@ -130,6 +144,12 @@ extern List *boundaries_sample(Remote *remote, const KeyOrder *order, int count)
 extern bool boundaries_table_is_small(const TableInfo *table);
 extern char *boundaries_exact_sql(const KeyOrder *order, int count);
 extern List *boundaries_from_result(const KeyOrder *order, const PGresult *result);
+
+/* key_cuts.c */
+extern KeyCuts *key_cuts_find(Remote *remote, const TableInfo *table, int ranges);
+extern char *key_cuts_predicate(const KeyCuts *cuts, double from, double to);
+extern List *key_cuts_choose(Remote *remote, List *tables, int workers);
+extern const char *range_settings_sql(const Remote *remote, const char *range);
 
 /* boundaries.c */
 extern List *boundaries_stored_columns(const char *node, const TableInfo *table, int *wanted);

@@ -134,29 +134,31 @@ tandem_simulate(PG_FUNCTION_ARGS)
 
 /*
  * Read the arguments that plan() and explain_plan() have in common, measure the tables on their
- * node, and make their schedule.  Sets *tables, and *with_history as plan_schedule() does.
+ * node, and make their schedule.  Sets *tables and *options, and *with_history as plan_schedule()
+ * does.
  */
 static Schedule *
-schedule_for_call(FunctionCallInfo fcinfo, List **tables, int *with_history)
+schedule_for_call(FunctionCallInfo fcinfo, List **tables, PlanOptions *options, int *with_history)
 {
 	List *include = arg_tables(fcinfo, 0);
 	NodeInfo *node = node_lookup(arg_text(fcinfo, 1, "source"));
 	List *exclude = arg_text_list(fcinfo, 2, "exclude");
-	PlanOptions options = {.workers = arg_workers(fcinfo, 3), .build_indexes = true};
 	Remote *remote;
 
+	*options = (PlanOptions) {.workers = arg_workers(fcinfo, 3), .build_indexes = true};
 	if (arg_bool(fcinfo, 4, "use_history"))
-		options.history_node = node->name;
+		options->history_node = node->name;
 
 	remote = remote_connect(node);
 	snapshot_begin(remote);
 	*tables = tables_select(remote, include, exclude)->tables;
 	snapshot_lock_tables(remote, *tables);
 	tables_measure(remote, *tables);
+	options->key_cuts = key_cuts_choose(remote, *tables, options->workers);
 	remote_exec(remote, "COMMIT");
 	remote_close(remote);
 
-	return plan_schedule(*tables, &options, with_history);
+	return plan_schedule(*tables, options, with_history);
 }
 
 /* tandem.plan(): return a row for each piece in which the tables would be copied. */
@@ -167,8 +169,9 @@ tandem_plan(PG_FUNCTION_ARGS)
 												  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	List *tables;
+	PlanOptions options;
 	int with_history;
-	Schedule *schedule = schedule_for_call(fcinfo, &tables, &with_history);
+	Schedule *schedule = schedule_for_call(fcinfo, &tables, &options, &with_history);
 
 	srf_begin(fcinfo);
 	for (int i = 0; i < schedule->npieces; i++)
@@ -179,7 +182,7 @@ tandem_plan(PG_FUNCTION_ARGS)
 		add_piece_row(fcinfo, piece, table->name,
 					  piece_bytes(piece, table->heap_bytes + table->toast_bytes),
 					  (int64) piece->run.starts_at, (int64) piece->run.ends_at,
-					  piece_predicate(piece, table));
+					  piece_predicate(piece, table, &options));
 	}
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
@@ -194,8 +197,9 @@ tandem_explain_plan(PG_FUNCTION_ARGS)
 												  ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
 	List *tables;
+	PlanOptions options;
 	int with_history;
-	Schedule *schedule = schedule_for_call(fcinfo, &tables, &with_history);
+	Schedule *schedule = schedule_for_call(fcinfo, &tables, &options, &with_history);
 	List *lines = explain_schedule(schedule, tables, with_history);
 	ListCell *cell;
 
