@@ -15,6 +15,9 @@
 
 #define OLDEST_NODE_VERSION 120000
 
+/* Is it older than any version that the extension runs on? */
+#define remote_is_old(remote) ((remote)->version < 140000)
+
 /* Can it read a range of ctids without scanning the whole table? */
 #define remote_scans_page_ranges(remote) ((remote)->version >= 140000)
 
@@ -24,10 +27,11 @@
 /* Does it have the settings idle_session_timeout and client_connection_check_interval? */
 #define remote_watches_sessions(remote) ((remote)->version >= 140000)
 
-/* Does its WAL sender take several statements in one message?  That came with a minor release. */
-#define remote_walsender_takes_scripts(remote)                                                     \
-	((remote)->version >= 140002 || ((remote)->version >= 130006 && (remote)->version < 140000) || \
-	 ((remote)->version >= 120010 && (remote)->version < 130000))
+/* dialect.c */
+extern bool remote_walsender_refuses_scripts(const Remote *remote);
+extern bool remote_omits_toasted_keys(const Remote *remote);
+extern bool remote_overlooks_publishing(const Remote *remote);
+extern char *remote_replica_role_hint(const Remote *remote);
 
 /* clang-format off */
 

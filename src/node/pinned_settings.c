@@ -133,7 +133,7 @@ run_pinning(Remote *remote, char *statements)
 	PGresult *result;
 
 	if (option_value(remote->node->options, "replication") != NULL &&
-		!remote_walsender_takes_scripts(remote))
+		remote_walsender_refuses_scripts(remote))
 		return list_delete_first(run_one_by_one(remote, statements));
 
 	remote_send(remote, statements);

@@ -6,6 +6,7 @@
 #include "postgres.h"
 
 #include "copy/copy.h"
+#include "node/dialect.h"
 #include "stream/commands/commands.h"
 #include "stream/common/common.h"
 
@@ -29,7 +30,7 @@ preflight_stream(Preflight *preflight, List *options)
 							  psprintf("triggers, rules and foreign keys on node \"%s\" will act "
 									   "on the stream's changes",
 									   preflight->target->node->name),
-							  "Let the role set session_replication_role.");
+							  remote_replica_role_hint(preflight->target));
 }
 
 /* No job of this kind is ever run.  It is registered only as a purpose of tandem.preflight(). */

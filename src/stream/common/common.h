@@ -221,6 +221,7 @@ extern List *prerequisites_check_tables(Preflight *preflight, List *tables, bool
 
 /* publication.c */
 extern void publication_create(Remote *source, const Stream *stream);
+extern void publication_ensure_noticed(Remote *source, const Stream *stream);
 extern void publication_drop(Remote *source, const Stream *stream);
 extern const char *publication_find_problem(Remote *source, const Stream *stream);
 extern void publication_record_version(Remote *source, const Stream *stream);

@@ -11,6 +11,7 @@
 
 #include "base/sorted.h"
 #include "base/text.h"
+#include "node/dialect.h"
 #include "stream/common/internal.h"
 
 /* Something that a stream needs of its source, and the finding if the source lacks it. */
@@ -91,6 +92,12 @@ prerequisites_check_source(Preflight *preflight)
 								psprintf("node \"%s\" %s", node, requirement->problem),
 								requirement->hint);
 	}
+	if (remote_omits_toasted_keys(preflight->source))
+		preflight_add_warning(preflight, "version",
+							  psprintf("an update on node \"%s\" will stop the stream if the row's "
+									   "key is long enough to be stored out of line",
+									   node),
+							  "Update the node to the latest minor release of PostgreSQL.");
 }
 
 /*

@@ -26,6 +26,7 @@
 
 #include "base/text.h"
 #include "node/ddl.h"
+#include "node/dialect.h"
 #include "stream/common/internal.h"
 
 /*
@@ -175,6 +176,29 @@ publication_create(Remote *source, const Stream *stream)
 	stream_set_publication_version(id, read_version(source, name).text, true);
 	catalog_flush();
 	(void) remote_exec(source, "COMMIT");
+}
+
+/*
+ * Make sure that the source sends all later changes of the tables that are published now.
+ *
+ * A WAL sender remembers whether a table is published.  In some releases it goes by a transaction
+ * that wrote to the table before it was published and committed afterwards, and then leaves out the
+ * table's changes for good.  It forgets when any table joins or leaves any publication.  So we
+ * publish a table of our own, which needs no lock on the user's and which nobody else ever sees.
+ *
+ * The transactions that were writing must have ended, and the connection must not be in one.
+ */
+void
+publication_ensure_noticed(Remote *source, const Stream *stream)
+{
+	char *name = psprintf("notice_%s", stream->publication); /* "pg_" is reserved */
+
+	if (!remote_overlooks_publishing(source))
+		return;
+	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE SCHEMA %s CREATE TABLE t ();"
+										" CREATE PUBLICATION %s FOR TABLE %s.t;"
+										" DROP PUBLICATION %s; DROP SCHEMA %s CASCADE; COMMIT",
+										name, name, name, name, name));
 }
 
 /*

@@ -168,6 +168,21 @@ hold_destinations(Job *job, Alignment *alignment)
 }
 
 /*
+ * Make sure that the source will send all changes that follow a load's snapshot.  An earlier
+ * snapshot serves to wait out the transactions that were writing when the tables were published.
+ */
+static void
+ensure_tables_are_sent(Job *job, const Alignment *alignment)
+{
+	MemoryContext caller = MemoryContextSwitchTo(alignment->slot_context);
+	XLogRecPtr lsn;
+
+	(void) take_snapshot(job, &lsn);
+	publication_ensure_noticed(remote_connect(job->source), alignment->stream);
+	MemoryContextSwitchTo(caller);
+}
+
+/*
  * Return the destinations with which a job of the calling role between two nodes must be aligned.
  * One that needs a resync applies nothing, and so is left out.
  */
@@ -234,6 +249,8 @@ begin_alignment(Job *job)
 	job->alignment = alignment;
 	alignment->slot_context =
 		AllocSetContextCreate(CurrentMemoryContext, "pg_tandem slot", ALLOCSET_SMALL_SIZES);
+	if (alignment->may_be_overlooked)
+		ensure_tables_are_sent(job, alignment);
 	do
 	{
 		MemoryContextReset(alignment->slot_context);

@@ -29,6 +29,7 @@ typedef struct Alignment
 	bool whole;				/* are all tables loaded?  Then the destination is not held. */
 	char *history;			/* the source_wal_history() that "lsn" belongs to */
 	List *published;		/* a TableState for each table published before the snapshot */
+	bool may_be_overlooked; /* see publication_ensure_noticed() */
 	bool adds;				/* is its purpose LOAD_ADD? */
 	bool has_new_baseline;	/* has this run of the job called load_baseline_take()? */
 	List *baseline;			/* if so, the digests that it found */

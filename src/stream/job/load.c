@@ -25,6 +25,7 @@
 #include "base/text.h"
 #include "copy/copy.h"
 #include "node/ddl.h"
+#include "node/dialect.h"
 #include "node/hash_tree.h"
 #include "stream/job/internal.h"
 
@@ -365,6 +366,7 @@ load_prepare(Job *job, Alignment *alignment)
 			preflight_raise_if_errors(outcome);
 	}
 	alignment->published = publication_list_tables(source, stream);
+	alignment->may_be_overlooked = remote_overlooks_publishing(source);
 	remote_close(source);
 }
 
