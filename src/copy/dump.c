@@ -57,7 +57,7 @@ program_path(const char *name)
 
 /*
  * Return a message that says why pg_dump cannot copy a schema between these nodes, or NULL if it
- * can.  Its major version must lie between the source's and the target's.
+ * can.  Its major version must lie between the source's and the target's, and be 14 or later.
  */
 char *
 dump_unusable_reason(Remote *source, Remote *target)
@@ -70,7 +70,7 @@ dump_unusable_reason(Remote *source, Remote *target)
 	if (!result->succeeded || version == NULL)
 		return psprintf("pg_dump cannot be used: %s", sanitize_text(pchomp(result->errors.data)));
 	major = text_to_int(version + 2);
-	if (source->version / 10000 <= major && major <= target->version / 10000)
+	if (Max(source->version / 10000, 14) <= major && major <= target->version / 10000)
 		return NULL;
 	return psprintf("pg_dump %d cannot take a schema from PostgreSQL %d to PostgreSQL %d",
 					major, source->version / 10000, target->version / 10000);

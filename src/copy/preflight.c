@@ -17,6 +17,7 @@
 #include "base/text.h"
 #include "copy/check.h"
 #include "copy/options.h"
+#include "node/dialect.h"
 
 /* Has any check found an error so far? */
 static bool
@@ -56,8 +57,10 @@ read_schema(CopyPlan *plan)
 	}
 	else if (lacks_tables)
 		preflight_add_error(preflight, ERRCODE_FEATURE_NOT_SUPPORTED, "pg_dump", obstacle,
-							"Set tandem.bindir to programs of a version between the source's and "
-							"the target's, or create the tables on the target.");
+							remote_is_old(preflight->target)
+								? "Create the tables on the target, as tandem.repair_schema() does."
+								: "Set tandem.bindir to programs of a version between the source's "
+								  "and the target's, or create the tables on the target.");
 	else if (preflight->selection->whole)
 		preflight_add_warning(preflight, "pg_dump",
 							  psprintf("the schema is left out: %s", obstacle),

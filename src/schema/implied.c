@@ -554,6 +554,8 @@ implied_apply(SchemaDiff *diff)
 
 		if (object->match != NULL)
 			adopt_uncopied(diff, object);
+		if (object->kind == KIND_COLUMN && diff_spans_version(diff, 140000))
+			adopt(object, PROP_COMPRESSION);
 		if (!diff->options.owners)
 		{
 			adopt(object, PROP_OWNER);

@@ -5,6 +5,8 @@
  */
 #include "postgres.h"
 
+#include "mb/pg_wchar.h"
+
 #include "base/text.h"
 #include "node/default_settings.h"
 #include "schema/repair.h"
@@ -98,6 +100,23 @@ schema_step_failure(Remote *target, const SchemaStep *step, const PGresult *resu
 }
 
 /*
+ * Return the step that the first result of a script is an error for.  The whole script is parsed
+ * before any of it runs, so an older version may have refused a later step.
+ */
+static const SchemaStep *
+step_at_error(List *steps, const PGresult *result)
+{
+	const char *position = PQresultErrorField(result, PG_DIAG_STATEMENT_POSITION);
+	int64 left = position != NULL ? text_to_int(position) : 0;
+	ListCell *cell;
+
+	foreach(cell, steps)
+		if ((left -= pg_mbstrlen(((SchemaStep *) lfirst(cell))->sql) + (int) strlen(";\n")) <= 0)
+			return lfirst(cell);
+	return llast(steps);
+}
+
+/*
  * Run some steps in the target's transaction, in one round trip.  Returns NULL, or the failure of
  * the first that the target refuses.  An error that is no fault of that step is raised.
  */
@@ -115,7 +134,8 @@ schema_steps_run(Remote *target, List *steps)
 		PGresult *result = remote_try_next(target);
 
 		if (remote_failed(result))
-			return schema_step_failure(target, lfirst(cell), result);
+			return schema_step_failure(
+				target, cell == list_head(all) ? step_at_error(all, result) : lfirst(cell), result);
 	}
 	(void) remote_finish_all(target);
 	return NULL;

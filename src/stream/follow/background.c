@@ -324,4 +324,5 @@ follow_in_background(Follower *follower)
 	MemoryContextSwitchTo(state.context);
 	MemoryContextDelete(round);
 	schema_changes_replace_open(follower->destination->id, true, state.failures);
+	changes_require_parsed(follower, state.failures);
 }

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "node/ddl.h"
 #include "node/fence_objects.h"
+#include "node/dialect.h"
 #include "node/snapshot.h"
 #include "stream/follow/internal.h"
 
@@ -320,6 +321,9 @@ hint_for(const StepFailure *failure)
 	if (failure->sqlstate == ERRCODE_INSUFFICIENT_PRIVILEGE)
 		return "Give the node's user that privilege, or make the change on the target. It is tried "
 			   "again.";
+	if (failure->sqlstate == ERRCODE_SYNTAX_ERROR)
+		return "Undo the change on the source, or write it in a way that the target's version of "
+			   "PostgreSQL knows.";
 	return "Remove the cause on the target, or make the change there. It is tried again.";
 }
 
@@ -347,6 +351,30 @@ follow_raise_failure(const SchemaChange *failure)
 			 errmsg("could not follow a change of %s", failure->object),
 			 errdetail_internal("%s", failure->error)));
 	pg_unreachable();
+}
+
+/*
+ * Raise a syntax error if an old target could not parse one of some changes that have failed.  That
+ * stops the destination, as no further attempt could succeed.
+ */
+void
+changes_require_parsed(const Follower *follower, List *failures)
+{
+	const Remote *target = follower->target;
+	ListCell *cell;
+
+	foreach(cell, failures)
+	{
+		const SchemaChange *failure = lfirst(cell);
+
+		if (remote_is_old(target) && failure->sqlstate == ERRCODE_SYNTAX_ERROR)
+			ereport(ERROR,
+					(errcode(ERRCODE_SYNTAX_ERROR),
+					 errmsg("node \"%s\" runs PostgreSQL %d, which cannot follow a change of %s",
+							target->node->name, target->version / 10000, failure->object),
+					 errdetail_internal("%s", failure->error),
+					 errhint("Then call tandem.resume_stream().")));
+	}
 }
 
 /*

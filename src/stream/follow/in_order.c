@@ -316,6 +316,7 @@ carry_shapes(InOrder *state)
 		{
 			schema_changes_replace_open(state->follower->destination->id, false,
 										state->pass->failures);
+			changes_require_parsed(state->follower, state->pass->failures);
 			follow_raise_failure(change);
 		}
 	}
@@ -379,4 +380,5 @@ follow_in_order(Follower *follower, InOrderPass *pass)
 	schema_changes_replace_open(id, false, pass->failures);
 	if (!follower->stream->follows_ddl)
 		schema_changes_replace_open(id, true, NIL);
+	changes_require_parsed(follower, pass->failures);
 }

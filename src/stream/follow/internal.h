@@ -49,6 +49,7 @@ extern bool follower_block(CarryOptions *options, const StepFailure *failure);
 extern bool follower_drop_unfinished_builds(Follower *follower, List *tables);
 extern SchemaChange *change_from_step(const SchemaStep *step, const char *method);
 extern SchemaChange *change_from_failure(const StepFailure *failure, const char *method);
+extern void changes_require_parsed(const Follower *follower, List *failures);
 extern void changes_excuse_overtaken(Follower *follower, List *failures, const Look *look);
 
 /* lookup_index.c */

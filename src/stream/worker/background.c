@@ -94,6 +94,17 @@ run_background(void *arg)
 	follow_in_background(follower);
 }
 
+/* Stop a destination whose target cannot parse a change; see changes_require_parsed(). */
+static void
+stop_destination(Destination *destination, const ErrorData *error)
+{
+	StateCause cause = cause_from_error(error);
+
+	log_caught_error(error, "%s stops", destination_log_name(destination));
+	destination_report_event(destination, DEST_EVENT_PERMANENT_ERROR, &cause);
+	destination_restart(destination);
+}
+
 /* The main function of a fiber.  Its argument is the destination's id, which it frees. */
 static void
 background_main(void *arg)
@@ -108,7 +119,9 @@ background_main(void *arg)
 	fiber_wake(runtime.control);
 	if (destination == NULL)
 		return;
-	if (error != NULL && !interrupted)
+	if (error != NULL && error->sqlerrcode == ERRCODE_SYNTAX_ERROR)
+		stop_destination(destination, error);
+	else if (error != NULL && !interrupted)
 		log_recurring_error(error, psprintf("%s could not follow a schema change, and will retry",
 											destination_log_name(destination)));
 	follow = &destination->follow;
