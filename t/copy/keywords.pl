@@ -8,8 +8,10 @@ use Test::More;
 
 use TandemTest;
 use TandemTest::Jobs qw(copy_to);
+use TandemTest::Peer qw(peer_is_old);
 
 plan skip_all => 'PEER_CONFIG names no other version' if !$ENV{TANDEM_PEER};
+plan skip_all => 'the peer is too old for the extension' if peer_is_old();
 
 my ($old, $new) =
   sort { $a->pg_version->major <=> $b->pg_version->major } new_cluster('own'),

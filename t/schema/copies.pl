@@ -9,12 +9,13 @@ use Test::More;
 use TandemTest;
 use TandemTest::Definitions qw(schema_rows no_difference repair_schema dump_and_restore);
 use TandemTest::Jobs        qw(new_target copy_to);
+use TandemTest::Peer        qw(peer_is_old);
 
 my $own = new_cluster('own', autovacuum => 'off');
 my @pairs = ([ $own, $own ]);
 my @clusters = ($own);
 
-if ($ENV{TANDEM_PEER})
+if ($ENV{TANDEM_PEER} && !peer_is_old())
 {
 	push @clusters, new_cluster('peer', initdb => [], install_path => $ENV{TANDEM_PEER});
 	push @pairs, [ sort { $a->pg_version->major <=> $b->pg_version->major } @clusters ];

@@ -6,9 +6,11 @@ use warnings;
 
 use TandemTest;
 use TandemTest::Compare qw(verdict repair);
+use TandemTest::Peer    qw(peer_is_old);
 use Test::More;
 
 plan skip_all => 'PEER_CONFIG names no other version' if !$ENV{TANDEM_PEER};
+plan skip_all => 'the peer is too old for the extension' if peer_is_old();
 
 my ($old, $new) =
   sort { $a->pg_version->major <=> $b->pg_version->major }
@@ -86,11 +88,9 @@ for my $side (qw(older newer))
 # The way back, as after an upgrade that has to be undone.
 my $host = new_database($new, 'upgraded');
 my $fallback = new_database($old, 'fallback');
-my $table =
-  'CREATE TABLE item (id int PRIMARY KEY, price numeric, tags text[],
+my $table = 'CREATE TABLE item (id int PRIMARY KEY, price numeric, tags text[],
      facts jsonb, added timestamptz)';
-my $rows =
-  q{INSERT INTO item SELECT i, i / 7.0, ARRAY[i::text], to_jsonb(i), now()
+my $rows = q{INSERT INTO item SELECT i, i / 7.0, ARRAY[i::text], to_jsonb(i), now()
       FROM generate_series(%d, %d) i};
 
 $host->query("CREATE EXTENSION pg_tandem; $table;" . sprintf $rows, 1, 100);

@@ -11,6 +11,7 @@ use TandemTest;
 use TandemTest::Backups qw(on_cluster);
 use TandemTest::Jobs    qw(new_target);
 use TandemTest::Streams qw(new_host catch_up wait_for_state is_in_sync leftovers);
+use TandemTest::Peer    qw(peer_is_old);
 
 my %settings = (
 	wal_level => 'logical',
@@ -18,7 +19,7 @@ my %settings = (
 	initdb => ['--data-checksums']);
 my @clusters = (
 	new_cluster('own', %settings),
-	new_cluster('peer', %settings, install_path => $ENV{TANDEM_PEER}));
+	new_cluster('peer', %settings, install_path => peer_is_old() ? undef : $ENV{TANDEM_PEER}));
 my ($old, $new) = sort { $a->pg_version->major <=> $b->pg_version->major } @clusters;
 my $host = new_host($old, 'shop', <<'SQL');
 CREATE TABLE item (n int, twice int GENERATED ALWAYS AS (2 * n) STORED);

@@ -16,6 +16,7 @@ use PostgreSQL::Test::Utils qw(append_to_file slurp_file);
 use Test::More;
 
 use TandemTest        qw(new_cluster new_database has_extension wait_until);
+use TandemTest::Peer  qw(peer_major);
 use TandemTest::Roles qw(create_roles admit as_role set_hba);
 
 our @EXPORT_OK = qw(
@@ -52,12 +53,7 @@ sub older_peer
 {
 	my ($cluster) = @_;
 
-	return if !$ENV{TANDEM_PEER};
-
-	my ($said) = PostgreSQL::Test::Utils::run_command([ "$ENV{TANDEM_PEER}/bin/postgres", '-V' ]);
-	my ($major) = $said =~ /(\d+)/;
-
-	return if $major >= $cluster->pg_version->major;
+	return if !peer_major() || peer_major() >= $cluster->pg_version->major;
 	return (initdb => [], install_path => $ENV{TANDEM_PEER});
 }
 
@@ -170,7 +166,11 @@ sub under_load
 	wait_for_rounds($source, $pgbench);
 	for my $file (@files)
 	{
-		my $result = $deployer->attempt("\\include $file");
+		my $sql = slurp_file($file);
+
+		$sql =~ s/DETACH PARTITION \S+\K CONCURRENTLY// if $source->cluster->pg_version->major < 14;
+
+		my $result = $deployer->attempt($sql);
 
 		push @errors, $result->{err} if !$result->{ok};
 		wait_for_rounds($source, $pgbench);
