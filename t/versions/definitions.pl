@@ -25,10 +25,10 @@ sub script
 {
 	my ($name) = @_;
 	my $sql = slurp_file("t/schema/data/$name.sql");
+	my $returning = qr/^CREATE FUNCTION (?!.*LANGUAGE)[^;\$]*\s\KRETURN ([^;]*);/m;
 
 	$sql =~ s/^CREATE (?:FUNCTION|PROCEDURE) [^;]*BEGIN ATOMIC.*?END;$//msg;
-	$sql =~
-	  s/^CREATE FUNCTION (?!.*LANGUAGE)[^;\$]*\s\KRETURN ([^;]*);/LANGUAGE sql AS \$\$SELECT $1\$\$;/mg;
+	$sql =~ s/$returning/LANGUAGE sql AS \$\$SELECT $1\$\$;/g;
 	$sql =~ s/^CREATE STATISTICS \w+ ON \(.*//mg;
 	$sql =~ s/ OR t IS NFC NORMALIZED//;
 	$sql =~ s/ROWS WITH TIES/ROWS ONLY/;

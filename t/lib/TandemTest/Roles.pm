@@ -22,11 +22,15 @@ sub manual_grants
 	return $block =~ /^([^;\n]+);/mg;
 }
 
+# Creates roles with passwords.  Before 14, those would by default be stored as MD5.
 sub create_roles
 {
 	my ($database, @roles) = @_;
 
-	return $database->query(join '', map { "CREATE ROLE $_ LOGIN PASSWORD 'sesame-$_';" } @roles);
+	return $database->query(
+		join '',
+		q{SET password_encryption = 'scram-sha-256';},
+		map { "CREATE ROLE $_ LOGIN PASSWORD 'sesame-$_';" } @roles);
 }
 
 # Gives roles the grants that the manual lists for using the extension.
