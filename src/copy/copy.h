@@ -111,6 +111,8 @@ extern void copy_markers_drop(Job *job);
 
 /* run_large_object_sync.c */
 extern void large_object_sync_record_load(const Job *job, Remote *target, const char *token);
+extern void large_object_sync_copy_record(Remote *from, const char *from_token, Remote *to,
+										  const char *to_token);
 extern void large_object_sync_prepare(LargeObjectSync *sync);
 extern void large_object_sync_apply(LargeObjectSync *sync);
 

@@ -57,6 +57,38 @@ find_record(Remote *target, const char *token)
 }
 
 /*
+ * Give the destination that leads back from "from" to "to" the record of the one that led there, if
+ * that has one.  What has been copied one way may then be replaced or unlinked the other way.
+ */
+void
+large_object_sync_copy_record(Remote *from, const char *from_token, Remote *to,
+							  const char *to_token)
+{
+	char *record = find_record(from, from_token);
+	char *copy = psprintf(OBJECTS_TABLE, to_token);
+	int64 last = InvalidOid;
+
+	if (record == NULL)
+		return;
+	(void) remote_exec(to, psprintf("CREATE TABLE %s (oid oid PRIMARY KEY)", copy));
+	for (;;)
+	{
+		PGresult *batch =
+			remote_query(from,
+						 psprintf("SELECT array_agg(oid), max(oid) FROM (SELECT oid FROM %s"
+								  " WHERE oid > $1::oid ORDER BY oid LIMIT $2::int) t",
+								  record),
+						 2, int_text(last), int_text(OBJECTS_PER_TRANSACTION));
+
+		if (PQgetisnull(batch, 0, 0))
+			return;
+		last = remote_int(batch, 0, 1);
+		(void) remote_query(to, psprintf("INSERT INTO %s SELECT unnest($1::oid[])", copy), 1,
+							PQgetvalue(batch, 0, 0));
+	}
+}
+
+/*
  * Return the next batch of a node's large objects after *last, as an array literal, and advance
  * *last.  Return NULL if there are no more.
  */

@@ -15,6 +15,7 @@
 
 #include "base/sorted.h"
 #include "base/text.h"
+#include "copy/copy.h"
 #include "stream/cutover/switchover.h"
 
 #define NAME_SUFFIX "_reverse"
@@ -220,6 +221,8 @@ reverse_prepare(Switchover *switchover)
 		elog(ERROR, "stream \"%s\" was changed during the switchover", reverse->name);
 	attach_prepare(reverse, destination, preflight);
 	record_unstreamed_tables(preflight, destination->token);
+	large_object_sync_copy_record(preflight->source, record->target_token, preflight->target,
+								  destination->token);
 	remote_close(preflight->source);
 	remote_close(preflight->target);
 }

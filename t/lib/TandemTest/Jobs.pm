@@ -16,7 +16,7 @@ use TandemTest::Psql qw(literal);
 
 our @EXPORT_OK = qw(
   new_target copy_to start_copy last_job job_state messages_of tables_of is_untouched
-  block_inserts wait_until_blocked unblock block_tasks wait_for_no_processes
+  block_inserts wait_until_blocked unblock block_tasks block_steps wait_for_no_processes
 );
 
 my $BLOCKER_LOCK = 4711;
@@ -138,18 +138,38 @@ sub block_tasks
 {
 	my ($host, $condition) = @_;
 
-	return start_blocker($host,
+	return start_blocker(
+		$host,
 		"CREATE OR REPLACE TRIGGER blocker BEFORE UPDATE ON tandem.job_task FOR EACH ROW
 		   WHEN ($condition) EXECUTE FUNCTION public.blocker()"
 	);
+}
+
+# Blocks a switchover before it records a step.  The step "deleting" is the removal of its record.
+# The function joins the extension, so that a stream from or to the host leaves it out.
+sub block_steps
+{
+	my ($host, $step) = @_;
+	my $lock_holder = $host->session;
+
+	$host->query(<<"SQL") if $host->query(q{SELECT to_regproc('tandem.blocker')}) eq '';
+CREATE FUNCTION tandem.blocker() RETURNS trigger LANGUAGE plpgsql AS \$\$BEGIN
+  PERFORM pg_advisory_xact_lock_shared(hashtext(coalesce(NEW.step, 'deleting')), $BLOCKER_LOCK);
+  RETURN coalesce(NEW, OLD);
+END\$\$;
+ALTER EXTENSION pg_tandem ADD FUNCTION tandem.blocker();
+CREATE TRIGGER blocker BEFORE INSERT OR UPDATE OF step OR DELETE ON tandem.switchover
+  FOR EACH ROW EXECUTE FUNCTION tandem.blocker()
+SQL
+	$lock_holder->query("SELECT pg_advisory_lock(hashtext('$step'), $BLOCKER_LOCK)");
+	return $lock_holder;
 }
 
 # Waits until a backend other than $former is waiting for the blocker, and returns its pid.
 sub wait_until_blocked
 {
 	my ($target, $former) = @_;
-	my $waiting =
-	  "FROM pg_locks
+	my $waiting = "FROM pg_locks
 	     WHERE locktype = 'advisory' AND objid = $BLOCKER_LOCK AND NOT granted AND pid <> "
 	  . ($former // 0)
 	  . ' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())';

@@ -22,7 +22,7 @@ my @poolers;
 
 END
 {
-	local $? = $?;
+	local $? = 0;
 	$_->crash for @poolers;
 }
 
@@ -102,11 +102,11 @@ sub start
 	return $self;
 }
 
-sub signal
+sub pid
 {
-	my ($self, $name) = @_;
+	my ($self) = @_;
 
-	return $self->{run}->signal($name);
+	return $self->{run}{KIDS}[0]{PID};
 }
 
 sub crash
@@ -114,7 +114,7 @@ sub crash
 	my ($self) = @_;
 
 	return if !$self->{run};
-	$self->signal('KILL');
+	$self->{run}->signal('KILL');
 	return (delete $self->{run})->finish;
 }
 
