@@ -50,8 +50,9 @@ prepare()
 	fresh_database new shop
 	on shop <<-SQL
 		SET synchronous_commit = off;
-		CREATE TABLE account AS SELECT n AS id, 0::bigint AS balance, repeat(md5(n::text), 2) AS note
-		    FROM generate_series(1, $accounts) n;
+		CREATE TABLE account AS
+		SELECT n AS id, 0::bigint AS balance, repeat(md5(n::text), 2) AS note
+		  FROM generate_series(1, $accounts) n;
 		ALTER TABLE account ADD PRIMARY KEY (id);
 		SELECT format('CREATE TABLE entry_%s (id serial PRIMARY KEY, run int, client int, n int,
 		               amount int)', t) FROM generate_series(1, $tables) t \\gexec
@@ -139,8 +140,9 @@ switch_over()
 	longest=$(longest_between "$start" $((end + 1000000)))
 	quiet=$(longest_between $((start - 5000000)) "$start")
 	echo "$longest $quiet $pause $((end - start))" >>"$sandbox/$name.times"
-	printf '%-14s longest %4d ms, without a switchover %3d ms, pause %4d ms, call %5d ms, verified\n' \
-		"$1" $((longest / 1000)) $((quiet / 1000)) $((pause / 1000)) $(((end - start) / 1000))
+	printf '%-14s longest %4d ms, without a switchover %3d ms, ' \
+		"$1" $((longest / 1000)) $((quiet / 1000))
+	printf 'pause %4d ms, call %5d ms, verified\n' $((pause / 1000)) $(((end - start) / 1000))
 }
 
 # summarize CASE FIELD: prints the median and the largest of a field of the times, in milliseconds.
@@ -156,8 +158,7 @@ for name in "${cases[@]}"; do
 	tables=1
 	[[ $name != rows ]] || accounts=$((ACCOUNTS * FACTOR))
 	[[ $name != tables ]] || tables=$TABLES
-	echo "$name: $accounts accounts and $tables of the tables of entries," \
-		"$RATE transactions a second"
+	echo "$name: $accounts accounts, $((tables + 1)) tables, $RATE transactions a second"
 	prepare
 	for ((round = 1; round <= ROUNDS; round++)); do
 		switch_over "round $round there" shop new
