@@ -1,5 +1,6 @@
 # Test that every SQL example of the manual runs, and that the recipes do what they say.  A page
 # needs an entry in %PAGES only if its examples assume some setup, or to check their outcome.
+# The pages that use PgBouncer are left to switchover.pl.
 
 use strict;
 use warnings;
@@ -329,7 +330,7 @@ my %PAGES = (
 		node($reader, new => 'db2');
 	});
 
-for my $page (grep { statements($_) } manual_pages())
+for my $page (grep { statements($_) && !m{/(?:switchover|major-upgrade)\.md\z} } manual_pages())
 {
 	my $reader = TandemTest::Manual::Reader->new($page);
 

@@ -7,9 +7,9 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Alerts  qw(alert_queries);
-use TandemTest::Jobs    qw(new_target block_inserts wait_until_blocked unblock last_job);
-use TandemTest::Manual  qw(statements);
+use TandemTest::Alerts qw(alert_queries);
+use TandemTest::Jobs   qw(new_target block_inserts block_steps wait_until_blocked unblock last_job);
+use TandemTest::Manual qw(statements);
 use TandemTest::Streams qw(new_host wait_for_state catch_up);
 
 my %ALERTS = alert_queries();
@@ -150,6 +150,28 @@ is(rows_of('A job has failed'), '', 'it is silent while that runs again');
 $host->query("SELECT pg_terminate_backend(pid) FROM tandem.job WHERE job_id = $job");
 fires('A job has failed', qr/\A$job\|.*\|interrupted\|/, 'for an interrupted one');
 unblock($blocker);
+
+my $UNSETTLED = 'A switchover is not settled';
+
+$target->query('DROP FUNCTION blocker CASCADE');
+$blocker = block_steps($host, 'draining');
+
+my $call = $host->background(
+	q{SELECT tandem.switchover('s', 'mirror', reverse => false, verify => false,
+	                           max_pause => '1 hour')});
+
+wait_until_blocked($host);
+$away->stop('immediate');
+unblock($blocker);
+$call->finish;
+$host->wait_for(q{SELECT step = 'undoing' AND error IS NOT NULL FROM tandem.switchovers});
+fires(
+	$UNSETTLED,
+	qr/\Apostgres\|s\|mirror\|undoing\|[^|]+\|\z/,
+	'for an undo that lacks its source, and hides the error',
+	q{UPDATE tandem.switchover SET step_since = now() - interval '31 s'});
+is(rows_of($UNSETTLED, 'UPDATE tandem.switchover SET step_since = now()'),
+	'', '... but not at once');
 
 is_deeply([ sort keys %fired ], [ sort keys %ALERTS ], 'every alert of the manual has fired');
 

@@ -1,6 +1,6 @@
 # Run the SQL of one page of the manual as a reader would: in psql, in the database "shop" on the
-# host db1.  Each host that the page names becomes a new cluster.  Nothing else in the SQL is
-# changed.
+# host db1.  Each host that the page names becomes a new cluster, or a PgBouncer if it is "pool".
+# Nothing else in the SQL is changed.
 
 package TandemTest::Manual::Reader;
 
@@ -13,19 +13,33 @@ use IPC::Run       ();
 use Test::More;
 
 use TandemTest;
-use TandemTest::Manual qw(code_blocks statements);
+use TandemTest::Manual     qw(code_blocks statements);
+use TandemTest::Migrations qw(older_peer);
+use TandemTest::PgBouncer;
 
 my $HAS_CRON = has_extension('pg_cron');
 
+# With "control => HOST", the SQL runs in the database "control" of that host, which preloads the
+# extension.  With "old_source" as well, db1 has the version of PEER_CONFIG if that is older.
 sub new
 {
-	my ($class, $page) = @_;
+	my ($class, $page, %options) = @_;
 	my $self = bless { page => $page, left => [ statements($page) ], hosts => {} }, $class;
 	my $sql = join '', @{ $self->{left} };
-	my $home = $self->host('db1');
 
-	$home->query('CREATE ROLE app LOGIN');
-	$home->run_files('t/lib/TandemTest/Manual/shop.sql');
+	if ($options{control})
+	{
+		my $cluster =
+		  $self->host($options{control}, shared_preload_libraries => 'pg_tandem')->cluster;
+
+		$self->{home} = new_database($cluster, 'control');
+		$self->host('db1', older_peer($cluster)) if $options{old_source};
+	}
+
+	my $home = $self->{home} //= $self->host('db1');
+
+	$self->host('db1')->query('CREATE ROLE app LOGIN');
+	$self->host('db1')->run_files('t/lib/TandemTest/Manual/shop.sql');
 	$home->query('CREATE EXTENSION pg_tandem') if $sql !~ /CREATE EXTENSION pg_tandem/;
 	$self->_preload_cron if $HAS_CRON && $sql =~ /pg_cron/;
 
@@ -54,12 +68,12 @@ END
 # empty, except on db1.
 sub host
 {
-	my ($self, $name) = @_;
+	my ($self, $name, %settings) = @_;
 
 	return $self->{hosts}{$name} //= do
 	{
 		my $cluster =
-		  new_cluster(basename($self->{page}, '.md') . "-$name", wal_level => 'logical');
+		  new_cluster(basename($self->{page}, '.md') . "-$name", wal_level => 'logical', %settings);
 		my $database = new_database($cluster, 'shop');
 
 		$database->query('CREATE ROLE admin LOGIN SUPERUSER');
@@ -67,15 +81,45 @@ sub host
 	};
 }
 
+# Returns the database in which the page's SQL runs.
+sub home
+{
+	my ($self) = @_;
+
+	return $self->{home};
+}
+
+# Returns the PgBouncer of the host "pool", and starts it if necessary.  It first leads to db1.
+sub pooler
+{
+	my ($self) = @_;
+
+	return $self->{pooler} //= TandemTest::PgBouncer->new(
+		databases => { shop => [ $self->host('db1') ] },
+		users => ['app'],
+		pool_mode => 'transaction');
+}
+
+# Gives the pooler's file the page's entry for a host, and does not reload it.
+sub edit_pooler
+{
+	my ($self, $host) = @_;
+
+	croak "$self->{page} has no entry for $host"
+	  if !grep { $_->[1] =~ /^shop = host=$host dbname=shop$/m } code_blocks($self->{page});
+	return $self->pooler->set_database(shop => $self->host($host));
+}
+
 # Replaces the host names in SQL with the sockets of their clusters.
 sub _with_real_hosts
 {
 	my ($self, $sql) = @_;
+	my $server = sub { return $_[0] eq 'pool' ? $self->pooler : $self->host($_[0])->cluster };
 	my $as_keywords = sub { return 'host=' . $_[0]->host . ' port=' . $_[0]->port };
 	my $as_uri = sub { return ($_[0]->host =~ s{/}{%2F}gr) . ':' . $_[0]->port };
 
 	croak "an example must name its host: $sql" if $sql =~ /\b(?:hostaddr|service)=/;
-	$sql =~ s{\bhost=([\w.-]+)}{$as_keywords->($self->host("$1")->cluster)}ge;
+	$sql =~ s{\bhost=([\w.-]+)}{$as_keywords->($server->("$1"))}ge;
 	$sql =~ s{postgres(?:ql)?://(?:[^@/']*@)?\K([\w.-]+)}{$as_uri->($self->host("$1")->cluster)}ge;
 	return $sql;
 }
@@ -88,7 +132,7 @@ sub _step
 
 	return '' if !$HAS_CRON && $sql =~ /\bpg_cron\b|\bcron\./;
 	return '' if $self->host('db1')->cluster->pg_version < 15 && $sql =~ /^GRANT SET ON PARAMETER/;
-	$self->{psql} //= $self->host('db1')->session;
+	$self->{psql} //= $self->home->session;
 	return $self->{psql}->query($sql);
 }
 
@@ -112,6 +156,16 @@ sub run_through
 	return $self->_step;
 }
 
+# Returns the next statement that matches, for the caller to run on another node.  Those before it
+# are run.
+sub take
+{
+	my ($self, $pattern) = @_;
+
+	$self->run_up_to($pattern);
+	return shift @{ $self->{left} };
+}
+
 # Runs the page's first sh block that matches, and returns its output.  Dies on an error.
 sub run_shell
 {
@@ -129,7 +183,8 @@ sub run_shell
 	return $output;
 }
 
-sub _quit
+# Ends psql, and returns true unless it has failed.  The next statement starts it again.
+sub quit
 {
 	my ($self) = @_;
 	my $psql = delete $self->{psql};
@@ -143,7 +198,7 @@ sub run_cron_job
 	my ($self, $name) = @_;
 	my $home = $self->host('db1');
 
-	$self->_quit;
+	$self->quit;
 	$home->query('SELECT DISTINCT nodename FROM cron.job') eq $home->cluster->host
 	  or croak 'pg_cron would connect elsewhere';
 	$home->query(
@@ -163,7 +218,8 @@ sub finish
 	my ($self) = @_;
 
 	$self->_step while @{ $self->{left} };
-	ok($self->_quit, "the SQL of $self->{page} runs");
+	ok($self->quit, "the SQL of $self->{page} runs");
+	$self->{pooler}->crash if $self->{pooler};
 	$self->host($_)->cluster->stop for 'db1', grep { $_ ne 'db1' } keys %{ $self->{hosts} };
 	return;
 }

@@ -27,7 +27,7 @@ CREATE TABLE sales.target (month int PRIMARY KEY, total numeric);
 CREATE TABLE audit_log (entry text);
 
 CREATE FUNCTION ticket_stores(ticket) RETURNS text[]
-  LANGUAGE sql IMMUTABLE RETURN ARRAY[(1 + $1.ticket_id % 2)::text];
+  LANGUAGE sql IMMUTABLE AS 'SELECT ARRAY[(1 + $1.ticket_id % 2)::text]';
 
 INSERT INTO address SELECT n, n || ' High Street' FROM generate_series(1, 30) n;
 INSERT INTO film SELECT n, 'Film ' || n FROM generate_series(1, 10) n;
