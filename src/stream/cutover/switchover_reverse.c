@@ -16,6 +16,7 @@
 #include "base/sorted.h"
 #include "base/text.h"
 #include "copy/copy.h"
+#include "node/dialect.h"
 #include "stream/cutover/switchover.h"
 
 #define NAME_SUFFIX "_reverse"
@@ -132,6 +133,33 @@ check_all_return(Switchover *switchover, Preflight *preflight)
 }
 
 /*
+ * Without the replica role, the old source's triggers and rules would act a second time on each
+ * change, so add an error for each of them.  The action of a foreign key has the same result again.
+ */
+static void
+check_nothing_fires(Preflight *preflight)
+{
+	Remote *node = preflight->target;
+	PGresult *acting;
+
+	if (node->replica_role)
+		return;
+	acting = remote_query(
+		node,
+		"SELECT format('trigger %I of table %s', tgname, tgrelid::regclass) FROM pg_trigger"
+		" WHERE tgrelid = ANY ($1::oid[]) AND tgenabled = 'O' AND NOT tgisinternal"
+		" UNION ALL SELECT format('rule %I of table %s', rulename, ev_class::regclass)"
+		" FROM pg_rewrite WHERE ev_class = ANY ($1::oid[]) AND ev_enabled = 'O'",
+		1, tables_oid_array(pairs_tables(preflight->pairs, true)));
+	for (int row = 0; row < PQntuples(acting); row++)
+		preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, PQgetvalue(acting, row, 0),
+							psprintf("%s on node \"%s\" would act again on the changes that come "
+									 "back",
+									 PQgetvalue(acting, row, 0), node->node->name),
+							remote_replica_role_hint(node));
+}
+
+/*
  * Raise an error unless the source can be the destination of the reverse stream, and with "is_new",
  * unless the target can have that stream.  The result's source is our target.
  */
@@ -150,6 +178,7 @@ check_way_back(Switchover *switchover, bool is_new)
 						preflight->target->node->name, preflight->source->node->name),
 				 errhint("Take it out of the group with tandem.alter_node().")));
 	check_all_return(switchover, preflight);
+	check_nothing_fires(preflight);
 	if (is_new)
 		stream_check_new(preflight, &switchover->way_back, preflight->selection);
 	preflight_raise_if_errors(preflight);
@@ -162,7 +191,14 @@ void
 reverse_check(Switchover *switchover)
 {
 	Preflight *preflight = check_way_back(switchover, true);
+	const char *source = switchover->record.stream->source;
 
+	if (!preflight->target->replica_role)
+		preflight_add_warning(&switchover->cutover.preflight, "session_replication_role",
+							  psprintf("the way back cannot follow a migration that gives a table "
+									   "a trigger on node \"%s\"",
+									   source),
+							  remote_replica_role_hint(preflight->target));
 	remote_close(preflight->source);
 	remote_close(preflight->target);
 }
