@@ -36,13 +36,16 @@ SQL
 sub held_cutover
 {
 	my ($step) = @_;
+	my $key = $step eq 'closing' ? 1 : 2;
 	my $holder = $old->session;
 
-	$holder->query('SELECT pg_advisory_lock(' . ($step eq 'closing' ? 1 : 2) . ')');
+	$holder->query("SELECT pg_advisory_lock($key)");
 
 	my $call = $old->with(application_name => 'caller')->background($CUTOVER);
 
-	$old->wait_for(q{SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted}, 1);
+	$old->wait_for(
+		"SELECT count(*) FROM pg_locks WHERE (classid, objid, objsubid) = (0, $key, 1)
+		   AND NOT granted", 1);
 	return ($call, $holder);
 }
 

@@ -37,8 +37,10 @@ $host->query(
 
 my $SWITCHOVER =
   q{SELECT tandem.switchover('s', 'new', reverse => false, verify => false, max_pause => '3 min')};
-my $WAITING = q{SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()
-  AND wait_event = 'advisory' AND backend_type IN ('pg_tandem call', 'client backend')};
+
+# The locks of pg_tandem itself have keys of two parts.
+my $WAITING =
+  q{SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND NOT granted};
 
 sub hold_at
 {
