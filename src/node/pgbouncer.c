@@ -110,6 +110,12 @@ pgbouncer_require_admin(Remote *console, const char *name)
 	char *command = psprintf("RESUME %s", sql_name(name));
 	PGresult *result = try_command(console, command);
 
+	if (strstr(PQresultErrorMessage(result), "admin access needed") != NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				 errmsg("user \"%s\" may not pause pooler \"%s\"", PQuser(console->conn),
+						console->node->name),
+				 errhint(CONSOLE_HINT)));
 	if (strstr(PQresultErrorMessage(result), "is not paused") == NULL)
 		(void) require_success(console, command, result);
 }

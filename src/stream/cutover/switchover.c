@@ -2,15 +2,11 @@
  * switchover.c
  *	  tandem.switchover(), which moves a running application to a destination.
  *
- * switchover.h has the overview.  This file has the steps before the pause, and tells
- * the caller how the switchover has ended.
+ * switchover.h has the overview.  This file has the steps before the pause.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
-#include <signal.h>
-
-#include "miscadmin.h"
 #include "utils/timestamp.h"
 
 #include "base/call.h"
@@ -97,10 +93,11 @@ tandem_switchover(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
-/* Give the caller its row, in which an empty string is a null.  A dry run has no "resumed_at". */
+/* Give the caller its row, in which an empty string is a null.  A dry run has no pause. */
 static void
-return_result(const Switchover *switchover, TimestampTz resumed_at)
+return_result(const Switchover *switchover)
 {
+	TimestampTz resumed_at = switchover->resumed_at;
 	char *pause = resumed_at != 0
 					  ? psprintf(INT64_FORMAT " microseconds", resumed_at - switchover->paused_at)
 					  : "";
@@ -146,6 +143,9 @@ check_all(Switchover *switchover)
 	const Stream *stream = cutover->stream;
 
 	stream_catch_up(stream, cutover->target, true, CATCH_UP_MS, NULL, NULL);
+
+	/* A compare has a coordinator and a worker.  Later come the settler and the reverse stream. */
+	switchover_require_worker_slots(cutover->verify || switchover->reverse ? 2 : 1);
 	switchover_check(switchover);
 	if (switchover->record.pooler != NULL)
 		switchover_check_pooler(switchover);
@@ -224,147 +224,6 @@ prepare_pause(Switchover *switchover)
 		switchover_check_pooler(switchover);
 }
 
-/*
- * After an error, stop all that the call is doing on the nodes, and keep further cancel requests
- * from the cleanup.  The caller sends one when it gives up.
- */
-static void
-begin_cleanup(Switchover *switchover)
-{
-	Cutover *cutover = &switchover->cutover;
-
-	pqsignal(SIGINT, SIG_IGN);
-	QueryCancelPending = false;
-	if (cutover->job_pid > 0 && job_is_alive(cutover->job_id))
-		(void) kill(cutover->job_pid, SIGINT);
-	remote_close(cutover->preflight.source);
-	remote_close(cutover->preflight.target);
-	if (switchover->console != NULL)
-		remote_close(switchover->console);
-}
-
-/* Return what the caller must be told of the pooler while the source takes the writes, or NULL. */
-static const char *
-describe_pooler(const Switchover *switchover)
-{
-	MemoryContext context = CurrentMemoryContext;
-	const char *volatile description = NULL;
-
-	if (switchover->record.pooler == NULL)
-		return NULL;
-	PG_TRY();
-	{
-		description = switchover_describe_pooler(&switchover->record, switchover->source_address,
-												 switchover->target_address);
-	}
-	PG_CATCH();
-	{
-		log_caught_error(bgworker_catch_error(context), "could not ask pooler \"%s\" where it leads",
-						 switchover->record.pooler);
-		description = psprintf("Pooler \"%s\" does not answer. If it has read its file again, it "
-							   "now leads to the fenced target.",
-							   switchover->record.pooler);
-	}
-	PG_END_TRY();
-	return description;
-}
-
-/* Raise an error again, with one or two more sentences in its detail.  "more" may be NULL. */
-static void
-raise_with_outcome(ErrorData *error, const char *outcome, const char *more)
-{
-	error->detail = psprintf("%s%s%s%s%s", error->detail ? error->detail : "",
-							 error->detail ? "\n" : "", outcome, more ? " " : "", more ? more : "");
-	ReThrowError(error);
-}
-
-/*
- * Raise an error that came before the switchover was recorded.  If it refuses the call, we leave
- * the target as we have found it.  After a failure or a cancel, another call is likely, and the
- * target stays fenced.  So it does if the pooler may lead there.
- */
-static void
-give_up_early(Switchover *switchover, ErrorData *error, bool was_fenced)
-{
-	const SwitchoverRecord *record = &switchover->record;
-	Preflight *nodes = &switchover->cutover.preflight;
-	bool is_refusal = error->sqlerrcode != ERRCODE_QUERY_CANCELED &&
-					  remote_is_usable(nodes->source) && remote_is_usable(nodes->target);
-	const char *pooler;
-
-	begin_cleanup(switchover);
-	pooler = describe_pooler(switchover);
-	if (was_fenced || !is_refusal || pooler != NULL)
-		raise_with_outcome(error,
-						   psprintf("Node \"%s\" takes the writes, and node \"%s\" stays fenced.",
-									record->stream->source, record->target),
-						   pooler);
-	fence_remove(remote_connect_writer(nodes->target->node), record->target_token);
-	ReThrowError(error);
-}
-
-/* Turn the cancel by which max_pause has ended the pause into an error that says so. */
-static void
-explain_expiry(const Switchover *switchover, ErrorData *error)
-{
-	error->sqlerrcode = ERRCODE_OBJECT_IN_USE;
-	error->message = psprintf("cannot switch over to node \"%s\" within max_pause of %d ms",
-							  switchover->record.target, switchover->max_pause_ms);
-	error->detail = pstrdup(switchover->awaited);
-	error->hint = pstrdup("Call again when that is no longer in the way, or allow a longer pause.");
-	error->context = NULL;
-}
-
-/*
- * Settle a recorded switchover after an error, over new connections.  If the application is on the
- * target then, the call has succeeded.  Otherwise this raises the error.  What we cannot do at once
- * is left to the settler.
- */
-static void
-recover(Switchover *switchover, ErrorData *error, TimestampTz resumed_at)
-{
-	SwitchoverRecord *record = &switchover->record;
-	Settlement settlement = {.record = record};
-	ErrorData *failure;
-
-	begin_cleanup(switchover);
-	if (switchover->has_expired)
-		explain_expiry(switchover, error);
-
-	/* Our copy of the step is ahead of the stored one if the error came in its transaction. */
-	(void) switchover_read(record->stream, record);
-	settlement.is_late = record->step >= STEP_OPENING;
-	failure = switchover_try_to_settle(&settlement);
-
-	if (record->step == STEP_FINISHING)
-	{
-		log_caught_error(error, "the switchover of stream \"%s\" goes on", record->stream->name);
-		if (failure != NULL)
-			ereport(WARNING,
-					(errmsg("the application is on node \"%s\", but the switchover is not "
-							"finished: %s",
-							record->target, failure->message),
-					 errhint("That is tried again. The view tandem.switchovers shows it.")));
-		return_result(switchover, resumed_at != 0 ? resumed_at : settlement.resumed_at);
-	}
-	else if (record->step < STEP_FINISHING && record->step >= STEP_OPENING)
-		raise_with_outcome(error,
-						   psprintf("The switchover to node \"%s\" is past its commit point, and "
-									"is finished as soon as it can be.",
-									record->target),
-						   "The view tandem.switchovers shows it.");
-	else
-		raise_with_outcome(error,
-						   psprintf(record->step == STEP_REMOVING
-										? "The switchover is undone: node \"%s\" takes the writes, "
-										  "and node \"%s\" stays fenced."
-										: "The switchover is undone as soon as it can be: node "
-										  "\"%s\" is to take the writes, and node \"%s\" stays "
-										  "fenced.",
-									record->stream->source, record->target),
-						   describe_pooler(switchover));
-}
-
 /* Call a function for a switchover, and return its error or NULL. */
 static ErrorData *
 try_steps(void (*steps)(Switchover *switchover), Switchover *switchover)
@@ -413,22 +272,22 @@ tandem_autonomous_switchover(List *options)
 	if (option_bool(options, "dry_run"))
 	{
 		verify_rows(&switchover->cutover);
-		return_result(switchover, 0);
+		return_result(switchover);
 		return;
 	}
 
 	was_fenced = fence_read_state(nodes->target, switchover->record.target_token) == FENCE_CLOSED;
 	if ((error = try_steps(run_up_to_record, switchover)) != NULL)
-		give_up_early(switchover, error, was_fenced);
+		switchover_give_up_early(switchover, error, was_fenced);
 
 	if ((error = try_steps(run_up_to_commit_point, switchover)) == NULL)
 	{
 		settlement.target = nodes->target;
 		settlement.console = switchover->console;
 		error = switchover_try_to_settle(&settlement);
+		switchover->resumed_at = settlement.resumed_at;
 	}
 	if (error != NULL)
-		recover(switchover, error, settlement.resumed_at);
-	else
-		return_result(switchover, settlement.resumed_at);
+		switchover_recover(switchover, error);
+	return_result(switchover);
 }

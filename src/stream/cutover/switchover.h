@@ -21,6 +21,7 @@
  *	switchover_reverse.c	the stream that leads back
  *	switchover_pause.c		the steps from the pause up to the commit point
  *	switchover_settle.c		the steps from the commit point on, and those that undo
+ *	switchover_failure.c	what the call does after an error
  *	switchover_settler.c	the settler, and the lock that it shares with the call
  *	switchover_catalog.c	the record
  *-------------------------------------------------------------------------
@@ -108,8 +109,9 @@ typedef struct Switchover
 	List *sequences;	  /* from sequences_list() */
 
 	TimestampTz paused_at;
-	const char *awaited; /* a sentence that says what the pause is waiting for */
-	bool has_expired;	 /* has the pause been ended by max_pause? */
+	TimestampTz resumed_at; /* zero until the application runs on the target */
+	const char *awaited;	/* a sentence that says what the pause is waiting for */
+	bool has_expired;		/* has the pause been ended by max_pause? */
 } Switchover;
 
 /* One attempt to settle a switchover.  The caller sets the first fields, and zeroes the rest. */
@@ -155,8 +157,13 @@ extern void switchover_pause(Switchover *switchover);
 /* switchover_settle.c */
 extern ErrorData *switchover_try_to_settle(Settlement *settlement);
 
+/* switchover_failure.c */
+extern void switchover_give_up_early(Switchover *switchover, ErrorData *error, bool was_fenced);
+extern void switchover_recover(Switchover *switchover, ErrorData *error);
+
 /* switchover_settler.c */
 extern void switchover_lock(const Stream *stream);
+extern void switchover_require_worker_slots(int needed);
 extern void switchover_launch_settler(const Stream *stream);
 
 /* switchover_catalog.c */

@@ -13,6 +13,7 @@
 #include "miscadmin.h"
 #include "postmaster/bgworker.h"
 #include "storage/lock.h"
+#include "storage/proc.h"
 #include "tcop/tcopprot.h"
 #include "utils/memutils.h"
 
@@ -64,29 +65,59 @@ switchover_lock(const Stream *stream)
 			 errhint("Wait for the other call to end.")));
 }
 
-static bool
-launch(int64 stream_id)
+/* Return how many background workers could start, if no query were running in parallel. */
+static int
+count_free_slots(void)
 {
-	return stream_process_launch("tandem_settler_main", "pg_tandem switchover", stream_id,
-								 GetUserId());
+	int count = max_worker_processes;
+
+	for (uint32 i = 0; i < ProcGlobal->allProcCount; i++)
+	{
+		int pid = ProcGlobal->allProcs[i].pid;
+		const char *type = pid > 0 ? GetBackgroundWorkerTypeByPid(pid) : NULL;
+
+		if (type != NULL && strcmp(type, "parallel worker") != 0)
+			count--;
+	}
+	return count;
 }
 
-/* Launch the settler for a call, or raise an error.  The slot of a job may be about to come free. */
+static void
+raise_too_few_slots(int needed)
+{
+	ereport(ERROR,
+			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+			 errmsg("too few background worker slots are free for a switchover"),
+			 errdetail("It needs %d more, and the server has %d in all.", needed,
+					   max_worker_processes),
+			 errhint("Wait for jobs to end, or raise max_worker_processes.")));
+}
+
+/* Raise an error unless so many background workers can start.  Others may be about to exit. */
+void
+switchover_require_worker_slots(int needed)
+{
+	for (int polls = 0; polls < POLLS; polls++)
+	{
+		if (count_free_slots() >= needed)
+			return;
+		sleep_interruptibly(POLL_MS);
+	}
+	raise_too_few_slots(needed);
+}
+
+/* Launch the settler, or raise an error.  The slot of a job may be about to come free. */
 void
 switchover_launch_settler(const Stream *stream)
 {
 	for (int polls = 0; polls < POLLS; polls++)
 	{
-		if (launch(stream->id))
+		if (stream_process_launch("tandem_settler_main", "pg_tandem switchover", stream->id,
+								  GetUserId()))
 			return;
 		sleep_interruptibly(POLL_MS);
 	}
-	ereport(ERROR,
-			(errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-			 errmsg("could not start the process that guards the switchover of stream \"%s\"",
-					stream->name),
-			 errdetail("All %d background worker slots are in use.", max_worker_processes),
-			 errhint("Wait for jobs to end, or raise max_worker_processes.")));
+	raise_too_few_slots(1);
 }
 
 /* Launch a settler if a stream has a switchover that is not settled.  The stream's owner calls. */
