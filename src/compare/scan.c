@@ -95,14 +95,22 @@ static void
 start_slice(Worker *worker, const Task *task, const Slicer *slicer, const char *source_sql,
 			const char *target_sql)
 {
-	if (slicer->is_last)
-		source_sql = psprintf("%s; %s", source_sql, snapshot_end_read_sql(worker->source));
+	List *ranges = array_parse(task->sql);
+	Remote *source = worker->source;
+	Remote *target;
+
+	source_sql = psprintf("%s%s; %s", range_settings_sql(source, linitial(ranges)), source_sql,
+						  slicer->is_last ? snapshot_end_read_sql(source) : "");
 	if (slicer->count > 1)
-		remote_send(worker->source, source_sql);
-	else
-		start_queries(worker, task, source_sql,
-					  psprintf("%s%s; %s", throttle_settings_sql(), target_sql,
-							   snapshot_end_read_sql(worker_target(worker))));
+	{
+		remote_send(source, source_sql);
+		return;
+	}
+	target = worker_target(worker);
+	start_queries(worker, task, source_sql,
+				  psprintf("%s%s%s; %s", throttle_settings_sql(),
+						   range_settings_sql(target, lsecond(ranges)), target_sql,
+						   snapshot_end_read_sql(target)));
 }
 
 /*

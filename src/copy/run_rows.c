@@ -17,6 +17,7 @@
 #include "copy/stages.h"
 #include "node/snapshot.h"
 #include "node/types.h"
+#include "plan/plan.h"
 
 /* The source sends a message for each row.  The target gets messages of this size. */
 #define BUFFER_BYTES (64 * 1024)
@@ -117,7 +118,8 @@ next_slice_sql(const Relay *relay)
 	char *copy_out = copy_out_sql(relay->task->pair->source, slicer_next(relay->slicer),
 								  relay->columns, copy_format(relay));
 
-	return psprintf("%s%s; %s", throttle_settings_sql(),
+	return psprintf("%s%s%s; %s", throttle_settings_sql(),
+					range_settings_sql(source, relay->task->predicate),
 					wrap_in_encoding(source, relay->encoding, copy_out),
 					relay->slicer->is_last ? snapshot_end_read_sql(source) : "");
 }

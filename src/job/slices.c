@@ -92,6 +92,8 @@ slicer_create(Remote *source, const TableInfo *table, const char *range, int64 r
 		slicer->start = slicer->position = range_bound(slicer, "ctid >= '(", 0);
 		slicer->end = Max(range_bound(slicer, "ctid < '(", slicer->end), slicer->start);
 	}
+	else if (slicer->range != NULL && strcmp(range, "false") == 0)
+		slicer->end = 0;
 	else if (slicer->range != NULL)
 		slicer->end *=
 			Min((double) range_bytes / (double) Max(table->heap_bytes + table->toast_bytes, 1), 1);
