@@ -80,8 +80,7 @@ has_rows($target, 'item', 'changes arrive between empty transactions');
 cmp_ok($target->query('SELECT count(DISTINCT xmin::text) FROM item'),
 	'<', 250, '... which do not end a batch');
 
-# A marker makes the worker try a failed change again, even if its next attempt is far off.  Here
-# the worker is kept from reading the marker until we have seen that it is announced.
+# The source does not say which transaction is a marker, so catch_up tells the worker by a lock.
 my $worker = $host->query('SELECT pid FROM tandem.streams');
 
 kill 'STOP', $worker;
@@ -131,6 +130,18 @@ $host->query(q{SELECT tandem.merge('s', 'second')});
 $source->query($WRITE);
 is_in_sync($host, $source, $second, '... and is merged back');
 is(verdict($host, $target, q{source => 'source'}), 't|0|0|0|0', 'a destination compares equal');
+
+$host->query(q{SELECT tandem.drop_stream('s')});
+
+# Without a load, it is up to the caller to wait for the writer.
+$host->query(q{SELECT tandem.create_stream('s', '{item}', source => 'source')});
+$writer = publish_under_writer('busy');
+$writer->query('COMMIT');
+$writer->finish;
+$target->query('INSERT INTO busy VALUES (' . $source->query('SELECT max(id) FROM busy') . ')');
+$host->query(q{SELECT tandem.add_destination('s', 'target', copy => false)});
+$source->query('INSERT INTO busy DEFAULT VALUES');
+has_rows($target, 'busy', 'a destination that is added without a copy gets such a table too');
 
 $host->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($source), '', 'nothing is left on the source');

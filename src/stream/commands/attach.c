@@ -67,6 +67,7 @@ attach_prepare(const Stream *stream, const DestinationRow *destination, Prefligh
 	List *baseline = baseline_take(stream, destination, NULL, &report);
 	List *published = publication_list_tables(preflight->source, stream);
 
+	publication_ensure_noticed(preflight->source, stream);
 	table_states_set_routing(published, preflight->routing);
 	fed_tables_add(preflight, token, stream->name, stream->publication);
 	follower_record_tables(follower_create(destination->id, preflight->source, preflight->target),
