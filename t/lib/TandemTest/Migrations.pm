@@ -153,6 +153,18 @@ sub wait_for_rounds
 		});
 }
 
+# Returns the text of a migration, without the syntax that the source's version lacks.
+sub migration_for
+{
+	my ($source, $file) = @_;
+	my $sql = slurp_file($file);
+
+	return $sql if $source->cluster->pg_version->major >= 14;
+	$sql =~ s/DETACH PARTITION \S+\K CONCURRENTLY//;
+	$sql =~ s/LANGUAGE sql IMMUTABLE\s+\KRETURN (.*);/AS \$\$SELECT $1\$\$;/g;
+	return $sql;
+}
+
 # Runs some migrations, with rounds of the load before, during and after each.  Returns the errors
 # of the statements that have failed on the source.
 sub under_load
@@ -166,11 +178,7 @@ sub under_load
 	wait_for_rounds($source, $pgbench);
 	for my $file (@files)
 	{
-		my $sql = slurp_file($file);
-
-		$sql =~ s/DETACH PARTITION \S+\K CONCURRENTLY// if $source->cluster->pg_version->major < 14;
-
-		my $result = $deployer->attempt($sql);
+		my $result = $deployer->attempt(migration_for($source, $file));
 
 		push @errors, $result->{err} if !$result->{ok};
 		wait_for_rounds($source, $pgbench);
