@@ -94,6 +94,8 @@ SQL
 		$source->with(user => 'app')->attempt('SELECT')->{err},
 		qr/too many connections/,
 		'... and cannot come back');
+	$source->fails('DELETE FROM audit_log', '25006', qr/"new"/, 'a straggler is fenced out');
+	$source->query(q{SELECT tandem.unfence('local')});
 	same_data($source, $target, definitions => 1, name => 'the target has all that it wrote');
 	is(leftovers($source) . leftovers($target), '', 'the stream leaves nothing');
 	return;
