@@ -10,6 +10,7 @@
 #include "copy/check.h"
 #include "copy/foreign_keys.h"
 #include "copy/options.h"
+#include "node/dialect.h"
 
 /*
  * Add a warning for each key at risk, or an error if the role could not verify it afterwards or
@@ -65,5 +66,6 @@ copy_check_enforced_keys(Preflight *preflight)
 							  psprintf("a foreign key of table %s can stop destination \"%s\" when "
 									   "routers move rows",
 									   PQgetvalue(keys, row, 0), preflight->target->node->name),
-							  "Let the role set session_replication_role, or drop the key there.");
+							  psprintf("%s Or drop the key there.",
+									   remote_replica_role_hint(preflight->target)));
 }

@@ -16,6 +16,7 @@
 #include "copy/check.h"
 #include "copy/options.h"
 #include "copy/target_tables.h"
+#include "node/dialect.h"
 #include "node/fence_objects.h"
 #include "route/route.h"
 
@@ -41,8 +42,8 @@ static const char acting_triggers_sql[] =
 static void
 check_triggers(Preflight *preflight, List *existing)
 {
-	static const char hint[] = "Let the role set session_replication_role, "
-							   "or have it own the tables and pass if_exists => 'replace'.";
+	char *hint = psprintf("%s Or have the role own the tables, and pass if_exists => 'replace'.",
+						  remote_replica_role_hint(preflight->target));
 	PGresult *result = remote_query(preflight->target, acting_triggers_sql, 2,
 									tables_oid_array(pairs_tables(existing, true)),
 									bool_text(preflight->target->replica_role));
