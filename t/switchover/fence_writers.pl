@@ -67,6 +67,14 @@ sub wait_for_polls
 	return;
 }
 
+sub is_still_closing
+{
+	my ($name) = @_;
+
+	wait_for_polls('^SELECT relation::regclass');
+	return is($host->query('SELECT step FROM tandem.switchovers'), 'closing', $name);
+}
+
 my $holder = hold_at('closing');
 my $slow = $old->session;
 
@@ -96,7 +104,11 @@ $host->wait_for($WAITING, 1);
 $old->query(
 	q{SELECT format('DROP TRIGGER %I ON other', tgname) FROM pg_trigger
 	  WHERE tgrelid = 'other'::regclass \gexec});
+$slow = $old->session;
+$slow->query('BEGIN; DELETE FROM k WHERE false');
 $holder->finish;
+is_still_closing('a switchover waits for a writer that has only a lock');
+$slow->finish;
 like(
 	$call->finish->{err},
 	qr/55000.*public\.other is new, or its trigger was dropped/s,
@@ -111,7 +123,7 @@ $host->wait_for($WAITING, 1);
 
 my ($gate, $preparing, $reader) = map { $old->session } 1 .. 3;
 
-$gate->query('SELECT pg_advisory_lock(1); BEGIN; DELETE FROM k WHERE false');
+$gate->query('SELECT pg_advisory_lock(1)');
 $reader->query('BEGIN; SELECT count(*) FROM k');
 $preparing->query('BEGIN; INSERT INTO other VALUES (1)');
 
@@ -125,23 +137,13 @@ is( $old->query(
 	'a writer has passed the open fence, and has no transaction ID');
 $holder->finish;
 
-sub is_still_closing
-{
-	my ($name) = @_;
-
-	wait_for_polls('^SELECT relation::regclass');
-	return is($host->query('SELECT step FROM tandem.switchovers'), 'closing', $name);
-}
-
 is_still_closing('the switchover waits for writers');
 is_fenced($old, 'INSERT INTO k VALUES (2)', 'new', '... while new ones fail');
 $preparing->query(q{PREPARE TRANSACTION 'late'});
-$gate->query('SELECT pg_advisory_unlock(1)');
+$gate->finish;
 ok($without_xid->finish->{ok}, 'the writer that had no ID commits');
 is_still_closing('one that has been prepared since is still waited for');
 $old->query(q{COMMIT PREPARED 'late'});
-is_still_closing('so is one that has a lock, but no ID');
-$gate->finish;
 ok($call->finish->{ok}, 'a reader is not');
 is($new->query('SELECT min(k.id), min(other.id) FROM k, other'), '1|1', 'both writes have arrived');
 is_writable($new, 'DELETE FROM k', 'the new side takes writes');
