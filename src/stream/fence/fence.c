@@ -307,7 +307,22 @@ fence_remove(Remote *node, const char *token)
 	drop_or_warn(node, token, DDL_TIMEOUT_MS);
 }
 
-/* Do the same for all fences of a node, whether or not the host has a record of them. */
+/* Drop what earlier calls had to leave of the role's lifted fences, in the same way. */
+void
+fence_remove_lifted(Remote *node)
+{
+	ListCell *cell;
+
+	foreach(cell, fence_list_installed(node))
+	{
+		const InstalledFence *fence = lfirst(cell);
+
+		if (fence->is_ours && fence_read_state(node, fence->token) == FENCE_LIFTED)
+			fence_remove(node, fence->token);
+	}
+}
+
+/* Lift and drop all fences of a node, whether or not the host has a record of them. */
 void
 fence_remove_all(Remote *node)
 {

@@ -69,6 +69,7 @@ extern void fence_install(Remote *node, const Fence *fence, FenceState state);
 extern void fence_require_whole(Remote *node, const char *token);
 extern void fence_extend_all(Remote *node);
 extern void fence_remove(Remote *node, const char *token);
+extern void fence_remove_lifted(Remote *node);
 extern void fence_remove_all(Remote *node);
 
 /* take_over.c */
