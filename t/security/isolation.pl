@@ -136,6 +136,22 @@ my $job = $alice->query(
 $alice->query("SELECT tandem.repair($job)");
 $source->query('CREATE TABLE secret_later (id int PRIMARY KEY); CREATE INDEX ON secret (note)');
 $alice->query(q{SELECT tandem.catch_up('s', timeout => '150 s')});
+
+# A switchover's record is gone when its call returns, so that is put in by hand.
+my ($old, $new) =
+  map { as_role(alice => new_database($cluster, $_, 'OWNER alice')) } qw(secret_old secret_new);
+$old->query('CREATE TABLE secret (id int PRIMARY KEY)');
+$alice->add_node($_->name => $_) for $old, $new;
+$alice->query(<<'SQL');
+SELECT tandem.create_stream('secret_move', source => 'secret_old');
+SELECT tandem.add_destination('secret_move', 'secret_new', workers => 1);
+SELECT tandem.cutover('secret_move', 'secret_new', verify => false);
+SQL
+$host->query(<<'SQL');
+INSERT INTO tandem.switchover (stream_id, target, target_token, step, error)
+SELECT stream_id, 'secret_new', '', 'removing', 'secret' FROM tandem.stream
+ WHERE name = 'secret_move'
+SQL
 my $router = $alice->query('SELECT router_id FROM tandem.routers');
 all_are(qr/^rows: \(/, 'a role has rows in every view', outcomes($alice, map { "TABLE $_" } @open));
 
@@ -170,6 +186,7 @@ my %hers = (
 	job_id => $job,
 	router_id => $router,
 	name => q{'secret_target'},
+	node => q{'secret_old'},
 	source => q{'secret_source'},
 	target => q{'secret_target'},
 	past => q{'secret_target'},
