@@ -146,4 +146,22 @@ has_rows($target, 'busy', 'a destination that is added without a copy gets such 
 $host->query(q{SELECT tandem.drop_stream('s')});
 is(leftovers($source), '', 'nothing is left on the source');
 
+# A cutover that waits to refresh a view has the source's tables locked.
+my $SHARE_LOCKS = q{SELECT count(*) FROM pg_locks WHERE mode = 'ShareLock' AND relation > 0};
+my $reader = $target->session;
+
+$_->query('CREATE MATERIALIZED VIEW total AS SELECT count(*) FROM busy') for $source, $target;
+$host->query(q{SELECT tandem.create_stream('s', '{busy}', source => 'source')});
+$host->query(q{SELECT tandem.add_destination('s', 'target', copy => false)});
+$reader->query('BEGIN; TABLE total');
+
+my $cutover = $host->background(q{SELECT tandem.cutover('s', 'target', false, true, false)});
+
+$target->wait_for(q{SELECT count(*) FROM pg_locks WHERE NOT granted}, 1);
+is($source->query($SHARE_LOCKS), 1, 'a cutover locks the source');
+$new->stop('immediate');
+$_->finish for $cutover, $reader;
+$source->wait_for($SHARE_LOCKS, 0);
+pass('... but not beyond a crash of its host');
+
 done_testing();

@@ -125,17 +125,6 @@ copy_unstreamed_data(Cutover *cutover)
 	(void) remote_exec(cutover->preflight.target, "COMMIT");
 }
 
-/*
- * Release the SHARE locks just after they were taken.  A cancel could then arrive before the
- * statement that it is for, and a server before version 14 would not notice that we have gone.
- */
-static void
-release_locks_at_once(Cutover *cutover)
-{
-	remote_terminate_lost_session(cutover->preflight.source, cutover->locks.locker->pid);
-	share_locks_release(&cutover->locks);
-}
-
 /* Give the source its fence, open, if it is to have one. */
 static void
 prepare_fence(CutoverCall *call)
@@ -148,7 +137,7 @@ prepare_fence(CutoverCall *call)
 
 	/* If the application has not been stopped, say so before we alter its tables. */
 	share_locks_acquire(&cutover->locks, cutover->preflight.source, tables_to_lock(cutover));
-	release_locks_at_once(cutover);
+	share_locks_release(&cutover->locks);
 
 	call->stage = cutover_source_is_fenced(cutover) ? FENCE_TO_KEEP : FENCE_TO_REMOVE;
 	cutover_install_fence(cutover);

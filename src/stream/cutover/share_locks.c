@@ -67,10 +67,15 @@ enum
 	CONFLICT_PID
 };
 
-/* A format for the guard.  Its arguments are the query for writers, and the pause. */
-#define GUARD_SQL                                                        \
-	"DO $guard$ DECLARE writer record; BEGIN LOOP"                       \
-	" FOR writer IN %s LOOP RAISE EXCEPTION '%%', writer.who; END LOOP;" \
+/*
+ * A format for the guard.  Its arguments are the query for writers, and the pause.  It sends a
+ * message when it starts and every few seconds, which fails if we have gone.  A server before
+ * version 14 has no other way to notice that.
+ */
+#define GUARD_SQL                                                               \
+	"DO $guard$ DECLARE writer record; turn bigint := 0; BEGIN LOOP"            \
+	" FOR writer IN %s LOOP RAISE EXCEPTION '%%', writer.who; END LOOP;"        \
+	" IF turn %% 250 = 0 THEN RAISE INFO 'guarding'; END IF; turn := turn + 1;" \
 	" PERFORM pg_sleep(%d / 1000.0); END LOOP; END $guard$"
 
 static char *
@@ -159,6 +164,17 @@ lock_tables(ShareLocks *locks)
 	MemoryContextDelete(poll);
 }
 
+/* Wait for the guard's first message.  A cancel request that came before it would be lost. */
+static void
+wait_for_guard(const ShareLocks *locks)
+{
+	TimestampTz since = GetCurrentTimestamp();
+
+	while (wait_for_event(PQsocket(locks->locker->conn), WL_SOCKET_READABLE, POLL_MS) == 0)
+		if (TimestampDifferenceExceeds(since, GetCurrentTimestamp(), WRITER_TIMEOUT_MS))
+			return;
+}
+
 /*
  * Lock some tables of the observer's node and start the guard, or raise an error that says who is
  * in the way.  The caller must call share_locks_release() in either case.
@@ -171,13 +187,11 @@ share_locks_acquire(ShareLocks *locks, Remote *observer, List *tables)
 	locks->observer = observer;
 	locks->tables = tables;
 	locks->locker = remote_connect(observer->node);
-
-	/* The guard should end if we crash.  Not every platform has this setting, so it may fail. */
-	(void) remote_try(locks->locker, "SET client_connection_check_interval = '1s'");
 	(void) remote_exec(locks->locker, "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
 	if (tables != NIL)
 		lock_tables(locks);
 	remote_send(locks->locker, psprintf(GUARD_SQL, conflicts_sql(locks, "writes"), pause));
+	wait_for_guard(locks);
 }
 
 /*
