@@ -214,6 +214,7 @@ prepare_pause(Switchover *switchover)
 	fence_take_over(nodes->target, target_fence.token);
 	if (switchover->reverse)
 		reverse_prepare(switchover);
+	fence_remove_lifted(nodes->source);
 	fence_install(nodes->source, &source_fence, FENCE_OPEN);
 
 	switchover->sequences = sequences_list(nodes, "{}");
