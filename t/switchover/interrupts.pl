@@ -20,7 +20,7 @@ try_faults(
 		caller_ended => ['closing'],
 		call_ended => [qw(reloading finishing)],
 		stream_ended => ['draining'],
-		all_ended => [qw(opening undoing)]
+		all_ended => [qw(opening removing)]
 	});
 
 done_testing();

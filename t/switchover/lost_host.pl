@@ -52,9 +52,12 @@ sub go_on_at
 # Returns the side on which the application belongs.
 sub cure
 {
-	$move->target->query("SELECT pg_terminate_backend(pid, 60000) $OURS");
-	return go_on_at('target')
-	  if $move->target->query("SELECT count(*) $FLAGS AND pg_sequence_last_value(oid) = 2") == 0;
+	my $closed = "SELECT count(*) $FLAGS AND pg_sequence_last_value(oid) = 2";
+
+	$_->wait_for("SELECT count(pg_terminate_backend(pid)) $OURS", 0)
+	  for $move->source, $move->target;
+	return go_on_at('source') if !$move->source->query($closed);
+	return go_on_at('target') if !$move->target->query($closed);
 	$move->source->query("SELECT setval(oid, 3) $FLAGS");
 	return go_on_at('source');
 }
@@ -69,7 +72,7 @@ sub comes_back
 }
 
 $move->switch_over;
-for my $case ([ opening => 'source' ], [ resuming => 'target' ])
+for my $case ([ closing => 'source' ], [ opening => 'source' ], [ resuming => 'target' ])
 {
 	my ($step, $side) = @$case;
 

@@ -39,7 +39,8 @@ REFRESH MATERIALIZED VIEW doubled;
 DELETE FROM cache WHERE note = 'goes';
 UPDATE cache SET note = note || $round;
 INSERT INTO cache (note) VALUES ('goes');
-SELECT lo_unlink(7000 + $round - 1), lo_from_bytea(7000 + $round, 'goes'), lo_put(7100, 0, '$round');
+SELECT lo_unlink(7000 + $round - 1), lo_from_bytea(7000 + $round, 'goes');
+SELECT lo_put(7100, 0, '$round');
 SQL
 
 	# Sequences move up to the last moment.

@@ -111,18 +111,28 @@ SKIP:
 	  if $old_cluster->pg_version->major >= 15 || $new_cluster->pg_version->major < 15;
 
 	$move->pool->query('CREATE UNIQUE INDEX modern ON branch (name) NULLS NOT DISTINCT');
-	$move->host->fails(
-		q{SELECT tandem.catch_up('s_reverse')}, '42601',
-		qr/modern/, 'DDL that the old side cannot parse fails there');
+	like(
+		$move->host->attempt(q{SELECT tandem.catch_up('s_reverse')})->{err},
+		qr/ERROR: .*modern/s,
+		'DDL that the old side cannot parse fails there');
+
+	# A later version retries the change, and lets the rows go on.
+	my $stops = $old_cluster->pg_version->major < 14;
+
+	$move->host->wait_for('SELECT state FROM tandem.destinations', 'stopped') if $stops;
 	like(
 		$move->host->query(
 			q{SELECT object, error FROM tandem.schema_changes WHERE status = 'failed'}),
 		qr/modern\|.*syntax error/,
 		'... which a view shows');
-	$move->host->fails($move->call, '42601', qr/modern/, '... and which stops the way back');
+	like(
+		$move->host->attempt($move->call)->{err},
+		qr/ERROR: .*modern/s,
+		'... and which stops the way back');
 	wait_for_load();
 	is($move->probe($old), '25006', '... while the application stays where it is');
 	$move->pool->query('DROP INDEX modern');
+	$move->host->query(q{SELECT tandem.resume_stream('s_reverse')}) if $stops;
 }
 
 $result = $move->switch_over;

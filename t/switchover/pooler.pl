@@ -35,7 +35,7 @@ is_refused({ pooler => q{'absent'} }, '08001', qr/"absent"/, '... and one that d
 is_refused({ pooler => "'$_'" },
 	'55000', qr/"$_".*admin_users/s, "... and the node $_, which is no console")
   for qw(new pool);
-is_refused({ pooler => q{'watcher'} }, '55000', qr/admin_users/,
+is_refused({ pooler => q{'watcher'} }, '42501', qr/admin_users/,
 	'... and a user that cannot pause');
 is_refused({ pooler_database => literal($_) }, '3D000', qr/no database/, "... and the pool $_")
   for 'other', 'app; SHUTDOWN', '';

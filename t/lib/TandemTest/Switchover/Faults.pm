@@ -38,6 +38,7 @@ my $BEFORE_RELOAD = qr/\A(?:preparing|pausing|closing|draining)\z/;
 my $AFTER_OPENING = qr/\A(?:resuming|finishing|deleting)\z/;
 my $UNDO = qr/\A(?:undoing|removing)\z/;
 my $CALLER = q{application_name = 'calling'};
+my $CALL = q{backend_type = 'pg_tandem call'};
 my @frozen;
 
 END
@@ -92,8 +93,11 @@ sub wait_for_record
 	my @steps = pairkeys @STEPS;
 
 	shift @steps while $steps[0] ne $step;
+
+	my $later = join ',', @steps;
+
 	return $move->host->wait_for(
-		"SELECT EXISTS (SELECT FROM tandem.switchovers WHERE step = ANY ('{@{[ join ',', @steps ]}}'))
+		"SELECT EXISTS (SELECT FROM tandem.switchovers WHERE step = ANY ('{$later}'))
 		   OR NOT EXISTS (SELECT FROM pg_stat_activity WHERE $CALLER)");
 }
 
@@ -138,8 +142,22 @@ sub crash_in_step
 	unblock($blocker);
 	wait_for_record($move, $step);
 	$move->host->cluster->stop('immediate');
+
+	my $result = $call->finish;
+
 	$move->host->cluster->start;
 	thaw();
+	return $result;
+}
+
+# The host restarts by itself, and starts again the background workers that it had.
+sub kill_call
+{
+	my ($move, $step, $call, $blocker) = @_;
+
+	kill 'KILL', $move->host->query("SELECT pid FROM pg_stat_activity WHERE $CALL");
+	eval { $blocker->query('SELECT pg_sleep(3600)'); 1 } and croak 'the host has not crashed';
+	$move->host->wait_for('SELECT true');
 	return $call->finish;
 }
 
@@ -154,7 +172,6 @@ sub interrupt
 	return $call->finish;
 }
 
-my $CALL = q{backend_type = 'pg_tandem call'};
 my %FAULTS = (
 	(   map {
 			my $part = $_;
@@ -165,6 +182,7 @@ my %FAULTS = (
 			("frozen_$part" => sub { frozen($part, @_) })
 		} qw(source target pooler)),
 	host_crash_in_step => \&crash_in_step,
+	call_killed => \&kill_call,
 	cancel => sub { interrupt('pg_cancel_backend', $CALLER, @_) },
 	caller_ended => sub { interrupt('pg_terminate_backend', $CALLER, @_) },
 	call_ended => sub { interrupt('pg_terminate_backend', $CALL, @_) },
