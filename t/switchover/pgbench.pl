@@ -107,7 +107,7 @@ $old->fails('DELETE FROM branch', '25006', qr/"new"/, '... where its new table i
 
 SKIP:
 {
-	skip('the old side parses all that the new side does', 4)
+	skip('this needs an old side before 15, and a new one from 15', 4)
 	  if $old_cluster->pg_version->major >= 15 || $new_cluster->pg_version->major < 15;
 
 	$move->pool->query('CREATE UNIQUE INDEX modern ON branch (name) NULLS NOT DISTINCT');

@@ -7,7 +7,6 @@ use warnings;
 use Test::More;
 
 use TandemTest;
-use TandemTest::Jobs       qw(unblock);
 use TandemTest::Switchover qw(new_server);
 
 my ($old, $new) = map { new_server($_) } qw(old new);

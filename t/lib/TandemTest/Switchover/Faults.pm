@@ -18,7 +18,7 @@ use Test::More;
 use TandemTest::Jobs qw(unblock);
 use TandemTest::Psql qw(wait_until);
 
-our @EXPORT_OK = qw(try_faults freeze thaw);
+our @EXPORT_OK = qw(try_faults);
 
 # The steps, each with the node that it is the first to need.
 my @STEPS = (
