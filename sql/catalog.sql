@@ -63,7 +63,7 @@ WHERE relnamespace = 'tandem'::regnamespace AND relkind = 'r' AND NOT relrowsecu
 SELECT c.oid::regclass FROM pg_class c, pg_extension
 WHERE extname = 'pg_tandem' AND relnamespace = 'tandem'::regnamespace
 	AND relkind = 'r' AND c.oid <> ALL (extconfig)
-	AND relname NOT IN ('routed_relation', 'switchover');
+	AND relname NOT IN ('routed_relation', 'switchover_state');
 
 -- Users' scripts rely on these names, and other databases' compares on the two for digests.
 \pset format unaligned

@@ -125,6 +125,7 @@ extern void copy_discard_plan(Job *job);
 
 /* sequences.c */
 extern List *sequences_list(Preflight *preflight, const char *created);
+extern List *sequences_list_unowned(const Preflight *preflight, List *listed);
 
 /* target_tables.c */
 extern List *copy_pairs_maybe_with_rows(Remote *target, List *pairs);

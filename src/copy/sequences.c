@@ -9,6 +9,7 @@
  */
 #include "postgres.h"
 
+#include "base/sorted.h"
 #include "base/text.h"
 #include "copy/sequences.h"
 #include "copy/target_tables.h"
@@ -219,6 +220,41 @@ sequences_list(Preflight *preflight, const char *created)
 	if (sequences != NIL)
 		find_counterparts(preflight, sequences, &served, created);
 	return sequences;
+}
+
+/*
+ * Return a SequencePair for each further sequence that belongs to no table, if the selection is not
+ * of the whole database.  An application may call nextval() on those itself.  The target's may be
+ * another that only has the same name, so they are listed only if moving them forward is safe.
+ */
+List *
+sequences_list_unowned(const Preflight *preflight, List *listed)
+{
+	Selection selection = *preflight->selection;
+	Preflight as_whole = *preflight;
+	List *names = NIL;
+	List *further = NIL;
+	ListCell *cell;
+
+	if (selection.whole)
+		return NIL;
+	selection.whole = true;
+	as_whole.selection = &selection;
+	as_whole.findings = NIL;
+	foreach(cell, listed)
+		names = lappend(names, ((SequencePair *) lfirst(cell))->name);
+	names = sorted_texts(names);
+	foreach(cell, sequences_list(&as_whole, "{}"))
+	{
+		SequencePair *sequence = lfirst(cell);
+
+		sequence->exclusive = false;
+		if (!sorted_has_text(names, sequence->name) && sequence->readable && sequence->settable &&
+			!sequence->cycles && sequence->min_value == sequence->target_min &&
+			sequence->max_value == sequence->target_max)
+			further = lappend(further, sequence);
+	}
+	return further;
 }
 
 /*

@@ -62,12 +62,19 @@ close_on_context_reset(void *remote)
 	remote_close(remote);
 }
 
+/* Close every connection of this process, whoever has opened it. */
+void
+remote_close_all(void)
+{
+	while (!dlist_is_empty(&open_remotes))
+		remote_close(dlist_head_element(Remote, link, &open_remotes));
+}
+
 /* Memory contexts are not reset when a process exits, but our statements must still stop. */
 static void
 close_all_at_exit(int code, Datum arg)
 {
-	while (!dlist_is_empty(&open_remotes))
-		remote_close(dlist_head_element(Remote, link, &open_remotes));
+	remote_close_all();
 }
 
 /* Without this, libpq would print the node's notices to the server's standard error. */

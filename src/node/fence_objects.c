@@ -1,11 +1,12 @@
 /*-------------------------------------------------------------------------
  * fence_objects.c
- *	  Fence the tables that one of our transactions creates on a fenced node.
+ *	  What our own DDL must do on a fenced node.
  *-------------------------------------------------------------------------
  */
 #include "postgres.h"
 
 #include "node/fence_objects.h"
+#include "node/remote_internal.h"
 
 /* The functions that extend fences.  We run none that another role could have written. */
 #define COVER_FUNCTIONS_SQL                                                            \
@@ -29,4 +30,18 @@ fence_new_tables_sql(Remote *target)
 		   "  WHERE pid = pg_backend_pid() AND locktype = 'relation'"
 		   "   AND mode IN ('AccessExclusiveLock', 'ShareRowExclusiveLock'));"
 		   " END LOOP; END$$;\n";
+}
+
+/*
+ * Call this before running DDL of our own on a stream's source.  If that is fenced, an event
+ * trigger of the user's would fail our statement by writing to a table.  So for the rest of the
+ * session it does not fire or, if we may not have the replica role, its writes are admitted.
+ */
+void
+fence_allow_own_ddl(Remote *source)
+{
+	if (source->replica_role || PQntuples(remote_exec(source, COVER_FUNCTIONS_SQL)) == 0)
+		return;
+	(void) remote_exec(source, "SET " WRITER_SETTING " = on");
+	pin_replica_role(source);
 }

@@ -28,5 +28,6 @@
 #define IS_FENCE_EVENT_TRIGGER_SQL IS_FENCE_OBJECT_SQL("evtname", "evtfoid")
 
 extern const char *fence_new_tables_sql(Remote *target);
+extern void fence_allow_own_ddl(Remote *source);
 
 #endif /* TANDEM_NODE_FENCE_OBJECTS_H */

@@ -103,7 +103,8 @@ node_without_host(const NodeInfo *node, PGconn *conn)
 		return NULL;
 	for (PQconninfoOption *option = options; option->keyword != NULL; option++)
 		if (word_index(option->keyword, endpoint_keywords) >= 0)
-			lists[word_index(option->keyword, endpoint_keywords)] = conninfo_split_list(option->val);
+			lists[word_index(option->keyword, endpoint_keywords)] =
+				conninfo_split_list(option->val);
 	PQconninfoFree(options);
 
 	/* libpq has seen to it that each list has an item for every host, or one for all. */

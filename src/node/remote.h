@@ -134,6 +134,7 @@ extern const char *remote_application_name;
 
 extern bool remote_is_usable(Remote *remote);
 extern void remote_close(Remote *remote);
+extern void remote_close_all(void);
 extern NodeInfo *node_with_option(const NodeInfo *node, const char *keyword, const char *value);
 
 /* hosts.c */

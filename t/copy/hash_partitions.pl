@@ -199,7 +199,8 @@ is($source->query(q{SELECT tandem.replay_exceptions('s', 'target')}),
 	2, 'skipped changes are replayed');
 same_rows($target, '... rightly');
 is(verdict($source, $target), 't|0|0|0|0', 'the destination is equal');
-ok($source->attempt(q{SELECT tandem.cutover('s', 'target', fence => false)})->{ok}, '... and can be cut over to');
+ok($source->attempt(q{SELECT tandem.cutover('s', 'target', fence => false)})->{ok},
+	'... and can be cut over to');
 $source->query(q{SELECT tandem.drop_stream('s')});
 
 # The hash of a text depends on the encoding.

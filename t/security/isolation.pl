@@ -148,7 +148,7 @@ SELECT tandem.add_destination('secret_move', 'secret_new', workers => 1);
 SELECT tandem.cutover('secret_move', 'secret_new', verify => false);
 SQL
 $host->query(<<'SQL');
-INSERT INTO tandem.switchover (stream_id, target, target_token, step, error)
+INSERT INTO tandem.switchover_state (stream_id, target, target_token, step, error)
 SELECT stream_id, 'secret_new', '', 'removing', 'secret' FROM tandem.stream
  WHERE name = 'secret_move'
 SQL

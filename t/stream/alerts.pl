@@ -169,8 +169,8 @@ fires(
 	$UNSETTLED,
 	qr/\Apostgres\|s\|mirror\|undoing\|[^|]+\|\z/,
 	'for an undo that lacks its source, and hides the error',
-	q{UPDATE tandem.switchover SET step_since = now() - interval '31 s'});
-is(rows_of($UNSETTLED, 'UPDATE tandem.switchover SET step_since = now()'),
+	q{UPDATE tandem.switchover_state SET step_since = now() - interval '31 s'});
+is(rows_of($UNSETTLED, 'UPDATE tandem.switchover_state SET step_since = now()'),
 	'', '... but not at once');
 
 is_deeply([ sort keys %fired ], [ sort keys %ALERTS ], 'every alert of the manual has fired');

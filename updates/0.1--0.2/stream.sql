@@ -3,7 +3,7 @@ ALTER TABLE tandem.stream ADD problem_code text, ADD publication_version text,
 	ADD ddl text NOT NULL DEFAULT 'stop' CHECK (ddl IN ('follow', 'stop')),
 	ADD keep_dropped interval NOT NULL DEFAULT '7 days',
 	ADD trust_owners boolean NOT NULL DEFAULT false,
-	ADD reported_at timestamptz;
+	ADD reported_at timestamptz, ADD own_tables text[];
 ALTER TABLE tandem.capture ADD error_code text, ADD failover_ready boolean,
 	ADD error_at timestamptz;
 ALTER TABLE tandem.stream_rule ADD source_oid oid;

@@ -36,16 +36,18 @@ bool_setting_text(int value)
  * return its id.  Returns zero if the role has a stream of that name already.
  */
 int64
-stream_insert(const char *name, const char *source, List *tables, List *exclude)
+stream_insert(const Stream *values)
 {
 	const CatalogRow *row = catalog_first_row(catalog_query(
 		"WITH s AS (INSERT INTO tandem.stream"
-		"   (owner, name, source, home, tables, exclude, full_identity)"
-		"  SELECT $1::oid, $2, $3, home, nullif($4::text[], '{}'), nullif($5::text[], '{}'), false"
+		"   (owner, name, source, home, tables, exclude, own_tables, full_identity)"
+		"  SELECT $1::oid, $2, $3, home, nullif($4::text[], '{}'), nullif($5::text[], '{}'),"
+		"   nullif($6::text[], '{}'), false"
 		"  FROM tandem.home ON CONFLICT DO NOTHING RETURNING stream_id, token)"
 		" INSERT INTO tandem.capture (stream_id, slot, is_clone)"
 		" SELECT stream_id, 'pg_tandem_' || token, false FROM s RETURNING stream_id",
-		5, catalog_owner(), name, source, array_of_texts(tables), array_of_texts(exclude)));
+		6, catalog_owner(), values->name, values->source, array_of_texts(values->tables),
+		array_of_texts(values->exclude), array_of_texts(values->own_tables)));
 
 	return row != NULL ? row_int64(row, "stream_id") : 0;
 }

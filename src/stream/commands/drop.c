@@ -135,6 +135,7 @@ tandem_autonomous_drop_stream(List *options)
 	}
 	else if (option_bool(options, "force"))
 	{
+		stream_warn_if_switching(stream);
 		stream_stop(stream->id);
 		try_to_clear_source(stream);
 		stream_remove_destinations(stream, NULL);

@@ -112,7 +112,7 @@ extern int command_bool_setting(List *options, const char *name);
 extern void stream_wait_for_clone_cleanup(const Stream *stream);
 
 /* definition_catalog.c */
-extern int64 stream_insert(const char *name, const char *source, List *tables, List *exclude);
+extern int64 stream_insert(const Stream *values);
 extern void stream_update_settings(int64 id, const StreamSettings *settings);
 extern bool stream_update_patterns(const Stream *old, List *tables, List *exclude);
 extern void stream_set_ready(int64 id, const char *history);

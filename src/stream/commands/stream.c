@@ -136,7 +136,7 @@ record_stream(const Stream *values, const StreamSettings *settings)
 	int64 id;
 
 	catalog_begin();
-	id = stream_insert(values->name, values->source, values->tables, values->exclude);
+	id = stream_insert(values);
 	if (id == 0)
 		ereport(ERROR,
 				(errcode(ERRCODE_DUPLICATE_OBJECT),

@@ -61,6 +61,8 @@ CREATE TABLE tandem.stream (
 	trust_owners boolean NOT NULL DEFAULT false,
 	-- When a worker last recorded what it had read of the source's WAL, whether or not that moved.
 	reported_at timestamptz,
+	-- Those of "exclude" that a switchover has added, because only the source had these tables.
+	own_tables text[],
 	UNIQUE (owner, name)
 );
 COMMENT ON TABLE tandem.stream IS 'internal: see the view streams';

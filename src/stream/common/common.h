@@ -70,6 +70,7 @@ typedef struct Stream
 	char *publication;	/* its name, which is also the name of the stream's first slot */
 	List *tables;		/* the patterns that select its tables; NIL for all */
 	List *exclude;		/* the patterns that take tables out */
+	List *own_tables;	/* those of them that a switchover has added, for the source's own tables */
 	bool full_identity; /* may it set REPLICA IDENTITY FULL on the source? */
 	bool ready;			/* false while it is being created or dropped */
 	bool belongs_here;	/* false in a restored dump or a promoted standby, where it does not run */
@@ -153,6 +154,7 @@ extern bool stream_endangers_subscribers(void);
 extern char *stream_using_node(const char *node);
 extern char *switchover_using_node(const char *node);
 extern void stream_refuse_if_switching(const Stream *stream);
+extern void stream_warn_if_switching(const Stream *stream);
 
 /* destination_catalog.c */
 extern DestinationRow *destination_read(int64 id);

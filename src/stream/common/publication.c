@@ -27,6 +27,7 @@
 #include "base/text.h"
 #include "node/ddl.h"
 #include "node/dialect.h"
+#include "node/fence_objects.h"
 #include "stream/common/internal.h"
 
 /*
@@ -170,6 +171,7 @@ publication_create(Remote *source, const Stream *stream)
 	char *name = pstrdup(stream->publication);
 
 	elog(DEBUG1, "pg_tandem is creating publication %s on node \"%s\"", name, source->node->name);
+	fence_allow_own_ddl(source);
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE PUBLICATION %s%s;"
 										"CREATE PUBLICATION %s" INPUTS_PUBLICATION_SUFFIX "%s",
 										name, options, name, options));
@@ -195,6 +197,7 @@ publication_ensure_noticed(Remote *source, const Stream *stream)
 
 	if (!remote_overlooks_publishing(source))
 		return;
+	fence_allow_own_ddl(source);
 	(void) remote_exec(source, psprintf("BEGIN READ WRITE; CREATE SCHEMA %s CREATE TABLE t ();"
 										" CREATE PUBLICATION %s FOR TABLE %s.t;"
 										" DROP PUBLICATION %s; DROP SCHEMA %s CASCADE; COMMIT",
@@ -242,6 +245,7 @@ publication_drop(Remote *source, const Stream *stream)
 		.timeout_ms = DROP_TIMEOUT_MS};
 
 	elog(DEBUG1, "pg_tandem is dropping publication %s on node \"%s\"", name, source->node->name);
+	fence_allow_own_ddl(source);
 	shrink_publication(source, name, &attempts);
 	shrink_publication(source, inputs, &attempts);
 	do

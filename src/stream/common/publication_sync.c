@@ -16,6 +16,7 @@
 #include "base/text.h"
 #include "node/lock_capacity.h"
 #include "node/ddl.h"
+#include "node/fence_objects.h"
 #include "stream/common/internal.h"
 
 /* Like FROM_PUBLISHED_TABLES_SQL, but with the entries of the publication of input tables too. */
@@ -253,6 +254,7 @@ publication_sync(Remote *source, const Stream *stream)
 		.purpose = psprintf("publish the tables of stream \"%s\"", stream->name),
 		.timeout_ms = DDL_TIMEOUT_MS};
 
+	fence_allow_own_ddl(source);
 	for (;;)
 	{
 		Preflight *outcome = palloc0(sizeof(Preflight));

@@ -18,7 +18,7 @@
 	"  full_identity, ready, home = (TABLE tandem.home) AS belongs_here, version,"           \
 	"  (1000 * extract(epoch FROM split_after))::bigint AS split_after_ms,"                  \
 	"  (1000 * extract(epoch FROM merge_within))::bigint AS merge_within_ms, max_retained,"  \
-	"  ddl = 'follow' AS follows_ddl, trust_owners,"                                         \
+	"  ddl = 'follow' AS follows_ddl, trust_owners, own_tables,"                             \
 	"  (1000 * extract(epoch FROM keep_dropped))::bigint AS keep_dropped_ms"                 \
 	" FROM tandem.stream"
 
@@ -38,6 +38,7 @@ stream_from_result(const CatalogResult *result)
 	stream->publication = row_text(row, "publication");
 	stream->tables = row_text_list(row, "tables");
 	stream->exclude = row_text_list(row, "exclude");
+	stream->own_tables = row_text_list(row, "own_tables");
 	stream->full_identity = row_bool(row, "full_identity");
 	stream->ready = row_bool(row, "ready");
 	stream->belongs_here = row_bool(row, "belongs_here");
@@ -230,7 +231,7 @@ char *
 switchover_using_node(const char *node)
 {
 	const CatalogRow *row = catalog_first_row(catalog_query(
-		"SELECT name FROM tandem.switchover JOIN tandem.stream USING (stream_id)"
+		"SELECT name FROM tandem.switchover_state JOIN tandem.stream USING (stream_id)"
 		" WHERE ($1 <> 'local' OR owner = $2::oid) AND $1 IN (source, target, pooler)",
 		2, node, catalog_owner()));
 
@@ -242,7 +243,7 @@ void
 stream_refuse_if_switching(const Stream *stream)
 {
 	const CatalogRow *row = catalog_first_row(catalog_query(
-		"SELECT name, target, step, error FROM tandem.switchover JOIN tandem.stream"
+		"SELECT name, target, step, error FROM tandem.switchover_state JOIN tandem.stream"
 		" USING (stream_id) WHERE $1::bigint IN (stream_id, reverse_id)",
 		1, int_text(stream->id)));
 
@@ -256,4 +257,21 @@ stream_refuse_if_switching(const Stream *stream)
 						   row_is_null(row, "error") ? "" : row_text(row, "error")),
 				 errhint("Wait until it has left the view tandem.switchovers. If a node is gone "
 						 "for good, use tandem.drop_stream(force => true).")));
+}
+
+/* Warn if dropping a stream by force takes the record of its switchover with it. */
+void
+stream_warn_if_switching(const Stream *stream)
+{
+	const CatalogRow *row = catalog_first_row(
+		catalog_query("SELECT step FROM tandem.switchover_state WHERE stream_id = $1::bigint",
+					  1, int_text(stream->id)));
+
+	if (row != NULL)
+		ereport(WARNING,
+				(errmsg("the switchover of stream \"%s\" is given up at step \"%s\"", stream->name,
+						row_text(row, "step")),
+				 errhint("See that one node takes writes, by the view tandem.fences, and that the "
+						 "pooler is resumed and leads there. Drop any reverse stream that has not "
+						 "started.")));
 }

@@ -8,7 +8,7 @@
 
 -- There is a row from before a switchover first changes its source, until it has been finished or
 -- undone.  pg_dump leaves it out, as it says nothing of the nodes at the time of a restore.
-CREATE TABLE tandem.switchover (
+CREATE TABLE tandem.switchover_state (
 	stream_id bigint PRIMARY KEY REFERENCES tandem.stream ON DELETE CASCADE,
 	target text NOT NULL,
 	-- The tokens of the two fences.  Each is also that of the destination on the same node.
@@ -27,13 +27,13 @@ CREATE TABLE tandem.switchover (
 	-- Why the last attempt at the step has failed.
 	error text
 );
-COMMENT ON TABLE tandem.switchover IS 'internal: see the view switchovers';
+COMMENT ON TABLE tandem.switchover_state IS 'internal: see the view switchovers';
 
 -- Members of pg_monitor see every switchover, but not another role's error, which may quote a row.
 CREATE VIEW tandem.switchovers WITH (security_barrier) AS
 SELECT s.name AS stream, w.target, w.step, w.step_since,
 	CASE WHEN pg_has_role(s.owner, 'USAGE') THEN w.error END AS error, s.owner
-FROM tandem.stream s JOIN tandem.switchover w USING (stream_id)
+FROM tandem.stream s JOIN tandem.switchover_state w USING (stream_id)
 WHERE pg_has_role(s.owner, 'USAGE') OR pg_has_role('pg_monitor', 'USAGE');
 COMMENT ON VIEW tandem.switchovers IS
 	'the current role''s switchovers that are not settled yet; for pg_monitor, those of all roles';

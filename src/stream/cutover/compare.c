@@ -54,8 +54,8 @@ run_job(Cutover *cutover, const char *kind, List *options)
 	 */
 	share_locks_run(&cutover->locks, cutover->preflight.source,
 					"SELECT pg_drop_replication_slot(slot_name)"
-					" FROM pg_create_logical_replication_slot('pg_tandem_align_' || pg_backend_pid(), "
-					"'pgoutput', true)");
+					" FROM pg_create_logical_replication_slot("
+					"  'pg_tandem_align_' || pg_backend_pid(), 'pgoutput', true)");
 	options = options_add(options, "workers", int_text(tandem_workers));
 	options = options_add(options, "mode", "rows");
 	cutover->job_id = job_start(kind, cutover->stream->source, cutover->target, options, false);

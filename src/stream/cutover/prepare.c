@@ -40,7 +40,8 @@ cutover_check_nothing_withheld(Cutover *cutover)
 	if ((withheld = withheld_list(routing, names)) != NIL)
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("cannot %s: %s", cutover->verb, withheld_message(routing, linitial(withheld))),
+				 errmsg("cannot %s: %s", cutover->verb,
+						withheld_message(routing, linitial(withheld))),
 				 errdetail("The view tandem.withheld lists all that is withheld. "
 						   "The stream goes on."),
 				 errhint("%s Or take the table out of the stream with tandem.alter_stream().",

@@ -246,8 +246,8 @@ share_locks_run(ShareLocks *locks, Remote *remote, const char *sql)
 
 /*
  * Raise an error unless the node itself says that our locks are still held and that no writer
- * waits.  Use this before a step that cannot be undone.  share_locks_check() is not enough there, because
- * the guard's error may not have reached us.
+ * waits.  Use this before a step that cannot be undone.  share_locks_check() is not enough there,
+ * because the guard's error may not have reached us.
  */
 void
 share_locks_confirm(ShareLocks *locks)

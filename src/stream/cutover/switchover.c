@@ -149,6 +149,7 @@ check_all(Switchover *switchover)
 	switchover_check(switchover);
 	if (switchover->record.pooler != NULL)
 		switchover_check_pooler(switchover);
+	switchover_warn_of_other_tables(switchover);
 	if (switchover->reverse)
 		reverse_check(switchover);
 	else if (list_length(destination_list(stream->id, NULL)) > 1)
@@ -199,6 +200,7 @@ prepare_pause(Switchover *switchover)
 	Preflight *nodes = &cutover->preflight;
 	Fence source_fence = switchover_source_fence(switchover);
 	Fence target_fence = switchover_target_fence(switchover);
+	List *sequences;
 
 	if (switchover->reverse)
 		reverse_create(switchover);
@@ -217,7 +219,8 @@ prepare_pause(Switchover *switchover)
 	fence_remove_lifted(nodes->source);
 	fence_install(nodes->source, &source_fence, FENCE_OPEN);
 
-	switchover->sequences = sequences_list(nodes, "{}");
+	sequences = sequences_list(nodes, "{}");
+	switchover->sequences = list_concat(sequences_list_unowned(nodes, sequences), sequences);
 	copy_sequences(nodes, switchover->sequences,
 				   cutover->verify ? TARGET_ROWS_EQUAL : TARGET_ROWS_UNVERIFIED);
 	cutover_report_findings(cutover);

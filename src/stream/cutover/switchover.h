@@ -11,7 +11,7 @@
  * only makes sure that nothing has changed which that work relied on.
  *
  * The call runs in an autonomous transaction, and records each step in
- * tandem.switchover before it takes it.  To "settle" a switchover is to finish it or
+ * tandem.switchover_state before it takes it.  To "settle" a switchover is to finish it or
  * to undo it, as that record says.  The call does so itself if it can.  Otherwise the
  * "settler" does, a background worker that outlasts the call and a crash.
  *
@@ -51,7 +51,7 @@ typedef enum SwitchoverStep
 	STEP_REMOVING /* remove what STEP_PREPARING has made */
 } SwitchoverStep;
 
-/* A row of tandem.switchover. */
+/* A row of tandem.switchover_state. */
 typedef struct SwitchoverRecord
 {
 	const Stream *stream;
@@ -131,6 +131,8 @@ extern const char *const unfenced_words[];
 
 extern void switchover_check(Switchover *switchover);
 extern void switchover_check_unfenced(Switchover *switchover);
+extern void switchover_check_source_is_live(Switchover *switchover);
+extern void switchover_warn_of_other_tables(Switchover *switchover);
 extern void switchover_check_nothing_skipped(Switchover *switchover);
 extern char *switchover_digest_extension_rows(Switchover *switchover);
 extern Fence switchover_source_fence(const Switchover *switchover);

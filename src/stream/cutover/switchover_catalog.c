@@ -19,7 +19,7 @@ void
 switchover_insert(SwitchoverRecord *record)
 {
 	CatalogResult *result = catalog_query(
-		"INSERT INTO tandem.switchover"
+		"INSERT INTO tandem.switchover_state"
 		" (stream_id, target, target_token, pooler, pooler_database, step)"
 		" VALUES ($1::bigint, $2, $3, $4, $5, $6) RETURNING source_token",
 		6, int_text(record->stream->id), record->target, record->target_token, record->pooler,
@@ -34,7 +34,8 @@ bool
 switchover_read(const Stream *stream, SwitchoverRecord *record)
 {
 	const CatalogRow *row = catalog_first_row(catalog_query(
-		"SELECT * FROM tandem.switchover WHERE stream_id = $1::bigint", 1, int_text(stream->id)));
+		"SELECT * FROM tandem.switchover_state WHERE stream_id = $1::bigint",
+		1, int_text(stream->id)));
 
 	if (row == NULL)
 		return false;
@@ -55,8 +56,8 @@ bool
 switchover_begin_step(SwitchoverRecord *record, SwitchoverStep step)
 {
 	CatalogResult *result = catalog_query(
-		"UPDATE tandem.switchover SET step = $2, step_since = clock_timestamp(), error = NULL,"
-		" reverse_lsn = nullif($3::pg_lsn, '0/0') WHERE stream_id = $1::bigint",
+		"UPDATE tandem.switchover_state SET step = $2, step_since = clock_timestamp(),"
+		" error = NULL, reverse_lsn = nullif($3::pg_lsn, '0/0') WHERE stream_id = $1::bigint",
 		3, int_text(record->stream->id), step_names[step], lsn_text(record->reverse_lsn));
 
 	elog(DEBUG1, "pg_tandem switchover of stream \"%s\" is %s", record->stream->name,
@@ -70,7 +71,7 @@ switchover_set_reverse_id(SwitchoverRecord *record, int64 id)
 {
 	record->reverse_id = id;
 	(void) catalog_query(
-		"UPDATE tandem.switchover SET reverse_id = $2::bigint WHERE stream_id = $1::bigint",
+		"UPDATE tandem.switchover_state SET reverse_id = $2::bigint WHERE stream_id = $1::bigint",
 		2, int_text(record->stream->id), int_text(id));
 }
 
@@ -79,7 +80,7 @@ void
 switchover_set_error(const SwitchoverRecord *record, const ErrorData *error)
 {
 	(void) catalog_query(
-		"UPDATE tandem.switchover SET error = $2"
+		"UPDATE tandem.switchover_state SET error = $2"
 		" WHERE stream_id = $1::bigint AND error IS DISTINCT FROM $2",
 		2, int_text(record->stream->id), error_sentence(error->message, error->detail, NULL));
 }
@@ -87,7 +88,7 @@ switchover_set_error(const SwitchoverRecord *record, const ErrorData *error)
 void
 switchover_delete(const SwitchoverRecord *record)
 {
-	(void) catalog_query("DELETE FROM tandem.switchover WHERE stream_id = $1::bigint",
+	(void) catalog_query("DELETE FROM tandem.switchover_state WHERE stream_id = $1::bigint",
 						 1, int_text(record->stream->id));
 }
 

@@ -115,6 +115,28 @@ check_unfenced_tables(Switchover *switchover)
 	}
 }
 
+/*
+ * Raise an error if another fence has closed the source.  The application is elsewhere then, and
+ * the target would be a second node that takes writes.  Of two calls at once, each closes its own
+ * fence before it looks for the last time, so one at least sees the other.
+ */
+void
+switchover_check_source_is_live(Switchover *switchover)
+{
+	Preflight *preflight = &switchover->cutover.preflight;
+	char *table = fence_find_closed_table(preflight->source,
+										  tables_oids(preflight->selection->tables),
+										  switchover->record.source_token);
+
+	if (table != NULL)
+		ereport(ERROR,
+				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				 errmsg("cannot switch over: node \"%s\" takes no writes to table %s",
+						switchover->record.stream->source, table),
+				 errdetail("It is fenced, so the application is on another node."),
+				 errhint("The view tandem.fences shows which. Switch over from that one.")));
+}
+
 /* Raise an error if a rule has skipped changes, which the source has acknowledged. */
 void
 switchover_check_nothing_skipped(Switchover *switchover)
@@ -179,6 +201,48 @@ check_whole_tables(Switchover *switchover)
 				 errhint("Stop the application, and use tandem.cutover().")));
 }
 
+/* Return the words for some tables, given by their names, as in "table public.a and 2 more". */
+static char *
+name_tables(List *names)
+{
+	if (list_length(names) == 1)
+		return psprintf("table %s", (char *) linitial(names));
+	return psprintf("table %s and %d more", (char *) linitial(names), list_length(names) - 1);
+}
+
+/*
+ * Add warnings for the tables outside the stream that the application may take to have moved.
+ * Those are the target's own, and the source's if a pooler sends all clients away from them, or if
+ * it was we who left them out.
+ */
+void
+switchover_warn_of_other_tables(Switchover *switchover)
+{
+	Preflight *preflight = &switchover->cutover.preflight;
+	const SwitchoverRecord *record = &switchover->record;
+	List *moved = sorted_oids(tables_oids(preflight->selection->tables));
+	List *patterns = record->pooler != NULL ? NIL : record->stream->own_tables;
+	List *left = NIL;
+	ListCell *cell;
+
+	if (record->pooler != NULL || patterns != NIL)
+		foreach(cell, tables_select_missing_ok(preflight->source, patterns, NIL)->tables)
+			if (!sorted_has_oid(moved, ((TableInfo *) lfirst(cell))->oid))
+				left = lappend(left, ((TableInfo *) lfirst(cell))->name);
+	if (left != NIL)
+		preflight_add_warning(
+			preflight, linitial(left),
+			psprintf("the switchover does not move %s, which node \"%s\" keeps unfenced",
+					 name_tables(left), record->stream->source),
+			"What the application needs must be added with tandem.alter_stream() beforehand.");
+	if (switchover->reverse && (left = switchover->way_back.own_tables) != NIL)
+		preflight_add_warning(
+			preflight, linitial(left),
+			psprintf("the way back leaves out %s, which node \"%s\" has as its own",
+					 name_tables(left), record->target),
+			"tandem.alter_stream() can add such tables to the reverse stream.");
+}
+
 /*
  * Find the stream's tables as they are now, and raise an error for all that refuses the switchover,
  * short of the pooler, the way back and the rows.  The destination must have caught up.  This
@@ -194,6 +258,7 @@ switchover_check(Switchover *switchover)
 
 	cutover_find_tables(cutover);
 	check_whole_tables(switchover);
+	switchover_check_source_is_live(switchover);
 	switchover_check_nothing_skipped(switchover);
 	switchover_check_unfenced(switchover);
 	check_unfenced_tables(switchover);

@@ -28,10 +28,9 @@ begin_cleanup(Switchover *switchover)
 	QueryCancelPending = false;
 	if (cutover->job_pid > 0 && job_is_alive(cutover->job_id))
 		(void) kill(cutover->job_pid, SIGINT);
-	remote_close(cutover->preflight.source);
-	remote_close(cutover->preflight.target);
-	if (switchover->console != NULL)
-		remote_close(switchover->console);
+
+	/* Any of them may be in a transaction, with locks that the cleanup needs. */
+	remote_close_all();
 }
 
 /* Return what the caller must be told of the pooler while the source takes the writes, or NULL. */
@@ -50,7 +49,8 @@ describe_pooler(const Switchover *switchover)
 	}
 	PG_CATCH();
 	{
-		log_caught_error(bgworker_catch_error(context), "could not ask pooler \"%s\" where it leads",
+		log_caught_error(bgworker_catch_error(context),
+						 "could not ask pooler \"%s\" where it leads",
 						 switchover->record.pooler);
 		description = psprintf("Pooler \"%s\" does not answer. If it has read its file again, it "
 							   "now leads to the fenced target.",
@@ -103,11 +103,12 @@ describe_old_transaction(const Switchover *switchover, Remote *source)
 {
 	PGresult *found;
 
-	if (!remote_is_usable(source))
+	if (source == NULL || !remote_is_usable(source))
 		return "";
 	found = remote_try(
 		source,
-		psprintf("SELECT pid, concat_ws(', ', 'role ' || usename, nullif(application_name, ''), state)"
+		psprintf("SELECT pid,"
+				 " concat_ws(', ', 'role ' || usename, nullif(application_name, ''), state)"
 				 " FROM pg_stat_activity WHERE datname = current_database()"
 				 " AND backend_type = 'client backend'"
 				 " AND xact_start < now() - interval '%d ms' ORDER BY xact_start LIMIT 1",
@@ -129,7 +130,8 @@ explain_expiry(const Switchover *switchover, ErrorData *error, Remote *source)
 	error->sqlerrcode = ERRCODE_OBJECT_IN_USE;
 	error->message = psprintf("cannot switch over to node \"%s\" within max_pause of %d ms",
 							  switchover->record.target, switchover->max_pause_ms);
-	error->detail = psprintf("%s%s", switchover->awaited, describe_old_transaction(switchover, source));
+	error->detail =
+		psprintf("%s%s", switchover->awaited, describe_old_transaction(switchover, source));
 	error->hint = pstrdup("Call again when that is no longer in the way, or allow a longer pause.");
 	error->context = NULL;
 }

@@ -157,6 +157,7 @@ drain(Switchover *switchover)
 	switchover->awaited = "The nodes were being checked, and the sequences set.";
 	catch_up_advance(switchover->catch_up);
 	fence_require_whole(nodes->source, switchover->record.source_token);
+	switchover_check_source_is_live(switchover);
 	require_same_definitions(&switchover->source_definitions);
 	require_same_publication(switchover);
 	switchover_check_unfenced(switchover);

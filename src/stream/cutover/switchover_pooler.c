@@ -41,6 +41,28 @@ check_direct(const Switchover *switchover, const Remote *node)
 				 errhint("Use tandem.alter_node() to connect to the server directly.")));
 }
 
+/* Raise an error if the pool's clients would write to tables that another stream feeds. */
+static void
+check_only_stream(const SwitchoverRecord *record)
+{
+	ListCell *cell;
+
+	foreach(cell, destination_list_between(record->stream->source, record->target, true))
+	{
+		const Stream *other = stream_find_by_id(((DestinationRow *) lfirst(cell))->stream_id);
+
+		if (other != NULL && other->id != record->stream->id)
+			ereport(ERROR,
+					(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					 errmsg("cannot switch over: stream \"%s\" also leads from node \"%s\" to node "
+							"\"%s\"",
+							other->name, record->stream->source, record->target),
+					 errdetail("The pooler would send the writes to its tables there too."),
+					 errhint("Drop that destination, add its tables to this stream with "
+							 "tandem.alter_stream(), and name them in tandem.resync().")));
+	}
+}
+
 /*
  * Connect to the pooler anew, and raise an error unless we can pause it and it leads to the source.
  * It may also lead to the target already, as it does after an attempt that was undone.
@@ -55,6 +77,7 @@ switchover_check_pooler(Switchover *switchover)
 	Remote *console;
 	PoolerEntry *entry;
 
+	check_only_stream(record);
 	if (switchover->console != NULL)
 		remote_close(switchover->console);
 	console = switchover->console = pgbouncer_connect(node_lookup_in_xact(record->pooler));
@@ -97,7 +120,8 @@ switchover_redirect_pooler(Switchover *switchover)
 							switchover->source_address))
 		ereport(ERROR,
 				(errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				 errmsg("cannot switch over: pooler \"%s\" does not lead to node \"%s\" after RELOAD",
+				 errmsg("cannot switch over: pooler \"%s\" does not lead to node \"%s\" after "
+						"RELOAD",
 						record->pooler, record->target),
 				 errdetail_internal("%s", describe_entry(record, entry)),
 				 errhint("Give that database \"%s\" in the pooler's file, do not reload it, and "

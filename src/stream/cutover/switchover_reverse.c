@@ -17,6 +17,7 @@
 #include "base/text.h"
 #include "copy/copy.h"
 #include "node/dialect.h"
+#include "node/fence_objects.h"
 #include "stream/cutover/switchover.h"
 
 #define NAME_SUFFIX "_reverse"
@@ -48,11 +49,11 @@ choose_name(const char *forward)
  * write to it.
  */
 static List *
-list_own_tables(Switchover *switchover)
+list_own_tables(Switchover *switchover, List *exclude)
 {
 	Preflight *nodes = &switchover->cutover.preflight;
 	const Stream *stream = switchover->record.stream;
-	Selection *on_target = tables_select_missing_ok(nodes->target, stream->tables, stream->exclude);
+	Selection *on_target = tables_select_missing_ok(nodes->target, stream->tables, exclude);
 	List *moved = sorted_texts(tables_names(nodes->selection->tables));
 	List *others = NIL;
 	List *patterns = NIL;
@@ -75,7 +76,7 @@ list_own_tables(Switchover *switchover)
 			tables_names(tables_select_missing_ok(nodes->target, patterns, NIL)->tables));
 	foreach(cell, others)
 		if (!sorted_has_text(moved, ((TableInfo *) lfirst(cell))->name))
-			own = lappend(own, ((TableInfo *) lfirst(cell))->sql);
+			own = lappend(own, ((TableInfo *) lfirst(cell))->name);
 	return own;
 }
 
@@ -89,15 +90,23 @@ reverse_define(Switchover *switchover)
 {
 	const Stream *stream = switchover->record.stream;
 	Stream *way_back = &switchover->way_back;
+	List *exclude = NIL;
+	ListCell *cell;
 
 	if (switchover->record.reverse_id != 0)
 		return;
+
+	/* What an earlier switchover has excluded was the source's own, and not the user's wish. */
+	foreach(cell, stream->exclude)
+		if (!list_has_text(stream->own_tables, lfirst(cell)))
+			exclude = lappend(exclude, lfirst(cell));
 	*way_back = *stream;
 	way_back->id = 0;
 	way_back->publication = NULL;
 	way_back->name = choose_name(stream->name);
 	way_back->source = pstrdup(switchover->record.target);
-	way_back->exclude = list_concat_copy(stream->exclude, list_own_tables(switchover));
+	way_back->own_tables = list_own_tables(switchover, exclude);
+	way_back->exclude = list_concat(exclude, way_back->own_tables);
 }
 
 /* An error context callback.  "arg" is the Switchover. */
@@ -133,30 +142,43 @@ check_all_return(Switchover *switchover, Preflight *preflight)
 }
 
 /*
- * Without the replica role, the old source's triggers and rules would act a second time on each
- * change, so add an error for each of them.  The action of a foreign key has the same result again.
+ * Add a finding for each trigger and rule of the old source that would act on the changes which
+ * come back.  Without the replica role all of them would do their work a second time, which is an
+ * error.  One that is enabled for replicas is meant to act.  A foreign key's action has the same
+ * result.
  */
 static void
 check_nothing_fires(Preflight *preflight)
 {
 	Remote *node = preflight->target;
-	PGresult *acting;
-
-	if (node->replica_role)
-		return;
-	acting = remote_query(
+	PGresult *acting = remote_query(
 		node,
-		"SELECT format('trigger %I of table %s', tgname, tgrelid::regclass) FROM pg_trigger"
-		" WHERE tgrelid = ANY ($1::oid[]) AND tgenabled = 'O' AND NOT tgisinternal"
-		" UNION ALL SELECT format('rule %I of table %s', rulename, ev_class::regclass)"
-		" FROM pg_rewrite WHERE ev_class = ANY ($1::oid[]) AND ev_enabled = 'O'",
-		1, tables_oid_array(pairs_tables(preflight->pairs, true)));
+		"SELECT what, state = 'O' FROM ("
+		"  SELECT format('trigger %I of table %s', tgname, tgrelid::regclass), tgenabled, tgrelid"
+		"   FROM pg_trigger WHERE NOT tgisinternal AND NOT " IS_FENCE_TRIGGER_SQL
+		"  UNION ALL SELECT format('rule %I of table %s', rulename, ev_class::regclass),"
+		"   ev_enabled, ev_class FROM pg_rewrite) a(what, state, relid)"
+		" WHERE relid = ANY ($1::oid[]) AND state IN ('A', $2::\"char\") ORDER BY 1",
+		2, tables_oid_array(pairs_tables(preflight->pairs, true)), node->replica_role ? "R" : "O");
+
 	for (int row = 0; row < PQntuples(acting); row++)
-		preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, PQgetvalue(acting, row, 0),
-							psprintf("%s on node \"%s\" would act again on the changes that come "
-									 "back",
-									 PQgetvalue(acting, row, 0), node->node->name),
-							remote_replica_role_hint(node));
+	{
+		char *what = remote_text(acting, row, 0);
+
+		if (remote_bool(acting, row, 1))
+			preflight_add_error(preflight, ERRCODE_INSUFFICIENT_PRIVILEGE, what,
+								psprintf("%s on node \"%s\" would act again on the changes that "
+										 "come back",
+										 what, node->node->name),
+								remote_replica_role_hint(node));
+		else
+			preflight_add_warning(
+				preflight, what,
+				psprintf("%s on node \"%s\" will act on the changes that come back", what,
+						 node->node->name),
+				"It is enabled for replicas. If it changes rows, the nodes will "
+				"differ, and going back takes a resync.");
+	}
 }
 
 /*
@@ -178,9 +200,13 @@ check_way_back(Switchover *switchover, bool is_new)
 						preflight->target->node->name, preflight->source->node->name),
 				 errhint("Take it out of the group with tandem.alter_node().")));
 	check_all_return(switchover, preflight);
-	check_nothing_fires(preflight);
 	if (is_new)
 		stream_check_new(preflight, &switchover->way_back, preflight->selection);
+
+	/* The caller has had all other warnings for the same tables on their way there. */
+	preflight_raise_if_errors(preflight);
+	preflight->findings = NIL;
+	check_nothing_fires(preflight);
 	preflight_raise_if_errors(preflight);
 	error_context_stack = context.previous;
 	return preflight;
@@ -193,6 +219,7 @@ reverse_check(Switchover *switchover)
 	Preflight *preflight = check_way_back(switchover, true);
 	const char *source = switchover->record.stream->source;
 
+	preflight_print_warnings(preflight);
 	if (!preflight->target->replica_role)
 		preflight_add_warning(&switchover->cutover.preflight, "session_replication_role",
 							  psprintf("the way back cannot follow a migration that gives a table "

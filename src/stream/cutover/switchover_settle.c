@@ -80,7 +80,7 @@ resume_pooler(Settlement *settlement)
 		settlement->resumed_at = GetCurrentTimestamp();
 }
 
-/* Record that the switchover is to be undone, and let the destination go on if we have paused it. */
+/* Record that the switchover is to be undone, and resume the destination if we have paused it. */
 static void
 begin_undo(SwitchoverRecord *record)
 {
@@ -129,7 +129,7 @@ open_target(Settlement *settlement)
 	(void) switchover_begin_step(record, STEP_RESUMING);
 }
 
-/* Take STEP_OPENING.  After a first failure the clients go on waiting, as a retry follows at once. */
+/* Take STEP_OPENING.  After a first failure the clients go on waiting, as a retry follows. */
 static void
 open_target_or_resume(Settlement *settlement)
 {

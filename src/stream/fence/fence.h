@@ -37,7 +37,8 @@ typedef struct Fence
 
 	/*
 	 * Patterns, as a Stream has them.  One without a schema is looked up in the default_schemas of
-	 * the connection.  Unlogged tables and those of extensions are never fenced.
+	 * the connection.  Unlogged tables are never fenced, and an extension's configuration table only
+	 * if the role may alter it.
 	 */
 	List *tables;
 	List *exclude;
@@ -79,6 +80,7 @@ extern void fence_release_tables(Remote *node, List *tables, List *exclude);
 /* flag.c */
 extern FenceState fence_read_state(Remote *node, const char *token);
 extern bool fence_exists(Remote *node);
+extern char *fence_find_closed_table(Remote *node, List *oids, const char *ignored_token);
 extern void fence_close(Remote *node, const char *token);
 extern void fence_lift(Remote *node, const char *token);
 

@@ -123,3 +123,19 @@ fence_exists(Remote *node)
 {
 	return fence_list_installed(node) != NIL;
 }
+
+/* Return the name of one of some tables that is behind a closed fence, or NULL.  One is ignored. */
+char *
+fence_find_closed_table(Remote *node, List *oids, const char *ignored_token)
+{
+	PGresult *result = remote_query(
+		node,
+		"SELECT min(tgrelid::regclass::text) FROM pg_trigger WHERE tgfoid = ANY (ARRAY("
+		"  SELECT (SELECT oid FROM pg_proc WHERE (proname, pronamespace) = (relname, relnamespace)"
+		"   LIMIT 1)" FROM_FLAGS_SQL " AND right(relname, 32) <> $2"
+		"  AND CASE relkind WHEN 'S' THEN " STATE_SQL " END = $3::int))"
+		" AND tgrelid = ANY ($1::oid[])",
+		3, array_of_oids(oids), ignored_token, int_text(FENCE_CLOSED));
+
+	return remote_text(result, 0, 0);
+}

@@ -41,8 +41,10 @@
 	"   JOIN pg_namespace n ON n.oid = relnamespace" \
 	"  WHERE relkind IN ('r', 'p')" \
 	"   AND nspname !~ '^(pg_|information_schema$|tandem_meta$|tandem_dropped$)'" \
-	"   AND c.oid NOT IN (SELECT objid FROM pg_depend WHERE deptype = 'e'" \
-	"    AND refclassid = 'pg_extension'::regclass AND classid = 'pg_class'::regclass))," \
+	"   AND (c.oid NOT IN (SELECT objid FROM pg_depend WHERE deptype = 'e'" \
+	"     AND refclassid = 'pg_extension'::regclass AND classid = 'pg_class'::regclass)" \
+	"    OR c.oid IN (SELECT unnest(extconfig) FROM pg_extension" \
+	"     WHERE extname NOT IN ('pg_tandem', 'pg_cron')) AND " MAY_ALTER_SQL "))," \
 	" marks(oid, fence, excludes) AS (SELECT oid, fence, excludes FROM (" \
 	"   SELECT * FROM rules JOIN tables ON relname = name" \
 	"   UNION ALL SELECT * FROM rules, LATERAL (SELECT * FROM tables" \

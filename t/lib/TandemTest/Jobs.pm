@@ -158,7 +158,7 @@ CREATE FUNCTION tandem.blocker() RETURNS trigger LANGUAGE plpgsql AS \$\$BEGIN
   RETURN coalesce(NEW, OLD);
 END\$\$;
 ALTER EXTENSION pg_tandem ADD FUNCTION tandem.blocker();
-CREATE TRIGGER blocker BEFORE INSERT OR UPDATE OF step OR DELETE ON tandem.switchover
+CREATE TRIGGER blocker BEFORE INSERT OR UPDATE OF step OR DELETE ON tandem.switchover_state
   FOR EACH ROW EXECUTE FUNCTION tandem.blocker()
 SQL
 	$lock_holder->query("SELECT pg_advisory_lock(hashtext('$step'), $BLOCKER_LOCK)");
