@@ -54,15 +54,16 @@ compare_get_verdict(int64 job_id, int ntables)
 	CatalogResult *result = catalog_query(
 		"SELECT coalesce(equal AND (j.options ->> '" OPTION_SELECTED_TABLES "')::int >= $2::int,"
 		"   false) AS all_equal,"
-		"  equal IS FALSE AS differs,"
+		"  equal IS FALSE AND (differing > 0 OR unfinished = 0) AS differs,"
 		"  CASE WHEN c.state <> 'done'"
 		"  THEN format('Compare job %s ended as \"%s\"%s.', job_id, c.state, ': ' || j.error)"
 		"  ELSE format('Compare job %s found %s rows missing, %s extra and %s changed"
 		" in %s of %s tables%s.', job_id, missing, extra, changed, differing, $2, '; ' || failure)"
 		"  END AS description"
 		" FROM tandem.comparisons c JOIN tandem.job j USING (job_id), LATERAL ("
-		"  SELECT count(*) FILTER (WHERE t.missing + t.extra + t.changed > 0), min(t.error)"
-		"  FROM tandem.job_table t WHERE t.job_id = c.job_id) t(differing, failure)"
+		"  SELECT count(*) FILTER (WHERE t.missing + t.extra + t.changed > 0), min(t.error),"
+		"   count(t.error) FILTER (WHERE t.open)"
+		"  FROM tandem.job_table t WHERE t.job_id = c.job_id) t(differing, failure, unfinished)"
 		" WHERE job_id = $1::bigint",
 		2, int_text(job_id), int_text(ntables));
 	const CatalogRow *row = catalog_require_row(result, "job");

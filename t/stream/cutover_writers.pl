@@ -153,4 +153,15 @@ is( $north->query(
 	q{... with a view of its own rows, the source's sequences, and no large object});
 is(leftovers($north), '', '... and nothing of the stream');
 
+# A table that fails says nothing of how the nodes' rows differ.
+$source = new_host($cluster, 'kept', 'CREATE TABLE item (id int PRIMARY KEY)');
+$target = new_target($source, $cluster, 'lacking');
+$source->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'lacking')});
+$target->query('DROP TABLE item');
+$source->fails(
+	q{SELECT tandem.cutover('s', 'lacking', accept_definitions => true)},
+	'22000',
+	qr/could not be compared with.*Remove the cause/s,
+	'a table that fails is not said to differ');
+
 done_testing();

@@ -154,6 +154,8 @@ cutover_verify_streamed(Cutover *cutover)
 
 	if (verdict.equal)
 		return;
+	if (!verdict.differs)
+		raise_not_equal(cutover, &verdict, "Remove the cause, and call again.");
 	shared = shared_tables_filter_pairs(cutover->preflight.target, pairs_with_extra_rows(cutover));
 	raise_not_equal(cutover, &verdict,
 					shared != NIL ? remedy_for_other_rows(linitial(shared))

@@ -141,6 +141,8 @@ describe_cure(Cutover *cutover, List *refused, List *tolerated)
 	initStringInfo(&cure);
 	if (first_of_kind(refused, DIFFERENCE_UNREADABLE) != NULL)
 		return "Call again when the statements that lock the unreadable objects have ended.";
+	if (cutover->is_live)
+		appendStringInfoString(&cure, "If a migration has just run, it is enough to call again. ");
 	if (has_extras && own != NULL)
 		appendStringInfo(&cure,
 						 "Drop the extra objects by hand, as drop_extra would also drop the "
