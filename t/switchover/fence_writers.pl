@@ -20,7 +20,8 @@ my ($old, $new) = map { new_database($cluster, $_) } qw(old new);
 my $host = new_host($cluster, 'host', <<'SQL');
 CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql
   AS 'BEGIN PERFORM pg_advisory_xact_lock(hashtext(new.step)); RETURN new; END';
-CREATE TRIGGER hold BEFORE UPDATE OF step ON tandem.switchover_state FOR EACH ROW EXECUTE FUNCTION hold();
+CREATE TRIGGER hold BEFORE UPDATE OF step ON tandem.switchover_state
+  FOR EACH ROW EXECUTE FUNCTION hold();
 SQL
 
 $old->query(<<'SQL');

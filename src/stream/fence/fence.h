@@ -37,8 +37,8 @@ typedef struct Fence
 
 	/*
 	 * Patterns, as a Stream has them.  One without a schema is looked up in the default_schemas of
-	 * the connection.  Unlogged tables are never fenced, and an extension's configuration table only
-	 * if the role may alter it.
+	 * the connection.  Unlogged tables are never fenced, and an extension's configuration table
+	 * only if the role may alter it.
 	 */
 	List *tables;
 	List *exclude;
