@@ -14,33 +14,19 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "storage/lock.h"
 #include "utils/builtins.h"
 
+#include "base/advisory_lock.h"
 #include "job/catalog.h"
 
 PG_FUNCTION_INFO_V1(tandem_job_state);
-
-/* These go in a lock tag's last field.  SQL's advisory locks use 1 and 2, so they cannot clash. */
-#define OWNERSHIP_LOCK 0x7464
-#define LIVENESS_LOCK 0x7465
-
-/* Return the tag of one of a job's two locks. */
-static LOCKTAG
-job_lock_tag(int64 id, uint16 which)
-{
-	LOCKTAG tag;
-
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (id >> 32), (uint32) id, which);
-	return tag;
-}
 
 /* Become the job's coordinator until this process exits.  Returns false if it has one already. */
 bool
 job_try_lock(int64 id)
 {
-	LOCKTAG ownership = job_lock_tag(id, OWNERSHIP_LOCK);
-	LOCKTAG liveness = job_lock_tag(id, LIVENESS_LOCK);
+	LOCKTAG ownership = advisory_lock_tag(id, OWNERSHIP_LOCK);
+	LOCKTAG liveness = advisory_lock_tag(id, LIVENESS_LOCK);
 
 	if (LockAcquire(&ownership, ExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
 		return false;
@@ -52,7 +38,7 @@ job_try_lock(int64 id)
 bool
 job_is_alive(int64 id)
 {
-	LOCKTAG liveness = job_lock_tag(id, LIVENESS_LOCK);
+	LOCKTAG liveness = advisory_lock_tag(id, LIVENESS_LOCK);
 
 	if (LockAcquire(&liveness, ShareLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
 		return true;

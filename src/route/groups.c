@@ -14,18 +14,15 @@
 
 #include "common/hashfn.h"
 #include "miscadmin.h"
-#include "storage/lock.h"
 #include "utils/memutils.h"
 
+#include "base/advisory_lock.h"
 #include "base/call.h"
 #include "base/catalog.h"
 #include "base/published_catalog.h"
 #include "node/pattern.h"
 #include "route/expression.h"
 #include "route/route_catalog.h"
-
-/* The last field of our advisory lock's tag.  SQL's use 1 and 2, so users cannot take ours. */
-#define RECORDS_LOCK 0x7472
 
 #define LOCK_POLL_MS 50
 

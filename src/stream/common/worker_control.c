@@ -17,9 +17,9 @@
 #include "miscadmin.h"
 #include "postmaster/bgworker.h"
 #include "storage/ipc.h"
-#include "storage/lock.h"
 #include "storage/procarray.h"
 
+#include "base/advisory_lock.h"
 #include "base/text.h"
 #include "stream/common/internal.h"
 
@@ -28,12 +28,6 @@ PG_FUNCTION_INFO_V1(tandem_stream_is_running);
 #define RESTART_SECONDS 1
 #define POLL_MS 5
 #define START_POLLS 3000
-
-/* The last field of the command lock's tag.  It follows the values in job/liveness.c. */
-#define COMMAND_LOCK 0x7466
-
-/* The same for the lock that announces a marker. */
-#define MARKER_LOCK 0x7470
 
 /* The stream that this process is the worker of, if any.  A probe would not find our own lock. */
 static int64 own_stream_id = PG_INT64_MAX;
@@ -74,15 +68,6 @@ stream_start_successor(int64 id)
 	(void) stream_launch_worker(id, GetUserId());
 }
 
-static LOCKTAG
-command_lock_tag(int64 id)
-{
-	LOCKTAG tag;
-
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (id >> 32), (uint32) id, COMMAND_LOCK);
-	return tag;
-}
-
 /*
  * Show that this process is creating or dropping the stream.  The lock is held until the process
  * exits, so the caller must be an autonomous transaction and not a user's backend.
@@ -90,7 +75,7 @@ command_lock_tag(int64 id)
 void
 stream_lock_for_command(int64 id)
 {
-	LOCKTAG tag = command_lock_tag(id);
+	LOCKTAG tag = advisory_lock_tag(id, COMMAND_LOCK);
 
 	(void) LockAcquire(&tag, ShareLock, true, false);
 }
@@ -102,7 +87,7 @@ stream_lock_for_command(int64 id)
 bool
 stream_try_block_commands(int64 id)
 {
-	LOCKTAG tag = command_lock_tag(id);
+	LOCKTAG tag = advisory_lock_tag(id, COMMAND_LOCK);
 
 	return LockAcquire(&tag, ExclusiveLock, true, true) != LOCKACQUIRE_NOT_AVAIL;
 }
@@ -111,7 +96,7 @@ stream_try_block_commands(int64 id)
 void
 stream_unblock_commands(int64 id)
 {
-	LOCKTAG tag = command_lock_tag(id);
+	LOCKTAG tag = advisory_lock_tag(id, COMMAND_LOCK);
 
 	(void) LockRelease(&tag, ExclusiveLock, true);
 }
@@ -230,15 +215,6 @@ stream_wake_worker(int64 id)
 		(void) kill(pid, SIGUSR2);
 }
 
-static LOCKTAG
-marker_lock_tag(TransactionId xid)
-{
-	LOCKTAG tag;
-
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, 0, xid, MARKER_LOCK);
-	return tag;
-}
-
 /*
  * Let the workers know, until our own transaction ends, that a source's transaction is a marker.
  * This is for a source that does not send the message in it, and must precede the commit there.  If
@@ -247,7 +223,7 @@ marker_lock_tag(TransactionId xid)
 void
 stream_announce_marker(TransactionId xid)
 {
-	LOCKTAG tag = marker_lock_tag(xid);
+	LOCKTAG tag = advisory_lock_tag(xid, MARKER_LOCK);
 
 	(void) LockAcquire(&tag, RowExclusiveLock, false, false);
 }
@@ -256,7 +232,7 @@ stream_announce_marker(TransactionId xid)
 bool
 stream_marker_is_announced(TransactionId xid)
 {
-	LOCKTAG tag = marker_lock_tag(xid);
+	LOCKTAG tag = advisory_lock_tag(xid, MARKER_LOCK);
 
 	if (LockAcquire(&tag, ShareLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
 		return true;

@@ -12,34 +12,21 @@
 
 #include "miscadmin.h"
 #include "postmaster/bgworker.h"
-#include "storage/lock.h"
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 #include "utils/memutils.h"
 
+#include "base/advisory_lock.h"
 #include "stream/cutover/cutover.h"
 #include "stream/cutover/switchover.h"
 
 PGDLLEXPORT void tandem_settler_main(Datum unused);
-
-/* The last fields of the locks' tags.  They follow that in stream/common/worker_control.c. */
-#define SWITCHOVER_LOCK 0x7467
-#define SETTLER_LOCK 0x7468
 
 #define RETRY_MS 500
 
 /* The call waits for so many polls for the lock, and again for a free background worker slot. */
 #define POLLS 100
 #define POLL_MS 20
-
-static LOCKTAG
-lock_tag(int64 stream_id, uint16 which)
-{
-	LOCKTAG tag;
-
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, (uint32) (stream_id >> 32), (uint32) stream_id, which);
-	return tag;
-}
 
 /*
  * Become the one process that switches a stream over, until it exits, or raise an error.  The
@@ -48,7 +35,7 @@ lock_tag(int64 stream_id, uint16 which)
 void
 switchover_lock(const Stream *stream)
 {
-	LOCKTAG tag = lock_tag(stream->id, SWITCHOVER_LOCK);
+	LOCKTAG tag = advisory_lock_tag(stream->id, SWITCHOVER_LOCK);
 
 	for (int polls = 0; polls < POLLS; polls++)
 	{
@@ -186,8 +173,8 @@ tandem_settler_main(Datum unused)
 	pqsignal(SIGTERM, die);
 	BackgroundWorkerUnblockSignals();
 	stream_id = stream_process_connect();
-	settler = lock_tag(stream_id, SETTLER_LOCK);
-	switchover = lock_tag(stream_id, SWITCHOVER_LOCK);
+	settler = advisory_lock_tag(stream_id, SETTLER_LOCK);
+	switchover = advisory_lock_tag(stream_id, SWITCHOVER_LOCK);
 	if (LockAcquire(&settler, ExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
 		return;
 	(void) LockAcquire(&switchover, ExclusiveLock, true, false);
