@@ -60,6 +60,7 @@ SQL
 $host->query(q{SELECT tandem.alter_node(name, node_group => 'everything') FROM tandem.nodes});
 $_->query($ROUTING) for $leaver, $stayer;
 $leaver->query(q{SELECT tandem.create_stream('s'); SELECT tandem.add_destination('s', 'mirror')});
+$host->query(q{INSERT INTO tandem.fence VALUES ('0', 'slow', 'leaver', 'gone', 'mirror', now())});
 my $kept = tables_of($host, 'stayer');
 
 is(tables_of($host, 'leaver'), "@tables", 'the role has a row in every table that names owners');

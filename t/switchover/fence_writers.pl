@@ -40,8 +40,10 @@ my $SWITCHOVER =
   q{SELECT tandem.switchover('s', 'new', reverse => false, verify => false, max_pause => '3 min')};
 
 # The locks of pg_tandem itself have keys of two parts.
-my $WAITING =
-  q{SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND NOT granted};
+my $WAITING = <<'SQL';
+SELECT count(*) FROM pg_locks JOIN pg_database d ON d.oid = database
+ WHERE datname = current_database() AND locktype = 'advisory' AND objsubid = 1 AND NOT granted
+SQL
 
 sub hold_at
 {
