@@ -125,6 +125,8 @@ should_set(Remote *target, const SequencePair *sequence, TargetRows rows, int64 
 	/* The job created it, and nothing has used it since. */
 	if (sequence->created && !called)
 		return true;
+	if (sequence->cycles && sequence->was_judged)
+		return sequence->takes_position;
 	if (sequence->cycles)
 		return (sequence->exclusive && rows != TARGET_ROWS_APPENDED) ||
 			   has_more_free_values(target, sequence, last, called, behind);
@@ -166,14 +168,19 @@ set_positions(Remote *target, List *sequences, TargetRows rows)
 	result = remote_exec(target, join_text(moves, " UNION ALL "));
 	for (int row = 0; row < PQntuples(result); row++)
 	{
-		const SequencePair *sequence = list_nth(sequences, remote_int(result, row, 0));
+		SequencePair *sequence = list_nth(sequences, remote_int(result, row, 0));
 		int64 last = remote_int(result, row, 1);
 		bool called = remote_bool(result, row, 2);
 
 		/* The last column is null unless the statement has set the sequence. */
-		if (PQgetisnull(result, row, 4) &&
-			(last != sequence->value || called != sequence->called) &&
-			should_set(target, sequence, rows, last, called, remote_bool(result, row, 3)))
+		bool differs =
+			PQgetisnull(result, row, 4) && (last != sequence->value || called != sequence->called);
+
+		sequence->takes_position =
+			!differs ||
+			should_set(target, sequence, rows, last, called, remote_bool(result, row, 3));
+		sequence->was_judged = true;
+		if (differs && sequence->takes_position)
 			settings = lappend(settings, setval_sql(sequence));
 	}
 	if (settings != NIL)

@@ -46,6 +46,10 @@ typedef struct SequencePair
 	bool cycles;
 	bool created;	/* did the job create it? */
 	bool exclusive; /* is it known to serve only tables that get the source's rows? */
+
+	/* If a cycling pair is set repeatedly, the first time decides, and only that reads rows. */
+	bool was_judged;
+	bool takes_position;
 } SequencePair;
 
 extern void sequences_read_positions(Remote *source, List *sequences);

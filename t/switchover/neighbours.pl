@@ -143,6 +143,26 @@ like(
 	'a trigger that fires for replicas is named');
 $move->drop_streams;
 
+# Whether a cycling sequence that others use may be set depends on the rows, which the pause must
+# not read.  A lock on a table that has them would hold it up.
+my $RING = 'CREATE SEQUENCE ring MAXVALUE 100 CYCLE;';
+my $TURNS = q{(id int PRIMARY KEY DEFAULT nextval('ring'))};
+
+$move = new_move(
+	'cycling',
+	sql => "$RING CREATE TABLE turn $TURNS; INSERT INTO turn DEFAULT VALUES",
+	own => "$RING CREATE TABLE own $TURNS",
+	stream => q{tables => '{ledger, journal, turn}'});
+($call, $blocker) = $move->start_until('pausing', max_pause => q{'40 s'});
+$move->source->query('INSERT INTO turn DEFAULT VALUES');
+my $locker = $move->target->session;
+$locker->query('BEGIN; LOCK own');
+unblock($blocker);
+ok($call->finish->{ok}, 'the pause reads no rows for a cycling sequence');
+$locker->finish;
+is($move->target->query(q{SELECT nextval('ring')}), 3, '... and sets it');
+$move->drop_streams;
+
 # No extension of contrib has a configuration table, so one is given what its script would make.
 my $EXTENSION = <<'SQL';
 CREATE EXTENSION tcn;
