@@ -234,10 +234,10 @@ srf_add_row(FunctionCallInfo fcinfo, char **values)
 /*
  * Run a function in a subtransaction, with "work" as the current memory context.  Returns NULL
  * if it succeeds.  Otherwise the subtransaction is rolled back, and the error is returned in
- * the caller's memory context, for the caller to report.  A query cancel is not caught.
+ * the caller's memory context, for the caller to report.
  */
 ErrorData *
-call_in_subtransaction(void (*function)(void *arg), void *arg, MemoryContext work)
+catch_in_subtransaction(void (*function)(void *arg), void *arg, MemoryContext work)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	ResourceOwner owner = CurrentResourceOwner;
@@ -260,6 +260,15 @@ call_in_subtransaction(void (*function)(void *arg), void *arg, MemoryContext wor
 	PG_END_TRY();
 	MemoryContextSwitchTo(caller);
 	CurrentResourceOwner = owner;
+	return error;
+}
+
+/* Likewise, but a query cancel is not caught. */
+ErrorData *
+call_in_subtransaction(void (*function)(void *arg), void *arg, MemoryContext work)
+{
+	ErrorData *error = catch_in_subtransaction(function, arg, work);
+
 	if (error != NULL && error->sqlerrcode == ERRCODE_QUERY_CANCELED)
 		ReThrowError(error);
 	return error;

@@ -30,6 +30,8 @@ extern int word_index(const char *word, const char *const *words);
 extern void srf_begin(FunctionCallInfo fcinfo);
 extern void srf_add_row(FunctionCallInfo fcinfo, char **values);
 
+extern ErrorData *catch_in_subtransaction(void (*function)(void *arg), void *arg,
+										  MemoryContext work);
 extern ErrorData *call_in_subtransaction(void (*function)(void *arg), void *arg,
 										 MemoryContext work);
 

@@ -182,6 +182,25 @@ bgworker_catch_error(MemoryContext context)
 	return error;
 }
 
+/* In a background worker, call a function, and return the error that it has raised, or NULL. */
+ErrorData *
+bgworker_try(void (*function)(void *arg), void *arg)
+{
+	MemoryContext context = CurrentMemoryContext;
+	ErrorData *volatile error = NULL;
+
+	PG_TRY();
+	{
+		function(arg);
+	}
+	PG_CATCH();
+	{
+		error = bgworker_catch_error(context);
+	}
+	PG_END_TRY();
+	return error;
+}
+
 /* Copy a string into a buffer, cutting it at a character boundary.  NULL counts as empty. */
 static void
 copy_clipped(char *to, int size, const char *from)

@@ -280,7 +280,7 @@ extern void job_add_message(Job *job, int level, const char *message, const char
 extern void job_add_preflight_warnings(Job *job, const Preflight *preflight);
 
 /*
- * Pacing what a task reads from the source
+ * Limiting the rate at which a task reads the source
  */
 
 /* Cuts a range into slices.  A position is a page number, with a fraction for a row within it. */
@@ -464,6 +464,7 @@ extern void bgworker_cancel_callback(int code, Datum arg);
 extern dsm_segment *bgworker_attach_segment(Datum handle);
 extern void bgworker_connect(Oid database, Oid role);
 extern ErrorData *bgworker_catch_error(MemoryContext context);
+extern ErrorData *bgworker_try(void (*function)(void *arg), void *arg);
 extern void wait_for_latch(long milliseconds);
 
 /* autonomous.c */

@@ -29,18 +29,6 @@ static const char unwanted_children_sql[] =
 	"  UNION SELECT inhrelid FROM pg_inherits JOIN below ON inhparent = oid)"
 	" (TABLE below INTERSECT SELECT unnest($2::oid[])) EXCEPT TABLE above";
 
-/* Return a pattern for each TableInfo, which is its quoted name. */
-static List *
-table_patterns(List *tables)
-{
-	List *patterns = NIL;
-	ListCell *cell;
-
-	foreach(cell, tables)
-		patterns = lappend(patterns, ((TableInfo *) lfirst(cell))->sql);
-	return patterns;
-}
-
 /*
  * Run a job from the source to the target, and wait for its end.  Raises an error if the cutover's
  * locks are lost meanwhile, but not if the job fails.  The job's id is left in cutover->job_id.
@@ -80,7 +68,7 @@ compare_tables(Cutover *cutover, List *tables)
 {
 	Preflight *preflight = &cutover->preflight;
 	Selection *selection = preflight->selection;
-	List *options = options_add_list(NIL, "tables", table_patterns(tables));
+	List *options = options_add_list(NIL, "tables", tables_names(tables));
 	List *known = list_concat(tables_oids(selection->tables), selection->excluded);
 	PGresult *result = remote_query(preflight->source, unwanted_children_sql,
 									2, tables_oid_array(tables), array_of_oids(known));
@@ -92,7 +80,7 @@ compare_tables(Cutover *cutover, List *tables)
 
 	/* A table that has just been dropped is described as NULL. */
 	excluded = list_difference_ptr(tables_describe(preflight->source, oids), list_make1(NULL));
-	options = options_add_list(options, "exclude", table_patterns(excluded));
+	options = options_add_list(options, "exclude", tables_names(excluded));
 	options = options_add(options, "max_differences", KEPT_DIFFERENCES);
 	options = options_add(options, "rechecks", "0");
 	options = options_add(options, "recheck_delay", "0");

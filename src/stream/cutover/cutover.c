@@ -24,10 +24,8 @@
 
 #include <signal.h>
 
-#include "access/xact.h"
 #include "storage/ipc.h"
 #include "utils/memutils.h"
-#include "utils/resowner.h"
 
 #include "base/call.h"
 #include "base/sorted.h"
@@ -236,8 +234,10 @@ cleanup_after_error(int code, Datum arg)
 }
 
 static void
-run_with_cleanup(CutoverCall *call)
+run_with_cleanup(void *arg)
 {
+	CutoverCall *call = arg;
+
 	PG_ENSURE_ERROR_CLEANUP(cleanup_after_error, PointerGetDatum(&call->cutover));
 	{
 		run_cutover(call);
@@ -246,37 +246,9 @@ run_with_cleanup(CutoverCall *call)
 }
 
 static void
-remove_fence(CutoverCall *call)
+remove_fence(void *cutover)
 {
-	cutover_remove_fence(&call->cutover);
-}
-
-/* Run a step in a subtransaction, so that we can go on after its error.  Returns that, or NULL. */
-static ErrorData *
-try_step(void (*step)(CutoverCall *call), CutoverCall *call)
-{
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	ErrorData *volatile error = NULL;
-
-	BeginInternalSubTransaction(NULL);
-	MemoryContextSwitchTo(context);
-	PG_TRY();
-	{
-		step(call);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
-	return error;
+	cutover_remove_fence(cutover);
 }
 
 /* The cutover has failed.  Remove the source's fence, or else tell the user that it is there. */
@@ -291,7 +263,8 @@ settle_fence(CutoverCall *call)
 				(errmsg("node \"%s\" stays fenced", source),
 				 errhint("Call again to finish the cutover. To go back to that node instead, "
 						 "use tandem.unfence().")));
-	else if (call->stage == FENCE_TO_REMOVE && (error = try_step(remove_fence, call)) != NULL)
+	else if (call->stage == FENCE_TO_REMOVE &&
+			 (error = catch_in_subtransaction(remove_fence, &call->cutover, CurrentMemoryContext)))
 		ereport(WARNING,
 				(errmsg("a fence may stay on node \"%s\": %s", source, error->message),
 				 errhint("The view tandem.fences shows it if it refuses writes. "
@@ -322,7 +295,7 @@ tandem_cutover(PG_FUNCTION_ARGS)
 	stream_refuse_if_switching(cutover->stream);
 	job_check_can_start(cutover->stream->source, cutover->target);
 
-	if ((error = try_step(run_with_cleanup, call)) != NULL)
+	if ((error = catch_in_subtransaction(run_with_cleanup, call, work)) != NULL)
 	{
 		settle_fence(call);
 		ReThrowError(error);

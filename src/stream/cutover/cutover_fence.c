@@ -50,7 +50,7 @@ cutover_reason_not_to_fence(Cutover *cutover, FenceWish wish)
 	return error_sentence(psprintf("It could not be: %s", first->problem), NULL, first->hint);
 }
 
-/* Has an earlier attempt at this cutover, or at a switchover, closed the source's fence? */
+/* Has an earlier attempt at this cutover closed the source's fence? */
 bool
 cutover_source_is_fenced(Cutover *cutover)
 {

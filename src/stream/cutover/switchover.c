@@ -228,35 +228,18 @@ prepare_pause(Switchover *switchover)
 		switchover_check_pooler(switchover);
 }
 
-/* Call a function for a switchover, and return its error or NULL. */
-static ErrorData *
-try_steps(void (*steps)(Switchover *switchover), Switchover *switchover)
-{
-	MemoryContext context = CurrentMemoryContext;
-	ErrorData *volatile error = NULL;
-
-	PG_TRY();
-	{
-		steps(switchover);
-	}
-	PG_CATCH();
-	{
-		error = bgworker_catch_error(context);
-	}
-	PG_END_TRY();
-	return error;
-}
-
 static void
-run_up_to_record(Switchover *switchover)
+run_up_to_record(void *arg)
 {
+	Switchover *switchover = arg;
+
 	prepare_target(switchover);
 	switchover_launch_settler(switchover->record.stream);
 	switchover_insert(&switchover->record);
 }
 
 static void
-run_up_to_commit_point(Switchover *switchover)
+run_up_to_commit_point(void *switchover)
 {
 	prepare_pause(switchover);
 	switchover_pause(switchover);
@@ -281,10 +264,10 @@ tandem_autonomous_switchover(List *options)
 	}
 
 	was_fenced = fence_read_state(nodes->target, switchover->record.target_token) == FENCE_CLOSED;
-	if ((error = try_steps(run_up_to_record, switchover)) != NULL)
+	if ((error = bgworker_try(run_up_to_record, switchover)) != NULL)
 		switchover_give_up_early(switchover, error, was_fenced);
 
-	if ((error = try_steps(run_up_to_commit_point, switchover)) == NULL)
+	if ((error = bgworker_try(run_up_to_commit_point, switchover)) == NULL)
 	{
 		settlement.target = nodes->target;
 		settlement.console = switchover->console;

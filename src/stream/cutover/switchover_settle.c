@@ -16,7 +16,8 @@
 
 #include "stream/cutover/switchover.h"
 
-typedef void (*SettleFunction)(Settlement *settlement);
+/* A step, or a part of one.  Its argument is the Settlement. */
+typedef void (*SettleFunction)(void *arg);
 
 static Remote *
 source_of(Settlement *settlement)
@@ -35,39 +36,21 @@ target_of(Settlement *settlement)
 	return settlement->target;
 }
 
-/* Call a function, and return its error or NULL. */
-static ErrorData *
-attempt(SettleFunction function, Settlement *settlement)
-{
-	MemoryContext context = CurrentMemoryContext;
-	ErrorData *volatile error = NULL;
-
-	PG_TRY();
-	{
-		function(settlement);
-	}
-	PG_CATCH();
-	{
-		error = bgworker_catch_error(context);
-	}
-	PG_END_TRY();
-	return error;
-}
-
 /* Call two functions, the second even if the first fails, and raise the first error. */
 static void
 call_both(SettleFunction first, SettleFunction second, Settlement *settlement)
 {
-	ErrorData *first_error = attempt(first, settlement);
-	ErrorData *second_error = attempt(second, settlement);
+	ErrorData *first_error = bgworker_try(first, settlement);
+	ErrorData *second_error = bgworker_try(second, settlement);
 
 	if (first_error != NULL || second_error != NULL)
 		ReThrowError(first_error != NULL ? first_error : second_error);
 }
 
 static void
-resume_pooler(Settlement *settlement)
+resume_pooler(void *arg)
 {
+	Settlement *settlement = arg;
 	const SwitchoverRecord *record = settlement->record;
 
 	if (record->pooler != NULL)
@@ -103,8 +86,9 @@ begin_undo(SwitchoverRecord *record)
 
 /* If the target's fence has been lifted by hand in the pause, the application is there now. */
 static void
-notice_opened_target(Settlement *settlement)
+notice_opened_target(void *arg)
 {
+	Settlement *settlement = arg;
 	SwitchoverRecord *record = settlement->record;
 
 	if (fence_read_state(target_of(settlement), record->target_token) == FENCE_LIFTED &&
@@ -114,8 +98,9 @@ notice_opened_target(Settlement *settlement)
 
 /* Lift the target's fence, unless the source's has been lifted by hand. */
 static void
-open_target(Settlement *settlement)
+open_target(void *arg)
 {
+	Settlement *settlement = arg;
 	SwitchoverRecord *record = settlement->record;
 
 	if (settlement->is_late &&
@@ -133,12 +118,12 @@ open_target(Settlement *settlement)
 static void
 open_target_or_resume(Settlement *settlement)
 {
-	ErrorData *error = attempt(open_target, settlement);
+	ErrorData *error = bgworker_try(open_target, settlement);
 
 	if (error == NULL)
 		return;
 	if (settlement->is_late)
-		(void) attempt(resume_pooler, settlement);
+		(void) bgworker_try(resume_pooler, settlement);
 	ReThrowError(error);
 }
 
@@ -151,8 +136,9 @@ clear_again(const Settlement *settlement, Remote *node, const char *token)
 }
 
 static void
-start_way_back(Settlement *settlement)
+start_way_back(void *arg)
 {
+	Settlement *settlement = arg;
 	const SwitchoverRecord *record = settlement->record;
 
 	if (record->reverse_id == 0)
@@ -169,8 +155,10 @@ start_way_back(Settlement *settlement)
 }
 
 static void
-remove_target_fence(Settlement *settlement)
+remove_target_fence(void *arg)
 {
+	Settlement *settlement = arg;
+
 	fence_remove(target_of(settlement), settlement->record->target_token);
 }
 
@@ -195,20 +183,26 @@ finish(Settlement *settlement)
 }
 
 static void
-reopen_source(Settlement *settlement)
+reopen_source(void *arg)
 {
+	Settlement *settlement = arg;
+
 	fence_lift(source_of(settlement), settlement->record->source_token);
 }
 
 static void
-drop_way_back(Settlement *settlement)
+drop_way_back(void *arg)
 {
+	Settlement *settlement = arg;
+
 	reverse_drop(settlement->record);
 }
 
 static void
-remove_source_fence(Settlement *settlement)
+remove_source_fence(void *arg)
 {
+	Settlement *settlement = arg;
+
 	fence_remove(source_of(settlement), settlement->record->source_token);
 }
 
@@ -223,13 +217,14 @@ remove_preparations(Settlement *settlement)
 
 /* Take all remaining steps. */
 static void
-settle(Settlement *settlement)
+settle(void *arg)
 {
+	Settlement *settlement = arg;
 	SwitchoverRecord *record = settlement->record;
 
 	/* A target that is away must not keep the source from taking writes again. */
 	if (settlement->is_late && record->step > STEP_PREPARING && record->step < STEP_OPENING)
-		(void) attempt(notice_opened_target, settlement);
+		(void) bgworker_try(notice_opened_target, settlement);
 	if (record->step < STEP_OPENING)
 		begin_undo(record);
 
@@ -259,7 +254,7 @@ settle(Settlement *settlement)
 ErrorData *
 switchover_try_to_settle(Settlement *settlement)
 {
-	ErrorData *error = attempt(settle, settlement);
+	ErrorData *error = bgworker_try(settle, settlement);
 
 	if (error != NULL)
 		switchover_set_error(settlement->record, error);

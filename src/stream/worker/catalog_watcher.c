@@ -56,15 +56,6 @@ typedef struct CatalogWatcher
 	MemoryContext published_context; /* holds runtime.published */
 } CatalogWatcher;
 
-/* Replace one of the watcher's texts. */
-static void
-set_text(char **field, const char *text)
-{
-	if (*field != NULL)
-		pfree(*field);
-	*field = MemoryContextStrdup(TopMemoryContext, text);
-}
-
 /* Note the end of the source's WAL, and how much of it each of the stream's slots retains. */
 static void
 read_wal_positions(Remote *source)
@@ -201,7 +192,7 @@ poll_source(void *arg)
 		int ntables;
 
 		watcher->fingerprint_changes = runtime.look_changes;
-		set_text(&watcher->fingerprint, publication_fingerprint(source, &ntables));
+		(void) runtime_store_text(&watcher->fingerprint, publication_fingerprint(source, &ntables));
 		watcher->fingerprint_due = TimestampTzPlusMilliseconds(
 			GetCurrentTimestamp(), (int64) (ntables / TABLES_PER_INTERVAL) * POLL_INTERVAL_MS);
 	}
@@ -212,7 +203,7 @@ poll_source(void *arg)
 		version != watcher->synced_version ||
 		(watcher->retry_at != 0 && GetCurrentTimestamp() >= watcher->retry_at))
 	{
-		set_text(&watcher->synced_fingerprint, fingerprint);
+		(void) runtime_store_text(&watcher->synced_fingerprint, fingerprint);
 		watcher->synced_version = version;
 		sync_publication(watcher, source);
 		watcher->retry_at = 0;

@@ -133,3 +133,15 @@ cause_from_error(const ErrorData *error)
 	return (StateCause) {error->sqlerrcode,
 						 error_sentence(error->message, error->detail, error->hint)};
 }
+
+/* Keep a text in TopMemoryContext, in place of another or of NULL.  Returns whether it differs. */
+bool
+runtime_store_text(char **field, const char *text)
+{
+	if (*field != NULL && strcmp(*field, text) == 0)
+		return false;
+	if (*field != NULL)
+		pfree(*field);
+	*field = MemoryContextStrdup(TopMemoryContext, text);
+	return true;
+}

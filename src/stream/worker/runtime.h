@@ -217,6 +217,7 @@ destination_behind_since(const Destination *destination)
 }
 
 /* runtime.c */
+extern bool runtime_store_text(char **field, const char *text);
 extern Capture *runtime_first_capture(void);
 extern Capture *runtime_find_capture(int64 id);
 extern Destination *runtime_find_destination(int64 id);

@@ -45,18 +45,6 @@ typedef struct Inquiry
 	List *ready;		 /* the names of the stream's slots that one of those standbys has */
 } Inquiry;
 
-/* Store a text of the watcher's, and return whether it was another before. */
-static bool
-replace_text(char **field, const char *text)
-{
-	if (*field != NULL && strcmp(*field, text) == 0)
-		return false;
-	if (*field != NULL)
-		pfree(*field);
-	*field = MemoryContextStrdup(TopMemoryContext, text);
-	return true;
-}
-
 static List *
 without_text(List *texts, const char *text)
 {
@@ -140,7 +128,7 @@ check_readiness(StandbyWatcher *watcher, const char *history, List *connected)
 
 	foreach(cell, runtime.captures)
 		question = lappend(question, ((Capture *) lfirst(cell))->slot);
-	has_changed = replace_text(&watcher->question, join_text(question, " "));
+	has_changed = runtime_store_text(&watcher->question, join_text(question, " "));
 	if (!has_changed && GetCurrentTimestamp() < watcher->ask_at)
 		return;
 
@@ -153,7 +141,7 @@ check_readiness(StandbyWatcher *watcher, const char *history, List *connected)
 	if (inquiry.unasked == NIL)
 		release_held_slots(inquiry.ready);
 
-	has_changed |= replace_text(&watcher->answer, join_text(inquiry.ready, " "));
+	has_changed |= runtime_store_text(&watcher->answer, join_text(inquiry.ready, " "));
 	watcher->pause_ms =
 		has_changed ? POLL_INTERVAL_MS : Min(2 * watcher->pause_ms, LONGEST_PAUSE_MS);
 	watcher->ask_at = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), watcher->pause_ms);
